@@ -1,0 +1,70 @@
+#pragma once
+
+#include <new>
+#include <stdexcept>
+#include <string>
+#include <system_error>
+
+#include "base/text.h"
+
+namespace tensorkeep {
+
+// The codes of CheckpointError that native code can cause.
+enum class Code {
+  kInvalidArgument,
+  kNotFound,
+  kAlreadyExists,
+  kCorrupt,
+  kUnsupported,
+  kLimit,
+  kIo,
+  kAborted,
+};
+
+// The only exception that native code throws on purpose. Its message is shown to users.
+class Error : public std::runtime_error {
+ public:
+  Error(Code code, const std::string& message, int system_error = 0)
+      : std::runtime_error(message), code_(code), system_error_(system_error) {}
+
+  Code code() const { return code_; }
+
+  // The errno behind the failure, or 0.
+  int system_error() const { return system_error_; }
+
+  // The same failure, said to have happened in `place`.
+  Error In(std::string_view place) const {
+    return {code_, Concat(place, ": ", what()), system_error_};
+  }
+
+ private:
+  Code code_;
+  int system_error_;
+};
+
+template <typename... Parts>
+Error Corrupt(const Parts&... parts) {
+  return {Code::kCorrupt, Concat(parts...)};
+}
+
+// A failed system call: "cannot write /a/b: No space left on device".
+inline Error SystemError(int number, std::string_view action, std::string_view path) {
+  return {Code::kIo,
+          Concat("cannot ", action, " ", path, ": ", std::generic_category().message(number)),
+          number};
+}
+
+// The exception in flight, as an Error.
+inline Error CurrentError() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::bad_alloc&) {
+    return {Code::kLimit, "out of memory"};
+  } catch (const std::exception& error) {
+    return {Code::kIo, error.what()};
+  }
+}
+
+}  // namespace tensorkeep

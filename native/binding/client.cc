@@ -1,0 +1,77 @@
+#include "binding/client.h"
+
+#include "binding/convert.h"
+
+namespace tensorkeep::binding {
+
+Engine& SharedEngine() {
+  static auto* const engine = new Engine;
+  return *engine;
+}
+
+Client& Client::Of(Napi::Env env) {
+  auto* const client = env.GetInstanceData<Client>();
+  if (client == nullptr) throw Error(Code::kInvalidArgument, "the addon is not attached");
+  return *client;
+}
+
+void Client::Attach(Napi::Function listener) {
+  Napi::Env env = listener.Env();
+  auto client = std::make_unique<Client>();
+  client->mailbox_ = std::make_shared<Mailbox>(listener);
+  // Hooks run newest first, so this one runs while the mailbox and all buffers are still there.
+  napi_add_env_cleanup_hook(
+      env, [](void* self) { static_cast<Client*>(self)->Detach(); }, client.get());
+  env.SetInstanceData(client.release());
+}
+
+void Client::Detach() {
+  mailbox_->Close();
+  for (auto& [handle, operation] : operations.items()) SharedEngine().Abort(*operation.job);
+  for (auto& [handle, operation] : operations.items())
+    SharedEngine().WaitUntilReleased(operation.job);
+  operations.items().clear();
+}
+
+uint32_t Client::Start(Napi::Env env, Operation operation) {
+  const std::shared_ptr<Job> job = operation.job;
+  const auto posted = operation.posted;
+  const uint32_t handle = operations.Add(std::move(operation));
+  try {
+    job->on_change = [mailbox = mailbox_, posted, handle] {
+      if (!posted->exchange(true)) mailbox->Post(handle);
+    };
+    SharedEngine().Submit(job);
+  } catch (...) {
+    operations.items().erase(handle);
+    throw;
+  }
+  mailbox_->KeepAlive(env, true);
+  return handle;
+}
+
+Napi::Object Client::Poll(Napi::Value handle) {
+  const Napi::Env env = handle.Env();
+  Operation& operation = operations.At(handle);
+  operation.posted->store(false);  // First, so that no change can fall between look and notice.
+  const JobStatus status = SharedEngine().Status(*operation.job);
+  if (status.released) {
+    operation.views.Reset();
+    operation.pins.clear();
+  }
+  Napi::Object object = Napi::Object::New(env);
+  object["released"] = status.released;
+  object["done"] = status.done;
+  object["bytesDone"] = FromSize(env, status.bytes_done);
+  if (status.error) object["failure"] = FromError(env, *status.error);
+  if (!status.done) return object;
+
+  const auto result = std::move(operation.result);
+  operations.items().erase(handle.As<Napi::Number>().Uint32Value());
+  mailbox_->KeepAlive(env, !operations.items().empty());
+  object["elapsedMs"] = std::chrono::duration<double, std::milli>(status.elapsed).count();
+  if (!status.error) object["result"] = result(env);
+  return object;
+}
+
+}  // namespace tensorkeep::binding

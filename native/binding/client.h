@@ -1,0 +1,80 @@
+#pragma once
+
+#include <napi.h>
+
+#include <atomic>
+#include <map>
+
+#include "binding/buffer_pin.h"
+#include "binding/mailbox.h"
+#include "checkpoint/reader.h"
+#include "engine/engine.h"
+#include "engine/save_plan.h"
+
+namespace tensorkeep::binding {
+
+// One engine serves the whole process, so that worker threads share its budget. Never destroyed:
+// exiting must not wait for its threads.
+Engine& SharedEngine();
+
+// Native objects that JavaScript refers to by number and drops explicitly. Finalizers would not do:
+// they never run in a loop that does not yield.
+template <typename T>
+class Handles {
+ public:
+  uint32_t Add(T item) {
+    items_.emplace(++last_, std::move(item));
+    return last_;
+  }
+
+  T& At(Napi::Value handle) {
+    const auto found = items_.find(handle.As<Napi::Number>().Uint32Value());
+    if (found == items_.end()) throw Error(Code::kInvalidArgument, "a native handle is stale");
+    return found->second;
+  }
+
+  std::map<uint32_t, T>& items() { return items_; }
+
+ private:
+  std::map<uint32_t, T> items_;
+  uint32_t last_ = 0;
+};
+
+// A job that JavaScript has started and not yet collected.
+struct Operation {
+  std::shared_ptr<Job> job;
+  // Makes the value of a job that succeeded.
+  std::function<Napi::Value(Napi::Env)> result;
+  // These keep the caller's memory alive until the job has released it.
+  Napi::ObjectReference views;
+  std::vector<BufferPin> pins;
+  // Whether a notice is on its way. One is enough, however long the event loop is away.
+  std::shared_ptr<std::atomic<bool>> posted = std::make_shared<std::atomic<bool>>(false);
+};
+
+// What one JavaScript environment (the main thread or a worker) has in the engine. Used only on
+// that environment's thread.
+class Client {
+ public:
+  static Client& Of(Napi::Env env);
+
+  // `listener` is called with the handle of an operation whose status has changed.
+  static void Attach(Napi::Function listener);
+
+  uint32_t Start(Napi::Env env, Operation operation);
+
+  // The status. Once that is `done`, it has the result too and the handle is gone.
+  Napi::Object Poll(Napi::Value handle);
+
+  Handles<Operation> operations;
+  Handles<std::shared_ptr<const SavePlan>> plans;
+  Handles<std::shared_ptr<const OpenCheckpoint>> checkpoints;
+
+ private:
+  // Aborts everything, and waits until the engine has let go of this environment's memory.
+  void Detach();
+
+  std::shared_ptr<Mailbox> mailbox_;
+};
+
+}  // namespace tensorkeep::binding

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <napi.h>
+
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "checkpoint/reader.h"
+#include "checkpoint/writer.h"
+
+// Between JavaScript values and the engine's plain structs. lib/engine/binding.ts has the shapes.
+namespace tensorkeep::binding {
+
+size_t ToSize(Napi::Value value);
+std::vector<size_t> ToSizes(Napi::Value array);
+std::string ToText(Napi::Value string);
+bool ToBool(Napi::Value value);
+
+// The memory of a typed array or a DataView, valid until JavaScript runs again.
+struct View {
+  MutableBytes bytes;
+  napi_value buffer = nullptr;
+};
+View ToView(Napi::Value view);
+
+std::span<const uint32_t> ToUint32s(Napi::Value typed_array);
+std::vector<ArrayType> ToArrayTypes(Napi::Value array);
+std::vector<Document> ToDocuments(Napi::Value array);
+
+// Calls `convert` on each element.
+template <typename Convert>
+auto ToVector(Napi::Value value, Convert convert) {
+  const auto array = value.As<Napi::Array>();
+  const uint32_t length = array.Length();
+  std::vector<decltype(convert(value))> result;
+  result.reserve(length);
+  for (uint32_t i = 0; i < length; ++i) result.push_back(convert(array.Get(i)));
+  return result;
+}
+
+template <typename Items, typename Convert>
+Napi::Array FromVector(Napi::Env env, const Items& items, Convert convert) {
+  Napi::Array array = Napi::Array::New(env, items.size());
+  uint32_t next = 0;
+  for (const auto& item : items) array.Set(next++, convert(item));
+  return array;
+}
+
+Napi::Number FromSize(Napi::Env env, uint64_t size);
+Napi::Array FromSizes(Napi::Env env, const std::vector<size_t>& sizes);
+Napi::Object FromError(Napi::Env env, const Error& error);
+Napi::Array FromDamage(Napi::Env env, const std::vector<Damage>& damage);
+Napi::Object FromCheckpoint(Napi::Env env, const OpenCheckpoint& checkpoint);
+
+// Exports a function, whose exceptions reach JavaScript in the shape of FromError.
+void Export(Napi::Object exports, const char* name,
+            Napi::Value (*function)(const Napi::CallbackInfo&));
+
+}  // namespace tensorkeep::binding

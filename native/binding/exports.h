@@ -1,0 +1,12 @@
+#pragma once
+
+#include <napi.h>
+
+// The addon's functions, by subject. lib/engine/binding.ts documents each.
+namespace tensorkeep::binding {
+
+void ExportEngine(Napi::Object exports);
+void ExportCheckpoints(Napi::Object exports);
+void ExportProbes(Napi::Object exports);
+
+}  // namespace tensorkeep::binding

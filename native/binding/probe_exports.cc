@@ -1,0 +1,45 @@
+#include "binding/convert.h"
+#include "binding/exports.h"
+#include "probe/probes.h"
+
+namespace tensorkeep::binding {
+namespace {
+
+std::vector<Bytes> ToRanges(Napi::Value views) {
+  return ToVector(views, [](Napi::Value view) { return Bytes(ToView(view).bytes); });
+}
+
+Napi::Value TimeMemcpy(const Napi::CallbackInfo& info) {
+  return Napi::Number::New(
+      info.Env(), probe::TimeMemcpy(ToRanges(info[0]), ToView(info[1]).bytes, ToSize(info[2])));
+}
+
+Napi::Value TimeDurableWrite(const Napi::CallbackInfo& info) {
+  return Napi::Number::New(
+      info.Env(), probe::TimeDurableWrite(ToText(info[0]), ToSize(info[1]), ToSize(info[2])));
+}
+
+Napi::Value TimeColdRead(const Napi::CallbackInfo& info) {
+  return Napi::Number::New(info.Env(), probe::TimeColdRead(ToText(info[0])));
+}
+
+Napi::Value WarmFreeMemory(const Napi::CallbackInfo& info) {
+  probe::WarmFreeMemory(ToSize(info[0]));
+  return {};
+}
+
+Napi::Value DropFromPageCache(const Napi::CallbackInfo& info) {
+  return Napi::Boolean::New(info.Env(), probe::DropFromPageCache(ToText(info[0])));
+}
+
+}  // namespace
+
+void ExportProbes(Napi::Object exports) {
+  Export(exports, "timeMemcpy", TimeMemcpy);
+  Export(exports, "timeDurableWrite", TimeDurableWrite);
+  Export(exports, "timeColdRead", TimeColdRead);
+  Export(exports, "warmFreeMemory", WarmFreeMemory);
+  Export(exports, "dropFromPageCache", DropFromPageCache);
+}
+
+}  // namespace tensorkeep::binding

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+#include "codec/chunk_codec.h"
+#include "slicing/chunk_grid.h"
+
+namespace tensorkeep {
+
+// How an array is cut and encoded. Arrays of one shape and dtype share it.
+struct ArrayType {
+  ChunkGrid grid;
+  ChunkCodec codec;
+  std::string document;  // The zarr.json that says the same.
+};
+
+}  // namespace tensorkeep

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string_view>
+
+#include "base/bytes.h"
+
+// The names and limits of a checkpoint directory, as docs/format.md describes it.
+namespace tensorkeep {
+
+inline constexpr uint64_t kFormatVersion = 1;
+
+inline constexpr std::string_view kSealFile = "commit_success.txt";
+inline constexpr std::string_view kTreeFile = "_TENSORKEEP";
+inline constexpr std::string_view kChecksumsFile = "_CHECKSUMS";
+inline constexpr std::string_view kManifestFile = "manifest.ocdbt";
+inline constexpr std::string_view kOrbaxTreeFile = "_METADATA";
+inline constexpr std::string_view kOrbaxStepFile = "_CHECKPOINT_METADATA";
+inline constexpr std::string_view kDataDirectory = "d";
+inline constexpr std::string_view kIndexSuffix = ".index";
+
+// How the keys of an array continue after its name.
+inline constexpr std::string_view kZarrDocumentKey = "/zarr.json";
+inline constexpr std::string_view kZarrChunkKey = "/c";
+
+inline constexpr size_t kMaxTreeFileBytes = 256 * kMiB;
+inline constexpr size_t kMaxMetadataFileBytes = 2 * kGiB;
+inline constexpr size_t kMaxZarrDocumentBytes = 16 * kKiB;
+
+}  // namespace tensorkeep

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <string>
+
+#include "storage/storage.h"
+
+namespace tensorkeep {
+
+// The hidden names that one save uses beside its target: `.<name>.tensorkeep-<random>.<role>`.
+class Scratch {
+ public:
+  // New names for a save to `target`.
+  static Scratch For(const std::string& target);
+
+  // The names of all saves, live or dead, that have anything in `directory`.
+  static std::vector<Scratch> In(Storage& storage, const std::string& directory);
+
+  bool IsFor(const std::string& target) const;
+
+  // Locked for as long as the save lives.
+  std::string lock() const { return stem_ + ".lock"; }
+  // The checkpoint being written; after an exchange, the one that it replaced.
+  std::string fresh() const { return stem_ + ".new"; }
+  // Where there is no exchange, the checkpoint that was moved out of the way.
+  std::string displaced() const { return stem_ + ".old"; }
+
+  // Whether the old checkpoint was moved away and the new one has not taken its place. Until it
+  // does, displaced() is the target's checkpoint.
+  bool IsMidSwap(Storage& storage) const;
+
+  // Removes a directory of this save, after a rename that takes all of it away at once.
+  void Discard(Storage& storage, const std::string& directory) const;
+
+  // Removes everything, the lock file last. The caller holds the lock.
+  void Remove(Storage& storage) const;
+
+ private:
+  explicit Scratch(std::string stem) : stem_(std::move(stem)) {}
+
+  std::string stem_;
+};
+
+// Where the checkpoint of `target` is while a swap is under way or was cut off, or "".
+std::string FindDisplaced(Storage& storage, const std::string& target);
+
+// Removes what dead saves left beside `target`, and puts back its checkpoint if one of them had
+// displaced it. Throws only if that fails; what cannot be removed is left for the next save.
+void SweepBeside(Storage& storage, const std::string& target);
+
+}  // namespace tensorkeep

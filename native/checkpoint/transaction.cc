@@ -1,0 +1,150 @@
+#include "checkpoint/transaction.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "checkpoint/layout.h"
+#include "storage/files.h"
+
+namespace tensorkeep {
+namespace {
+
+// Each retry means that another process changed the same path in the last few microseconds.
+constexpr int kAttempts = 100;
+
+bool MarksCheckpoint(std::string_view name) {
+  constexpr std::array kNames = {kSealFile,     kTreeFile,      kChecksumsFile,
+                                 kManifestFile, kOrbaxTreeFile, kOrbaxStepFile};
+  return std::ranges::find(kNames, name) != kNames.end();
+}
+
+// Written by us, by Orbax, or by a file browser that looked in.
+bool MayBeLostWithCheckpoint(std::string_view name) {
+  return MarksCheckpoint(name) || name == kDataDirectory || name == "_strings.json" ||
+         name == "_sharding" || name == "array_metadatas" || name.starts_with("ocdbt.process_") ||
+         name == ".DS_Store" || name == "Thumbs.db" || name.starts_with("._");
+}
+
+Error Taken(const std::string& path, std::string_view why) {
+  return {Code::kAlreadyExists, Concat(path, " ", why)};
+}
+
+}  // namespace
+
+Transaction::Transaction(Storage& storage, std::string path, bool overwrite)
+    : storage_(storage), path_(std::move(path)), overwrite_(overwrite) {}
+
+void Transaction::Resolve() {
+  target_ = storage_.RealPath(path_);
+  if (!target_.empty()) return;
+  MakeDirectories(storage_, ParentOf(path_));
+  const std::string parent = storage_.RealPath(ParentOf(path_));
+  target_ = parent.empty() ? path_ : JoinPath(parent, NameOf(path_));
+}
+
+void Transaction::Begin() {
+  Resolve();
+  SweepBeside(storage_, target_);
+  CheckTarget();
+  // A sweep by someone else can take the lock between the file's creation and our own attempt.
+  for (int attempt = 0; !lock_; ++attempt) {
+    if (attempt == kAttempts) throw SystemError(EWOULDBLOCK, "lock a file beside", target_);
+    scratch_ = Scratch::For(target_);
+    lock_ = storage_.TryLock(scratch_->lock());
+    directory_ = scratch_->fresh();
+  }
+  const FileInfo replaced = storage_.Stat(target_);
+  storage_.MakeDirectory(directory_, replaced.exists() ? replaced.permissions | 0700 : 0777);
+  directory_id_ = storage_.Stat(directory_).id;
+}
+
+bool Transaction::CheckTarget() const {
+  for (;;) {
+    const FileInfo info = storage_.Stat(target_);
+    if (!info.exists()) return false;
+    if (info.kind != FileInfo::Kind::kDirectory) {
+      throw Taken(target_, "exists and is not a directory; choose another path");
+    }
+    const std::vector<std::string> names = storage_.List(target_);
+    // Another save may have replaced the directory and begun to empty it while it was listed.
+    if (storage_.Stat(target_).id != info.id) continue;
+    if (names.empty()) return false;
+    if (std::ranges::count_if(names, MarksCheckpoint) < 2) {
+      throw Taken(target_,
+                  "is a directory that is not a checkpoint, so it is never replaced; "
+                  "choose a new or empty directory");
+    }
+    if (!overwrite_) {
+      throw Taken(target_, "already holds a checkpoint; pass { overwrite: true } to replace it");
+    }
+    const auto foreign = std::ranges::find_if_not(names, MayBeLostWithCheckpoint);
+    if (foreign != names.end()) {
+      throw Taken(target_, Concat("holds \"", *foreign, "\", which is not part of the checkpoint ",
+                                  "and would be lost with it; move that away first"));
+    }
+    return true;
+  }
+}
+
+bool Transaction::TryToPlace(const Scratch& scratch) {
+  const bool occupied = CheckTarget();
+  unsettled_ = true;
+  if (!occupied) return storage_.Rename(directory_, target_);
+  const Storage::Exchanged exchanged = storage_.Exchange(directory_, target_);
+  if (exchanged != Storage::Exchanged::kUnsupported) return exchanged == Storage::Exchanged::kDone;
+
+  // Two renames. Between them, readers and the next save know the displaced checkpoint by the
+  // new one that lies beside it, so that name has to be durable first.
+  storage_.SyncDirectory(ParentOf(target_));
+  scratch.Discard(storage_, scratch.displaced());  // From an attempt that another save overtook.
+  return storage_.Rename(target_, scratch.displaced()) && storage_.Rename(directory_, target_);
+}
+
+void Transaction::Commit() {
+  if (!scratch_) throw Error(Code::kInvalidArgument, "Commit without Begin");
+  const Scratch& scratch = *scratch_;
+  try {
+    int attempt = 0;
+    do {
+      if (storage_.Stat(directory_).id != directory_id_) {
+        throw Error(Code::kIo, Concat(directory_, " was removed while it was being written"),
+                    ENOENT);
+      }
+      if (++attempt > kAttempts) throw SystemError(EBUSY, "replace", target_);
+    } while (!TryToPlace(scratch));
+    storage_.SyncDirectory(ParentOf(target_));
+    unsettled_ = false;
+  } catch (...) {
+    if (unsettled_) Undo(scratch);
+    throw;
+  }
+}
+
+void Transaction::Undo(const Scratch& scratch) {
+  try {
+    if (storage_.Stat(target_).id == directory_id_) {
+      if (storage_.Stat(directory_).exists()) {
+        storage_.Exchange(directory_, target_);
+      } else {
+        storage_.Rename(target_, directory_);
+      }
+    }
+    if (scratch.IsMidSwap(storage_)) storage_.Rename(scratch.displaced(), target_);
+    storage_.SyncDirectory(ParentOf(target_));
+    unsettled_ = false;
+  } catch (const Error&) {
+    return;  // Both checkpoints are whole and stay; the first failure is the one to report.
+  }
+}
+
+void Transaction::End() noexcept {
+  try {
+    if (scratch_ && !unsettled_) scratch_->Remove(storage_);
+  } catch (const std::exception&) {
+    scratch_.reset();  // Unlocked, so the next save removes it.
+  }
+  lock_.reset();
+}
+
+}  // namespace tensorkeep

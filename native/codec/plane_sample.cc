@@ -1,0 +1,38 @@
+#include "codec/plane_sample.h"
+
+#include <algorithm>
+#include <array>
+
+namespace tensorkeep {
+
+PlaneSample SamplePlane(Bytes block, size_t width, size_t plane) {
+  constexpr size_t kRunLength = 16;
+  const size_t count = block.size() / width;
+  if (count < kRunLength) return {};
+  const size_t runs = std::min(count / kRunLength, std::clamp<size_t>(count / 256, 16, 64));
+  const size_t stride = count / runs;
+
+  std::array<uint16_t, 256> seen{};
+  size_t equal_pairs = 0;
+  PlaneSample sample;
+  for (size_t run = 0; run < runs; ++run) {
+    // An uneven start keeps the runs from falling on the same columns of every row.
+    const size_t first = run * stride + (run * 7919) % (stride - kRunLength + 1);
+    const uint8_t* bytes = block.data() + first * width + plane;
+    unsigned differences = 0;
+    for (size_t i = 0; i < kRunLength; ++i) {
+      equal_pairs += seen[bytes[i * width]]++;
+      differences |= bytes[i * width] ^ bytes[0];
+    }
+    sample.has_runs |= differences == 0;
+  }
+
+  // Two uniform bytes are equal once in 256 times. A fifth more than that is worth about 1.6% of
+  // the plane, which is also the least gain for which zstd keeps a Huffman block.
+  const size_t sampled = runs * kRunLength;
+  const size_t pairs = sampled * (sampled - 1) / 2;
+  sample.skewed = equal_pairs * 256 * 5 > pairs * 6;
+  return sample;
+}
+
+}  // namespace tensorkeep

@@ -1,0 +1,220 @@
+#include "engine/engine.h"
+
+#include <algorithm>
+
+#include "system/thread.h"
+
+namespace tensorkeep {
+namespace {
+
+// Later jobs only take their snapshots, which bounds open files and the cost of choosing a task.
+constexpr size_t kActiveJobs = 16;
+
+constexpr Clock::duration kLeastIdleTimeout = std::chrono::seconds(30);
+constexpr Clock::duration kMostIdleTimeout = std::chrono::hours(1);
+
+}  // namespace
+
+size_t Settings::io_threads() const { return std::clamp<size_t>(threads, 4, 16); }
+
+Engine::Engine(Settings settings) { Configure(std::move(settings)); }
+
+Engine::~Engine() { StopThreads(); }
+
+void Engine::Configure(Settings settings) {
+  const std::lock_guard lifecycle(lifecycle_mutex_);
+  StopThreads();
+  // Enough for every thread to hold a chunk, unless that leaves too little for snapshots.
+  const size_t wanted = (settings.threads + settings.io_threads() + 1) * kMaxTransferPerTask / 2;
+  const size_t transfer =
+      std::max(kMaxTransferPerTask, std::min(wanted, settings.memory_budget / 2));
+  const Lock lock(mutex_);
+  resources_.transfer = Arena(transfer);
+  resources_.staging = Arena(std::max(settings.memory_budget, transfer) - transfer);
+  settings_ = std::move(settings);
+  peak_ = 0;
+}
+
+Settings Engine::settings() {
+  const Lock lock(mutex_);
+  return settings_;
+}
+
+MemoryStats Engine::memory_stats() {
+  const Lock lock(mutex_);
+  return {.used = resources_.staging.lent() + resources_.transfer.lent(),
+          .peak = peak_,
+          .pooled = resources_.staging.touched() + resources_.transfer.touched()};
+}
+
+void Engine::Submit(const std::shared_ptr<Job>& job) {
+  const std::lock_guard lifecycle(lifecycle_mutex_);
+  if (threads_.empty()) StartThreads();
+  const Lock lock(mutex_);
+  if (idle_since_) {
+    // Fades slowly, so that a quick restore between two saves does not hide their rhythm.
+    usual_pause_ = std::max(Clock::now() - *idle_since_, usual_pause_ - usual_pause_ / 8);
+    idle_since_.reset();
+  }
+  resources_.jobs.push_back(job);
+  Update(*job);
+}
+
+void Engine::Abort(Job& job) {
+  const Lock lock(mutex_);
+  if (job.status_.done || job.failed() || !job.CanAbort()) return;
+  job.status_.error = Error(Code::kAborted, "it was aborted");
+  Update(job);
+}
+
+void Engine::WaitUntilReleased(const std::shared_ptr<Job>& job) {
+  Lock lock(mutex_);
+  while (!job->status_.released) {
+    if (!RunNext(job, Lane::kCopy, lock)) job_changed_.wait(lock);
+  }
+}
+
+void Engine::WaitUntilDone(Job& job) {
+  Lock lock(mutex_);
+  job_changed_.wait(lock, [&] { return job.status_.done; });
+}
+
+JobStatus Engine::Status(const Job& job) {
+  const Lock lock(mutex_);
+  return job.status_;
+}
+
+void Engine::StartThreads() {
+  try {
+    threads_.reserve(settings_.threads + settings_.io_threads());
+    for (size_t i = 0; i < settings_.threads; ++i) {
+      threads_.push_back(StartThread({"tensorkeep", settings_.cores, /*yields_to_waker=*/true},
+                                     [this] { Work(Lane::kCompute); }));
+    }
+    for (size_t i = 0; i < settings_.io_threads(); ++i) {
+      threads_.push_back(
+          StartThread({"tensorkeep-io", settings_.cores}, [this] { Work(Lane::kIo); }));
+    }
+  } catch (...) {
+    StopThreads();
+    throw;
+  }
+}
+
+void Engine::StopThreads() {
+  Lock lock(mutex_);
+  job_changed_.wait(lock, [&] { return resources_.jobs.empty(); });
+  stopping_ = true;
+  compute_wanted_.notify_all();
+  io_wanted_.notify_all();
+  lock.unlock();
+  for (std::thread& thread : threads_) thread.join();
+  threads_.clear();
+  lock.lock();
+  stopping_ = false;
+}
+
+void Engine::Work(Lane lane) {
+  Lock lock(mutex_);
+  while (!stopping_) {
+    if (lane == Lane::kIo) {
+      if (!RunAny(Lane::kIo, lock)) io_wanted_.wait(lock);
+    } else if (computing_ >= settings_.threads ||
+               !(RunAny(Lane::kCopy, lock) || RunAny(Lane::kCompute, lock))) {
+      SleepOrTrim(lock);
+    }
+  }
+}
+
+bool Engine::RunAny(Lane lane, Lock& lock) {
+  size_t position = 0;
+  for (const std::shared_ptr<Job>& job : resources_.jobs) {
+    if (lane != Lane::kCopy && position++ == kActiveJobs) break;
+    if (RunNext(job, lane, lock)) return true;
+  }
+  return false;
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the copy outlives the job's place in the
+// list.
+bool Engine::RunNext(std::shared_ptr<Job> job, Lane lane, Lock& lock) {
+  std::optional<Task> task;
+  try {
+    task = job->Next(lane, resources_);
+  } catch (...) {
+    if (!job->failed()) job->status_.error = CurrentError();
+    Update(*job);
+    return true;
+  }
+  if (!task) return false;
+
+  const size_t computes = lane == Lane::kIo ? 0 : 1;
+  const size_t borrows = task->uses_caller_memory ? 1 : 0;
+  computing_ += computes;
+  job->running_on_caller_memory_ += borrows;
+  ++job->running_;
+  peak_ = std::max(peak_, resources_.staging.lent() + resources_.transfer.lent());
+  WakeWorkers();  // There may be more, and each thread that finds some wakes the next.
+
+  lock.unlock();
+  std::optional<Error> error;
+  try {
+    task->run();
+  } catch (...) {
+    error = CurrentError();
+  }
+  lock.lock();
+
+  computing_ -= computes;
+  job->running_on_caller_memory_ -= borrows;
+  --job->running_;
+  if (error && !job->failed()) job->status_.error = std::move(error);
+  if (task->finish) task->finish();
+  Update(*job);
+  return true;
+}
+
+void Engine::Update(Job& job) {
+  JobStatus& status = job.status_;
+  status.released =
+      job.running_on_caller_memory_ == 0 && (job.failed() || !job.NeedsCallerMemory());
+  if (job.running_ == 0 && (job.failed() || job.Finished())) job.LetGo(resources_);
+  if (job.running_ == 0 && job.Finished()) {
+    status.done = true;
+    status.elapsed = Clock::now() - job.created_;
+    // Whoever called holds the job too, so this does not destroy it.
+    resources_.jobs.erase(std::ranges::find(resources_.jobs, &job, &std::shared_ptr<Job>::get));
+    if (resources_.jobs.empty()) idle_since_ = Clock::now();
+  }
+  if (job.on_change) job.on_change();
+  job_changed_.notify_all();
+  WakeWorkers();
+}
+
+void Engine::WakeWorkers() {
+  if (computing_ < settings_.threads) compute_wanted_.notify_one();
+  io_wanted_.notify_one();
+}
+
+void Engine::SleepOrTrim(Lock& lock) {
+  if (!idle_since_ || resources_.staging.touched() + resources_.transfer.touched() == 0) {
+    compute_wanted_.wait(lock);
+    return;
+  }
+  const Clock::duration timeout =
+      settings_.idle_timeout ? Clock::duration(*settings_.idle_timeout)
+                             : std::clamp(2 * usual_pause_, kLeastIdleTimeout, kMostIdleTimeout);
+  const Clock::time_point deadline = *idle_since_ + timeout;
+  if (Clock::now() < deadline) {
+    compute_wanted_.wait_until(lock, deadline);
+    return;
+  }
+  {
+    const Pages staging = resources_.staging.Trim();
+    const Pages transfer = resources_.transfer.Trim();
+    lock.unlock();  // Unmapping gigabytes takes a while.
+  }
+  lock.lock();
+}
+
+}  // namespace tensorkeep

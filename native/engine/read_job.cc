@@ -1,0 +1,178 @@
+#include "engine/read_job.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "storage/files.h"
+
+namespace tensorkeep {
+namespace {
+
+uint64_t EndOf(const StoredChunk& chunk) { return chunk.offset + chunk.length + chunk.padding; }
+
+}  // namespace
+
+bool ReadJob::Finished() const {
+  if (failed() || (!damage_.empty() && !request_.past_damage)) return true;
+  return planned_ && next_extent_ == extents_.size() && read_.empty() && running() == 0;
+}
+
+std::optional<Task> ReadJob::Next(Lane lane, Resources& resources) {
+  if (Finished() || lane == Lane::kCopy) return std::nullopt;
+  if (!planned_) {
+    if (lane != Lane::kCompute || std::exchange(planning_, true)) return std::nullopt;
+    return Task{.run = [this] { Plan(); },
+                .finish = [this] { planned_ = true; },
+                .uses_caller_memory = true};
+  }
+
+  if (lane == Lane::kIo) {
+    if (next_extent_ == extents_.size()) return std::nullopt;
+    Extent& extent = extents_[next_extent_];
+    const std::optional<MutableBytes> memory =
+        resources.transfer.TryTake(extent.size + extent.scratch_bytes);
+    if (!memory) return std::nullopt;
+    extent.memory = *memory;
+    ++next_extent_;
+    return Task{.run = [this, &extent] { Read(extent); },
+                .finish = [this, &extent] { read_.push_back(&extent); }};
+  }
+
+  if (read_.empty()) return std::nullopt;
+  Extent& extent = *read_.front();
+  read_.pop_front();
+  return Task{
+      .run = [this, &extent] { Decode(extent); },
+      .finish =
+          [this, &resources, &extent] {
+            resources.transfer.Give(extent.memory);
+            for (const Damage& damage : std::exchange(extent.damage, {})) Record(damage);
+            for (const Piece& piece : extent.pieces) {
+              AddProgress(piece.type->grid.BytesInside(piece.index));
+            }
+          },
+      .uses_caller_memory = true,
+  };
+}
+
+void ReadJob::Record(const Damage& damage) {
+  if (damage.array) {
+    if (array_is_damaged_[*damage.array]) return;
+    array_is_damaged_[*damage.array] = true;
+  }
+  damage_.push_back(damage);
+}
+
+void ReadJob::LetGo(Resources& resources) {
+  for (Extent* extent : std::exchange(read_, {})) resources.transfer.Give(extent->memory);
+  request_.checkpoint.reset();
+}
+
+void ReadJob::Plan() {
+  const ArrayIndex& index = request_.checkpoint->index;
+  array_is_damaged_.resize(index.arrays.size());
+  for (const ReadRequest::Target& target : request_.targets) {
+    const StoredArray& array = index.arrays[target.array];
+    const ArrayType& type = request_.types[array.document];
+    // Zarr would fill a missing chunk with zeros.
+    if (array.chunks.size() != type.grid.chunk_count()) {
+      throw Corrupt("the array ", array.name, " should have ", type.grid.chunk_count(),
+                    " chunks but has ", array.chunks.size());
+    }
+    for (const StoredChunk& chunk : array.chunks) {
+      const std::optional<size_t> at = type.grid.ChunkAt(chunk.coordinates);
+      if (!at || chunk.length > type.codec.EncodedBound(kMaxChunkBytes)) {
+        throw Corrupt("the array ", array.name, " has a chunk that does not fit it");
+      }
+      pieces_.push_back({&chunk, &target, &type, *at});
+    }
+    if (request_.fresh_targets && target.data != nullptr) {
+      AdviseHugePages({target.data, type.grid.array_bytes()});
+    }
+  }
+  GroupIntoExtents();
+}
+
+void ReadJob::GroupIntoExtents() {
+  std::ranges::sort(pieces_, {}, [](const Piece& piece) {
+    return std::pair(piece.stored->file, piece.stored->offset);
+  });
+  size_t total = 0;
+  for (const Piece& piece : pieces_) total += piece.stored->length;
+  // Both limits keep a task short: the first for reading, the second for decoding.
+  const size_t size_limit = std::clamp(total / 32, 256 * kKiB, kMaxChunkBytes);
+  size_t decoded_bytes = 0;
+  for (const Piece& piece : pieces_) {
+    const StoredChunk& chunk = *piece.stored;
+    const ChunkGrid& grid = piece.type->grid;
+    const uint64_t end = RoundUp(EndOf(chunk), kDirectAlignment);
+    decoded_bytes += grid.chunk_bytes();
+    if (extents_.empty() || extents_.back().pieces[0].stored->file != chunk.file ||
+        end - extents_.back().offset > size_limit || decoded_bytes > 2 * kMaxChunkBytes) {
+      extents_.push_back(
+          {.pieces = {&piece, 0}, .offset = RoundDown(chunk.offset, kDirectAlignment)});
+      decoded_bytes = grid.chunk_bytes();
+    }
+    Extent& extent = extents_.back();
+    extent.pieces = {extent.pieces.data(), extent.pieces.size() + 1};
+    extent.size = std::max(extent.size, end - extent.offset);
+    if (piece.target->data == nullptr || !grid.OffsetIfContiguous(piece.index)) {
+      extent.scratch_bytes = std::max(extent.scratch_bytes, grid.chunk_bytes());
+    }
+  }
+  // The files were written side by side, so this is close to their order on the disk.
+  std::ranges::stable_sort(extents_, {}, &Extent::offset);
+}
+
+void ReadJob::Read(Extent& extent) const {
+  File* const file = request_.checkpoint->data_files[extent.pieces[0].stored->file].file.get();
+  try {
+    if (file == nullptr) throw Corrupt("the file is missing");
+    extent.size_read = ReadAll(*file, extent.offset, extent.memory.first(extent.size));
+  } catch (const Error& error) {
+    extent.read_error = error;  // A bad sector costs these arrays, not the others.
+  }
+}
+
+void ReadJob::Decode(Extent& extent) const {
+  for (const Piece& piece : extent.pieces) {
+    const StoredChunk& chunk = *piece.stored;
+    const std::string& file = request_.checkpoint->data_files[chunk.file].name;
+    try {
+      DecodePiece(piece, extent);
+    } catch (const Error& error) {
+      extent.damage.push_back(
+          {file, error.In(Concat("chunk c", chunk.coordinates, " at byte ", chunk.offset)),
+           piece.target->array});
+      continue;
+    }
+    const Bytes rest =
+        extent.memory.first(extent.size_read).subspan(chunk.offset + chunk.length - extent.offset);
+    const Bytes padding = rest.first(std::min<size_t>(rest.size(), chunk.padding));
+    if (std::ranges::any_of(padding, [](uint8_t byte) { return byte != 0; })) {
+      extent.damage.push_back(
+          {file, Corrupt("the padding before byte ", EndOf(chunk), " is not zero")});
+    }
+  }
+}
+
+void ReadJob::DecodePiece(const Piece& piece, const Extent& extent) const {
+  if (extent.read_error) throw Error(*extent.read_error);
+  const auto& [grid, codec, document] = *piece.type;
+  const size_t start = piece.stored->offset - extent.offset;
+  if (start + piece.stored->length > extent.size_read)
+    throw Corrupt("the file ends before it does");
+  const Bytes encoded = extent.memory.subspan(start, piece.stored->length);
+
+  uint8_t* const array = piece.target->data;
+  const std::optional<size_t> offset = grid.OffsetIfContiguous(piece.index);
+  if (array != nullptr && offset) {
+    codec.Decode(encoded, piece.stored->checksum, {array + *offset, grid.chunk_bytes()});
+    return;
+  }
+  const MutableBytes scratch = extent.memory.subspan(extent.size, grid.chunk_bytes());
+  codec.Decode(encoded, piece.stored->checksum, scratch);
+  if (array != nullptr) grid.Scatter(scratch.data(), piece.index, array);
+}
+
+}  // namespace tensorkeep

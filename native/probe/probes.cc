@@ -1,0 +1,95 @@
+#include "probe/probes.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <chrono>
+#include <future>
+#include <random>
+
+#include "base/error.h"
+#include "storage/files.h"
+#include "storage/posix_file.h"
+#include "system/pages.h"
+
+namespace tensorkeep::probe {
+namespace {
+
+constexpr size_t kTransfer = 4 * kMiB;
+
+double TimeInParallel(size_t threads, const std::function<void(size_t)>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  std::vector<std::future<void>> others;
+  for (size_t i = 1; i < threads; ++i) others.push_back(std::async(std::launch::async, work, i));
+  if (threads > 0) work(0);
+  for (std::future<void>& other : others) other.get();
+  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
+      .count();
+}
+
+Pages RandomPages(size_t size) {
+  Pages pages(size);
+  if (pages.bytes().empty()) throw std::bad_alloc();
+  std::mt19937_64 random(std::random_device{}());
+  for (size_t at = 0; at < size; at += 8) Store<uint64_t>(&pages.bytes()[at], random());
+  return pages;
+}
+
+}  // namespace
+
+double TimeMemcpy(std::span<const Bytes> sources, MutableBytes to, size_t threads) {
+  size_t total = 0;
+  for (const Bytes source : sources) total += source.size();
+  if (total > to.size()) throw Error(Code::kInvalidArgument, "the destination is too small");
+  return TimeInParallel(threads, [&](size_t thread) {
+    const size_t share_start = total * thread / threads;
+    const size_t share_end = total * (thread + 1) / threads;
+    size_t at = 0;
+    for (const Bytes source : sources) {
+      const size_t start = std::max(at, share_start);
+      const size_t end = std::min(at + source.size(), share_end);
+      if (start < end) std::memcpy(&to[start], &source[start - at], end - start);
+      at += source.size();
+    }
+  });
+}
+
+double TimeDurableWrite(const std::string& directory, size_t size, size_t files) {
+  const Pages random = RandomPages(files * kTransfer);
+  const size_t share = RoundUp(size / files, kDirectAlignment);
+  return TimeInParallel(files, [&](size_t i) {
+    const auto file = LocalStorage().Create(JoinPath(directory, Concat(i)), Caching::kDirect);
+    for (size_t at = 0; at < share; at += kTransfer) {
+      WriteAll(*file, at, random.bytes().subspan(i * kTransfer, std::min(kTransfer, share - at)));
+    }
+    file->SyncAndClose();
+  });
+}
+
+double TimeColdRead(const std::string& directory) {
+  DropFromPageCache(directory);
+  const std::vector<std::string> names = LocalStorage().List(directory);
+  const Pages buffers = RandomPages(names.size() * kTransfer);
+  return TimeInParallel(names.size(), [&](size_t i) {
+    const auto file = LocalStorage().Open(JoinPath(directory, names[i]), Caching::kDirect);
+    for (size_t at = 0; file && at < file->size(); at += kTransfer) {
+      ReadAll(*file, at, buffers.bytes().subspan(i * kTransfer, kTransfer));
+    }
+  });
+}
+
+void WarmFreeMemory(size_t size) {
+  const Pages pages(size);
+  for (size_t at = 0; at < pages.bytes().size(); at += 4 * kKiB) pages.bytes()[at] = 1;
+}
+
+bool DropFromPageCache([[maybe_unused]] const std::string& path) {
+#ifdef POSIX_FADV_DONTNEED
+  for (const std::string& name : LocalStorage().List(path)) DropFromPageCache(JoinPath(path, name));
+  return posix_fadvise(OpenDescriptor(path, O_RDONLY).get(), 0, 0, POSIX_FADV_DONTNEED) == 0;
+#else
+  return false;
+#endif
+}
+
+}  // namespace tensorkeep::probe

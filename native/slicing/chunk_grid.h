@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/bytes.h"
+
+namespace tensorkeep {
+
+inline constexpr size_t kMaxRank = 32;
+inline constexpr size_t kMaxChunkBytes = 4 * kMiB;
+
+// A row-major array cut into Zarr's regular grid. Chunks are numbered in row-major order, and all
+// have the same size: where one overhangs the array, the rest of it is zeros. Immutable.
+class ChunkGrid {
+ public:
+  // Throws kLimit if the rank, a chunk or the array is too large.
+  ChunkGrid(std::vector<size_t> shape, std::vector<size_t> chunk_shape, size_t item_size);
+
+  size_t array_bytes() const { return array_bytes_; }
+  size_t chunk_bytes() const { return chunk_bytes_; }
+  size_t chunk_count() const { return chunk_count_; }
+
+  // How many of the chunk's bytes lie in the array.
+  size_t BytesInside(size_t chunk) const;
+
+  // Where the chunk starts in the array, if it lies there whole and in one piece.
+  std::optional<size_t> OffsetIfContiguous(size_t chunk) const;
+
+  // Copies a chunk out of the array with StreamCopy, or into it.
+  void Gather(const uint8_t* array, size_t chunk, uint8_t* out) const;
+  void Scatter(const uint8_t* in, size_t chunk, uint8_t* array) const;
+
+  // The chunk's coordinates as they end its Zarr key, such as "/2/0", and the reverse.
+  std::string Coordinates(size_t chunk) const;
+  std::optional<size_t> ChunkAt(std::string_view coordinates) const;
+
+ private:
+  struct Box;
+
+  Box BoxOf(size_t chunk) const;
+
+  // Calls copy(offset in the array, offset in the chunk, size) for each contiguous piece.
+  template <typename Copy>
+  void ForEachPiece(const Box& box, Copy copy) const;
+
+  std::vector<size_t> shape_;
+  std::vector<size_t> chunk_shape_;
+  std::vector<size_t> chunks_along_;
+  size_t item_size_;
+  size_t array_bytes_;
+  size_t chunk_bytes_;
+  size_t chunk_count_ = 1;
+};
+
+}  // namespace tensorkeep

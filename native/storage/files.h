@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+
+#include "storage/storage.h"
+
+// Whole operations, made of the seam's single calls.
+namespace tensorkeep {
+
+std::string JoinPath(std::string_view directory, std::string_view name);
+std::string ParentOf(std::string_view path);
+std::string NameOf(std::string_view path);
+
+void WriteAll(File& file, uint64_t offset, Bytes bytes);
+
+// Fills `into`, or as much of it as the file holds, and returns how much that was.
+size_t ReadAll(File& file, uint64_t offset, MutableBytes into);
+
+// Creates a file with durable contents.
+void WriteDurably(Storage& storage, const std::string& path, Bytes bytes);
+
+// Creates a directory and any missing ancestors, with durable names.
+void MakeDirectories(Storage& storage, const std::string& path);
+
+// Removes whatever is at the path. Never follows a symbolic link.
+void RemoveTree(Storage& storage, const std::string& path);
+
+}  // namespace tensorkeep

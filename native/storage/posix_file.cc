@@ -1,0 +1,95 @@
+#include "storage/posix_file.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace tensorkeep {
+namespace {
+
+constexpr size_t kMaxTransfer = kGiB;  // macOS refuses transfers of 2 GiB and more.
+
+// Set after opening, not by open(): where that refuses O_DIRECT it has already created the file.
+bool SetDirect([[maybe_unused]] int descriptor, [[maybe_unused]] bool direct) {
+#ifdef O_DIRECT
+  return fcntl(descriptor, F_SETFL, direct ? O_DIRECT : 0) == 0;
+#else
+  return false;
+#endif
+}
+
+class PosixFile : public File {
+ public:
+  PosixFile(Descriptor descriptor, std::string path, uint64_t size, Caching caching)
+      : descriptor_(std::move(descriptor)),
+        path_(std::move(path)),
+        size_(size),
+        opened_direct_(caching == Caching::kDirect && SetDirect(descriptor_.get(), true)) {}
+
+  size_t ReadSome(uint64_t offset, MutableBytes into) override {
+    return Transfer("read", [&] {
+      return pread(descriptor_.get(), into.data(), std::min(into.size(), kMaxTransfer),
+                   static_cast<off_t>(offset));
+    });
+  }
+
+  size_t WriteSome(uint64_t offset, Bytes bytes) override {
+    const size_t written = Transfer("write", [&] {
+      return pwrite(descriptor_.get(), bytes.data(), std::min(bytes.size(), kMaxTransfer),
+                    static_cast<off_t>(offset));
+    });
+    if (written == 0) throw SystemError(ENOSPC, "write", path_);
+    return written;
+  }
+
+  uint64_t size() const override { return size_; }
+
+  void SyncAndClose() override {
+    // A failed sync is final: the kernel may have dropped the data, and a retry would succeed.
+    if (SyncDescriptor(descriptor_.get()) != 0) throw SystemError(errno, "sync", path_);
+    if (close(descriptor_.Release()) != 0 && errno != EINTR)
+      throw SystemError(errno, "close", path_);
+  }
+
+ private:
+  template <typename Call>
+  size_t Transfer(const char* action, Call call) {
+    ssize_t result = Uninterrupted(call);
+    // Some file systems accept O_DIRECT and then refuse the transfer; and a short transfer can
+    // leave the rest unaligned.
+    if (result < 0 && errno == EINVAL && opened_direct_ && SetDirect(descriptor_.get(), false)) {
+      result = Uninterrupted(call);
+    }
+    if (result < 0) throw SystemError(errno, action, path_);
+    return static_cast<size_t>(result);
+  }
+
+  Descriptor descriptor_;
+  const std::string path_;
+  const uint64_t size_;
+  const bool opened_direct_;
+};
+
+}  // namespace
+
+Descriptor OpenDescriptor(const std::string& path, int flags) {
+  return Descriptor(Uninterrupted([&] { return open(path.c_str(), flags | O_CLOEXEC, 0666); }));
+}
+
+int SyncDescriptor(int descriptor) {
+#ifdef F_FULLFSYNC
+  // On macOS, fsync leaves the data in the drive's cache.
+  if (Uninterrupted([&] { return fcntl(descriptor, F_FULLFSYNC); }) == 0) return 0;
+  if (errno != ENOTSUP && errno != ENOTTY && errno != EINVAL) return -1;
+#endif
+  return Uninterrupted([&] { return fsync(descriptor); });
+}
+
+std::unique_ptr<File> NewPosixFile(Descriptor descriptor, std::string path, uint64_t size,
+                                   Caching caching) {
+  return std::make_unique<PosixFile>(std::move(descriptor), std::move(path), size, caching);
+}
+
+}  // namespace tensorkeep

@@ -1,0 +1,176 @@
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
+
+#include "base/error.h"
+#include "storage/posix_file.h"
+
+namespace tensorkeep {
+namespace {
+
+bool LeadsNowhere(int error) { return error == ENOENT || error == ENOTDIR; }
+
+class PosixLock : public FileLock {
+ public:
+  PosixLock(Descriptor descriptor, bool enforced)
+      : descriptor_(std::move(descriptor)), enforced_(enforced) {}
+
+  bool enforced() const override { return enforced_; }
+
+ private:
+  Descriptor descriptor_;
+  bool enforced_;
+};
+
+class PosixStorage : public Storage {
+ public:
+  std::unique_ptr<File> Create(const std::string& path, Caching caching) override {
+    Descriptor file = OpenDescriptor(path, O_WRONLY | O_CREAT | O_EXCL);
+    if (file.get() < 0) throw SystemError(errno, "create", path);
+    return NewPosixFile(std::move(file), path, 0, caching);
+  }
+
+  std::unique_ptr<File> Open(const std::string& path, Caching caching) override {
+    // Without O_NONBLOCK, a pipe put in a file's place would block for ever.
+    Descriptor file = OpenDescriptor(path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
+    if (file.get() < 0 && LeadsNowhere(errno)) return nullptr;
+    struct stat status {};
+    if (file.get() < 0 || Uninterrupted([&] { return fstat(file.get(), &status); }) != 0) {
+      throw SystemError(errno, "open", path);
+    }
+    if (!S_ISREG(status.st_mode)) return nullptr;
+    return NewPosixFile(std::move(file), path, static_cast<uint64_t>(status.st_size), caching);
+  }
+
+  std::unique_ptr<FileLock> TryLock(const std::string& path) override {
+    // NFS grants an exclusive lock only on a file that is open for writing.
+    Descriptor file = OpenDescriptor(path, O_RDWR | O_CREAT | O_NOFOLLOW);
+    if (file.get() < 0) throw SystemError(errno, "create", path);
+    if (Uninterrupted([&] { return flock(file.get(), LOCK_EX | LOCK_NB); }) != 0) {
+      if (errno == EWOULDBLOCK) return nullptr;
+      if (errno != ENOLCK && errno != ENOSYS && errno != ENOTSUP) {
+        throw SystemError(errno, "lock", path);
+      }
+      return std::make_unique<PosixLock>(std::move(file), false);
+    }
+    // The last holder may have removed the file since it was opened.
+    struct stat status {};
+    if (Uninterrupted([&] { return fstat(file.get(), &status); }) != 0) {
+      throw SystemError(errno, "lock", path);
+    }
+    if (Stat(path).id != status.st_ino) return nullptr;
+    return std::make_unique<PosixLock>(std::move(file), true);
+  }
+
+  FileInfo Stat(const std::string& path) override {
+    struct stat status {};
+    if (Uninterrupted([&] { return lstat(path.c_str(), &status); }) != 0) {
+      if (LeadsNowhere(errno)) return {};
+      throw SystemError(errno, "look up", path);
+    }
+#ifdef __APPLE__
+    const timespec changed = status.st_ctimespec;
+#else
+    const timespec changed = status.st_ctim;
+#endif
+    return {
+        .kind = S_ISDIR(status.st_mode) ? FileInfo::Kind::kDirectory : FileInfo::Kind::kOther,
+        .permissions = status.st_mode & 0777U,
+        .id = status.st_ino,
+        .changed_ns = static_cast<uint64_t>(changed.tv_sec) * 1'000'000'000 +
+                      static_cast<uint64_t>(changed.tv_nsec),
+    };
+  }
+
+  std::string RealPath(const std::string& path) override {
+    for (;;) {
+      const std::unique_ptr<char, decltype(&free)> real(realpath(path.c_str(), nullptr), free);
+      if (real) return real.get();
+      if (LeadsNowhere(errno)) return "";
+      if (errno != EINTR) throw SystemError(errno, "look up", path);
+    }
+  }
+
+  std::vector<std::string> List(const std::string& directory) override {
+    Descriptor opened = OpenDescriptor(directory, O_RDONLY | O_DIRECTORY);
+    if (opened.get() < 0 && LeadsNowhere(errno)) return {};
+    DIR* const stream = opened.get() < 0 ? nullptr : fdopendir(opened.get());
+    if (stream == nullptr) throw SystemError(errno, "list", directory);
+    opened.Release();
+    const std::unique_ptr<DIR, int (*)(DIR*)> closer(stream, closedir);
+    std::vector<std::string> names;
+    for (;;) {
+      errno = 0;
+      const dirent* entry = readdir(stream);
+      if (entry == nullptr && errno == 0) return names;
+      if (entry == nullptr) throw SystemError(errno, "list", directory);
+      const std::string_view name = entry->d_name;
+      if (name != "." && name != "..") names.emplace_back(name);
+    }
+  }
+
+  bool MakeDirectory(const std::string& path, uint32_t permissions) override {
+    const auto mode = static_cast<mode_t>(permissions);
+    if (Uninterrupted([&] { return mkdir(path.c_str(), mode); }) == 0) return true;
+    if (errno == EEXIST) return false;
+    throw SystemError(errno, "create the directory", path);
+  }
+
+  void SyncDirectory(const std::string& path) override {
+    const Descriptor directory = OpenDescriptor(path, O_RDONLY | O_DIRECTORY);
+    if (directory.get() < 0) throw SystemError(errno, "open", path);
+    // EINVAL: this file system has no such operation (SMB, some FUSE mounts).
+    if (SyncDescriptor(directory.get()) != 0 && errno != EINVAL) {
+      throw SystemError(errno, "sync", path);
+    }
+  }
+
+  bool Rename(const std::string& from, const std::string& to) override {
+    if (Uninterrupted([&] { return rename(from.c_str(), to.c_str()); }) == 0) return true;
+    const int error = errno;
+    if (error == ENOTEMPTY || error == EEXIST || error == ENOENT) return false;
+    throw SystemError(error, "rename", Concat(from, " to ", to));
+  }
+
+  Exchanged Exchange([[maybe_unused]] const std::string& a,
+                     [[maybe_unused]] const std::string& b) override {
+#ifdef __linux__
+    // By number, since musl and older glibc have no renameat2().
+    constexpr unsigned kRenameExchange = 2;
+    const auto exchange = [&] {
+      return syscall(SYS_renameat2, AT_FDCWD, a.c_str(), AT_FDCWD, b.c_str(), kRenameExchange);
+    };
+    if (Uninterrupted(exchange) == 0) return Exchanged::kDone;
+    const int error = errno;
+    if (error == ENOENT) return Exchanged::kAbsent;
+    if (error != EINVAL && error != ENOSYS && error != ENOTSUP) {
+      throw SystemError(error, "replace", b);
+    }
+#endif
+    return Exchanged::kUnsupported;
+  }
+
+  void Remove(const std::string& path, FileInfo::Kind kind) override {
+    const auto remove = kind == FileInfo::Kind::kDirectory ? rmdir : unlink;
+    if (Uninterrupted([&] { return remove(path.c_str()); }) != 0 && errno != ENOENT) {
+      throw SystemError(errno, "remove", path);
+    }
+  }
+};
+
+}  // namespace
+
+Storage& LocalStorage() {
+  static Storage* const storage = new PosixStorage;  // Threads may use it while the process exits.
+  return *storage;
+}
+
+}  // namespace tensorkeep

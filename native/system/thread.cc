@@ -1,0 +1,64 @@
+#include "system/thread.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#ifdef __linux__
+#include <sched.h>
+#endif
+
+#include "base/error.h"
+
+namespace tensorkeep {
+namespace {
+
+void ApplyToThisThread([[maybe_unused]] const ThreadOptions& options) {
+  sigset_t blocked;
+  sigfillset(&blocked);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT}) sigdelset(&blocked, fault);
+  pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
+#ifdef __linux__
+  pthread_setname_np(pthread_self(), options.name);
+  if (!options.cores.empty()) {
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    for (const size_t core : options.cores) CPU_SET(core, &cores);
+    pthread_setaffinity_np(pthread_self(), sizeof cores, &cores);
+  }
+  if (options.yields_to_waker) {
+    const sched_param no_priority{};
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
+  }
+#endif
+}
+
+}  // namespace
+
+std::thread StartThread(ThreadOptions options, std::function<void()> body) {
+  try {
+    return std::thread([options = std::move(options), body = std::move(body)] {
+      ApplyToThisThread(options);
+      body();
+    });
+  } catch (const std::system_error& error) {
+    throw Error(Code::kLimit,
+                Concat("cannot start a thread (", error.what(), "); configure fewer threads"));
+  }
+}
+
+std::vector<size_t> AllowedCores() {
+  std::vector<size_t> allowed;
+#ifdef __linux__
+  cpu_set_t cores;
+  if (sched_getaffinity(getpid(), sizeof cores, &cores) == 0) {
+    for (size_t core = 0; core < CPU_SETSIZE; ++core) {
+      if (CPU_ISSET(core, &cores)) allowed.push_back(core);
+    }
+  }
+#endif
+  return allowed;
+}
+
+}  // namespace tensorkeep

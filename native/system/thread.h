@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+#include <thread>
+#include <vector>
+
+// The seam for threads. What a platform cannot do is left undone.
+namespace tensorkeep {
+
+struct ThreadOptions {
+  const char* name = "";
+  std::vector<size_t> cores;  // Empty for any.
+  // Whether to wait for a time slice on waking, rather than take the core of whoever woke it.
+  bool yields_to_waker = false;
+};
+
+// Starts a thread that receives no asynchronous signals. Throws kLimit if the system refuses.
+std::thread StartThread(ThreadOptions options, std::function<void()> body);
+
+// The cores that this process may run on, or none where threads cannot be pinned.
+std::vector<size_t> AllowedCores();
+
+}  // namespace tensorkeep
