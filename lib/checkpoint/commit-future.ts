@@ -1,0 +1,66 @@
+/** What a committed save did. */
+export interface SaveReport {
+  /** The checkpoint's absolute path. */
+  readonly path: string;
+  /** The size of the tensors in memory. */
+  readonly bytes: number;
+  /** The size of the checkpoint's files. */
+  readonly storedBytes: number;
+  /** How long `save()` took to return. */
+  readonly blockedMs: number;
+  /** From the call until the checkpoint was durable. */
+  readonly totalMs: number;
+  /** How many of the bytes were taken from each device; ordinary memory is `host`. */
+  readonly bytesByDevice: Readonly<Record<string, number>>;
+}
+
+export type CommitState = 'pending' | 'committed' | 'failed';
+
+/** @internal The save behind a future. */
+export interface Commit {
+  readonly outcome: Promise<SaveReport>;
+  readonly released: Promise<void>;
+  state(): CommitState;
+  /** Someone is going to hear of the outcome. */
+  markObserved(): void;
+}
+
+/**
+ * A promise that a checkpoint is durable. Nobody has to await it: the save goes on by itself and
+ * keeps the process alive. If it fails and nobody has looked by the time the process exits, the
+ * error is printed and the exit code is not zero.
+ */
+export class CommitFuture extends Promise<SaveReport> {
+  readonly #commit: Commit;
+
+  /** @internal */
+  constructor(commit: Commit) {
+    super((resolve, reject) => commit.outcome.then(resolve, reject));
+    this.#commit = commit;
+    super.then(undefined, () => {}); // An unhandled rejection would end the training.
+  }
+
+  /** @internal */
+  static override get [Symbol.species](): PromiseConstructor {
+    return Promise;
+  }
+
+  /** Up to date also in a loop that never yields to the event loop. */
+  get state(): CommitState {
+    return this.#commit.state();
+  }
+
+  /** Resolves once the tree's tensors may be changed again, whether or not the save succeeds. */
+  get released(): Promise<void> {
+    return this.#commit.released;
+  }
+
+  // biome-ignore lint/suspicious/noThenProperty: `await`, `catch` and `finally` all come through here.
+  override then<Fulfilled = SaveReport, Rejected = never>(
+    onFulfilled?: ((report: SaveReport) => Fulfilled | PromiseLike<Fulfilled>) | null,
+    onRejected?: ((reason: unknown) => Rejected | PromiseLike<Rejected>) | null,
+  ): Promise<Fulfilled | Rejected> {
+    this.#commit.markObserved();
+    return super.then(onFulfilled, onRejected);
+  }
+}

@@ -1,0 +1,163 @@
+import type { Damage, Opened } from '../engine/binding.js';
+import { engine, errorFromFailure } from '../engine/engine.js';
+import { runOperation, type Watch } from '../engine/operation.js';
+import { parseCommitTime } from '../format/orbax.js';
+import { parseTreeFile } from '../format/tree-file-reader.js';
+import { type ArrayType, chunkCountOf, parseArrayType } from '../format/zarr.js';
+import { CheckpointError, listProblems, type Problem } from '../support/error.js';
+import { byteSize } from '../tensor/shape.js';
+import { type Tree, walk } from '../tree/node.js';
+import { formatPath } from '../tree/path.js';
+import { type Location, resolveLocation } from './location.js';
+import { savesTo } from './running-save.js';
+
+export interface ReadOptions extends Watch {
+  /** Where each array goes, by the index of its node. The others are only checked. */
+  readonly views?: ReadonlyMap<number, ArrayBufferView>;
+  readonly freshTargets?: boolean;
+  readonly pastDamage?: boolean;
+}
+
+/** An open checkpoint whose metadata has been checked. Array nodes index its stored arrays. */
+export class CheckpointReader {
+  readonly path: string;
+  /** Begins each error message. */
+  readonly context: string;
+  readonly tree: Tree;
+  readonly metadata: Tree;
+  /** The size of the tensors in memory. */
+  readonly bytes: number;
+  readonly #opened: Opened;
+  readonly #types: readonly ArrayType[];
+  readonly #names: readonly string[];
+  readonly #damage: Damage[];
+
+  /** Opens a checkpoint for the duration of `use`, once this thread's saves to it have ended. */
+  static async use<T>(
+    location: Location,
+    verb: string,
+    signal: AbortSignal | undefined,
+    use: (reader: CheckpointReader) => T | Promise<T>,
+  ): Promise<T> {
+    const path = resolveLocation(location);
+    const context = `Cannot ${verb} ${path}`;
+    await savesTo(path);
+    const opened = await runOperation({ context, signal }, (addon) => addon.open(path));
+    try {
+      let reader: CheckpointReader;
+      try {
+        reader = new CheckpointReader(path, context, opened);
+      } catch (error) {
+        throw error instanceof CheckpointError
+          ? new CheckpointError(error.code, `${context}: ${error.message}`)
+          : error;
+      }
+      return await use(reader);
+    } finally {
+      engine().close(opened.handle);
+    }
+  }
+
+  private constructor(path: string, context: string, opened: Opened) {
+    this.path = path;
+    this.context = context;
+    this.#opened = opened;
+    this.#damage = [...opened.damage];
+    this.#types = opened.documents.map(parseArrayType);
+    this.#names = opened.names.split('\0').slice(0, -1);
+    if (this.#names.length !== opened.documentOf.length) {
+      throw new CheckpointError('CORRUPT', 'The index has a key with a NUL in it');
+    }
+
+    // Before anything is allocated for an array, its chunks have to exist.
+    const chunkCounts = this.#types.map(chunkCountOf);
+    const indexOf = new Map<string, number>();
+    this.#names.forEach((name, index) => {
+      const [expected, found] = [chunkCounts[opened.documentOf[index]], opened.chunkCounts[index]];
+      if (found !== expected) {
+        throw new CheckpointError(
+          'CORRUPT',
+          `The array ${JSON.stringify(name)} should have ${expected} chunks but has ${found}`,
+        );
+      }
+      indexOf.set(name, index);
+    });
+
+    let bytes = 0;
+    const { tree, metadata } = parseTreeFile(opened.tree, (name) => {
+      const index = indexOf.get(name);
+      if (index === undefined) return undefined;
+      const type = this.#types[opened.documentOf[index]];
+      bytes += byteSize(type);
+      return { shape: type.shape, dtype: type.dtype, index };
+    });
+    this.tree = tree;
+    this.metadata = metadata;
+    this.bytes = bytes;
+  }
+
+  get storedBytes(): number {
+    return this.#opened.storedBytes;
+  }
+
+  get committedAt(): Date | undefined {
+    return parseCommitTime(this.#opened.stepText);
+  }
+
+  storedSizeOf(arrayIndex: number): number {
+    return this.#opened.storedSizes[arrayIndex];
+  }
+
+  /** Reads and checks every array. Damage does not throw; ask for it afterwards. */
+  async read({
+    views,
+    freshTargets = false,
+    pastDamage = false,
+    signal,
+    onProgress,
+  }: ReadOptions): Promise<void> {
+    const damage = await runOperation(
+      { context: this.context, totalBytes: this.bytes, signal, onProgress },
+      (addon) =>
+        addon.read({
+          checkpoint: this.#opened.handle,
+          types: this.#types,
+          views: this.#names.map((_, index) => views?.get(index)),
+          freshTargets,
+          pastDamage,
+        }),
+    );
+    for (const entry of damage) this.#damage.push(entry);
+  }
+
+  /** What was found damaged so far: leaves by the index of their node, in tree order, and the rest. */
+  damage(): { leaves: Map<number, Problem>; all: Problem[] } {
+    const leaves = new Map<number, Problem>();
+    if (this.#damage.length === 0) return { leaves, all: [] };
+    const toProblem = ({ file, failure }: Damage): Problem => ({ file, message: failure.message });
+    const byArray = new Map(this.#damage.map((entry) => [entry.array, entry]));
+    walk(this.tree.root, (node, path) => {
+      const entry = node.type === 'array' && byArray.get(node.index);
+      if (entry) leaves.set(node.index, { path: formatPath(path), ...toProblem(entry) });
+    });
+    const others = this.#damage.filter(({ array }) => array === undefined || !leaves.has(array));
+    return { leaves, all: [...leaves.values(), ...others.map(toProblem)] };
+  }
+
+  /** Throws if any damage was found so far. */
+  checkWhole(): void {
+    const problems = this.damage().all;
+    if (problems.length === 0) return;
+    // What could not be read may be whole, so that alone is not called corrupt.
+    if (this.#damage.every(({ failure }) => failure.code !== 'CORRUPT')) {
+      const { code, message, cause } = errorFromFailure(this.#damage[0].failure, this.context);
+      throw new CheckpointError(code, message, { cause, problems });
+    }
+    throw new CheckpointError(
+      'CORRUPT',
+      `${this.context}: it is damaged.${listProblems(problems)}\n` +
+        'Use another checkpoint, or restore with { rescue: true } to get the leaves that are whole.',
+      { problems },
+    );
+  }
+}

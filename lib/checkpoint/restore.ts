@@ -1,0 +1,155 @@
+import type { Watch } from '../engine/operation.js';
+import { CheckpointError, callerError, listProblems, type Problem } from '../support/error.js';
+import { aBoolean, aFunction, anything, aSignal, checkOptions } from '../support/options.js';
+import type { DType, TypedArray } from '../tensor/dtype.js';
+import type { Shape } from '../tensor/shape.js';
+import type { Tensor } from '../tensor/tensor.js';
+import { codecNamed } from '../tree/classes.js';
+import { type Match, matchTemplate } from '../tree/match.js';
+import { type Node, someNode, type Tree, walk } from '../tree/node.js';
+import { formatPath } from '../tree/path.js';
+import { unflatten } from '../tree/unflatten.js';
+import { Destinations } from './destinations.js';
+import type { Location } from './location.js';
+import { CheckpointReader } from './reader.js';
+
+export interface RestoreOptions extends Watch {
+  /**
+   * A tree of the saved structure whose tensors are filled in place. Its containers and primitives
+   * are not changed: the saved ones are in the result.
+   */
+  readonly into?: unknown;
+  /** A tree of the saved structure that says what kind of leaf to make. `{ shape, dtype }` makes a Tensor. */
+  readonly like?: unknown;
+  /** Go on past damage, with a warning. Each damaged leaf comes back as a CheckpointError. */
+  readonly rescue?: boolean;
+}
+
+/** What a `like` template of type `T` restores as. */
+export type Restored<T> = T extends
+  | Tensor
+  | TypedArray
+  | DataView
+  | ArrayBufferLike
+  | Date
+  | ((...args: never) => unknown)
+  ? T
+  : T extends { readonly shape: Shape; readonly dtype: infer D extends string }
+    ? Tensor<D extends DType ? D : DType>
+    : T extends Map<infer K, infer V>
+      ? Map<K, Restored<V>>
+      : T extends Set<infer V>
+        ? Set<Restored<V>>
+        : { -readonly [K in keyof T]: Restored<T[K]> };
+
+const rules = {
+  into: anything,
+  like: anything,
+  rescue: aBoolean,
+  signal: aSignal,
+  onProgress: aFunction,
+};
+
+/**
+ * Reads a checkpoint, checking every checksum. A template is compared with the whole saved
+ * structure before any of it is touched.
+ *
+ * @example
+ * const state = await restore('runs/a');
+ * state = await restore('runs/a', { into: state });
+ */
+export function restore<T>(
+  location: Location,
+  options: RestoreOptions & { readonly into: T },
+): Promise<T>;
+export function restore<T>(
+  location: Location,
+  options: RestoreOptions & { readonly like: T },
+): Promise<Restored<T>>;
+export function restore<T = unknown>(location: Location, options?: RestoreOptions): Promise<T>;
+export async function restore(location: Location, options: RestoreOptions = {}): Promise<unknown> {
+  checkOptions('restore()', options, rules);
+  const { into, like, rescue = false, signal, onProgress } = options;
+  if (into !== undefined && like !== undefined) {
+    throw new CheckpointError('INVALID_ARGUMENT', 'restore() takes either into or like, not both');
+  }
+  return CheckpointReader.use(location, 'restore', signal, async (reader) => {
+    if (!rescue) reader.checkWhole();
+    const { root, targets } = match(reader, into, like);
+    checkClasses(root, reader.context);
+    const destinations = new Destinations(root, targets, reader.context);
+    await reader.read({
+      views: destinations.views,
+      freshTargets: into === undefined,
+      pastDamage: rescue,
+      signal,
+      onProgress,
+    });
+
+    if (!rescue) reader.checkWhole();
+    const damage = reader.damage();
+    if (damage.all.length > 0) {
+      const message = `${reader.path} is damaged, and was rescued in part.${listProblems(damage.all)}`;
+      process.emitWarning(new CheckpointError('CORRUPT', message, { problems: damage.all }));
+    }
+    destinations.finish((index) => damage.leaves.has(index));
+    return build({ root, values: reader.tree.values }, destinations, damage.leaves);
+  });
+}
+
+function match(
+  { tree, context }: CheckpointReader,
+  into: unknown,
+  like: unknown,
+): Omit<Match, 'problems'> {
+  if (into === undefined && like === undefined) return { root: tree.root, targets: new Map() };
+  const { problems, ...matched } =
+    into === undefined
+      ? matchTemplate(tree.root, like, 'like')
+      : matchTemplate(tree.root, into, 'into');
+  if (problems.length === 0) return matched;
+  throw new CheckpointError(
+    'MISMATCH',
+    `${context}: the template does not fit, and was not touched.${listProblems(problems)}`,
+    { problems },
+  );
+}
+
+function checkClasses(root: Node, context: string): void {
+  walk(root, (node, path) => {
+    if (node.type !== 'instance' || codecNamed(node.name) !== undefined) return;
+    throw new CheckpointError(
+      'UNSUPPORTED',
+      `${context}: ${formatPath(path)} is an instance of ${JSON.stringify(node.name)}; call registerClass() for it first`,
+    );
+  });
+}
+
+function build(
+  tree: Tree,
+  destinations: Destinations,
+  damaged: ReadonlyMap<number, Problem>,
+): unknown {
+  return unflatten(tree, {
+    array(node) {
+      const problem = damaged.get(node.index);
+      if (problem === undefined) return destinations.leafOf(node);
+      return new CheckpointError('CORRUPT', `${problem.path} is damaged: ${problem.message}`, {
+        problems: [problem],
+      });
+    },
+    instance({ name, child }, state) {
+      // A class cannot be expected to cope with an error in place of a tensor.
+      if (
+        damaged.size > 0 &&
+        someNode(child, (node) => node.type === 'array' && damaged.has(node.index))
+      )
+        return state;
+      try {
+        return codecNamed(name)?.restore(state);
+      } catch (error) {
+        throw callerError(`Cannot restore an instance of ${JSON.stringify(name)}`, error);
+      }
+    },
+  });
+}

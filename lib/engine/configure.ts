@@ -1,0 +1,73 @@
+import { isDeepStrictEqual } from 'node:util';
+import { CheckpointError } from '../support/error.js';
+import { anInteger, checkOptions, isIntegerIn, type Rule } from '../support/options.js';
+import { callEngine, engine, LEAST_MEMORY_BUDGET } from './engine.js';
+
+export interface EngineOptions {
+  /** How many threads copy and compress. By default one per core that the process may use, up to 32. */
+  readonly threads?: number;
+  /** The cores that the engine's threads are kept on (Linux), or `[]` for any. */
+  readonly cores?: readonly number[];
+  /** The most bytes for snapshots and buffers: at least 16 MiB, by default a quarter of memory. */
+  readonly memoryBudget?: number;
+  /**
+   * How long an idle engine keeps its memory for the next save. By default twice the usual pause
+   * between saves, from 30 seconds to an hour.
+   */
+  readonly idleTimeoutMs?: number;
+}
+
+/** The engine's memory in bytes, over all threads of the process. */
+export interface MemoryStats {
+  readonly budget: number;
+  /** Holds snapshots and chunks now. */
+  readonly used: number;
+  /** The most that was used since the settings last changed. */
+  readonly peak: number;
+  /** Taken from the system, whether used or kept for the next save. */
+  readonly pooled: number;
+}
+
+export const aCoreList: Rule = [
+  'an array of core numbers',
+  (value) => Array.isArray(value) && [...value].every((core) => isIntegerIn(core, 0)),
+];
+
+const rules = {
+  threads: anInteger(1, 1024),
+  cores: aCoreList,
+  memoryBudget: anInteger(LEAST_MEMORY_BUDGET),
+  idleTimeoutMs: anInteger(0, 2 ** 40),
+};
+
+export function checkCores(cores: readonly number[]): void {
+  const allowed = engine().allowedCores();
+  const refused = cores.find((core) => !allowed.includes(core));
+  if (refused === undefined) return;
+  throw allowed.length === 0
+    ? new CheckpointError('UNSUPPORTED', 'Threads cannot be kept on chosen cores on this system')
+    : new CheckpointError(
+        'INVALID_ARGUMENT',
+        `Core ${refused} is not one of this process's cores: ${allowed.join(', ')}`,
+      );
+}
+
+/**
+ * Sets up the engine, which all threads of the process share. Options that are left out stay as
+ * they are. A change first blocks until running saves and restores have ended.
+ */
+export function configure(options: EngineOptions): void {
+  checkOptions('configure()', options, rules);
+  checkCores(options.cores ?? []);
+  const current = engine().settings();
+  const given = Object.entries(options).filter(([, value]) => value !== undefined);
+  const wanted = { ...current, ...Object.fromEntries(given) };
+  if (options.cores?.length && options.threads === undefined)
+    wanted.threads = new Set(options.cores).size;
+  if (!isDeepStrictEqual(wanted, current))
+    callEngine('Cannot configure the engine', (addon) => addon.configure(wanted));
+}
+
+export function memoryStats(): MemoryStats {
+  return { budget: engine().settings().memoryBudget, ...engine().memoryStats() };
+}

@@ -1,0 +1,64 @@
+import { getSystemErrorName, types } from 'node:util';
+import { CheckpointError } from '../support/error.js';
+import type { Binding, Failure, Settings } from './binding.js';
+import { loadAddon } from './load.js';
+import { machineLimits } from './machine.js';
+
+export const LEAST_MEMORY_BUDGET = 16 * 2 ** 20;
+
+/** What to call when an operation's status has changed, by its handle. */
+export const listeners = new Map<number, () => void>();
+
+let binding: Binding | undefined;
+
+function defaultSettings(): Settings {
+  const { cores, memory } = machineLimits();
+  return {
+    threads: Math.min(cores, 32), // More would outrun any disk.
+    cores: [],
+    memoryBudget: Math.max(Math.floor(memory / 4), LEAST_MEMORY_BUDGET),
+  };
+}
+
+/** The addon, loaded on first use. */
+export function engine(): Binding {
+  if (binding === undefined) {
+    const addon = loadAddon();
+    addon.attach((operation) => listeners.get(operation)?.(), defaultSettings());
+    binding = addon;
+  }
+  return binding;
+}
+
+/**
+ * Whether the engine can safely use a view's memory while JavaScript runs. A resizable buffer gives
+ * its pages back when it shrinks, whoever else holds them.
+ */
+export function canLend({ buffer }: ArrayBufferView): boolean {
+  return engine().canPinBuffers
+    ? !(buffer as ArrayBuffer).resizable
+    : types.isSharedArrayBuffer(buffer);
+}
+
+/** `context` says what was being done, such as "Cannot save /runs/a". */
+export function errorFromFailure(
+  { code, message, errno }: Failure,
+  context: string,
+): CheckpointError {
+  if (errno === 0) return new CheckpointError(code, `${context}: ${message}`);
+  const name = getSystemErrorName(-errno);
+  const cause = Object.assign(new Error(message), { code: name, errno: -errno });
+  return new CheckpointError(code, `${context}: ${message} (${name})`, { cause });
+}
+
+/** Calls the addon, and turns what it throws into a CheckpointError. */
+export function callEngine<T>(context: string, call: (addon: Binding) => T): T {
+  const addon = engine();
+  try {
+    return call(addon);
+  } catch (thrown) {
+    throw typeof (thrown as Failure).errno === 'number'
+      ? errorFromFailure(thrown as Failure, context)
+      : thrown;
+  }
+}

@@ -1,0 +1,71 @@
+import { describe, printable } from './text.js';
+
+export type ErrorCode =
+  | 'INVALID_ARGUMENT'
+  | 'NOT_FOUND'
+  | 'ALREADY_EXISTS'
+  | 'CORRUPT'
+  | 'MISMATCH'
+  | 'UNSUPPORTED'
+  | 'LIMIT'
+  | 'IO'
+  | 'TIMEOUT'
+  | 'ABORTED';
+
+/** One of several things that are wrong at once. */
+export interface Problem {
+  /** The place in the tree, such as `params.layers[3].w`. Absent if no leaf is affected. */
+  readonly path?: string;
+  /** The damaged file, relative to the checkpoint. */
+  readonly file?: string;
+  readonly message: string;
+}
+
+/** Every failure of tensorkeep. Tell them apart by `code`. */
+export class CheckpointError extends Error {
+  override readonly name = 'CheckpointError';
+  readonly code: ErrorCode;
+  /** Every difference of a `MISMATCH`, or every damaged leaf and file of a `CORRUPT`. */
+  readonly problems: readonly Problem[];
+
+  constructor(
+    code: ErrorCode,
+    message: string,
+    options: { cause?: unknown; problems?: readonly Problem[] } = {},
+  ) {
+    super(printable(message), 'cause' in options ? { cause: options.cause } : undefined);
+    this.code = code;
+    this.problems = options.problems ?? [];
+  }
+}
+
+/** "`name` must be `expected`, but is ...". */
+export function invalidArgument(
+  name: string,
+  expected: string,
+  received: unknown,
+): CheckpointError {
+  return new CheckpointError(
+    'INVALID_ARGUMENT',
+    `${name} must be ${expected}, but is ${describe(received)}`,
+  );
+}
+
+/** Wraps what a caller's own code threw, such as a getter. */
+export function callerError(what: string, cause: unknown): CheckpointError {
+  if (cause instanceof CheckpointError) return cause;
+  const reason = cause instanceof Error ? cause.message : describe(cause);
+  return new CheckpointError('INVALID_ARGUMENT', `${what}: ${reason}`, { cause });
+}
+
+/** Problems as the lines of a message. */
+export function listProblems(problems: readonly Problem[]): string {
+  const most = 200;
+  const lines = problems
+    .slice(0, most)
+    .map(({ path, file, message }) =>
+      [path, file, message].filter((part) => part !== undefined).join(': '),
+    );
+  if (problems.length > most) lines.push(`and ${problems.length - most} more, in error.problems`);
+  return lines.map((line) => `\n  ${line}`).join('');
+}

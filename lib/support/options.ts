@@ -1,0 +1,56 @@
+import { CheckpointError, invalidArgument } from './error.js';
+
+/** What an option accepts: the words for an error message, and the test. */
+export type Rule = readonly [expected: string, accepts: (value: unknown) => boolean];
+
+export const aBoolean: Rule = ['true or false', (value) => typeof value === 'boolean'];
+export const aFunction: Rule = ['a function', (value) => typeof value === 'function'];
+export const aSignal: Rule = ['an AbortSignal', (value) => value instanceof AbortSignal];
+export const anything: Rule = ['anything', () => true];
+
+export function isIntegerIn(
+  value: unknown,
+  least: number,
+  most = Number.MAX_SAFE_INTEGER,
+): value is number {
+  return Number.isInteger(value) && (value as number) >= least && (value as number) <= most;
+}
+
+export function anInteger(least: number, most?: number): Rule {
+  return [
+    most === undefined ? `an integer of at least ${least}` : `an integer from ${least} to ${most}`,
+    (value) => isIntegerIn(value, least, most),
+  ];
+}
+
+export function oneOf(...choices: readonly string[]): Rule {
+  return [
+    `one of ${choices.map((choice) => `'${choice}'`).join(', ')}`,
+    (value) => choices.includes(value as string),
+  ];
+}
+
+export function checkArgument(name: string, value: unknown, [expected, accepts]: Rule): void {
+  if (!accepts(value)) throw invalidArgument(name, expected, value);
+}
+
+/** Refuses unknown and ill-typed options. An option that is `undefined` counts as not given. */
+export function checkOptions<T extends object>(
+  functionName: string,
+  options: T,
+  rules: { readonly [Name in keyof T]-?: Rule },
+): void {
+  if (Object.prototype.toString.call(options) !== '[object Object]') {
+    throw invalidArgument(`The options of ${functionName}`, 'an object', options);
+  }
+  for (const [name, value] of Object.entries(options)) {
+    if (!Object.hasOwn(rules, name)) {
+      throw new CheckpointError(
+        'INVALID_ARGUMENT',
+        `${functionName} has no option ${JSON.stringify(name)}; its options are ${Object.keys(rules).join(', ')}`,
+      );
+    }
+    if (value !== undefined)
+      checkArgument(`The option ${name} of ${functionName}`, value, rules[name as keyof T]);
+  }
+}

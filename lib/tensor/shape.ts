@@ -1,0 +1,45 @@
+import { CheckpointError, invalidArgument } from '../support/error.js';
+import { limits } from '../support/limits.js';
+import { isIntegerIn } from '../support/options.js';
+import { type DType, itemSizeOf } from './dtype.js';
+
+export type Shape = readonly number[];
+
+/** The shape and dtype of a tensor, without its data. */
+export interface TensorSpec {
+  readonly shape: Shape;
+  readonly dtype: DType;
+}
+
+export function isShape(value: unknown): value is Shape {
+  return Array.isArray(value) && value.findIndex((length) => !isIntegerIn(length, 0)) === -1;
+}
+
+export function checkShape(name: string, shape: unknown): asserts shape is Shape {
+  if (Array.isArray(shape) && shape.length > limits.rank) {
+    throw new CheckpointError(
+      'LIMIT',
+      `${name} has rank ${shape.length}; the limit is ${limits.rank}`,
+    );
+  }
+  if (!isShape(shape)) throw invalidArgument(name, 'an array of non-negative integers', shape);
+}
+
+export function elementCount(shape: Shape): number {
+  return shape.includes(0) ? 0 : shape.reduce((count, length) => count * length, 1);
+}
+
+export function byteSize({ shape, dtype }: TensorSpec): number {
+  return elementCount(shape) * itemSizeOf(dtype);
+}
+
+export function sameShape(a: Shape, b: Shape): boolean {
+  if (a.length !== b.length) return false;
+  for (let axis = 0; axis < a.length; axis++) if (a[axis] !== b[axis]) return false;
+  return true;
+}
+
+/** Such as `float32[2, 3]`. */
+export function formatSpec({ shape, dtype }: TensorSpec): string {
+  return `${dtype}[${shape.join(', ')}]`;
+}

@@ -1,0 +1,109 @@
+import { CheckpointError } from '../support/error.js';
+import { formatBytes } from '../support/text.js';
+import {
+  arrayClassOf,
+  type DataOf,
+  type DType,
+  dtypeOfClass,
+  partsOf,
+  type TypedArray,
+  type TypedArrayClass,
+} from '../tensor/dtype.js';
+import { byteSize, elementCount, formatSpec, type TensorSpec } from '../tensor/shape.js';
+import { hasLostBuffer, Tensor } from '../tensor/tensor.js';
+import type { ArrayKind } from './node.js';
+
+/** A leaf that holds a tensor, whatever its class. */
+export interface ArrayLeaf extends TensorSpec {
+  readonly kind: ArrayKind;
+  /** What the tree holds. */
+  readonly object: object;
+  /** Its bytes, in a form that the addon takes. */
+  readonly view: ArrayBufferView;
+}
+
+const byteKinds: readonly unknown[] = ['Buffer', 'ArrayBuffer', 'SharedArrayBuffer', 'DataView'];
+
+export function isArrayKind(kind: unknown): kind is ArrayKind {
+  return (
+    kind === 'Tensor' ||
+    byteKinds.includes(kind) ||
+    (typeof kind === 'string' && Object.hasOwn(dtypeOfClass, kind))
+  );
+}
+
+/** Whether a leaf of this kind can have that shape and dtype. */
+export function kindFits(kind: ArrayKind, { shape, dtype }: TensorSpec): boolean {
+  if (kind === 'Tensor') return true;
+  return (
+    shape.length === 1 &&
+    dtype === (byteKinds.includes(kind) ? 'uint8' : Reflect.get(dtypeOfClass, kind))
+  );
+}
+
+/** Throws a plain error, to which the caller adds the path, if the leaf has lost its buffer. */
+export function toArrayLeaf(kind: ArrayKind, object: object): ArrayLeaf {
+  switch (kind) {
+    case 'Tensor': {
+      const { data, shape, dtype } = object as Tensor;
+      if (data.length !== elementCount(shape) * partsOf(dtype)) {
+        throw new Error(
+          `its buffer was transferred or resized, and no longer holds ${formatSpec({ shape, dtype })}`,
+        );
+      }
+      return { kind, object, view: data, shape, dtype };
+    }
+    case 'ArrayBuffer':
+    case 'SharedArrayBuffer':
+    case 'DataView': {
+      const view = kind === 'DataView' ? (object as DataView) : new DataView(object as ArrayBuffer);
+      return { kind, object, view, shape: [view.byteLength], dtype: 'uint8' };
+    }
+    default: {
+      const array = object as TypedArray;
+      const { length } = array;
+      if (length === 0 && hasLostBuffer(array))
+        throw new Error('its buffer was transferred or shrunk');
+      // Older versions of Node-API do not know Float16Array.
+      const view =
+        kind === 'Float16Array' ? new Uint16Array(array.buffer, array.byteOffset, length) : array;
+      return {
+        kind,
+        object,
+        view,
+        shape: [length],
+        dtype: kind === 'Buffer' ? 'uint8' : dtypeOfClass[kind],
+      };
+    }
+  }
+}
+
+/** A new leaf of zeros. */
+export function allocateLeaf(kind: ArrayKind, spec: TensorSpec): ArrayLeaf {
+  // A Float16Array comes back as a Tensor where there is no such class.
+  const available = kind === 'Float16Array' && !(kind in globalThis) ? 'Tensor' : kind;
+  try {
+    return toArrayLeaf(available, allocate(available, spec));
+  } catch (cause) {
+    throw new CheckpointError(
+      'LIMIT',
+      `Cannot allocate ${formatSpec(spec)} (${formatBytes(byteSize(spec))}): ${(cause as Error).message}`,
+      { cause },
+    );
+  }
+}
+
+function allocate(kind: ArrayKind, { shape, dtype }: TensorSpec): object {
+  switch (kind) {
+    case 'Tensor': {
+      const data = new (arrayClassOf(dtype))(elementCount(shape) * partsOf(dtype));
+      return new Tensor(data as DataOf<DType>, shape, dtype);
+    }
+    case 'Buffer':
+      return Buffer.alloc(shape[0]);
+    case 'DataView':
+      return new DataView(new ArrayBuffer(shape[0]));
+    default:
+      return new (Reflect.get(globalThis, kind) as TypedArrayClass)(shape[0]);
+  }
+}

@@ -1,0 +1,96 @@
+import { CheckpointError, callerError } from '../support/error.js';
+import { limits } from '../support/limits.js';
+import { describe } from '../support/text.js';
+import { isArrayKind, toArrayLeaf } from './array-leaf.js';
+import { codecOf } from './classes.js';
+import { isPrimitive, openContainer, tooManyNodes } from './container.js';
+import { builtInKindOf } from './kinds.js';
+import { hole, type Node, type Primitive, type Tree, type Value } from './node.js';
+import { formatPath } from './path.js';
+
+export interface FlatTree extends Tree {
+  /** The bytes of each array node: the caller's own, not copies. */
+  readonly views: readonly ArrayBufferView[];
+}
+
+/** Splits a tree into its structure, its values and its arrays. `subject` names it in errors. */
+export function flatten(tree: unknown, subject: string): FlatTree {
+  const flattener = new Flattener();
+  try {
+    return { root: flattener.visit(tree), values: flattener.values, views: flattener.views };
+  } catch (error) {
+    throw callerError(`Cannot save ${subject} at ${formatPath(flattener.path)}`, error);
+  }
+}
+
+class Flattener {
+  readonly values: Value[] = [];
+  readonly views: ArrayBufferView[] = [];
+  /** Left as it is when something throws, so that it names the place. */
+  readonly path: Primitive[] = [];
+  readonly #ancestors: object[] = [];
+  #nodes = 0;
+
+  visit(item: unknown): Node {
+    if (++this.#nodes > limits.nodes) throw tooManyNodes();
+    if (typeof item !== 'object' || item === null) {
+      if (!isPrimitive(item) && item !== hole)
+        throw new Error(`it is a ${typeof item}; leave it out`);
+      return this.#value(item);
+    }
+    const kind = builtInKindOf(Object.getPrototypeOf(item));
+    if (isArrayKind(kind)) {
+      const { view, shape, dtype } = toArrayLeaf(kind, item);
+      return { type: 'array', kind, shape, dtype, index: this.views.push(view) - 1 };
+    }
+    if (kind === 'Date') return this.#value(new Date((item as Date).getTime()));
+
+    if (this.#ancestors.includes(item))
+      throw new Error('it contains itself, and a cycle cannot be saved');
+    if (this.#ancestors.push(item) > limits.depth) {
+      const start = formatPath(this.path.slice(0, 8));
+      throw new CheckpointError(
+        'LIMIT',
+        `The tree is more than ${limits.depth} levels deep, under ${start}`,
+      );
+    }
+    const container = openContainer(kind, item);
+    let node: Node;
+    if (container === undefined) {
+      node = this.#instance(item);
+    } else if (container.keys === undefined) {
+      node = { type: 'list', kind: container.kind, children: this.#children(container.items) };
+    } else {
+      const { keys, items } = container;
+      node = { type: 'keyed', kind: container.kind, keys, children: this.#children(items, keys) };
+    }
+    this.#ancestors.pop();
+    return node;
+  }
+
+  #value(value: Value): Node {
+    return { type: 'value', index: this.values.push(value) - 1 };
+  }
+
+  #children(items: readonly unknown[], keys?: readonly Primitive[]): Node[] {
+    const depth = this.path.push(0) - 1;
+    const children = items.map((item, i) => {
+      this.path[depth] = keys ? keys[i] : i;
+      return this.visit(item);
+    });
+    this.path.pop();
+    return children;
+  }
+
+  #instance(item: object): Node {
+    const codec = codecOf(item);
+    if (codec === undefined) {
+      const remedy =
+        item instanceof Promise
+          ? 'await it first'
+          : 'register the class with registerClass(), or save plain data';
+      throw new Error(`it is ${describe(item)}; ${remedy}`);
+    }
+    return { type: 'instance', name: codec.name, child: this.visit(codec.save(item)) };
+  }
+}

@@ -1,0 +1,112 @@
+import type { TypedArrayName } from '../tensor/dtype.js';
+import { sameShape, type TensorSpec } from '../tensor/shape.js';
+
+export type Primitive = string | number | bigint | boolean | null | undefined;
+
+/** Stands for a missing element of a sparse array. */
+export const hole: unique symbol = Symbol('hole');
+
+/** A leaf that holds no tensor. */
+export type Value = Primitive | Date | typeof hole;
+
+/** The class of a leaf that holds a tensor. */
+export type ArrayKind =
+  TypedArrayName | 'Tensor' | 'Buffer' | 'ArrayBuffer' | 'SharedArrayBuffer' | 'DataView';
+
+export interface ArrayNode extends TensorSpec {
+  readonly type: 'array';
+  readonly kind: ArrayKind;
+  /** Its place in the tree's list of arrays. */
+  readonly index: number;
+}
+
+export interface ValueNode {
+  readonly type: 'value';
+  /** Its place in the tree's list of values. */
+  readonly index: number;
+}
+
+export interface KeyedNode {
+  readonly type: 'keyed';
+  /** A `BareObject` has no prototype. */
+  readonly kind: 'Object' | 'BareObject' | 'Map';
+  readonly keys: readonly Primitive[];
+  readonly children: readonly Node[];
+}
+
+export interface ListNode {
+  readonly type: 'list';
+  /** `MapEntries` is a Map with objects among its keys, as a list of pairs. */
+  readonly kind: 'Array' | 'Set' | 'MapEntries';
+  readonly children: readonly Node[];
+}
+
+/** An instance of a registered class. */
+export interface InstanceNode {
+  readonly type: 'instance';
+  readonly name: string;
+  readonly child: Node;
+}
+
+/** The structure of a tree. It holds no data, so it can be kept and compared cheaply. */
+export type Node = ArrayNode | ValueNode | KeyedNode | ListNode | InstanceNode;
+
+/** A structure with its values. */
+export interface Tree {
+  readonly root: Node;
+  readonly values: readonly Value[];
+}
+
+export function sameStructure(a: Node, b: Node): boolean {
+  switch (a.type) {
+    case 'array':
+      return (
+        b.type === 'array' &&
+        a.kind === b.kind &&
+        a.dtype === b.dtype &&
+        sameShape(a.shape, b.shape)
+      );
+    case 'value':
+      return b.type === 'value';
+    case 'instance':
+      return b.type === 'instance' && a.name === b.name && sameStructure(a.child, b.child);
+    case 'list':
+      return b.type === 'list' && sameChildren(a, b);
+    case 'keyed':
+      return (
+        b.type === 'keyed' &&
+        sameChildren(a, b) &&
+        a.keys.every((key, i) => Object.is(key, b.keys[i]))
+      );
+  }
+}
+
+function sameChildren(a: KeyedNode | ListNode, b: KeyedNode | ListNode): boolean {
+  return (
+    a.kind === b.kind &&
+    a.children.length === b.children.length &&
+    a.children.every((child, i) => sameStructure(child, b.children[i]))
+  );
+}
+
+export function someNode(node: Node, test: (node: Node) => boolean): boolean {
+  if (test(node)) return true;
+  if (node.type === 'instance') return someNode(node.child, test);
+  return 'children' in node && node.children.some((child) => someNode(child, test));
+}
+
+/** Visits every node, parents first. `path` is reused, so it is valid only during the visit. */
+export function walk(root: Node, visit: (node: Node, path: readonly Primitive[]) => void): void {
+  const path: Primitive[] = [];
+  const descend = (node: Node): void => {
+    visit(node, path);
+    if (node.type === 'instance') descend(node.child);
+    if (node.type !== 'keyed' && node.type !== 'list') return;
+    node.children.forEach((child, i) => {
+      path.push(node.type === 'keyed' ? node.keys[i] : i);
+      descend(child);
+      path.pop();
+    });
+  };
+  descend(root);
+}
