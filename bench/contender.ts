@@ -1,0 +1,28 @@
+/** What one round measured. Times are in milliseconds. */
+export interface Sample {
+  /** Until the caller may go on. */
+  readonly blockedMs?: number;
+  /** Until the checkpoint is synced to the disk. */
+  readonly durableMs?: number;
+  /** Until all tensors are in new memory, from a cold page cache. */
+  readonly restoreMs?: number;
+  /** The same, into tensors that exist. */
+  readonly restoreIntoMs?: number;
+  readonly storedBytes?: number;
+  /** How far resident memory rose during the save. */
+  readonly extraMemoryBytes?: number;
+}
+
+/** A way to save and restore the workload, or a limit of the machine. */
+export interface Contender {
+  readonly name: string;
+  /** Goes through one save and restore at `path`, which does not exist yet. */
+  round(path: string, isFirst: boolean): Promise<Sample>;
+  close?(): void;
+}
+
+export async function timed<T>(work: () => T | Promise<T>): Promise<[ms: number, result: T]> {
+  const start = performance.now();
+  const result = await work();
+  return [performance.now() - start, result];
+}

@@ -1,0 +1,177 @@
+"""Runs one Python checkpointer for `tensorkeep bench --peers`.
+
+Usage: peer.py NAME. The first line of input is the workload's leaves, as JSON. Each later line is
+a path, as JSON, and is answered with the measurements of one save and restore there.
+"""
+
+import gc
+import json
+import logging
+import os
+import sys
+import time
+import warnings
+from pathlib import Path
+
+
+def as_bfloat16(arrays):
+    import ml_dtypes
+
+    return {k: a.view(ml_dtypes.bfloat16) if a.itemsize == 2 else a for k, a in arrays.items()}
+
+
+class Orbax:
+    """With NumPy leaves, which are mutable as typed arrays are."""
+
+    def __init__(self, arrays):
+        import orbax.checkpoint as ocp
+
+        self.tree = as_bfloat16(arrays)
+        self.checkpointer = ocp.StandardCheckpointer()
+
+    def start(self, path):
+        self.checkpointer.save(path, self.tree)
+
+    def wait(self):
+        self.checkpointer.wait_until_finished()
+
+    def restore(self, path):
+        return self.checkpointer.restore(path)
+
+
+class Flax:
+    """Its own msgpack format, through AsyncManager."""
+
+    def __init__(self, arrays):
+        import flax
+        from flax.training import checkpoints
+
+        flax.config.update("flax_use_orbax_checkpointing", False)
+        self.tree = as_bfloat16(arrays)
+        self.checkpoints = checkpoints
+        self.manager = checkpoints.AsyncManager()
+
+    def start(self, path):
+        self.checkpoints.save_checkpoint(path, self.tree, 0, async_manager=self.manager)
+
+    def wait(self):
+        self.manager.wait_previous_save()
+
+    def restore(self, path):
+        return self.checkpoints.restore_checkpoint(path, None)
+
+
+class Safetensors:
+    def __init__(self, arrays):
+        import safetensors.numpy
+
+        self.tree = arrays
+        self.api = safetensors.numpy
+
+    def start(self, path):
+        path.mkdir()
+        self.api.save_file(self.tree, path / "state.safetensors")
+
+    def wait(self):
+        """Its save is not asynchronous."""
+
+    def restore(self, path):
+        return self.api.load_file(path / "state.safetensors")
+
+
+class PyTorch:
+    """torch.distributed.checkpoint's async_save."""
+
+    def __init__(self, arrays):
+        import torch
+        import torch.distributed.checkpoint as dcp
+
+        dtypes = {2: torch.bfloat16, 4: torch.float32}
+        self.tree = {k: torch.from_numpy(a).view(dtypes[a.itemsize]) for k, a in arrays.items()}
+        self.dcp = dcp
+
+    def start(self, path):
+        self.future = self.dcp.async_save(self.tree, checkpoint_id=path, no_dist=True)
+
+    def wait(self):
+        self.future.result()
+
+    def restore(self, path):
+        fresh = {k: t.new_empty(t.shape) for k, t in self.tree.items()}
+        self.dcp.load(fresh, checkpoint_id=path, no_dist=True)
+        return fresh
+
+
+def generate(specs):
+    """bfloat16 leaves come as their bits."""
+    import numpy as np
+
+    random = np.random.default_rng()
+    arrays = {}
+    for spec in specs:
+        values = random.standard_normal(spec["shape"], np.float32)
+        values *= spec["deviation"]
+        if spec.get("squared"):
+            values *= values
+        is_half = spec["dtype"] == "bfloat16"
+        arrays[spec["name"]] = values.view("u2")[..., 1::2].copy() if is_half else values
+    return arrays
+
+
+def for_each_descriptor(root, action):
+    for path in (root, *root.rglob("*")):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            action(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def settle_memory(arrays):
+    """As settleMemory in bench/memory.ts."""
+    import numpy as np
+
+    gc.collect()
+    np.empty(2 * sum(array.nbytes for array in arrays.values()), np.uint8)[::4096] = 1
+
+
+def measure(peer, arrays, path):
+    for array in arrays.values():
+        array.view(f"u{array.itemsize}")[...] ^= 1
+    settle_memory(arrays)
+    began = time.perf_counter()
+    peer.start(path)
+    blocked = time.perf_counter()
+    peer.wait()
+    for_each_descriptor(path, os.fsync)  # Not every peer syncs by itself.
+    durable = time.perf_counter()
+
+    for_each_descriptor(path, lambda fd: os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED))
+    settle_memory(arrays)
+    restore_began = time.perf_counter()
+    restored = peer.restore(path)
+    restore_ended = time.perf_counter()
+    if restored.keys() != arrays.keys():
+        raise RuntimeError("the peer restored other leaves than it saved")
+    return {
+        "blockedMs": 1000 * (blocked - began),
+        "durableMs": 1000 * (durable - began),
+        "restoreMs": 1000 * (restore_ended - restore_began),
+        "storedBytes": sum(file.stat().st_size for file in path.rglob("*") if file.is_file()),
+    }
+
+
+def main(name):
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    arrays = generate(json.loads(input()))
+    peers = {"orbax": Orbax, "flax": Flax, "safetensors": Safetensors, "pytorch": PyTorch}
+    peer = peers[name](arrays)
+    for line in sys.stdin:
+        sample = measure(peer, arrays, Path(json.loads(line)))
+        gc.collect()
+        print(json.dumps(sample), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,52 @@
+import { formatTable } from '../lib/support/table.js';
+import { formatBytes } from '../lib/support/text.js';
+import type { Sample } from './contender.js';
+import type { ContenderResult } from './run.js';
+
+export interface WorkloadResult {
+  readonly workload: string;
+  readonly bytes: number;
+  readonly leaves: number;
+  readonly contenders: readonly ContenderResult[];
+}
+
+function milliseconds(ms: number | undefined): string {
+  return ms === undefined ? '' : `${ms.toFixed(ms < 100 ? 1 : 0)} ms`;
+}
+
+function ratio(a: number | undefined, b: number | undefined, digits = 2): string {
+  return `${((a ?? Number.NaN) / (b ?? Number.NaN)).toFixed(digits)}x`;
+}
+
+export function formatWorkload({ workload, bytes, leaves, contenders }: WorkloadResult): string {
+  const rows = contenders.map(({ name, first, median }) => [
+    name,
+    ...[
+      median.blockedMs,
+      first.blockedMs,
+      median.durableMs,
+      median.restoreMs,
+      median.restoreIntoMs,
+    ].map(milliseconds),
+    median.storedBytes === undefined ? '' : `${((100 * median.storedBytes) / bytes).toFixed(1)}%`,
+    first.extraMemoryBytes === undefined ? '' : formatBytes(first.extraMemoryBytes),
+  ]);
+  const [copy, borrow, limit] = contenders.map(({ median }) => median);
+  const against = (other: Sample, key: keyof Sample): string => ratio(other[key], copy[key], 1);
+  return [
+    `${workload}: ${formatBytes(bytes)} in ${leaves} ${leaves === 1 ? 'leaf' : 'leaves'}`,
+    formatTable([
+      ['', 'blocked', '1st time', 'durable', 'restore', 'into', 'stored', 'memory'],
+      ...rows,
+    ]),
+    `Blocked for ${ratio(copy.blockedMs, limit.blockedMs)} a parallel memcpy (${ratio(borrow.blockedMs, limit.blockedMs, 3)} with borrow); ` +
+      `durable in ${ratio(copy.durableMs, limit.durableMs)} a raw write; restored in ${ratio(copy.restoreMs, limit.restoreMs)} a cold read.`,
+    ...contenders
+      .slice(3)
+      .map(
+        ({ name, median }) =>
+          `${name} takes ${against(median, 'blockedMs')} as long to return, ${against(median, 'durableMs')} to be durable, ` +
+          `${against(median, 'restoreMs')} to restore.`,
+      ),
+  ].join('\n');
+}

@@ -1,0 +1,113 @@
+import { type Tensor, tensor } from '../lib/index.js';
+import { byteSize, elementCount, type Shape } from '../lib/tensor/shape.js';
+
+export const workloadNames = ['adam', 'bf16', 'one', 'many'] as const;
+export type WorkloadName = (typeof workloadNames)[number];
+
+/** A leaf of normally distributed values, or of their squares. */
+export interface LeafSpec {
+  readonly name: string;
+  readonly shape: Shape;
+  readonly dtype: 'float32' | 'bfloat16';
+  readonly deviation: number;
+  readonly squared?: boolean;
+}
+
+function numbered(
+  prefix: string,
+  shapes: readonly Shape[],
+  rest: Partial<LeafSpec> = {},
+): LeafSpec[] {
+  return shapes.map((shape, i) => ({
+    name: `${prefix}${i}`,
+    shape,
+    dtype: 'float32',
+    deviation: 0.02,
+    ...rest,
+  }));
+}
+
+function gpt2Shapes(): Shape[] {
+  const width = 768;
+  const norm = [[width], [width]];
+  const dense = (from: number, to: number): Shape[] => [[from * width, to * width], [to * width]];
+  const layer = [...norm, ...dense(1, 3), ...dense(1, 1), ...norm, ...dense(1, 4), ...dense(4, 1)];
+  return [[50257, width], [1024, width], ...norm, ...Array(12).fill(layer).flat()];
+}
+
+const definitions: Record<WorkloadName, () => LeafSpec[]> = {
+  adam: () => [
+    ...numbered('p', gpt2Shapes()),
+    ...numbered('m', gpt2Shapes(), { deviation: 1e-3 }),
+    ...numbered('v', gpt2Shapes(), { deviation: 1e-3, squared: true }),
+  ],
+  bf16: () => numbered('w', Array(32).fill([4096, 4096]), { dtype: 'bfloat16' }),
+  one: () => numbered('w', [[30000, 10000]], { deviation: 1 }),
+  many: () => numbered('w', Array(10000).fill([1024])),
+};
+
+export function totalBytes(specs: readonly LeafSpec[]): number {
+  return specs.reduce((sum, spec) => sum + byteSize(spec), 0);
+}
+
+/** A workload's leaves. With `bytes`, `many` gets another count and the others other first axes. */
+export function leafSpecs(name: WorkloadName, bytes?: number): LeafSpec[] {
+  const specs = definitions[name]();
+  if (bytes === undefined) return specs;
+  const scaled = (length: number): number => Math.max(1, Math.round(length * factor));
+  const factor = bytes / totalBytes(specs);
+  if (name === 'many') return numbered('w', Array(scaled(specs.length)).fill(specs[0].shape));
+  return specs.map((spec) => ({ ...spec, shape: [scaled(spec.shape[0]), ...spec.shape.slice(1)] }));
+}
+
+/** Sorted normal samples. Interpolating between them is ten times faster than Box and Muller. */
+function normalQuantiles(count: number): Float64Array {
+  const sample = (): number =>
+    Math.sqrt(-2 * Math.log(1 - Math.random())) * Math.cos(2 * Math.PI * Math.random());
+  return Float64Array.from({ length: count + 1 }, sample).sort();
+}
+
+function fillNormal(
+  out: Float32Array,
+  quantiles: Float64Array,
+  { deviation, squared }: LeafSpec,
+): void {
+  for (let i = 0; i < out.length; i++) {
+    const at = Math.random() * (quantiles.length - 1);
+    const below = at | 0;
+    const value =
+      deviation * (quantiles[below] + (at - below) * (quantiles[below + 1] - quantiles[below]));
+    out[i] = squared ? value * value : value;
+  }
+}
+
+export type State = Record<string, Tensor<LeafSpec['dtype']>>;
+
+/** Random tensors, no part of which repeats another. */
+export function generate(specs: readonly LeafSpec[]): State {
+  const quantiles = normalQuantiles(1 << 16);
+  const piece = new Float32Array(1 << 16);
+  const halves = new Uint16Array(piece.buffer);
+  const generateLeaf = (spec: LeafSpec): State[string] => {
+    const { shape, dtype } = spec;
+    const data = new (dtype === 'float32' ? Float32Array : Uint16Array)(elementCount(shape));
+    for (let at = 0; at < data.length; at += piece.length) {
+      const values = piece.subarray(0, data.length - at);
+      fillNormal(values, quantiles, spec);
+      if (dtype === 'float32') data.set(values, at);
+      else for (let i = 0; i < values.length; i++) data[at + i] = halves[2 * i + 1];
+    }
+    return tensor(data, { shape, dtype });
+  };
+  return Object.fromEntries(specs.map((spec) => [spec.name, generateLeaf(spec)]));
+}
+
+/** Changes every value a little, as a training step would, and leaves their distribution alone. */
+export function perturb(state: State): void {
+  const lowBits = 1 + Math.floor(Math.random() * 7);
+  for (const { data } of Object.values(state)) {
+    const halves = new Uint16Array(data.buffer, data.byteOffset, data.byteLength / 2);
+    const step = data.BYTES_PER_ELEMENT / 2;
+    for (let i = 0; i < halves.length; i += step) halves[i] ^= lowBits;
+  }
+}

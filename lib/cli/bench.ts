@@ -1,0 +1,105 @@
+import { mkdirSync, mkdtempSync, rmSync } from 'node:fs';
+import { cpus, tmpdir } from 'node:os';
+import { join, resolve } from 'node:path';
+import { Argument, Command, Option } from 'commander';
+import { type PeerName, peerNames, pythonOf } from '../../bench/peer-contenders.js';
+import { formatWorkload, type WorkloadResult } from '../../bench/report.js';
+import { runWorkload } from '../../bench/run.js';
+import { leafSpecs, totalBytes, type WorkloadName, workloadNames } from '../../bench/workloads.js';
+import { configure } from '../engine/configure.js';
+import { engine } from '../engine/engine.js';
+import { machineLimits } from '../engine/machine.js';
+import { CheckpointError } from '../support/error.js';
+import { formatBytes, printable } from '../support/text.js';
+import { parseCount, parseSize } from './arguments.js';
+
+interface BenchFlags {
+  readonly size?: number;
+  readonly dir: string;
+  readonly threads?: number;
+  readonly budget?: number;
+  readonly runs: number;
+  readonly peers?: true | PeerName[];
+  readonly baselines: boolean;
+  readonly json?: true;
+}
+
+export function benchCommand(): Command {
+  return new Command('bench')
+    .description("time saves and restores, beside the machine's limits and other ways to save")
+    .addArgument(new Argument('[workloads...]', 'all by default').choices(workloadNames))
+    .option('--size <bytes>', 'scale each workload to this size, such as 200MB', parseSize)
+    .option('--dir <path>', 'a directory on the disk to measure', '.')
+    .option('--threads <count>', "the engine's threads", parseCount)
+    .option('--budget <bytes>', "the engine's memory budget", parseSize)
+    .option('--runs <count>', 'rounds to take the median of, after a first one', parseCount, 5)
+    .addOption(
+      new Option('--peers [names...]', 'also time Python peers; see bench/peers/setup').choices(
+        peerNames,
+      ),
+    )
+    .option('--no-baselines', 'leave out v8.serialize')
+    .option('--json', 'print the results as JSON')
+    .addHelpText('after', '\nExample:\n  tensorkeep bench adam --size 500MB --dir /mnt/checkpoints')
+    .action(bench);
+}
+
+function scratchDirectory(parent: string): string {
+  mkdirSync(parent, { recursive: true });
+  const directory = mkdtempSync(join(resolve(parent), 'tensorkeep-bench-'));
+  process.on('exit', () => rmSync(directory, { recursive: true, force: true, maxRetries: 5 }));
+  return directory;
+}
+
+async function bench(chosen: WorkloadName[], flags: BenchFlags): Promise<void> {
+  // The state, its snapshot, a restored copy, and the target of the memcpy.
+  if (flags.size !== undefined && 4 * flags.size > machineLimits().memory) {
+    throw new CheckpointError(
+      'LIMIT',
+      `--size can be at most ${formatBytes(machineLimits().memory / 4)}, a quarter of memory`,
+    );
+  }
+  configure({ threads: flags.threads, memoryBudget: flags.budget, idleTimeoutMs: 3_600_000 });
+  const { threads, memoryBudget } = engine().settings();
+  const peersDirectory = process.env.TENSORKEEP_PEERS ?? join(tmpdir(), 'tensorkeep-peers');
+  const peers = new Map(
+    (flags.peers === true ? peerNames : (flags.peers ?? [])).map((peer) => [
+      peer,
+      pythonOf(peer, peersDirectory),
+    ]),
+  );
+  const directory = scratchDirectory(flags.dir);
+  const note = (text: string): void => console.error(`Note: ${text}.`);
+  if (!engine().dropFromPageCache(directory))
+    note('this system cannot drop its page cache, so restores are not cold');
+
+  const setup = {
+    cpu: cpus()[0]?.model,
+    node: process.version,
+    threads,
+    memoryBudget,
+    dir: resolve(flags.dir),
+    runs: flags.runs,
+  };
+  if (!flags.json) {
+    console.log(
+      `${setup.cpu}, Node ${setup.node}, ${threads} threads, a budget of ${formatBytes(memoryBudget)}, in ${printable(setup.dir)}\n` +
+        `Medians of ${flags.runs} rounds; "1st time" and "memory" are from the round before them.`,
+    );
+  }
+  const workloads: WorkloadResult[] = [];
+  for (const workload of chosen.length > 0 ? chosen : workloadNames) {
+    const specs = leafSpecs(workload, flags.size);
+    const contenders = await runWorkload(specs, {
+      directory,
+      runs: flags.runs,
+      peers,
+      baselines: flags.baselines,
+      note,
+    });
+    const result = { workload, bytes: totalBytes(specs), leaves: specs.length, contenders };
+    workloads.push(result);
+    if (!flags.json) console.log(`\n${formatWorkload(result)}`);
+  }
+  if (flags.json) console.log(JSON.stringify({ ...setup, workloads }, null, 2));
+}
