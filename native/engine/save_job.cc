@@ -7,10 +7,6 @@
 namespace tensorkeep {
 namespace {
 
-// A file takes one write at a time, since file systems serialise writes that extend it. So there
-// are as many files as writing threads, unless they would be small.
-constexpr size_t kLeastBytesPerFile = 16 * kMiB;
-
 template <typename T>
 T TakeFront(std::deque<T>& queue) {
   T front = queue.front();
@@ -24,11 +20,11 @@ SaveJob::SaveJob(Storage& storage, SaveRequest request, const Settings& settings
     : storage_(storage),
       request_(std::move(request)),
       batch_count_(request_.plan->batches().size()),
-      file_count_(std::clamp<size_t>(request_.plan->bytes() / kLeastBytesPerFile, 1,
+      file_count_(std::clamp<size_t>(request_.plan->bytes() / request_.least_bytes_per_file, 1,
                                      settings.io_threads())),
       transaction_(storage, request_.path, request_.overwrite),
       records_(request_.plan->chunks().size()) {
-  for (size_t file = file_count_; file-- > 0;) idle_files_.push_back(file);
+  for (size_t file = 0; file < file_count_; ++file) idle_files_.push_back(file);
 }
 
 std::optional<Task> SaveJob::Next(Lane lane, Resources& resources) {
@@ -125,8 +121,7 @@ std::optional<Task> SaveJob::NextIo(Resources& resources) {
 std::optional<Task> SaveJob::NextWrite(Resources& resources) {
   if (encoded_.empty() || idle_files_.empty()) return std::nullopt;
   Parcel parcel = TakeFront(encoded_);
-  const size_t file = idle_files_.back();
-  idle_files_.pop_back();
+  const size_t file = TakeFront(idle_files_);
   return Task{
       .run = [this, parcel, file] { Write(parcel, file); },
       .finish =

@@ -16,6 +16,9 @@ struct SaveRequest {
   // The bytes of each of the plan's arrays, valid and unchanged until the job has released them.
   std::vector<const uint8_t*> sources;
   std::vector<Document> documents;  // Besides the plan's.
+  // A file takes one write at a time, since file systems serialise writes that extend it. So there
+  // are as many files as writing threads, unless they would be smaller than this.
+  size_t least_bytes_per_file = 16 * kMiB;
 };
 
 // The save pipeline. Each batch is copied to staging, encoded, and written, with all three stages
@@ -72,7 +75,7 @@ class SaveJob : public Job {
   std::deque<Parcel> staged_;
   std::deque<Parcel> encoded_;
   size_t written_ = 0;
-  std::vector<size_t> idle_files_;
+  std::deque<size_t> idle_files_;
   std::deque<std::function<void()>> closing_;
 };
 

@@ -1,0 +1,73 @@
+# The developers' build: compile commands, sanitizers, native tests and fuzzers. Users get
+# binding.gyp's, of the same native/sources.txt. Run it through scripts/native.
+cmake_minimum_required(VERSION 3.20)
+project(tensorkeep C CXX ASM)
+
+set(TENSORKEEP_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
+option(TENSORKEEP_FUZZ "Build the fuzzers (needs Clang)" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+
+if(TENSORKEEP_SANITIZE)
+  add_compile_options(-fsanitize=${TENSORKEEP_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=${TENSORKEEP_SANITIZE})
+endif()
+
+set(zstd_root ${PROJECT_SOURCE_DIR}/node_modules/zstd-napi/deps/zstd/lib)
+file(GLOB zstd_sources ${zstd_root}/*/*.c ${zstd_root}/*/*.S)
+add_library(zstd STATIC ${zstd_sources})
+target_include_directories(zstd SYSTEM PUBLIC ${zstd_root})
+target_compile_definitions(zstd PRIVATE ZSTDLIB_VISIBLE= ZSTDERRORLIB_VISIBLE= ZSTD_NO_TRACE
+                                        XXH_NAMESPACE=ZSTD_ ZSTD_NO_INLINE)
+# Instrumenting its inner loops for undefined behaviour would triple the time of the build.
+target_compile_options(zstd PRIVATE -fno-sanitize=undefined)
+
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+add_compile_definitions(_GLIBCXX_ASSERTIONS)
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS native/sources.txt)
+file(STRINGS native/sources.txt core_sources REGEX "^native/[^b]|^native/base/")
+file(STRINGS native/sources.txt binding_sources REGEX "^native/binding/")
+
+add_library(core STATIC ${core_sources})
+target_include_directories(core PUBLIC native)
+target_link_libraries(core PUBLIC zstd Threads::Threads ${CMAKE_DL_LIBS})
+
+if(CMAKE_JS_VERSION)
+  add_library(tensorkeep MODULE ${binding_sources})
+  set_target_properties(tensorkeep PROPERTIES PREFIX "" SUFFIX ".node")
+  target_include_directories(tensorkeep SYSTEM PRIVATE ${CMAKE_JS_INC})
+  target_compile_definitions(tensorkeep PRIVATE NAPI_VERSION=8 NAPI_CPP_EXCEPTIONS
+                                                NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS)
+  target_link_libraries(tensorkeep PRIVATE core)
+endif()
+
+find_path(doctest_include doctest/doctest.h PATHS /usr/include NO_CMAKE_FIND_ROOT_PATH REQUIRED)
+file(COPY ${doctest_include}/doctest DESTINATION ${PROJECT_BINARY_DIR}/include)
+file(GLOB test_sources CONFIGURE_DEPENDS test/native/*.cc)
+add_executable(native_tests ${test_sources})
+# The same tests of the vector code alone, which are quick to cross-compile.
+add_executable(codec_tests EXCLUDE_FROM_ALL test/native/main.cc test/native/vector_test.cc
+               native/codec/crc32c.cc native/codec/shuffle.cc)
+foreach(tests native_tests codec_tests)
+  target_include_directories(${tests} PRIVATE native)
+  target_include_directories(${tests} SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/include)
+endforeach()
+target_link_libraries(native_tests PRIVATE core)
+
+if(TENSORKEEP_FUZZ)
+  target_compile_options(core PRIVATE -fsanitize=fuzzer-no-link)
+  foreach(name blosc ocdbt seal)
+    add_executable(fuzz_${name} test/native/fuzz/${name}.cc)
+    target_compile_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+    target_link_libraries(fuzz_${name} PRIVATE core)
+  endforeach()
+  add_executable(fuzz_seeds test/native/fuzz/seeds.cc)
+  target_link_libraries(fuzz_seeds PRIVATE core)
+endif()

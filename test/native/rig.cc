@@ -1,0 +1,75 @@
+#include "rig.h"
+
+#include "checkpoint/layout.h"
+#include "engine/read_job.h"
+#include "storage/files.h"
+
+namespace tensorkeep {
+
+State::State(uint64_t seed, size_t large_size) {
+  for (const size_t size : {large_size, size_t{100}, size_t{0}}) {
+    Data array(size);
+    const Data noise = Noise(4096, seed);
+    for (size_t i = 0; i * 499 < size; ++i) array[i * 499] = noise[i % noise.size()];
+    if (size > 0) array[0] = static_cast<uint8_t>(seed);
+    arrays_.push_back(std::move(array));
+    const size_t chunk = std::clamp<size_t>(size / 2 - size / 16, 1, kMaxChunkBytes);
+    types_.push_back(
+        {{{size}, {chunk}, 1}, ChunkCodec(size > 1000 ? 1 : 0), Concat(types_.size())});
+  }
+}
+
+SaveRequest State::Request(const std::string& path, bool overwrite) const {
+  const uint32_t type_of[] = {0, 1, 2};
+  SaveRequest request{
+      .path = path,
+      .overwrite = overwrite,
+      .plan =
+          std::make_shared<SavePlan>(types_, std::vector<std::string>{"a", "b", "c"}, type_of,
+                                     std::vector<Document>{{std::string(kOrbaxTreeFile), "{}"}}, 2),
+      .documents = {{std::string(kTreeFile), Concat("{", arrays_[0][0], "}")},
+                    {std::string(kOrbaxStepFile), std::string(19, '0'), 0}},
+      .least_bytes_per_file = 128 * kKiB,
+  };
+  for (const Data& array : arrays_) request.sources.push_back(array.data());
+  return request;
+}
+
+std::shared_ptr<SaveJob> Rig::Start(Storage& storage, SaveRequest request) {
+  auto job = std::make_shared<SaveJob>(storage, std::move(request), engine.settings());
+  engine.Submit(job);
+  return job;
+}
+
+std::optional<Error> Rig::Finish(Job& job) {
+  engine.WaitUntilDone(job);
+  return engine.Status(job).error;
+}
+
+std::optional<Error> Rig::Save(Storage& storage, const State& state, const std::string& path) {
+  return Finish(*Start(storage, state.Request(path)));
+}
+
+std::vector<Data> Rig::Restore(Storage& storage, const std::string& path, const State& like) {
+  const auto checkpoint = std::make_shared<OpenCheckpoint>(ReadCheckpoint(storage, path));
+  if (!checkpoint->damage.empty()) throw checkpoint->damage[0].error;
+  ReadRequest request{.checkpoint = checkpoint, .types = like.types()};
+  std::vector<Data> arrays;
+  for (const Data& array : like.arrays()) arrays.emplace_back(array.size());
+  for (uint32_t i = 0; i < arrays.size(); ++i) request.targets.push_back({i, arrays[i].data()});
+  const auto job = std::make_shared<ReadJob>(std::move(request));
+  engine.Submit(job);
+  if (const std::optional<Error> error = Finish(*job)) throw *error;
+  if (!job->damage().empty()) throw job->damage()[0].error;
+  if (checkpoint->tree != Concat("{", arrays[0][0], "}"))
+    throw std::logic_error("a mixed checkpoint");
+  return arrays;
+}
+
+std::vector<std::string> Leftovers(Storage& storage, const std::string& path) {
+  std::vector<std::string> names = storage.List(ParentOf(path));
+  std::erase(names, NameOf(path));
+  return names;
+}
+
+}  // namespace tensorkeep

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "data.h"
+#include "engine/engine.h"
+#include "engine/save_job.h"
+#include "storage/storage.h"
+
+namespace tensorkeep {
+
+// Some arrays of bytes, different for each seed, and how to save them.
+class State {
+ public:
+  // By default small and mostly zeros, yet in several chunks, batches and data files.
+  explicit State(uint64_t seed, size_t large_size = 300 * kKiB);
+
+  // Saves that use the result need this to live until they are released.
+  SaveRequest Request(const std::string& path, bool overwrite = true) const;
+
+  const std::vector<Data>& arrays() const { return arrays_; }
+  const std::vector<ArrayType>& types() const { return types_; }
+  std::vector<Data>& arrays() { return arrays_; }
+
+ private:
+  std::vector<Data> arrays_;
+  std::vector<ArrayType> types_;
+};
+
+// An engine, and whole operations on it.
+class Rig {
+ public:
+  explicit Rig(Settings settings = {.threads = 2, .memory_budget = 64 * kMiB})
+      : engine(std::move(settings)) {}
+
+  std::shared_ptr<SaveJob> Start(Storage& storage, SaveRequest request);
+  std::optional<Error> Finish(Job& job);
+  std::optional<Error> Save(Storage& storage, const State& state, const std::string& path);
+
+  // The arrays at `path`, which have the sizes of `like`'s. Throws at any damage.
+  std::vector<Data> Restore(Storage& storage, const std::string& path, const State& like);
+
+  Engine engine;
+};
+
+// Everything that lies beside `path`.
+std::vector<std::string> Leftovers(Storage& storage, const std::string& path);
+
+}  // namespace tensorkeep

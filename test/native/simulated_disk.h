@@ -1,0 +1,94 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "data.h"
+#include "storage/storage.h"
+
+namespace tensorkeep {
+
+// A test double of the storage seam: a file system in memory that promises only what POSIX does.
+// Contents and names that were not synced may each be lost, in any combination.
+class SimulatedDisk : public Storage {
+ public:
+  struct Operation {
+    std::string name;  // Such as "write" or "sync".
+    std::string path;
+    bool changes = false;  // Whether it changes what is, or may be, on the disk.
+  };
+
+  enum class Fate { kLost, kKept, kTorn };
+
+  // Called before each operation, one at a time. It may throw to fail the operation, return false
+  // to leave out a sync, and call the three functions below.
+  std::function<bool(const Operation&)> before;
+
+  bool can_exchange = true;
+  bool can_lock = true;
+  size_t most_bytes_per_call = SIZE_MAX;
+
+  // How many changes are not durable yet.
+  size_t UnsyncedCount() const;
+
+  // What is found after a power loss in which the i-th of those changes met the fate `fate(i)`.
+  std::unique_ptr<SimulatedDisk> AfterPowerLoss(const std::function<Fate(size_t)>& fate) const;
+
+  // What is found after the process is killed: nothing is lost yet, and no lock is held.
+  std::unique_ptr<SimulatedDisk> AfterKill() const;
+
+  std::unique_ptr<File> Create(const std::string& path, Caching caching) override;
+  std::unique_ptr<File> Open(const std::string& path, Caching caching) override;
+  std::unique_ptr<FileLock> TryLock(const std::string& path) override;
+  FileInfo Stat(const std::string& path) override;
+  std::string RealPath(const std::string& path) override;
+  std::vector<std::string> List(const std::string& directory) override;
+  bool MakeDirectory(const std::string& path, uint32_t permissions) override;
+  void SyncDirectory(const std::string& path) override;
+  bool Rename(const std::string& from, const std::string& to) override;
+  Exchanged Exchange(const std::string& a, const std::string& b) override;
+  void Remove(const std::string& path, FileInfo::Kind kind) override;
+
+ private:
+  class OpenFile;
+  class Lock;
+
+  using Id = size_t;
+  using Names = std::map<std::string, Id>;
+  static constexpr Id kNone = 0;
+  static constexpr Id kRoot = 1;
+
+  // One atomic change to a directory. It cannot outlast an earlier one that made room for it.
+  struct Edit {
+    Names removed;  // A name goes only if it still stands for that node.
+    Names added;
+
+    void ApplyTo(Names& names) const;
+  };
+
+  struct Node {
+    bool is_directory = false;
+    Data contents;
+    bool contents_synced = true;
+    Names names;
+    Names durable_names;
+    std::vector<Edit> unsynced_changes;
+  };
+
+  using Guard = std::unique_lock<std::mutex>;
+
+  Guard Begin(const char* name, const std::string& path, bool changes = false);
+  Id Find(const std::string& path) const;
+  Id Add(const std::string& path, bool is_directory);
+  void Change(const std::string& directory, const Edit& change);
+  std::unique_ptr<SimulatedDisk> NewLikeThis() const;
+
+  std::mutex mutex_;
+  bool skipping_ = false;
+  std::vector<Node> nodes_ = {{}, {.is_directory = true}};
+  std::set<Id> locked_;
+};
+
+}  // namespace tensorkeep
