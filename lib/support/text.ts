@@ -11,7 +11,11 @@ export function printable(text: string): string {
 /** A short description of a value that a caller passed. */
 export function describe(value: unknown): string {
   if (typeof value === 'function') return 'a function';
-  if (typeof value === 'object' && value !== null && !Array.isArray(value)) {
+  if (
+    typeof value === 'object' &&
+    value !== null &&
+    Object.getPrototypeOf(value) !== Array.prototype
+  ) {
     return `an instance of ${Object.getPrototypeOf(value)?.constructor?.name || 'Object'}`;
   }
   return inspect(value, {

@@ -15,7 +15,9 @@ namespace {
 // Where "/c" starts in a key such as "a.b/c/0/12".
 size_t FindChunkKey(std::string_view key) {
   const size_t last = key.find_last_not_of("/0123456789");
-  if (last == std::string_view::npos || !key.substr(0, last + 1).ends_with(kZarrChunkKey)) {
+  constexpr size_t kLongestCoordinates = 128;  // Above what kMaxRank and kMaxKeys allow.
+  if (last == std::string_view::npos || key.size() - last > kLongestCoordinates ||
+      !key.substr(0, last + 1).ends_with(kZarrChunkKey)) {
     throw Corrupt("the index has a key that belongs to no array");
   }
   return last + 1 - kZarrChunkKey.size();

@@ -109,10 +109,8 @@ class Loader {
       contents = std::string(WithoutEditorMarks(contents));
     }
     if (contents.size() != sealed.size) throw wrong_size();
-    const uint32_t found = Crc32c(AsBytes(contents));
-    if (found != sealed.checksum) {
-      throw Corrupt("the checksum should be ", Hex(sealed.checksum.value_or(0)), " but is ",
-                    Hex(found));
+    if (Crc32c(AsBytes(contents)) != sealed.checksum) {
+      throw Corrupt("it does not match its checksum");
     }
     return contents;
   }
@@ -150,10 +148,16 @@ struct Sighting {
 };
 
 Sighting Find(Storage& storage, const std::string& path) {
-  std::string directory = storage.RealPath(path);
-  if (directory.empty()) directory = FindDisplaced(storage, path);
-  if (directory.empty()) directory = path;  // The swap may have ended between those two looks.
-  return {directory, storage.Stat(directory)};
+  const std::string target = storage.RealPath(path);
+  if (target.empty()) return {};
+  // A swap can end, and the next begin, between any two looks. So absence is not believed at once.
+  Sighting sighting;
+  for (int look = 0; look < 4 && !sighting.info.exists(); ++look) {
+    std::string directory = HoldsSeal(storage, target) ? target : FindDisplaced(storage, target);
+    if (directory.empty()) directory = target;
+    sighting = {directory, storage.Stat(directory)};
+  }
+  return sighting;
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/random_id.h"
+#include "checkpoint/layout.h"
 #include "codec/crc32c.h"
 #include "storage/files.h"
 
@@ -64,12 +65,6 @@ void Scratch::Discard(Storage& storage, const std::string& directory) const {
   RemoveTree(storage, gone);
 }
 
-void Scratch::Remove(Storage& storage) const {
-  Discard(storage, fresh());
-  Discard(storage, displaced());
-  storage.Remove(lock(), FileInfo::Kind::kOther);
-}
-
 std::string FindDisplaced(Storage& storage, const std::string& target) {
   for (const Scratch& scratch : Scratch::In(storage, ParentOf(target))) {
     if (scratch.IsFor(target) && scratch.IsMidSwap(storage)) return scratch.displaced();
@@ -77,25 +72,35 @@ std::string FindDisplaced(Storage& storage, const std::string& target) {
   return "";
 }
 
+bool PutBackDisplaced(Storage& storage, const std::string& target) {
+  const std::string displaced = FindDisplaced(storage, target);
+  return !displaced.empty() && storage.Rename(displaced, target);
+}
+
+bool HoldsSeal(Storage& storage, const std::string& directory) {
+  return storage.Stat(JoinPath(directory, kSealFile)).exists();
+}
+
 void SweepBeside(Storage& storage, const std::string& target) {
   const std::string directory = ParentOf(target);
   for (const Scratch& scratch : Scratch::In(storage, directory)) {
-    bool may_hold_target = scratch.IsFor(target);
     try {
-      const bool mid_swap = scratch.IsMidSwap(storage);
-      may_hold_target &= mid_swap;
-      if (mid_swap && !may_hold_target) continue;  // Another path's only checkpoint.
       const std::unique_ptr<FileLock> lock = storage.TryLock(scratch.lock());
-      // The owner may have got further, or died there, between the first look and the lock.
-      if (!lock || !lock->enforced() || scratch.IsMidSwap(storage) != mid_swap) continue;
-      if (mid_swap) storage.Rename(scratch.displaced(), target);
-      may_hold_target = false;
+      if (!lock || !lock->enforced()) continue;
+      const bool has_displaced = storage.Stat(scratch.displaced()).exists();
+      // A displaced checkpoint is its path's only one until another has been committed there.
+      if (has_displaced && storage.Stat(scratch.fresh()).exists() &&
+          !(scratch.IsFor(target) && HoldsSeal(storage, target))) {
+        continue;
+      }
       // The dead save's last rename may not be durable, and if power failed now, the directory
       // being emptied could turn out to be the checkpoint again.
       storage.SyncDirectory(directory);
-      scratch.Remove(storage);
+      scratch.Discard(storage, scratch.fresh());
+      if (has_displaced) scratch.Discard(storage, scratch.displaced());
+      storage.Remove(scratch.lock(), FileInfo::Kind::kOther);
     } catch (const Error&) {
-      if (may_hold_target) throw;
+      continue;  // Another user's, perhaps. That is no reason to fail this save.
     }
   }
 }

@@ -31,9 +31,6 @@ class Scratch {
   // Removes a directory of this save, after a rename that takes all of it away at once.
   void Discard(Storage& storage, const std::string& directory) const;
 
-  // Removes everything, the lock file last. The caller holds the lock.
-  void Remove(Storage& storage) const;
-
  private:
   explicit Scratch(std::string stem) : stem_(std::move(stem)) {}
 
@@ -43,8 +40,13 @@ class Scratch {
 // Where the checkpoint of `target` is while a swap is under way or was cut off, or "".
 std::string FindDisplaced(Storage& storage, const std::string& target);
 
-// Removes what dead saves left beside `target`, and puts back its checkpoint if one of them had
-// displaced it. Throws only if that fails; what cannot be removed is left for the next save.
+// Moves that checkpoint back to `target`, if there is one and the place is free. A save that is
+// still in mid-swap then finds the place taken, and starts its swap again.
+bool PutBackDisplaced(Storage& storage, const std::string& target);
+
+bool HoldsSeal(Storage& storage, const std::string& directory);
+
+// Removes what dead saves left beside `target`. What it cannot remove is left for the next save.
 void SweepBeside(Storage& storage, const std::string& target);
 
 }  // namespace tensorkeep

@@ -36,15 +36,14 @@ Transaction::Transaction(Storage& storage, std::string path, bool overwrite)
     : storage_(storage), path_(std::move(path)), overwrite_(overwrite) {}
 
 void Transaction::Resolve() {
-  target_ = storage_.RealPath(path_);
-  if (!target_.empty()) return;
   MakeDirectories(storage_, ParentOf(path_));
-  const std::string parent = storage_.RealPath(ParentOf(path_));
-  target_ = parent.empty() ? path_ : JoinPath(parent, NameOf(path_));
+  target_ = storage_.RealPath(path_);
+  if (target_.empty()) throw SystemError(ENOENT, "find the directory of", path_);
 }
 
 void Transaction::Begin() {
   Resolve();
+  if (!HoldsSeal(storage_, target_)) PutBackDisplaced(storage_, target_);
   SweepBeside(storage_, target_);
   CheckTarget();
   // A sweep by someone else can take the lock between the file's creation and our own attempt.
@@ -89,6 +88,8 @@ bool Transaction::CheckTarget() const {
 
 bool Transaction::TryToPlace(const Scratch& scratch) {
   const bool occupied = CheckTarget();
+  // Filling the gap of another save's swap would leave two checkpoints that claim the path.
+  if (!occupied && PutBackDisplaced(storage_, target_)) return false;
   unsettled_ = true;
   if (!occupied) return storage_.Rename(directory_, target_);
   const Storage::Exchanged exchanged = storage_.Exchange(directory_, target_);
@@ -130,7 +131,11 @@ void Transaction::Undo(const Scratch& scratch) {
         storage_.Rename(target_, directory_);
       }
     }
-    if (scratch.IsMidSwap(storage_)) storage_.Rename(scratch.displaced(), target_);
+    // If someone has put other files at the path, the displaced checkpoint has to stay aside.
+    if (!storage_.Rename(scratch.displaced(), target_) && scratch.IsMidSwap(storage_) &&
+        !HoldsSeal(storage_, target_)) {
+      return;
+    }
     storage_.SyncDirectory(ParentOf(target_));
     unsettled_ = false;
   } catch (const Error&) {
@@ -140,7 +145,11 @@ void Transaction::Undo(const Scratch& scratch) {
 
 void Transaction::End() noexcept {
   try {
-    if (scratch_ && !unsettled_) scratch_->Remove(storage_);
+    if (scratch_ && !unsettled_) {
+      scratch_->Discard(storage_, scratch_->fresh());
+      scratch_->Discard(storage_, scratch_->displaced());
+      storage_.Remove(scratch_->lock(), FileInfo::Kind::kOther);
+    }
   } catch (const std::exception&) {
     scratch_.reset();  // Unlocked, so the next save removes it.
   }

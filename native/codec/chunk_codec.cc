@@ -41,10 +41,9 @@ uint32_t ChunkCodec::Checksum(Bytes encoded) {
 void ChunkCodec::Decode(Bytes encoded, uint32_t expected, MutableBytes chunk) const {
   if (encoded.size() < kChecksumSize) throw Corrupt("the chunk is too short for a checksum");
   const Bytes body = encoded.first(encoded.size() - kChecksumSize);
-  for (const uint32_t found : {Crc32c(body), Checksum(encoded)}) {
-    if (found != expected) {
-      throw Corrupt("the checksum should be ", Hex(expected), " but is ", Hex(found));
-    }
+  // What was found is not quoted: the file could be a link to one that is none of our business.
+  if (Crc32c(body) != expected || Checksum(encoded) != expected) {
+    throw Corrupt("it does not match its checksum, ", Hex(expected));
   }
   if (shuffle_width_ != 0) {
     blosc::Decode(body, chunk);

@@ -3,6 +3,7 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
+#include <climits>
 #include <cstdio>
 #include <cstdlib>
 
@@ -11,12 +12,22 @@
 #endif
 
 #include "base/error.h"
+#include "storage/files.h"
 #include "storage/posix_file.h"
 
 namespace tensorkeep {
 namespace {
 
 bool LeadsNowhere(int error) { return error == ENOENT || error == ENOTDIR; }
+
+std::string Resolve(const std::string& path) {
+  for (;;) {
+    const std::unique_ptr<char, decltype(&free)> real(realpath(path.c_str(), nullptr), free);
+    if (real) return real.get();
+    if (LeadsNowhere(errno)) return "";
+    if (errno != EINTR) throw SystemError(errno, "look up", path);
+  }
+}
 
 class PosixLock : public FileLock {
  public:
@@ -91,11 +102,18 @@ class PosixStorage : public Storage {
   }
 
   std::string RealPath(const std::string& path) override {
+    std::string place = path;
+    // Ends, since a loop of links makes realpath() fail with ELOOP.
     for (;;) {
-      const std::unique_ptr<char, decltype(&free)> real(realpath(path.c_str(), nullptr), free);
-      if (real) return real.get();
-      if (LeadsNowhere(errno)) return "";
-      if (errno != EINTR) throw SystemError(errno, "look up", path);
+      if (std::string real = Resolve(place); !real.empty()) return real;
+      const std::string parent = Resolve(ParentOf(place));
+      if (parent.empty()) return "";
+      std::string link(PATH_MAX, '\0');
+      const ssize_t size = readlink(place.c_str(), link.data(), link.size());
+      if (size <= 0) return JoinPath(parent, NameOf(place));
+      link.resize(static_cast<size_t>(size));
+      while (link.size() > 1 && link.back() == '/') link.pop_back();
+      place = link[0] == '/' ? link : JoinPath(parent, link);
     }
   }
 

@@ -70,7 +70,8 @@ class Storage {
   // Does not follow a final symbolic link.
   virtual FileInfo Stat(const std::string& path) = 0;
 
-  // The path without symbolic links, or "" if it leads nowhere.
+  // Where the path leads, without symbolic links, even if nothing is there yet. "" if not even the
+  // directory above that place exists.
   virtual std::string RealPath(const std::string& path) = 0;
 
   virtual std::vector<std::string> List(const std::string& directory) = 0;

@@ -15,8 +15,8 @@ ocdbt::ReadNode NodesOf(const ocdbt::EncodedStore& store) {
   };
 }
 
-std::optional<Code> DecodeOneChunkAt(ocdbt::Location location) {
-  const ocdbt::Entry entries[] = {{.key = "w/c/0", .location = location},
+std::optional<Code> DecodeOneChunkAt(ocdbt::Location location, std::string_view key = "w/c/0") {
+  const ocdbt::Entry entries[] = {{.key = key, .location = location},
                                   {.key = "w/zarr.json", .value = "{}"}};
   const ocdbt::EncodedStore store = ocdbt::Encode(entries, "d/x.index", 1);
   const Data checksums = Elements<uint32_t>(2, [](size_t i) { return i; });
@@ -58,6 +58,10 @@ TEST_CASE("an index that points outside the listed data files is refused") {
   CHECK(DecodeOneChunkAt({"d/x.0", UINT64_MAX, 2}) == Code::kCorrupt);
   CHECK(DecodeOneChunkAt({"../other/d/x.0", 0, 4}) == Code::kCorrupt);
   CHECK(DecodeOneChunkAt({"/tmp/x.0", 0, 4}) == Code::kCorrupt);
+}
+
+TEST_CASE("coordinates longer than any array has are refused before they are kept") {
+  CHECK(DecodeOneChunkAt({"d/x.0", 0, 4}, "w/c/" + std::string(1000, '0')) == Code::kCorrupt);
 }
 
 TEST_CASE("a seal with any flipped bit or cut at any length is refused") {

@@ -74,7 +74,10 @@ Tally CutPowerWhileSweeping(CrashRig& rig, bool sweep_syncs) {
     killed->before = [&](const Operation& operation) {
       return sweep_syncs || operation.name != "sync";
     };
-    for (const auto& moment : CrashRig::Moments(*killed, [&] { SweepBeside(*killed, kTarget); })) {
+    for (const auto& moment : CrashRig::Moments(*killed, [&] {
+           PutBackDisplaced(*killed, kTarget);
+           SweepBeside(*killed, kTarget);
+         })) {
       ++tally.moments;
       CrashRig::ForEachPowerLoss(*moment, 0, [&](SimulatedDisk& after) {
         if (!sweep_syncs && tally.violations > 0) return;

@@ -187,7 +187,7 @@ FileInfo SimulatedDisk::Stat(const std::string& path) {
 
 std::string SimulatedDisk::RealPath(const std::string& path) {
   const Guard guard = Begin("resolve", path);
-  return Find(path) == kNone ? "" : path;
+  return Find(ParentOf(path)) == kNone ? "" : path;
 }
 
 std::vector<std::string> SimulatedDisk::List(const std::string& directory) {

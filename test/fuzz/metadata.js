@@ -1,0 +1,33 @@
+// The libFuzzer target for the JSON metadata. Any input gives a tree or a CheckpointError.
+import { parseTreeFile } from '../../dist/lib/format/tree-file-reader.js';
+import { chunkCountOf, parseArrayType } from '../../dist/lib/format/zarr.js';
+import { CheckpointError } from '../../dist/lib/support/error.js';
+import { walk } from '../../dist/lib/tree/node.js';
+import { formatPath } from '../../dist/lib/tree/path.js';
+import { unflatten } from '../../dist/lib/tree/unflatten.js';
+
+const findArray = (name) =>
+  name.length > 12 ? undefined : { shape: [2], dtype: 'uint8', index: name.length };
+
+function readTree(bytes) {
+  for (const tree of Object.values(parseTreeFile(bytes, findArray))) {
+    walk(tree.root, (_, path) => formatPath(path));
+    unflatten(tree);
+  }
+}
+
+function readArrayType(bytes) {
+  if (!Number.isSafeInteger(chunkCountOf(parseArrayType(bytes.toString()))))
+    throw new Error('A chunk count overflowed');
+}
+
+export function fuzz(bytes) {
+  for (const read of [readTree, readArrayType]) {
+    try {
+      read(bytes);
+    } catch (error) {
+      if (!(error instanceof CheckpointError)) throw error;
+    }
+  }
+  if (Object.keys(Object.prototype).length > 0) throw new Error('A prototype was polluted');
+}

@@ -1,0 +1,22 @@
+// Writes valid inputs for metadata.js to start from. Usage: node seeds.js DIRECTORY
+import { mkdirSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { encodeStructure, treeDocument } from '../../dist/lib/format/tree-file-writer.js';
+import { planArrayType } from '../../dist/lib/format/zarr.js';
+import { flatten } from '../../dist/lib/tree/flatten.js';
+import { state } from '../golden/state.js';
+
+const names = ['a', 'bb', 'ccc'].map((name) => ({ name }));
+const trees = [state.containers, state.instance, state.a, ...state.values].map((part) => {
+  const { root, values } = flatten([part], 'a seed');
+  return Buffer.concat(
+    treeDocument(encodeStructure(root, names), values, flatten({}, 'a seed')).parts,
+  );
+});
+const arrayTypes = [true, false].map(
+  (compress) => planArrayType({ shape: [3000, 700], dtype: 'float32' }, compress).document,
+);
+
+mkdirSync(process.argv[2], { recursive: true });
+for (const [i, seed] of [...trees, ...arrayTypes].entries())
+  writeFileSync(join(process.argv[2], `seed-${i}`), seed);

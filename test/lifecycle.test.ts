@@ -1,0 +1,179 @@
+// Each case runs in a process of its own. CI also runs this file with an AddressSanitizer addon.
+import { existsSync, readdirSync, writeFileSync } from 'node:fs';
+import { dirname, join } from 'node:path';
+import { restore, save, verify } from 'tensorkeep';
+import { describe, expect, test } from 'vitest';
+import { outputOf, runScript } from './support/child.js';
+import { expectSame, MiB, noise } from './support/data.js';
+import { freshPath, scratch } from './support/files.js';
+
+function unwritablePath() {
+  const file = join(scratch(), 'file');
+  writeFileSync(file, '');
+  return join(file, 'checkpoint');
+}
+
+describe('a process', () => {
+  test('lives until its saves commit, and then ends by itself', async () => {
+    const path = freshPath();
+    await outputOf({ path }, `save(path, noise(30 * MiB), { snapshot: 'borrow' });`);
+    expectSame(await restore(path), noise(30 * MiB));
+  });
+
+  test('goes on after a failure that nobody awaits, and reports it at the end', async () => {
+    const result = await runScript(
+      { path: unwritablePath() },
+      `
+      const commit = save(path, 1);
+      while (commit.state === 'pending') await sleep(1);
+      await sleep(20);
+      console.log('still training');`,
+    );
+    expect(result).toMatchObject({ code: 1, stdout: 'still training\n' });
+    expect(result.stderr).toMatch(/nobody awaited it. Cannot save .*ENOTDIR/);
+  });
+
+  test('says nothing of a failure that was handled, however late, or of an abort', async () => {
+    const output = await outputOf(
+      { path: unwritablePath() },
+      `
+      const commit = save(path, 1);
+      save(path, 1, { signal: AbortSignal.abort() });
+      while (commit.state === 'pending') await sleep(1);
+      await sleep(20);
+      await commit.catch((error) => console.log(error.code));`,
+    );
+    expect(output).toBe('IO');
+  });
+
+  test('reports a failure at process.exit(0) though it never yielded', async () => {
+    const { code, stderr } = await runScript(
+      { path: unwritablePath() },
+      `save(path, 1); configure({ threads: 3 }); process.exit(0);`,
+    );
+    expect([code, stderr]).toEqual([1, expect.stringContaining('ENOTDIR')]);
+  });
+
+  test('exits with its own status during compression, and the next save sweeps up', async () => {
+    const path = freshPath();
+    const { code, stderr } = await runScript(
+      { path, parent: dirname(path) },
+      `
+      save(path, weights(16 * MiB), { compression: 22, snapshot: 'borrow' });
+      while (fs.readdirSync(parent).length < 2);
+      process.exit(7);`,
+    );
+    expect([code, stderr]).toEqual([7, expect.stringContaining('is still running')]);
+    expect(existsSync(path)).toBe(false);
+    await save(path, 1);
+    expect(readdirSync(dirname(path))).toEqual(['checkpoint']);
+  });
+
+  test('is told how to mend an addon that does not load', async () => {
+    const output = await outputOf(
+      {},
+      `try { save('x', 1); } catch (error) { console.log(error.message); }`,
+      { TENSORKEEP_ADDON: freshPath() },
+    );
+    expect(output).toMatch(/npm rebuild tensorkeep/);
+  });
+});
+
+describe('worker threads', () => {
+  test('may be the only users of the engine, one after another', async () => {
+    const path = freshPath();
+    await outputOf(
+      { path },
+      `
+      for (let i = 0; i < 3; i++) {
+        const worker = startWorker('save(workerData.path, workerData.i, { overwrite: true });', { path, i });
+        assert.deepEqual(await once(worker, 'exit'), [0]);
+      }`,
+    );
+    expect(await restore(path)).toBe(2);
+  });
+
+  test('may be terminated in mid-save or mid-restore, 50 times, while the main thread saves', async () => {
+    const directory = scratch();
+    await outputOf(
+      { directory },
+      `
+      configure({ memoryBudget: 16 * MiB });
+      await save(directory + '/worker', { w: new Float32Array(3 * MiB), many: Array.from({ length: 300 }, () => noise(8)) });
+      for (let i = 0; i < 50; i++) {
+        const worker = startWorker(\`
+          const { path, snapshot } = workerData;
+          const state = { w: new Float32Array(3 * 2 ** 20).fill(1), many: Array.from({ length: 300 }, () => new Uint8Array(8)) };
+          parentPort.postMessage('ready');
+          for (;;) {
+            if (snapshot) await save(path, state, { overwrite: true, snapshot, onProgress() {} });
+            else await restore(path, { into: state });
+          }\`, { path: directory + '/worker', snapshot: ['copy', 'borrow', undefined][i % 3] });
+        await once(worker, 'message');
+        const commit = save(directory + '/main', noise(MiB, i), { overwrite: true });
+        await sleep(i % 17);
+        await Promise.all([worker.terminate(), commit]);
+      }
+      configure({ threads: 1 });
+      assert.equal(memoryStats().used, 0);`,
+    );
+    expectSame(await restore(join(directory, 'main')), noise(MiB, 49));
+    await verify(join(directory, 'worker'));
+    expect(readdirSync(directory).sort()).toEqual(['main', 'worker']);
+  });
+});
+
+describe('a buffer that goes away under the engine', () => {
+  const ways = {
+    dropped: ['new ArrayBuffer(size)', 'buffer = view = null;'],
+    transferred: ['new ArrayBuffer(size)', 'structuredClone(buffer, { transfer: [buffer] });'],
+    shrunk: ['new ArrayBuffer(size, { maxByteLength: size })', 'buffer.resize(0);'],
+    'outgrown by WebAssembly': [
+      '(globalThis.memory = new WebAssembly.Memory({ initial: size / 65536 })).buffer',
+      'memory.grow(1); memory = null;',
+    ],
+  };
+  const setUp = (make) => `
+    configure({ threads: 1, memoryBudget: 16 * MiB });
+    const size = 40 * MiB;
+    let buffer = ${make};
+    let view = new Uint8Array(buffer);`;
+
+  test.each(Object.keys(ways))('is saved as it was when borrowed and then %s', async (way) => {
+    const path = freshPath();
+    await outputOf(
+      { path },
+      `${setUp(ways[way][0])}
+      view.set(noise(size));
+      const commit = save(path, view, { snapshot: 'borrow', compression: 5 });
+      ${ways[way][1]}
+      gc(); gc();
+      await commit;`,
+    );
+    expectSame(await restore(path), noise(40 * MiB));
+  });
+
+  test.each(Object.keys(ways))(
+    'gives the bytes or an error when restored into and then %s',
+    async (way) => {
+      const { path } = await save(freshPath(), noise(40 * MiB));
+      const output = await outputOf(
+        { path },
+        `${setUp(ways[way][0])}
+      let struck = false;
+      const onProgress = () => {
+        if (struck) return;
+        struck = true;
+        ${ways[way][1]}
+        gc(); gc();
+      };
+      await restore(path, { into: view, onProgress }).then(
+        (back) => console.log(Buffer.compare(back, noise(size)) === 0 ? 'whole' : 'wrong'),
+        (error) => console.log(error.code, error.message));`,
+      );
+      expect(output).toMatch(
+        way === 'dropped' ? /^whole$/ : /^INVALID_ARGUMENT .* was transferred or resized/,
+      );
+    },
+  );
+});

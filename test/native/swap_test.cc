@@ -1,0 +1,47 @@
+// Overwriting in two renames, as on NFS, when saves die between them.
+#include <doctest/doctest.h>
+
+#include "crash_rig.h"
+#include "storage/files.h"
+
+namespace tensorkeep {
+namespace {
+
+std::unique_ptr<SimulatedDisk> KilledInMidSwap(CrashRig& rig, SimulatedDisk& disk) {
+  const State doomed(9);
+  auto moments = CrashRig::Moments(disk, [&] { REQUIRE(!rig.Save(disk, doomed, kTarget)); });
+  for (size_t i = moments.size(); i-- > 0;) {
+    if (!moments[i]->Stat(kTarget).exists()) return std::move(moments[i]);
+  }
+  throw std::logic_error("the path was never vacant");
+}
+
+}  // namespace
+
+TEST_CASE("a displaced checkpoint outlasts a script that makes the directory and logs into it") {
+  CrashRig rig(Scenario::kOverwriteWithoutExchange);
+  const auto disk = KilledInMidSwap(rig, *rig.NewDisk());
+  disk->MakeDirectory(kTarget, 0777);
+  CHECK(rig.Look(*disk) == Found::kOld);
+  WriteDurably(*disk, kTarget + "/log.txt", AsBytes("restarted"));
+  CHECK(rig.Save(*disk, rig.fresh, kTarget)->code() == Code::kAlreadyExists);
+  CHECK(!rig.Save(*disk, rig.fresh, kTarget + "-sibling"));
+  CHECK(rig.Look(*disk) == Found::kOld);
+}
+
+TEST_CASE("a displaced checkpoint is not overwritten unasked, and never comes back later") {
+  for (const bool can_lock : {true, false}) {
+    CrashRig rig(Scenario::kOverwriteWithoutExchange);
+    auto disk = rig.NewDisk();
+    disk->can_lock = can_lock;
+    for (int round = 0; round < 6; ++round) {
+      disk = KilledInMidSwap(rig, *disk);
+      CHECK(rig.Look(*disk) == (round % 2 == 0 ? Found::kOld : Found::kNew));
+      const auto unasked = rig.Start(*disk, rig.fresh.Request(kTarget, /*overwrite=*/false));
+      CHECK(rig.Finish(*unasked)->code() == Code::kAlreadyExists);
+      CHECK(!rig.Save(*disk, round % 2 == 0 ? rig.fresh : rig.old, kTarget));
+    }
+  }
+}
+
+}  // namespace tensorkeep

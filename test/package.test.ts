@@ -1,0 +1,85 @@
+import { readdirSync } from 'node:fs';
+import { join } from 'node:path';
+import * as tensorkeep from 'tensorkeep';
+import { expect, test } from 'vitest';
+import { metadata, state } from './golden/state.js';
+import { root, startNode } from './support/child.js';
+import { expectSame } from './support/data.js';
+import { scratch } from './support/files.js';
+
+const cli = (...args) => startNode(['dist/lib/cli/main.js', ...args]).ended;
+
+test('the exports are the promised ones', () => {
+  expect(Object.keys(tensorkeep).sort()).toMatchInlineSnapshot(`
+    [
+      "CheckpointError",
+      "CommitFuture",
+      "Tensor",
+      "configure",
+      "inspect",
+      "memoryStats",
+      "registerClass",
+      "restore",
+      "save",
+      "tensor",
+      "verify",
+    ]
+  `);
+});
+
+test('the golden checkpoint of format version 1 opens whole', async () => {
+  const path = join(root, 'test/golden/v1');
+  expectSame(await tensorkeep.restore(path), state);
+  expectSame((await tensorkeep.verify(path)).metadata, metadata);
+});
+
+test('the example resumes, and ends as an unbroken run does', async () => {
+  const { code, stdout, stderr } = await startNode(['examples/train.js']).ended;
+  expect([code, stderr]).toEqual([0, '']);
+  expect(stdout).toMatch(/Resumed at step \d+[\s\S]*bit for bit/);
+});
+
+test('the benchmark measures every contender on every workload, and cleans up', async () => {
+  const directory = scratch();
+  const { stdout } = await cli(
+    'bench',
+    '--size',
+    '2MB',
+    '--runs',
+    '1',
+    '--threads',
+    '3',
+    '--dir',
+    directory,
+    '--json',
+  );
+  const { threads, workloads } = JSON.parse(stdout);
+  expect([threads, ...workloads.map(({ workload }) => workload)]).toEqual([
+    3,
+    'adam',
+    'bf16',
+    'one',
+    'many',
+  ]);
+  for (const { contenders } of workloads) {
+    expect(
+      contenders.filter(({ median }) => median.blockedMs > 0 && median.durableMs > 0),
+    ).toHaveLength(5);
+  }
+  expect(
+    (await cli('bench', 'one', '--size', '1MiB', '--runs', '1', '--dir', directory)).stdout,
+  ).toMatch(/tensorkeep, copy .* ms/);
+  expect(readdirSync(directory)).toEqual([]);
+});
+
+test.each([
+  [['--size', 'big'], /such as 500MB/],
+  [['--size', '900TB'], /at most/],
+  [['--threads', '0'], /at least 1/],
+  [['gpt'], /adam, bf16, one, many/],
+])('the benchmark refuses %j', async (args, message) => {
+  expect(await cli('bench', ...args)).toMatchObject({
+    code: 1,
+    stderr: expect.stringMatching(message),
+  });
+});

@@ -1,0 +1,19 @@
+import { defineConfig } from 'vitest/config';
+
+const project = (name: string, include: string, testTimeout: number) => ({
+  extends: true as const,
+  test: { name, include: [include], testTimeout, hookTimeout: testTimeout },
+});
+
+// Tests run the built package, as users do.
+export default defineConfig({
+  test: {
+    server: { deps: { external: [/\/dist\//] } },
+    projects: [
+      project('quick', 'test/*.test.ts', 120_000),
+      project('faults', 'test/faults/*.test.ts', 300_000),
+      project('orbax', 'test/orbax/*.test.ts', 600_000),
+      project('endurance', 'test/endurance/*.test.ts', 1_800_000),
+    ],
+  },
+});
