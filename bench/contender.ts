@@ -9,6 +9,8 @@ export interface Sample {
   /** The same, into tensors that exist. */
   readonly restoreIntoMs?: number;
   readonly storedBytes?: number;
+  /** The bytes that the busiest device copied, over its fair share. */
+  readonly busiestShare?: number;
   /** How far resident memory rose during the save. */
   readonly extraMemoryBytes?: number;
 }
@@ -19,6 +21,11 @@ export interface Contender {
   /** Goes through one save and restore at `path`, which does not exist yet. */
   round(path: string, isFirst: boolean): Promise<Sample>;
   close?(): void;
+}
+
+export function median(values: readonly number[]): number {
+  const sorted = values.toSorted((a, b) => a - b);
+  return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
 }
 
 export async function timed<T>(work: () => T | Promise<T>): Promise<[ms: number, result: T]> {

@@ -2,8 +2,8 @@ import { mkdir, open, readFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { deserialize, serialize } from 'node:v8';
 import { engine } from '../lib/engine/engine.js';
-import { restore, save } from '../lib/index.js';
-import { type Contender, timed } from './contender.js';
+import { cpuDevices, deviceGet, devicePut, dispose, Mesh, restore, save } from '../lib/index.js';
+import { type Contender, type Sample, timed } from './contender.js';
 import { settleMemory, watchPeakMemory } from './memory.js';
 import type { State } from './workloads.js';
 
@@ -35,23 +35,58 @@ async function timeColdRestore<T>(
   return timed(work);
 }
 
+async function timeSave(
+  path: string,
+  tree: unknown,
+  snapshot: 'copy' | 'borrow',
+  isFirst: boolean,
+): Promise<Sample> {
+  if (isFirst) engine().configure(engine().settings()); // Gives back the pooled memory.
+  const peakMemory = watchPeakMemory();
+  const start = performance.now();
+  const commit = save(path, tree, { snapshot });
+  const blockedMs = performance.now() - start;
+  const { storedBytes, bytes, bytesByDevice } = await commit;
+  const durableMs = performance.now() - start;
+  const shares = Object.values(bytesByDevice);
+  const busiestShare = Math.max(...shares) / (bytes / shares.length);
+  return { blockedMs, durableMs, storedBytes, busiestShare, extraMemoryBytes: peakMemory() };
+}
+
+/** Saves columns cut in two and replicated twice, and restores rows cut in four. */
+export function shardedContender(state: State): Contender {
+  const name = 'tensorkeep, 4 devices';
+  const mesh = new Mesh(cpuDevices(4), { data: 2, model: 2 });
+  const rows = mesh.sharding(['data', 'model']);
+  const like = Object.fromEntries(
+    Object.entries(state).map(([key, { shape, dtype }]) => [key, { shape, dtype, sharding: rows }]),
+  );
+  return {
+    name,
+    async round(path, isFirst) {
+      const placed = await devicePut(state, ({ shape }) =>
+        mesh.sharding(...shape.slice(1).map(() => null), 'model'),
+      );
+      await settleMemory(state);
+      const saved = await timeSave(path, placed, 'copy', isFirst);
+      dispose(placed);
+      const [restoreMs, back] = await timeColdRestore(path, state, () => restore(path, { like }));
+      const [restoreIntoMs] = await timeColdRestore(path, state, () =>
+        restore(path, { into: back }),
+      );
+      checkEqual(name, arraysOf(state), arraysOf(await deviceGet(back)));
+      dispose(back);
+      return { ...saved, restoreMs, restoreIntoMs };
+    },
+  };
+}
+
 export function tensorkeepContender(state: State, snapshot: 'copy' | 'borrow'): Contender {
   const name = `tensorkeep, ${snapshot}`;
   return {
     name,
     async round(path, isFirst) {
-      if (isFirst) engine().configure(engine().settings()); // Gives back the pooled memory.
-      const peakMemory = watchPeakMemory();
-      const start = performance.now();
-      const commit = save(path, state, { snapshot });
-      const blockedMs = performance.now() - start;
-      const { storedBytes } = await commit;
-      const saved = {
-        blockedMs,
-        durableMs: performance.now() - start,
-        storedBytes,
-        extraMemoryBytes: peakMemory(),
-      };
+      const saved = await timeSave(path, state, snapshot, isFirst);
       if (snapshot === 'borrow') return saved;
 
       const [restoreMs, back] = await timeColdRestore(path, state, () => restore<State>(path));

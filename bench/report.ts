@@ -1,6 +1,7 @@
 import { formatTable } from '../lib/support/table.js';
 import { formatBytes } from '../lib/support/text.js';
 import type { Sample } from './contender.js';
+import type { DispatchResult } from './dispatch.js';
 import type { ContenderResult } from './run.js';
 
 export interface WorkloadResult {
@@ -43,10 +44,14 @@ export function formatWorkload({ workload, bytes, leaves, contenders }: Workload
       `durable in ${ratio(copy.durableMs, limit.durableMs)} a raw write; restored in ${ratio(copy.restoreMs, limit.restoreMs)} a cold read.`,
     ...contenders
       .slice(3)
-      .map(
-        ({ name, median }) =>
-          `${name} takes ${against(median, 'blockedMs')} as long to return, ${against(median, 'durableMs')} to be durable, ` +
-          `${against(median, 'restoreMs')} to restore.`,
+      .map(({ name, median }) =>
+        median.busiestShare === undefined
+          ? `${name} takes ${against(median, 'blockedMs')} as long to return, ${against(median, 'durableMs')} to be durable, ${against(median, 'restoreMs')} to restore.`
+          : `On 4 devices, blocked for ${ratio(median.blockedMs, limit.blockedMs)} that memcpy; the busiest copies ${ratio(median.busiestShare, 1, 3)} its share. Its restores reshard.`,
       ),
   ].join('\n');
+}
+
+export function formatDispatch({ oneDeviceMs, twoDevicesMs }: DispatchResult): string {
+  return `dispatch: two programs take ${milliseconds(oneDeviceMs)} on one device and ${milliseconds(twoDevicesMs)} on two (${ratio(twoDevicesMs, oneDeviceMs)}).`;
 }

@@ -1,9 +1,14 @@
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { Bench } from 'tinybench';
-import type { Contender, Sample } from './contender.js';
+import { type Contender, median, type Sample } from './contender.js';
 import { settleMemory } from './memory.js';
-import { limitsContender, serializeContender, tensorkeepContender } from './node-contenders.js';
+import {
+  limitsContender,
+  serializeContender,
+  shardedContender,
+  tensorkeepContender,
+} from './node-contenders.js';
 import { type PeerName, peerContender } from './peer-contenders.js';
 import { generate, type LeafSpec, perturb, type State, totalBytes } from './workloads.js';
 
@@ -15,6 +20,7 @@ export interface RunOptions {
   /** Each peer with its Python. */
   readonly peers: ReadonlyMap<PeerName, string>;
   readonly baselines: boolean;
+  readonly sharded: boolean;
   readonly note: (text: string) => void;
 }
 
@@ -26,14 +32,12 @@ export interface ContenderResult {
 }
 
 function medianOf(samples: readonly Sample[]): Sample {
-  const middle = (key: keyof Sample): number => {
-    const values = samples.map((sample) => sample[key] as number).sort((a, b) => a - b);
-    return (values[(values.length - 1) >> 1] + values[values.length >> 1]) / 2;
-  };
   const keys = (Object.keys(samples[0]) as (keyof Sample)[]).filter(
     (key) => key !== 'extraMemoryBytes',
   );
-  return Object.fromEntries(keys.map((key) => [key, middle(key)]));
+  return Object.fromEntries(
+    keys.map((key) => [key, median(samples.map((sample) => sample[key] as number))]),
+  );
 }
 
 async function baselinesFor(
@@ -68,6 +72,7 @@ export async function runWorkload(
     ours,
     tensorkeepContender(state, 'borrow'),
     limitsContender(state, () => samples.get(ours)?.[0].storedBytes ?? 0),
+    ...(options.sharded ? [shardedContender(state)] : []),
     ...(options.baselines ? await baselinesFor(state, totalBytes(specs), options.note) : []),
     ...[...options.peers].map(([peer, python]) => peerContender(peer, python, specs)),
   ];

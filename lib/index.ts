@@ -1,14 +1,20 @@
 export { CommitFuture, type CommitState, type SaveReport } from './checkpoint/commit-future.js';
 export { type CheckpointInfo, inspect, type TensorInfo, verify } from './checkpoint/inspect.js';
 export { type RestoreOptions, restore } from './checkpoint/restore.js';
+export { type Range, restoreSlice } from './checkpoint/restore-slice.js';
 export { type SaveOptions, save } from './checkpoint/save.js';
-export {
-  configure,
-  type EngineOptions,
-  type MemoryStats,
-  memoryStats,
-} from './engine/configure.js';
+export { cpuDevices, type Device, type MemoryKind } from './device/device.js';
+export { type MemoryStats, memoryStats } from './device/memory-stats.js';
+export type { LocalShard } from './device/worker-protocol.js';
+export { configure, type EngineOptions } from './engine/configure.js';
 export type { Progress } from './engine/operation.js';
+export { walkOffloaded } from './placement/offload.js';
+export { deviceGet, devicePut, dispose, type Placement, setMesh } from './placement/put.js';
+export { runOn } from './placement/run-on.js';
+export { tensorFromShards } from './sharding/assemble.js';
+export { DeviceTensor, type Shard } from './sharding/device-tensor.js';
+export { Mesh } from './sharding/mesh.js';
+export type { Sharding } from './sharding/sharding.js';
 export { CheckpointError, type ErrorCode, type Problem } from './support/error.js';
 export type { DType } from './tensor/dtype.js';
 export type { TensorSpec } from './tensor/shape.js';

@@ -3,7 +3,7 @@ import { existsSync, readdirSync, writeFileSync } from 'node:fs';
 import { dirname, join } from 'node:path';
 import { restore, save, verify } from 'tensorkeep';
 import { describe, expect, test } from 'vitest';
-import { outputOf, runScript } from './support/child.js';
+import { outputOf, root, runScript } from './support/child.js';
 import { expectSame, MiB, noise } from './support/data.js';
 import { freshPath, scratch } from './support/files.js';
 
@@ -176,4 +176,78 @@ describe('a buffer that goes away under the engine', () => {
       );
     },
   );
+});
+
+describe('devices', () => {
+  const programs = join(root, 'test/support/programs.js');
+
+  test('keep the process alive for their work, and no longer', async () => {
+    const output = await outputOf(
+      { programs },
+      `runOn(cpuDevices(1)[0], programs, 'echo', 'done').then(console.log);`,
+    );
+    expect(output).toBe('done');
+  });
+
+  test('do not hold up process.exit(), whether running or waiting their turn', async () => {
+    const { code } = await runScript(
+      { programs, path: freshPath() },
+      `
+      const mesh = new Mesh(cpuDevices(2), { data: 2 });
+      const w = await devicePut(noise(MiB), mesh.sharding());
+      await runOn(mesh, programs, 'echo');
+      runOn(mesh.devices[0], programs, 'spin', w);
+      save(path, w, { snapshot: 'borrow' });
+      runOn(mesh, programs, 'echo');
+      await sleep(100);
+      process.exit(7);`,
+    );
+    expect(code).toBe(7);
+  });
+
+  test('are free again when the worker that used them is terminated', async () => {
+    await outputOf(
+      { programs },
+      `
+      const worker = startWorker(\`
+        const [device] = cpuDevices(1);
+        const w = await devicePut(new Uint8Array(1e6), device);
+        await runOn(device, workerData, 'echo');
+        runOn(device, workerData, 'spin', w);
+        deviceGet(w);
+        setTimeout(() => parentPort.postMessage('busy'), 100);\`, programs);
+      await once(worker, 'message');
+      await worker.terminate();
+      assert.deepEqual((await deviceGet(await devicePut(noise(9), cpuDevices(1)[0]))).data, noise(9));`,
+    );
+  });
+
+  test('keep the bytes of a disposed tensor for the saves that borrowed it or a view of it', async () => {
+    const path = freshPath();
+    await outputOf(
+      { path },
+      `
+      configure({ threads: 1, memoryBudget: 16 * MiB });
+      const [whole, viewed] = await devicePut([noise(20 * MiB, 1), noise(20 * MiB, 2)], cpuDevices(1)[0]);
+      const commit = save(path, [whole, viewed.shards[0].data], { snapshot: 'borrow', compression: 3 });
+      dispose([whole, viewed]);
+      gc();
+      await commit;`,
+    );
+    const [whole, viewed] = await restore(path);
+    expectSame([whole.data, viewed], [noise(20 * MiB, 1), noise(20 * MiB, 2)]);
+  });
+
+  test('free forgotten tensors, but not under a view that is still held', async () => {
+    await outputOf(
+      {},
+      `
+      const used = () => memoryStats().devices['cpu:0'].device.used;
+      const view = await devicePut([noise(MiB), noise(MiB)], cpuDevices(1)[0]).then(([first]) => first.shards[0].data);
+      while (used() > MiB) { gc(); await sleep(10); }
+      gc();
+      await sleep(10);
+      assert.deepEqual([used(), view], [MiB, noise(MiB)]);`,
+    );
+  });
 });

@@ -2,7 +2,7 @@ import { readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import * as tensorkeep from 'tensorkeep';
 import { expect, test } from 'vitest';
-import { metadata, state } from './golden/state.js';
+import { metadata, shardedState, state } from './golden/state.js';
 import { root, startNode } from './support/child.js';
 import { expectSame } from './support/data.js';
 import { scratch } from './support/files.js';
@@ -14,15 +14,26 @@ test('the exports are the promised ones', () => {
     [
       "CheckpointError",
       "CommitFuture",
+      "DeviceTensor",
+      "Mesh",
       "Tensor",
       "configure",
+      "cpuDevices",
+      "deviceGet",
+      "devicePut",
+      "dispose",
       "inspect",
       "memoryStats",
       "registerClass",
       "restore",
+      "restoreSlice",
+      "runOn",
       "save",
+      "setMesh",
       "tensor",
+      "tensorFromShards",
       "verify",
+      "walkOffloaded",
     ]
   `);
 });
@@ -31,6 +42,21 @@ test('the golden checkpoint of format version 1 opens whole', async () => {
   const path = join(root, 'test/golden/v1');
   expectSame(await tensorkeep.restore(path), state);
   expectSame((await tensorkeep.verify(path)).metadata, metadata);
+});
+
+test('the golden checkpoint of sharded tensors opens whole, with no devices', async () => {
+  const path = join(root, 'test/golden/v1-sharded');
+  expectSame(await tensorkeep.restore(path), shardedState);
+  expect((await tensorkeep.verify(path)).tensors[0].savedSharding).toEqual({
+    axes: { data: 2, model: 2 },
+    spec: [null, 'model'],
+  });
+});
+
+test('the offloading example gives identical results in 45% less device memory', async () => {
+  const { code, stdout, stderr } = await startNode(['examples/offload.js', '64']).ended;
+  expect([code, stderr]).toEqual([0, '']);
+  expect(Number(/identical, with (\d+)% less/.exec(stdout)[1])).toBeGreaterThanOrEqual(45);
 });
 
 test('the example resumes, and ends as an unbroken run does', async () => {
@@ -53,7 +79,7 @@ test('the benchmark measures every contender on every workload, and cleans up', 
     directory,
     '--json',
   );
-  const { threads, workloads } = JSON.parse(stdout);
+  const { threads, workloads, dispatch } = JSON.parse(stdout);
   expect([threads, ...workloads.map(({ workload }) => workload)]).toEqual([
     3,
     'adam',
@@ -61,14 +87,15 @@ test('the benchmark measures every contender on every workload, and cleans up', 
     'one',
     'many',
   ]);
-  for (const { contenders } of workloads) {
+  for (const { workload, contenders } of workloads) {
     expect(
       contenders.filter(({ median }) => median.blockedMs > 0 && median.durableMs > 0),
-    ).toHaveLength(5);
+    ).toHaveLength(workload === 'adam' ? 6 : 5);
   }
   expect(
     (await cli('bench', 'one', '--size', '1MiB', '--runs', '1', '--dir', directory)).stdout,
   ).toMatch(/tensorkeep, copy .* ms/);
+  expect(dispatch.twoDevicesMs).toBeGreaterThan(0);
   expect(readdirSync(directory)).toEqual([]);
 });
 

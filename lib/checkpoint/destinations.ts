@@ -1,16 +1,16 @@
+import type { NativeArray } from '../engine/binding.js';
 import { canLend } from '../engine/engine.js';
-import { machineLimits } from '../engine/machine.js';
+import { checkFitsInMemory, DeviceTensor, residentBytes } from '../sharding/device-tensor.js';
 import { CheckpointError, listProblems } from '../support/error.js';
-import { formatBytes } from '../support/text.js';
 import { byteSize } from '../tensor/shape.js';
-import { type ArrayLeaf, allocateLeaf } from '../tree/array-leaf.js';
+import { type ArrayLeaf, allocateLeaf, toNativeArray } from '../tree/array-leaf.js';
 import { type ArrayNode, type Node, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
 
 /** Where the arrays of one restore go: into the caller's leaves, or new ones. */
 export class Destinations {
   /** What the engine writes to, by the index of each array node. */
-  readonly views = new Map<number, ArrayBufferView>();
+  readonly arrays = new Map<number, NativeArray>();
   readonly #root: Node;
   readonly #context: string;
   readonly #targets: ReadonlyMap<number, ArrayLeaf>;
@@ -23,25 +23,44 @@ export class Destinations {
     this.#context = context;
     const overlapping = findOverlapping(targets);
     const toAllocate: ArrayNode[] = [];
-    walk(root, (node) => {
+    walk(root, (node, path) => {
       if (node.type !== 'array') return;
-      const view = targets.get(node.index)?.view;
-      if (view && canLend(view) && !overlapping.has(node.index)) this.views.set(node.index, view);
-      else toAllocate.push(node);
+      const contents = targets.get(node.index)?.contents;
+      if (contents instanceof DeviceTensor && overlapping.has(node.index)) {
+        throw new CheckpointError(
+          'INVALID_ARGUMENT',
+          `${context}: the device tensor at ${formatPath(path)} shares memory with another target`,
+        );
+      }
+      if (
+        contents instanceof DeviceTensor ||
+        (contents && canLend(contents) && !overlapping.has(node.index))
+      ) {
+        this.arrays.set(node.index, toNativeArray(contents));
+      } else {
+        toAllocate.push(node);
+      }
     });
-
-    const bytes = toAllocate.reduce((sum, node) => sum + byteSize(node), 0);
-    const { memory } = machineLimits();
-    if (bytes > memory) {
-      throw new CheckpointError(
-        'LIMIT',
-        `${context}: its tensors need ${formatBytes(bytes)}, and this process can have ${formatBytes(memory)}`,
-      );
+    checkFitsInMemory(
+      toAllocate.reduce((sum, node) => sum + residentBytes(node, node.sharding), 0),
+      context,
+    );
+    try {
+      for (const node of toAllocate) {
+        const leaf = allocateLeaf(node.kind, node, node.sharding);
+        this.#allocated.set(node.index, leaf);
+        this.arrays.set(node.index, toNativeArray(leaf.contents));
+      }
+    } catch (error) {
+      this.discard();
+      throw error;
     }
-    for (const node of toAllocate) {
-      const leaf = allocateLeaf(node.kind, node);
-      this.#allocated.set(node.index, leaf);
-      this.views.set(node.index, leaf.view);
+  }
+
+  /** Frees the new device tensors that the caller is not going to get: by default, all. */
+  discard(isLost: (index: number) => boolean = () => true): void {
+    for (const [index, { contents }] of this.#allocated) {
+      if (contents instanceof DeviceTensor && isLost(index)) contents.dispose();
     }
   }
 
@@ -51,13 +70,15 @@ export class Destinations {
 
   /** Call when the engine is done. Ends the detours, and checks that each target holds its bytes. */
   finish(isDamaged: (index: number) => boolean): void {
+    this.discard(isDamaged);
     if (this.#targets.size === 0) return;
     const detours: { target: Buffer[]; source: Buffer[]; path: string }[] = [];
     walk(this.#root, (node, path) => {
       const target =
-        node.type === 'array' && !isDamaged(node.index) && this.#targets.get(node.index);
-      if (!target) return;
-      if (byteLengthOf(target.view) !== byteSize(node)) {
+        node.type === 'array' && !isDamaged(node.index) && this.#targets.get(node.index)?.contents;
+      if (target instanceof DeviceTensor) target.nativeShards();
+      if (!target || target instanceof DeviceTensor) return;
+      if (byteLengthOf(target) !== byteSize(node)) {
         throw new CheckpointError(
           'INVALID_ARGUMENT',
           `${this.#context}: the buffer of ${formatPath(path)} was transferred or resized meanwhile`,
@@ -66,8 +87,8 @@ export class Destinations {
       const source = this.#allocated.get(node.index);
       if (source)
         detours.push({
-          target: slicesOf(target.view),
-          source: slicesOf(source.view),
+          target: slicesOf(target),
+          source: slicesOf(source.contents as ArrayBufferView),
           path: formatPath(path),
         });
     });
@@ -108,18 +129,27 @@ function slicesOf({ buffer, byteOffset, byteLength }: ArrayBufferView): Buffer[]
 
 /** Targets that share bytes, as tied weights do. Threads must not decode into those at once. */
 function findOverlapping(targets: ReadonlyMap<number, ArrayLeaf>): Set<number> {
-  const byBuffer = new Map<ArrayBufferLike, { index: number; start: number; end: number }[]>();
-  for (const [index, { view }] of targets) {
-    if (view.byteLength === 0) continue;
-    const ranges = byBuffer.get(view.buffer) ?? [];
-    ranges.push({ index, start: view.byteOffset, end: view.byteOffset + view.byteLength });
-    byBuffer.set(view.buffer, ranges);
+  const byBuffer = new Map<object, { index: number; start: number; end: number }[]>();
+  const add = (buffer: object, index: number, start: number, size: number): void => {
+    if (size === 0) return;
+    const ranges = byBuffer.get(buffer) ?? [];
+    ranges.push({ index, start, end: start + size });
+    byBuffer.set(buffer, ranges);
+  };
+  for (const [index, { contents }] of targets) {
+    if (contents instanceof DeviceTensor) add(contents, index, 0, 1);
+    for (const view of contents instanceof DeviceTensor ? contents.existingViews() : [contents]) {
+      add(view.buffer, index, view.byteOffset, view.byteLength);
+    }
   }
   const overlapping = new Set<number>();
   for (const ranges of byBuffer.values()) {
     let furthest = ranges.sort((a, b) => a.start - b.start)[0];
     for (const range of ranges.slice(1)) {
-      if (range.start < furthest.end) overlapping.add(range.index).add(furthest.index);
+      // Replicas of one tensor may be the same array.
+      const isReplica = range.index === furthest.index && range.start === furthest.start;
+      if (range.start < furthest.end && !isReplica)
+        overlapping.add(range.index).add(furthest.index);
       if (range.end > furthest.end) furthest = range;
     }
   }

@@ -1,4 +1,5 @@
 import type { Watch } from '../engine/operation.js';
+import type { ShardingInfo } from '../sharding/sharding.js';
 import { aFunction, aSignal, checkOptions } from '../support/options.js';
 import { byteSize, type TensorSpec } from '../tensor/shape.js';
 import { type ArrayKind, walk } from '../tree/node.js';
@@ -13,6 +14,8 @@ export interface TensorInfo extends TensorSpec {
   readonly path: string;
   /** The class that it was saved as, such as `Tensor` or `Float32Array`. */
   readonly kind: ArrayKind;
+  /** How it lay on devices, if it did. */
+  readonly savedSharding?: ShardingInfo;
   readonly bytes: number;
   readonly storedBytes: number;
 }
@@ -62,9 +65,16 @@ function describeCheckpoint(reader: CheckpointReader): CheckpointInfo {
   const tensors = new Map<number, TensorInfo>();
   walk(reader.tree.root, (node, keys) => {
     if (node.type !== 'array') return;
-    const { kind, dtype, shape, index } = node;
+    const { kind, dtype, shape, savedSharding, index } = node;
     const sizes = { bytes: byteSize(node), storedBytes: reader.storedSizeOf(index) };
-    tensors.set(index, { path: formatPath(keys), kind, dtype, shape: [...shape], ...sizes });
+    tensors.set(index, {
+      path: formatPath(keys),
+      kind,
+      dtype,
+      shape: [...shape],
+      ...sizes,
+      ...(savedSharding && { savedSharding }),
+    });
   });
   return {
     path: reader.path,

@@ -1,3 +1,6 @@
+import { isDeepStrictEqual } from 'node:util';
+import { knownDevices } from '../device/device.js';
+import type { NativeArray } from '../engine/binding.js';
 import { callEngine, engine } from '../engine/engine.js';
 import { TextParts } from '../format/json.js';
 import {
@@ -8,62 +11,85 @@ import {
 } from '../format/orbax.js';
 import { type OrbaxValueType, orbaxScalars, orbaxValueType } from '../format/orbax-value.js';
 import { encodeStructure, treeDocument } from '../format/tree-file-writer.js';
-import { type ArrayType, planArrayType } from '../format/zarr.js';
+import { callerError } from '../support/error.js';
 import { limits } from '../support/limits.js';
 import { byteSize } from '../tensor/shape.js';
+import { toNativeArray } from '../tree/array-leaf.js';
 import type { FlatTree } from '../tree/flatten.js';
-import { type Node, sameStructure, type Tree } from '../tree/node.js';
+import { type Node, sameStructure, type Tree, walk } from '../tree/node.js';
+import { formatPath } from '../tree/path.js';
+import { type PlanOptions, planArrayTypes } from './array-types.js';
 
 /** All about a save that follows from the tree's structure. It holds none of the caller's data. */
 export class Plan {
   readonly handle: number;
   /** Of the tensors. */
   readonly bytes: number;
+  readonly bytesByDevice: Readonly<Record<string, number>>;
+  readonly usesDevices: boolean;
   readonly leafCount: number;
   readonly #root: Node;
   readonly #valueTypes: readonly OrbaxValueType[];
-  readonly #compress: boolean;
+  readonly #options: PlanOptions;
   readonly #layout: Pick<OrbaxLayout, 'scalars' | 'strings'>;
   readonly #structure: readonly Buffer[];
 
-  constructor(root: Node, valueTypes: readonly OrbaxValueType[], compress: boolean) {
-    const { arrays, scalars, strings, treeDocument: orbaxTree } = layOutForOrbax(root, valueTypes);
+  constructor(root: Node, valueTypes: readonly OrbaxValueType[], options: PlanOptions) {
+    const { arrays, scalars, strings, documents } = layOutForOrbax(root, valueTypes);
     this.#root = root;
     this.#valueTypes = valueTypes;
-    this.#compress = compress;
+    this.#options = options;
     this.#layout = { scalars, strings };
     this.#structure = encodeStructure(root, arrays);
     this.bytes = arrays.reduce((sum, array) => sum + byteSize(array), 0);
     this.leafCount = arrays.length + valueTypes.length;
 
     const stored = [...arrays, ...scalars];
-    const types: ArrayType[] = [];
-    const typeNumbers = new Map<string, number>();
-    const typeOf = Uint32Array.from(stored, (spec) => {
-      const key = `${spec.dtype}:${spec.shape}`;
-      if (!typeNumbers.has(key))
-        typeNumbers.set(key, types.push(planArrayType(spec, compress)) - 1);
-      return typeNumbers.get(key) as number;
-    });
     const text = new TextParts("The tree's paths", limits.treeFileBytes);
     for (const { name } of stored) text.add(`${name}\0`);
     const names = Buffer.concat(text.finish());
-    this.handle = callEngine('Cannot save the tree', (addon) =>
-      addon.createPlan({ names, types, typeOf, documents: [orbaxTree] }),
+    const spec = {
+      names,
+      ...planArrayTypes(stored, options),
+      replicas: options.replicas,
+      documents,
+    };
+    const { handle, bytesByDevice } = callEngine('Cannot save the tree', (addon) =>
+      addon.createPlan(spec),
     );
+    this.handle = handle;
+
+    const meshes = new Set(arrays.flatMap(({ sharding }) => sharding?.mesh ?? []));
+    const hostBytes = bytesByDevice.reduce((rest, [, bytes]) => rest - bytes, this.bytes);
+    this.usesDevices = meshes.size > 0;
+    this.bytesByDevice = Object.fromEntries([
+      ...(hostBytes > 0 || !this.usesDevices ? [['host', hostBytes]] : []),
+      ...[...meshes].flatMap(({ devices }) => devices.map(({ id }) => [id, 0])),
+      ...bytesByDevice.map(([index, bytes]) => [knownDevices[index].id, bytes]),
+    ]);
   }
 
-  fits(root: Node, valueTypes: readonly OrbaxValueType[], compress: boolean): boolean {
+  fits(root: Node, valueTypes: readonly OrbaxValueType[], options: PlanOptions): boolean {
     return (
-      compress === this.#compress &&
+      isDeepStrictEqual(options, this.#options) &&
       sameStructure(root, this.#root) &&
       valueTypes.every((type, i) => type === this.#valueTypes[i])
     );
   }
 
   /** The bytes of each array of the plan. */
-  viewsOf({ views, values }: FlatTree): ArrayBufferView[] {
-    return views.concat(orbaxScalars(this.#layout.scalars.map(({ index }) => values[index])));
+  sourcesOf({ root, contents, values }: FlatTree): NativeArray[] {
+    const sources = [...contents] as NativeArray[];
+    if (this.usesDevices) {
+      walk(root, (node, path) => {
+        try {
+          if (node.type === 'array') sources[node.index] = toNativeArray(contents[node.index]);
+        } catch (error) {
+          throw callerError(`Cannot save the tree at ${formatPath(path)}`, error);
+        }
+      });
+    }
+    return sources.concat(orbaxScalars(this.#layout.scalars.map(({ index }) => values[index])));
   }
 
   /** The files that depend on the tree's values. */
@@ -81,10 +107,14 @@ const MOST_CACHED_LEAVES = 200_000;
 const cache: Plan[] = [];
 
 /** Calls `use` with a plan for the tree, which is valid during that call. */
-export function withPlan<T>({ root, values }: Tree, compress: boolean, use: (plan: Plan) => T): T {
+export function withPlan<T>(
+  { root, values }: Tree,
+  options: PlanOptions,
+  use: (plan: Plan) => T,
+): T {
   const valueTypes = values.map(orbaxValueType);
-  const at = cache.findIndex((cached) => cached.fits(root, valueTypes, compress));
-  const plan = at === -1 ? new Plan(root, valueTypes, compress) : cache.splice(at, 1)[0];
+  const at = cache.findIndex((cached) => cached.fits(root, valueTypes, options));
+  const plan = at === -1 ? new Plan(root, valueTypes, options) : cache.splice(at, 1)[0];
   try {
     return use(plan);
   } finally {

@@ -1,4 +1,4 @@
-import type { Damage, Opened } from '../engine/binding.js';
+import type { Damage, NativeArray, Opened } from '../engine/binding.js';
 import { engine, errorFromFailure } from '../engine/engine.js';
 import { runOperation, type Watch } from '../engine/operation.js';
 import { parseCommitTime } from '../format/orbax.js';
@@ -13,7 +13,11 @@ import { savesTo } from './running-save.js';
 
 export interface ReadOptions extends Watch {
   /** Where each array goes, by the index of its node. The others are only checked. */
-  readonly views?: ReadonlyMap<number, ArrayBufferView>;
+  readonly targets?: ReadonlyMap<number, NativeArray>;
+  /** Whether to skip the others instead. */
+  readonly onlyTargets?: boolean;
+  /** For progress; by default, of all tensors. */
+  readonly totalBytes?: number;
   readonly freshTargets?: boolean;
   readonly pastDamage?: boolean;
 }
@@ -109,20 +113,25 @@ export class CheckpointReader {
   }
 
   /** Reads and checks every array. Damage does not throw; ask for it afterwards. */
-  async read({
-    views,
-    freshTargets = false,
-    pastDamage = false,
-    signal,
-    onProgress,
-  }: ReadOptions): Promise<void> {
+  async read(options: ReadOptions): Promise<void> {
+    const {
+      targets,
+      onlyTargets,
+      freshTargets = false,
+      pastDamage = false,
+      totalBytes = this.bytes,
+      signal,
+      onProgress,
+    } = options;
     const damage = await runOperation(
-      { context: this.context, totalBytes: this.bytes, signal, onProgress },
+      { context: this.context, totalBytes, signal, onProgress },
       (addon) =>
         addon.read({
           checkpoint: this.#opened.handle,
           types: this.#types,
-          views: this.#names.map((_, index) => views?.get(index)),
+          targets: this.#names.map(
+            (_, index) => targets?.get(index) ?? (onlyTargets ? null : undefined),
+          ),
           freshTargets,
           pastDamage,
         }),

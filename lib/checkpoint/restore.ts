@@ -1,4 +1,7 @@
+import type { Device } from '../device/device.js';
 import type { Watch } from '../engine/operation.js';
+import type { DeviceTensor } from '../sharding/device-tensor.js';
+import type { Sharding } from '../sharding/sharding.js';
 import { CheckpointError, callerError, listProblems, type Problem } from '../support/error.js';
 import { aBoolean, aFunction, anything, aSignal, checkOptions } from '../support/options.js';
 import type { DType, TypedArray } from '../tensor/dtype.js';
@@ -19,7 +22,10 @@ export interface RestoreOptions extends Watch {
    * are not changed: the saved ones are in the result.
    */
   readonly into?: unknown;
-  /** A tree of the saved structure that says what kind of leaf to make. `{ shape, dtype }` makes a Tensor. */
+  /**
+   * A tree of the saved structure that says what kind of leaf to make. `{ shape, dtype }` makes a
+   * Tensor, and with a `sharding`, a DeviceTensor.
+   */
   readonly like?: unknown;
   /** Go on past damage, with a warning. Each damaged leaf comes back as a CheckpointError. */
   readonly rescue?: boolean;
@@ -28,6 +34,7 @@ export interface RestoreOptions extends Watch {
 /** What a `like` template of type `T` restores as. */
 export type Restored<T> = T extends
   | Tensor
+  | DeviceTensor
   | TypedArray
   | DataView
   | ArrayBufferLike
@@ -35,7 +42,9 @@ export type Restored<T> = T extends
   | ((...args: never) => unknown)
   ? T
   : T extends { readonly shape: Shape; readonly dtype: infer D extends string }
-    ? Tensor<D extends DType ? D : DType>
+    ? T extends { readonly sharding: Sharding | Device }
+      ? DeviceTensor<D extends DType ? D : DType>
+      : Tensor<D extends DType ? D : DType>
     : T extends Map<infer K, infer V>
       ? Map<K, Restored<V>>
       : T extends Set<infer V>
@@ -78,22 +87,27 @@ export async function restore(location: Location, options: RestoreOptions = {}):
     const { root, targets } = match(reader, into, like);
     checkClasses(root, reader.context);
     const destinations = new Destinations(root, targets, reader.context);
-    await reader.read({
-      views: destinations.views,
-      freshTargets: into === undefined,
-      pastDamage: rescue,
-      signal,
-      onProgress,
-    });
+    try {
+      await reader.read({
+        targets: destinations.arrays,
+        freshTargets: into === undefined,
+        pastDamage: rescue,
+        signal,
+        onProgress,
+      });
 
-    if (!rescue) reader.checkWhole();
-    const damage = reader.damage();
-    if (damage.all.length > 0) {
-      const message = `${reader.path} is damaged, and was rescued in part.${listProblems(damage.all)}`;
-      process.emitWarning(new CheckpointError('CORRUPT', message, { problems: damage.all }));
+      if (!rescue) reader.checkWhole();
+      const damage = reader.damage();
+      if (damage.all.length > 0) {
+        const message = `${reader.path} is damaged, and was rescued in part.${listProblems(damage.all)}`;
+        process.emitWarning(new CheckpointError('CORRUPT', message, { problems: damage.all }));
+      }
+      destinations.finish((index) => damage.leaves.has(index));
+      return build({ root, values: reader.tree.values }, destinations, damage.leaves);
+    } catch (error) {
+      destinations.discard();
+      throw error;
     }
-    destinations.finish((index) => damage.leaves.has(index));
-    return build({ root, values: reader.tree.values }, destinations, damage.leaves);
   });
 }
 

@@ -1,4 +1,6 @@
 import { writeSync } from 'node:fs';
+import { warnThatPinningWasRefused } from '../device/device.js';
+import type { Saved } from '../engine/binding.js';
 import { Operation, type Outcome, type Start, type Watch } from '../engine/operation.js';
 import type { CheckpointError } from '../support/error.js';
 import { printable } from '../support/text.js';
@@ -29,6 +31,7 @@ export async function savesTo(path: string): Promise<void> {
 export interface SaveFacts extends Watch {
   readonly path: string;
   readonly bytes: number;
+  readonly bytesByDevice: Readonly<Record<string, number>>;
   /** `performance.now()` when `save()` was called. */
   readonly calledAt: number;
 }
@@ -38,14 +41,17 @@ export class RunningSave implements Commit {
   readonly path: string;
   readonly outcome: Promise<SaveReport>;
   readonly released: Promise<void>;
-  readonly #operation: Operation<number>;
+  readonly #operation: Operation<Saved>;
   #state: CommitState = 'pending';
   #error: CheckpointError | undefined;
   #observed = false;
 
-  constructor({ path, bytes, calledAt, signal, onProgress }: SaveFacts, start: Start<number>) {
+  constructor(
+    { path, bytes, bytesByDevice, calledAt, signal, onProgress }: SaveFacts,
+    start: Start<Saved>,
+  ) {
     let onReleased = (): void => {};
-    let settle = (_outcome: Outcome<number>): void => {};
+    let settle = (_outcome: Outcome<Saved>): void => {};
     let blockedMs = 0;
     const planningMs = performance.now() - calledAt;
     this.path = path;
@@ -56,14 +62,15 @@ export class RunningSave implements Commit {
       settle = (outcome) => {
         this.#end(outcome.error);
         if (outcome.error) return reject(outcome.error);
+        if (outcome.result.pinningRefused) warnThatPinningWasRefused();
         const totalMs = Math.max(blockedMs, planningMs + outcome.elapsedMs);
         resolve({
           path,
           bytes,
-          storedBytes: outcome.result,
+          storedBytes: outcome.result.storedBytes,
           blockedMs,
           totalMs,
-          bytesByDevice: { host: bytes },
+          bytesByDevice: { ...bytesByDevice },
         });
       };
     });

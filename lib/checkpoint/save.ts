@@ -1,6 +1,8 @@
-import { canLend } from '../engine/engine.js';
-import type { Watch } from '../engine/operation.js';
+import type { Saved } from '../engine/binding.js';
+import { blockUntilReleased, canLend } from '../engine/engine.js';
+import type { Start, Watch } from '../engine/operation.js';
 import { stepDocument } from '../format/orbax.js';
+import { DeviceTensor } from '../sharding/device-tensor.js';
 import { CheckpointError } from '../support/error.js';
 import {
   aBoolean,
@@ -19,9 +21,10 @@ import { unflatten } from '../tree/unflatten.js';
 import { CommitFuture } from './commit-future.js';
 import { type Location, resolveLocation } from './location.js';
 import { withPlan } from './plan.js';
+import { type ReplicaOptions, replicaPolicy, replicaRules } from './replica-options.js';
 import { RunningSave } from './running-save.js';
 
-export interface SaveOptions extends Watch {
+export interface SaveOptions extends Watch, ReplicaOptions {
   /** Replace a checkpoint that is already there, atomically. Nothing else is ever replaced. */
   readonly overwrite?: boolean;
   /**
@@ -49,6 +52,7 @@ const rules: Record<keyof SaveOptions, Rule> = {
   ],
   signal: aSignal,
   onProgress: aFunction,
+  ...replicaRules,
 };
 
 /**
@@ -73,26 +77,43 @@ export function save(location: Location, tree: unknown, options: SaveOptions = {
     onProgress,
   } = options;
   const metadata = flattenMetadata(options.metadata ?? {});
-  const flat = flatten(tree, 'the tree');
-  const borrow = snapshot === 'borrow' && flat.views.every(canLend);
+  const flat = flatten(tree, 'Cannot save the tree');
+  const borrow =
+    snapshot === 'borrow' &&
+    flat.contents.every((contents) => contents instanceof DeviceTensor || canLend(contents));
 
-  return withPlan(flat, compression !== 'none', (plan) => {
-    const request = {
-      path,
-      overwrite,
-      borrow,
-      level: typeof compression === 'number' ? compression : 0,
-      plan: plan.handle,
-      views: plan.viewsOf(flat),
-      documents: [...plan.documentsOf(flat, metadata), stepDocument(unflatten(metadata))],
-    };
-    const facts = { path, bytes: plan.bytes, calledAt, signal, onProgress };
-    return new CommitFuture(new RunningSave(facts, (addon) => addon.save(request)));
-  });
+  return withPlan(
+    flat,
+    { compress: compression !== 'none', replicas: replicaPolicy(options) },
+    (plan) => {
+      // Devices may be busy with dispatched calls, which need looking after while this one waits.
+      const waitHere = !borrow && plan.usesDevices;
+      const request = {
+        path,
+        overwrite,
+        borrow: borrow || waitHere,
+        level: typeof compression === 'number' ? compression : 0,
+        plan: plan.handle,
+        sources: plan.sourcesOf(flat),
+        checkReplicas: options.checkReplicas ?? false,
+        pinnedTransfer: options.pinnedTransfer ?? false,
+        documents: [...plan.documentsOf(flat, metadata), stepDocument(unflatten(metadata))],
+      };
+      const start: Start<Saved> = (addon) => {
+        const operation = addon.save(request);
+        if (waitHere) blockUntilReleased(operation);
+        return operation;
+      };
+      const { bytes, bytesByDevice } = plan;
+      return new CommitFuture(
+        new RunningSave({ path, bytes, bytesByDevice, calledAt, signal, onProgress }, start),
+      );
+    },
+  );
 }
 
 function flattenMetadata(metadata: object): Tree {
-  const flat = flatten(metadata, 'the metadata');
+  const flat = flatten(metadata, 'Cannot save the metadata');
   walk(flat.root, (node, path) => {
     if (node.type !== 'array' && node.type !== 'instance') return;
     throw new CheckpointError(

@@ -2,16 +2,19 @@ import { mkdirSync, mkdtempSync, rmSync } from 'node:fs';
 import { cpus, tmpdir } from 'node:os';
 import { join, resolve } from 'node:path';
 import { Argument, Command, Option } from 'commander';
+import { runDispatch } from '../../bench/dispatch.js';
 import { type PeerName, peerNames, pythonOf } from '../../bench/peer-contenders.js';
-import { formatWorkload, type WorkloadResult } from '../../bench/report.js';
+import { formatDispatch, formatWorkload, type WorkloadResult } from '../../bench/report.js';
 import { runWorkload } from '../../bench/run.js';
-import { leafSpecs, totalBytes, type WorkloadName, workloadNames } from '../../bench/workloads.js';
+import { leafSpecs, totalBytes, workloadNames } from '../../bench/workloads.js';
 import { configure } from '../engine/configure.js';
 import { engine } from '../engine/engine.js';
 import { machineLimits } from '../engine/machine.js';
 import { CheckpointError } from '../support/error.js';
 import { formatBytes, printable } from '../support/text.js';
 import { parseCount, parseSize } from './arguments.js';
+
+const cases = [...workloadNames, 'dispatch'] as const;
 
 interface BenchFlags {
   readonly size?: number;
@@ -27,7 +30,7 @@ interface BenchFlags {
 export function benchCommand(): Command {
   return new Command('bench')
     .description("time saves and restores, beside the machine's limits and other ways to save")
-    .addArgument(new Argument('[workloads...]', 'all by default').choices(workloadNames))
+    .addArgument(new Argument('[workloads...]', 'all by default').choices(cases))
     .option('--size <bytes>', 'scale each workload to this size, such as 200MB', parseSize)
     .option('--dir <path>', 'a directory on the disk to measure', '.')
     .option('--threads <count>', "the engine's threads", parseCount)
@@ -51,12 +54,12 @@ function scratchDirectory(parent: string): string {
   return directory;
 }
 
-async function bench(chosen: WorkloadName[], flags: BenchFlags): Promise<void> {
-  // The state, its snapshot, a restored copy, and the target of the memcpy.
-  if (flags.size !== undefined && 4 * flags.size > machineLimits().memory) {
+async function bench(chosen: (typeof cases)[number][], flags: BenchFlags): Promise<void> {
+  // The state, its snapshot, restored and sharded copies, and the target of the memcpy.
+  if (flags.size !== undefined && 8 * flags.size > machineLimits().memory) {
     throw new CheckpointError(
       'LIMIT',
-      `--size can be at most ${formatBytes(machineLimits().memory / 4)}, a quarter of memory`,
+      `--size can be at most ${formatBytes(machineLimits().memory / 8)}, an eighth of memory`,
     );
   }
   configure({ threads: flags.threads, memoryBudget: flags.budget, idleTimeoutMs: 3_600_000 });
@@ -88,18 +91,22 @@ async function bench(chosen: WorkloadName[], flags: BenchFlags): Promise<void> {
     );
   }
   const workloads: WorkloadResult[] = [];
-  for (const workload of chosen.length > 0 ? chosen : workloadNames) {
+  const wanted: readonly (typeof cases)[number][] = chosen.length > 0 ? chosen : cases;
+  for (const workload of wanted.filter((name) => name !== 'dispatch')) {
     const specs = leafSpecs(workload, flags.size);
     const contenders = await runWorkload(specs, {
       directory,
       runs: flags.runs,
       peers,
       baselines: flags.baselines,
+      sharded: workload === 'adam',
       note,
     });
     const result = { workload, bytes: totalBytes(specs), leaves: specs.length, contenders };
     workloads.push(result);
     if (!flags.json) console.log(`\n${formatWorkload(result)}`);
   }
-  if (flags.json) console.log(JSON.stringify({ ...setup, workloads }, null, 2));
+  const dispatch = wanted.includes('dispatch') ? await runDispatch(flags.runs) : undefined;
+  if (flags.json) console.log(JSON.stringify({ ...setup, workloads, dispatch }, null, 2));
+  else if (dispatch) console.log(`\n${formatDispatch(dispatch)}`);
 }

@@ -1,6 +1,7 @@
 import type { Document } from '../format/orbax.js';
 import type { ArrayType } from '../format/zarr.js';
 import type { ErrorCode } from '../support/error.js';
+import type { Box } from '../tensor/shape.js';
 
 /** A number that stands for a native object, here one whose result is a `T`. */
 export type Handle<T> = number & { readonly result?: T };
@@ -55,6 +56,26 @@ export interface Opened {
   readonly damage: readonly Damage[];
 }
 
+/** Part of a tensor, in device memory (by its handle) or in a view. */
+export interface NativeShard extends Box {
+  readonly memory: number | ArrayBufferView;
+}
+
+/** A whole tensor in a view, or parts of it. */
+export type NativeArray = ArrayBufferView | readonly NativeShard[];
+
+export interface ReplicaPolicy {
+  readonly parallel: boolean;
+  readonly replicaId: number;
+  readonly minBytesPerSlice: number;
+  readonly maxReplicas: number;
+}
+
+export interface Saved {
+  readonly storedBytes: number;
+  readonly pinningRefused: boolean;
+}
+
 /** The addon. native/binding/ implements it. */
 export interface Binding {
   /** Whether memory can be kept alive when its buffer is transferred away. */
@@ -71,6 +92,8 @@ export interface Binding {
 
   /** A handle is gone once its status is `done`. */
   poll<T>(operation: Handle<T>): Status<T>;
+  /** Blocks for at most `ms`, and tells whether the operation has released the caller's memory. */
+  waitUntilReleased(operation: number, ms: number): boolean;
   abort(operation: number): void;
 
   createPlan(plan: {
@@ -78,11 +101,14 @@ export interface Binding {
     readonly names: Buffer;
     readonly types: readonly ArrayType[];
     readonly typeOf: Uint32Array;
+    /** For each type whose arrays are on devices, the box and the device of each shard. */
+    readonly placements: readonly (readonly (Box & { readonly device: number })[] | undefined)[];
+    readonly replicas: ReplicaPolicy;
     readonly documents: readonly Document[];
-  }): number;
+  }): { handle: number; bytesByDevice: [device: number, bytes: number][] };
   /** Saves that use the plan go on. */
   dropPlan(plan: number): void;
-  /** Unless `borrow` is set, blocks until the views are released. The result is the stored size. */
+  /** Unless `borrow` is set, blocks until the sources are released. */
   save(request: {
     readonly path: string;
     readonly overwrite: boolean;
@@ -90,9 +116,11 @@ export interface Binding {
     /** A zstd level, or 0 to choose by sampling. */
     readonly level: number;
     readonly plan: number;
-    readonly views: readonly ArrayBufferView[];
+    readonly sources: readonly NativeArray[];
+    readonly checkReplicas: boolean;
+    readonly pinnedTransfer: boolean;
     readonly documents: readonly Document[];
-  }): Handle<number>;
+  }): Handle<Saved>;
 
   open(path: string): Handle<Opened>;
   close(checkpoint: number): void;
@@ -100,11 +128,41 @@ export interface Binding {
     readonly checkpoint: number;
     /** One for each of the checkpoint's documents. */
     readonly types: readonly ArrayType[];
-    /** One for each of its arrays, none overlapping. An array with no view is only checked. */
-    readonly views: readonly (ArrayBufferView | undefined)[];
+    /** One for each of its arrays, none overlapping: `undefined` to only check it, `null` to skip it. */
+    readonly targets: readonly (NativeArray | undefined | null)[];
     readonly pastDamage: boolean;
     readonly freshTargets: boolean;
   }): Handle<Damage[]>;
+
+  configureDevice(
+    device: number,
+    options: { cores: readonly number[]; threads: number; spillDirectory: string },
+  ): void;
+  /** The bytes in use and their peak, for each memory kind in turn. */
+  deviceUsage(device: number): number[];
+  allocate(device: number, size: number, kind: number): { handle: number; asAsked: boolean };
+  wrap(device: number, view: ArrayBufferView): number;
+  /** At most once for a handle. */
+  bufferOf(memory: number): ArrayBuffer;
+  /** Work that uses the memory goes on. With `revoke`, its buffer is detached. */
+  free(memory: number, revoke: boolean): void;
+  transfer(
+    moves: readonly {
+      rank: number;
+      itemSize: number;
+      from: readonly NativeShard[];
+      to: readonly NativeShard[];
+    }[],
+  ): Handle<void>;
+
+  /** Takes a place in a device's order. Any thread may use the token; the operation ends with the turn. */
+  reserveTurn(device: number, memories: readonly number[]): { token: number; handle: Handle<void> };
+  /** Blocks for at most `ms`. Once the turn has come, gives this thread's handles of its memories. */
+  awaitTurn(token: number, ms: number): number[] | undefined;
+  endTurn(token: number): void;
+  keepThreadOn(cores: readonly number[]): void;
+  /** Sets the first element to 1 when this thread has run its last JavaScript, however it ends. */
+  raiseAtExit(flag: Int32Array): void;
 
   /** For the benchmark: see native/probe/probes.h. */
   timeMemcpy(sources: readonly ArrayBufferView[], to: ArrayBufferView, threads: number): number;

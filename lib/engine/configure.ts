@@ -1,7 +1,13 @@
 import { isDeepStrictEqual } from 'node:util';
 import { CheckpointError } from '../support/error.js';
 import { anInteger, checkOptions, isIntegerIn, type Rule } from '../support/options.js';
-import { callEngine, engine, LEAST_MEMORY_BUDGET } from './engine.js';
+import {
+  blockUntilReleased,
+  callEngine,
+  engine,
+  LEAST_MEMORY_BUDGET,
+  listeners,
+} from './engine.js';
 
 export interface EngineOptions {
   /** How many threads copy and compress. By default one per core that the process may use, up to 32. */
@@ -15,17 +21,6 @@ export interface EngineOptions {
    * between saves, from 30 seconds to an hour.
    */
   readonly idleTimeoutMs?: number;
-}
-
-/** The engine's memory in bytes, over all threads of the process. */
-export interface MemoryStats {
-  readonly budget: number;
-  /** Holds snapshots and chunks now. */
-  readonly used: number;
-  /** The most that was used since the settings last changed. */
-  readonly peak: number;
-  /** Taken from the system, whether used or kept for the next save. */
-  readonly pooled: number;
 }
 
 export const aCoreList: Rule = [
@@ -64,10 +59,7 @@ export function configure(options: EngineOptions): void {
   const wanted = { ...current, ...Object.fromEntries(given) };
   if (options.cores?.length && options.threads === undefined)
     wanted.threads = new Set(options.cores).size;
-  if (!isDeepStrictEqual(wanted, current))
-    callEngine('Cannot configure the engine', (addon) => addon.configure(wanted));
-}
-
-export function memoryStats(): MemoryStats {
-  return { budget: engine().settings().memoryBudget, ...engine().memoryStats() };
+  if (isDeepStrictEqual(wanted, current)) return;
+  for (const operation of listeners.keys()) blockUntilReleased(operation);
+  callEngine('Cannot configure the engine', (addon) => addon.configure(wanted));
 }

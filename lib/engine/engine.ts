@@ -40,6 +40,13 @@ export function canLend({ buffer }: ArrayBufferView): boolean {
     : types.isSharedArrayBuffer(buffer);
 }
 
+/** What cannot wait for the event loop, since a blocked call may depend on it. */
+export const whileBlocked = new Set<() => void>();
+
+export function blockUntilReleased(operation: number): void {
+  while (!engine().waitUntilReleased(operation, 50)) for (const look of whileBlocked) look();
+}
+
 /** `context` says what was being done, such as "Cannot save /runs/a". */
 export function errorFromFailure(
   { code, message, errno }: Failure,

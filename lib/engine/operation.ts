@@ -86,7 +86,7 @@ export class Operation<T> {
 
   #reportProgress({ bytesDone }: Status<T>): void {
     const { onProgress, totalBytes = 0 } = this.#options;
-    const bytes = Math.min(bytesDone, totalBytes); // The engine counts scalars too.
+    const bytes = Math.min(bytesDone, totalBytes); // The engine counts scalars, and whole chunks.
     if (onProgress === undefined || bytes === this.#reportedBytes) return;
     this.#reportedBytes = bytes;
     try {

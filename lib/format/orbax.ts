@@ -1,10 +1,12 @@
 import { types } from 'node:util';
+import type { Sharding } from '../sharding/sharding.js';
 import { CheckpointError } from '../support/error.js';
 import { limits } from '../support/limits.js';
 import type { TensorSpec } from '../tensor/shape.js';
 import type { Node, Value } from '../tree/node.js';
 import { TextParts } from './json.js';
 import { forEachOrbaxLeaf, type OrbaxKey } from './orbax-names.js';
+import { jaxCanShard, shardingDocument } from './orbax-sharding.js';
 import { type OrbaxValueType, orbaxString } from './orbax-value.js';
 
 /** A metadata file of a checkpoint. */
@@ -17,6 +19,7 @@ export interface Document {
 
 export interface NamedSpec extends TensorSpec {
   readonly name: string;
+  readonly sharding?: Sharding;
 }
 
 /** A tree as Orbax stores it. */
@@ -26,13 +29,15 @@ export interface OrbaxLayout {
   /** The values that are stored as arrays of rank 0, and as strings. `index` is the value's. */
   readonly scalars: readonly (NamedSpec & { readonly index: number })[];
   readonly strings: readonly { readonly name: string; readonly index: number }[];
-  readonly treeDocument: Document;
+  /** The files that follow from the structure alone. */
+  readonly documents: readonly Document[];
 }
 
 export function layOutForOrbax(root: Node, valueTypes: readonly OrbaxValueType[]): OrbaxLayout {
   const arrays: NamedSpec[] = [];
   const scalars: (NamedSpec & { index: number })[] = [];
   const strings: { name: string; index: number }[] = [];
+  const sharded: { name: string; sharding: Sharding }[] = [];
   const text = new TextParts("The tree's paths", limits.orbaxTreeBytes);
   // The engine looks for this start to tell our checkpoints from Orbax's own.
   let before = '{"writer":"tensorkeep","tree_metadata":{';
@@ -40,8 +45,11 @@ export function layOutForOrbax(root: Node, valueTypes: readonly OrbaxValueType[]
   forEachOrbaxLeaf(root, valueTypes, (leaf, name, keys) => {
     let valueType: string = leaf.type === 'keyed' ? 'Dict' : 'List';
     if (leaf.type === 'array') {
-      valueType = 'np.ndarray';
-      arrays.push({ name, shape: leaf.shape, dtype: leaf.dtype });
+      const { shape, dtype, sharding } = leaf;
+      const isSharded = sharding !== undefined && jaxCanShard(leaf, sharding);
+      valueType = isSharded ? 'jax.Array' : 'np.ndarray';
+      arrays.push({ name, shape, dtype, sharding });
+      if (isSharded) sharded.push({ name, sharding });
     } else if (leaf.type === 'value') {
       const type = valueTypes[leaf.index];
       valueType = type === 'string' || type === 'None' ? type : 'scalar';
@@ -55,7 +63,9 @@ export function layOutForOrbax(root: Node, valueTypes: readonly OrbaxValueType[]
   text.add(
     '},"use_ocdbt":true,"use_zarr3":true,"store_array_data_equal_to_fill_value":true,"custom_metadata":null}',
   );
-  return { arrays, scalars, strings, treeDocument: { name: '_METADATA', parts: text.finish() } };
+  const documents: Document[] = [{ name: '_METADATA', parts: text.finish() }];
+  if (sharded.length > 0) documents.push(shardingDocument(sharded));
+  return { arrays, scalars, strings, documents };
 }
 
 function treeEntry(keys: readonly OrbaxKey[], valueType: string): string {

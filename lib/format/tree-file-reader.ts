@@ -1,5 +1,7 @@
+import { isAxisSpec, type ShardingInfo } from '../sharding/sharding.js';
 import { CheckpointError } from '../support/error.js';
 import { limits } from '../support/limits.js';
+import { isIntegerIn } from '../support/options.js';
 import { describe } from '../support/text.js';
 import type { TensorSpec } from '../tensor/shape.js';
 import { isArrayKind, kindFits } from '../tree/array-leaf.js';
@@ -54,6 +56,21 @@ function parseKeys(kind: KeyedNode['kind'], json: unknown, count: number): Keyed
   return keys;
 }
 
+function parseSharding(json: unknown): ShardingInfo | undefined {
+  if (json === undefined) return undefined;
+  const { axes, spec } = (json ?? {}) as Partial<ShardingInfo>;
+  if (
+    typeof axes === 'object' &&
+    axes !== null &&
+    Object.values(axes).every((size) => isIntegerIn(size, 1)) &&
+    Array.isArray(spec) &&
+    spec.every(isAxisSpec)
+  ) {
+    return { axes, spec };
+  }
+  throw malformed(TREE_FILE, 'a sharding is invalid');
+}
+
 function isPair(node: Node): boolean {
   return node.type === 'list' && node.kind === 'Array' && node.children.length === 2;
 }
@@ -81,7 +98,7 @@ function parseTree(json: unknown, findArray: FindArray): Tree {
         throw malformed(TREE_FILE, `the array ${describe(first)} is named twice, or is no ${kind}`);
       }
       used.add(index);
-      return { type: 'array', kind, shape, dtype, index };
+      return { type: 'array', kind, shape, dtype, savedSharding: parseSharding(second), index };
     }
     if (kind === 'Instance' && typeof first === 'string') {
       return { type: 'instance', name: first, child: parse(second, depth + 1) };

@@ -18,9 +18,20 @@ export interface ArrayType extends TensorSpec {
 /** Below this, blosc's header costs more than it can save. */
 const LEAST_COMPRESSED_BYTES = 256;
 
-export function planArrayType({ shape, dtype }: TensorSpec, compress: boolean): ArrayType {
+/** What chunks should fit. */
+export interface ChunkHints {
+  /** Of a full shard. */
+  readonly shardShape?: Shape;
+  readonly mostBytes?: number;
+}
+
+export function planArrayType(
+  { shape, dtype }: TensorSpec,
+  compress: boolean,
+  hints: ChunkHints = {},
+): ArrayType {
   const itemSize = itemSizeOf(dtype);
-  const chunkShape = chooseChunkShape(shape, itemSize);
+  const chunkShape = chooseChunkShape(shape, itemSize, hints);
   const blosc = compress && byteSize({ shape, dtype }) >= LEAST_COMPRESSED_BYTES;
   const shuffleWidth = blosc ? arrayClassOf(dtype).BYTES_PER_ELEMENT : 0;
   const bloscCodec = {
@@ -55,23 +66,32 @@ function zeroOf(dtype: DType): unknown {
   return dtype.startsWith('complex') ? [0, 0] : 0;
 }
 
-/** Whole trailing axes and part of one more, so that every chunk is one range of the array. */
-function chooseChunkShape(shape: Shape, itemSize: number): Shape {
+/** Whole trailing axes and part of one more, so that every chunk is one range of the array or shard. */
+function chooseChunkShape(
+  shape: Shape,
+  itemSize: number,
+  { shardShape = shape, mostBytes = limits.chunkBytes }: ChunkHints,
+): Shape {
   const chunkShape = shape.map(() => 1);
   if (shape.includes(0)) return chunkShape;
-  let room = limits.chunkBytes / itemSize;
+  let room = mostBytes / itemSize;
   for (let axis = shape.length - 1; axis >= 0; axis--) {
-    chunkShape[axis] = evenPart(shape[axis], Math.floor(room));
-    if (chunkShape[axis] < shape[axis]) break;
-    room /= shape[axis];
+    const length = shardShape[axis];
+    // A chunk that crosses into the next shard has to be put together from two devices.
+    chunkShape[axis] = evenPart(length, Math.floor(room), length < shape[axis] ? 8 : 1.5);
+    if (chunkShape[axis] < length) break;
+    room /= length;
   }
   return chunkShape;
 }
 
-/** Zarr pads the last chunk to full size, so a part that divides the length is preferred. */
-function evenPart(length: number, most: number): number {
+/**
+ * Zarr pads the last chunk to full size, so a part that divides the length is preferred, even if
+ * that takes `slack` times as many parts.
+ */
+function evenPart(length: number, most: number, slack: number): number {
   const fewest = Math.ceil(length / most);
-  for (let parts = fewest; parts <= Math.min(1.5 * fewest, fewest + 1000); parts++) {
+  for (let parts = fewest; parts <= Math.min(slack * fewest, fewest + 1000); parts++) {
     if (length % parts === 0) return length / parts;
   }
   return Math.ceil(length / fewest);

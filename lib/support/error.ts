@@ -51,9 +51,9 @@ export function invalidArgument(
   );
 }
 
-/** Wraps what a caller's own code threw, such as a getter. */
+/** Says where something went wrong. What a caller's own code threw, such as a getter, is the cause. */
 export function callerError(what: string, cause: unknown): CheckpointError {
-  if (cause instanceof CheckpointError) return cause;
+  if (cause instanceof CheckpointError && cause.code !== 'INVALID_ARGUMENT') return cause;
   const reason = cause instanceof Error ? cause.message : describe(cause);
   return new CheckpointError('INVALID_ARGUMENT', `${what}: ${reason}`, { cause });
 }

@@ -11,6 +11,12 @@ export interface TensorSpec {
   readonly dtype: DType;
 }
 
+/** A rectangular part of a tensor. */
+export interface Box {
+  readonly start: Shape;
+  readonly shape: Shape;
+}
+
 export function isShape(value: unknown): value is Shape {
   return Array.isArray(value) && value.findIndex((length) => !isIntegerIn(length, 0)) === -1;
 }

@@ -1,3 +1,6 @@
+import type { NativeArray } from '../engine/binding.js';
+import { allocateOnDevices, DeviceTensor } from '../sharding/device-tensor.js';
+import type { Sharding } from '../sharding/sharding.js';
 import { CheckpointError } from '../support/error.js';
 import { formatBytes } from '../support/text.js';
 import {
@@ -13,13 +16,16 @@ import { byteSize, elementCount, formatSpec, type TensorSpec } from '../tensor/s
 import { hasLostBuffer, Tensor } from '../tensor/tensor.js';
 import type { ArrayKind } from './node.js';
 
+/** A tensor's bytes: in a view that the addon takes, or on devices. */
+export type Contents = ArrayBufferView | DeviceTensor;
+
 /** A leaf that holds a tensor, whatever its class. */
 export interface ArrayLeaf extends TensorSpec {
   readonly kind: ArrayKind;
   /** What the tree holds. */
   readonly object: object;
-  /** Its bytes, in a form that the addon takes. */
-  readonly view: ArrayBufferView;
+  readonly contents: Contents;
+  readonly sharding?: Sharding;
 }
 
 const byteKinds: readonly unknown[] = ['Buffer', 'ArrayBuffer', 'SharedArrayBuffer', 'DataView'];
@@ -45,19 +51,29 @@ export function kindFits(kind: ArrayKind, { shape, dtype }: TensorSpec): boolean
 export function toArrayLeaf(kind: ArrayKind, object: object): ArrayLeaf {
   switch (kind) {
     case 'Tensor': {
+      if (object instanceof DeviceTensor) {
+        return {
+          kind,
+          object,
+          contents: object,
+          shape: object.shape,
+          dtype: object.dtype,
+          sharding: object.sharding,
+        };
+      }
       const { data, shape, dtype } = object as Tensor;
       if (data.length !== elementCount(shape) * partsOf(dtype)) {
         throw new Error(
           `its buffer was transferred or resized, and no longer holds ${formatSpec({ shape, dtype })}`,
         );
       }
-      return { kind, object, view: data, shape, dtype };
+      return { kind, object, contents: data, shape, dtype };
     }
     case 'ArrayBuffer':
     case 'SharedArrayBuffer':
     case 'DataView': {
       const view = kind === 'DataView' ? (object as DataView) : new DataView(object as ArrayBuffer);
-      return { kind, object, view, shape: [view.byteLength], dtype: 'uint8' };
+      return { kind, object, contents: view, shape: [view.byteLength], dtype: 'uint8' };
     }
     default: {
       const array = object as TypedArray;
@@ -70,7 +86,7 @@ export function toArrayLeaf(kind: ArrayKind, object: object): ArrayLeaf {
       return {
         kind,
         object,
-        view,
+        contents: view,
         shape: [length],
         dtype: kind === 'Buffer' ? 'uint8' : dtypeOfClass[kind],
       };
@@ -78,8 +94,13 @@ export function toArrayLeaf(kind: ArrayKind, object: object): ArrayLeaf {
   }
 }
 
-/** A new leaf of zeros. */
-export function allocateLeaf(kind: ArrayKind, spec: TensorSpec): ArrayLeaf {
+export function toNativeArray(contents: Contents): NativeArray {
+  return contents instanceof DeviceTensor ? contents.nativeShards() : contents;
+}
+
+/** A leaf that is yet to be filled; with a sharding, on devices. */
+export function allocateLeaf(kind: ArrayKind, spec: TensorSpec, sharding?: Sharding): ArrayLeaf {
+  if (sharding) return toArrayLeaf('Tensor', allocateOnDevices(spec, sharding));
   // A Float16Array comes back as a Tensor where there is no such class.
   const available = kind === 'Float16Array' && !(kind in globalThis) ? 'Tensor' : kind;
   try {

@@ -1,7 +1,7 @@
 import { CheckpointError, callerError } from '../support/error.js';
 import { limits } from '../support/limits.js';
 import { describe } from '../support/text.js';
-import { isArrayKind, toArrayLeaf } from './array-leaf.js';
+import { type Contents, isArrayKind, toArrayLeaf } from './array-leaf.js';
 import { codecOf } from './classes.js';
 import { isPrimitive, openContainer, tooManyNodes } from './container.js';
 import { builtInKindOf } from './kinds.js';
@@ -9,23 +9,26 @@ import { hole, type Node, type Primitive, type Tree, type Value } from './node.j
 import { formatPath } from './path.js';
 
 export interface FlatTree extends Tree {
-  /** The bytes of each array node: the caller's own, not copies. */
-  readonly views: readonly ArrayBufferView[];
+  /** The leaf of each array node, and its bytes: the caller's own, not copies. */
+  readonly objects: readonly object[];
+  readonly contents: readonly Contents[];
 }
 
-/** Splits a tree into its structure, its values and its arrays. `subject` names it in errors. */
-export function flatten(tree: unknown, subject: string): FlatTree {
+/** Splits a tree into its structure, its values and its arrays. `context` begins an error. */
+export function flatten(tree: unknown, context: string): FlatTree {
   const flattener = new Flattener();
   try {
-    return { root: flattener.visit(tree), values: flattener.values, views: flattener.views };
+    const { values, objects, contents } = flattener;
+    return { root: flattener.visit(tree), values, objects, contents };
   } catch (error) {
-    throw callerError(`Cannot save ${subject} at ${formatPath(flattener.path)}`, error);
+    throw callerError(`${context} at ${formatPath(flattener.path)}`, error);
   }
 }
 
 class Flattener {
   readonly values: Value[] = [];
-  readonly views: ArrayBufferView[] = [];
+  readonly objects: object[] = [];
+  readonly contents: Contents[] = [];
   /** Left as it is when something throws, so that it names the place. */
   readonly path: Primitive[] = [];
   readonly #ancestors: object[] = [];
@@ -40,8 +43,16 @@ class Flattener {
     }
     const kind = builtInKindOf(Object.getPrototypeOf(item));
     if (isArrayKind(kind)) {
-      const { view, shape, dtype } = toArrayLeaf(kind, item);
-      return { type: 'array', kind, shape, dtype, index: this.views.push(view) - 1 };
+      const { contents, shape, dtype, sharding } = toArrayLeaf(kind, item);
+      this.objects.push(item);
+      return {
+        type: 'array',
+        kind,
+        shape,
+        dtype,
+        sharding,
+        index: this.contents.push(contents) - 1,
+      };
     }
     if (kind === 'Date') return this.#value(new Date((item as Date).getTime()));
 

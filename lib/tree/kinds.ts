@@ -1,3 +1,4 @@
+import { DeviceTensor } from '../sharding/device-tensor.js';
 import { dtypeOfClass } from '../tensor/dtype.js';
 import { Tensor } from '../tensor/tensor.js';
 import type { ArrayKind } from './node.js';
@@ -13,6 +14,7 @@ const globalNames = [
 const kinds = new Map<unknown, BuiltInKind>([
   [null, 'BareObject'],
   [Tensor.prototype, 'Tensor'],
+  [DeviceTensor.prototype, 'Tensor'],
   [Buffer.prototype, 'Buffer'],
 ]);
 for (const name of globalNames) {

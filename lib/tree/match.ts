@@ -1,3 +1,7 @@
+import { Device } from '../device/device.js';
+import { DeviceTensor } from '../sharding/device-tensor.js';
+import { shardingOn } from '../sharding/mesh.js';
+import { Sharding } from '../sharding/sharding.js';
 import { callerError, type Problem } from '../support/error.js';
 import { describe } from '../support/text.js';
 import { isDType } from '../tensor/dtype.js';
@@ -57,6 +61,15 @@ function isSpec(item: unknown): item is TensorSpec {
   );
 }
 
+function shardingOf(spec: TensorSpec): Sharding | undefined {
+  const { sharding } = spec as { sharding?: unknown };
+  if (sharding === undefined || sharding instanceof Sharding) return sharding;
+  if (sharding instanceof Device) return shardingOn(sharding);
+  throw new Error(
+    `its sharding must come from mesh.sharding() or be a device, but is ${describe(sharding)}`,
+  );
+}
+
 /** Kinds that can stand for each other. */
 function familyOf(kind: Container['kind']): string {
   return { BareObject: 'Object', MapEntries: 'Map' }[kind as string] ?? kind;
@@ -107,8 +120,13 @@ class Matcher {
     if (wanted.dtype !== saved.dtype || !sameShape(wanted.shape, saved.shape)) {
       this.#report(`the checkpoint has ${formatSpec(saved)}, the template ${formatSpec(wanted)}`);
     }
-    if (leaf && this.#mode === 'into') this.targets.set(saved.index, leaf);
-    return { ...saved, kind: leaf?.kind ?? 'Tensor' };
+    if (leaf && this.#mode === 'into') {
+      if (item instanceof DeviceTensor) item.nativeShards();
+      this.targets.set(saved.index, leaf);
+    }
+    const sharding = shardingOf(wanted);
+    sharding?.boxes(wanted.shape);
+    return { ...saved, kind: leaf?.kind ?? 'Tensor', sharding };
   }
 
   #container(saved: KeyedNode | ListNode, item: unknown, container: Container | undefined): Node {
@@ -119,7 +137,7 @@ class Matcher {
     if (
       familyOf(saved.kind) !== 'Object' &&
       !someNode(saved, (node) => node.type === 'array') &&
-      flatten(item, 'the template').views.length === 0
+      flatten(item, 'within it').contents.length === 0
     ) {
       return saved;
     }

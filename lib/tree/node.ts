@@ -1,3 +1,4 @@
+import type { Sharding, ShardingInfo } from '../sharding/sharding.js';
 import type { TypedArrayName } from '../tensor/dtype.js';
 import { sameShape, type TensorSpec } from '../tensor/shape.js';
 
@@ -16,6 +17,10 @@ export type ArrayKind =
 export interface ArrayNode extends TensorSpec {
   readonly type: 'array';
   readonly kind: ArrayKind;
+  /** Where a Tensor is, or is to go, if on devices. */
+  readonly sharding?: Sharding;
+  /** In a tree from a checkpoint, where it was. */
+  readonly savedSharding?: ShardingInfo;
   /** Its place in the tree's list of arrays. */
   readonly index: number;
 }
@@ -64,7 +69,8 @@ export function sameStructure(a: Node, b: Node): boolean {
         b.type === 'array' &&
         a.kind === b.kind &&
         a.dtype === b.dtype &&
-        sameShape(a.shape, b.shape)
+        sameShape(a.shape, b.shape) &&
+        a.sharding?.key === b.sharding?.key
       );
     case 'value':
       return b.type === 'value';

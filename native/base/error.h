@@ -15,6 +15,7 @@ enum class Code {
   kNotFound,
   kAlreadyExists,
   kCorrupt,
+  kMismatch,
   kUnsupported,
   kLimit,
   kIo,

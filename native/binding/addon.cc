@@ -12,6 +12,8 @@ Napi::Object Initialize(Napi::Env /*env*/, Napi::Object exports) {
   }
   tensorkeep::binding::ExportEngine(exports);
   tensorkeep::binding::ExportCheckpoints(exports);
+  tensorkeep::binding::ExportDevices(exports);
+  tensorkeep::binding::ExportDispatch(exports);
   tensorkeep::binding::ExportProbes(exports);
   return exports;
 }

@@ -1,5 +1,8 @@
+#include <algorithm>
+
 #include "binding/client.h"
 #include "binding/convert.h"
+#include "binding/devices.h"
 #include "binding/exports.h"
 #include "engine/call_job.h"
 #include "engine/read_job.h"
@@ -21,20 +24,62 @@ uint8_t* MemoryOf(Napi::Value value, const ChunkGrid& grid, std::string_view nam
   return view.bytes.data();
 }
 
+std::map<uint32_t, Placement> ToPlacements(Napi::Value array, std::span<const ArrayType> types) {
+  std::map<uint32_t, Placement> placements;
+  for (uint32_t type = 0; type < types.size(); ++type) {
+    const Napi::Value slots = array.As<Napi::Array>().Get(type);
+    if (slots.IsUndefined()) continue;
+    placements.emplace(type, ToVector(slots, [&](Napi::Value slot) {
+                         return Placement::Slot{ToBox(slot, types[type].grid.rank()),
+                                                ToSize(slot.As<Napi::Object>()["device"])};
+                       }));
+  }
+  return placements;
+}
+
 Napi::Value CreatePlan(const Napi::CallbackInfo& info) {
-  const auto spec = info[0].As<Napi::Object>();
-  std::vector<std::string> names;
-  const std::string_view joined = AsText(ToView(spec["names"]).bytes);
-  for (std::string_view rest = joined; !rest.empty();) names.emplace_back(TakeUntil(rest, '\0'));
-  auto plan = std::make_shared<const SavePlan>(
-      ToArrayTypes(spec["types"]), std::move(names), ToUint32s(spec["typeOf"]),
-      ToDocuments(spec["documents"]), SharedEngine().settings().threads);
-  return FromSize(info.Env(), Client::Of(info.Env()).plans.Add(std::move(plan)));
+  const Napi::Env env = info.Env();
+  const auto object = info[0].As<Napi::Object>();
+  const auto replicas = object.Get("replicas").As<Napi::Object>();
+  const std::span<const uint32_t> type_of = ToUint32s(object["typeOf"]);
+  SavePlan::Spec spec{
+      .type_of = {type_of.begin(), type_of.end()},
+      .types = ToArrayTypes(object["types"]),
+      .replicas = {ToBool(replicas["parallel"]), ToSize(replicas["replicaId"]),
+                   ToSize(replicas["minBytesPerSlice"]), ToSize(replicas["maxReplicas"])},
+      .documents = ToDocuments(object["documents"]),
+      .threads = SharedEngine().settings().threads,
+  };
+  spec.placements = ToPlacements(object["placements"], spec.types);
+  for (std::string_view rest = AsText(ToView(object["names"]).bytes); !rest.empty();) {
+    spec.names.emplace_back(TakeUntil(rest, '\0'));
+  }
+  const auto plan = std::make_shared<const SavePlan>(std::move(spec));
+
+  Napi::Object result = Napi::Object::New(env);
+  result["bytesByDevice"] = FromVector(env, plan->bytes_by_device(), [&](const auto& entry) {
+    return FromSizes(env, {entry.first, entry.second});
+  });
+  result["handle"] = Client::Of(env).plans.Add(plan);
+  return result;
 }
 
 Napi::Value DropPlan(const Napi::CallbackInfo& info) {
-  Client::Of(info.Env()).plans.items().erase(info[0].As<Napi::Number>().Uint32Value());
+  Client::Of(info.Env()).plans.Remove(info[0]);
   return {};
+}
+
+// The memory of an array on devices, which must be cut as the plan expects.
+std::vector<std::shared_ptr<Memory>> MemoriesOf(Napi::Value value, const ChunkGrid& grid,
+                                                const Placement& placement, Operation& operation) {
+  std::vector<Shard> shards = ToShards(value, grid.rank(), grid.item_size(), operation);
+  if (!std::ranges::equal(shards, placement.slots(), {}, &Shard::box, &Placement::Slot::box)) {
+    throw Error(Code::kInvalidArgument, "the shards of an array are not those of its plan");
+  }
+  std::vector<std::shared_ptr<Memory>> memories;
+  memories.reserve(shards.size());
+  for (Shard& shard : shards) memories.push_back(std::move(shard.memory));
+  return memories;
 }
 
 Napi::Value Save(const Napi::CallbackInfo& info) {
@@ -44,22 +89,34 @@ Napi::Value Save(const Napi::CallbackInfo& info) {
                       .overwrite = ToBool(spec["overwrite"]),
                       .level = static_cast<int>(ToSize(spec["level"])),
                       .plan = client.plans.At(spec["plan"]),
+                      .sources = {.compare_replicas = ToBool(spec["checkReplicas"]),
+                                  .pin_buffers = ToBool(spec["pinnedTransfer"])},
                       .documents = ToDocuments(spec["documents"])};
   const bool borrow = ToBool(spec["borrow"]);
-  const auto views = spec.Get("views").As<Napi::Array>();
+  const auto views = spec.Get("sources").As<Napi::Array>();
 
   // No JavaScript runs from here on, so the views stay as they are found.
   Operation operation;
   if (borrow) operation.views = Napi::Persistent(views.As<Napi::Object>());
-  request.sources.reserve(request.plan->arrays().size());
-  for (uint32_t i = 0; const NamedArray& array : request.plan->arrays()) {
-    request.sources.push_back(
-        MemoryOf(views.Get(i++), array.type->grid, array.name, borrow ? &operation.pins : nullptr));
+  request.sources.host.resize(request.plan->arrays().size());
+  for (uint32_t i = 0; i < request.sources.host.size(); ++i) {
+    const NamedArray& array = request.plan->arrays()[i];
+    if (const Placement* placement = request.plan->PlacementOf(i)) {
+      request.sources.shards[i] = MemoriesOf(views.Get(i), array.type->grid, *placement, operation);
+    } else {
+      request.sources.host[i] =
+          MemoryOf(views.Get(i), array.type->grid, array.name, borrow ? &operation.pins : nullptr);
+    }
   }
   const auto job =
       std::make_shared<SaveJob>(LocalStorage(), std::move(request), SharedEngine().settings());
   operation.job = job;
-  operation.result = [job](Napi::Env env) { return FromSize(env, job->stored_bytes()); };
+  operation.result = [job](Napi::Env env) {
+    Napi::Object result = Napi::Object::New(env);
+    result["storedBytes"] = FromSize(env, job->stored_bytes());
+    result["pinningRefused"] = job->pinning_refused();
+    return result;
+  };
   const uint32_t handle = client.Start(info.Env(), std::move(operation));
   if (!borrow) SharedEngine().WaitUntilReleased(job);
   return FromSize(info.Env(), handle);
@@ -79,7 +136,7 @@ Napi::Value Open(const Napi::CallbackInfo& info) {
 }
 
 Napi::Value Close(const Napi::CallbackInfo& info) {
-  Client::Of(info.Env()).checkpoints.items().erase(info[0].As<Napi::Number>().Uint32Value());
+  Client::Of(info.Env()).checkpoints.Remove(info[0]);
   return {};
 }
 
@@ -90,15 +147,21 @@ Napi::Value Read(const Napi::CallbackInfo& info) {
                       .types = ToArrayTypes(spec["types"]),
                       .past_damage = ToBool(spec["pastDamage"]),
                       .fresh_targets = ToBool(spec["freshTargets"])};
-  const auto views = spec.Get("views").As<Napi::Array>();
+  const auto targets = spec.Get("targets").As<Napi::Array>();
 
   Operation operation;
-  operation.views = Napi::Persistent(views.As<Napi::Object>());
-  for (uint32_t i = 0; const StoredArray& array : request.checkpoint->index.arrays) {
-    const Napi::Value view = views.Get(i);
-    const ChunkGrid& grid = request.types.at(array.document).grid;
-    request.targets.push_back(
-        {i++, view.IsUndefined() ? nullptr : MemoryOf(view, grid, array.name, &operation.pins)});
+  operation.views = Napi::Persistent(targets.As<Napi::Object>());
+  const std::vector<StoredArray>& arrays = request.checkpoint->index.arrays;
+  for (uint32_t i = 0; i < arrays.size(); ++i) {
+    const Napi::Value value = targets.Get(i);
+    if (value.IsNull()) continue;
+    const ChunkGrid& grid = request.types.at(arrays[i].document).grid;
+    ReadRequest::Target& target = request.targets.emplace_back(ReadRequest::Target{i});
+    if (value.IsArray()) {
+      target.shards = ToShards(value, grid.rank(), grid.item_size(), operation);
+    } else if (!value.IsUndefined()) {
+      target.data = MemoryOf(value, grid, arrays[i].name, &operation.pins);
+    }
   }
   const auto job = std::make_shared<ReadJob>(std::move(request));
   operation.job = job;

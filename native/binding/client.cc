@@ -1,5 +1,7 @@
 #include "binding/client.h"
 
+#include <utility>
+
 #include "binding/convert.h"
 
 namespace tensorkeep::binding {
@@ -27,10 +29,15 @@ void Client::Attach(Napi::Function listener) {
 
 void Client::Detach() {
   mailbox_->Close();
-  for (auto& [handle, operation] : operations.items()) SharedEngine().Abort(*operation.job);
+  for (auto& [handle, operation] : operations.items()) {
+    SharedEngine().Abort(*operation.job);
+    if (operation.on_detach) operation.on_detach();
+  }
   for (auto& [handle, operation] : operations.items())
     SharedEngine().WaitUntilReleased(operation.job);
   operations.items().clear();
+  memories.items().clear();
+  if (at_exit) std::exchange(at_exit, nullptr)();
 }
 
 uint32_t Client::Start(Napi::Env env, Operation operation) {
@@ -67,10 +74,10 @@ Napi::Object Client::Poll(Napi::Value handle) {
   if (!status.done) return object;
 
   const auto result = std::move(operation.result);
-  operations.items().erase(handle.As<Napi::Number>().Uint32Value());
+  operations.Remove(handle);
   mailbox_->KeepAlive(env, !operations.items().empty());
   object["elapsedMs"] = std::chrono::duration<double, std::milli>(status.elapsed).count();
-  if (!status.error) object["result"] = result(env);
+  if (!status.error && result) object["result"] = result(env);
   return object;
 }
 

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "binding/buffer_pin.h"
+#include "binding/device_memory.h"
 #include "binding/mailbox.h"
 #include "checkpoint/reader.h"
 #include "engine/engine.h"
@@ -23,7 +24,9 @@ template <typename T>
 class Handles {
  public:
   uint32_t Add(T item) {
-    items_.emplace(++last_, std::move(item));
+    while (items_.contains(++last_)) {  // After four billion, the numbers come round again.
+    }
+    items_.emplace(last_, std::move(item));
     return last_;
   }
 
@@ -32,6 +35,8 @@ class Handles {
     if (found == items_.end()) throw Error(Code::kInvalidArgument, "a native handle is stale");
     return found->second;
   }
+
+  void Remove(Napi::Value handle) { items_.erase(handle.As<Napi::Number>().Uint32Value()); }
 
   std::map<uint32_t, T>& items() { return items_; }
 
@@ -43,7 +48,9 @@ class Handles {
 // A job that JavaScript has started and not yet collected.
 struct Operation {
   std::shared_ptr<Job> job;
-  // Makes the value of a job that succeeded.
+  // Ends what only JavaScript could have ended, when the environment goes away.
+  std::function<void()> on_detach;
+  // Makes the value of a job that succeeded, if it has one.
   std::function<Napi::Value(Napi::Env)> result;
   // These keep the caller's memory alive until the job has released it.
   Napi::ObjectReference views;
@@ -69,6 +76,10 @@ class Client {
   Handles<Operation> operations;
   Handles<std::shared_ptr<const SavePlan>> plans;
   Handles<std::shared_ptr<const OpenCheckpoint>> checkpoints;
+  Handles<DeviceMemory> memories;
+
+  // Called when the environment goes away, and runs no more JavaScript.
+  std::function<void()> at_exit;
 
  private:
   // Aborts everything, and waits until the engine has let go of this environment's memory.

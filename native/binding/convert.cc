@@ -101,9 +101,9 @@ Napi::Array FromSizes(Napi::Env env, const std::vector<size_t>& sizes) {
 }
 
 Napi::Object FromError(Napi::Env env, const Error& error) {
-  constexpr std::array kCodes = {
-      "INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "CORRUPT", "UNSUPPORTED", "LIMIT", "IO",
-      "ABORTED"};
+  constexpr std::array kCodes = {"INVALID_ARGUMENT", "NOT_FOUND",   "ALREADY_EXISTS", "CORRUPT",
+                                 "MISMATCH",         "UNSUPPORTED", "LIMIT",          "IO",
+                                 "ABORTED"};
   Napi::Object object = Napi::Object::New(env);
   object["code"] = kCodes.at(static_cast<size_t>(error.code()));
   object["message"] = error.what();

@@ -7,6 +7,8 @@ namespace tensorkeep::binding {
 
 void ExportEngine(Napi::Object exports);
 void ExportCheckpoints(Napi::Object exports);
+void ExportDevices(Napi::Object exports);
+void ExportDispatch(Napi::Object exports);
 void ExportProbes(Napi::Object exports);
 
 }  // namespace tensorkeep::binding

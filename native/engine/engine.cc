@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "system/thread.h"
 
@@ -57,6 +58,7 @@ void Engine::Submit(const std::shared_ptr<Job>& job) {
     idle_since_.reset();
   }
   resources_.jobs.push_back(job);
+  for (Device* device : job->devices_) device_queues_[device].push_back(job.get());
   Update(*job);
 }
 
@@ -67,11 +69,18 @@ void Engine::Abort(Job& job) {
   Update(job);
 }
 
-void Engine::WaitUntilReleased(const std::shared_ptr<Job>& job) {
+bool Engine::WaitUntilReleased(const std::shared_ptr<Job>& job,
+                               std::optional<Clock::time_point> deadline) {
   Lock lock(mutex_);
   while (!job->status_.released) {
-    if (!RunNext(job, Lane::kCopy, lock)) job_changed_.wait(lock);
+    if (RunNext(job, Lane::kCopy, lock)) continue;
+    if (!deadline) {
+      job_changed_.wait(lock);
+    } else if (job_changed_.wait_until(lock, *deadline) == std::cv_status::timeout) {
+      break;
+    }
   }
+  return job->status_.released;
 }
 
 void Engine::WaitUntilDone(Job& job) {
@@ -129,7 +138,7 @@ void Engine::Work(Lane lane) {
 bool Engine::RunAny(Lane lane, Lock& lock) {
   size_t position = 0;
   for (const std::shared_ptr<Job>& job : resources_.jobs) {
-    if (lane != Lane::kCopy && position++ == kActiveJobs) break;
+    if (lane != Lane::kCopy && job->UsesFiles() && position++ == kActiveJobs) break;
     if (RunNext(job, lane, lock)) return true;
   }
   return false;
@@ -138,6 +147,7 @@ bool Engine::RunAny(Lane lane, Lock& lock) {
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the copy outlives the job's place in the
 // list.
 bool Engine::RunNext(std::shared_ptr<Job> job, Lane lane, Lock& lock) {
+  if (lane != Lane::kIo && !HasTurn(*job)) return false;
   std::optional<Task> task;
   try {
     task = job->Next(lane, resources_);
@@ -149,35 +159,58 @@ bool Engine::RunNext(std::shared_ptr<Job> job, Lane lane, Lock& lock) {
   if (!task) return false;
 
   const size_t computes = lane == Lane::kIo ? 0 : 1;
-  const size_t borrows = task->uses_caller_memory ? 1 : 0;
   computing_ += computes;
-  job->running_on_caller_memory_ += borrows;
+  job->running_on_caller_memory_ += task->uses_caller_memory ? 1 : 0;
   ++job->running_;
   peak_ = std::max(peak_, resources_.staging.lent() + resources_.transfer.lent());
   WakeWorkers();  // There may be more, and each thread that finds some wakes the next.
 
   lock.unlock();
   std::optional<Error> error;
+  const std::function<void(const Fence&)> start = std::exchange(task->start, nullptr);
   try {
-    task->run();
+    if (start) {
+      start([this, job, started = *task](std::optional<Error> outcome) {
+        const Lock relock(mutex_);
+        Complete(*job, started, std::move(outcome));
+      });
+    } else {
+      task->run();
+    }
   } catch (...) {
     error = CurrentError();
   }
   lock.lock();
 
   computing_ -= computes;
-  job->running_on_caller_memory_ -= borrows;
-  --job->running_;
-  if (error && !job->failed()) job->status_.error = std::move(error);
-  if (task->finish) task->finish();
-  Update(*job);
+  if (!start || error) Complete(*job, *task, std::move(error));
+  WakeWorkers();
   return true;
+}
+
+bool Engine::HasTurn(const Job& job) const {
+  return std::ranges::all_of(
+      job.devices_, [&](Device* device) { return device_queues_.at(device).front() == &job; });
+}
+
+void Engine::Complete(Job& job, const Task& task, std::optional<Error> error) {
+  job.running_on_caller_memory_ -= task.uses_caller_memory ? 1 : 0;
+  --job.running_;
+  if (error && !job.failed()) job.status_.error = std::move(error);
+  if (task.finish) task.finish();
+  Update(job);
 }
 
 void Engine::Update(Job& job) {
   JobStatus& status = job.status_;
   status.released =
       job.running_on_caller_memory_ == 0 && (job.failed() || !job.NeedsCallerMemory());
+  if (status.released) {
+    for (Device* device : std::exchange(job.devices_, {})) {
+      std::list<const Job*>& queue = device_queues_[device];
+      queue.erase(std::ranges::find(queue, &job));
+    }
+  }
   if (job.running_ == 0 && (job.failed() || job.Finished())) job.LetGo(resources_);
   if (job.running_ == 0 && job.Finished()) {
     status.done = true;

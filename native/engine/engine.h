@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <map>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -52,7 +53,9 @@ class Engine {
   void Abort(Job& job);
 
   // Blocks until the job has let go of the caller's memory, and helps to copy meanwhile.
-  void WaitUntilReleased(const std::shared_ptr<Job>& job);
+  // False if the deadline came first.
+  bool WaitUntilReleased(const std::shared_ptr<Job>& job,
+                         std::optional<Clock::time_point> deadline = std::nullopt);
 
   void WaitUntilDone(Job& job);
   JobStatus Status(const Job& job);
@@ -68,6 +71,8 @@ class Engine {
   bool RunAny(Lane lane, Lock& lock);
   bool RunNext(std::shared_ptr<Job> job, Lane lane, Lock& lock);
 
+  bool HasTurn(const Job& job) const;
+  void Complete(Job& job, const Task& task, std::optional<Error> error);
   void Update(Job& job);
   void WakeWorkers();
   void SleepOrTrim(Lock& lock);
@@ -84,6 +89,7 @@ class Engine {
   std::condition_variable job_changed_;
   Settings settings_;
   Resources resources_;
+  std::map<Device*, std::list<const Job*>> device_queues_;
   size_t computing_ = 0;  // Threads, the helping callers among them.
   size_t peak_ = 0;
   bool stopping_ = false;

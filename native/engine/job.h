@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <functional>
 #include <list>
@@ -7,6 +8,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "device/device.h"
 #include "engine/arena.h"
 
 namespace tensorkeep {
@@ -20,7 +22,10 @@ enum class Lane { kCopy, kCompute, kIo };
 struct Task {
   // Runs on any thread, without the engine's lock. An exception fails the job.
   std::function<void()> run;
-  // Runs afterwards under the lock, whether or not `run` threw.
+  // In place of `run`, for work on devices: the task lasts until the fence is told. If this
+  // throws, it has started nothing.
+  std::function<void(const Fence&)> start;
+  // Runs afterwards under the lock, whether or not the task failed.
   std::function<void()> finish;
   bool uses_caller_memory = false;
 };
@@ -61,11 +66,21 @@ class Job {
   // Whether Next has nothing more to hand out, ever. Asked only when no task is running.
   virtual bool Finished() const = 0;
 
+  // Only so many jobs that do may run at a time.
+  virtual bool UsesFiles() const { return true; }
+
   // False once it is too late to abort.
   virtual bool CanAbort() const { return true; }
 
   // Gives back all that it holds. Called once no task is running, when it has failed or finished.
   virtual void LetGo(Resources& resources) = 0;
+
+  // Call before Submit. The job then copies and computes only once all earlier jobs have released
+  // the device, and later ones wait until it has. That is the order of work on a device.
+  void Claim(Device* device) {
+    if (device != nullptr && std::ranges::find(devices_, device) == devices_.end())
+      devices_.push_back(device);
+  }
 
   bool failed() const { return status_.error.has_value(); }
   size_t running() const { return running_; }
@@ -75,6 +90,7 @@ class Job {
   friend class Engine;
 
   const Clock::time_point created_ = Clock::now();
+  std::vector<Device*> devices_;  // Emptied when it is released.
   JobStatus status_;
   size_t running_ = 0;
   size_t running_on_caller_memory_ = 0;

@@ -12,6 +12,12 @@ uint64_t EndOf(const StoredChunk& chunk) { return chunk.offset + chunk.length + 
 
 }  // namespace
 
+ReadJob::ReadJob(ReadRequest request) : request_(std::move(request)) {
+  for (const ReadRequest::Target& target : request_.targets) {
+    for (const Shard& shard : target.shards) Claim(shard.memory->device());
+  }
+}
+
 bool ReadJob::Finished() const {
   if (failed() || (!damage_.empty() && !request_.past_damage)) return true;
   return planned_ && next_extent_ == extents_.size() && read_.empty() && running() == 0;
@@ -66,6 +72,7 @@ void ReadJob::Record(const Damage& damage) {
 void ReadJob::LetGo(Resources& resources) {
   for (Extent* extent : std::exchange(read_, {})) resources.transfer.Give(extent->memory);
   request_.checkpoint.reset();
+  request_.targets.clear();
 }
 
 void ReadJob::Plan() {
@@ -84,13 +91,31 @@ void ReadJob::Plan() {
       if (!at || chunk.length > type.codec.EncodedBound(kMaxChunkBytes)) {
         throw Corrupt("the array ", array.name, " has a chunk that does not fit it");
       }
-      pieces_.push_back({&chunk, &target, &type, *at});
+      AddPiece({&chunk, &target, &type, *at});
     }
     if (request_.fresh_targets && target.data != nullptr) {
       AdviseHugePages({target.data, type.grid.array_bytes()});
     }
   }
   GroupIntoExtents();
+}
+
+void ReadJob::AddPiece(Piece piece) {
+  const ChunkGrid& grid = piece.type->grid;
+  bool wanted = piece.target->shards.empty();
+  if (piece.target->data != nullptr) {
+    const std::optional<size_t> offset = grid.OffsetIfContiguous(piece.index);
+    if (offset) piece.place = piece.target->data + *offset;
+  }
+  for (const Shard& shard : piece.target->shards) {
+    const std::optional<Region> region =
+        Overlap(grid.BoxOf(piece.index), shard.box, grid.item_size());
+    wanted |= region.has_value();
+    if (region && region->run_bytes == grid.chunk_bytes() && shard.memory->address() != nullptr) {
+      piece.place = shard.memory->address() + region->to_offset;
+    }
+  }
+  if (wanted) pieces_.push_back(piece);
 }
 
 void ReadJob::GroupIntoExtents() {
@@ -108,6 +133,7 @@ void ReadJob::GroupIntoExtents() {
     const uint64_t end = RoundUp(EndOf(chunk), kDirectAlignment);
     decoded_bytes += grid.chunk_bytes();
     if (extents_.empty() || extents_.back().pieces[0].stored->file != chunk.file ||
+        chunk.offset > extents_.back().offset + extents_.back().size + kDirectAlignment ||
         end - extents_.back().offset > size_limit || decoded_bytes > 2 * kMaxChunkBytes) {
       extents_.push_back(
           {.pieces = {&piece, 0}, .offset = RoundDown(chunk.offset, kDirectAlignment)});
@@ -116,7 +142,7 @@ void ReadJob::GroupIntoExtents() {
     Extent& extent = extents_.back();
     extent.pieces = {extent.pieces.data(), extent.pieces.size() + 1};
     extent.size = std::max(extent.size, end - extent.offset);
-    if (piece.target->data == nullptr || !grid.OffsetIfContiguous(piece.index)) {
+    if (piece.place == nullptr) {
       extent.scratch_bytes = std::max(extent.scratch_bytes, grid.chunk_bytes());
     }
   }
@@ -138,14 +164,16 @@ void ReadJob::Decode(Extent& extent) const {
   for (const Piece& piece : extent.pieces) {
     const StoredChunk& chunk = *piece.stored;
     const std::string& file = request_.checkpoint->data_files[chunk.file].name;
+    Bytes decoded;
     try {
-      DecodePiece(piece, extent);
+      decoded = DecodePiece(piece, extent);
     } catch (const Error& error) {
       extent.damage.push_back(
           {file, error.In(Concat("chunk c", chunk.coordinates, " at byte ", chunk.offset)),
            piece.target->array});
       continue;
     }
+    Deliver(piece, decoded);
     const Bytes rest =
         extent.memory.first(extent.size_read).subspan(chunk.offset + chunk.length - extent.offset);
     const Bytes padding = rest.first(std::min<size_t>(rest.size(), chunk.padding));
@@ -156,7 +184,7 @@ void ReadJob::Decode(Extent& extent) const {
   }
 }
 
-void ReadJob::DecodePiece(const Piece& piece, const Extent& extent) const {
+Bytes ReadJob::DecodePiece(const Piece& piece, const Extent& extent) {
   if (extent.read_error) throw Error(*extent.read_error);
   const auto& [grid, codec, document] = *piece.type;
   const size_t start = piece.stored->offset - extent.offset;
@@ -164,15 +192,23 @@ void ReadJob::DecodePiece(const Piece& piece, const Extent& extent) const {
     throw Corrupt("the file ends before it does");
   const Bytes encoded = extent.memory.subspan(start, piece.stored->length);
 
-  uint8_t* const array = piece.target->data;
-  const std::optional<size_t> offset = grid.OffsetIfContiguous(piece.index);
-  if (array != nullptr && offset) {
-    codec.Decode(encoded, piece.stored->checksum, {array + *offset, grid.chunk_bytes()});
-    return;
+  const MutableBytes chunk(piece.place != nullptr ? piece.place : &extent.memory[extent.size],
+                           grid.chunk_bytes());
+  codec.Decode(encoded, piece.stored->checksum, chunk);
+  return chunk;
+}
+
+// However many shards and replicas want a chunk, it is read and decoded once.
+void ReadJob::Deliver(const Piece& piece, Bytes chunk) {
+  const ChunkGrid& grid = piece.type->grid;
+  if (piece.target->data != nullptr && piece.place == nullptr) {
+    grid.Scatter(chunk.data(), piece.index, piece.target->data);
   }
-  const MutableBytes scratch = extent.memory.subspan(extent.size, grid.chunk_bytes());
-  codec.Decode(encoded, piece.stored->checksum, scratch);
-  if (array != nullptr) grid.Scatter(scratch.data(), piece.index, array);
+  for (const Shard& shard : piece.target->shards) {
+    const std::optional<Region> region =
+        Overlap(grid.BoxOf(piece.index), shard.box, grid.item_size());
+    if (region) shard.memory->CopyFromHost(*region, chunk.data());
+  }
 }
 
 }  // namespace tensorkeep

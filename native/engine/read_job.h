@@ -11,8 +11,11 @@ namespace tensorkeep {
 struct ReadRequest {
   struct Target {
     uint32_t array = 0;  // In the checkpoint's index.
-    // Where its bytes go, valid until the job has released them. Null to only check them.
+    // Where its bytes go, valid until the job has released them: the whole array to `data`, or
+    // parts of it to `shards`, for which only the chunks that they touch are read. With neither,
+    // it is only checked.
     uint8_t* data = nullptr;
+    std::vector<Shard> shards;
   };
 
   std::shared_ptr<const OpenCheckpoint> checkpoint;
@@ -26,7 +29,7 @@ struct ReadRequest {
 // straight into their targets, while other pieces are being read.
 class ReadJob : public Job {
  public:
-  explicit ReadJob(ReadRequest request) : request_(std::move(request)) {}
+  explicit ReadJob(ReadRequest request);
 
   // Damage does not fail the job. At most one entry per array; valid once the job is done.
   const std::vector<Damage>& damage() const { return damage_; }
@@ -37,6 +40,8 @@ class ReadJob : public Job {
     const ReadRequest::Target* target;
     const ArrayType* type;
     uint64_t index;  // In the array's grid.
+    // Where the whole chunk lies in one of its targets, if anywhere. It is decoded straight there.
+    uint8_t* place = nullptr;
   };
 
   // Pieces that lie side by side in one file.
@@ -60,10 +65,12 @@ class ReadJob : public Job {
 
   // The bodies of tasks.
   void Plan();
+  void AddPiece(Piece piece);
   void GroupIntoExtents();
   void Read(Extent& extent) const;
   void Decode(Extent& extent) const;
-  void DecodePiece(const Piece& piece, const Extent& extent) const;
+  static Bytes DecodePiece(const Piece& piece, const Extent& extent);
+  static void Deliver(const Piece& piece, Bytes chunk);
 
   ReadRequest request_;
   std::vector<Piece> pieces_;

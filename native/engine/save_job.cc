@@ -1,8 +1,7 @@
 #include "engine/save_job.h"
 
 #include <algorithm>
-
-#include "slicing/stream_copy.h"
+#include <utility>
 
 namespace tensorkeep {
 namespace {
@@ -23,7 +22,11 @@ SaveJob::SaveJob(Storage& storage, SaveRequest request, const Settings& settings
       file_count_(std::clamp<size_t>(request_.plan->bytes() / request_.least_bytes_per_file, 1,
                                      settings.io_threads())),
       transaction_(storage, request_.path, request_.overwrite),
-      records_(request_.plan->chunks().size()) {
+      records_(request_.plan->chunk_count()) {
+  for (const auto& [array, memories] : request_.sources.shards) {
+    for (const std::shared_ptr<Memory>& memory : memories) Claim(memory->device());
+  }
+  snapshot_ = std::make_unique<Snapshot>(request_.plan, std::move(request_.sources));
   for (size_t file = 0; file < file_count_; ++file) idle_files_.push_back(file);
 }
 
@@ -38,39 +41,70 @@ std::optional<Task> SaveJob::NextCopy(Resources& resources) {
   const Batch& batch = request_.plan->batches()[next_batch_];
   const std::optional<MutableBytes> staging = resources.staging.TryTake(batch.staged_bytes);
   if (!staging) return std::nullopt;
-  const Parcel parcel{next_batch_++, *staging};
+  ++next_batch_;
+  return CopyTask({.batch = &batch, .staging = *staging, .snapshot = *staging});
+}
+
+Task SaveJob::CopyTask(Parcel parcel) {
   ++copying_;
-  return Task{
-      .run = [this, &batch, parcel] { Copy(batch, parcel.memory); },
-      .finish =
-          [this, parcel] {
-            --copying_;
-            staged_.push_back(parcel);
-          },
-      .uses_caller_memory = true,
+  Task task{.uses_caller_memory = true};
+  if (parcel.batch->on_devices) {
+    task.start = [this, parcel](const Fence& fence) {
+      snapshot_->StartCopyFromDevices(*parcel.batch, parcel.snapshot, fence);
+    };
+  } else {
+    task.run = [this, parcel] { snapshot_->CopyFromHost(*parcel.batch, parcel.snapshot); };
+  }
+  task.finish = [this, parcel] {
+    --copying_;
+    CountLeftCaller();
+    // One that holds transfer memory must not wait behind one that needs some.
+    staged_.insert(parcel.transfer.empty() ? staged_.end() : staged_.begin(), parcel);
   };
+  return task;
+}
+
+void SaveJob::CountLeftCaller() {
+  pinning_refused_ = snapshot_->pinning_refused();
+  if (++left_caller_ == batch_count_) snapshot_.reset();
 }
 
 std::optional<Task> SaveJob::NextEncode(Resources& resources) {
-  // Copies go first, so a batch that is still with the caller has found staging full.
-  const bool direct = NeedsCallerMemory();
-  // Encoding could take the core of the last copy, for which the caller is waiting.
-  if (!direct && (staged_.empty() || copying_ > 0)) return std::nullopt;
-  const Batch& batch = request_.plan->batches()[direct ? next_batch_ : staged_.front().batch];
-  const std::optional<MutableBytes> out = resources.transfer.TryTake(
-      RoundUp(batch.encoded_bytes, kDirectAlignment) + (direct ? batch.scratch_bytes : 0));
-  if (!out) return std::nullopt;
-  Parcel in = direct ? Parcel{next_batch_++, {}} : TakeFront(staged_);
-  const auto encoded = std::make_shared<Parcel>(Parcel{in.batch, *out});
+  const auto parcel = std::make_shared<Parcel>();
+  if (!staged_.empty() && !staged_.front().transfer.empty()) {
+    *parcel = TakeFront(staged_);
+  } else if (NeedsCallerMemory()) {
+    // Copies go first, so a batch that is still with the caller has found staging full.
+    const Batch& batch = request_.plan->batches()[next_batch_];
+    const size_t encoded = RoundUp(batch.encoded_bytes, kDirectAlignment);
+    const std::optional<MutableBytes> transfer = resources.transfer.TryTake(
+        encoded + (batch.on_devices ? batch.staged_bytes : batch.scratch_bytes));
+    if (!transfer) return std::nullopt;
+    ++next_batch_;
+    *parcel = {.batch = &batch, .transfer = *transfer};
+    if (batch.on_devices) {
+      parcel->snapshot = transfer->subspan(encoded);
+      return CopyTask(*parcel);
+    }
+  } else {
+    // Encoding could take the core of one of the last copies, for which the caller is waiting.
+    if (staged_.empty() || copying_ > 0) return std::nullopt;
+    const std::optional<MutableBytes> transfer =
+        resources.transfer.TryTake(staged_.front().batch->encoded_bytes);
+    if (!transfer) return std::nullopt;
+    *parcel = TakeFront(staged_);
+    parcel->transfer = *transfer;
+  }
+  const bool in_place = parcel->snapshot.empty();
   return Task{
-      .run = [this, &batch, in,
-              encoded] { encoded->size = Encode(batch, in.memory, encoded->memory); },
+      .run = [this, parcel] { parcel->size = Encode(*parcel); },
       .finish =
-          [this, &resources, in, encoded]() mutable {
-            resources.staging.Give(in.memory);
-            encoded_.push_back(*encoded);
+          [this, &resources, parcel, in_place] {
+            if (in_place) CountLeftCaller();
+            resources.staging.Give(parcel->staging);
+            encoded_.push_back(*parcel);
           },
-      .uses_caller_memory = direct,
+      .uses_caller_memory = in_place,
   };
 }
 
@@ -108,6 +142,7 @@ std::optional<Task> SaveJob::NextIo(Resources& resources) {
       phase_ = Phase::kDone;
       return Task{.run = [this] {
         writer_.reset();
+        snapshot_.reset();
         transaction_.End();
         request_ = {};  // The caller may keep the job for long.
         records_ = std::vector<ChunkRecord>();
@@ -126,10 +161,10 @@ std::optional<Task> SaveJob::NextWrite(Resources& resources) {
       .run = [this, parcel, file] { Write(parcel, file); },
       .finish =
           [this, &resources, parcel, file]() mutable {
-            resources.transfer.Give(parcel.memory);
+            resources.transfer.Give(parcel.transfer);
             idle_files_.push_back(file);
             ++written_;
-            if (!failed()) AddProgress(request_.plan->batches()[parcel.batch].array_bytes);
+            if (!failed()) AddProgress(parcel.batch->array_bytes);
           },
   };
 }
@@ -160,46 +195,31 @@ bool SaveJob::MayCommit(const Resources& resources) const {
 }
 
 void SaveJob::LetGo(Resources& resources) {
-  for (Parcel& parcel : staged_) resources.staging.Give(parcel.memory);
-  for (Parcel& parcel : encoded_) resources.transfer.Give(parcel.memory);
-  staged_.clear();
-  encoded_.clear();
-}
-
-void SaveJob::Copy(const Batch& batch, MutableBytes staging) const {
-  uint8_t* to = staging.data();
-  for (const auto [array, index] : request_.plan->chunks().subspan(batch.first, batch.count)) {
-    const ChunkGrid& grid = request_.plan->arrays()[array].type->grid;
-    grid.Gather(request_.sources[array], index, to);
-    to += RoundUp(grid.chunk_bytes(), SavePlan::kStagingAlignment);
-  }
-  FinishStreamCopies();
-}
-
-size_t SaveJob::Encode(const Batch& batch, Bytes staged, MutableBytes out) {
-  const uint8_t* next_staged = staged.data();
-  size_t size = 0;
-  for (size_t i = batch.first; i < batch.first + batch.count; ++i) {
-    const auto [array, index] = request_.plan->chunks()[i];
-    const auto& [grid, codec, document] = *request_.plan->arrays()[array].type;
-    const uint8_t* chunk = next_staged;
-    if (!staged.empty()) {
-      next_staged += RoundUp(grid.chunk_bytes(), SavePlan::kStagingAlignment);
-    } else if (const std::optional<size_t> offset = grid.OffsetIfContiguous(index)) {
-      chunk = request_.sources[array] + *offset;
-    } else {
-      uint8_t* const scratch = out.last(batch.scratch_bytes).data();
-      grid.Gather(request_.sources[array], index, scratch);
-      FinishStreamCopies();
-      chunk = scratch;
+  for (std::deque<Parcel>* parcels : {&staged_, &encoded_}) {
+    for (Parcel& parcel : std::exchange(*parcels, {})) {
+      resources.staging.Give(parcel.staging);
+      resources.transfer.Give(parcel.transfer);
     }
+  }
+}
+
+size_t SaveJob::Encode(const Parcel& parcel) {
+  const MutableBytes out = parcel.transfer;
+  size_t size = 0;
+  for (size_t i = parcel.batch->first;
+       const SavePlan::Chunk& chunk : request_.plan->ChunksOf(*parcel.batch)) {
+    const ArrayType& type = request_.plan->TypeOf(chunk);
+    const uint8_t* bytes =
+        parcel.snapshot.empty()
+            ? snapshot_->ChunkInPlace(chunk, out.last(parcel.batch->scratch_bytes))
+            : &parcel.snapshot[chunk.staged_at];
     const Bytes encoded =
-        codec.Encode({chunk, grid.chunk_bytes()}, request_.level, out.subspan(size));
-    records_[i] = {.array = array,
-                   .chunk = index,
-                   .offset = size,
-                   .length = static_cast<uint32_t>(encoded.size()),
-                   .checksum = ChunkCodec::Checksum(encoded)};
+        type.codec.Encode({bytes, type.grid.chunk_bytes()}, request_.level, out.subspan(size));
+    records_[i++] = {.array = chunk.array,
+                     .chunk = chunk.index,
+                     .offset = size,
+                     .length = static_cast<uint32_t>(encoded.size()),
+                     .checksum = ChunkCodec::Checksum(encoded)};
     size += encoded.size();
   }
   const size_t padded = RoundUp(size, kDirectAlignment);
@@ -208,9 +228,9 @@ size_t SaveJob::Encode(const Batch& batch, Bytes staged, MutableBytes out) {
 }
 
 void SaveJob::Write(const Parcel& parcel, size_t file) {
-  const uint64_t offset = writer_->Append(file, parcel.memory.first(parcel.size));
-  const Batch& batch = request_.plan->batches()[parcel.batch];
-  for (ChunkRecord& record : std::span(records_).subspan(batch.first, batch.count)) {
+  const uint64_t offset = writer_->Append(file, parcel.transfer.first(parcel.size));
+  for (ChunkRecord& record :
+       std::span(records_).subspan(parcel.batch->first, parcel.batch->count)) {
     record.file = static_cast<uint32_t>(file);
     record.offset += offset;
   }

@@ -33,46 +33,72 @@ void CheckIndexSize(std::span<const NamedArray> arrays, std::span<const ArrayTyp
 
 }  // namespace
 
-SavePlan::SavePlan(std::vector<ArrayType> types, std::vector<std::string> names,
-                   std::span<const uint32_t> type_of, std::vector<Document> documents,
-                   size_t threads)
-    : types_(std::move(types)), documents_(std::move(documents)) {
-  arrays_.reserve(names.size());
-  for (size_t i = 0; i < names.size(); ++i) {
-    if (i >= type_of.size() || type_of[i] >= types_.size()) {
-      throw Error(Code::kInvalidArgument, "an array of the plan has no type");
-    }
-    const ArrayType& type = types_[type_of[i]];
-    arrays_.push_back({std::move(names[i]), &type});
+SavePlan::SavePlan(Spec spec) : spec_(std::move(spec)) {
+  arrays_.reserve(spec_.names.size());
+  for (size_t i = 0; i < spec_.names.size(); ++i) {
+    const ArrayType& type = spec_.types.at(spec_.type_of.at(i));
+    arrays_.push_back({std::move(spec_.names[i]), &type});
     bytes_ += type.grid.array_bytes();
   }
-  CheckIndexSize(arrays_, types_);
-  // Large batches make large writes, but a small state must still spread over the threads.
-  const size_t batch_limit = std::clamp(bytes_ / (threads * 16), 256 * kKiB, kMaxChunkBytes);
+  spec_.names = std::vector<std::string>();
+  CheckIndexSize(arrays_, spec_.types);
+  CutIntoChunks();
+  DealSlices(slices_, spec_.replicas);
+  for (const Slice& slice : slices_) bytes_by_device_[slice.device()] += slice.region.bytes();
+  GroupIntoBatches();
+}
+
+const Placement* SavePlan::PlacementOf(uint32_t array) const {
+  const auto found = spec_.placements.find(spec_.type_of[array]);
+  return found == spec_.placements.end() ? nullptr : &found->second;
+}
+
+void SavePlan::CutIntoChunks() {
   for (uint32_t array = 0; array < arrays_.size(); ++array) {
-    for (uint64_t index = 0; index < arrays_[array].type->grid.chunk_count(); ++index) {
-      AddChunk({array, index}, batch_limit);
+    const ChunkGrid& grid = arrays_[array].type->grid;
+    const Placement* placement = PlacementOf(array);
+    for (uint64_t index = 0; index < grid.chunk_count(); ++index) {
+      const auto first = static_cast<uint32_t>(slices_.size());
+      if (placement != nullptr) AppendSlices(*placement, grid, index, slices_);
+      chunks_.push_back({array, 0, index, first, static_cast<uint32_t>(slices_.size() - first)});
     }
   }
 }
 
-void SavePlan::AddChunk(Chunk chunk, size_t batch_limit) {
-  const auto& [grid, codec, document] = *arrays_[chunk.array].type;
-  const size_t staged = RoundUp(grid.chunk_bytes(), kStagingAlignment);
-  const size_t encoded = codec.EncodedBound(grid.chunk_bytes());
-  if (batches_.empty() || batches_.back().staged_bytes + staged > batch_limit ||
-      batches_.back().encoded_bytes + encoded > batch_limit) {
-    batches_.push_back({.first = chunks_.size()});
+void SavePlan::GroupIntoBatches() {
+  constexpr size_t kHost = SIZE_MAX;
+  const auto owner_of = [&](const Chunk& chunk) {
+    return chunk.slice_count == 0 ? kHost : slices_[chunk.first_slice].device();
+  };
+  if (!slices_.empty()) std::ranges::stable_sort(chunks_, {}, owner_of);
+
+  // Large batches make large writes, but a small state must still spread over the threads.
+  const size_t limit = std::clamp(bytes_ / (spec_.threads * 16), 256 * kKiB, kMaxChunkBytes);
+  std::vector<std::pair<size_t, Batch>> numbered;  // From 0 for each owner.
+  for (size_t i = 0; i < chunks_.size(); ++i) {
+    Chunk& chunk = chunks_[i];
+    const ChunkGrid& grid = TypeOf(chunk).grid;
+    const size_t staged = RoundUp(grid.chunk_bytes(), 64);  // Whole cache lines.
+    const size_t encoded = TypeOf(chunk).codec.EncodedBound(grid.chunk_bytes());
+    const bool same_owner = i > 0 && owner_of(chunks_[i - 1]) == owner_of(chunk);
+    if (!same_owner || numbered.back().second.staged_bytes + staged > limit ||
+        numbered.back().second.encoded_bytes + encoded > limit) {
+      const size_t number = same_owner ? numbered.back().first + 1 : 0;
+      numbered.emplace_back(number, Batch{.first = i, .on_devices = owner_of(chunk) != kHost});
+    }
+    Batch& batch = numbered.back().second;
+    chunk.staged_at = static_cast<uint32_t>(batch.staged_bytes);
+    ++batch.count;
+    batch.array_bytes += grid.BytesInside(chunk.index);
+    batch.staged_bytes += staged;
+    batch.encoded_bytes += encoded;
+    if (!grid.OffsetIfContiguous(chunk.index)) {
+      batch.scratch_bytes = std::max(batch.scratch_bytes, grid.chunk_bytes());
+    }
   }
-  Batch& batch = batches_.back();
-  ++batch.count;
-  batch.array_bytes += grid.BytesInside(chunk.index);
-  batch.staged_bytes += staged;
-  batch.encoded_bytes += encoded;
-  if (!grid.OffsetIfContiguous(chunk.index)) {
-    batch.scratch_bytes = std::max(batch.scratch_bytes, grid.chunk_bytes());
-  }
-  chunks_.push_back(chunk);
+  // Owners take turns, so that all devices have work also when only a few batches fit at a time.
+  std::ranges::stable_sort(numbered, {}, &std::pair<size_t, Batch>::first);
+  for (const auto& [number, batch] : numbered) batches_.push_back(batch);
 }
 
 }  // namespace tensorkeep

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "base/bytes.h"
+#include "slicing/region.h"
 
 namespace tensorkeep {
 
@@ -18,9 +18,14 @@ class ChunkGrid {
   // Throws kLimit if the rank, a chunk or the array is too large.
   ChunkGrid(std::vector<size_t> shape, std::vector<size_t> chunk_shape, size_t item_size);
 
+  size_t rank() const { return whole_.shape.size(); }
+  size_t item_size() const { return item_size_; }
   size_t array_bytes() const { return array_bytes_; }
   size_t chunk_bytes() const { return chunk_bytes_; }
   size_t chunk_count() const { return chunk_count_; }
+
+  // With its overhang.
+  Box BoxOf(size_t chunk) const;
 
   // How many of the chunk's bytes lie in the array.
   size_t BytesInside(size_t chunk) const;
@@ -37,15 +42,12 @@ class ChunkGrid {
   std::optional<size_t> ChunkAt(std::string_view coordinates) const;
 
  private:
-  struct Box;
+  bool IsOneChunk() const { return chunk_count_ == 1 && array_bytes_ == chunk_bytes_; }
 
-  Box BoxOf(size_t chunk) const;
+  // From the array to the chunk.
+  Region RegionOf(size_t chunk) const;
 
-  // Calls copy(offset in the array, offset in the chunk, size) for each contiguous piece.
-  template <typename Copy>
-  void ForEachPiece(const Box& box, Copy copy) const;
-
-  std::vector<size_t> shape_;
+  Box whole_;
   std::vector<size_t> chunk_shape_;
   std::vector<size_t> chunks_along_;
   size_t item_size_;

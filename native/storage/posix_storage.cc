@@ -44,7 +44,7 @@ class PosixLock : public FileLock {
 class PosixStorage : public Storage {
  public:
   std::unique_ptr<File> Create(const std::string& path, Caching caching) override {
-    Descriptor file = OpenDescriptor(path, O_WRONLY | O_CREAT | O_EXCL);
+    Descriptor file = OpenDescriptor(path, O_RDWR | O_CREAT | O_EXCL);
     if (file.get() < 0) throw SystemError(errno, "create", path);
     return NewPosixFile(std::move(file), path, 0, caching);
   }

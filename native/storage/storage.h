@@ -17,7 +17,7 @@ inline constexpr size_t kDirectAlignment = 4096;
 // refuses, it works like kCached.
 enum class Caching { kCached, kDirect };
 
-// An open file. Destroying it closes it. Reads may run concurrently; nothing else may.
+// An open file. Destroying it closes it. Transfers may run concurrently.
 class File {
  public:
   virtual ~File() = default;

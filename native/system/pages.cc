@@ -29,6 +29,17 @@ Pages::~Pages() {
   if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
 }
 
+bool PinPages(MutableBytes pages) {
+#ifdef MLOCK_ONFAULT
+  // Each page as it is first touched, so that the caller does not wait for all of them now.
+  return mlock2(pages.data(), pages.size(), MLOCK_ONFAULT) == 0;
+#else
+  return mlock(pages.data(), pages.size()) == 0;
+#endif
+}
+
+void UnpinPages(MutableBytes pages) { munlock(pages.data(), pages.size()); }
+
 void AdviseHugePages([[maybe_unused]] MutableBytes range) {
 #ifdef MADV_HUGEPAGE
   constexpr size_t kHugePage = 2 * kMiB;

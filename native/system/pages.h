@@ -23,6 +23,10 @@ class Pages {
   MutableBytes bytes_;
 };
 
+// Keeps whole pages in physical memory. False if the system refuses.
+bool PinPages(MutableBytes pages);
+void UnpinPages(MutableBytes pages);
+
 // Says that all of a range is about to be written, so that it may be faulted in by huge pages.
 void AdviseHugePages(MutableBytes range);
 

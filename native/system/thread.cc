@@ -21,12 +21,7 @@ void ApplyToThisThread([[maybe_unused]] const ThreadOptions& options) {
   pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
 #ifdef __linux__
   pthread_setname_np(pthread_self(), options.name);
-  if (!options.cores.empty()) {
-    cpu_set_t cores;
-    CPU_ZERO(&cores);
-    for (const size_t core : options.cores) CPU_SET(core, &cores);
-    pthread_setaffinity_np(pthread_self(), sizeof cores, &cores);
-  }
+  KeepThisThreadOn(options.cores);
   if (options.yields_to_waker) {
     const sched_param no_priority{};
     pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
@@ -46,6 +41,15 @@ std::thread StartThread(ThreadOptions options, std::function<void()> body) {
     throw Error(Code::kLimit,
                 Concat("cannot start a thread (", error.what(), "); configure fewer threads"));
   }
+}
+
+void KeepThisThreadOn([[maybe_unused]] const std::vector<size_t>& cores) {
+#ifdef __linux__
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (const size_t core : cores.empty() ? AllowedCores() : cores) CPU_SET(core, &set);
+  pthread_setaffinity_np(pthread_self(), sizeof set, &set);
+#endif
 }
 
 std::vector<size_t> AllowedCores() {

@@ -17,6 +17,9 @@ struct ThreadOptions {
 // Starts a thread that receives no asynchronous signals. Throws kLimit if the system refuses.
 std::thread StartThread(ThreadOptions options, std::function<void()> body);
 
+// Moves the calling thread to some cores, or with none, to all that the process may use.
+void KeepThisThreadOn(const std::vector<size_t>& cores);
+
 // The cores that this process may run on, or none where threads cannot be pinned.
 std::vector<size_t> AllowedCores();
 

@@ -6,6 +6,7 @@
 //   fail=N:E     fail the N-th call with errno E, and say so in the file FAULT_LOG
 //   stop=N       SIGSTOP the process at the N-th call
 //   flaky        interrupt every other call, and cut transfers short
+//   no-pinning   refuse to lock memory, on any thread
 //   no-exchange  refuse RENAME_EXCHANGE, as NFS does
 //   no-direct    refuse O_DIRECT at once; late-direct refuses only the transfers
 #define _GNU_SOURCE
@@ -18,6 +19,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -105,6 +107,11 @@ ssize_t pwrite64(int fd, const void* bytes, size_t size, off64_t offset) {
 ssize_t pread64(int fd, void* bytes, size_t size, off64_t offset) {
   if (RefusesDirect(fd)) return Refuses(EINVAL);
   return Strikes("read") ? -1 : REAL(pread64)(fd, bytes, Shortened(size), offset);
+}
+
+int mlock2(const void* start, size_t size, unsigned flags) {
+  if (getenv("FAULT") != NULL && strstr(getenv("FAULT"), "no-pinning")) return Refuses(ENOMEM);
+  return REAL(mlock2)(start, size, flags);
 }
 
 int fsync(int fd) { return Strikes("sync") ? -1 : REAL(fsync)(fd); }

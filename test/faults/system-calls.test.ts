@@ -156,3 +156,21 @@ test.each(['', 'no-exchange'])(
     expect(readdirSync(dirname(path))).toEqual(['checkpoint']);
   },
 );
+
+test('where memory cannot be pinned, that is said once and all goes on unpinned', async () => {
+  const path = freshPath();
+  const { code, stdout, stderr } = await runScript(
+    { path },
+    `
+    const w = await devicePut(noise(MiB), new Mesh(cpuDevices(2), { data: 2 }).sharding().withMemoryKind('pinned_host'));
+    await save(path, w, { pinnedTransfer: true });
+    console.log(w.memoryKind, memoryStats().devices['cpu:0'].unpinned_host.used);`,
+    faulty('no-pinning'),
+  );
+  expect([code, stdout, stderr.match(/refuses to pin/g).length]).toEqual([
+    0,
+    'unpinned_host 1048576\n',
+    1,
+  ]);
+  expectSame((await restore(path)).data, noise(2 ** 20));
+});

@@ -1,13 +1,15 @@
 // Writes valid inputs for metadata.js to start from. Usage: node seeds.js DIRECTORY
 import { mkdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { cpuDevices, devicePut } from 'tensorkeep';
 import { encodeStructure, treeDocument } from '../../dist/lib/format/tree-file-writer.js';
 import { planArrayType } from '../../dist/lib/format/zarr.js';
 import { flatten } from '../../dist/lib/tree/flatten.js';
 import { state } from '../golden/state.js';
 
+const sharded = await devicePut(new Uint8Array(2), cpuDevices(1)[0]);
 const names = ['a', 'bb', 'ccc'].map((name) => ({ name }));
-const trees = [state.containers, state.instance, state.a, ...state.values].map((part) => {
+const trees = [state.containers, state.instance, state.a, ...state.values, sharded].map((part) => {
   const { root, values } = flatten([part], 'a seed');
   return Buffer.concat(
     treeDocument(encodeStructure(root, names), values, flatten({}, 'a seed')).parts,

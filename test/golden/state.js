@@ -69,3 +69,9 @@ export const state = {
   'a.b': noise(1, 1),
   a: { b: noise(1, 2), '': 1, '/': 2 },
 };
+
+/** Saved with its columns cut in two, and replicated. */
+export const shardedState = {
+  even: tensor(new Float32Array(noise(4 * 40 * 60).buffer), { shape: [40, 60] }),
+  uneven: tensor(noise(3 * 2063), { shape: [3, 2063] }),
+};

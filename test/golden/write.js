@@ -1,5 +1,9 @@
-// Writes the golden checkpoint of a new format version. Usage: node test/golden/write.js VERSION
-import { save } from 'tensorkeep';
-import { metadata, state } from './state.js';
+// Writes the golden checkpoints of a new format version. Usage: node test/golden/write.js VERSION
+import { cpuDevices, devicePut, Mesh, save } from 'tensorkeep';
+import { metadata, shardedState, state } from './state.js';
 
-await save(new URL(`v${process.argv[2]}`, import.meta.url), state, { metadata });
+const path = (suffix) => new URL(`v${process.argv[2]}${suffix}`, import.meta.url);
+const mesh = new Mesh(cpuDevices(4), { data: 2, model: 2 });
+
+await save(path(''), state, { metadata });
+await save(path('-sharded'), await devicePut(shardedState, mesh.sharding(null, 'model')));

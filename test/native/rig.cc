@@ -20,18 +20,20 @@ State::State(uint64_t seed, size_t large_size) {
 }
 
 SaveRequest State::Request(const std::string& path, bool overwrite) const {
-  const uint32_t type_of[] = {0, 1, 2};
   SaveRequest request{
       .path = path,
       .overwrite = overwrite,
-      .plan =
-          std::make_shared<SavePlan>(types_, std::vector<std::string>{"a", "b", "c"}, type_of,
-                                     std::vector<Document>{{std::string(kOrbaxTreeFile), "{}"}}, 2),
+      .plan = std::make_shared<SavePlan>(
+          SavePlan::Spec{.names = {"a", "b", "c"},
+                         .type_of = {0, 1, 2},
+                         .types = types_,
+                         .documents = {{std::string(kOrbaxTreeFile), "{}"}},
+                         .threads = 2}),
       .documents = {{std::string(kTreeFile), Concat("{", arrays_[0][0], "}")},
                     {std::string(kOrbaxStepFile), std::string(19, '0'), 0}},
       .least_bytes_per_file = 128 * kKiB,
   };
-  for (const Data& array : arrays_) request.sources.push_back(array.data());
+  for (const Data& array : arrays_) request.sources.host.push_back(array.data());
   return request;
 }
 

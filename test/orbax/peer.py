@@ -44,6 +44,19 @@ def restore(paths, reader="standard"):
     return [attempt(path) for path in paths]
 
 
+def shards(path):
+    """For each sharded leaf, the part that each device got."""
+
+    def box(shard):
+        return {"start": [part.start or 0 for part in shard.index], "shape": shard.data.shape}
+
+    return {
+        key: {f"cpu:{shard.device.id}": box(shard) for shard in leaf.addressable_shards}
+        for key, leaf in READERS["standard"](path).items()
+        if hasattr(leaf, "addressable_shards")
+    }
+
+
 def metadata(path):
     step = ocp.StandardCheckpointer().metadata(path)
     return {"custom": step.custom_metadata, "committedMs": step.commit_timestamp_nsecs // 10**6}

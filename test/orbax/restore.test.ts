@@ -1,7 +1,7 @@
 import { createHash } from 'node:crypto';
 import { join } from 'node:path';
 import fc from 'fast-check';
-import { inspect, restore, save, tensor } from 'tensorkeep';
+import { cpuDevices, devicePut, inspect, Mesh, restore, save, tensor } from 'tensorkeep';
 import { expect, test } from 'vitest';
 import { anyTree, seed } from '../support/arbitraries.js';
 import { root } from '../support/child.js';
@@ -155,4 +155,33 @@ test("a checkpoint of Orbax's own is named as such, and can be overwritten", asy
   await expectFailure(restore(path), 'UNSUPPORTED', /written by Orbax/);
   await save(path, 1, { overwrite: true });
   expect(await restore(path)).toBe(1);
+});
+
+test('Orbax restores sharded tensors sharded, and those that JAX cannot shard as NumPy arrays', async () => {
+  const mesh = new Mesh(cpuDevices(4), { data: 2, model: 2 });
+  const tree = {
+    columns: randomTensor('float32', [1500, 2000]),
+    both: randomTensor('bfloat16', [8, 3]),
+    'replicated?>': randomTensor('int32', [5]),
+    part: randomTensor('uint8', [6]),
+    uneven: randomTensor('float32', [7, 5]),
+    wide: randomTensor('int64', [4]),
+  };
+  const placed = await devicePut(tree, {
+    columns: mesh.sharding(null, 'model'),
+    both: mesh.sharding(['model', 'data']),
+    'replicated?>': mesh.sharding(),
+    part: mesh.select({ data: 1 }).sharding('model'),
+    uneven: mesh.sharding('data', 'model'),
+    wide: mesh.sharding('data'),
+  });
+  const path = await saved(placed);
+  const env = { XLA_FLAGS: '--xla_force_host_platform_device_count=4' };
+  expect(python('restore', { paths: [path] }, env)).toEqual([{ tree: describeAll(tree) }]);
+  const shardsOf = ({ shards }) =>
+    Object.fromEntries(shards.map(({ device, start, shape }) => [device.id, { start, shape }]));
+  const { uneven, wide, ...even } = placed;
+  expect(python('shards', { path }, env)).toEqual(
+    Object.fromEntries(Object.entries(even).map(([key, leaf]) => [key, shardsOf(leaf)])),
+  );
 });

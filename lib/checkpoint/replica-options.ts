@@ -1,0 +1,37 @@
+import type { ReplicaPolicy } from '../engine/binding.js';
+import { aBoolean, anInteger, type Rule } from '../support/options.js';
+
+/** How a shard that several devices hold is saved. It is always copied and written once. */
+export interface ReplicaOptions {
+  /** Whether its replicas share the copying. By default they do. */
+  readonly replicaParallel?: boolean;
+  /** Which replica copies a shard that is not shared, in the order of the mesh. By default 0. */
+  readonly replicaId?: number;
+  /** A shard is shared only if each replica gets at least this much of it. By default 0. */
+  readonly minBytesPerSlice?: number;
+  /** The most replicas that share one shard. By default all. */
+  readonly maxReplicas?: number;
+  /** Read all replicas, and fail with `MISMATCH` unless they are equal. */
+  readonly checkReplicas?: boolean;
+  /** Pin the host buffers while devices copy into them. */
+  readonly pinnedTransfer?: boolean;
+}
+
+export const replicaRules: Record<keyof ReplicaOptions, Rule> = {
+  replicaParallel: aBoolean,
+  replicaId: anInteger(0),
+  minBytesPerSlice: anInteger(0),
+  maxReplicas: anInteger(1),
+  checkReplicas: aBoolean,
+  pinnedTransfer: aBoolean,
+};
+
+export function replicaPolicy(options: ReplicaOptions): ReplicaPolicy {
+  const {
+    replicaParallel = true,
+    replicaId = 0,
+    minBytesPerSlice = 0,
+    maxReplicas = Number.MAX_SAFE_INTEGER,
+  } = options;
+  return { parallel: replicaParallel, replicaId, minBytesPerSlice, maxReplicas };
+}

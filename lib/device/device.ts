@@ -1,0 +1,116 @@
+import { tmpdir } from 'node:os';
+import { resolve } from 'node:path';
+import { aCoreList, checkCores } from '../engine/configure.js';
+import { engine } from '../engine/engine.js';
+import { machineLimits } from '../engine/machine.js';
+import { CheckpointError } from '../support/error.js';
+import { anInteger, checkArgument, checkOptions, type Rule } from '../support/options.js';
+
+/** In the order of the engine's own numbering. */
+export const memoryKinds = ['device', 'pinned_host', 'unpinned_host', 'disk'] as const;
+
+/** Where a device keeps a tensor. `disk` is a file that goes away with the tensor or the process. */
+export type MemoryKind = (typeof memoryKinds)[number];
+
+/** Something that holds tensors and works on them, in the order in which the work was given. */
+export class Device {
+  /** Such as `cpu:0`. */
+  readonly id: string;
+  /** @internal */
+  readonly index: number;
+  /** The cores that its work is kept on, or none for any. */
+  readonly cores: readonly number[] = [];
+
+  /** @internal */
+  constructor(index: number) {
+    this.id = `cpu:${index}`;
+    this.index = index;
+  }
+}
+
+export interface CpuDeviceOptions {
+  /** A list of cores for each device, or one list to be dealt out among them (Linux). */
+  readonly cores?: readonly number[] | readonly (readonly number[])[];
+  /** Where tensors of the kind `disk` go: by default the temporary directory. It should not be a tmpfs. */
+  readonly spillDirectory?: string;
+}
+
+const rules: Record<keyof CpuDeviceOptions, Rule> = {
+  cores: [
+    'an array of core numbers, or one such array for each device',
+    (value) => aCoreList[1](value) || (Array.isArray(value) && [...value].every(aCoreList[1])),
+  ],
+  spillDirectory: [
+    'a path',
+    (value) => typeof value === 'string' && value !== '' && !value.includes('\0'),
+  ],
+};
+
+/** Those that have been asked for, by index. */
+export const knownDevices: Device[] = [];
+const spillDirectories: string[] = [];
+
+function dealCores(
+  count: number,
+  cores: NonNullable<CpuDeviceOptions['cores']>,
+): (readonly number[])[] {
+  if (cores.some(Array.isArray)) {
+    if (cores.length === count) return cores as number[][];
+    throw new CheckpointError(
+      'INVALID_ARGUMENT',
+      `cpuDevices() got ${cores.length} lists of cores for ${count} devices`,
+    );
+  }
+  return Array.from({ length: count }, (_, i) => {
+    const first = Math.floor((i * cores.length) / count);
+    return (cores as number[]).slice(
+      first,
+      Math.max(first + 1, Math.floor(((i + 1) * cores.length) / count)),
+    );
+  });
+}
+
+/**
+ * The devices `cpu:0` to `cpu:<count - 1>`. Every call gives the same ones, and options that it
+ * leaves out stay as they are.
+ *
+ * @example
+ * const [first, second] = cpuDevices(2, { cores: [[0, 1], [2, 3]] });
+ */
+export function cpuDevices(count: number, options: CpuDeviceOptions = {}): Device[] {
+  checkArgument('The count of cpuDevices()', count, anInteger(1, 1024));
+  checkOptions('cpuDevices()', options, rules);
+  const dealt = options.cores && dealCores(count, options.cores);
+  checkCores(dealt?.flat() ?? []);
+  return Array.from({ length: count }, (_, index) => {
+    knownDevices[index] ??= new Device(index);
+    const device = Object.assign(
+      knownDevices[index],
+      dealt && { cores: Object.freeze([...dealt[index]]) },
+    );
+    spillDirectories[index] = resolve(
+      options.spillDirectory ?? spillDirectories[index] ?? tmpdir(),
+    );
+    const threads = Math.min(device.cores.length || Math.ceil(machineLimits().cores / count), 8);
+    engine().configureDevice(index, {
+      cores: device.cores,
+      threads,
+      spillDirectory: spillDirectories[index],
+    });
+    return device;
+  });
+}
+
+let warnedOfPinning = false;
+
+export function warnThatPinningWasRefused(): void {
+  if (!warnedOfPinning) {
+    process.emitWarning(
+      'The system refuses to pin memory, so unpinned memory is used. Raise `ulimit -l` to allow it.',
+      {
+        code: 'TENSORKEEP_UNPINNED',
+      },
+    );
+  }
+  warnedOfPinning = true;
+}

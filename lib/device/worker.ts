@@ -1,0 +1,61 @@
+// The thread on which one device runs dispatched functions, one at a time.
+import { on } from 'node:events';
+import { workerData } from 'node:worker_threads';
+import { callEngine, engine } from '../engine/engine.js';
+import { arrayClassOf, partsOf } from '../tensor/dtype.js';
+import { elementCount } from '../tensor/shape.js';
+import { BEGUN, type Reply, type Request, type WorkerSetup } from './worker-protocol.js';
+
+const { port, state } = workerData as WorkerSetup;
+engine().raiseAtExit(state);
+
+/** In short waits, between which the worker can be terminated. */
+function awaitTurn(token: number): number[] {
+  for (;;) {
+    const memories = callEngine('Cannot use the device', (addon) => addon.awaitTurn(token, 50));
+    if (memories) return memories;
+  }
+}
+
+/** An error that cannot be cloned still has a message. */
+function cloneable(error: unknown): unknown {
+  try {
+    return structuredClone(error);
+  } catch {
+    return new Error(
+      error instanceof Error ? error.message : 'it threw something that cannot be copied',
+    );
+  }
+}
+
+async function serve({ token, module, exportName, args, shards, cores }: Request): Promise<Reply> {
+  let memories: number[] = [];
+  let loading = true;
+  try {
+    engine().keepThreadOn(cores);
+    const run: unknown = (await import(module))[exportName];
+    if (typeof run !== 'function') throw new Error(`${module} exports no function of that name`);
+    memories = awaitTurn(token);
+    shards.forEach((shard, i) => {
+      const length = elementCount(shard.shape) * partsOf(shard.dtype);
+      const buffer =
+        length === 0
+          ? new ArrayBuffer(0)
+          : callEngine('Cannot view a shard', (addon) => addon.bufferOf(memories[i]));
+      Object.assign(shard, { data: new (arrayClassOf(shard.dtype))(buffer, 0, length) });
+    });
+    loading = false;
+    // Copied now, since the result may view memory that is about to be taken away.
+    return { result: structuredClone(await run(...args)) };
+  } catch (error) {
+    return { error: cloneable(error), loading };
+  } finally {
+    for (const memory of memories) engine().free(memory, true);
+    engine().endTurn(token);
+  }
+}
+
+for await (const [request] of on(port, 'message')) {
+  Atomics.add(state, BEGUN, 1);
+  port.postMessage(await serve(request));
+}

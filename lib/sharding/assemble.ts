@@ -1,0 +1,66 @@
+import { canLend, engine } from '../engine/engine.js';
+import { CheckpointError, callerError, invalidArgument } from '../support/error.js';
+import { anything, checkOptions } from '../support/options.js';
+import type { DataOf, DType, TypedArray } from '../tensor/dtype.js';
+import { checkShape, type Shape } from '../tensor/shape.js';
+import { tensor } from '../tensor/tensor.js';
+import { DeviceTensor } from './device-tensor.js';
+import { Sharding } from './sharding.js';
+
+export interface AssembleOptions<D extends DType = DType> {
+  /** Of the whole tensor. */
+  readonly shape: Shape;
+  readonly sharding: Sharding;
+  /** By default, that of the typed arrays. */
+  readonly dtype?: D;
+}
+
+/**
+ * A sharded tensor over the caller's own typed arrays, one for each device of the mesh, in its
+ * order. Nothing is copied. Replicas may be the same array.
+ */
+export function tensorFromShards<D extends DType>(
+  buffers: readonly DataOf<D>[],
+  options: AssembleOptions<D>,
+): DeviceTensor<D> {
+  checkOptions('tensorFromShards()', options, {
+    shape: anything,
+    sharding: anything,
+    dtype: anything,
+  });
+  const { shape, sharding } = options;
+  checkShape('The shape of a sharded tensor', shape);
+  if (
+    !(sharding instanceof Sharding) ||
+    sharding.memoryKind === 'disk' ||
+    sharding.memoryKind === 'pinned_host'
+  ) {
+    throw invalidArgument(
+      'The option sharding of tensorFromShards()',
+      "a sharding of the kind 'device' or 'unpinned_host'",
+      sharding,
+    );
+  }
+  const { devices } = sharding.mesh;
+  if (!Array.isArray(buffers) || buffers.length !== devices.length) {
+    throw invalidArgument(
+      'The shards',
+      `an array of ${devices.length} typed arrays, one for each device`,
+      buffers,
+    );
+  }
+  let dtype: DType | undefined = options.dtype;
+  const views = sharding.boxes(shape).map((box, i) => {
+    try {
+      const shard = tensor(buffers[i] as TypedArray, { shape: box.shape, dtype } as object);
+      if (!canLend(shard.data))
+        throw new CheckpointError('INVALID_ARGUMENT', 'its buffer could shrink while in use');
+      dtype = shard.dtype;
+      return shard.data as DataOf<D>;
+    } catch (error) {
+      throw callerError(`Cannot use the shard for ${devices[i].id}`, error);
+    }
+  });
+  const memories = views.map((view, i) => engine().wrap(devices[i].index, view));
+  return new DeviceTensor({ shape, dtype: dtype as DType }, sharding, memories, views);
+}

@@ -1,0 +1,180 @@
+import {
+  type Device,
+  type MemoryKind,
+  memoryKinds,
+  warnThatPinningWasRefused,
+} from '../device/device.js';
+import type { NativeShard } from '../engine/binding.js';
+import { callEngine, engine } from '../engine/engine.js';
+import { machineLimits } from '../engine/machine.js';
+import { CheckpointError } from '../support/error.js';
+import { formatBytes } from '../support/text.js';
+import { arrayClassOf, type DataOf, type DType, partsOf } from '../tensor/dtype.js';
+import {
+  type Box,
+  byteSize,
+  elementCount,
+  formatSpec,
+  type Shape,
+  type TensorSpec,
+} from '../tensor/shape.js';
+import type { Sharding } from './sharding.js';
+
+/** One device's part of a tensor. */
+export interface Shard<D extends DType = DType> extends Box {
+  readonly device: Device;
+  /**
+   * The device's own memory, until the tensor is disposed. Using it is outside the device's order
+   * of work, so await that work first.
+   */
+  readonly data: DataOf<D>;
+}
+
+/** Frees what was never disposed. Views of its shards keep their own memory. */
+const forgotten = new FinalizationRegistry<readonly number[]>((memories) => {
+  for (const memory of memories) engine().free(memory, false);
+});
+
+/** A tensor on the devices of a mesh. Its memory is native: dispose of it, or declare it with `using`. */
+export class DeviceTensor<D extends DType = DType> implements Disposable {
+  readonly shape: Shape;
+  readonly dtype: D;
+  readonly sharding: Sharding;
+  readonly #boxes: readonly Box[];
+  /** The caller's own buffers, or views that are made when they are asked for. */
+  readonly #views: (DataOf<D> | undefined)[];
+  #memories: readonly number[] | undefined;
+  #shards: readonly Shard<D>[] | undefined;
+
+  /** @internal Takes over the memories, one for each device. */
+  constructor(
+    { shape, dtype }: TensorSpec,
+    sharding: Sharding,
+    memories: readonly number[],
+    views: DataOf<D>[] = [],
+  ) {
+    this.shape = Object.freeze([...shape]);
+    this.dtype = dtype as D;
+    this.sharding = sharding;
+    this.#views = views;
+    this.#boxes = sharding.boxes(shape);
+    this.#memories = memories;
+    forgotten.register(this, memories, this);
+    Object.freeze(this);
+  }
+
+  get memoryKind(): MemoryKind {
+    return this.sharding.memoryKind;
+  }
+
+  get disposed(): boolean {
+    return this.#memories === undefined;
+  }
+
+  /** One for each device of the mesh, in its order. */
+  get shards(): readonly Shard<D>[] {
+    this.#liveMemories();
+    this.#shards ??= this.#boxes.map(({ start, shape }, i) => {
+      const data = (): DataOf<D> => {
+        const memory = this.#liveMemories()[i];
+        this.#views[i] ??= this.#viewOf(memory, shape);
+        return this.#views[i];
+      };
+      const shard = { device: this.sharding.mesh.devices[i], start: [...start], shape: [...shape] };
+      return Object.defineProperty(shard, 'data', { get: data }) as typeof shard &
+        Pick<Shard<D>, 'data'>;
+    });
+    return this.#shards;
+  }
+
+  /** Frees its memory, as soon as the work that was already given is done with it. */
+  dispose(): void {
+    forgotten.unregister(this);
+    for (const memory of this.#memories ?? []) engine().free(memory, true);
+    this.#memories = undefined;
+  }
+
+  [Symbol.dispose](): void {
+    this.dispose();
+  }
+
+  /** @internal Throws if it can no longer be used. */
+  nativeShards(): NativeShard[] {
+    const memories = this.#liveMemories();
+    return this.#boxes.map((box, i) => {
+      if (this.#views[i] && this.#views[i].byteLength !== byteSize({ ...box, dtype: this.dtype })) {
+        throw new CheckpointError(
+          'INVALID_ARGUMENT',
+          `The buffer of a shard of ${formatSpec(this)} has been transferred`,
+        );
+      }
+      return { ...box, memory: memories[i] };
+    });
+  }
+
+  /** @internal The typed arrays through which its memory can be reached. */
+  existingViews(): ArrayBufferView[] {
+    return this.#views.filter((view) => view !== undefined);
+  }
+
+  #liveMemories(): readonly number[] {
+    if (this.#memories) return this.#memories;
+    throw new CheckpointError(
+      'INVALID_ARGUMENT',
+      `The tensor of ${formatSpec(this)} has been disposed`,
+    );
+  }
+
+  #viewOf(memory: number, shape: Shape): DataOf<D> {
+    if (this.memoryKind === 'disk') {
+      throw new CheckpointError(
+        'INVALID_ARGUMENT',
+        "The tensor is on disk; bring it back with devicePut(tensor, 'device')",
+      );
+    }
+    const length = elementCount(shape) * partsOf(this.dtype);
+    const buffer =
+      length === 0
+        ? new ArrayBuffer(0)
+        : callEngine('Cannot view the shard', (addon) => addon.bufferOf(memory));
+    return new (arrayClassOf(this.dtype))(buffer, 0, length) as DataOf<D>;
+  }
+}
+
+/** The bytes of main memory that a tensor takes with all its replicas. */
+export function residentBytes(spec: TensorSpec, sharding: Sharding | undefined): number {
+  return sharding?.memoryKind === 'disk' ? 0 : byteSize(spec) * (sharding?.replicaCount ?? 1);
+}
+
+/** Memory is taken as it is touched, so too much of it would end in the process being killed. */
+export function checkFitsInMemory(bytes: number, context: string): void {
+  const { memory } = machineLimits();
+  if (bytes <= memory) return;
+  throw new CheckpointError(
+    'LIMIT',
+    `${context}: the tensors need ${formatBytes(bytes)}, and this process can have ${formatBytes(memory)}`,
+  );
+}
+
+/** A tensor that is yet to be filled. */
+export function allocateOnDevices(spec: TensorSpec, sharding: Sharding): DeviceTensor {
+  const kind = memoryKinds.indexOf(sharding.memoryKind);
+  const memories: number[] = [];
+  let placed = sharding;
+  try {
+    sharding.boxes(spec.shape).forEach(({ shape }, i) => {
+      const device = sharding.mesh.devices[i];
+      const size = byteSize({ shape, dtype: spec.dtype });
+      const { handle, asAsked } = callEngine(`Cannot allocate on ${device.id}`, (addon) =>
+        addon.allocate(device.index, size, kind),
+      );
+      memories.push(handle);
+      if (!asAsked) placed = sharding.withMemoryKind('unpinned_host');
+    });
+  } catch (error) {
+    for (const memory of memories) engine().free(memory, true);
+    throw error;
+  }
+  if (placed !== sharding) warnThatPinningWasRefused();
+  return new DeviceTensor(spec, placed, memories);
+}

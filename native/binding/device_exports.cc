@@ -1,0 +1,83 @@
+#include "binding/convert.h"
+#include "binding/devices.h"
+#include "binding/exports.h"
+#include "device/host_memory.h"
+#include "engine/device_job.h"
+
+namespace tensorkeep::binding {
+namespace {
+
+Napi::Value ConfigureDevice(const Napi::CallbackInfo& info) {
+  const auto options = info[1].As<Napi::Object>();
+  CpuDeviceAt(ToSize(info[0]))
+      .Configure({ToSizes(options["cores"]), ToSize(options["threads"]),
+                  ToText(options["spillDirectory"])});
+  return {};
+}
+
+Napi::Value DeviceUsage(const Napi::CallbackInfo& info) {
+  std::vector<size_t> numbers;
+  for (size_t kind = 0; kind < kMemoryKinds; ++kind) {
+    const Device::Usage& usage = CpuDeviceAt(ToSize(info[0])).usage(static_cast<MemoryKind>(kind));
+    numbers.insert(numbers.end(), {usage.used, usage.peak});
+  }
+  return FromSizes(info.Env(), numbers);
+}
+
+Napi::Value Allocate(const Napi::CallbackInfo& info) {
+  const Napi::Env env = info.Env();
+  const auto kind = static_cast<MemoryKind>(ToSize(info[2]) % kMemoryKinds);
+  const std::shared_ptr<Memory> memory =
+      CpuDeviceAt(ToSize(info[0])).Allocate(ToSize(info[1]), kind);
+  DeviceMemory held(memory);
+  if (memory->address() != nullptr) held.WeighOnCollector(env);
+  Napi::Object object = Napi::Object::New(env);
+  object["asAsked"] = memory->kind() == kind;
+  object["handle"] = Client::Of(env).memories.Add(std::move(held));
+  return object;
+}
+
+Napi::Value Wrap(const Napi::CallbackInfo& info) {
+  const View view = ToView(info[1]);
+  auto memory = WrapHostMemory(&CpuDeviceAt(ToSize(info[0])), view.bytes, PinBuffer(view.buffer));
+  return FromSize(info.Env(), Client::Of(info.Env()).memories.Add(DeviceMemory(std::move(memory))));
+}
+
+Napi::Value BufferOf(const Napi::CallbackInfo& info) {
+  return Client::Of(info.Env()).memories.At(info[0]).NewBuffer(info.Env());
+}
+
+Napi::Value Free(const Napi::CallbackInfo& info) {
+  Handles<DeviceMemory>& memories = Client::Of(info.Env()).memories;
+  memories.At(info[0]).Close(info.Env(), ToBool(info[1]));
+  memories.Remove(info[0]);
+  return {};
+}
+
+Napi::Value Transfer(const Napi::CallbackInfo& info) {
+  Operation operation;
+  operation.views = Napi::Persistent(info[0].As<Napi::Object>());
+  const std::vector<Move> moves = ToVector(info[0], [&](Napi::Value value) {
+    const auto move = value.As<Napi::Object>();
+    const size_t rank = ToSize(move["rank"]);
+    const size_t item_size = ToSize(move["itemSize"]);
+    return Move{item_size, ToShards(move["from"], rank, item_size, operation),
+                ToShards(move["to"], rank, item_size, operation)};
+  });
+  operation.job = NewTransferJob(moves);
+  return FromSize(info.Env(), Client::Of(info.Env()).Start(info.Env(), std::move(operation)));
+}
+
+}  // namespace
+
+void ExportDevices(Napi::Object exports) {
+  Export(exports, "configureDevice", ConfigureDevice);
+  Export(exports, "deviceUsage", DeviceUsage);
+  Export(exports, "allocate", Allocate);
+  Export(exports, "wrap", Wrap);
+  Export(exports, "bufferOf", BufferOf);
+  Export(exports, "free", Free);
+  Export(exports, "transfer", Transfer);
+}
+
+}  // namespace tensorkeep::binding

@@ -1,0 +1,45 @@
+#include "binding/device_memory.h"
+
+#include <tuple>
+
+namespace tensorkeep::binding {
+
+Napi::Value DeviceMemory::NewBuffer(Napi::Env env) {
+  if (memory_->address() == nullptr) throw Error(Code::kInvalidArgument, "it is not in memory");
+  buffers_share_ = std::make_shared<std::shared_ptr<Memory>>(memory_);
+  auto hint = std::make_unique<Holder>(buffers_share_);
+  const auto finalize = [](auto /*env*/, void* /*data*/, void* holder) {
+    delete static_cast<Holder*>(holder);
+  };
+  napi_value buffer = nullptr;
+  if (napi_create_external_arraybuffer(env, memory_->address(), memory_->size(), finalize,
+                                       hint.get(), &buffer) != napi_ok) {
+    throw Error(Code::kUnsupported,
+                "this runtime forbids buffers over native memory; use deviceGet()");
+  }
+  std::ignore = hint.release();
+  buffer_ = Napi::Persistent(Napi::Value(env, buffer));
+  return {env, buffer};
+}
+
+void DeviceMemory::WeighOnCollector(Napi::Env env) {
+  weight_ = static_cast<int64_t>(memory_->size());
+  Napi::MemoryManagement::AdjustExternalMemory(env, weight_);
+}
+
+void DeviceMemory::Close(Napi::Env env, bool revoke) {
+  Napi::MemoryManagement::AdjustExternalMemory(env, -weight_);
+  if (!revoke || buffer_.IsEmpty()) return;
+  const napi_value buffer = buffer_.Value();
+  bool was_detached = true;
+  napi_is_detached_arraybuffer(env, buffer, &was_detached);
+  const BufferPin store = was_detached ? nullptr : PinBuffer(buffer);
+  // The finalizer waits for the event loop, which may be long in coming. It need not be waited for
+  // unless the bytes have gone on to someone else: a transfer, or a save that borrows them.
+  if (!was_detached && napi_detach_arraybuffer(env, buffer) == napi_ok && store.use_count() == 1) {
+    buffers_share_->reset();
+  }
+  buffer_.Reset();
+}
+
+}  // namespace tensorkeep::binding

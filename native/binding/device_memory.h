@@ -1,0 +1,35 @@
+#pragma once
+
+#include <napi.h>
+
+#include "binding/buffer_pin.h"
+#include "device/device.h"
+
+namespace tensorkeep::binding {
+
+// Device memory as one JavaScript environment holds it. Used only on that environment's thread.
+class DeviceMemory {
+ public:
+  explicit DeviceMemory(std::shared_ptr<Memory> memory) : memory_(std::move(memory)) {}
+
+  const std::shared_ptr<Memory>& memory() const { return memory_; }
+
+  // An ArrayBuffer over the memory itself, which keeps that alive. Call it once at most.
+  Napi::Value NewBuffer(Napi::Env env);
+
+  // Tells the garbage collector what it costs to leave the owner uncollected, until Close.
+  void WeighOnCollector(Napi::Env env);
+
+  // With `revoke`, detaches the buffer, so that no view of it can reach the memory any more.
+  void Close(Napi::Env env, bool revoke);
+
+ private:
+  using Holder = std::shared_ptr<std::shared_ptr<Memory>>;
+
+  std::shared_ptr<Memory> memory_;
+  int64_t weight_ = 0;
+  Napi::Reference<Napi::Value> buffer_;
+  Holder buffers_share_;  // The buffer's finalizer has the other reference to this.
+};
+
+}  // namespace tensorkeep::binding

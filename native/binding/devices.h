@@ -1,0 +1,19 @@
+#pragma once
+
+#include <napi.h>
+
+#include "binding/client.h"
+#include "device/cpu_device.h"
+
+namespace tensorkeep::binding {
+
+// Devices belong to the process, as the engine does, and are never destroyed.
+CpuDevice& CpuDeviceAt(size_t index);
+
+// A list of NativeShard. Each must have the rank given, and memory of exactly its size. Memory that
+// comes as a view is pinned in `operation`.
+std::vector<Shard> ToShards(Napi::Value array, size_t rank, size_t item_size, Operation& operation);
+
+Box ToBox(Napi::Value object, size_t rank);
+
+}  // namespace tensorkeep::binding

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "device/device.h"
+
+namespace tensorkeep {
+
+// A device made of the host's memory and a few threads.
+class CpuDevice : public Device {
+ public:
+  struct Options {
+    std::vector<size_t> cores;  // Empty for any.
+    size_t threads = 1;         // The most that copy at once.
+    std::string spill_directory = "/tmp";
+  };
+
+  explicit CpuDevice(std::string name) : Device(std::move(name)) {}
+
+  // Waits for the queue.
+  ~CpuDevice() override;
+
+  // Applies to what is allocated or started from now on.
+  void Configure(Options options);
+
+  std::shared_ptr<Memory> Allocate(size_t size, MemoryKind kind) override;
+  void Enqueue(std::function<void()> copies, Fence fence) override;
+
+ private:
+  void Work();
+
+  std::mutex mutex_;  // Guards all below.
+  std::condition_variable wake_;
+  Options options_;
+  std::deque<std::pair<std::function<void()>, Fence>> queue_;
+  std::vector<std::thread> threads_;  // Started when there is work for them.
+  size_t busy_ = 0;
+  bool stopping_ = false;
+};
+
+}  // namespace tensorkeep

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/error.h"
+#include "slicing/region.h"
+
+// What the engine needs of anything that holds tensors. Everything here is thread-safe. The order
+// of work on a device is kept by the engine, which lets one job at a time use it.
+namespace tensorkeep {
+
+enum class MemoryKind { kDevice, kPinnedHost, kUnpinnedHost, kDisk };
+inline constexpr size_t kMemoryKinds = 4;
+
+class Device;
+
+// A buffer of a device, or of the host.
+class Memory {
+ public:
+  Memory(Device* device, size_t size) : device_(device), size_(size) {}
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+  virtual ~Memory();
+
+  Device* device() const { return device_; }  // Null for the host's own.
+  size_t size() const { return size_; }
+
+  // What it is counted as, if the device allocated it.
+  std::optional<MemoryKind> kind() const { return kind_; }
+
+  // Null unless the host can use it in place.
+  virtual uint8_t* address() const = 0;
+
+  // Strided copies, complete when they return. The region must fit both sides.
+  virtual void CopyToHost(const Region& region, uint8_t* host) const = 0;
+  virtual void CopyFromHost(const Region& region, const uint8_t* host) = 0;
+
+ protected:
+  // Counts it in its device's usage until it is destroyed.
+  void CountAs(MemoryKind kind);
+
+ private:
+  Device* const device_;
+  const size_t size_;
+  std::optional<MemoryKind> kind_;
+};
+
+// A part of an array, and the memory that holds it.
+struct Shard {
+  Box box;
+  std::shared_ptr<Memory> memory;
+};
+
+// Told once that queued work has ended, and how.
+using Fence = std::function<void(std::optional<Error>)>;
+
+// Must outlive its memory and its queued work.
+class Device {
+ public:
+  struct Usage {
+    std::atomic<size_t> used = 0;
+    std::atomic<size_t> peak = 0;
+  };
+
+  explicit Device(std::string name) : name_(std::move(name)) {}
+  virtual ~Device() = default;
+
+  const std::string& name() const { return name_; }
+  const Usage& usage(MemoryKind kind) const { return usage_[static_cast<size_t>(kind)]; }
+
+  // Zeros. Pinned memory comes as unpinned if the system refuses to pin it. Throws kLimit or kIo.
+  virtual std::shared_ptr<Memory> Allocate(size_t size, MemoryKind kind) = 0;
+
+  // Returns at once. Runs `copies` on one of the device's own threads, and then `fence`. If it
+  // throws, it does neither.
+  virtual void Enqueue(std::function<void()> copies, Fence fence) = 0;
+
+ private:
+  friend class Memory;
+
+  const std::string name_;
+  std::array<Usage, kMemoryKinds> usage_;
+};
+
+struct DeviceWork {
+  Device* device;
+  std::function<void()> copies;
+};
+
+// Starts all of the work before any is waited for. `fence` is told when all has ended, of the
+// first failure if there was one. Never throws.
+void EnqueueAll(std::vector<DeviceWork> work, const Fence& fence);
+
+}  // namespace tensorkeep

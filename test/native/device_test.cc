@@ -1,0 +1,151 @@
+#include <doctest/doctest.h>
+
+#include <future>
+
+#include "device/cpu_device.h"
+#include "engine/device_job.h"
+#include "engine/read_job.h"
+#include "rig.h"
+#include "simulated_disk.h"
+
+namespace tensorkeep {
+namespace {
+
+// A test double of a device whose queued copies wait until the test lets them run.
+class HeldDevice : public CpuDevice {
+ public:
+  HeldDevice(std::shared_future<void> go, std::atomic<size_t>& started)
+      : CpuDevice("held"), go_(std::move(go)), started_(started) {}
+
+  void Enqueue(std::function<void()> copies, Fence fence) override {
+    CpuDevice::Enqueue([go = go_, copies] { go.wait(), copies(); }, std::move(fence));
+    ++started_;
+  }
+
+ private:
+  std::shared_future<void> go_;
+  std::atomic<size_t>& started_;
+};
+
+constexpr size_t kChunk = 256 * kKiB;
+
+// One array of `chunks` chunks, replicated on all the devices.
+struct Replicated {
+  Replicated(const std::vector<Device*>& devices, size_t chunks)
+      : data(Noise(chunks * kChunk)), type{{{data.size()}, {kChunk}, 1}, ChunkCodec(1), "{}"} {
+    for (Device* device : devices) {
+      shards.push_back({{{0}, {data.size()}}, device->Allocate(data.size(), MemoryKind::kDevice)});
+      std::ranges::copy(data, shards.back().memory->address());
+    }
+  }
+
+  SaveRequest Request(const std::string& path) const {
+    SaveRequest request{
+        .path = path, .sources = {.host = {nullptr}}, .documents = {{"_TENSORKEEP", "{}"}}};
+    std::vector<Placement::Slot> slots;
+    for (const Shard& shard : shards) {
+      slots.push_back({shard.box, slots.size()});
+      request.sources.shards[0].push_back(shard.memory);
+    }
+    SavePlan::Spec spec{.names = {"w"}, .type_of = {0}, .types = {type}, .threads = 64};
+    spec.placements.emplace(0, slots);
+    request.plan = std::make_shared<SavePlan>(std::move(spec));
+    return request;
+  }
+
+  void RestoreFrom(Rig& rig, Storage& disk, const std::string& path) const {
+    const auto job = std::make_shared<ReadJob>(
+        ReadRequest{.checkpoint = std::make_shared<OpenCheckpoint>(ReadCheckpoint(disk, path)),
+                    .types = {type},
+                    .targets = {{.shards = shards}}});
+    rig.engine.Submit(job);
+    REQUIRE(!rig.Finish(*job));
+    REQUIRE(job->damage().empty());
+  }
+
+  Data data;
+  ArrayType type;
+  std::vector<Shard> shards;
+};
+
+}  // namespace
+
+TEST_CASE("every copy of every device is started before any has ended") {
+  std::promise<void> go;
+  const std::shared_future<void> gate = go.get_future().share();
+  std::atomic<size_t> started = 0;
+  HeldDevice a(gate, started);
+  HeldDevice b(gate, started);
+  HeldDevice c(gate, started);
+  Rig rig({.threads = 1, .memory_budget = 64 * kMiB});
+  SimulatedDisk disk;
+  const Replicated w({&a, &b, &c}, 30);
+  const SaveRequest request = w.Request("/w");
+  const auto job = rig.Start(disk, request);
+  while (started < 30) std::this_thread::yield();
+  CHECK(!rig.engine.Status(*job).released);
+  go.set_value();
+  CHECK(!rig.Finish(*job));
+  CHECK(started == 30);
+  for (const auto& [device, bytes] : request.plan->bytes_by_device()) CHECK(bytes == 10 * kChunk);
+}
+
+TEST_CASE("a chunk is read once, however many replicas want it") {
+  CpuDevice a("a");
+  CpuDevice b("b");
+  Rig rig;
+  SimulatedDisk disk;
+  const Replicated w({&a, &b}, 8);
+  REQUIRE(!rig.Finish(*rig.Start(disk, w.Request("/w"))));
+  for (const Shard& shard : w.shards) std::fill_n(shard.memory->address(), w.data.size(), 0);
+  size_t reads = 0;
+  disk.before = [&](const SimulatedDisk::Operation& operation) {
+    reads += operation.name == "read" && operation.path.ends_with(".0");
+    return true;
+  };
+  w.RestoreFrom(rig, disk, "/w");
+  CHECK(reads == 8);
+  for (const Shard& shard : w.shards)
+    CHECK(std::ranges::equal(w.data, Bytes(shard.memory->address(), w.data.size())));
+}
+
+TEST_CASE("saves, transfers and lent turns keep their order on a device, with little staging") {
+  CpuDevice a("a");
+  CpuDevice b("b");
+  Rig rig({.threads = 2, .memory_budget = kMinMemoryBudget});
+  SimulatedDisk disk;
+  const Replicated w({&a, &b}, 40);
+  std::vector<std::shared_ptr<Job>> jobs;
+  std::vector<std::shared_ptr<Turn>> turns;
+  for (size_t step = 0; step < 5; ++step) {
+    turns.push_back(std::make_shared<Turn>());
+    rig.engine.Submit(turns.back()->NewJob(a));
+    const Move a_to_b{1, {w.shards[0]}, {w.shards[1]}};
+    rig.engine.Submit(NewTransferJob({&a_to_b, 1}));
+    SaveRequest request = w.Request(Concat("/", step));
+    request.sources.compare_replicas = true;
+    jobs.push_back(rig.Start(disk, std::move(request)));
+  }
+  for (size_t step = 0; step < turns.size(); ++step) {
+    REQUIRE(turns[step]->WaitFor(std::chrono::minutes(5)));
+    std::fill_n(w.shards[0].memory->address(), w.data.size(), step);
+    turns[step]->End();
+  }
+  for (const auto& job : jobs) REQUIRE(!rig.Finish(*job));
+  for (size_t step = 0; step < jobs.size(); ++step) {
+    w.RestoreFrom(rig, disk, Concat("/", step));
+    const Bytes restored(w.shards[1].memory->address(), w.data.size());
+    CHECK(std::ranges::count(restored, step) == restored.size());
+  }
+}
+
+TEST_CASE("shards that leave a gap or overlap are refused before anything is written") {
+  const ChunkGrid grid({10}, {4}, 1);
+  for (const size_t second_start : {4, 6}) {
+    const Placement placement({{{{0}, {5}}, 0}, {{{second_start}, {10 - second_start}}, 1}});
+    std::vector<Slice> slices;
+    CHECK(CodeOf([&] { AppendSlices(placement, grid, 1, slices); }) == Code::kInvalidArgument);
+  }
+}
+
+}  // namespace tensorkeep
