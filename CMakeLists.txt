@@ -8,6 +8,7 @@ option(TENSORKEEP_FUZZ "Build the fuzzers (needs Clang)" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -53,7 +54,7 @@ file(GLOB test_sources CONFIGURE_DEPENDS test/native/*.cc)
 add_executable(native_tests ${test_sources})
 # The same tests of the vector code alone, which are quick to cross-compile.
 add_executable(codec_tests EXCLUDE_FROM_ALL test/native/main.cc test/native/vector_test.cc
-               native/codec/crc32c.cc native/codec/shuffle.cc)
+               native/codec/crc32c.cc native/codec/fingerprint.cc native/codec/shuffle.cc)
 foreach(tests native_tests codec_tests)
   target_include_directories(${tests} PRIVATE native)
   target_include_directories(${tests} SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/include)

@@ -23,6 +23,13 @@ export interface Contender {
   close?(): void;
 }
 
+/** A measurement that has no peers. `size` scales its data. */
+export type Scenario = (options: {
+  directory: string;
+  runs: number;
+  size?: number;
+}) => Promise<{ figures: Record<string, number>; summary: string }>;
+
 export function median(values: readonly number[]): number {
   const sorted = values.toSorted((a, b) => a - b);
   return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;

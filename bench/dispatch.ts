@@ -1,13 +1,9 @@
 import { cpuDevices, devicePut, dispose, Mesh, runOn } from '../lib/index.js';
-import { median, timed } from './contender.js';
-
-export interface DispatchResult {
-  readonly oneDeviceMs: number;
-  readonly twoDevicesMs: number;
-}
+import { median, type Scenario, timed } from './contender.js';
+import { milliseconds, ratio } from './report.js';
 
 /** Times two different programs, both on one device and each on its own. */
-export async function runDispatch(runs: number): Promise<DispatchResult> {
+export const dispatch: Scenario = async ({ runs }) => {
   const [first, second] = cpuDevices(2);
   const programs = new URL('dispatch-programs.js', import.meta.url);
   const data = await devicePut(
@@ -28,5 +24,9 @@ export async function runDispatch(runs: number): Promise<DispatchResult> {
     }
   }
   dispose(data);
-  return { oneDeviceMs: median(times[0]), twoDevicesMs: median(times[1]) };
-}
+  const [oneDeviceMs, twoDevicesMs] = times.map(median);
+  return {
+    figures: { oneDeviceMs, twoDevicesMs },
+    summary: `two programs take ${milliseconds(oneDeviceMs)} on one device and ${milliseconds(twoDevicesMs)} on two (${ratio(twoDevicesMs, oneDeviceMs)}).`,
+  };
+};

@@ -1,7 +1,6 @@
 import { formatTable } from '../lib/support/table.js';
 import { formatBytes } from '../lib/support/text.js';
 import type { Sample } from './contender.js';
-import type { DispatchResult } from './dispatch.js';
 import type { ContenderResult } from './run.js';
 
 export interface WorkloadResult {
@@ -11,11 +10,11 @@ export interface WorkloadResult {
   readonly contenders: readonly ContenderResult[];
 }
 
-function milliseconds(ms: number | undefined): string {
+export function milliseconds(ms: number | undefined): string {
   return ms === undefined ? '' : `${ms.toFixed(ms < 100 ? 1 : 0)} ms`;
 }
 
-function ratio(a: number | undefined, b: number | undefined, digits = 2): string {
+export function ratio(a: number | undefined, b: number | undefined, digits = 2): string {
   return `${((a ?? Number.NaN) / (b ?? Number.NaN)).toFixed(digits)}x`;
 }
 
@@ -50,8 +49,4 @@ export function formatWorkload({ workload, bytes, leaves, contenders }: Workload
           : `On 4 devices, blocked for ${ratio(median.blockedMs, limit.blockedMs)} that memcpy; the busiest copies ${ratio(median.busiestShare, 1, 3)} its share. Its restores reshard.`,
       ),
   ].join('\n');
-}
-
-export function formatDispatch({ oneDeviceMs, twoDevicesMs }: DispatchResult): string {
-  return `dispatch: two programs take ${milliseconds(oneDeviceMs)} on one device and ${milliseconds(twoDevicesMs)} on two (${ratio(twoDevicesMs, oneDeviceMs)}).`;
 }

@@ -1,3 +1,4 @@
+export type { SavePhases } from './checkpoint/commit-future.js';
 export { CommitFuture, type CommitState, type SaveReport } from './checkpoint/commit-future.js';
 export { type CheckpointInfo, inspect, type TensorInfo, verify } from './checkpoint/inspect.js';
 export { type RestoreOptions, restore } from './checkpoint/restore.js';
@@ -8,6 +9,22 @@ export { type MemoryStats, memoryStats } from './device/memory-stats.js';
 export type { LocalShard } from './device/worker-protocol.js';
 export { configure, type EngineOptions } from './engine/configure.js';
 export type { Progress } from './engine/operation.js';
+export { CheckpointManager } from './manager/manager.js';
+export type { ManagerOptions, StepOptions, StepRestoreOptions } from './manager/options.js';
+export {
+  atEnd,
+  atSteps,
+  bestN,
+  everyNSeconds,
+  everyNSteps,
+  latestN,
+  onImprovement,
+  onPreemption,
+  overheadBudget,
+  type Policy,
+  type SaveMoment,
+} from './manager/policies.js';
+export type { StepInfo } from './manager/step-directory.js';
 export { walkOffloaded } from './placement/offload.js';
 export { deviceGet, devicePut, dispose, type Placement, setMesh } from './placement/put.js';
 export { runOn } from './placement/run-on.js';

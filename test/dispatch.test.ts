@@ -74,6 +74,11 @@ test('a busy device holds up no other, and no save that does not use it', async 
   const counter = newCounter();
   const stuck = Array.from({ length: 20 }, () => runOn(devices[0], programs, 'meet', counter, 2));
   using w = await devicePut(Int32Array.of(5), devices[1]);
+  using held = tensorFromShards([Int32Array.of(1)], {
+    shape: [1],
+    sharding: mesh.select({ data: 0, model: 0 }).sharding(),
+  });
+  for (let i = 0; i < 20; i++) stuck.push(save(freshPath(), held, { snapshot: 'borrow' }));
   expect(await savedValues(save(freshPath(), w))).toEqual([5]);
   Atomics.add(counter, 0, 2);
   await Promise.all(stuck);
@@ -128,10 +133,32 @@ test('bad calls name their cause', async () => {
     [() => runOn(devices[0], programs, 'absent'), /absent failed .* exports no function/],
     [() => runOn(devices[0], programs, 'echo', () => {}), /\[0\]: it is a function/],
     [() => runOn(mesh, programs, 'add', w, 1), /on cpu:1: .* no shard there/],
+    [
+      () =>
+        runOn(
+          mesh,
+          programs,
+          'add',
+          tensorFromShards(Array(4).fill(Int32Array.of(0)), {
+            shape: [1],
+            sharding: mesh.sharding(),
+          }),
+        ),
+      /are one array/,
+    ],
     [() => runOn('cpu:0', programs, 'echo'), /a device or a mesh/],
   ];
   for (const [call, message] of refusals) await expectFailure(call, 'INVALID_ARGUMENT', message);
+  await expectFailure(runOn(devices[0], programs, 'useDevices'), 'ABORTED', /module of its own/);
   expect(await valuesOf(w)).toEqual([0]);
+
+  const restoring = restore((await save(freshPath(), w)).path, { into: w });
+  await expectFailure(
+    runOn(devices[0], programs, 'add', w, 1),
+    'INVALID_ARGUMENT',
+    /being restored into/,
+  );
+  await restoring;
 });
 
 test.runIf(process.platform === 'linux')('devices and the engine keep to their cores', async () => {

@@ -251,3 +251,40 @@ describe('devices', () => {
     );
   });
 });
+
+test('a worker may be terminated while it borrows a view of a disposed tensor', async () => {
+  await outputOf(
+    { path: freshPath() },
+    `
+    configure({ threads: 1, memoryBudget: 16 * MiB });
+    for (let i = 0; i < 3; i++) {
+      const worker = startWorker(\`
+        const w = await devicePut(Uint32Array.from({ length: 1e7 }, (_, i) => i * i), cpuDevices(1)[0]);
+        save(workerData, w.shards[0].data, { snapshot: 'borrow', compression: 9, overwrite: true });
+        w.dispose();
+        parentPort.postMessage('saving');\`, path);
+      await once(worker, 'message');
+      await worker.terminate();
+    }`,
+  );
+});
+
+test("Node's own work on a shard does not crash when the tensor is disposed", async () => {
+  await outputOf(
+    { path: freshPath() },
+    `
+    const w = await devicePut(noise(20 * MiB), cpuDevices(1)[0]);
+    const written = new Promise((resolve) => fs.write(fs.openSync(path, 'w'), w.shards[0].data, resolve));
+    w.dispose();
+    assert.equal(await written, null);`,
+  );
+});
+
+test('a save that a dispatched function leaves running is waited for', async () => {
+  const path = freshPath();
+  await outputOf(
+    { path, programs: join(root, 'test/support/programs.js') },
+    `await runOn(cpuDevices(1)[0], programs, 'startSave', path);`,
+  );
+  expect((await restore(path)).length).toBe(3e7);
+});

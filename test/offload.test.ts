@@ -92,6 +92,7 @@ test('a walk that fails frees what it brought in, and keeps what it finished', a
     9, 9, 2, 2,
   ]);
   expect(statsOf(devices[4]).device.used).toBe(12_000);
+  await expectFailure(walkOffloaded([trees[1], trees[1]], visit), 'INVALID_ARGUMENT', /twice/);
   await expectFailure(walkOffloaded([trees[0], {}], visit), 'MISMATCH', /layers\[0\]/);
   await expectFailure(
     walkOffloaded([{ w: noise(1) }], visit),

@@ -2,7 +2,7 @@ import { readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import * as tensorkeep from 'tensorkeep';
 import { expect, test } from 'vitest';
-import { metadata, shardedState, state } from './golden/state.js';
+import { metadata, runState, shardedState, state } from './golden/state.js';
 import { root, startNode } from './support/child.js';
 import { expectSame } from './support/data.js';
 import { scratch } from './support/files.js';
@@ -13,17 +13,27 @@ test('the exports are the promised ones', () => {
   expect(Object.keys(tensorkeep).sort()).toMatchInlineSnapshot(`
     [
       "CheckpointError",
+      "CheckpointManager",
       "CommitFuture",
       "DeviceTensor",
       "Mesh",
       "Tensor",
+      "atEnd",
+      "atSteps",
+      "bestN",
       "configure",
       "cpuDevices",
       "deviceGet",
       "devicePut",
       "dispose",
+      "everyNSeconds",
+      "everyNSteps",
       "inspect",
+      "latestN",
       "memoryStats",
+      "onImprovement",
+      "onPreemption",
+      "overheadBudget",
       "registerClass",
       "restore",
       "restoreSlice",
@@ -59,6 +69,30 @@ test('the offloading example gives identical results in 45% less device memory',
   expect(Number(/identical, with (\d+)% less/.exec(stdout)[1])).toBeGreaterThanOrEqual(45);
 });
 
+test('a run that is killed at random moments ends as an unbroken one does', async () => {
+  const { code, stdout, stderr } = await startNode(['examples/survive-kills.js']).ended;
+  expect([code, stderr]).toEqual([0, '']);
+  expect(stdout).toMatch(/killed[\s\S]*bit for bit/);
+});
+
+test('the sweep example stores its shared model once', async () => {
+  const { code, stdout } = await startNode(['examples/sweep.js', '8']).ended;
+  expect([code, stdout]).toEqual([
+    0,
+    expect.stringMatching(/400 trials .* in 8\.\d+ MB[\s\S]*still share/),
+  ]);
+});
+
+test('the golden run of format version 1 opens whole', async () => {
+  await using run = await tensorkeep.CheckpointManager.open(join(root, 'test/golden/v1-run'), {
+    readOnly: true,
+  });
+  expect([run.steps, run.metrics(2)]).toEqual([[2], { loss: Number.NaN }]);
+  const back = await run.restore(2);
+  expectSame([back, await run.restore(2, { item: 'data' })], [runState(2), { position: 2 }]);
+  expect(back.tied).toBe(back.frozen);
+});
+
 test('the example resumes, and ends as an unbroken run does', async () => {
   const { code, stdout, stderr } = await startNode(['examples/train.js']).ended;
   expect([code, stderr]).toEqual([0, '']);
@@ -79,7 +113,7 @@ test('the benchmark measures every contender on every workload, and cleans up', 
     directory,
     '--json',
   );
-  const { threads, workloads, dispatch } = JSON.parse(stdout);
+  const { threads, workloads, dispatch, incremental, sweep, steps } = JSON.parse(stdout);
   expect([threads, ...workloads.map(({ workload }) => workload)]).toEqual([
     3,
     'adam',
@@ -95,7 +129,13 @@ test('the benchmark measures every contender on every workload, and cleans up', 
   expect(
     (await cli('bench', 'one', '--size', '1MiB', '--runs', '1', '--dir', directory)).stdout,
   ).toMatch(/tensorkeep, copy .* ms/);
-  expect(dispatch.twoDevicesMs).toBeGreaterThan(0);
+  for (const figure of [
+    dispatch.twoDevicesMs,
+    incremental.frozenMs,
+    sweep.sweepMs,
+    steps.manyOpenMs,
+  ])
+    expect(figure).toBeGreaterThan(0);
   expect(readdirSync(directory)).toEqual([]);
 });
 

@@ -38,6 +38,7 @@ describe('a checkpoint with valid checksums and hostile contents', () => {
     ['["Array",[["Tensor","w"],["Tensor","w"]]]', 'CORRUPT'],
     ['["Object",[],["a"]]', 'CORRUPT'],
     ['["MapEntries",[["Array",[]]]]', 'CORRUPT'],
+    ['["Array",[["Ref",0]]]', 'CORRUPT'],
     ['5', 'CORRUPT'],
     ['[', 'CORRUPT'],
     ['["Instance","toString",["Array",[]]]', 'UNSUPPORTED'],
@@ -99,11 +100,6 @@ describe('the limits', () => {
     ['depth', () => nested(257), /256 levels/],
     ['rank', () => tensor(noise(1), { shape: Array(33).fill(1) }), /rank 33/],
     ['a vast sparse array', () => new Array(2 ** 32 - 1), /4000000 leaves/],
-    [
-      'a small graph with 2^60 paths',
-      () => Array.from({ length: 60 }).reduce((inner) => ({ a: inner, b: inner }), null),
-      /4000000 leaves/,
-    ],
     ['a string', () => 'x'.repeat(2 ** 28 + 1), /256 MiB/],
     [
       'a path',

@@ -1,3 +1,17 @@
+/** Where a save's time went. Stages overlap, so each counts from the end of the one before. */
+export interface SavePhases {
+  /** Walking the tree and describing it; in a manager, also waiting for room. */
+  readonly planMs: number;
+  /** Until the tensors were released. */
+  readonly snapshotMs: number;
+  /** Waiting for an earlier step of the run. */
+  readonly queueMs: number;
+  /** Encoding and writing the chunks. */
+  readonly writeMs: number;
+  /** The index, the syncs, publishing, and removing what was replaced. */
+  readonly commitMs: number;
+}
+
 /** What a committed save did. */
 export interface SaveReport {
   /** The checkpoint's absolute path. */
@@ -6,6 +20,9 @@ export interface SaveReport {
   readonly bytes: number;
   /** The size of the checkpoint's files. */
   readonly storedBytes: number;
+  /** How much of that was written, and not shared with the step before. */
+  readonly writtenBytes: number;
+  readonly phases: SavePhases;
   /** How long `save()` took to return. */
   readonly blockedMs: number;
   /** From the call until the checkpoint was durable. */

@@ -9,8 +9,8 @@ import { formatPath } from '../tree/path.js';
 
 /** Where the arrays of one restore go: into the caller's leaves, or new ones. */
 export class Destinations {
-  /** What the engine writes to, by the index of each array node. */
-  readonly arrays = new Map<number, NativeArray>();
+  /** What the engine writes to, each with the index of its stored array. */
+  readonly arrays: [number, NativeArray][] = [];
   readonly #root: Node;
   readonly #context: string;
   readonly #targets: ReadonlyMap<number, ArrayLeaf>;
@@ -36,7 +36,7 @@ export class Destinations {
         contents instanceof DeviceTensor ||
         (contents && canLend(contents) && !overlapping.has(node.index))
       ) {
-        this.arrays.set(node.index, toNativeArray(contents));
+        this.arrays.push([node.source ?? node.index, toNativeArray(contents)]);
       } else {
         toAllocate.push(node);
       }
@@ -49,7 +49,7 @@ export class Destinations {
       for (const node of toAllocate) {
         const leaf = allocateLeaf(node.kind, node, node.sharding);
         this.#allocated.set(node.index, leaf);
-        this.arrays.set(node.index, toNativeArray(leaf.contents));
+        this.arrays.push([node.source ?? node.index, toNativeArray(leaf.contents)]);
       }
     } catch (error) {
       this.discard();
@@ -58,10 +58,11 @@ export class Destinations {
   }
 
   /** Frees the new device tensors that the caller is not going to get: by default, all. */
-  discard(isLost: (index: number) => boolean = () => true): void {
-    for (const [index, { contents }] of this.#allocated) {
-      if (contents instanceof DeviceTensor && isLost(index)) contents.dispose();
-    }
+  discard(isLost: (node: ArrayNode) => boolean = () => true): void {
+    walk(this.#root, (node) => {
+      const contents = node.type === 'array' && this.#allocated.get(node.index)?.contents;
+      if (contents instanceof DeviceTensor && isLost(node as ArrayNode)) contents.dispose();
+    });
   }
 
   leafOf({ index }: ArrayNode): object | undefined {
@@ -69,13 +70,14 @@ export class Destinations {
   }
 
   /** Call when the engine is done. Ends the detours, and checks that each target holds its bytes. */
-  finish(isDamaged: (index: number) => boolean): void {
-    this.discard(isDamaged);
+  finish(damaged: ReadonlyMap<number, unknown>): void {
+    const isDamaged = (node: ArrayNode): boolean => damaged.has(node.source ?? node.index);
+    if (damaged.size > 0) this.discard(isDamaged);
     if (this.#targets.size === 0) return;
     const detours: { target: Buffer[]; source: Buffer[]; path: string }[] = [];
     walk(this.#root, (node, path) => {
       const target =
-        node.type === 'array' && !isDamaged(node.index) && this.#targets.get(node.index)?.contents;
+        node.type === 'array' && !isDamaged(node) && this.#targets.get(node.index)?.contents;
       if (target instanceof DeviceTensor) target.nativeShards();
       if (!target || target instanceof DeviceTensor) return;
       if (byteLengthOf(target) !== byteSize(node)) {

@@ -28,6 +28,8 @@ export interface CheckpointInfo {
   readonly bytes: number;
   /** The size of the checkpoint's files. */
   readonly storedBytes: number;
+  /** False if Orbax wrote it: `verify` can then only check that each chunk decodes. */
+  readonly hasChecksums: boolean;
   /** The `metadata` option of the save. */
   readonly metadata: Record<string, unknown>;
   /** The saved tree, with a TensorInfo for each tensor and plain data for each instance of a class. */
@@ -81,6 +83,7 @@ function describeCheckpoint(reader: CheckpointReader): CheckpointInfo {
     committedAt: reader.committedAt,
     bytes: reader.bytes,
     storedBytes: reader.storedBytes,
+    hasChecksums: reader.hasChecksums,
     metadata: unflatten(reader.metadata) as Record<string, unknown>,
     tree: unflatten(reader.tree, { array: ({ index }) => tensors.get(index) }),
     tensors: [...tensors.values()],

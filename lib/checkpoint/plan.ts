@@ -28,28 +28,32 @@ export class Plan {
   readonly bytesByDevice: Readonly<Record<string, number>>;
   readonly usesDevices: boolean;
   readonly leafCount: number;
-  readonly #root: Node;
+  readonly root: Node;
   readonly #valueTypes: readonly OrbaxValueType[];
   readonly #options: PlanOptions;
-  readonly #layout: Pick<OrbaxLayout, 'scalars' | 'strings'>;
+  readonly #layout: Pick<OrbaxLayout, 'scalars' | 'strings' | 'notes'>;
   readonly #structure: readonly Buffer[];
 
   constructor(root: Node, valueTypes: readonly OrbaxValueType[], options: PlanOptions) {
-    const { arrays, scalars, strings, documents } = layOutForOrbax(root, valueTypes);
-    this.#root = root;
+    const { arrays, aliases, notes, scalars, strings, documents } = layOutForOrbax(
+      root,
+      valueTypes,
+    );
+    this.root = root;
     this.#valueTypes = valueTypes;
     this.#options = options;
-    this.#layout = { scalars, strings };
+    this.#layout = { scalars, strings, notes };
     this.#structure = encodeStructure(root, arrays);
     this.bytes = arrays.reduce((sum, array) => sum + byteSize(array), 0);
-    this.leafCount = arrays.length + valueTypes.length;
+    this.leafCount = arrays.length + aliases.length + valueTypes.length;
 
     const stored = [...arrays, ...scalars];
     const text = new TextParts("The tree's paths", limits.treeFileBytes);
-    for (const { name } of stored) text.add(`${name}\0`);
+    for (const { name } of [...stored, ...aliases]) text.add(`${name}\0`);
     const names = Buffer.concat(text.finish());
     const spec = {
       names,
+      aliasOf: Uint32Array.from(aliases, ({ index }) => index),
       ...planArrayTypes(stored, options),
       replicas: options.replicas,
       documents,
@@ -72,7 +76,7 @@ export class Plan {
   fits(root: Node, valueTypes: readonly OrbaxValueType[], options: PlanOptions): boolean {
     return (
       isDeepStrictEqual(options, this.#options) &&
-      sameStructure(root, this.#root) &&
+      sameStructure(root, this.root) &&
       valueTypes.every((type, i) => type === this.#valueTypes[i])
     );
   }
@@ -94,9 +98,9 @@ export class Plan {
 
   /** The files that depend on the tree's values. */
   documentsOf({ values }: Tree, metadata: Tree): Document[] {
-    const { strings } = this.#layout;
+    const { strings, notes } = this.#layout;
     const tree = treeDocument(this.#structure, values, metadata);
-    return strings.length === 0 ? [tree] : [tree, stringsDocument(strings, values)];
+    return strings.length === 0 ? [tree] : [tree, stringsDocument(strings, values.concat(notes))];
   }
 }
 
@@ -106,25 +110,20 @@ const MOST_CACHED_LEAVES = 200_000;
 /** Newest first. A training run saves one structure over and over, and planning blocks it. */
 const cache: Plan[] = [];
 
-/** Calls `use` with a plan for the tree, which is valid during that call. */
-export function withPlan<T>(
-  { root, values }: Tree,
-  options: PlanOptions,
-  use: (plan: Plan) => T,
-): T {
+/** A plan for the tree, valid until {@link trimPlans}. */
+export function planFor({ root, values }: Tree, options: PlanOptions): Plan {
   const valueTypes = values.map(orbaxValueType);
   const at = cache.findIndex((cached) => cached.fits(root, valueTypes, options));
-  const plan = at === -1 ? new Plan(root, valueTypes, options) : cache.splice(at, 1)[0];
-  try {
-    return use(plan);
-  } finally {
-    cache.unshift(plan);
-    let leaves = 0;
-    const firstExcess = cache.findIndex(({ leafCount }, i) => {
-      leaves += leafCount;
-      return i === MOST_CACHED_PLANS || leaves > MOST_CACHED_LEAVES;
-    });
-    if (firstExcess !== -1)
-      for (const { handle } of cache.splice(firstExcess)) engine().dropPlan(handle);
-  }
+  cache.unshift(at === -1 ? new Plan(root, valueTypes, options) : cache.splice(at, 1)[0]);
+  return cache[0];
+}
+
+export function trimPlans(): void {
+  let leaves = 0;
+  const firstExcess = cache.findIndex(({ leafCount }, i) => {
+    leaves += leafCount;
+    return i === MOST_CACHED_PLANS || leaves > MOST_CACHED_LEAVES;
+  });
+  if (firstExcess !== -1)
+    for (const { handle } of cache.splice(firstExcess)) engine().dropPlan(handle);
 }

@@ -1,19 +1,23 @@
 import type { Damage, NativeArray, Opened } from '../engine/binding.js';
 import { engine, errorFromFailure } from '../engine/engine.js';
 import { runOperation, type Watch } from '../engine/operation.js';
-import { parseCommitTime } from '../format/orbax.js';
+import { parseTime } from '../format/orbax.js';
+import { type OrbaxTree, parseOrbaxTree, parseZarr2Type } from '../format/orbax-reader.js';
+import type { FindArray } from '../format/tree-file-reader.js';
 import { parseTreeFile } from '../format/tree-file-reader.js';
 import { type ArrayType, chunkCountOf, parseArrayType } from '../format/zarr.js';
 import { CheckpointError, listProblems, type Problem } from '../support/error.js';
+import { arrayClassOf } from '../tensor/dtype.js';
 import { byteSize } from '../tensor/shape.js';
+import { flatten } from '../tree/flatten.js';
 import { type Tree, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
 import { type Location, resolveLocation } from './location.js';
 import { savesTo } from './running-save.js';
 
 export interface ReadOptions extends Watch {
-  /** Where each array goes, by the index of its node. The others are only checked. */
-  readonly targets?: ReadonlyMap<number, NativeArray>;
+  /** Where stored arrays go, by index. The others are only checked. */
+  readonly targets?: readonly (readonly [array: number, target: NativeArray])[];
   /** Whether to skip the others instead. */
   readonly onlyTargets?: boolean;
   /** For progress; by default, of all tensors. */
@@ -35,6 +39,9 @@ export class CheckpointReader {
   readonly #types: readonly ArrayType[];
   readonly #names: readonly string[];
   readonly #damage: Damage[];
+  /** The arrays that hold bytes of their own: the others are further names for those. */
+  readonly #distinct = new Set<number>();
+  readonly #orbaxTree: OrbaxTree | undefined;
 
   /** Opens a checkpoint for the duration of `use`, once this thread's saves to it have ended. */
   static async use<T>(
@@ -56,6 +63,7 @@ export class CheckpointReader {
           ? new CheckpointError(error.code, `${context}: ${error.message}`)
           : error;
       }
+      await reader.#readOrbaxScalars();
       return await use(reader);
     } finally {
       engine().close(opened.handle);
@@ -67,7 +75,7 @@ export class CheckpointReader {
     this.context = context;
     this.#opened = opened;
     this.#damage = [...opened.damage];
-    this.#types = opened.documents.map(parseArrayType);
+    this.#types = opened.documents.map(opened.byOrbax ? parseZarr2Type : parseArrayType);
     this.#names = opened.names.split('\0').slice(0, -1);
     if (this.#names.length !== opened.documentOf.length) {
       throw new CheckpointError('CORRUPT', 'The index has a key with a NUL in it');
@@ -85,19 +93,47 @@ export class CheckpointReader {
         );
       }
       indexOf.set(name, index);
+      if (this.#types[opened.documentOf[index]].shape.length === 0) this.#distinct.add(index);
     });
 
     let bytes = 0;
-    const { tree, metadata } = parseTreeFile(opened.tree, (name) => {
+    const findArray: FindArray = (name) => {
       const index = indexOf.get(name);
       if (index === undefined) return undefined;
       const type = this.#types[opened.documentOf[index]];
       bytes += byteSize(type);
+      this.#distinct.add(index);
       return { shape: type.shape, dtype: type.dtype, index };
-    });
+    };
+    this.#orbaxTree = opened.byOrbax
+      ? parseOrbaxTree(opened.tree, opened.strings, findArray)
+      : undefined;
+    const { tree, metadata } = this.#orbaxTree
+      ? { tree: this.#orbaxTree, metadata: flatten({}, context) }
+      : parseTreeFile(opened.tree, findArray);
     this.tree = tree;
     this.metadata = metadata;
     this.bytes = bytes;
+  }
+
+  async #readOrbaxScalars(): Promise<void> {
+    if (!this.#orbaxTree?.scalars.length) return;
+    const { scalars, values } = this.#orbaxTree;
+    const targets = scalars.map(
+      ({ array }) => [array.index, new (arrayClassOf(array.dtype))(1)] as const,
+    );
+    await this.read({ targets, onlyTargets: true });
+    this.checkWhole();
+    scalars.forEach(({ value, array }, i) => {
+      const [number] = targets[i][1];
+      if (array.dtype === 'bool') values[value] = number !== 0;
+      else values[value] = Number.isSafeInteger(Number(number)) ? Number(number) : number;
+    });
+  }
+
+  /** Orbax's own chunks have none. */
+  get hasChecksums(): boolean {
+    return !this.#opened.byOrbax;
   }
 
   get storedBytes(): number {
@@ -105,7 +141,7 @@ export class CheckpointReader {
   }
 
   get committedAt(): Date | undefined {
-    return parseCommitTime(this.#opened.stepText);
+    return parseTime(this.#opened.stepText.toString('latin1', 0, 4096), 'commit');
   }
 
   storedSizeOf(arrayIndex: number): number {
@@ -115,7 +151,7 @@ export class CheckpointReader {
   /** Reads and checks every array. Damage does not throw; ask for it afterwards. */
   async read(options: ReadOptions): Promise<void> {
     const {
-      targets,
+      targets = [],
       onlyTargets,
       freshTargets = false,
       pastDamage = false,
@@ -123,15 +159,16 @@ export class CheckpointReader {
       signal,
       onProgress,
     } = options;
+    const checked = new Set(onlyTargets ? [] : this.#distinct);
+    for (const [array] of targets) checked.delete(array);
     const damage = await runOperation(
       { context: this.context, totalBytes, signal, onProgress },
       (addon) =>
         addon.read({
           checkpoint: this.#opened.handle,
           types: this.#types,
-          targets: this.#names.map(
-            (_, index) => targets?.get(index) ?? (onlyTargets ? null : undefined),
-          ),
+          arrays: Uint32Array.from([...targets.map(([array]) => array), ...checked]),
+          targets: targets.map(([, target]) => target),
           freshTargets,
           pastDamage,
         }),

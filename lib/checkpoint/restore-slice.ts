@@ -17,7 +17,8 @@ export type Range = readonly [start: number, stop: number] | null;
 function findLeaf({ tree, context }: CheckpointReader, leafPath: string): ArrayNode {
   let found: ArrayNode | undefined;
   walk(tree.root, (node, keys) => {
-    if (node.type === 'array' && found === undefined && formatPath(keys) === leafPath) found = node;
+    const leaf = node.type === 'ref' ? node.target : node;
+    if (leaf.type === 'array' && found === undefined && formatPath(keys) === leafPath) found = leaf;
   });
   if (found) return found;
   throw new CheckpointError(
@@ -78,7 +79,7 @@ export async function restoreSlice<D extends DType = DType>(
     const spec = { shape: box.shape, dtype: node.dtype };
     checkFitsInMemory(byteSize(spec), reader.context);
     const slice = allocateLeaf('Tensor', spec).object as Tensor<D>;
-    const targets = new Map([[node.index, [{ ...box, memory: slice.data }]]]);
+    const targets = [[node.index, [{ ...box, memory: slice.data }]]] as const;
     await reader.read({ ...options, targets, onlyTargets: true, totalBytes: byteSize(spec) });
     reader.checkWhole();
     return slice;

@@ -1,6 +1,8 @@
 import type { Device } from '../device/device.js';
+import { knownDevices } from '../device/device.js';
 import type { Watch } from '../engine/operation.js';
 import type { DeviceTensor } from '../sharding/device-tensor.js';
+import { reserveForRestore } from '../sharding/device-tensor.js';
 import type { Sharding } from '../sharding/sharding.js';
 import { CheckpointError, callerError, listProblems, type Problem } from '../support/error.js';
 import { aBoolean, aFunction, anything, aSignal, checkOptions } from '../support/options.js';
@@ -8,11 +10,13 @@ import type { DType, TypedArray } from '../tensor/dtype.js';
 import type { Shape } from '../tensor/shape.js';
 import type { Tensor } from '../tensor/tensor.js';
 import { codecNamed } from '../tree/classes.js';
+import { flatten } from '../tree/flatten.js';
 import { type Match, matchTemplate } from '../tree/match.js';
 import { type Node, someNode, type Tree, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
 import { unflatten } from '../tree/unflatten.js';
 import { Destinations } from './destinations.js';
+import { events } from './events.js';
 import type { Location } from './location.js';
 import { CheckpointReader } from './reader.js';
 
@@ -51,7 +55,7 @@ export type Restored<T> = T extends
         ? Set<Restored<V>>
         : { -readonly [K in keyof T]: Restored<T[K]> };
 
-const rules = {
+export const restoreRules = {
   into: anything,
   like: anything,
   rescue: aBoolean,
@@ -77,38 +81,61 @@ export function restore<T>(
 ): Promise<Restored<T>>;
 export function restore<T = unknown>(location: Location, options?: RestoreOptions): Promise<T>;
 export async function restore(location: Location, options: RestoreOptions = {}): Promise<unknown> {
-  checkOptions('restore()', options, rules);
-  const { into, like, rescue = false, signal, onProgress } = options;
+  checkOptions('restore()', options, restoreRules);
+  const { into, like, signal } = options;
   if (into !== undefined && like !== undefined) {
     throw new CheckpointError('INVALID_ARGUMENT', 'restore() takes either into or like, not both');
   }
-  return CheckpointReader.use(location, 'restore', signal, async (reader) => {
-    if (!rescue) reader.checkWhole();
-    const { root, targets } = match(reader, into, like);
-    checkClasses(root, reader.context);
-    const destinations = new Destinations(root, targets, reader.context);
-    try {
-      await reader.read({
-        targets: destinations.arrays,
-        freshTargets: into === undefined,
-        pastDamage: rescue,
-        signal,
-        onProgress,
+  const calledAt = performance.now();
+  // A restore takes its place in a device's order only once the checkpoint is open.
+  const release = reserveForRestore(
+    into !== undefined && knownDevices.length > 0
+      ? flatten(into, 'Cannot use the template', true).objects
+      : [],
+  );
+  const use = (reader: CheckpointReader): Promise<unknown> => {
+    release();
+    return restoreFrom(reader, options).then((tree) => {
+      events.restoreEnd.publish({
+        path: reader.path,
+        bytes: reader.bytes,
+        totalMs: performance.now() - calledAt,
       });
+      return tree;
+    });
+  };
+  return CheckpointReader.use(location, 'restore', signal, use).finally(release);
+}
 
-      if (!rescue) reader.checkWhole();
-      const damage = reader.damage();
-      if (damage.all.length > 0) {
-        const message = `${reader.path} is damaged, and was rescued in part.${listProblems(damage.all)}`;
-        process.emitWarning(new CheckpointError('CORRUPT', message, { problems: damage.all }));
-      }
-      destinations.finish((index) => damage.leaves.has(index));
-      return build({ root, values: reader.tree.values }, destinations, damage.leaves);
-    } catch (error) {
-      destinations.discard();
-      throw error;
+async function restoreFrom(
+  reader: CheckpointReader,
+  { into, like, rescue = false, signal, onProgress }: RestoreOptions,
+): Promise<unknown> {
+  if (!rescue) reader.checkWhole();
+  const { root, targets } = match(reader, into, like);
+  checkClasses(root, reader.context);
+  const destinations = new Destinations(root, targets, reader.context);
+  try {
+    await reader.read({
+      targets: destinations.arrays,
+      freshTargets: into === undefined,
+      pastDamage: rescue,
+      signal,
+      onProgress,
+    });
+
+    if (!rescue) reader.checkWhole();
+    const damage = reader.damage();
+    if (damage.all.length > 0) {
+      const message = `${reader.path} is damaged, and was rescued in part.${listProblems(damage.all)}`;
+      process.emitWarning(new CheckpointError('CORRUPT', message, { problems: damage.all }));
     }
-  });
+    destinations.finish(damage.leaves);
+    return build({ root, values: reader.tree.values }, destinations, damage.leaves);
+  } catch (error) {
+    destinations.discard();
+    throw error;
+  }
 }
 
 function match(
@@ -144,9 +171,18 @@ function build(
   destinations: Destinations,
   damaged: ReadonlyMap<number, Problem>,
 ): unknown {
+  const known = new Map<Node, boolean>();
+  const isDamaged = (part: Node): boolean => {
+    const test = (node: Node): boolean =>
+      node.type === 'ref'
+        ? isDamaged(node.target)
+        : node.type === 'array' && damaged.has(node.source ?? node.index);
+    if (!known.has(part)) known.set(part, someNode(part, test));
+    return known.get(part) as boolean;
+  };
   return unflatten(tree, {
     array(node) {
-      const problem = damaged.get(node.index);
+      const problem = damaged.get(node.source ?? node.index);
       if (problem === undefined) return destinations.leafOf(node);
       return new CheckpointError('CORRUPT', `${problem.path} is damaged: ${problem.message}`, {
         problems: [problem],
@@ -154,11 +190,7 @@ function build(
     },
     instance({ name, child }, state) {
       // A class cannot be expected to cope with an error in place of a tensor.
-      if (
-        damaged.size > 0 &&
-        someNode(child, (node) => node.type === 'array' && damaged.has(node.index))
-      )
-        return state;
+      if (damaged.size > 0 && isDamaged(child)) return state;
       try {
         return codecNamed(name)?.restore(state);
       } catch (error) {

@@ -4,7 +4,10 @@ import type { Saved } from '../engine/binding.js';
 import { Operation, type Outcome, type Start, type Watch } from '../engine/operation.js';
 import type { CheckpointError } from '../support/error.js';
 import { printable } from '../support/text.js';
+import type { Node } from '../tree/node.js';
 import type { Commit, CommitState, SaveReport } from './commit-future.js';
+import { events } from './events.js';
+import { warnOfSlowSave } from './slow-save.js';
 
 /** Saves that are running, or have failed with nobody looking. */
 const unfinished = new Set<RunningSave>();
@@ -32,8 +35,40 @@ export interface SaveFacts extends Watch {
   readonly path: string;
   readonly bytes: number;
   readonly bytesByDevice: Readonly<Record<string, number>>;
+  /** The structure of each item. */
+  readonly roots: ReadonlyMap<string, Node>;
+  readonly warnAfterMs: number | false;
   /** `performance.now()` when `save()` was called. */
   readonly calledAt: number;
+}
+
+function reportOf(
+  { path, bytes, bytesByDevice }: Omit<SaveFacts, 'roots'>,
+  { result, releasedMs, elapsedMs }: Extract<Outcome<Saved>, { result: Saved }>,
+  planMs: number,
+  blockedMs: number,
+): SaveReport {
+  const { storedBytes, writtenBytes } = result;
+  const begunMs = Math.max(result.begunMs, releasedMs);
+  const writtenMs = Math.max(result.writtenMs, begunMs);
+  const phases = {
+    planMs,
+    snapshotMs: releasedMs,
+    queueMs: begunMs - releasedMs,
+    writeMs: writtenMs - begunMs,
+    commitMs: elapsedMs - writtenMs,
+  };
+  const totalMs = Math.max(blockedMs, planMs + elapsedMs);
+  return {
+    path,
+    bytes,
+    storedBytes,
+    writtenBytes,
+    blockedMs,
+    totalMs,
+    phases,
+    bytesByDevice: { ...bytesByDevice },
+  };
 }
 
 /** Follows one save through the engine, and sees to it that a failure is never lost. */
@@ -41,15 +76,14 @@ export class RunningSave implements Commit {
   readonly path: string;
   readonly outcome: Promise<SaveReport>;
   readonly released: Promise<void>;
-  readonly #operation: Operation<Saved>;
+  readonly operation: Operation<Saved>;
   #state: CommitState = 'pending';
   #error: CheckpointError | undefined;
   #observed = false;
 
-  constructor(
-    { path, bytes, bytesByDevice, calledAt, signal, onProgress }: SaveFacts,
-    start: Start<Saved>,
-  ) {
+  constructor({ roots: allRoots, ...facts }: SaveFacts, start: Start<Saved>) {
+    const { path, bytes, calledAt, signal, onProgress } = facts;
+    const roots = new Map(allRoots); // Emptied at the end, since the caller may keep the future for long.
     let onReleased = (): void => {};
     let settle = (_outcome: Outcome<Saved>): void => {};
     let blockedMs = 0;
@@ -61,21 +95,21 @@ export class RunningSave implements Commit {
     this.outcome = new Promise((resolve, reject) => {
       settle = (outcome) => {
         this.#end(outcome.error);
-        if (outcome.error) return reject(outcome.error);
+        if (outcome.error) {
+          events.saveEnd.publish({ path, error: outcome.error });
+          return reject(outcome.error);
+        }
+        const report = reportOf(facts, outcome, planningMs, blockedMs);
         if (outcome.result.pinningRefused) warnThatPinningWasRefused();
-        const totalMs = Math.max(blockedMs, planningMs + outcome.elapsedMs);
-        resolve({
-          path,
-          bytes,
-          storedBytes: outcome.result.storedBytes,
-          blockedMs,
-          totalMs,
-          bytesByDevice: { ...bytesByDevice },
-        });
+        if (facts.warnAfterMs !== false && report.totalMs > facts.warnAfterMs)
+          warnOfSlowSave(report, roots);
+        roots.clear();
+        events.saveEnd.publish({ path, report });
+        resolve(report);
       };
     });
     const context = `Cannot save ${path}`;
-    this.#operation = new Operation(
+    this.operation = new Operation(
       { context, totalBytes: bytes, signal, onProgress, onReleased },
       start,
       settle,
@@ -87,13 +121,20 @@ export class RunningSave implements Commit {
   }
 
   state(): CommitState {
-    this.#operation.update();
+    this.operation.update();
     return this.#state;
   }
 
   markObserved(): void {
     this.#observed = true;
     if (this.#state !== 'pending') unfinished.delete(this);
+  }
+
+  /** Its failure, if nobody has heard of that. Now someone has. */
+  takeUnobservedError(): CheckpointError | undefined {
+    const error = this.#observed ? undefined : this.#error;
+    this.markObserved();
+    return error;
   }
 
   /** What must be said about it as the process exits, when no promise can be heard any more. */

@@ -1,7 +1,7 @@
-import type { Saved } from '../engine/binding.js';
-import { blockUntilReleased, canLend } from '../engine/engine.js';
+import type { Saved, SaveStep } from '../engine/binding.js';
+import { blockUntil, canLend } from '../engine/engine.js';
 import type { Start, Watch } from '../engine/operation.js';
-import { stepDocument } from '../format/orbax.js';
+import { type StepFacts, stepDocument } from '../format/orbax.js';
 import { DeviceTensor } from '../sharding/device-tensor.js';
 import { CheckpointError } from '../support/error.js';
 import {
@@ -19,10 +19,11 @@ import { type Tree, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
 import { unflatten } from '../tree/unflatten.js';
 import { CommitFuture } from './commit-future.js';
+import { events } from './events.js';
 import { type Location, resolveLocation } from './location.js';
-import { withPlan } from './plan.js';
+import { type Plan, planFor, trimPlans } from './plan.js';
 import { type ReplicaOptions, replicaPolicy, replicaRules } from './replica-options.js';
-import { RunningSave } from './running-save.js';
+import { RunningSave, type SaveFacts } from './running-save.js';
 
 export interface SaveOptions extends Watch, ReplicaOptions {
   /** Replace a checkpoint that is already there, atomically. Nothing else is ever replaced. */
@@ -36,9 +37,11 @@ export interface SaveOptions extends Watch, ReplicaOptions {
   readonly compression?: 'auto' | 'none' | number;
   /** Notes that `inspect` returns and Orbax shows. Like a tree, but with no tensors or classes. */
   readonly metadata?: Readonly<Record<string, unknown>>;
+  /** The first save that takes longer warns, and says why. By default 30,000; `false` for never. */
+  readonly warnAfterMs?: number | false;
 }
 
-const rules: Record<keyof SaveOptions, Rule> = {
+export const saveRules: Record<keyof SaveOptions, Rule> = {
   overwrite: aBoolean,
   snapshot: oneOf('copy', 'borrow'),
   compression: [
@@ -49,6 +52,10 @@ const rules: Record<keyof SaveOptions, Rule> = {
     'a plain object',
     (value) =>
       value !== null && /^(Bare)?Object$/.test(builtInKindOf(Object.getPrototypeOf(value)) ?? ''),
+  ],
+  warnAfterMs: [
+    'a number of milliseconds, or false',
+    (value) => value === false || (typeof value === 'number' && value >= 0),
   ],
   signal: aSignal,
   onProgress: aFunction,
@@ -68,48 +75,90 @@ const rules: Record<keyof SaveOptions, Rule> = {
 export function save(location: Location, tree: unknown, options: SaveOptions = {}): CommitFuture {
   const calledAt = performance.now();
   const path = resolveLocation(location);
-  checkOptions('save()', options, rules);
+  checkOptions('save()', options, saveRules);
+  return new CommitFuture(startSave({ path, trees: new Map([['', tree]]), options, calledAt }));
+}
+
+export interface SaveCall {
+  readonly path: string;
+  /** One tree named '', or the items of a step. */
+  readonly trees: ReadonlyMap<string, unknown>;
+  readonly step?: SaveStep & StepFacts;
+  /** Checked already. */
+  readonly options: SaveOptions;
+  readonly calledAt: number;
+}
+
+export function startSave({ path, trees, step, options, calledAt }: SaveCall): RunningSave {
   const {
     overwrite = false,
     snapshot = 'copy',
     compression = 'auto',
+    warnAfterMs = 30_000,
     signal,
     onProgress,
   } = options;
-  const metadata = flattenMetadata(options.metadata ?? {});
-  const flat = flatten(tree, 'Cannot save the tree');
-  const borrow =
-    snapshot === 'borrow' &&
-    flat.contents.every((contents) => contents instanceof DeviceTensor || canLend(contents));
+  const { checkReplicas = false, pinnedTransfer = false } = options;
+  events.saveStart.publish({ path });
+  try {
+    const metadata = flattenMetadata(options.metadata ?? {});
+    const plainMetadata = unflatten(metadata);
+    // The caller's getters and classes run here, and never once there are plans to keep valid.
+    const flats = [...trees].map(([name, tree]) => ({
+      name,
+      flat: flatten(tree, `Cannot save ${trees.size > 1 ? `the item ${name}` : 'the tree'}`, true),
+    }));
+    const planOptions = { compress: compression !== 'none', replicas: replicaPolicy(options) };
+    const planned = flats.map((item) => ({ ...item, plan: planFor(item.flat, planOptions) }));
+    const items = planned.map(({ name, flat, plan }) => ({
+      name,
+      plan: plan.handle,
+      sources: plan.sourcesOf(flat),
+      documents: [...plan.documentsOf(flat, metadata), stepDocument(plainMetadata)],
+    }));
 
-  return withPlan(
-    flat,
-    { compress: compression !== 'none', replicas: replicaPolicy(options) },
-    (plan) => {
-      // Devices may be busy with dispatched calls, which need looking after while this one waits.
-      const waitHere = !borrow && plan.usesDevices;
-      const request = {
-        path,
-        overwrite,
-        borrow: borrow || waitHere,
-        level: typeof compression === 'number' ? compression : 0,
-        plan: plan.handle,
-        sources: plan.sourcesOf(flat),
-        checkReplicas: options.checkReplicas ?? false,
-        pinnedTransfer: options.pinnedTransfer ?? false,
-        documents: [...plan.documentsOf(flat, metadata), stepDocument(unflatten(metadata))],
-      };
-      const start: Start<Saved> = (addon) => {
-        const operation = addon.save(request);
-        if (waitHere) blockUntilReleased(operation);
-        return operation;
-      };
-      const { bytes, bytesByDevice } = plan;
-      return new CommitFuture(
-        new RunningSave({ path, bytes, bytesByDevice, calledAt, signal, onProgress }, start),
+    const borrow =
+      snapshot === 'borrow' &&
+      flats.every(({ flat }) =>
+        flat.contents.every((contents) => contents instanceof DeviceTensor || canLend(contents)),
       );
-    },
-  );
+    // Devices may be busy with dispatched calls, which need looking after while this one waits.
+    const waitHere = !borrow && planned.some(({ plan }) => plan.usesDevices);
+    const request = {
+      ...{ path, overwrite, checkReplicas, pinnedTransfer, items },
+      borrow: borrow || waitHere,
+      level: typeof compression === 'number' ? compression : 0,
+      step: step && {
+        ...step,
+        documents: [...step.documents, stepDocument(plainMetadata, step)],
+      },
+    };
+    const start: Start<Saved> = (addon) => {
+      const operation = addon.save(request);
+      if (waitHere) blockUntil(operation, 'released');
+      return operation;
+    };
+    return new RunningSave(
+      { path, ...totalsOf(planned), calledAt, warnAfterMs, signal, onProgress },
+      start,
+    );
+  } catch (error) {
+    events.saveEnd.publish({ path, error });
+    throw error;
+  } finally {
+    trimPlans();
+  }
+}
+
+function totalsOf(
+  items: readonly { name: string; plan: Plan }[],
+): Pick<SaveFacts, 'bytes' | 'bytesByDevice' | 'roots'> {
+  const bytesByDevice: Record<string, number> = {};
+  for (const [device, bytes] of items.flatMap(({ plan }) => Object.entries(plan.bytesByDevice))) {
+    bytesByDevice[device] = (bytesByDevice[device] ?? 0) + bytes;
+  }
+  const bytes = items.reduce((sum, { plan }) => sum + plan.bytes, 0);
+  return { bytes, bytesByDevice, roots: new Map(items.map(({ name, plan }) => [name, plan.root])) };
 }
 
 function flattenMetadata(metadata: object): Tree {

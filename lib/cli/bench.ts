@@ -2,10 +2,10 @@ import { mkdirSync, mkdtempSync, rmSync } from 'node:fs';
 import { cpus, tmpdir } from 'node:os';
 import { join, resolve } from 'node:path';
 import { Argument, Command, Option } from 'commander';
-import { runDispatch } from '../../bench/dispatch.js';
 import { type PeerName, peerNames, pythonOf } from '../../bench/peer-contenders.js';
-import { formatDispatch, formatWorkload, type WorkloadResult } from '../../bench/report.js';
+import { formatWorkload, type WorkloadResult } from '../../bench/report.js';
 import { runWorkload } from '../../bench/run.js';
+import { scenarios } from '../../bench/scenarios.js';
 import { leafSpecs, totalBytes, workloadNames } from '../../bench/workloads.js';
 import { configure } from '../engine/configure.js';
 import { engine } from '../engine/engine.js';
@@ -14,7 +14,7 @@ import { CheckpointError } from '../support/error.js';
 import { formatBytes, printable } from '../support/text.js';
 import { parseCount, parseSize } from './arguments.js';
 
-const cases = [...workloadNames, 'dispatch'] as const;
+const cases = [...workloadNames, ...(Object.keys(scenarios) as (keyof typeof scenarios)[])];
 
 interface BenchFlags {
   readonly size?: number;
@@ -92,7 +92,7 @@ async function bench(chosen: (typeof cases)[number][], flags: BenchFlags): Promi
   }
   const workloads: WorkloadResult[] = [];
   const wanted: readonly (typeof cases)[number][] = chosen.length > 0 ? chosen : cases;
-  for (const workload of wanted.filter((name) => name !== 'dispatch')) {
+  for (const workload of workloadNames.filter((name) => wanted.includes(name))) {
     const specs = leafSpecs(workload, flags.size);
     const contenders = await runWorkload(specs, {
       directory,
@@ -106,7 +106,13 @@ async function bench(chosen: (typeof cases)[number][], flags: BenchFlags): Promi
     workloads.push(result);
     if (!flags.json) console.log(`\n${formatWorkload(result)}`);
   }
-  const dispatch = wanted.includes('dispatch') ? await runDispatch(flags.runs) : undefined;
-  if (flags.json) console.log(JSON.stringify({ ...setup, workloads, dispatch }, null, 2));
-  else if (dispatch) console.log(`\n${formatDispatch(dispatch)}`);
+  const others: Record<string, object> = {};
+  for (const [name, run] of Object.entries(scenarios).filter(([name]) =>
+    wanted.some((one) => one === name),
+  )) {
+    const { figures, summary } = await run({ directory, runs: flags.runs, size: flags.size });
+    others[name] = figures;
+    if (!flags.json) console.log(`\n${name}: ${summary}`);
+  }
+  if (flags.json) console.log(JSON.stringify({ ...setup, workloads, ...others }, null, 2));
 }

@@ -1,7 +1,7 @@
 import { tmpdir } from 'node:os';
 import { resolve } from 'node:path';
 import { aCoreList, checkCores } from '../engine/configure.js';
-import { engine } from '../engine/engine.js';
+import { engine, refuseOnDeviceThread } from '../engine/engine.js';
 import { machineLimits } from '../engine/machine.js';
 import { CheckpointError } from '../support/error.js';
 import { anInteger, checkArgument, checkOptions, type Rule } from '../support/options.js';
@@ -48,7 +48,6 @@ const rules: Record<keyof CpuDeviceOptions, Rule> = {
 
 /** Those that have been asked for, by index. */
 export const knownDevices: Device[] = [];
-const spillDirectories: string[] = [];
 
 function dealCores(
   count: number,
@@ -80,6 +79,7 @@ function dealCores(
 export function cpuDevices(count: number, options: CpuDeviceOptions = {}): Device[] {
   checkArgument('The count of cpuDevices()', count, anInteger(1, 1024));
   checkOptions('cpuDevices()', options, rules);
+  refuseOnDeviceThread('cpuDevices()');
   const dealt = options.cores && dealCores(count, options.cores);
   checkCores(dealt?.flat() ?? []);
   return Array.from({ length: count }, (_, index) => {
@@ -88,14 +88,11 @@ export function cpuDevices(count: number, options: CpuDeviceOptions = {}): Devic
       knownDevices[index],
       dealt && { cores: Object.freeze([...dealt[index]]) },
     );
-    spillDirectories[index] = resolve(
-      options.spillDirectory ?? spillDirectories[index] ?? tmpdir(),
-    );
-    const threads = Math.min(device.cores.length || Math.ceil(machineLimits().cores / count), 8);
     engine().configureDevice(index, {
-      cores: device.cores,
-      threads,
-      spillDirectory: spillDirectories[index],
+      cores: dealt?.[index],
+      spillDirectory: options.spillDirectory && resolve(options.spillDirectory),
+      defaultThreads: Math.ceil(machineLimits().cores / count),
+      defaultSpillDirectory: tmpdir(),
     });
     return device;
   });

@@ -9,7 +9,14 @@ import { runOperation } from '../engine/operation.js';
 import { CheckpointError } from '../support/error.js';
 import { describe } from '../support/text.js';
 import type { Device } from './device.js';
-import { BEGUN, EXITED, type Reply, type Request, type WorkerSetup } from './worker-protocol.js';
+import {
+  BEGUN,
+  EXITED,
+  type Idle,
+  type Reply,
+  type Request,
+  type WorkerSetup,
+} from './worker-protocol.js';
 
 interface Call {
   readonly request: Request;
@@ -94,10 +101,13 @@ export class Dispatcher {
     return running;
   }
 
-  #answer(running: Running, reply: Reply): void {
+  #answer(running: Running, reply: Reply | Idle): void {
+    if ('idleAfter' in reply) {
+      if (reply.idleAfter === running.answered && this.#calls.length === 0) running.worker.unref();
+      return;
+    }
     running.answered++;
     const { request, resolve, reject } = this.#calls.shift() as Call;
-    if (this.#calls.length === 0) running.worker.unref();
     if ('result' in reply) {
       resolve(reply.result);
       return;
@@ -138,7 +148,9 @@ export class Dispatcher {
       lost.reject(
         new CheckpointError(
           'ABORTED',
-          dead.uncaught ? `${message} of ${dead.uncaught.message}` : message,
+          dead.uncaught
+            ? `${message} of an uncaught exception, which an earlier call may have left behind: ${dead.uncaught.message}`
+            : message,
           { cause: dead.uncaught },
         ),
       );

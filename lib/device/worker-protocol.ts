@@ -26,6 +26,11 @@ export interface Request {
 export type Reply =
   { readonly result: unknown } | { readonly error: unknown; readonly loading: boolean };
 
+/** Sent when a worker has nothing left to finish or to print, after so many replies. */
+export interface Idle {
+  readonly idleAfter: number;
+}
+
 export interface WorkerSetup {
   readonly port: MessagePort;
   /** Shared, so that a thread which cannot get to its event loop can read it. */

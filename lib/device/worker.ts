@@ -1,13 +1,15 @@
 // The thread on which one device runs dispatched functions, one at a time.
 import { on } from 'node:events';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { workerData } from 'node:worker_threads';
-import { callEngine, engine } from '../engine/engine.js';
+import { callEngine, engine, listeners, thisThread } from '../engine/engine.js';
 import { arrayClassOf, partsOf } from '../tensor/dtype.js';
 import { elementCount } from '../tensor/shape.js';
 import { BEGUN, type Reply, type Request, type WorkerSetup } from './worker-protocol.js';
 
 const { port, state } = workerData as WorkerSetup;
 engine().raiseAtExit(state);
+thisThread.servesDevice = true;
 
 /** In short waits, between which the worker can be terminated. */
 function awaitTurn(token: number): number[] {
@@ -55,7 +57,15 @@ async function serve({ token, module, exportName, args, shards, cores }: Request
   }
 }
 
+/** The process must not end under a save that a function has left running, or its last output. */
+async function reportIdle(idleAfter: number): Promise<void> {
+  while (listeners.size > 0 || process.stdout.writableLength + process.stderr.writableLength > 0)
+    await sleep(5);
+  port.postMessage({ idleAfter });
+}
+
 for await (const [request] of on(port, 'message')) {
-  Atomics.add(state, BEGUN, 1);
+  const begun = Atomics.add(state, BEGUN, 1) + 1;
   port.postMessage(await serve(request));
+  void reportIdle(begun);
 }

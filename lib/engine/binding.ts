@@ -20,7 +20,8 @@ export interface Status<T> {
   readonly done: boolean;
   readonly bytesDone: number;
   readonly failure?: Failure;
-  /** Present once done. */
+  /** From the start. Present once done. */
+  readonly releasedMs?: number;
   readonly elapsedMs?: number;
   /** Present once done, unless it failed. */
   readonly result?: T;
@@ -43,6 +44,9 @@ export interface Damage {
 /** An open checkpoint. `names`, `documentOf`, `chunkCounts` and `storedSizes` have an entry per array. */
 export interface Opened {
   readonly handle: number;
+  /** If so, `tree` is Orbax's file, `strings` goes with it, and the documents are of Zarr v2. */
+  readonly byOrbax: boolean;
+  readonly strings: Buffer;
   readonly tree: Buffer;
   readonly stepText: Buffer;
   /** Each ends with a NUL. */
@@ -73,7 +77,41 @@ export interface ReplicaPolicy {
 
 export interface Saved {
   readonly storedBytes: number;
+  readonly writtenBytes: number;
   readonly pinningRefused: boolean;
+  /** From the start until it could use the disk, and until its last chunk was written. */
+  readonly begunMs: number;
+  readonly writtenMs: number;
+}
+
+/** One tree of a save. */
+export interface SaveItem {
+  /** Its directory within a step, or '' for a checkpoint on its own. */
+  readonly name: string;
+  readonly plan: number;
+  readonly sources: readonly NativeArray[];
+  readonly documents: readonly Document[];
+}
+
+/** What makes a save a step of a run. */
+export interface SaveStep {
+  readonly run: number;
+  readonly incremental: boolean;
+  readonly documents: readonly Document[];
+}
+
+export interface StepFiles {
+  readonly isStep: boolean;
+  /** Empty if the texts can be trusted. */
+  readonly damage: string;
+  readonly stepText: string;
+  readonly metricsText: string;
+  readonly names: readonly string[];
+}
+
+export interface Aftercare {
+  readonly pruned: boolean;
+  readonly damage: readonly Failure[];
 }
 
 /** The addon. native/binding/ implements it. */
@@ -92,8 +130,8 @@ export interface Binding {
 
   /** A handle is gone once its status is `done`. */
   poll<T>(operation: Handle<T>): Status<T>;
-  /** Blocks for at most `ms`, and tells whether the operation has released the caller's memory. */
-  waitUntilReleased(operation: number, ms: number): boolean;
+  /** Blocks for at most `ms`, and tells whether the operation has got that far. */
+  block(operation: number, until: 'released' | 'done', ms: number): boolean;
   abort(operation: number): void;
 
   createPlan(plan: {
@@ -101,6 +139,8 @@ export interface Binding {
     readonly names: Buffer;
     readonly types: readonly ArrayType[];
     readonly typeOf: Uint32Array;
+    /** For each name after the arrays' own, the array that it is another name of. */
+    readonly aliasOf: Uint32Array;
     /** For each type whose arrays are on devices, the box and the device of each shard. */
     readonly placements: readonly (readonly (Box & { readonly device: number })[] | undefined)[];
     readonly replicas: ReplicaPolicy;
@@ -115,11 +155,10 @@ export interface Binding {
     readonly borrow: boolean;
     /** A zstd level, or 0 to choose by sampling. */
     readonly level: number;
-    readonly plan: number;
-    readonly sources: readonly NativeArray[];
     readonly checkReplicas: boolean;
     readonly pinnedTransfer: boolean;
-    readonly documents: readonly Document[];
+    readonly items: readonly SaveItem[];
+    readonly step?: SaveStep;
   }): Handle<Saved>;
 
   open(path: string): Handle<Opened>;
@@ -128,15 +167,38 @@ export interface Binding {
     readonly checkpoint: number;
     /** One for each of the checkpoint's documents. */
     readonly types: readonly ArrayType[];
-    /** One for each of its arrays, none overlapping: `undefined` to only check it, `null` to skip it. */
-    readonly targets: readonly (NativeArray | undefined | null)[];
+    /** Which arrays to read, and where each goes, none overlapping: `undefined` to only check it. */
+    readonly arrays: Uint32Array;
+    readonly targets: readonly (NativeArray | undefined)[];
     readonly pastDamage: boolean;
     readonly freshTargets: boolean;
   }): Handle<Damage[]>;
 
+  /** Locks a run's directory. */
+  openRun(path: string): Handle<number>;
+  closeRun(run: number): void;
+  readSteps(paths: readonly string[]): Handle<StepFiles[]>;
+  removeSteps(run: number, paths: readonly string[]): Handle<number>;
+  /** Once the save has committed: scrubs, and removes `doomed` if all of `needed` exist. */
+  takeCareAfter(
+    run: number,
+    save: number,
+    doomed: readonly string[],
+    needed: readonly string[],
+  ): Handle<Aftercare>;
+  countSignal(signal: number, forward: boolean): number;
+  stopCounting(handle: number): void;
+  signalCount(signal: number): number;
+
+  /** Options that are not given stay as they are. The defaults count if none ever was. */
   configureDevice(
     device: number,
-    options: { cores: readonly number[]; threads: number; spillDirectory: string },
+    options: {
+      cores?: readonly number[];
+      spillDirectory?: string;
+      defaultThreads: number;
+      defaultSpillDirectory: string;
+    },
   ): void;
   /** The bytes in use and their peak, for each memory kind in turn. */
   deviceUsage(device: number): number[];

@@ -2,11 +2,12 @@ import { isDeepStrictEqual } from 'node:util';
 import { CheckpointError } from '../support/error.js';
 import { anInteger, checkOptions, isIntegerIn, type Rule } from '../support/options.js';
 import {
-  blockUntilReleased,
+  blockUntil,
   callEngine,
   engine,
   LEAST_MEMORY_BUDGET,
   listeners,
+  refuseOnDeviceThread,
 } from './engine.js';
 
 export interface EngineOptions {
@@ -60,6 +61,7 @@ export function configure(options: EngineOptions): void {
   if (options.cores?.length && options.threads === undefined)
     wanted.threads = new Set(options.cores).size;
   if (isDeepStrictEqual(wanted, current)) return;
-  for (const operation of listeners.keys()) blockUntilReleased(operation);
+  refuseOnDeviceThread('configure()');
+  for (const operation of listeners.keys()) blockUntil(operation, 'released');
   callEngine('Cannot configure the engine', (addon) => addon.configure(wanted));
 }

@@ -43,8 +43,20 @@ export function canLend({ buffer }: ArrayBufferView): boolean {
 /** What cannot wait for the event loop, since a blocked call may depend on it. */
 export const whileBlocked = new Set<() => void>();
 
-export function blockUntilReleased(operation: number): void {
-  while (!engine().waitUntilReleased(operation, 50)) for (const look of whileBlocked) look();
+export function blockUntil(operation: number, until: 'released' | 'done'): void {
+  while (!engine().block(operation, until, 50)) for (const look of whileBlocked) look();
+}
+
+/** Set on a device's worker thread, which holds that device's turn while it runs a function. */
+export const thisThread = { servesDevice: false };
+
+/** For what would wait for that turn to end. */
+export function refuseOnDeviceThread(functionName: string): void {
+  if (!thisThread.servesDevice) return;
+  throw new CheckpointError(
+    'INVALID_ARGUMENT',
+    `${functionName} cannot be called by a dispatched function or its module; give the function a module of its own`,
+  );
 }
 
 /** `context` says what was being done, such as "Cannot save /runs/a". */

@@ -1,6 +1,6 @@
 import { CheckpointError, callerError } from '../support/error.js';
 import type { Binding, Handle, Status } from './binding.js';
-import { callEngine, engine, errorFromFailure, listeners } from './engine.js';
+import { blockUntil, callEngine, engine, errorFromFailure, listeners } from './engine.js';
 
 /** How far a save, a restore or a verification has got, in bytes of tensors. */
 export interface Progress {
@@ -17,7 +17,12 @@ export interface Watch {
 }
 
 export type Outcome<T> =
-  | { readonly result: T; readonly elapsedMs: number; readonly error?: undefined }
+  | {
+      readonly result: T;
+      readonly releasedMs: number;
+      readonly elapsedMs: number;
+      readonly error?: undefined;
+    }
   | { readonly error: CheckpointError };
 
 export interface OperationOptions extends Watch {
@@ -51,7 +56,17 @@ export class Operation<T> {
     }
     this.#handle = callEngine(options.context, start);
     listeners.set(this.#handle, () => this.update());
-    options.signal?.addEventListener('abort', this.#abort);
+    options.signal?.addEventListener('abort', this.abort);
+  }
+
+  /** Until it is known to be done. */
+  get handle(): number | undefined {
+    return this.#handle;
+  }
+
+  blockUntilDone(): void {
+    if (this.#handle !== undefined) blockUntil(this.#handle, 'done');
+    this.update();
   }
 
   /** Catches up with the engine, without waiting for the event loop. */
@@ -62,20 +77,20 @@ export class Operation<T> {
     if (status.done) {
       this.#handle = undefined;
       listeners.delete(handle);
-      this.#options.signal?.removeEventListener('abort', this.#abort);
+      this.#options.signal?.removeEventListener('abort', this.abort);
     }
     if (status.released) this.#options.onReleased?.();
     if (status.failure === undefined) this.#reportProgress(status);
     if (status.done) this.#onDone(this.#outcomeOf(status));
   }
 
-  readonly #abort = (): void => {
+  readonly abort = (): void => {
     if (this.#handle !== undefined) engine().abort(this.#handle);
   };
 
-  #outcomeOf({ failure, result, elapsedMs = 0 }: Status<T>): Outcome<T> {
+  #outcomeOf({ failure, result, releasedMs = 0, elapsedMs = 0 }: Status<T>): Outcome<T> {
     const { context, signal } = this.#options;
-    if (failure === undefined) return { result: result as T, elapsedMs };
+    if (failure === undefined) return { result: result as T, releasedMs, elapsedMs };
     return {
       error:
         failure.code === 'ABORTED'

@@ -50,6 +50,7 @@ function percentEncode(character: string): string {
 }
 
 function withoutInstances(node: Node): OrbaxLeaf {
+  if (node.type === 'ref') return withoutInstances(node.target);
   return node.type === 'instance' ? withoutInstances(node.child) : node;
 }
 

@@ -7,6 +7,7 @@ import type { Node, Value } from '../tree/node.js';
 import { TextParts } from './json.js';
 import { forEachOrbaxLeaf, type OrbaxKey } from './orbax-names.js';
 import { jaxCanShard, shardingDocument } from './orbax-sharding.js';
+import { spellOutRefs } from './orbax-sharing.js';
 import { type OrbaxValueType, orbaxString } from './orbax-value.js';
 
 /** A metadata file of a checkpoint. */
@@ -26,6 +27,10 @@ export interface NamedSpec extends TensorSpec {
 export interface OrbaxLayout {
   /** One for each array node, in the order of their indices. */
   readonly arrays: readonly NamedSpec[];
+  /** Further names of those arrays. */
+  readonly aliases: readonly { readonly name: string; readonly index: number }[];
+  /** Strings that count as values after the tree's own. */
+  readonly notes: readonly string[];
   /** The values that are stored as arrays of rank 0, and as strings. `index` is the value's. */
   readonly scalars: readonly (NamedSpec & { readonly index: number })[];
   readonly strings: readonly { readonly name: string; readonly index: number }[];
@@ -33,7 +38,10 @@ export interface OrbaxLayout {
   readonly documents: readonly Document[];
 }
 
-export function layOutForOrbax(root: Node, valueTypes: readonly OrbaxValueType[]): OrbaxLayout {
+export function layOutForOrbax(tree: Node, ownValueTypes: readonly OrbaxValueType[]): OrbaxLayout {
+  const { root, notes } = spellOutRefs(tree, ownValueTypes.length);
+  const valueTypes = ownValueTypes.concat(notes.map(() => 'string' as const));
+  const aliases: { name: string; index: number }[] = [];
   const arrays: NamedSpec[] = [];
   const scalars: (NamedSpec & { index: number })[] = [];
   const strings: { name: string; index: number }[] = [];
@@ -48,7 +56,8 @@ export function layOutForOrbax(root: Node, valueTypes: readonly OrbaxValueType[]
       const { shape, dtype, sharding } = leaf;
       const isSharded = sharding !== undefined && jaxCanShard(leaf, sharding);
       valueType = isSharded ? 'jax.Array' : 'np.ndarray';
-      arrays.push({ name, shape, dtype, sharding });
+      if (leaf.index < arrays.length) aliases.push({ name, index: leaf.index });
+      else arrays.push({ name, shape, dtype, sharding });
       if (isSharded) sharded.push({ name, sharding });
     } else if (leaf.type === 'value') {
       const type = valueTypes[leaf.index];
@@ -65,7 +74,7 @@ export function layOutForOrbax(root: Node, valueTypes: readonly OrbaxValueType[]
   );
   const documents: Document[] = [{ name: '_METADATA', parts: text.finish() }];
   if (sharded.length > 0) documents.push(shardingDocument(sharded));
-  return { arrays, scalars, strings, documents };
+  return { arrays, aliases, notes, scalars, strings, documents };
 }
 
 function treeEntry(keys: readonly OrbaxKey[], valueType: string): string {
@@ -93,8 +102,14 @@ export function stringsDocument(
   return { name: '_strings.json', parts: text.finish() };
 }
 
-/** `metadata` holds no tensors, classes or cycles. */
-export function stepDocument(metadata: unknown): Document {
+export interface StepFacts {
+  readonly items: readonly string[];
+  readonly hasMetrics: boolean;
+  readonly time: Date;
+}
+
+/** Of a checkpoint, or of a step. `metadata` holds no tensors, classes or cycles. */
+export function stepDocument(metadata: unknown, step?: StepFacts): Document {
   const custom = JSON.stringify(metadata, toPlainJson);
   if (Buffer.byteLength(custom) > limits.metadataBytes) {
     throw new CheckpointError(
@@ -102,12 +117,16 @@ export function stepDocument(metadata: unknown): Document {
       `The metadata takes more than ${limits.metadataBytes / 2 ** 20} MiB`,
     );
   }
-  const now = BigInt(Date.now()) * 1_000_000n;
+  const now = BigInt(step?.time.getTime() ?? Date.now()) * 1_000_000n;
   const start = '{"commit_timestamp_nsecs":';
   const handler =
     'orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler';
+  const handlers = Object.fromEntries(step?.items.map((item) => [item, handler]) ?? []);
+  if (step?.hasMetrics)
+    handlers.metrics =
+      'orbax.checkpoint._src.handlers.json_checkpoint_handler.JsonCheckpointHandler';
   const text =
-    `${start}${'1'.repeat(19)},"init_timestamp_nsecs":${now},"item_handlers":"${handler}",` +
+    `${start}${'1'.repeat(19)},"init_timestamp_nsecs":${now},"item_handlers":${JSON.stringify(step ? handlers : handler)},` +
     `"metrics":{},"performance_metrics":{},"custom_metadata":${custom}}`;
   return { name: '_CHECKPOINT_METADATA', parts: [Buffer.from(text)], timestampAt: start.length };
 }
@@ -119,10 +138,8 @@ function toPlainJson(_key: string, value: unknown): unknown {
   return value;
 }
 
-/** The time of the commit, from the text of a step document. */
-export function parseCommitTime(stepText: Buffer): Date | undefined {
-  const digits = /"commit_timestamp_nsecs":(\d{7,19})\b/.exec(
-    stepText.toString('latin1', 0, 64),
-  )?.[1];
+/** When a save began or was committed, from the text of a step document. */
+export function parseTime(stepText: string, of: 'init' | 'commit'): Date | undefined {
+  const digits = new RegExp(`"${of}_timestamp_nsecs": ?(\\d{7,19})\\b`).exec(stepText)?.[1];
   return digits === undefined ? undefined : new Date(Number(digits.slice(0, -6)));
 }

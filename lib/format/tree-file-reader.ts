@@ -79,10 +79,16 @@ function parseTree(json: unknown, findArray: FindArray): Tree {
   const parts = json as { root?: unknown; values?: unknown } | null | undefined;
   const values = listIn(parts?.values).map(parseValue);
   const used = new Set<number>();
-  let nodes = 0;
-
+  /** Parents first. A node has its place once it is complete, so no ref can make a cycle. */
+  const nodes: (Node | undefined)[] = [];
   const parse = (item: unknown, depth: number, inArray = false): Node => {
-    if (++nodes > limits.nodes) throw tooManyNodes();
+    const ordinal = nodes.push(undefined) - 1;
+    if (ordinal >= limits.nodes) throw tooManyNodes();
+    nodes[ordinal] = parseNode(item, depth, inArray);
+    return nodes[ordinal];
+  };
+
+  const parseNode = (item: unknown, depth: number, inArray: boolean): Node => {
     if (depth > limits.depth)
       throw new CheckpointError('LIMIT', `The tree is more than ${limits.depth} levels deep`);
     if (typeof item === 'number' && item in values && (inArray || values[item] !== hole)) {
@@ -99,6 +105,11 @@ function parseTree(json: unknown, findArray: FindArray): Tree {
       }
       used.add(index);
       return { type: 'array', kind, shape, dtype, savedSharding: parseSharding(second), index };
+    }
+    if (kind === 'Ref' && typeof first === 'number') {
+      const target = nodes[first];
+      if (target && target.type !== 'value' && target.type !== 'ref')
+        return { type: 'ref', target, ordinal: first };
     }
     if (kind === 'Instance' && typeof first === 'string') {
       return { type: 'instance', name: first, child: parse(second, depth + 1) };

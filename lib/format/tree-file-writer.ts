@@ -21,6 +21,10 @@ export function encodeStructure(
       text.add(String(node.index));
       return;
     }
+    if (node.type === 'ref') {
+      text.add(`["Ref",${node.ordinal}]`);
+      return;
+    }
     text.add(`["${node.type === 'instance' ? 'Instance' : node.kind}",`);
     if (node.type === 'array') {
       text.add(JSON.stringify(arrays[node.index].name));

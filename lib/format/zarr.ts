@@ -11,6 +11,8 @@ export interface ArrayType extends TensorSpec {
   readonly itemSize: number;
   /** The element size by which blosc shuffles, or 0 without blosc. */
   readonly shuffleWidth: number;
+  /** Set for Zarr v2 as Orbax writes it, which has no blosc and no checksum. */
+  readonly foreignCodec?: 'raw' | 'zstd';
   /** The array's zarr.json, which says all of this. */
   readonly document: string;
 }

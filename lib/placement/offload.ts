@@ -16,6 +16,7 @@ export interface WalkOptions {
 /** The tensors of each tree, by path. */
 function zip(trees: readonly unknown[]): [path: string, leaves: DeviceTensor[]][] {
   const byPath = new Map<string, DeviceTensor[]>();
+  const parked = new Set<DeviceTensor>();
   for (const tree of trees) {
     const { root, objects } = flatten(tree, 'Cannot walk the tree');
     walk(root, (node, keys) => {
@@ -24,6 +25,13 @@ function zip(trees: readonly unknown[]): [path: string, leaves: DeviceTensor[]][
       if (!(leaf instanceof DeviceTensor))
         throw invalidArgument(`The leaf ${path}`, 'on devices', leaf);
       leaf.nativeShards();
+      // Its second copy would be fetched before the first is written back.
+      if (parked.has(leaf))
+        throw new CheckpointError(
+          'INVALID_ARGUMENT',
+          `The offloaded tensor at ${path} is in the trees twice`,
+        );
+      if (leaf.memoryKind !== 'device') parked.add(leaf);
       byPath.set(path, [...(byPath.get(path) ?? []), leaf]);
     });
   }
@@ -71,7 +79,8 @@ class Fetched {
 /**
  * Walks trees of one structure together, path by path, so that only a few of their offloaded
  * tensors are in device memory at a time. `visit` gets each tree's tensor in device memory, until
- * it has ended. Meanwhile the next path is brought in, and the one before is written back.
+ * it has ended. The next path is brought in, and the one before is written back, in the devices'
+ * order: so that overlaps with what `visit` does on this thread, though not with its `runOn`.
  *
  * @example
  * await walkOffloaded([params, m, v], ([p, m, v]) => adamUpdate(p, m, v));

@@ -7,7 +7,7 @@ import { describe } from '../support/text.js';
 import type { DType, dtypeOfClass, TypedArray } from '../tensor/dtype.js';
 import type { TensorSpec } from '../tensor/shape.js';
 import type { Tensor } from '../tensor/tensor.js';
-import { type ArrayLeaf, allocateLeaf } from '../tree/array-leaf.js';
+import { type ArrayLeaf, allocateLeaf, toNativeArray } from '../tree/array-leaf.js';
 import { codecNamed } from '../tree/classes.js';
 import { type FlatTree, flatten } from '../tree/flatten.js';
 import { type ArrayNode, type Primitive, walk } from '../tree/node.js';
@@ -102,7 +102,12 @@ async function moveTree(
   const objects = [...flat.objects];
   const moves: Move[] = [];
   try {
-    walk(flat.root, (node) => {
+    walk(flat.root, (node, keys) => {
+      try {
+        if (node.type === 'array') toNativeArray(flat.contents[node.index]);
+      } catch (error) {
+        throw callerError(`Cannot move ${formatPath(keys)}`, error);
+      }
       const leaf = node.type === 'array' && allocate(node);
       if (!leaf) return;
       objects[node.index] = leaf.object;

@@ -5,7 +5,7 @@ import { Dispatcher } from '../device/dispatcher.js';
 import type { Request } from '../device/worker-protocol.js';
 import { DeviceTensor } from '../sharding/device-tensor.js';
 import { Mesh } from '../sharding/mesh.js';
-import { callerError, invalidArgument } from '../support/error.js';
+import { CheckpointError, callerError, invalidArgument } from '../support/error.js';
 import { formatSpec } from '../tensor/shape.js';
 import { type FlatTree, flatten } from '../tree/flatten.js';
 import { unflatten } from '../tree/unflatten.js';
@@ -45,6 +45,29 @@ function argumentsFor(
   return structuredClone({ args, shards, memories });
 }
 
+/** Replicas that are one array would have the function applied to it several times at once. */
+function checkNotShared({ objects }: FlatTree, devices: readonly Device[]): void {
+  for (const leaf of objects.filter((object) => object instanceof DeviceTensor)) {
+    const views = leaf.existingViews();
+    if (views.length < leaf.sharding.mesh.devices.length) continue;
+    const used = views.filter(
+      ({ byteLength }, i) => byteLength > 0 && devices.includes(leaf.sharding.mesh.devices[i]),
+    );
+    if (
+      used.some((view, i) =>
+        used
+          .slice(0, i)
+          .some((other) => other.buffer === view.buffer && other.byteOffset === view.byteOffset),
+      )
+    ) {
+      throw new CheckpointError(
+        'INVALID_ARGUMENT',
+        `Replicas of the tensor of ${formatSpec(leaf)} are one array; give each device its own, or run on one of them`,
+      );
+    }
+  }
+}
+
 /**
  * Calls a module's export on a device's worker thread, or on each device of a mesh. The function
  * gets the device's own shard of each device tensor, in place, as a `LocalShard`; other arguments
@@ -79,6 +102,7 @@ export async function runOn(
   const url = urlOf(module);
   const flat = flatten(args, `Cannot pass the arguments of ${exportName}`);
   const devices = target instanceof Mesh ? target.devices : [target];
+  checkNotShared(flat, devices);
   // All are checked before any is started.
   const calls = devices.map((device) => {
     try {

@@ -35,6 +35,19 @@ const forgotten = new FinalizationRegistry<readonly number[]>((memories) => {
   for (const memory of memories) engine().free(memory, false);
 });
 
+const awaitingRestore = new Set<object>();
+
+/** Refuses work on the device tensors among `leaves`, until the result is called. */
+export function reserveForRestore(leaves: readonly object[]): () => void {
+  const reserved = leaves.filter(
+    (leaf) => leaf instanceof DeviceTensor && !awaitingRestore.has(leaf),
+  );
+  for (const leaf of reserved) awaitingRestore.add(leaf);
+  return () => {
+    for (const leaf of reserved.splice(0)) awaitingRestore.delete(leaf);
+  };
+}
+
 /** A tensor on the devices of a mesh. Its memory is native: dispose of it, or declare it with `using`. */
 export class DeviceTensor<D extends DType = DType> implements Disposable {
   readonly shape: Shape;
@@ -101,6 +114,12 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
   /** @internal Throws if it can no longer be used. */
   nativeShards(): NativeShard[] {
     const memories = this.#liveMemories();
+    if (awaitingRestore.has(this)) {
+      throw new CheckpointError(
+        'INVALID_ARGUMENT',
+        `The tensor of ${formatSpec(this)} is being restored into; await that first`,
+      );
+    }
     return this.#boxes.map((box, i) => {
       if (this.#views[i] && this.#views[i].byteLength !== byteSize({ ...box, dtype: this.dtype })) {
         throw new CheckpointError(

@@ -5,7 +5,7 @@ import { type Contents, isArrayKind, toArrayLeaf } from './array-leaf.js';
 import { codecOf } from './classes.js';
 import { isPrimitive, openContainer, tooManyNodes } from './container.js';
 import { builtInKindOf } from './kinds.js';
-import { hole, type Node, type Primitive, type Tree, type Value } from './node.js';
+import { hole, type Node, type Primitive, type RefNode, type Tree, type Value } from './node.js';
 import { formatPath } from './path.js';
 
 export interface FlatTree extends Tree {
@@ -14,9 +14,12 @@ export interface FlatTree extends Tree {
   readonly contents: readonly Contents[];
 }
 
-/** Splits a tree into its structure, its values and its arrays. `context` begins an error. */
-export function flatten(tree: unknown, context: string): FlatTree {
-  const flattener = new Flattener();
+/**
+ * Splits a tree into its structure, its values and its arrays. `context` begins an error. With
+ * `sharing`, an object that is met again becomes a ref; without, it is taken apart again.
+ */
+export function flatten(tree: unknown, context: string, sharing = false): FlatTree {
+  const flattener = new Flattener(sharing);
   try {
     const { values, objects, contents } = flattener;
     return { root: flattener.visit(tree), values, objects, contents };
@@ -32,7 +35,12 @@ class Flattener {
   /** Left as it is when something throws, so that it names the place. */
   readonly path: Primitive[] = [];
   readonly #ancestors: object[] = [];
+  readonly #seen: Map<object, RefNode> | undefined;
   #nodes = 0;
+
+  constructor(sharing: boolean) {
+    this.#seen = sharing ? new Map() : undefined;
+  }
 
   visit(item: unknown): Node {
     if (++this.#nodes > limits.nodes) throw tooManyNodes();
@@ -41,6 +49,15 @@ class Flattener {
         throw new Error(`it is a ${typeof item}; leave it out`);
       return this.#value(item);
     }
+    const ref = this.#seen?.get(item);
+    if (ref) return ref;
+    const ordinal = this.#nodes - 1;
+    const target = this.#object(item);
+    if (target.type !== 'value') this.#seen?.set(item, { type: 'ref', target, ordinal });
+    return target;
+  }
+
+  #object(item: object): Node {
     const kind = builtInKindOf(Object.getPrototypeOf(item));
     if (isArrayKind(kind)) {
       const { contents, shape, dtype, sharding } = toArrayLeaf(kind, item);

@@ -35,7 +35,10 @@ export interface Match {
 
 /** Compares a saved structure with a template, and finds every difference. Changes nothing. */
 export function matchTemplate(saved: Node, template: unknown, mode: TemplateMode): Match {
-  const matcher = new Matcher(mode);
+  const matcher = new Matcher(
+    mode,
+    someNode(saved, ({ type }) => type === 'ref'),
+  );
   try {
     return {
       root: matcher.visit(saved, template),
@@ -76,6 +79,7 @@ function familyOf(kind: Container['kind']): string {
 }
 
 function describeNode(node: Node): string {
+  if (node.type === 'ref') return describeNode(node.target);
   if (node.type === 'array') return formatSpec(node);
   if (node.type === 'value') return 'a primitive or a Date';
   return `an instance of ${node.type === 'instance' ? node.name : familyOf(node.kind)}`;
@@ -87,17 +91,55 @@ class Matcher {
   readonly path: Primitive[] = [];
   readonly #mode: TemplateMode;
 
-  constructor(mode: TemplateMode) {
+  /** If the checkpoint has shared objects: what each node became, for each item that it met. */
+  readonly #met: Map<Node, Map<unknown, Node>> | undefined;
+  readonly #holdsArrays = new Map<Node, boolean>();
+  #lastCopyIndex = 0;
+
+  constructor(mode: TemplateMode, hasRefs: boolean) {
     this.#mode = mode;
+    this.#met = hasRefs ? new Map() : undefined;
   }
 
-  visit(saved: Node, item: unknown): Node {
+  /** What the checkpoint shares stays shared where the template shares it too, and is copied elsewhere. */
+  visit(node: Node, item: unknown): Node {
+    const saved = node.type === 'ref' ? node.target : node;
+    if (this.#met === undefined || saved.type === 'value') return this.#compare(saved, item);
+    const results = this.#met.get(saved) ?? new Map<unknown, Node>();
+    this.#met.set(saved, results);
+    const target = results.get(item);
+    if (target) return { type: 'ref', target, ordinal: -1 };
+    const isCopy = saved.type === 'array' && results.size > 0;
+    const result = this.#compare(
+      isCopy ? { ...saved, source: saved.index, index: --this.#lastCopyIndex } : saved,
+      item,
+    );
+    results.set(item, result);
+    return result;
+  }
+
+  #hasArrays(saved: Node): boolean {
+    if (!this.#holdsArrays.has(saved)) {
+      this.#holdsArrays.set(
+        saved,
+        someNode(
+          saved,
+          (node) => node.type === 'array' || (node.type === 'ref' && this.#hasArrays(node.target)),
+        ),
+      );
+    }
+    return this.#holdsArrays.get(saved) as boolean;
+  }
+
+  #compare(saved: Node, item: unknown): Node {
     const kind = kindOf(item);
     switch (saved.type) {
       case 'value':
         return isPrimitive(item) || item === hole || kind === 'Date'
           ? saved
           : this.#differ(saved, item);
+      case 'ref':
+        return this.visit(saved, item);
       case 'array':
         return this.#array(saved, item, kind);
       case 'instance': {
@@ -136,8 +178,8 @@ class Matcher {
     // A collection without tensors, such as a history of losses, is data and not structure.
     if (
       familyOf(saved.kind) !== 'Object' &&
-      !someNode(saved, (node) => node.type === 'array') &&
-      flatten(item, 'within it').contents.length === 0
+      !this.#hasArrays(saved) &&
+      flatten(item, 'within it', true).contents.length === 0
     ) {
       return saved;
     }

@@ -21,6 +21,8 @@ export interface ArrayNode extends TensorSpec {
   readonly sharding?: Sharding;
   /** In a tree from a checkpoint, where it was. */
   readonly savedSharding?: ShardingInfo;
+  /** In a restore that makes several copies of one stored array, the index of that. */
+  readonly source?: number;
   /** Its place in the tree's list of arrays. */
   readonly index: number;
 }
@@ -53,8 +55,16 @@ export interface InstanceNode {
   readonly child: Node;
 }
 
+/** An object that the tree has already had under another path. */
+export interface RefNode {
+  readonly type: 'ref';
+  readonly target: Node;
+  /** How many nodes come before the target, parents first. */
+  readonly ordinal: number;
+}
+
 /** The structure of a tree. It holds no data, so it can be kept and compared cheaply. */
-export type Node = ArrayNode | ValueNode | KeyedNode | ListNode | InstanceNode;
+export type Node = ArrayNode | ValueNode | KeyedNode | ListNode | InstanceNode | RefNode;
 
 /** A structure with its values. */
 export interface Tree {
@@ -74,6 +84,8 @@ export function sameStructure(a: Node, b: Node): boolean {
       );
     case 'value':
       return b.type === 'value';
+    case 'ref':
+      return b.type === 'ref' && a.ordinal === b.ordinal;
     case 'instance':
       return b.type === 'instance' && a.name === b.name && sameStructure(a.child, b.child);
     case 'list':
@@ -95,13 +107,14 @@ function sameChildren(a: KeyedNode | ListNode, b: KeyedNode | ListNode): boolean
   );
 }
 
+/** Does not follow refs. */
 export function someNode(node: Node, test: (node: Node) => boolean): boolean {
   if (test(node)) return true;
   if (node.type === 'instance') return someNode(node.child, test);
   return 'children' in node && node.children.some((child) => someNode(child, test));
 }
 
-/** Visits every node, parents first. `path` is reused, so it is valid only during the visit. */
+/** Visits every node once, parents first. `path` is reused, so it is valid only during the visit. */
 export function walk(root: Node, visit: (node: Node, path: readonly Primitive[]) => void): void {
   const path: Primitive[] = [];
   const descend = (node: Node): void => {

@@ -1,5 +1,5 @@
 import { makeContainer } from './container.js';
-import type { ArrayNode, InstanceNode, Node, Tree } from './node.js';
+import { type ArrayNode, type InstanceNode, type Node, someNode, type Tree } from './node.js';
 
 export interface Builder {
   array?(node: ArrayNode): unknown;
@@ -9,12 +9,20 @@ export interface Builder {
 
 /** The reverse of `flatten`. */
 export function unflatten({ root, values }: Tree, builder: Builder = {}): unknown {
+  const built = someNode(root, ({ type }) => type === 'ref') ? new Map<Node, unknown>() : undefined;
   const build = (node: Node): unknown => {
+    if (built === undefined) return make(node);
+    if (!built.has(node)) built.set(node, make(node));
+    return built.get(node);
+  };
+  const make = (node: Node): unknown => {
     switch (node.type) {
       case 'array':
         return builder.array?.(node);
       case 'value':
         return values[node.index];
+      case 'ref':
+        return build(node.target);
       case 'instance':
         return builder.instance ? builder.instance(node, build(node.child)) : build(node.child);
       default:

@@ -14,6 +14,7 @@ Napi::Object Initialize(Napi::Env /*env*/, Napi::Object exports) {
   tensorkeep::binding::ExportCheckpoints(exports);
   tensorkeep::binding::ExportDevices(exports);
   tensorkeep::binding::ExportDispatch(exports);
+  tensorkeep::binding::ExportRuns(exports);
   tensorkeep::binding::ExportProbes(exports);
   return exports;
 }

@@ -4,7 +4,6 @@
 #include "binding/convert.h"
 #include "binding/devices.h"
 #include "binding/exports.h"
-#include "engine/call_job.h"
 #include "engine/read_job.h"
 #include "engine/save_job.h"
 
@@ -42,9 +41,11 @@ Napi::Value CreatePlan(const Napi::CallbackInfo& info) {
   const auto object = info[0].As<Napi::Object>();
   const auto replicas = object.Get("replicas").As<Napi::Object>();
   const std::span<const uint32_t> type_of = ToUint32s(object["typeOf"]);
+  const std::span<const uint32_t> alias_of = ToUint32s(object["aliasOf"]);
   SavePlan::Spec spec{
       .type_of = {type_of.begin(), type_of.end()},
       .types = ToArrayTypes(object["types"]),
+      .alias_of = {alias_of.begin(), alias_of.end()},
       .replicas = {ToBool(replicas["parallel"]), ToSize(replicas["replicaId"]),
                    ToSize(replicas["minBytesPerSlice"]), ToSize(replicas["maxReplicas"])},
       .documents = ToDocuments(object["documents"]),
@@ -82,57 +83,76 @@ std::vector<std::shared_ptr<Memory>> MemoriesOf(Napi::Value value, const ChunkGr
   return memories;
 }
 
-Napi::Value Save(const Napi::CallbackInfo& info) {
-  Client& client = Client::Of(info.Env());
-  const auto spec = info[0].As<Napi::Object>();
-  SaveRequest request{.path = ToText(spec["path"]),
-                      .overwrite = ToBool(spec["overwrite"]),
-                      .level = static_cast<int>(ToSize(spec["level"])),
-                      .plan = client.plans.At(spec["plan"]),
-                      .sources = {.compare_replicas = ToBool(spec["checkReplicas"]),
-                                  .pin_buffers = ToBool(spec["pinnedTransfer"])},
-                      .documents = ToDocuments(spec["documents"])};
-  const bool borrow = ToBool(spec["borrow"]);
-  const auto views = spec.Get("sources").As<Napi::Array>();
-
-  // No JavaScript runs from here on, so the views stay as they are found.
-  Operation operation;
-  if (borrow) operation.views = Napi::Persistent(views.As<Napi::Object>());
+ItemRequest ToItem(Napi::Object item, Napi::Object save, Operation& operation) {
+  ItemRequest request{.name = ToText(item["name"]),
+                      .plan = Client::Of(item.Env()).plans.At(item["plan"]),
+                      .sources = {.compare_replicas = ToBool(save["checkReplicas"]),
+                                  .pin_buffers = ToBool(save["pinnedTransfer"])},
+                      .documents = ToDocuments(item["documents"])};
+  std::vector<BufferPin>* const pins = ToBool(save["borrow"]) ? &operation.pins : nullptr;
+  const auto sources = item.Get("sources").As<Napi::Array>();
   request.sources.host.resize(request.plan->arrays().size());
   for (uint32_t i = 0; i < request.sources.host.size(); ++i) {
     const NamedArray& array = request.plan->arrays()[i];
     if (const Placement* placement = request.plan->PlacementOf(i)) {
-      request.sources.shards[i] = MemoriesOf(views.Get(i), array.type->grid, *placement, operation);
+      request.sources.shards[i] =
+          MemoriesOf(sources.Get(i), array.type->grid, *placement, operation);
     } else {
-      request.sources.host[i] =
-          MemoryOf(views.Get(i), array.type->grid, array.name, borrow ? &operation.pins : nullptr);
+      request.sources.host[i] = MemoryOf(sources.Get(i), array.type->grid, array.name, pins);
     }
+  }
+  return request;
+}
+
+Napi::Value FromSaveResult(Napi::Env env, const SaveResult& result) {
+  Napi::Object object = Napi::Object::New(env);
+  object["storedBytes"] = FromSize(env, result.stored_bytes);
+  object["writtenBytes"] = FromSize(env, result.written_bytes);
+  object["pinningRefused"] = result.pinning_refused;
+  object["begunMs"] = ToMilliseconds(result.until_begun);
+  object["writtenMs"] = ToMilliseconds(result.until_written);
+  return object;
+}
+
+// No JavaScript runs during this, so the views stay as they are found.
+Napi::Value Save(const Napi::CallbackInfo& info) {
+  Client& client = Client::Of(info.Env());
+  const auto spec = info[0].As<Napi::Object>();
+  const bool borrow = ToBool(spec["borrow"]);
+  Operation operation;
+  if (borrow) operation.views = Napi::Persistent(spec);
+  SaveRequest request{
+      .path = ToText(spec["path"]),
+      .overwrite = ToBool(spec["overwrite"]),
+      .level = static_cast<int>(ToSize(spec["level"])),
+      .items = ToVector(
+          spec["items"],
+          [&](Napi::Value item) { return ToItem(item.As<Napi::Object>(), spec, operation); }),
+  };
+  if (const auto step = spec.Get("step").As<Napi::Object>(); !step.IsUndefined()) {
+    request.run = client.runs.At(step["run"]);
+    request.incremental = ToBool(step["incremental"]);
+    request.step_documents = ToDocuments(step["documents"]);
   }
   const auto job =
       std::make_shared<SaveJob>(LocalStorage(), std::move(request), SharedEngine().settings());
   operation.job = job;
-  operation.result = [job](Napi::Env env) {
-    Napi::Object result = Napi::Object::New(env);
-    result["storedBytes"] = FromSize(env, job->stored_bytes());
-    result["pinningRefused"] = job->pinning_refused();
-    return result;
-  };
+  operation.result = [job](Napi::Env env) { return FromSaveResult(env, job->result()); };
   const uint32_t handle = client.Start(info.Env(), std::move(operation));
   if (!borrow) SharedEngine().WaitUntilReleased(job);
   return FromSize(info.Env(), handle);
 }
 
 Napi::Value Open(const Napi::CallbackInfo& info) {
-  const auto checkpoint = std::make_shared<OpenCheckpoint>();
-  Operation operation;
-  operation.job = std::make_shared<CallJob>(
-      [checkpoint, path = ToText(info[0])] { *checkpoint = ReadCheckpoint(LocalStorage(), path); });
-  operation.result = [checkpoint](Napi::Env env) {
-    Napi::Object object = FromCheckpoint(env, *checkpoint);
-    object["handle"] = Client::Of(env).checkpoints.Add(checkpoint);
-    return object;
+  const auto open = [path = ToText(info[0])] {
+    return std::make_shared<const OpenCheckpoint>(ReadCheckpoint(LocalStorage(), path));
   };
-  return FromSize(info.Env(), Client::Of(info.Env()).Start(info.Env(), std::move(operation)));
+  return Client::Of(info.Env())
+      .StartCall(info.Env(), open, [](Napi::Env env, const auto& checkpoint) {
+        Napi::Object object = FromCheckpoint(env, *checkpoint);
+        object["handle"] = Client::Of(env).checkpoints.Add(checkpoint);
+        return object;
+      });
 }
 
 Napi::Value Close(const Napi::CallbackInfo& info) {
@@ -152,10 +172,9 @@ Napi::Value Read(const Napi::CallbackInfo& info) {
   Operation operation;
   operation.views = Napi::Persistent(targets.As<Napi::Object>());
   const std::vector<StoredArray>& arrays = request.checkpoint->index.arrays;
-  for (uint32_t i = 0; i < arrays.size(); ++i) {
-    const Napi::Value value = targets.Get(i);
-    if (value.IsNull()) continue;
-    const ChunkGrid& grid = request.types.at(arrays[i].document).grid;
+  for (uint32_t next = 0; const uint32_t i : ToUint32s(spec["arrays"])) {
+    const Napi::Value value = targets.Get(next++);
+    const ChunkGrid& grid = request.types.at(arrays.at(i).document).grid;
     ReadRequest::Target& target = request.targets.emplace_back(ReadRequest::Target{i});
     if (value.IsArray()) {
       target.shards = ToShards(value, grid.rank(), grid.item_size(), operation);

@@ -37,6 +37,8 @@ void Client::Detach() {
     SharedEngine().WaitUntilReleased(operation.job);
   operations.items().clear();
   memories.items().clear();
+  runs.items().clear();
+  signal_counts.items().clear();
   if (at_exit) std::exchange(at_exit, nullptr)();
 }
 
@@ -76,7 +78,8 @@ Napi::Object Client::Poll(Napi::Value handle) {
   const auto result = std::move(operation.result);
   operations.Remove(handle);
   mailbox_->KeepAlive(env, !operations.items().empty());
-  object["elapsedMs"] = std::chrono::duration<double, std::milli>(status.elapsed).count();
+  object["releasedMs"] = ToMilliseconds(status.until_released);
+  object["elapsedMs"] = ToMilliseconds(status.elapsed);
   if (!status.error && result) object["result"] = result(env);
   return object;
 }

@@ -9,6 +9,8 @@
 #include "binding/device_memory.h"
 #include "binding/mailbox.h"
 #include "checkpoint/reader.h"
+#include "checkpoint/run.h"
+#include "engine/call_job.h"
 #include "engine/engine.h"
 #include "engine/save_plan.h"
 
@@ -70,6 +72,18 @@ class Client {
 
   uint32_t Start(Napi::Env env, Operation operation);
 
+  // Starts `work` on an I/O thread. The operation's result is `convert(env, what it returned)`.
+  template <typename Work, typename Convert>
+  Napi::Value StartCall(Napi::Env env, Work work, Convert convert,
+                        std::shared_ptr<Job> after = nullptr) {
+    const auto returned = std::make_shared<decltype(work())>();
+    Operation operation;
+    operation.job =
+        std::make_shared<CallJob>([returned, work] { *returned = work(); }, std::move(after));
+    operation.result = [returned, convert](Napi::Env later) { return convert(later, *returned); };
+    return Napi::Number::New(env, Start(env, std::move(operation)));
+  }
+
   // The status. Once that is `done`, it has the result too and the handle is gone.
   Napi::Object Poll(Napi::Value handle);
 
@@ -77,6 +91,9 @@ class Client {
   Handles<std::shared_ptr<const SavePlan>> plans;
   Handles<std::shared_ptr<const OpenCheckpoint>> checkpoints;
   Handles<DeviceMemory> memories;
+  const std::shared_ptr<Orphans> orphans = std::make_shared<Orphans>();
+  Handles<std::shared_ptr<Run>> runs;
+  Handles<std::shared_ptr<void>> signal_counts;
 
   // Called when the environment goes away, and runs no more JavaScript.
   std::function<void()> at_exit;

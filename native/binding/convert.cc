@@ -27,6 +27,13 @@ size_t ElementSize(napi_typedarray_type type) {
   }
 }
 
+ChunkCodec ToCodec(Napi::Object type) {
+  const Napi::Value foreign = type["foreignCodec"];
+  if (foreign.IsUndefined()) return ChunkCodec(ToSize(type["shuffleWidth"]));
+  return ChunkCodec(ToText(foreign) == "zstd" ? ChunkCodec::Foreign::kZstd
+                                              : ChunkCodec::Foreign::kRaw);
+}
+
 Napi::Buffer<char> FromText(Napi::Env env, std::string_view text) {
   return Napi::Buffer<char>::Copy(env, text.data(), text.size());
 }
@@ -71,7 +78,7 @@ std::vector<ArrayType> ToArrayTypes(Napi::Value array) {
     const auto type = value.As<Napi::Object>();
     return ArrayType{
         .grid = {ToSizes(type["shape"]), ToSizes(type["chunkShape"]), ToSize(type["itemSize"])},
-        .codec = ChunkCodec(ToSize(type["shuffleWidth"])),
+        .codec = ToCodec(type),
         .document = ToText(type["document"]),
     };
   });
@@ -135,6 +142,8 @@ Napi::Object FromCheckpoint(Napi::Env env, const OpenCheckpoint& checkpoint) {
   }
   Napi::Object object = Napi::Object::New(env);
   object["tree"] = FromText(env, checkpoint.tree);
+  object["byOrbax"] = checkpoint.by_orbax;
+  object["strings"] = FromText(env, checkpoint.strings);
   object["stepText"] = FromText(env, checkpoint.step_text);
   object["names"] = names;
   object["documents"] = FromVector(env, checkpoint.index.documents, std::identity());

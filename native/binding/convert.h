@@ -2,6 +2,7 @@
 
 #include <napi.h>
 
+#include <chrono>
 #include <string>
 #include <vector>
 
@@ -45,6 +46,10 @@ Napi::Array FromVector(Napi::Env env, const Items& items, Convert convert) {
   uint32_t next = 0;
   for (const auto& item : items) array.Set(next++, convert(item));
   return array;
+}
+
+inline double ToMilliseconds(std::chrono::duration<double, std::milli> time) {
+  return time.count();
 }
 
 Napi::Number FromSize(Napi::Env env, uint64_t size);

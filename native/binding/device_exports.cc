@@ -9,9 +9,13 @@ namespace {
 
 Napi::Value ConfigureDevice(const Napi::CallbackInfo& info) {
   const auto options = info[1].As<Napi::Object>();
-  CpuDeviceAt(ToSize(info[0]))
-      .Configure({ToSizes(options["cores"]), ToSize(options["threads"]),
-                  ToText(options["spillDirectory"])});
+  CpuDevice::Options given{.default_threads = ToSize(options["defaultThreads"]),
+                           .default_spill_directory = ToText(options["defaultSpillDirectory"])};
+  if (const Napi::Value cores = options["cores"]; !cores.IsUndefined())
+    given.cores = ToSizes(cores);
+  if (const Napi::Value path = options["spillDirectory"]; !path.IsUndefined())
+    given.spill_directory = ToText(path);
+  CpuDeviceAt(ToSize(info[0])).Configure(std::move(given));
   return {};
 }
 
@@ -44,7 +48,8 @@ Napi::Value Wrap(const Napi::CallbackInfo& info) {
 }
 
 Napi::Value BufferOf(const Napi::CallbackInfo& info) {
-  return Client::Of(info.Env()).memories.At(info[0]).NewBuffer(info.Env());
+  Client& client = Client::Of(info.Env());
+  return client.memories.At(info[0]).NewBuffer(info.Env(), client.orphans);
 }
 
 Napi::Value Free(const Napi::CallbackInfo& info) {

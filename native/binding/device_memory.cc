@@ -4,12 +4,14 @@
 
 namespace tensorkeep::binding {
 
-Napi::Value DeviceMemory::NewBuffer(Napi::Env env) {
+Napi::Value DeviceMemory::NewBuffer(Napi::Env env, std::shared_ptr<Orphans> orphans) {
   if (memory_->address() == nullptr) throw Error(Code::kInvalidArgument, "it is not in memory");
-  buffers_share_ = std::make_shared<std::shared_ptr<Memory>>(memory_);
+  buffers_share_ = std::make_shared<Share>(Share{memory_, {}, std::move(orphans)});
   auto hint = std::make_unique<Holder>(buffers_share_);
   const auto finalize = [](auto /*env*/, void* /*data*/, void* holder) {
-    delete static_cast<Holder*>(holder);
+    const std::unique_ptr<Holder> owned(static_cast<Holder*>(holder));
+    Share& share = **owned;
+    if (!share.store.expired()) share.orphans->push_back(share.kept);
   };
   napi_value buffer = nullptr;
   if (napi_create_external_arraybuffer(env, memory_->address(), memory_->size(), finalize,
@@ -18,6 +20,7 @@ Napi::Value DeviceMemory::NewBuffer(Napi::Env env) {
                 "this runtime forbids buffers over native memory; use deviceGet()");
   }
   std::ignore = hint.release();
+  buffers_share_->store = PinBuffer(buffer);
   buffer_ = Napi::Persistent(Napi::Value(env, buffer));
   return {env, buffer};
 }
@@ -37,7 +40,8 @@ void DeviceMemory::Close(Napi::Env env, bool revoke) {
   // The finalizer waits for the event loop, which may be long in coming. It need not be waited for
   // unless the bytes have gone on to someone else: a transfer, or a save that borrows them.
   if (!was_detached && napi_detach_arraybuffer(env, buffer) == napi_ok && store.use_count() == 1) {
-    buffers_share_->reset();
+    // Node's own asynchronous calls keep bare pointers, so the addresses have to stay valid.
+    buffers_share_->kept = memory_->reservation();
   }
   buffer_.Reset();
 }

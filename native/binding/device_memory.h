@@ -7,6 +7,10 @@
 
 namespace tensorkeep::binding {
 
+// Memory whose buffer Node finalized, as it took the environment down, while the engine still used
+// it. It is freed with the environment, after the engine has let go.
+using Orphans = std::vector<std::shared_ptr<void>>;
+
 // Device memory as one JavaScript environment holds it. Used only on that environment's thread.
 class DeviceMemory {
  public:
@@ -15,7 +19,7 @@ class DeviceMemory {
   const std::shared_ptr<Memory>& memory() const { return memory_; }
 
   // An ArrayBuffer over the memory itself, which keeps that alive. Call it once at most.
-  Napi::Value NewBuffer(Napi::Env env);
+  Napi::Value NewBuffer(Napi::Env env, std::shared_ptr<Orphans> orphans);
 
   // Tells the garbage collector what it costs to leave the owner uncollected, until Close.
   void WeighOnCollector(Napi::Env env);
@@ -24,7 +28,13 @@ class DeviceMemory {
   void Close(Napi::Env env, bool revoke);
 
  private:
-  using Holder = std::shared_ptr<std::shared_ptr<Memory>>;
+  // What a buffer keeps alive until it is finalized.
+  struct Share {
+    std::shared_ptr<void> kept;
+    std::weak_ptr<void> store;
+    std::shared_ptr<Orphans> orphans;
+  };
+  using Holder = std::shared_ptr<Share>;
 
   std::shared_ptr<Memory> memory_;
   int64_t weight_ = 0;

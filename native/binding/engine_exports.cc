@@ -57,10 +57,12 @@ Napi::Value GetAllowedCores(const Napi::CallbackInfo& info) {
 
 Napi::Value Poll(const Napi::CallbackInfo& info) { return Client::Of(info.Env()).Poll(info[0]); }
 
-Napi::Value WaitUntilReleased(const Napi::CallbackInfo& info) {
+Napi::Value Block(const Napi::CallbackInfo& info) {
   const std::shared_ptr<Job> job = Client::Of(info.Env()).operations.At(info[0]).job;
-  const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(ToSize(info[1]));
-  return Napi::Boolean::New(info.Env(), SharedEngine().WaitUntilReleased(job, deadline));
+  const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(ToSize(info[2]));
+  return Napi::Boolean::New(info.Env(), ToText(info[1]) == "done"
+                                            ? SharedEngine().WaitUntilDone(*job, deadline)
+                                            : SharedEngine().WaitUntilReleased(job, deadline));
 }
 
 Napi::Value Abort(const Napi::CallbackInfo& info) {
@@ -78,7 +80,7 @@ void ExportEngine(Napi::Object exports) {
   Export(exports, "memoryStats", GetMemoryStats);
   Export(exports, "allowedCores", GetAllowedCores);
   Export(exports, "poll", Poll);
-  Export(exports, "waitUntilReleased", WaitUntilReleased);
+  Export(exports, "block", Block);
   Export(exports, "abort", Abort);
 }
 

@@ -9,6 +9,7 @@ void ExportEngine(Napi::Object exports);
 void ExportCheckpoints(Napi::Object exports);
 void ExportDevices(Napi::Object exports);
 void ExportDispatch(Napi::Object exports);
+void ExportRuns(Napi::Object exports);
 void ExportProbes(Napi::Object exports);
 
 }  // namespace tensorkeep::binding

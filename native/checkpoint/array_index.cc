@@ -70,8 +70,8 @@ class IndexBuilder {
     const size_t name_length = FindChunkKey(entry.key);
     const ocdbt::Location& at = entry.location;
     const uint32_t file = file_numbers_.NumberOf(at.file);
-    if (file >= files_.size() || at.length > 2 * kMaxChunkBytes || at.length > files_[file].size ||
-        at.offset > files_[file].size - at.length) {
+    if (file >= files_.size() || at.length > kMaxChunkBytes + 32 * kKiB ||
+        at.length > files_[file].size || at.offset > files_[file].size - at.length) {
       throw Corrupt("the index points outside the checkpoint's data files");
     }
     ArrayNamed(entry.key.substr(0, name_length))
@@ -122,12 +122,18 @@ class IndexBuilder {
     }
     std::ranges::sort(chunks, {},
                       [](const StoredChunk* c) { return std::pair(c->file, c->offset); });
-    for (size_t i = 0; i < chunks.size(); ++i) {
+    uint64_t next = 0;
+    for (size_t i = chunks.size(); i-- > 0;) {
       StoredChunk& chunk = *chunks[i];
-      const bool is_last = i + 1 == chunks.size() || chunks[i + 1]->file != chunk.file;
-      const uint64_t next = is_last ? files_[chunk.file].size : chunks[i + 1]->offset;
+      if (i + 1 == chunks.size() || chunks[i + 1]->file != chunk.file) {
+        next = files_[chunk.file].size;
+      } else if (chunks[i + 1]->offset != chunk.offset) {  // Equal chunks share their place.
+        next = chunks[i + 1]->offset;
+      }
       const uint64_t end = chunk.offset + chunk.length;
-      if (next == RoundUp(end, kDirectAlignment)) chunk.padding = static_cast<uint32_t>(next - end);
+      if (next == RoundUp(end, kDirectAlignment) && !files_[chunk.file].inherited) {
+        chunk.padding = static_cast<uint32_t>(next - end);
+      }
     }
   }
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "checkpoint/layout.h"
+#include "checkpoint/orbax_reader.h"
 #include "checkpoint/scratch.h"
 #include "codec/crc32c.h"
 #include "storage/files.h"
@@ -26,8 +27,15 @@ class Loader {
       : storage_(storage), directory_(std::move(directory)) {}
 
   OpenCheckpoint Load() {
+    const std::unique_ptr<File> seal = Open(kSealFile);
+    const std::string seal_text = seal ? ReadStart(*seal, kMaxSealBytes) : "";
+    if (!WithoutEditorMarks(seal_text).starts_with(kSealMagic) && IsByOrbax()) {
+      return ReadOrbaxCheckpoint(storage_, directory_);
+    }
+    if (!seal) throw Corrupt(kSealFile, ": the file is missing");
+
     std::vector<SealedFile> data_files;
-    for (const SealedFile& file : ReadSeal()) {
+    for (const SealedFile& file : ParseSeal(seal_text)) {
       checkpoint_.stored_bytes += file.size;
       if (file.checksum) {
         ReadDocument(file);
@@ -36,6 +44,7 @@ class Loader {
         data_files.push_back(file);
       }
     }
+    if (!kept_.contains(kTreeFile) && !kept_.contains(kManifestFile)) throw NoCheckpoint();
     checkpoint_.tree = std::move(Needed(kTreeFile));
     checkpoint_.step_text = std::move(kept_[std::string(kOrbaxStepFile)]);
     const auto read_node = [&](const ocdbt::Location& at) {
@@ -55,11 +64,7 @@ class Loader {
     return storage_.Open(JoinPath(directory_, name), caching);
   }
 
-  std::vector<SealedFile> ReadSeal() {
-    const std::unique_ptr<File> file = Open(kSealFile);
-    const std::string text = file ? ReadStart(*file, kMaxSealBytes) : "";
-    if (!WithoutEditorMarks(text).starts_with(kSealMagic)) RefuseUnlessOurs();
-    if (!file) throw Corrupt(kSealFile, ": the file is missing");
+  std::vector<SealedFile> ParseSeal(const std::string& text) {
     checkpoint_.stored_bytes = text.size();
     try {
       return DecodeSeal(text);
@@ -68,13 +73,19 @@ class Loader {
     }
   }
 
-  void RefuseUnlessOurs() {
-    if (Open(kTreeFile) || Open(kChecksumsFile)) return;
+  // Throws if it is nobody's.
+  bool IsByOrbax() {
+    if (Open(kTreeFile) || Open(kChecksumsFile)) return false;
     const std::unique_ptr<File> orbax_tree = Open(kOrbaxTreeFile);
-    if (!orbax_tree) throw Error(Code::kNotFound, "the directory holds no checkpoint");
-    if (!WithoutEditorMarks(ReadStart(*orbax_tree, 64)).starts_with(kOrbaxTreeStart)) {
-      throw Error(Code::kUnsupported, "it was written by Orbax, and only tensorkeep's are read");
-    }
+    if (!orbax_tree) throw NoCheckpoint();
+    return !WithoutEditorMarks(ReadStart(*orbax_tree, 64)).starts_with(kOrbaxTreeStart);
+  }
+
+  Error NoCheckpoint() {
+    return {Code::kNotFound, Open(kOrbaxStepFile)
+                                 ? "it is a step of a run; use a CheckpointManager, or one of the "
+                                   "step's directories, such as default"
+                                 : "the directory holds no checkpoint"};
   }
 
   void ReadDocument(const SealedFile& sealed) {

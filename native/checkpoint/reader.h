@@ -25,7 +25,9 @@ struct OpenCheckpoint {
     std::unique_ptr<File> file;  // Null if it is missing.
   };
 
-  std::string tree;       // The text of kTreeFile.
+  bool by_orbax = false;
+  std::string tree;       // The text of kTreeFile; or if Orbax wrote it, of kOrbaxTreeFile.
+  std::string strings;    // If Orbax wrote it, the text of its file of strings.
   std::string step_text;  // The text of kOrbaxStepFile, or "" if that is damaged.
   ArrayIndex index;
   std::vector<DataFile> data_files;

@@ -59,10 +59,9 @@ bool Scratch::IsMidSwap(Storage& storage) const {
 void Scratch::Discard(Storage& storage, const std::string& directory) const {
   // Should the owner be alive after all (locks that other hosts cannot see), the rename makes its
   // commit fail, where removing file by file could let it publish half a checkpoint.
-  const std::string gone = stem_ + ".gone";
-  RemoveTree(storage, gone);
-  if (storage.Stat(directory).kind == FileInfo::Kind::kDirectory) storage.Rename(directory, gone);
-  RemoveTree(storage, gone);
+  RemoveTree(storage, gone());
+  if (storage.Stat(directory).kind == FileInfo::Kind::kDirectory) storage.Rename(directory, gone());
+  RemoveTree(storage, gone());
 }
 
 std::string FindDisplaced(Storage& storage, const std::string& target) {

@@ -24,6 +24,9 @@ class Scratch {
   // Where there is no exchange, the checkpoint that was moved out of the way.
   std::string displaced() const { return stem_ + ".old"; }
 
+  // A directory that is being emptied.
+  std::string gone() const { return stem_ + ".gone"; }
+
   // Whether the old checkpoint was moved away and the new one has not taken its place. Until it
   // does, displaced() is the target's checkpoint.
   bool IsMidSwap(Storage& storage) const;

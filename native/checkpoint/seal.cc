@@ -11,20 +11,11 @@ namespace tensorkeep {
 namespace {
 
 constexpr size_t kChecksumDigits = 8;
+constexpr std::string_view kInherited = "inherited";
 
 bool IsPlainCharacter(char c) {
   return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_' ||
          c == '-' || c == '.';
-}
-
-bool StaysInside(std::string_view name) {
-  if (name.empty() || name.size() > 255 || name.ends_with('/')) return false;
-  while (!name.empty()) {
-    const std::string_view part = TakeUntil(name, '/');
-    if (part.empty() || part[0] == '.' || !std::ranges::all_of(part, IsPlainCharacter))
-      return false;
-  }
-  return true;
 }
 
 SealedFile DecodeEntry(std::string_view entry) {
@@ -32,6 +23,8 @@ SealedFile DecodeEntry(std::string_view entry) {
   if (!StaysInside(file.name))
     throw Corrupt("it lists a name that is not a file of the checkpoint");
   const std::optional<uint64_t> size = ParseNumber(TakeUntil(entry, ':'));
+  file.inherited = entry == kInherited;
+  if (file.inherited) entry = "";
   const std::optional<uint64_t> checksum = ParseNumber(entry, 16);
   if (!size || (!entry.empty() && (!checksum || entry.size() != kChecksumDigits))) {
     throw Corrupt("its entry for ", file.name, " is malformed");
@@ -43,11 +36,23 @@ SealedFile DecodeEntry(std::string_view entry) {
 
 }  // namespace
 
+bool StaysInside(std::string_view name) {
+  if (name.empty() || name.size() > 255 || name.ends_with('/')) return false;
+  while (!name.empty()) {
+    const std::string_view part = TakeUntil(name, '/');
+    if (part.empty() || part[0] == '.' || !std::ranges::all_of(part, IsPlainCharacter))
+      return false;
+  }
+  return true;
+}
+
 std::string EncodeSeal(const std::vector<SealedFile>& files) {
   std::string text = Concat(kSealMagic, kFormatVersion, " ");
   for (const SealedFile& file : files) {
-    text += Concat(file.name, ":", file.size, file.checksum ? Concat(":", Hex(*file.checksum)) : "",
-                   " ");
+    text += Concat(file.name, ":", file.size);
+    if (file.checksum) text += Concat(":", Hex(*file.checksum));
+    if (file.inherited) text += Concat(":", kInherited);
+    text += " ";
   }
   return text + Hex(Crc32c(AsBytes(text)));
 }

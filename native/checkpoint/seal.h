@@ -16,7 +16,13 @@ struct SealedFile {
   std::string name;  // Relative to the checkpoint, and within it.
   uint64_t size = 0;
   std::optional<uint32_t> checksum;  // None for a data file, whose chunks each have their own.
+  // A data file from an earlier checkpoint. Between its chunks may lie ones that are no longer
+  // used.
+  bool inherited = false;
 };
+
+// Whether a name from a file that may be hostile is a plain relative path.
+bool StaysInside(std::string_view name);
 
 std::string EncodeSeal(const std::vector<SealedFile>& files);
 

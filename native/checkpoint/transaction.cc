@@ -32,8 +32,8 @@ Error Taken(const std::string& path, std::string_view why) {
 
 }  // namespace
 
-Transaction::Transaction(Storage& storage, std::string path, bool overwrite)
-    : storage_(storage), path_(std::move(path)), overwrite_(overwrite) {}
+Transaction::Transaction(Storage& storage, std::string path, Options options)
+    : storage_(storage), path_(std::move(path)), options_(options) {}
 
 void Transaction::Resolve() {
   MakeDirectories(storage_, ParentOf(path_));
@@ -43,8 +43,10 @@ void Transaction::Resolve() {
 
 void Transaction::Begin() {
   Resolve();
-  if (!HoldsSeal(storage_, target_)) PutBackDisplaced(storage_, target_);
-  SweepBeside(storage_, target_);
+  if (!options_.sole_writer) {
+    if (!HoldsSeal(storage_, target_)) PutBackDisplaced(storage_, target_);
+    SweepBeside(storage_, target_);
+  }
   CheckTarget();
   // A sweep by someone else can take the lock between the file's creation and our own attempt.
   for (int attempt = 0; !lock_; ++attempt) {
@@ -74,7 +76,7 @@ bool Transaction::CheckTarget() const {
                   "is a directory that is not a checkpoint, so it is never replaced; "
                   "choose a new or empty directory");
     }
-    if (!overwrite_) {
+    if (!options_.overwrite) {
       throw Taken(target_, "already holds a checkpoint; pass { overwrite: true } to replace it");
     }
     const auto foreign = std::ranges::find_if_not(names, MayBeLostWithCheckpoint);
@@ -89,7 +91,7 @@ bool Transaction::CheckTarget() const {
 bool Transaction::TryToPlace(const Scratch& scratch) {
   const bool occupied = CheckTarget();
   // Filling the gap of another save's swap would leave two checkpoints that claim the path.
-  if (!occupied && PutBackDisplaced(storage_, target_)) return false;
+  if (!occupied && !options_.sole_writer && PutBackDisplaced(storage_, target_)) return false;
   unsettled_ = true;
   if (!occupied) return storage_.Rename(directory_, target_);
   const Storage::Exchanged exchanged = storage_.Exchange(directory_, target_);

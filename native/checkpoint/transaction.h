@@ -12,7 +12,14 @@ namespace tensorkeep {
 // path leads to what it held before or to the whole new directory. Not thread-safe.
 class Transaction {
  public:
-  Transaction(Storage& storage, std::string path, bool overwrite);
+  struct Options {
+    bool overwrite = false;
+    // The caller has locked the directory above and swept it, so that need not be listed, however
+    // large it is.
+    bool sole_writer = false;
+  };
+
+  Transaction(Storage& storage, std::string path, Options options);
 
   // Creates directory(), and any parents that are missing. Throws kAlreadyExists at once if Commit
   // would.
@@ -42,7 +49,7 @@ class Transaction {
 
   Storage& storage_;
   const std::string path_;
-  const bool overwrite_;
+  const Options options_;
   std::string target_;
   std::string directory_;
   uint64_t directory_id_ = 0;

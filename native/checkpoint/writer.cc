@@ -1,58 +1,56 @@
 #include "checkpoint/writer.h"
 
 #include <algorithm>
-#include <chrono>
 #include <utility>
 
 #include "base/error.h"
 #include "base/random_id.h"
 #include "checkpoint/layout.h"
-#include "codec/crc32c.h"
 #include "ocdbt/ocdbt.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
-namespace {
 
-uint64_t NowNs() {
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
-  return static_cast<uint64_t>(std::chrono::nanoseconds(now).count());
-}
-
-}  // namespace
-
-CheckpointWriter::CheckpointWriter(Storage& storage, std::string directory, size_t data_files)
+CheckpointWriter::CheckpointWriter(Storage& storage, SealedDirectory& directory, uint32_t new_files)
     : storage_(storage),
-      directory_(std::move(directory)),
-      data_stem_(JoinPath(kDataDirectory, RandomId())) {
-  storage_.MakeDirectory(JoinPath(directory_, kDataDirectory), 0777);
-  for (size_t i = 0; i < data_files; ++i) data_files_.push_back({Concat(data_stem_, ".", i)});
+      directory_(directory),
+      data_stem_(JoinPath(kDataDirectory, RandomId())),
+      copies_file_(new_files) {
+  directory_.Prepare(data_stem_);
+  for (uint32_t i = 0; i <= copies_file_; ++i) data_files_.push_back({Concat(data_stem_, ".", i)});
 }
 
-uint64_t CheckpointWriter::Append(size_t file, Bytes bytes) {
+std::string CheckpointWriter::PathOf(uint32_t file) const {
+  return JoinPath(directory_.path(), NameOf(file));
+}
+
+uint64_t CheckpointWriter::Append(uint32_t file, Bytes bytes) {
   DataFile& data = data_files_[file];
-  if (!data.file) data.file = storage_.Create(JoinPath(directory_, data.name), Caching::kDirect);
+  if (!data.file)
+    data.file =
+        storage_.Create(PathOf(file), file == copies_file_ ? Caching::kCached : Caching::kDirect);
   WriteAll(*data.file, data.size, bytes);
   return std::exchange(data.size, data.size + bytes.size());
 }
 
-void CheckpointWriter::FinishDataFile(size_t file) {
+void CheckpointWriter::FinishDataFile(uint32_t file) {
   DataFile& data = data_files_[file];
   if (!data.file) return;
   data.file->SyncAndClose();
-  Record({data.name, data.size, std::nullopt});
+  directory_.Record({data.name, data.size});
 }
 
-void CheckpointWriter::WriteDocument(const Document& document) {
-  if (!document.timestamp_at) {
-    WriteSealed(document.name, document.text);
-    return;
-  }
-  constexpr size_t kDigits = 19;
-  std::string now = Concat(NowNs());
-  now.resize(kDigits, ' ');
-  WriteSealed(document.name,
-              std::string(document.text).replace(*document.timestamp_at, kDigits, now));
+std::optional<uint32_t> CheckpointWriter::Link(const std::string& from, const std::string& name,
+                                               uint64_t size) {
+  if (!storage_.Link(from, JoinPath(directory_.path(), name))) return std::nullopt;
+  data_files_.push_back({name, nullptr, size});
+  return data_files_.size() - 1;
+}
+
+void CheckpointWriter::SettleLink(uint32_t file, bool keep) {
+  if (!keep) return storage_.Remove(PathOf(file), FileInfo::Kind::kOther);
+  directory_.Record({.name = NameOf(file), .size = SizeOf(file), .inherited = true});
+  linked_bytes_ += SizeOf(file);
 }
 
 void CheckpointWriter::WriteIndex(std::span<const NamedArray> arrays,
@@ -64,14 +62,15 @@ void CheckpointWriter::WriteIndex(std::span<const NamedArray> arrays,
   };
   std::vector<Key> keys;
   keys.reserve(arrays.size() + chunks.size());
-  for (const NamedArray& array : arrays) {
-    keys.push_back({Concat(array.name, kZarrDocumentKey), &array, nullptr});
-  }
-  for (const ChunkRecord& chunk : chunks) {
-    const NamedArray& array = arrays[chunk.array];
-    const std::string coordinates = array.type->grid.Coordinates(chunk.chunk);
-    keys.push_back({Concat(array.name, kZarrChunkKey, coordinates), &array, &chunk});
-  }
+  const auto add = [&](const NamedArray& array, const ChunkRecord* chunk) {
+    const std::string rest =
+        chunk == nullptr ? std::string(kZarrDocumentKey)
+                         : Concat(kZarrChunkKey, array.type->grid.Coordinates(chunk->chunk));
+    keys.push_back({array.name + rest, &array, chunk});
+    for (const std::string& alias : array.aliases) keys.push_back({alias + rest, &array, chunk});
+  };
+  for (const NamedArray& array : arrays) add(array, nullptr);
+  for (const ChunkRecord& chunk : chunks) add(arrays[chunk.array], &chunk);
   std::ranges::stable_sort(keys, {}, &Key::text);
 
   std::vector<ocdbt::Entry> entries;
@@ -81,9 +80,10 @@ void CheckpointWriter::WriteIndex(std::span<const NamedArray> arrays,
     if (chunk == nullptr) {
       entries.push_back({.key = text, .value = array->type->document});
     } else {
-      const ocdbt::Location location{data_files_[chunk->file].name, chunk->offset, chunk->length};
+      const ocdbt::Location location{NameOf(chunk->place.file), chunk->place.offset,
+                                     chunk->place.length};
       entries.push_back({.key = text, .location = location});
-      checksums.push_back(chunk->checksum);
+      checksums.push_back(chunk->place.checksum);
     }
   }
   // Ending with the count means that the file is never empty.
@@ -91,34 +91,10 @@ void CheckpointWriter::WriteIndex(std::span<const NamedArray> arrays,
 
   const std::string nodes_file = Concat(data_stem_, kIndexSuffix);
   const ocdbt::EncodedStore store = ocdbt::Encode(entries, nodes_file, NowNs());
-  if (!store.nodes.empty()) WriteSealed(nodes_file, store.nodes);
-  WriteSealed(kManifestFile, store.manifest);
-  WriteSealed(kChecksumsFile, {reinterpret_cast<const char*>(checksums.data()),
-                               checksums.size() * sizeof(uint32_t)});
-}
-
-uint64_t CheckpointWriter::Seal() {
-  std::ranges::sort(sealed_, {}, &SealedFile::name);
-  const std::string seal = EncodeSeal(sealed_);
-  WriteDurably(storage_, JoinPath(directory_, kSealFile), AsBytes(seal));
-  storage_.SyncDirectory(JoinPath(directory_, kDataDirectory));
-  storage_.SyncDirectory(directory_);
-  uint64_t total = seal.size();
-  for (const SealedFile& file : sealed_) total += file.size;
-  return total;
-}
-
-void CheckpointWriter::WriteSealed(std::string_view name, std::string_view contents) {
-  if (contents.size() > (name == kTreeFile ? kMaxTreeFileBytes : kMaxMetadataFileBytes)) {
-    throw Error(Code::kLimit, Concat(name, " would be too large to read back"));
-  }
-  WriteDurably(storage_, JoinPath(directory_, name), AsBytes(contents));
-  Record({std::string(name), contents.size(), Crc32c(AsBytes(contents))});
-}
-
-void CheckpointWriter::Record(SealedFile file) {
-  const std::lock_guard lock(mutex_);
-  sealed_.push_back(std::move(file));
+  if (!store.nodes.empty()) directory_.Write(nodes_file, store.nodes);
+  directory_.Write(kManifestFile, store.manifest);
+  directory_.Write(kChecksumsFile, {reinterpret_cast<const char*>(checksums.data()),
+                                    checksums.size() * sizeof(uint32_t)});
 }
 
 }  // namespace tensorkeep

@@ -1,54 +1,58 @@
 #pragma once
 
-#include <mutex>
-#include <optional>
-#include <string>
-#include <vector>
+#include <compare>
 
 #include "checkpoint/array_type.h"
-#include "checkpoint/seal.h"
-#include "storage/storage.h"
+#include "checkpoint/sealed_directory.h"
 
 namespace tensorkeep {
-
-// A metadata file whose text the caller supplies.
-struct Document {
-  std::string name;
-  std::string text;
-  // Where the text has 19 digits to be replaced by the time of the commit, in nanoseconds.
-  std::optional<size_t> timestamp_at;
-};
 
 struct NamedArray {
   std::string name;
   const ArrayType* type;
+  std::vector<std::string> aliases;  // Further names under which the index lists the same chunks.
 };
 
-// Where an encoded chunk was written.
-struct ChunkRecord {
-  uint32_t array = 0;
+// Where an encoded chunk is.
+struct ChunkPlace {
   uint32_t file = 0;
-  uint64_t chunk = 0;
   uint64_t offset = 0;
   uint32_t length = 0;
   uint32_t checksum = 0;
+
+  auto operator<=>(const ChunkPlace&) const = default;
 };
 
-// Fills an empty directory with the files of a checkpoint. The constructor comes first and Seal
-// last; the calls between may run concurrently, but not two on the same data file.
+struct ChunkRecord {
+  uint32_t array = 0;
+  uint64_t chunk = 0;
+  ChunkPlace place;
+};
+
+// Writes the data files and the index of a checkpoint. Data files are numbered: first those for new
+// chunks, then copies_file(), then linked ones. Links are made before anything else; after that,
+// calls may run concurrently, but not two on the same data file.
 class CheckpointWriter {
  public:
-  CheckpointWriter(Storage& storage, std::string directory, size_t data_files);
+  CheckpointWriter(Storage& storage, SealedDirectory& directory, uint32_t new_files);
 
-  // `bytes` is aligned for direct I/O. Returns the offset at which it was written.
-  uint64_t Append(size_t file, Bytes bytes);
-  void FinishDataFile(size_t file);
+  // Takes chunks of any size, where the others take only what is aligned for direct I/O.
+  uint32_t copies_file() const { return copies_file_; }
 
-  void WriteDocument(const Document& document);
+  // Returns the offset at which the bytes were written.
+  uint64_t Append(uint32_t file, Bytes bytes);
+  void FinishDataFile(uint32_t file);
+
+  // Adds another checkpoint's data file by a hard link, if that can be made.
+  std::optional<uint32_t> Link(const std::string& from, const std::string& name, uint64_t size);
+  void SettleLink(uint32_t file, bool keep);
+
+  const std::string& NameOf(uint32_t file) const { return data_files_[file].name; }
+  std::string PathOf(uint32_t file) const;
+  uint64_t SizeOf(uint32_t file) const { return data_files_[file].size; }
+  uint64_t linked_bytes() const { return linked_bytes_; }
+
   void WriteIndex(std::span<const NamedArray> arrays, std::span<const ChunkRecord> chunks);
-
-  // Leaves the whole directory durable, and returns the size of its files.
-  uint64_t Seal();
 
  private:
   struct DataFile {
@@ -57,16 +61,13 @@ class CheckpointWriter {
     uint64_t size = 0;
   };
 
-  void WriteSealed(std::string_view name, std::string_view contents);
-  void Record(SealedFile file);
-
   Storage& storage_;
-  const std::string directory_;
+  SealedDirectory& directory_;
   // Random, so that files from two checkpoints cannot be mistaken for each other.
   const std::string data_stem_;
+  const uint32_t copies_file_;
   std::vector<DataFile> data_files_;
-  std::mutex mutex_;
-  std::vector<SealedFile> sealed_;  // Guarded by mutex_.
+  uint64_t linked_bytes_ = 0;
 };
 
 }  // namespace tensorkeep

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "codec/blosc.h"
 #include "codec/crc32c.h"
+#include "codec/zstd_frame.h"
 
 namespace tensorkeep {
 namespace {
@@ -38,13 +39,17 @@ uint32_t ChunkCodec::Checksum(Bytes encoded) {
   return Load<uint32_t>(encoded.last(kChecksumSize).data());
 }
 
+bool ChunkCodec::IsWhole(Bytes encoded, uint32_t expected) {
+  return encoded.size() >= kChecksumSize && Checksum(encoded) == expected &&
+         Crc32c(encoded.first(encoded.size() - kChecksumSize)) == expected;
+}
+
 void ChunkCodec::Decode(Bytes encoded, uint32_t expected, MutableBytes chunk) const {
-  if (encoded.size() < kChecksumSize) throw Corrupt("the chunk is too short for a checksum");
-  const Bytes body = encoded.first(encoded.size() - kChecksumSize);
+  if (foreign_ == Foreign::kZstd) return ZstdDecompress(encoded, chunk);
   // What was found is not quoted: the file could be a link to one that is none of our business.
-  if (Crc32c(body) != expected || Checksum(encoded) != expected) {
+  if (!foreign_ && !IsWhole(encoded, expected))
     throw Corrupt("it does not match its checksum, ", Hex(expected));
-  }
+  const Bytes body = foreign_ ? encoded : encoded.first(encoded.size() - kChecksumSize);
   if (shuffle_width_ != 0) {
     blosc::Decode(body, chunk);
   } else if (body.size() == chunk.size()) {

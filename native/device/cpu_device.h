@@ -12,10 +12,12 @@ namespace tensorkeep {
 // A device made of the host's memory and a few threads.
 class CpuDevice : public Device {
  public:
+  // What is not given stays as it is.
   struct Options {
-    std::vector<size_t> cores;  // Empty for any.
-    size_t threads = 1;         // The most that copy at once.
-    std::string spill_directory = "/tmp";
+    std::optional<std::vector<size_t>> cores;  // Empty for any.
+    std::optional<std::string> spill_directory;
+    size_t default_threads = 1;  // The most that copy at once, if there are no cores to go by.
+    std::string default_spill_directory = "/tmp";
   };
 
   explicit CpuDevice(std::string name) : Device(std::move(name)) {}
@@ -31,6 +33,7 @@ class CpuDevice : public Device {
 
  private:
   void Work();
+  size_t MostThreads() const;
 
   std::mutex mutex_;  // Guards all below.
   std::condition_variable wake_;

@@ -36,6 +36,9 @@ class Memory {
   // Null unless the host can use it in place.
   virtual uint8_t* address() const = 0;
 
+  // Keeps address() valid after this is destroyed, though not its contents or its pages.
+  virtual std::shared_ptr<void> reservation() const { return nullptr; }
+
   // Strided copies, complete when they return. The region must fit both sides.
   virtual void CopyToHost(const Region& region, uint8_t* host) const = 0;
   virtual void CopyFromHost(const Region& region, const uint8_t* host) = 0;

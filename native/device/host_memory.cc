@@ -1,6 +1,7 @@
 #include "device/host_memory.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/random_id.h"
 #include "storage/files.h"
@@ -8,6 +9,21 @@
 
 namespace tensorkeep {
 namespace {
+
+// Pages of its own go back to the system at once and can be pinned, but are not worth it for
+// little.
+bool HasOwnPages(size_t size, MemoryKind kind) {
+  return size >= 4 * kKiB || (size > 0 && kind == MemoryKind::kPinnedHost);
+}
+
+// How long one run through a buffer would be, if a region's runs are short and close together on
+// the side that `stride` picks: a system call for each would be slow.
+std::optional<size_t> SpanOfShortRuns(const Region& region, size_t Region::Axis::*stride) {
+  size_t span = region.run_bytes;
+  for (const Region::Axis& axis : region.axes) span += (axis.count - 1) * (axis.*stride);
+  if (region.axes.empty() || region.run_bytes >= 64 * kKiB || span > 16 * kMiB) return std::nullopt;
+  return span;
+}
 
 class HostMemory : public Memory {
  public:
@@ -17,7 +33,13 @@ class HostMemory : public Memory {
     if (kind) CountAs(*kind);
   }
 
+  ~HostMemory() override {
+    if (kind() && owner_.use_count() > 1 && HasOwnPages(size(), *kind()))
+      DiscardPages({address_, size()});
+  }
+
   uint8_t* address() const override { return address_; }
+  std::shared_ptr<void> reservation() const override { return owner_; }
 
   void CopyToHost(const Region& region, uint8_t* host) const override {
     CopyRegion(region, address_, host);
@@ -42,22 +64,38 @@ class SpillFile : public Memory {
   uint8_t* address() const override { return nullptr; }
 
   void CopyToHost(const Region& region, uint8_t* host) const override {
-    region.ForEachRun([&](size_t from, size_t to) {
-      for (MutableBytes rest(host + to, region.run_bytes); !rest.empty();) {
-        const size_t size = file_->ReadSome(from + region.run_bytes - rest.size(), rest);
-        if (size == 0) throw Error(Code::kIo, "a spill file is shorter than its tensor");
-        rest = rest.subspan(size);
-      }
-    });
+    if (const std::optional<size_t> span = SpanOfShortRuns(region, &Region::Axis::from_stride)) {
+      std::vector<uint8_t> buffer(*span);
+      Region buffered = region;
+      Read(std::exchange(buffered.from_offset, 0), buffer);
+      return CopyRegion(buffered, buffer.data(), host);
+    }
+    region.ForEachRun([&](size_t from, size_t to) { Read(from, {host + to, region.run_bytes}); });
   }
 
   void CopyFromHost(const Region& region, const uint8_t* host) override {
+    // Gaps between the runs are another copy's to fill.
+    if (SpanOfShortRuns(region, &Region::Axis::to_stride) == region.bytes()) {
+      std::vector<uint8_t> buffer(region.bytes());
+      Region buffered = region;
+      buffered.to_offset = 0;
+      CopyRegion(buffered, host, buffer.data());
+      return WriteAll(*file_, region.to_offset, buffer);
+    }
     region.ForEachRun([&](size_t from, size_t to) {
       WriteAll(*file_, to, {host + from, region.run_bytes});
     });
   }
 
  private:
+  void Read(size_t offset, MutableBytes into) const {
+    for (size_t done = 0; done < into.size();) {
+      const size_t size = file_->ReadSome(offset + done, into.subspan(done));
+      if (size == 0) throw Error(Code::kIo, "a spill file is shorter than its tensor");
+      done += size;
+    }
+  }
+
   const std::unique_ptr<File> file_;
 };
 
@@ -69,9 +107,7 @@ std::shared_ptr<Memory> WrapHostMemory(Device* device, MutableBytes bytes,
 }
 
 std::shared_ptr<Memory> AllocateHostMemory(Device& device, size_t size, MemoryKind kind) {
-  // Pages of its own go back to the system at once, and can be pinned, but are not worth it for
-  // little.
-  if (size < 64 * kKiB && (size == 0 || kind != MemoryKind::kPinnedHost)) {
+  if (!HasOwnPages(size, kind)) {
     const auto bytes = std::make_shared<std::vector<uint8_t>>(std::max<size_t>(size, 1));
     return std::make_shared<HostMemory>(&device, MutableBytes(bytes->data(), size), bytes, kind);
   }

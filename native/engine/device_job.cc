@@ -41,7 +41,7 @@ DeviceWork CopyBetween(const std::shared_ptr<Memory>& from, const std::shared_pt
 
 }  // namespace
 
-DeviceJob::DeviceJob(std::vector<Device*> devices, std::function<void(const Fence&)> start)
+DeviceJob::DeviceJob(const std::vector<Device*>& devices, std::function<void(const Fence&)> start)
     : start_(std::move(start)) {
   for (Device* device : devices) Claim(device);
 }
@@ -67,7 +67,7 @@ std::shared_ptr<Job> NewTransferJob(std::span<const Move> moves) {
     }
   }
   return std::make_shared<DeviceJob>(
-      std::move(devices), [work](const Fence& fence) { EnqueueAll(std::move(*work), fence); });
+      devices, [work](const Fence& fence) { EnqueueAll(std::move(*work), fence); });
 }
 
 std::shared_ptr<Job> Turn::NewJob(Device& device) {

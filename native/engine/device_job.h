@@ -11,7 +11,7 @@ namespace tensorkeep {
 // Starts one piece of work when its turn has come, and keeps the devices until the fence.
 class DeviceJob : public Job {
  public:
-  DeviceJob(std::vector<Device*> devices, std::function<void(const Fence&)> start);
+  DeviceJob(const std::vector<Device*>& devices, std::function<void(const Fence&)> start);
 
  private:
   std::optional<Task> Next(Lane lane, Resources& resources) override;

@@ -83,9 +83,12 @@ bool Engine::WaitUntilReleased(const std::shared_ptr<Job>& job,
   return job->status_.released;
 }
 
-void Engine::WaitUntilDone(Job& job) {
+bool Engine::WaitUntilDone(Job& job, std::optional<Clock::time_point> deadline) {
   Lock lock(mutex_);
-  job_changed_.wait(lock, [&] { return job.status_.done; });
+  const auto done = [&] { return job.status_.done; };
+  if (deadline) return job_changed_.wait_until(lock, *deadline, done);
+  job_changed_.wait(lock, done);
+  return true;
 }
 
 JobStatus Engine::Status(const Job& job) {
@@ -138,16 +141,20 @@ void Engine::Work(Lane lane) {
 bool Engine::RunAny(Lane lane, Lock& lock) {
   size_t position = 0;
   for (const std::shared_ptr<Job>& job : resources_.jobs) {
-    if (lane != Lane::kCopy && job->UsesFiles() && position++ == kActiveJobs) break;
+    // One that waits for a device takes no place. One that has had a place keeps it, since it may
+    // hold buffers that the older ones need.
+    if (lane != Lane::kCopy && job->UsesFiles() && HasTurn(*job)) {
+      job->active_ |= position++ < kActiveJobs;
+      if (!job->active_) continue;
+    }
     if (RunNext(job, lane, lock)) return true;
   }
   return false;
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the copy outlives the job's place in the
-// list.
-bool Engine::RunNext(std::shared_ptr<Job> job, Lane lane, Lock& lock) {
-  if (lane != Lane::kIo && !HasTurn(*job)) return false;
+bool Engine::RunNext(const std::shared_ptr<Job>& listed, Lane lane, Lock& lock) {
+  if (lane != Lane::kIo && !HasTurn(*listed)) return false;
+  const std::shared_ptr<Job> job = listed->shared_from_this();  // It may leave the list meanwhile.
   std::optional<Task> task;
   try {
     task = job->Next(lane, resources_);
@@ -203,6 +210,7 @@ void Engine::Complete(Job& job, const Task& task, std::optional<Error> error) {
 
 void Engine::Update(Job& job) {
   JobStatus& status = job.status_;
+  if (!status.released) status.until_released = job.age();
   status.released =
       job.running_on_caller_memory_ == 0 && (job.failed() || !job.NeedsCallerMemory());
   if (status.released) {
@@ -214,7 +222,7 @@ void Engine::Update(Job& job) {
   if (job.running_ == 0 && (job.failed() || job.Finished())) job.LetGo(resources_);
   if (job.running_ == 0 && job.Finished()) {
     status.done = true;
-    status.elapsed = Clock::now() - job.created_;
+    status.elapsed = job.age();
     // Whoever called holds the job too, so this does not destroy it.
     resources_.jobs.erase(std::ranges::find(resources_.jobs, &job, &std::shared_ptr<Job>::get));
     if (resources_.jobs.empty()) idle_since_ = Clock::now();

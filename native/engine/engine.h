@@ -57,7 +57,7 @@ class Engine {
   bool WaitUntilReleased(const std::shared_ptr<Job>& job,
                          std::optional<Clock::time_point> deadline = std::nullopt);
 
-  void WaitUntilDone(Job& job);
+  bool WaitUntilDone(Job& job, std::optional<Clock::time_point> deadline = std::nullopt);
   JobStatus Status(const Job& job);
 
  private:
@@ -69,7 +69,7 @@ class Engine {
 
   // Each returns whether it ran a task, for which it unlocks meanwhile.
   bool RunAny(Lane lane, Lock& lock);
-  bool RunNext(std::shared_ptr<Job> job, Lane lane, Lock& lock);
+  bool RunNext(const std::shared_ptr<Job>& listed, Lane lane, Lock& lock);
 
   bool HasTurn(const Job& job) const;
   void Complete(Job& job, const Task& task, std::optional<Error> error);

@@ -44,12 +44,13 @@ struct JobStatus {
   bool done = false;
   uint64_t bytes_done = 0;
   std::optional<Error> error;  // The first failure. Final once `done`.
-  Clock::duration elapsed{};   // From its creation until `done`.
+  Clock::duration until_released{};
+  Clock::duration elapsed{};  // From its creation until `done`.
 };
 
 // A save or a read, as a state machine that hands out tasks. The engine calls every method under
 // its lock, so a job has no locks of its own, and its tasks may touch only what they were given.
-class Job {
+class Job : public std::enable_shared_from_this<Job> {
  public:
   virtual ~Job() = default;
 
@@ -83,6 +84,7 @@ class Job {
   }
 
   bool failed() const { return status_.error.has_value(); }
+  Clock::duration age() const { return Clock::now() - created_; }
   size_t running() const { return running_; }
   void AddProgress(uint64_t bytes) { status_.bytes_done += bytes; }
 
@@ -91,6 +93,7 @@ class Job {
 
   const Clock::time_point created_ = Clock::now();
   std::vector<Device*> devices_;  // Emptied when it is released.
+  bool active_ = false;
   JobStatus status_;
   size_t running_ = 0;
   size_t running_on_caller_memory_ = 0;

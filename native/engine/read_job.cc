@@ -35,10 +35,7 @@ std::optional<Task> ReadJob::Next(Lane lane, Resources& resources) {
   if (lane == Lane::kIo) {
     if (next_extent_ == extents_.size()) return std::nullopt;
     Extent& extent = extents_[next_extent_];
-    const std::optional<MutableBytes> memory =
-        resources.transfer.TryTake(extent.size + extent.scratch_bytes);
-    if (!memory) return std::nullopt;
-    extent.memory = *memory;
+    if (!TryToLend(extent, resources)) return std::nullopt;
     ++next_extent_;
     return Task{.run = [this, &extent] { Read(extent); },
                 .finish = [this, &extent] { read_.push_back(&extent); }};
@@ -51,7 +48,7 @@ std::optional<Task> ReadJob::Next(Lane lane, Resources& resources) {
       .run = [this, &extent] { Decode(extent); },
       .finish =
           [this, &resources, &extent] {
-            resources.transfer.Give(extent.memory);
+            TakeBack(extent, resources);
             for (const Damage& damage : std::exchange(extent.damage, {})) Record(damage);
             for (const Piece& piece : extent.pieces) {
               AddProgress(piece.type->grid.BytesInside(piece.index));
@@ -59,6 +56,25 @@ std::optional<Task> ReadJob::Next(Lane lane, Resources& resources) {
           },
       .uses_caller_memory = true,
   };
+}
+
+bool ReadJob::TryToLend(Extent& extent, Resources& resources) {
+  const size_t size = extent.size + extent.scratch_bytes;
+  if (size <= kMaxTransferPerTask) {
+    extent.memory = resources.transfer.TryTake(size).value_or(MutableBytes());
+  } else if (outsize_extents_ < 2) {  // One to read while the other is decoded.
+    extent.own_memory = Pages(size);
+    extent.memory = extent.own_memory.bytes();
+    if (extent.memory.empty()) throw std::bad_alloc();
+    ++outsize_extents_;
+  }
+  return !extent.memory.empty();
+}
+
+void ReadJob::TakeBack(Extent& extent, Resources& resources) {
+  if (extent.own_memory.bytes().empty()) return resources.transfer.Give(extent.memory);
+  extent.own_memory = Pages();
+  --outsize_extents_;
 }
 
 void ReadJob::Record(const Damage& damage) {
@@ -70,7 +86,7 @@ void ReadJob::Record(const Damage& damage) {
 }
 
 void ReadJob::LetGo(Resources& resources) {
-  for (Extent* extent : std::exchange(read_, {})) resources.transfer.Give(extent->memory);
+  for (Extent* extent : std::exchange(read_, {})) TakeBack(*extent, resources);
   request_.checkpoint.reset();
   request_.targets.clear();
 }
@@ -87,8 +103,11 @@ void ReadJob::Plan() {
                     " chunks but has ", array.chunks.size());
     }
     for (const StoredChunk& chunk : array.chunks) {
-      const std::optional<size_t> at = type.grid.ChunkAt(chunk.coordinates);
-      if (!at || chunk.length > type.codec.EncodedBound(kMaxChunkBytes)) {
+      // Zarr v2 gives the one chunk of a scalar a coordinate all the same.
+      const bool is_v2_scalar = type.codec.is_foreign() && type.grid.rank() == 0;
+      const std::optional<size_t> at =
+          type.grid.ChunkAt(is_v2_scalar ? std::string_view() : chunk.coordinates);
+      if (!at) {
         throw Corrupt("the array ", array.name, " has a chunk that does not fit it");
       }
       AddPiece({&chunk, &target, &type, *at});

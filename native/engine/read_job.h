@@ -51,6 +51,7 @@ class ReadJob : public Job {
     size_t size = 0;
     size_t scratch_bytes = 0;  // Room to decode a chunk that is not one range of its target.
     MutableBytes memory;
+    Pages own_memory;  // In place of the engine's, for a foreign chunk that is too large for that.
     size_t size_read = 0;
     std::optional<Error> read_error;
     std::vector<Damage> damage;
@@ -61,6 +62,8 @@ class ReadJob : public Job {
   bool Finished() const override;
   void LetGo(Resources& resources) override;
 
+  bool TryToLend(Extent& extent, Resources& resources);
+  void TakeBack(Extent& extent, Resources& resources);
   void Record(const Damage& damage);
 
   // The bodies of tasks.
@@ -79,6 +82,7 @@ class ReadJob : public Job {
   bool planning_ = false;
   bool planned_ = false;
   size_t next_extent_ = 0;
+  size_t outsize_extents_ = 0;  // In flight.
   std::deque<Extent*> read_;
   std::vector<Damage> damage_;
   std::vector<bool> array_is_damaged_;

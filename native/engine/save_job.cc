@@ -18,16 +18,19 @@ T TakeFront(std::deque<T>& queue) {
 SaveJob::SaveJob(Storage& storage, SaveRequest request, const Settings& settings)
     : storage_(storage),
       request_(std::move(request)),
-      batch_count_(request_.plan->batches().size()),
-      file_count_(std::clamp<size_t>(request_.plan->bytes() / request_.least_bytes_per_file, 1,
-                                     settings.io_threads())),
-      transaction_(storage, request_.path, request_.overwrite),
-      records_(request_.plan->chunk_count()) {
-  for (const auto& [array, memories] : request_.sources.shards) {
-    for (const std::shared_ptr<Memory>& memory : memories) Claim(memory->device());
+      transaction_(storage, request_.path,
+                   {.overwrite = request_.overwrite, .sole_writer = request_.run != nullptr}) {
+  for (ItemRequest& item : std::exchange(request_.items, {})) {
+    for (const auto& [array, memories] : item.sources.shards) {
+      for (const std::shared_ptr<Memory>& memory : memories) Claim(memory->device());
+    }
+    const auto files = static_cast<uint32_t>(std::clamp<size_t>(
+        item.plan->bytes() / request_.least_bytes_per_file, 1, settings.io_threads()));
+    items_.push_back(std::make_unique<ItemSave>(storage, std::move(item), files));
+    for (const Batch& batch : items_.back()->plan().batches())
+      waiting_.push_back({items_.back().get(), &batch});
   }
-  snapshot_ = std::make_unique<Snapshot>(request_.plan, std::move(request_.sources));
-  for (size_t file = 0; file < file_count_; ++file) idle_files_.push_back(file);
+  unwritten_ = waiting_.size();
 }
 
 std::optional<Task> SaveJob::Next(Lane lane, Resources& resources) {
@@ -37,115 +40,125 @@ std::optional<Task> SaveJob::Next(Lane lane, Resources& resources) {
 }
 
 std::optional<Task> SaveJob::NextCopy(Resources& resources) {
-  if (!NeedsCallerMemory()) return std::nullopt;
-  const Batch& batch = request_.plan->batches()[next_batch_];
-  const std::optional<MutableBytes> staging = resources.staging.TryTake(batch.staged_bytes);
+  if (waiting_.empty()) return std::nullopt;
+  const std::optional<MutableBytes> staging =
+      resources.staging.TryTake(waiting_.front().batch->staged_bytes);
   if (!staging) return std::nullopt;
-  ++next_batch_;
-  return CopyTask({.batch = &batch, .staging = *staging, .snapshot = *staging});
+  Parcel parcel = TakeFront(waiting_);
+  parcel.staging = parcel.snapshot = *staging;
+  return CopyTask(parcel);
 }
 
 Task SaveJob::CopyTask(Parcel parcel) {
   ++copying_;
   Task task{.uses_caller_memory = true};
   if (parcel.batch->on_devices) {
-    task.start = [this, parcel](const Fence& fence) {
-      snapshot_->StartCopyFromDevices(*parcel.batch, parcel.snapshot, fence);
+    task.start = [parcel](const Fence& fence) {
+      parcel.item->snapshot->StartCopyFromDevices(*parcel.batch, parcel.snapshot, fence);
     };
   } else {
-    task.run = [this, parcel] { snapshot_->CopyFromHost(*parcel.batch, parcel.snapshot); };
+    task.run = [parcel] { parcel.item->snapshot->CopyFromHost(*parcel.batch, parcel.snapshot); };
   }
   task.finish = [this, parcel] {
     --copying_;
-    CountLeftCaller();
+    CountLeftCaller(*parcel.item);
     // One that holds transfer memory must not wait behind one that needs some.
     staged_.insert(parcel.transfer.empty() ? staged_.end() : staged_.begin(), parcel);
   };
   return task;
 }
 
-void SaveJob::CountLeftCaller() {
-  pinning_refused_ = snapshot_->pinning_refused();
-  if (++left_caller_ == batch_count_) snapshot_.reset();
+void SaveJob::CountLeftCaller(ItemSave& item) {
+  result_.pinning_refused |= item.snapshot->pinning_refused();
+  if (--item.batches_with_caller == 0) item.snapshot.reset();
 }
 
 std::optional<Task> SaveJob::NextEncode(Resources& resources) {
-  const auto parcel = std::make_shared<Parcel>();
-  if (!staged_.empty() && !staged_.front().transfer.empty()) {
-    *parcel = TakeFront(staged_);
-  } else if (NeedsCallerMemory()) {
-    // Copies go first, so a batch that is still with the caller has found staging full.
-    const Batch& batch = request_.plan->batches()[next_batch_];
-    const size_t encoded = RoundUp(batch.encoded_bytes, kDirectAlignment);
-    const std::optional<MutableBytes> transfer = resources.transfer.TryTake(
-        encoded + (batch.on_devices ? batch.staged_bytes : batch.scratch_bytes));
-    if (!transfer) return std::nullopt;
-    ++next_batch_;
-    *parcel = {.batch = &batch, .transfer = *transfer};
-    if (batch.on_devices) {
-      parcel->snapshot = transfer->subspan(encoded);
-      return CopyTask(*parcel);
-    }
-  } else {
-    // Encoding could take the core of one of the last copies, for which the caller is waiting.
-    if (staged_.empty() || copying_ > 0) return std::nullopt;
+  // What a step can inherit is known only once it has begun.
+  if (request_.run && target_.empty()) return std::nullopt;
+  // Copies go first, so a batch that is still with the caller has found staging full.
+  const bool has_room = !staged_.empty() && !staged_.front().transfer.empty();
+  const bool direct = !has_room && !waiting_.empty();
+  // Encoding could take the core of one of the last copies, for which the caller is waiting.
+  if (!has_room && !direct && (staged_.empty() || copying_ > 0)) return std::nullopt;
+
+  std::deque<Parcel>& queue = direct ? waiting_ : staged_;
+  const Batch& batch = *queue.front().batch;
+  const size_t encoded = RoundUp(batch.encoded_bytes, kDirectAlignment);
+  if (!has_room) {
+    const size_t extra = batch.on_devices ? batch.staged_bytes : batch.scratch_bytes;
     const std::optional<MutableBytes> transfer =
-        resources.transfer.TryTake(staged_.front().batch->encoded_bytes);
+        resources.transfer.TryTake(encoded + (direct ? extra : 0));
     if (!transfer) return std::nullopt;
-    *parcel = TakeFront(staged_);
-    parcel->transfer = *transfer;
+    queue.front().transfer = *transfer;
   }
-  const bool in_place = parcel->snapshot.empty();
+  const auto parcel = std::make_shared<Parcel>(TakeFront(queue));
+  if (direct && batch.on_devices) {
+    parcel->snapshot = parcel->transfer.subspan(encoded);
+    return CopyTask(*parcel);
+  }
   return Task{
-      .run = [this, parcel] { parcel->size = Encode(*parcel); },
+      .run =
+          [this, parcel] {
+            parcel->size = parcel->item->Encode(*parcel->batch, parcel->snapshot, parcel->transfer,
+                                                request_.level);
+          },
       .finish =
-          [this, &resources, parcel, in_place] {
-            if (in_place) CountLeftCaller();
+          [this, &resources, parcel, direct] {
+            if (direct) CountLeftCaller(*parcel->item);
             resources.staging.Give(parcel->staging);
+            if (parcel->size == 0) return CountWritten(*parcel, resources);  // All of it is shared.
             encoded_.push_back(*parcel);
           },
-      .uses_caller_memory = in_place,
+      .uses_caller_memory = direct,
   };
+}
+
+void SaveJob::CountWritten(Parcel& parcel, Resources& resources) {
+  resources.transfer.Give(parcel.transfer);
+  --unwritten_;
+  if (!failed()) AddProgress(parcel.batch->array_bytes);
 }
 
 std::optional<Task> SaveJob::NextIo(Resources& resources) {
   if (failed() && phase_ < Phase::kEnd) phase_ = Phase::kEnd;
   switch (phase_) {
     case Phase::kBegin:
+      if (request_.run && FollowsSave(resources, [&](const SaveJob& earlier) {
+            return earlier.request_.run == request_.run;
+          }))
+        break;
       phase_ = Phase::kWrite;
-      return Task{
-          .run =
-              [this] {
-                transaction_.Begin();
-                writer_ = std::make_unique<CheckpointWriter>(storage_, transaction_.directory(),
-                                                             file_count_);
-              },
-          .finish = [this] { target_ = transaction_.target(); },
-      };
+      result_.until_begun = age();
+      return Task{.run = [this] { Begin(); },
+                  .finish = [this] { target_ = transaction_.target(); }};
     case Phase::kWrite:
-      if (target_.empty()) return std::nullopt;
-      if (written_ < batch_count_) return NextWrite(resources);
+      if (target_.empty()) break;
+      if (unwritten_ > 0) return NextWrite(resources);
       phase_ = Phase::kSeal;
-      QueueClosingWork();
+      result_.until_written = age();
+      for (const auto& item : items_) item->QueueClosingWork(closing_);
       [[fallthrough]];
     case Phase::kSeal:
       if (!closing_.empty()) return Task{.run = TakeFront(closing_)};
-      if (running() > 0) return std::nullopt;
+      if (running() > 0) break;
       phase_ = Phase::kCommit;
-      return Task{.run = [this] { stored_bytes_ = writer_->Seal(); }};
-    case Phase::kCommit:
-      if (running() > 0 || !MayCommit(resources)) return std::nullopt;
+      return Task{.run = [this] { Seal(); }};
+    case Phase::kCommit: {
+      // Saves to one place commit in the order of their calls, however each spelt the path.
+      const auto may_be_same = [&](const SaveJob& earlier) {
+        return earlier.target_.empty() ? !earlier.request_.run : earlier.target_ == target_;
+      };
+      if (running() > 0 || FollowsSave(resources, may_be_same)) break;
       phase_ = Phase::kEnd;
-      return Task{.run = [this] { transaction_.Commit(); }};
+      return Task{.run = [this] { Commit(); }};
+    }
     case Phase::kEnd:
-      if (running() > 0) return std::nullopt;
+      if (running() > 0) break;
       phase_ = Phase::kDone;
       return Task{.run = [this] {
-        writer_.reset();
-        snapshot_.reset();
+        items_.clear();  // The caller may keep the job for long.
         transaction_.End();
-        request_ = {};  // The caller may keep the job for long.
-        records_ = std::vector<ChunkRecord>();
       }};
     case Phase::kDone:
       break;
@@ -154,44 +167,30 @@ std::optional<Task> SaveJob::NextIo(Resources& resources) {
 }
 
 std::optional<Task> SaveJob::NextWrite(Resources& resources) {
-  if (encoded_.empty() || idle_files_.empty()) return std::nullopt;
+  if (encoded_.empty() || encoded_.front().item->idle_files.empty()) return std::nullopt;
   Parcel parcel = TakeFront(encoded_);
-  const size_t file = TakeFront(idle_files_);
+  const uint32_t file = TakeFront(parcel.item->idle_files);
   return Task{
-      .run = [this, parcel, file] { Write(parcel, file); },
+      .run =
+          [parcel, file] {
+            parcel.item->Write(*parcel.batch, parcel.transfer.first(parcel.size), file);
+          },
       .finish =
           [this, &resources, parcel, file]() mutable {
-            resources.transfer.Give(parcel.transfer);
-            idle_files_.push_back(file);
-            ++written_;
-            if (!failed()) AddProgress(parcel.batch->array_bytes);
+            parcel.item->idle_files.push_back(file);
+            CountWritten(parcel, resources);
           },
   };
 }
 
-// The index, the data files' syncs and the documents can all go side by side.
-void SaveJob::QueueClosingWork() {
-  closing_.emplace_back([this] { writer_->WriteIndex(request_.plan->arrays(), records_); });
-  for (size_t file = 0; file < file_count_; ++file) {
-    closing_.emplace_back([this, file] { writer_->FinishDataFile(file); });
-  }
-  for (const auto documents :
-       {request_.plan->documents(), std::span<const Document>(request_.documents)}) {
-    for (const Document& document : documents) {
-      closing_.emplace_back([this, &document] { writer_->WriteDocument(document); });
-    }
-  }
-}
-
-// Saves to one place commit in the order of their calls, however each spelt the path.
-bool SaveJob::MayCommit(const Resources& resources) const {
+bool SaveJob::FollowsSave(const Resources& resources,
+                          const std::function<bool(const SaveJob&)>& test) const {
   for (const std::shared_ptr<Job>& job : resources.jobs) {
     if (job.get() == this) break;
     const auto* earlier = dynamic_cast<const SaveJob*>(job.get());
-    if (earlier != nullptr && (earlier->target_.empty() || earlier->target_ == target_))
-      return false;
+    if (earlier != nullptr && test(*earlier)) return true;
   }
-  return true;
+  return false;
 }
 
 void SaveJob::LetGo(Resources& resources) {
@@ -203,37 +202,31 @@ void SaveJob::LetGo(Resources& resources) {
   }
 }
 
-size_t SaveJob::Encode(const Parcel& parcel) {
-  const MutableBytes out = parcel.transfer;
-  size_t size = 0;
-  for (size_t i = parcel.batch->first;
-       const SavePlan::Chunk& chunk : request_.plan->ChunksOf(*parcel.batch)) {
-    const ArrayType& type = request_.plan->TypeOf(chunk);
-    const uint8_t* bytes =
-        parcel.snapshot.empty()
-            ? snapshot_->ChunkInPlace(chunk, out.last(parcel.batch->scratch_bytes))
-            : &parcel.snapshot[chunk.staged_at];
-    const Bytes encoded =
-        type.codec.Encode({bytes, type.grid.chunk_bytes()}, request_.level, out.subspan(size));
-    records_[i++] = {.array = chunk.array,
-                     .chunk = chunk.index,
-                     .offset = size,
-                     .length = static_cast<uint32_t>(encoded.size()),
-                     .checksum = ChunkCodec::Checksum(encoded)};
-    size += encoded.size();
-  }
-  const size_t padded = RoundUp(size, kDirectAlignment);
-  std::fill(out.data() + size, out.data() + padded, 0);
-  return padded;
+void SaveJob::Begin() {
+  transaction_.Begin();
+  for (const auto& item : items_)
+    item->Begin(transaction_.directory(), request_.incremental ? request_.run.get() : nullptr);
 }
 
-void SaveJob::Write(const Parcel& parcel, size_t file) {
-  const uint64_t offset = writer_->Append(file, parcel.transfer.first(parcel.size));
-  for (ChunkRecord& record :
-       std::span(records_).subspan(parcel.batch->first, parcel.batch->count)) {
-    record.file = static_cast<uint32_t>(file);
-    record.offset += offset;
+void SaveJob::Seal() {
+  uint64_t linked = 0;
+  for (const auto& item : items_) {
+    result_.stored_bytes += item->Seal(transaction_.target(), request_.incremental);
+    linked += item->linked_bytes();
   }
+  if (request_.run) {
+    SealedDirectory step(storage_, transaction_.directory());
+    for (const Document& document : request_.step_documents) step.Write(document);
+    result_.stored_bytes += step.Seal();
+  }
+  result_.written_bytes = result_.stored_bytes - linked;
+}
+
+void SaveJob::Commit() {
+  transaction_.Commit();
+  result_.committed = true;
+  if (!request_.incremental) return;
+  for (const auto& item : items_) item->Committed(*request_.run);
 }
 
 }  // namespace tensorkeep

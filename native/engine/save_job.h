@@ -1,10 +1,8 @@
 #pragma once
 
-#include <deque>
-
 #include "checkpoint/transaction.h"
 #include "engine/engine.h"
-#include "engine/snapshot.h"
+#include "engine/item_save.h"
 
 namespace tensorkeep {
 
@@ -12,12 +10,26 @@ struct SaveRequest {
   std::string path;
   bool overwrite = false;
   int level = 0;
-  std::shared_ptr<const SavePlan> plan;
-  Snapshot::Sources sources;        // Valid and unchanged until the job has released them.
-  std::vector<Document> documents;  // Besides the plan's.
+  // One without a name, or for a step of a run, any number with names.
+  std::vector<ItemRequest> items;
+  // The saves of one run go to the disk one after the other, in the order of their calls.
+  std::shared_ptr<Run> run;
+  bool incremental = false;
+  std::vector<Document> step_documents;
   // A file takes one write at a time, since file systems serialise writes that extend it. So there
   // are as many files as writing threads, unless they would be smaller than this.
   size_t least_bytes_per_file = 16 * kMiB;
+};
+
+struct SaveResult {
+  bool committed = false;
+  uint64_t stored_bytes = 0;
+  uint64_t written_bytes = 0;  // Without those that were linked.
+  bool pinning_refused = false;
+  // From the job's creation until it was first to use the disk, and until its last chunk was
+  // written.
+  Clock::duration until_begun{};
+  Clock::duration until_written{};
 };
 
 // The save pipeline. Each batch is copied to staging, encoded, and written, with all three stages
@@ -29,8 +41,7 @@ class SaveJob : public Job {
   SaveJob(Storage& storage, SaveRequest request, const Settings& settings);
 
   // Valid once the job is done.
-  uint64_t stored_bytes() const { return stored_bytes_; }
-  bool pinning_refused() const { return pinning_refused_; }
+  const SaveResult& result() const { return result_; }
 
  private:
   // What the I/O threads are to do next.
@@ -38,6 +49,7 @@ class SaveJob : public Job {
 
   // A batch on its way, with the memory that it has been lent so far.
   struct Parcel {
+    ItemSave* item;
     const Batch* batch;
     MutableBytes staging;
     MutableBytes transfer;
@@ -46,7 +58,7 @@ class SaveJob : public Job {
   };
 
   std::optional<Task> Next(Lane lane, Resources& resources) override;
-  bool NeedsCallerMemory() const override { return next_batch_ < batch_count_; }
+  bool NeedsCallerMemory() const override { return !waiting_.empty(); }
   bool Finished() const override { return phase_ == Phase::kDone; }
   bool CanAbort() const override { return phase_ < Phase::kEnd; }
   void LetGo(Resources& resources) override;
@@ -56,35 +68,29 @@ class SaveJob : public Job {
   std::optional<Task> NextEncode(Resources& resources);
   std::optional<Task> NextIo(Resources& resources);
   std::optional<Task> NextWrite(Resources& resources);
-  void QueueClosingWork();
-  void CountLeftCaller();
-  bool MayCommit(const Resources& resources) const;
+  void CountLeftCaller(ItemSave& item);
+  void CountWritten(Parcel& parcel, Resources& resources);
+  bool FollowsSave(const Resources& resources,
+                   const std::function<bool(const SaveJob&)>& test) const;
 
   // The bodies of tasks.
-  size_t Encode(const Parcel& parcel);
-  void Write(const Parcel& parcel, size_t file);
+  void Begin();
+  void Seal();
+  void Commit();
 
   Storage& storage_;
-  SaveRequest request_;
-  const size_t batch_count_;
-  const size_t file_count_;
-  // Dropped as soon as the last batch has left the caller, since it keeps device memory allocated.
-  std::unique_ptr<Snapshot> snapshot_;
+  SaveRequest request_;  // Without its items.
+  std::vector<std::unique_ptr<ItemSave>> items_;
   Transaction transaction_;
-  std::unique_ptr<CheckpointWriter> writer_;
-  std::vector<ChunkRecord> records_;  // One per chunk; a task touches only its own batch's.
-  uint64_t stored_bytes_ = 0;
+  SaveResult result_;
 
   Phase phase_ = Phase::kBegin;
   std::string target_;  // Empty until it is known.
-  size_t next_batch_ = 0;
+  std::deque<Parcel> waiting_;
   size_t copying_ = 0;
-  size_t left_caller_ = 0;
-  bool pinning_refused_ = false;
   std::deque<Parcel> staged_;
   std::deque<Parcel> encoded_;
-  size_t written_ = 0;
-  std::deque<size_t> idle_files_;
+  size_t unwritten_ = 0;
   std::deque<std::function<void()>> closing_;
 };
 

@@ -14,14 +14,18 @@ void CheckIndexSize(std::span<const NamedArray> arrays, std::span<const ArrayTyp
   size_t keys = 0;
   size_t name_bytes = 0;
   size_t index_bytes = 0;
-  for (const auto& [name, type] : arrays) {
-    const size_t own_keys = 1 + type->grid.chunk_count();
+  const auto count = [&](const std::string& name, const ArrayType& type) {
+    const size_t own_keys = 1 + type.grid.chunk_count();
     keys += own_keys;
     if (keys > ocdbt::kMaxKeys) {
       throw Error(Code::kLimit, Concat("it has over ", ocdbt::kMaxKeys, " arrays and chunks"));
     }
     name_bytes += name.size();
-    index_bytes += type->document.size() + own_keys * 2 * (name.size() + 32);
+    index_bytes += type.document.size() + own_keys * 2 * (name.size() + 32);
+  };
+  for (const NamedArray& array : arrays) {
+    count(array.name, *array.type);
+    for (const std::string& alias : array.aliases) count(alias, *array.type);
   }
   size_t document_bytes = 0;
   for (const ArrayType& type : types) document_bytes += type.document.size();
@@ -35,10 +39,14 @@ void CheckIndexSize(std::span<const NamedArray> arrays, std::span<const ArrayTyp
 
 SavePlan::SavePlan(Spec spec) : spec_(std::move(spec)) {
   arrays_.reserve(spec_.names.size());
-  for (size_t i = 0; i < spec_.names.size(); ++i) {
+  for (size_t i = 0; i < spec_.type_of.size(); ++i) {
     const ArrayType& type = spec_.types.at(spec_.type_of.at(i));
-    arrays_.push_back({std::move(spec_.names[i]), &type});
+    if (type.grid.chunk_bytes() > kMaxChunkBytes) throw Error(Code::kLimit, "a chunk is too large");
+    arrays_.push_back({std::move(spec_.names.at(i)), &type});
     bytes_ += type.grid.array_bytes();
+  }
+  for (size_t i = arrays_.size(); const uint32_t array : spec_.alias_of) {
+    arrays_.at(array).aliases.push_back(std::move(spec_.names.at(i++)));
   }
   spec_.names = std::vector<std::string>();
   CheckIndexSize(arrays_, spec_.types);

@@ -29,6 +29,8 @@ class SavePlan {
     std::vector<std::string> names;
     std::vector<uint32_t> type_of;
     std::vector<ArrayType> types;
+    // The names after the arrays' own are aliases of these arrays.
+    std::vector<uint32_t> alias_of;
     // For the types whose arrays are on devices.
     std::map<uint32_t, Placement> placements;
     ReplicaPolicy replicas;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/text.h"
+#include "base/error.h"
 
 namespace tensorkeep {
 
@@ -31,6 +31,16 @@ size_t ReadAll(File& file, uint64_t offset, MutableBytes into) {
     done += more;
   }
   return done;
+}
+
+std::optional<std::string> ReadTextFile(Storage& storage, const std::string& path, size_t limit) {
+  const std::unique_ptr<File> file = storage.Open(path, Caching::kCached);
+  if (!file) return std::nullopt;
+  if (file->size() > limit)
+    throw Error(Code::kLimit, Concat(path, " is larger than the limit of ", limit, " bytes"));
+  std::string text(file->size(), '\0');
+  text.resize(ReadAll(*file, 0, AsMutableBytes(text)));
+  return text;
 }
 
 void WriteDurably(Storage& storage, const std::string& path, Bytes bytes) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "storage/storage.h"
@@ -15,6 +16,9 @@ void WriteAll(File& file, uint64_t offset, Bytes bytes);
 
 // Fills `into`, or as much of it as the file holds, and returns how much that was.
 size_t ReadAll(File& file, uint64_t offset, MutableBytes into);
+
+// Nothing if there is no such file. Throws kLimit if it is larger than `limit`.
+std::optional<std::string> ReadTextFile(Storage& storage, const std::string& path, size_t limit);
 
 // Creates a file with durable contents.
 void WriteDurably(Storage& storage, const std::string& path, Bytes bytes);

@@ -20,6 +20,10 @@ namespace {
 
 bool LeadsNowhere(int error) { return error == ENOENT || error == ENOTDIR; }
 
+uint64_t Nanoseconds(timespec time) {
+  return static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + static_cast<uint64_t>(time.tv_nsec);
+}
+
 std::string Resolve(const std::string& path) {
   for (;;) {
     const std::unique_ptr<char, decltype(&free)> real(realpath(path.c_str(), nullptr), free);
@@ -88,16 +92,17 @@ class PosixStorage : public Storage {
       throw SystemError(errno, "look up", path);
     }
 #ifdef __APPLE__
-    const timespec changed = status.st_ctimespec;
+    const auto [changed, modified] = std::pair(status.st_ctimespec, status.st_mtimespec);
 #else
-    const timespec changed = status.st_ctim;
+    const auto [changed, modified] = std::pair(status.st_ctim, status.st_mtim);
 #endif
     return {
         .kind = S_ISDIR(status.st_mode) ? FileInfo::Kind::kDirectory : FileInfo::Kind::kOther,
         .permissions = status.st_mode & 0777U,
         .id = status.st_ino,
-        .changed_ns = static_cast<uint64_t>(changed.tv_sec) * 1'000'000'000 +
-                      static_cast<uint64_t>(changed.tv_nsec),
+        .changed_ns = Nanoseconds(changed),
+        .size = static_cast<uint64_t>(status.st_size),
+        .modified_ns = Nanoseconds(modified),
     };
   }
 
@@ -108,12 +113,12 @@ class PosixStorage : public Storage {
       if (std::string real = Resolve(place); !real.empty()) return real;
       const std::string parent = Resolve(ParentOf(place));
       if (parent.empty()) return "";
-      std::string link(PATH_MAX, '\0');
-      const ssize_t size = readlink(place.c_str(), link.data(), link.size());
+      std::string text(PATH_MAX, '\0');
+      const ssize_t size = readlink(place.c_str(), text.data(), text.size());
       if (size <= 0) return JoinPath(parent, NameOf(place));
-      link.resize(static_cast<size_t>(size));
-      while (link.size() > 1 && link.back() == '/') link.pop_back();
-      place = link[0] == '/' ? link : JoinPath(parent, link);
+      text.resize(static_cast<size_t>(size));
+      while (text.size() > 1 && text.back() == '/') text.pop_back();
+      place = text[0] == '/' ? text : JoinPath(parent, text);
     }
   }
 
@@ -174,6 +179,10 @@ class PosixStorage : public Storage {
     }
 #endif
     return Exchanged::kUnsupported;
+  }
+
+  bool Link(const std::string& from, const std::string& to) override {
+    return Uninterrupted([&] { return link(from.c_str(), to.c_str()); }) == 0;
   }
 
   void Remove(const std::string& path, FileInfo::Kind kind) override {

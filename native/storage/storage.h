@@ -48,6 +48,8 @@ struct FileInfo {
   uint32_t permissions = 0;
   uint64_t id = 0;          // Follows the file through renames; may be reused after it is gone.
   uint64_t changed_ns = 0;  // Tells a reused id from its predecessor.
+  uint64_t size = 0;
+  uint64_t modified_ns = 0;  // Of its contents.
 
   bool exists() const { return kind != Kind::kAbsent; }
   bool operator==(const FileInfo&) const = default;
@@ -89,6 +91,9 @@ class Storage {
 
   // Swaps two paths atomically.
   virtual Exchanged Exchange(const std::string& a, const std::string& b) = 0;
+
+  // Makes a hard link. False if that fails for any reason, since the caller can do without.
+  virtual bool Link(const std::string& from, const std::string& to) = 0;
 
   // Removes a file, a link or an empty directory, if it is there.
   virtual void Remove(const std::string& path, FileInfo::Kind kind) = 0;

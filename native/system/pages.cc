@@ -40,6 +40,11 @@ bool PinPages(MutableBytes pages) {
 
 void UnpinPages(MutableBytes pages) { munlock(pages.data(), pages.size()); }
 
+void DiscardPages(MutableBytes pages) {
+  UnpinPages(pages);
+  madvise(pages.data(), pages.size(), MADV_DONTNEED);
+}
+
 void AdviseHugePages([[maybe_unused]] MutableBytes range) {
 #ifdef MADV_HUGEPAGE
   constexpr size_t kHugePage = 2 * kMiB;

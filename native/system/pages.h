@@ -27,6 +27,9 @@ class Pages {
 bool PinPages(MutableBytes pages);
 void UnpinPages(MutableBytes pages);
 
+// Gives whole pages back to the system. Their addresses stay valid.
+void DiscardPages(MutableBytes pages);
+
 // Says that all of a range is about to be written, so that it may be faulted in by huge pages.
 void AdviseHugePages(MutableBytes range);
 

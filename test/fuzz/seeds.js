@@ -2,6 +2,7 @@
 import { mkdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { cpuDevices, devicePut } from 'tensorkeep';
+import { layOutForOrbax } from '../../dist/lib/format/orbax.js';
 import { encodeStructure, treeDocument } from '../../dist/lib/format/tree-file-writer.js';
 import { planArrayType } from '../../dist/lib/format/zarr.js';
 import { flatten } from '../../dist/lib/tree/flatten.js';
@@ -10,7 +11,7 @@ import { state } from '../golden/state.js';
 const sharded = await devicePut(new Uint8Array(2), cpuDevices(1)[0]);
 const names = ['a', 'bb', 'ccc'].map((name) => ({ name }));
 const trees = [state.containers, state.instance, state.a, ...state.values, sharded].map((part) => {
-  const { root, values } = flatten([part], 'a seed');
+  const { root, values } = flatten([part, part], 'a seed', true);
   return Buffer.concat(
     treeDocument(encodeStructure(root, names), values, flatten({}, 'a seed')).parts,
   );
@@ -19,6 +20,13 @@ const arrayTypes = [true, false].map(
   (compress) => planArrayType({ shape: [3000, 700], dtype: 'float32' }, compress).document,
 );
 
+const forOrbax = flatten({ a: [new Uint8Array(2), null, {}], s: 'text', n: 1 }, 'a seed');
+const byOrbax = [
+  Buffer.concat(layOutForOrbax(forOrbax.root, ['None', 'string', 'int64']).documents[0].parts),
+  '{"shape":[4,6],"chunks":[2,3],"dtype":"<f4","compressor":{"id":"zstd"},"filters":null,"order":"C"}',
+  '{"loss": NaN, "note": "Infinity"}',
+];
+
 mkdirSync(process.argv[2], { recursive: true });
-for (const [i, seed] of [...trees, ...arrayTypes].entries())
+for (const [i, seed] of [...trees, ...arrayTypes, ...byOrbax].entries())
   writeFileSync(join(process.argv[2], `seed-${i}`), seed);

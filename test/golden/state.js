@@ -75,3 +75,9 @@ export const shardedState = {
   even: tensor(new Float32Array(noise(4 * 40 * 60).buffer), { shape: [40, 60] }),
   uneven: tensor(noise(3 * 2063), { shape: [3, 2063] }),
 };
+
+/** Step 2 inherits a data file from step 1, with a chunk in it that is no longer used. */
+export function runState(step) {
+  const frozen = noise(6000);
+  return { hot: noise(1500, 1 + step), frozen, tied: frozen, equal: noise(6000) };
+}

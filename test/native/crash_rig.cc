@@ -1,8 +1,18 @@
 #include "crash_rig.h"
 
+#include <regex>
+
 namespace tensorkeep {
 
 using Fate = SimulatedDisk::Fate;
+
+bool SyncFilter::operator()(const SimulatedDisk::Operation& operation) {
+  if (operation.name != "sync") return true;
+  static const std::regex random_part("[0-9a-f]{16}");
+  std::string name = std::regex_replace(operation.path, random_part, "*");
+  while (!seen.insert(name).second) name += " again";
+  return name != left_out_;
+}
 
 std::unique_ptr<SimulatedDisk> CrashRig::NewDisk() {
   SimulatedDisk disk;

@@ -15,6 +15,19 @@ inline constexpr Scenario kScenarios[] = {Scenario::kFirstSave, Scenario::kOverw
 // What a reader finds at kTarget.
 enum class Found { kNothing, kOld, kNew, kBroken };
 
+// Names each sync of a run by its path, without the random parts, and leaves out one of them.
+class SyncFilter {
+ public:
+  explicit SyncFilter(std::string left_out = "") : left_out_(std::move(left_out)) {}
+
+  bool operator()(const SimulatedDisk::Operation& operation);
+
+  std::set<std::string> seen;
+
+ private:
+  std::string left_out_;
+};
+
 // Saves `fresh` to kTarget, where `old` may be, and judges what is left when that is cut off.
 class CrashRig : public Rig {
  public:

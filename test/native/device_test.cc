@@ -40,17 +40,16 @@ struct Replicated {
   }
 
   SaveRequest Request(const std::string& path) const {
-    SaveRequest request{
-        .path = path, .sources = {.host = {nullptr}}, .documents = {{"_TENSORKEEP", "{}"}}};
+    ItemRequest item{.sources = {.host = {nullptr}}, .documents = {{"_TENSORKEEP", "{}"}}};
     std::vector<Placement::Slot> slots;
     for (const Shard& shard : shards) {
       slots.push_back({shard.box, slots.size()});
-      request.sources.shards[0].push_back(shard.memory);
+      item.sources.shards[0].push_back(shard.memory);
     }
     SavePlan::Spec spec{.names = {"w"}, .type_of = {0}, .types = {type}, .threads = 64};
     spec.placements.emplace(0, slots);
-    request.plan = std::make_shared<SavePlan>(std::move(spec));
-    return request;
+    item.plan = std::make_shared<SavePlan>(std::move(spec));
+    return {.path = path, .items = {item}};
   }
 
   void RestoreFrom(Rig& rig, Storage& disk, const std::string& path) const {
@@ -87,7 +86,8 @@ TEST_CASE("every copy of every device is started before any has ended") {
   go.set_value();
   CHECK(!rig.Finish(*job));
   CHECK(started == 30);
-  for (const auto& [device, bytes] : request.plan->bytes_by_device()) CHECK(bytes == 10 * kChunk);
+  for (const auto& [device, bytes] : request.items[0].plan->bytes_by_device())
+    CHECK(bytes == 10 * kChunk);
 }
 
 TEST_CASE("a chunk is read once, however many replicas want it") {
@@ -123,7 +123,7 @@ TEST_CASE("saves, transfers and lent turns keep their order on a device, with li
     const Move a_to_b{1, {w.shards[0]}, {w.shards[1]}};
     rig.engine.Submit(NewTransferJob({&a_to_b, 1}));
     SaveRequest request = w.Request(Concat("/", step));
-    request.sources.compare_replicas = true;
+    request.items[0].sources.compare_replicas = true;
     jobs.push_back(rig.Start(disk, std::move(request)));
   }
   for (size_t step = 0; step < turns.size(); ++step) {

@@ -1,38 +1,15 @@
 #include <doctest/doctest.h>
 
-#include <regex>
-
 #include "checkpoint/scratch.h"
 #include "crash_rig.h"
 
 namespace tensorkeep {
 namespace {
 
-using Operation = SimulatedDisk::Operation;
-
 struct Tally {
   size_t moments = 0;
   size_t outcomes = 0;
   size_t violations = 0;
-};
-
-// Names each sync of a run by its path, without the random parts, and leaves out one of them.
-class SyncFilter {
- public:
-  explicit SyncFilter(std::string left_out = "") : left_out_(std::move(left_out)) {}
-
-  bool operator()(const Operation& operation) {
-    if (operation.name != "sync") return true;
-    static const std::regex random_part("[0-9a-f]{16}");
-    std::string name = std::regex_replace(operation.path, random_part, "*");
-    while (!seen.insert(name).second) name += " again";
-    return name != left_out_;
-  }
-
-  std::set<std::string> seen;
-
- private:
-  std::string left_out_;
 };
 
 // With `thorough`, also saves again on each disk; without, stops at the first violation.
@@ -71,7 +48,7 @@ Tally CutPowerWhileSweeping(CrashRig& rig, bool sweep_syncs) {
                 killed->Stat(scratch.displaced()).exists();
     }
     if (!sealed) continue;
-    killed->before = [&](const Operation& operation) {
+    killed->before = [&](const SimulatedDisk::Operation& operation) {
       return sweep_syncs || operation.name != "sync";
     };
     for (const auto& moment : CrashRig::Moments(*killed, [&] {

@@ -20,9 +20,7 @@ State::State(uint64_t seed, size_t large_size) {
 }
 
 SaveRequest State::Request(const std::string& path, bool overwrite) const {
-  SaveRequest request{
-      .path = path,
-      .overwrite = overwrite,
+  ItemRequest item{
       .plan = std::make_shared<SavePlan>(
           SavePlan::Spec{.names = {"a", "b", "c"},
                          .type_of = {0, 1, 2},
@@ -31,9 +29,10 @@ SaveRequest State::Request(const std::string& path, bool overwrite) const {
                          .threads = 2}),
       .documents = {{std::string(kTreeFile), Concat("{", arrays_[0][0], "}")},
                     {std::string(kOrbaxStepFile), std::string(19, '0'), 0}},
-      .least_bytes_per_file = 128 * kKiB,
   };
-  for (const Data& array : arrays_) request.sources.host.push_back(array.data());
+  for (const Data& array : arrays_) item.sources.host.push_back(array.data());
+  SaveRequest request{.path = path, .overwrite = overwrite, .least_bytes_per_file = 128 * kKiB};
+  request.items.push_back(std::move(item));
   return request;
 }
 

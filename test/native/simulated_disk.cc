@@ -182,7 +182,8 @@ FileInfo SimulatedDisk::Stat(const std::string& path) {
   const Guard guard = Begin("stat", path);
   const Id id = Find(path);
   if (id == kNone) return {};
-  return {nodes_[id].is_directory ? FileInfo::Kind::kDirectory : FileInfo::Kind::kOther, 0755, id};
+  return {nodes_[id].is_directory ? FileInfo::Kind::kDirectory : FileInfo::Kind::kOther, 0755, id,
+          0, nodes_[id].contents.size()};
 }
 
 std::string SimulatedDisk::RealPath(const std::string& path) {
@@ -227,6 +228,13 @@ Storage::Exchanged SimulatedDisk::Exchange(const std::string& a, const std::stri
   Change(ParentOf(a), {.removed = {{NameOf(a), Find(a)}, {NameOf(b), Find(b)}},
                        .added = {{NameOf(a), Find(b)}, {NameOf(b), Find(a)}}});
   return Exchanged::kDone;
+}
+
+bool SimulatedDisk::Link(const std::string& from, const std::string& to) {
+  const Guard guard = Begin("link", to, true);
+  if (!can_link || Find(from) == kNone) return false;
+  Change(ParentOf(to), {.added = {{NameOf(to), Find(from)}}});
+  return true;
 }
 
 void SimulatedDisk::Remove(const std::string& path, FileInfo::Kind /*kind*/) {

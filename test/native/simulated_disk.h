@@ -28,7 +28,11 @@ class SimulatedDisk : public Storage {
 
   bool can_exchange = true;
   bool can_lock = true;
+  bool can_link = true;
   size_t most_bytes_per_call = SIZE_MAX;
+
+  // Damages a file as a failing disk does, with no trace in its metadata.
+  void Rot(const std::string& path, size_t offset) { nodes_[Find(path)].contents.at(offset) ^= 1; }
 
   // How many changes are not durable yet.
   size_t UnsyncedCount() const;
@@ -49,6 +53,7 @@ class SimulatedDisk : public Storage {
   void SyncDirectory(const std::string& path) override;
   bool Rename(const std::string& from, const std::string& to) override;
   Exchanged Exchange(const std::string& a, const std::string& b) override;
+  bool Link(const std::string& from, const std::string& to) override;
   void Remove(const std::string& path, FileInfo::Kind kind) override;
 
  private:

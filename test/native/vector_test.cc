@@ -1,6 +1,7 @@
 #include <doctest/doctest.h>
 
 #include "codec/crc32c.h"
+#include "codec/fingerprint.h"
 #include "codec/shuffle.h"
 #include "data.h"
 
@@ -27,6 +28,22 @@ TEST_CASE("hardware CRC-32C agrees with the portable one at any length, alignmen
     const uint32_t expected = Crc32cPortable(bytes);
     REQUIRE(Crc32c(bytes) == expected);
     REQUIRE(Crc32c(bytes.subspan(size / 3), Crc32c(bytes.first(size / 3))) == expected);
+  }
+}
+
+TEST_CASE("fingerprints agree with the portable ones, and change with any byte or its place") {
+  for (const size_t size : {1, 31, 32, 4095, 4096, 4097, 600'001, 4 << 20}) {
+    Data data = Noise(size);
+    const Fingerprint original = FingerprintOf(data);
+    REQUIRE(original == FingerprintPortable(data));
+    for (size_t at = size; at-- > 0; at -= at / 3) {
+      data[at] ^= 1 << (at % 8);
+      REQUIRE(FingerprintOf(data) != original);
+      data[at] ^= 1 << (at % 8);
+    }
+    if (size < 8192) continue;
+    std::swap_ranges(&data[0], &data[4096], &data[4096]);
+    CHECK(FingerprintOf(data) != original);
   }
 }
 

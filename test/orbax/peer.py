@@ -62,9 +62,53 @@ def metadata(path):
     return {"custom": step.custom_metadata, "committedMs": step.commit_timestamp_nsecs // 10**6}
 
 
-def save_plain(path):
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(path, {"w": np.arange(4, dtype=np.float32)})
+def open_run(path, **options):
+    best = {"best_fn": lambda metrics: metrics["loss"], "best_mode": "min"}
+    return ocp.CheckpointManager(path, options=ocp.CheckpointManagerOptions(**best, **options))
+
+
+def read_run(path, options):
+    with open_run(path, **options) as manager:
+        return {
+            "steps": manager.all_steps(),
+            "best": manager.best_step(),
+            "latest": describe(manager.restore(manager.latest_step(), ocp.args.StandardRestore())),
+        }
+
+
+def read_item(path, step, item):
+    with ocp.CheckpointManager(path) as manager:
+        args = ocp.args.Composite(**{item: ocp.args.StandardRestore()})
+        return describe(manager.restore(step, args)[item])
+
+
+def begin_run(path):
+    """Saves steps 1 to 3 in Orbax's default way, and describes the last state."""
+    import jax
+    import ml_dtypes
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model"))
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data", "model"))
+    random = np.random.default_rng(0)
+    with open_run(path) as manager:
+        for step, loss in [(1, 0.5), (2, float("nan")), (3, 0.75)]:
+            state = {
+                "large": random.standard_normal((3000, 1001), np.float32),
+                "sharded": jax.device_put(random.standard_normal((64, 100), np.float32), sharding),
+                "dtypes": [
+                    random.uniform(0, 2, 7).astype(dtype)
+                    for dtype in (bool, "i1", "u2", "i8", "f2", "f8", "c8", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn)
+                ],
+                "zeros": np.zeros(5, np.int32),
+                "plain": {"step": step, "rate": 0.5, "on": True, "none": None, "empty": {}, "pair": (1, 2)},
+            }
+            manager.save(step, args=ocp.args.StandardSave(state), metrics={"loss": loss})
+    return describe(state)
+
+
+def save_with(path, options):
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)) as checkpointer:
+        checkpointer.save(path, {"w": np.arange(4, dtype=np.uint8), "a/b": "text"})
 
 
 if __name__ == "__main__":

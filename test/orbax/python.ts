@@ -1,4 +1,5 @@
 import { execFileSync } from 'node:child_process';
+import { createHash } from 'node:crypto';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { root } from '../support/child.js';
@@ -17,4 +18,12 @@ export function python(name, args, env = {}) {
     },
   );
   return JSON.parse(output.toString());
+}
+
+/** As peer.py describes an array. */
+export function describe({ dtype, shape, data }) {
+  const digest = createHash('sha1')
+    .update(new Uint8Array(data.buffer, data.byteOffset, data.byteLength))
+    .digest('hex');
+  return `${dtype}[${shape.join(', ')}] ${digest}`;
 }

@@ -1,21 +1,12 @@
-import { createHash } from 'node:crypto';
 import { join } from 'node:path';
 import fc from 'fast-check';
-import { cpuDevices, devicePut, inspect, Mesh, restore, save, tensor } from 'tensorkeep';
+import { cpuDevices, devicePut, inspect, Mesh, save, tensor } from 'tensorkeep';
 import { expect, test } from 'vitest';
 import { anyTree, seed } from '../support/arbitraries.js';
 import { root } from '../support/child.js';
-import { expectFailure, noise, randomTensor, storage, weights } from '../support/data.js';
+import { noise, randomTensor, storage, weights } from '../support/data.js';
 import { dataFilesIn, flipBit, freshPath } from '../support/files.js';
-import { python } from './python.js';
-
-/** As peer.py describes an array. */
-function describe({ dtype, shape, data }) {
-  const digest = createHash('sha1')
-    .update(new Uint8Array(data.buffer, data.byteOffset, data.byteLength))
-    .digest('hex');
-  return `${dtype}[${shape.join(', ')}] ${digest}`;
-}
+import { describe, python } from './python.js';
 
 const describeAll = (tree) =>
   Object.fromEntries(Object.entries(tree).map(([key, leaf]) => [key, describe(leaf)]));
@@ -149,12 +140,24 @@ test('Orbax sees the metadata and the time of the commit, and notices a flipped 
   expect(python('restore', { paths: [path] })[0].error).toMatch(/checksum|digest/i);
 });
 
-test("a checkpoint of Orbax's own is named as such, and can be overwritten", async () => {
-  const path = freshPath();
-  python('save_plain', { path });
-  await expectFailure(restore(path), 'UNSUPPORTED', /written by Orbax/);
-  await save(path, 1, { overwrite: true });
-  expect(await restore(path)).toBe(1);
+test('shared objects are spelt out for Python, unless that is too much', async () => {
+  const w = tensor(noise(2000));
+  const [small, large] = [
+    { w, rate: 0.5 },
+    { w, list: Array(6000).fill(null) },
+  ];
+  const paths = [await saved([small, small, w]), await saved([large, large, large, w])];
+  const [spelt, noted] = python('restore', { paths });
+  expect(spelt.tree).toEqual([
+    { w: describe(w), rate: 0.5 },
+    { w: describe(w), rate: 0.5 },
+    describe(w),
+  ]);
+  expect(noted.tree.slice(1)).toEqual([
+    '(the same object as [0])',
+    '(the same object as [0])',
+    describe(w),
+  ]);
 });
 
 test('Orbax restores sharded tensors sharded, and those that JAX cannot shard as NumPy arrays', async () => {

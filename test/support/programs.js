@@ -1,5 +1,6 @@
 // Functions that the tests dispatch to devices.
 import { readFileSync } from 'node:fs';
+import { cpuDevices, save } from 'tensorkeep';
 
 export const echo = (value) => value;
 
@@ -40,3 +41,7 @@ export const dieLater = () => void setTimeout(fail, 1);
 
 export const allowedCores = () =>
   /Cpus_allowed_list:\s*(\S+)/.exec(readFileSync('/proc/thread-self/status', 'utf8'))[1];
+
+export const startSave = (path) => void save(path, new Uint8Array(3e7), { compression: 9 });
+
+export const useDevices = () => cpuDevices(1);

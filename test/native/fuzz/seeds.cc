@@ -51,7 +51,8 @@ void WriteSeeds(const std::filesystem::path& root) {
     }
   }
   WriteOcdbtSeeds(root / "ocdbt");
-  const std::string seal = EncodeSeal({{"_METADATA", 10, 0xabc}, {"d/x.0", 4096}});
+  const std::string seal =
+      EncodeSeal({{"_METADATA", 10, 0xabc}, {"d/x.0", 4096}, {"d/y.0", 1, std::nullopt, true}});
   Write(root / "seal", Concat("\xef\xbb\xbf", seal, "\r\n"));
   Write(root / "seal", seal.substr(0, seal.size() - 8));
 }

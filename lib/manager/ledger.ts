@@ -1,0 +1,110 @@
+import { callerError } from '../support/error.js';
+import { Policy, type SaveMoment, type Tracker } from './policies.js';
+import type { StepInfo } from './step-directory.js';
+
+export type SaveRule = Policy | ((moment: SaveMoment) => boolean);
+/** A function is asked about each step that nothing else keeps, at every save. */
+export type KeepRule = Policy | ((info: StepInfo, all: readonly StepInfo[]) => boolean);
+
+export interface Pruning {
+  readonly doomed: readonly StepInfo[];
+  /** Steps whose being kept is why the others need not be. */
+  readonly needed: readonly StepInfo[];
+}
+
+function ask(name: string, question: () => boolean): boolean {
+  try {
+    return question();
+  } catch (error) {
+    throw callerError(`A function in ${name} failed`, error);
+  }
+}
+
+/**
+ * The steps of a run, those still being saved among them, and what the policies make of them. The
+ * work for a new step does not grow with the number of steps that are kept for good.
+ */
+export class Ledger {
+  readonly #saveWhen: readonly SaveRule[];
+  readonly #keep: readonly KeepRule[] | undefined;
+  /** In the order of their numbers. */
+  readonly #steps = new Map<number, StepInfo>();
+  /** Those that are not kept for good. */
+  readonly #candidates = new Set<StepInfo>();
+  #savers: Tracker[] = [];
+  #keepers: Tracker[] = [];
+  #newest: StepInfo | undefined;
+
+  /** Without `keep`, every step is kept. */
+  constructor(saveWhen: readonly SaveRule[], keep: readonly KeepRule[] | undefined) {
+    this.#saveWhen = saveWhen;
+    this.#keep = keep;
+  }
+
+  get newest(): StepInfo | undefined {
+    return this.#newest;
+  }
+
+  all(): StepInfo[] {
+    return [...this.#steps.values()];
+  }
+
+  get(step: number): StepInfo | undefined {
+    return this.#steps.get(step);
+  }
+
+  reset(steps: readonly StepInfo[]): void {
+    this.#steps.clear();
+    this.#candidates.clear();
+    this.#newest = undefined;
+    this.#savers = this.#saveWhen.map((rule) =>
+      rule instanceof Policy
+        ? rule.track()
+        : { wantsSave: (moment) => ask('saveWhen', () => rule(moment)) },
+    );
+    this.#keepers = (this.#keep ?? []).flatMap((rule) =>
+      rule instanceof Policy ? rule.track() : [],
+    );
+    for (const info of steps) this.add(info);
+  }
+
+  /** Its number must be the highest. */
+  add(info: StepInfo): void {
+    this.#steps.set(info.step, info);
+    this.#newest = info;
+    if (info.damage !== undefined) return;
+    for (const saver of this.#savers) saver.add?.(info);
+    const forGood = this.#keepers.filter((keeper) => keeper.add?.(info)).length > 0;
+    if (this.#keep !== undefined && !forGood) this.#candidates.add(info);
+  }
+
+  /** For steps that the policies may have counted on. */
+  remove(gone: readonly StepInfo[]): void {
+    const set = new Set(gone);
+    if (set.size > 0) this.reset(this.all().filter((info) => !set.has(info)));
+  }
+
+  /** For steps that {@link pruning} had doomed. */
+  forget(pruned: readonly StepInfo[]): void {
+    for (const info of pruned) if (this.#candidates.delete(info)) this.#steps.delete(info.step);
+  }
+
+  wantsSave(moment: SaveMoment): boolean {
+    return this.#savers.some((saver) => saver.wantsSave?.(moment));
+  }
+
+  /** What can go once all steps are durable. The newest always stays. */
+  pruning(): Pruning {
+    const kept = new Set([
+      ...this.#keepers.flatMap((keeper) => keeper.current?.() ?? []),
+      ...(this.#newest ? [this.#newest] : []),
+    ]);
+    const custom = (this.#keep ?? []).filter((rule) => typeof rule === 'function');
+    const all = custom.length > 0 ? this.all() : [];
+    for (const info of this.#candidates) {
+      if (!kept.has(info) && custom.some((rule) => ask('keep', () => rule(info, all))))
+        kept.add(info);
+    }
+    return { doomed: [...this.#candidates].filter((info) => !kept.has(info)), needed: [...kept] };
+  }
+}

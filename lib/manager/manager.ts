@@ -1,0 +1,387 @@
+import { existsSync } from 'node:fs';
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { CommitFuture } from '../checkpoint/commit-future.js';
+import { type Location, resolveLocation } from '../checkpoint/location.js';
+import type { Restored } from '../checkpoint/restore.js';
+import { CheckpointError } from '../support/error.js';
+import {
+  anInteger,
+  aSignal,
+  checkArgument,
+  checkOptions,
+  isIntegerIn,
+} from '../support/options.js';
+import { Ledger } from './ledger.js';
+import {
+  checkManagerOptions,
+  checkStepOptions,
+  type ManagerOptions,
+  type StepOptions,
+  type StepRestoreOptions,
+  saveDefaultsOf,
+} from './options.js';
+import { Policy, type Ranking, scoreOf } from './policies.js';
+import { Preemption } from './preemption.js';
+import { checkRestoreOptions, restoreFirstWhole } from './restore-step.js';
+import { RunWriter } from './run-writer.js';
+import { DEFAULT_ITEM, StepDirectory, type StepInfo } from './step-directory.js';
+
+type Which = number | 'latest' | 'best';
+
+export interface WatchOptions {
+  /** Only later steps are given. By default, the latest that is known now. */
+  readonly after?: number;
+  /** By default 1000. */
+  readonly pollMs?: number;
+  /** Ends the iteration, as closing the manager does. */
+  readonly signal?: AbortSignal;
+}
+
+/**
+ * The checkpoints of one training run, each in a directory named for its step.
+ *
+ * @example
+ * await using manager = await CheckpointManager.open('runs/a', {
+ *   saveWhen: [everyNSteps(100), onPreemption()],
+ *   keep: [latestN(3), bestN(2, { metric: 'loss', mode: 'min' })],
+ * });
+ * let { step = 0, state } = await manager.resume(initialState);
+ * while (step < lastStep && !manager.shouldStop) manager.maybeSave(++step, state, { metrics: train(state) });
+ */
+export class CheckpointManager implements AsyncDisposable {
+  readonly #options: ManagerOptions;
+  readonly #directory: StepDirectory;
+  readonly #ledger: Ledger;
+  readonly #ranking: Ranking | undefined;
+  readonly #closing = new AbortController();
+  #writer: RunWriter | undefined;
+  #preemption: Preemption | undefined;
+  #closed: Promise<void> | undefined;
+  /** What is changing the directory, and so rules out a save. */
+  #changing: string | undefined;
+  #lastSave = { at: performance.now(), blockedMs: 0, step: -1 };
+  #shouldStop = false;
+
+  /** Creates the directory if need be, and unless `readOnly`, locks it until `close`. */
+  static async open(location: Location, options: ManagerOptions = {}): Promise<CheckpointManager> {
+    const path = resolveLocation(location);
+    checkManagerOptions(options);
+    const manager = new CheckpointManager(path, { ...options });
+    if (!options.readOnly)
+      manager.#writer = await RunWriter.open(path, manager.#ledger, options.incremental ?? true);
+    try {
+      await manager.reload();
+    } catch (error) {
+      manager.#writer?.close();
+      throw error;
+    }
+    if (manager.#writer)
+      manager.#preemption = new Preemption(
+        manager.#policies().flatMap(({ signals }) => signals ?? []),
+      );
+    return manager;
+  }
+
+  private constructor(path: string, options: ManagerOptions) {
+    this.#options = options;
+    this.#directory = new StepDirectory(path, options.stepPrefix, options.stepDigits);
+    this.#ledger = new Ledger(options.saveWhen ?? [() => true], options.keep);
+    this.#ranking = options.best ?? this.#policies().find(({ ranking }) => ranking)?.ranking;
+  }
+
+  /** The run's absolute path. */
+  get path(): string {
+    return this.#directory.path;
+  }
+
+  /** The durable steps, in order. Current also in a loop that never yields. */
+  get steps(): number[] {
+    return this.#durable().map(({ step }) => step);
+  }
+
+  get latestStep(): number | undefined {
+    this.#writer?.catchUp();
+    return this.#writer?.pending.length ? this.steps.at(-1) : this.#ledger.newest?.step;
+  }
+
+  /** Of the steps with a finite value of the metric; of equals, the earliest. */
+  get bestStep(): number | undefined {
+    return this.#byRank()[0]?.step;
+  }
+
+  /** Set once a preemption signal has come and the step after it is durable. */
+  get shouldStop(): boolean {
+    return this.#shouldStop;
+  }
+
+  /** A step's path, metrics, time and items. */
+  info(step: number): StepInfo {
+    checkArgument('The step', step, anInteger(0));
+    this.#writer?.catchUp();
+    const info = this.#ledger.get(step);
+    if (info) return info;
+    const { steps } = this;
+    const known =
+      steps.length === 0 ? 'it has none' : `the latest are ${steps.slice(-10).join(', ')}`;
+    throw new CheckpointError('NOT_FOUND', `${this.path} has no step ${step}; ${known}`);
+  }
+
+  metrics(step: number): StepInfo['metrics'] {
+    return this.info(step).metrics;
+  }
+
+  /** Saves a step, whatever `saveWhen` says. Throws an earlier save's failure, if nobody has heard of it. */
+  save(step: number, state: unknown, options: StepOptions = {}): CommitFuture {
+    const writer = this.#writerFor('manager.save()', step, options);
+    return this.#save(writer, step, state, options);
+  }
+
+  /** Saves a step if a rule of `saveWhen` wants that. */
+  maybeSave(step: number, state: unknown, options: StepOptions = {}): CommitFuture | undefined {
+    const writer = this.#writerFor('manager.maybeSave()', step, options);
+    const isNewest = step === this.#ledger.newest?.step;
+    if (this.#preemption?.happened && !this.#shouldStop) {
+      const commit = isNewest
+        ? undefined
+        : this.#save(writer, step, state, { ...options, snapshot: 'copy' });
+      writer.blockUntilPendingAtMost(0);
+      writer.throwFailure();
+      this.#shouldStop = true;
+      return commit;
+    }
+    const { at, blockedMs: lastBlockedMs } = this.#lastSave;
+    const { metrics = {}, final = false } = options;
+    // A loop may begin by offering the step that it has just resumed from.
+    if (isNewest && this.#lastSave.step !== step) return undefined;
+    if (
+      !this.#ledger.wantsSave({
+        step,
+        metrics,
+        final,
+        msSinceSave: performance.now() - at,
+        lastBlockedMs,
+      })
+    )
+      return undefined;
+    const isBusy = writer.pending.length >= (this.#options.maxPending ?? 2);
+    return isBusy && this.#options.whenBusy === 'skip' && !final
+      ? undefined
+      : this.#save(writer, step, state, options);
+  }
+
+  /** Restores a step's state, or one of its items, once this manager's saves have ended. */
+  restore<T>(
+    which: Which | undefined,
+    options: StepRestoreOptions & { readonly into: T },
+  ): Promise<T>;
+  restore<T>(
+    which: Which | undefined,
+    options: StepRestoreOptions & { readonly like: T },
+  ): Promise<Restored<T>>;
+  restore<T = unknown>(which?: Which, options?: StepRestoreOptions): Promise<T>;
+  async restore(which: Which = 'latest', options: StepRestoreOptions = {}): Promise<unknown> {
+    const steps = await this.#stepsToTry(which, options);
+    if (steps.length > 0) return (await restoreFirstWhole(steps, options)).state;
+    throw new CheckpointError(
+      'NOT_FOUND',
+      `${this.path} has no ${which === 'best' ? 'step with that metric' : 'steps'}`,
+    );
+  }
+
+  /**
+   * Restores the latest step into `initial`'s tensors. If the run has no steps, gives `initial` and
+   * no step. A run that cannot be read is an error, never a fresh start.
+   */
+  async resume<T>(
+    initial: T,
+    options: Omit<StepRestoreOptions, 'into' | 'like'> = {},
+  ): Promise<{ step: number | undefined; state: T }> {
+    const steps = await this.#stepsToTry('latest', options);
+    if (steps.length > 0)
+      return (await restoreFirstWhole(steps, { ...options, into: initial })) as {
+        step: number;
+        state: T;
+      };
+    await this.#directory.checkIsFresh();
+    return { step: undefined, state: initial };
+  }
+
+  /** Deletes one step, whatever `keep` says. */
+  async delete(step: number): Promise<void> {
+    await this.#change('delete()', (writer) => writer.remove([this.info(step)]));
+  }
+
+  /** Deletes every step after `step`, newest first, so that the run can go on from there. */
+  async rewind(step: number): Promise<void> {
+    checkArgument('The step', step, anInteger(-1));
+    await this.#change('rewind()', (writer) =>
+      writer.remove(
+        this.#ledger
+          .all()
+          .filter((info) => info.step > step)
+          .reverse(),
+      ),
+    );
+    this.#lastSave.step = -1;
+  }
+
+  /** Reads the directory again, for what another process has done to it. */
+  async reload(): Promise<void> {
+    const read = async (): Promise<void> => this.#ledger.reset(await this.#directory.read());
+    await (this.#writer ? this.#change('reload()', read) : read());
+  }
+
+  /** The steps that appear from now on, for an evaluator beside the run's writer. */
+  async *watch(options: WatchOptions = {}): AsyncGenerator<number, void> {
+    checkOptions('manager.watch()', options, {
+      after: anInteger(-1),
+      pollMs: anInteger(1, 2 ** 31 - 1),
+      signal: aSignal,
+    });
+    const signal = AbortSignal.any([
+      this.#closing.signal,
+      ...(options.signal ? [options.signal] : []),
+    ]);
+    let last = options.after ?? this.latestStep ?? -1;
+    while (!signal.aborted) {
+      const found = await this.#directory.read(last);
+      if (!this.#writer && found.length > 0) {
+        this.#ledger.reset([
+          ...this.#ledger.all().filter(({ step, path }) => step <= last && existsSync(path)),
+          ...found,
+        ]);
+      }
+      for (const { step, path } of found) {
+        last = step;
+        if (!signal.aborted && existsSync(path)) yield step; // A slow evaluator can fall behind the pruning.
+      }
+      if (found.length === 0)
+        await sleep(options.pollMs ?? 1000, undefined, { signal }).catch(() => {});
+    }
+  }
+
+  /** Until all saves and all pruning have ended. Throws a failure that nobody has heard of. */
+  async wait(): Promise<void> {
+    await this.#writer?.settle();
+    this.#writer?.throwFailure();
+  }
+
+  /** Waits, and then unlocks the directory and lets the signals go. */
+  async close(): Promise<void> {
+    const isFirst = this.#closed === undefined;
+    this.#closing.abort();
+    this.#closed ??= this.wait().finally(() => {
+      this.#writer?.close();
+      this.#preemption?.close();
+    });
+    await (isFirst ? this.#closed : this.#closed.catch(() => {}));
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+
+  #policies(): Policy[] {
+    return [...(this.#options.keep ?? []), ...(this.#options.saveWhen ?? [])].filter(
+      (rule) => rule instanceof Policy,
+    );
+  }
+
+  #durable(): StepInfo[] {
+    this.#writer?.catchUp();
+    const pending = this.#writer?.pending ?? [];
+    return this.#ledger.all().filter((info) => !pending.includes(info));
+  }
+
+  #byRank(): StepInfo[] {
+    const ranking = this.#ranking;
+    if (!ranking)
+      throw new CheckpointError(
+        'INVALID_ARGUMENT',
+        'No metric says which step is best; open the manager with { best: { metric, mode } }',
+      );
+    const score = ({ metrics }: StepInfo): number => scoreOf(metrics, ranking);
+    return this.#durable()
+      .filter((info) => score(info) < Infinity)
+      .sort((a, b) => score(a) - score(b));
+  }
+
+  async #stepsToTry(which: Which, options: StepRestoreOptions): Promise<StepInfo[]> {
+    checkArgument('The step', which, [
+      "a step, 'latest' or 'best'",
+      (value) => value === 'latest' || value === 'best' || isIntegerIn(value, 0),
+    ]);
+    checkRestoreOptions(options);
+    await this.#writer?.settle();
+    if (which === 'best') return this.#byRank();
+    const newest = which === 'latest' ? Infinity : this.info(which).step;
+    return this.#durable()
+      .filter(({ step }) => step <= newest)
+      .reverse();
+  }
+
+  #writable(): RunWriter {
+    const hindrance = this.#closed
+      ? 'is closed'
+      : this.#changing && `is busy with ${this.#changing}; await that first`;
+    if (this.#writer && !hindrance) return this.#writer;
+    throw new CheckpointError(
+      'INVALID_ARGUMENT',
+      `The manager of ${this.path} ${hindrance || 'is read-only'}`,
+    );
+  }
+
+  async #change(name: string, change: (writer: RunWriter) => Promise<void>): Promise<void> {
+    const writer = this.#writable();
+    this.#changing = name;
+    try {
+      await writer.settle();
+      await change(writer);
+    } finally {
+      this.#changing = undefined;
+    }
+  }
+
+  #writerFor(functionName: string, step: number, options: StepOptions): RunWriter {
+    checkArgument('The step', step, anInteger(0));
+    checkStepOptions(functionName, options);
+    const writer = this.#writable();
+    writer.throwFailure();
+    return writer;
+  }
+
+  #save(
+    writer: RunWriter,
+    step: number,
+    state: unknown,
+    { metrics = {}, items = {}, final: _, ...options }: StepOptions,
+  ): CommitFuture {
+    const at = performance.now();
+    const newest = this.#ledger.newest?.step ?? -1;
+    if (step <= newest) {
+      const exists = this.#ledger.get(step) !== undefined;
+      throw new CheckpointError(
+        exists ? 'ALREADY_EXISTS' : 'INVALID_ARGUMENT',
+        `Cannot save step ${step} of ${this.path}: ${exists ? 'it is saved already' : `step ${newest} is later`}. ` +
+          `To go on from an earlier point, await manager.rewind(${step - 1}), which deletes the steps after it`,
+      );
+    }
+    const { maxPending = 2, whenBusy } = this.#options;
+    if (whenBusy === 'replace' && writer.pending.length >= maxPending) writer.dropNewest();
+    writer.blockUntilPendingAtMost(maxPending - 1);
+    writer.throwFailure();
+
+    const trees = new Map(Object.entries(items));
+    if (state !== undefined || trees.size === 0) trees.set(DEFAULT_ITEM, state);
+    const info = {
+      step,
+      path: this.#directory.pathOf(step),
+      metrics: Object.freeze({ ...metrics }),
+      time: new Date(),
+      items: [...trees.keys()],
+    };
+    const commit = writer.save(info, trees, { ...saveDefaultsOf(this.#options), ...options }, at);
+    this.#lastSave = { at, blockedMs: performance.now() - at, step };
+    return commit;
+  }
+}

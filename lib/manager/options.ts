@@ -1,0 +1,115 @@
+import type { RestoreOptions } from '../checkpoint/restore.js';
+import { type SaveOptions, saveRules } from '../checkpoint/save.js';
+import type { Metrics } from '../format/metrics.js';
+import { CheckpointError } from '../support/error.js';
+import { aBoolean, anInteger, checkOptions, oneOf, type Rule } from '../support/options.js';
+import { isPrimitive } from '../tree/container.js';
+import type { KeepRule, SaveRule } from './ledger.js';
+import { checkRanking, Policy, type Ranking } from './policies.js';
+import { DEFAULT_ITEM, isItemName } from './step-directory.js';
+
+/** The options of `save` that a manager also takes as defaults. */
+type SharedOptions = Omit<SaveOptions, 'overwrite' | 'signal' | 'onProgress'>;
+
+export interface ManagerOptions extends SharedOptions {
+  /** When `maybeSave` saves. By default, always. */
+  readonly saveWhen?: readonly SaveRule[];
+  /** Which steps stay, besides the latest. By default, all. */
+  readonly keep?: readonly KeepRule[];
+  /** What `bestStep` goes by. By default, the metric of a `bestN` or an `onImprovement`. */
+  readonly best?: Ranking;
+  /** How many saves may be unfinished. By default 2: one being written, and one queued. */
+  readonly maxPending?: number;
+  /** What `maybeSave` does when there are that many: block, not save, or give up the queued one. */
+  readonly whenBusy?: 'wait' | 'skip' | 'replace';
+  /** Whether data that has not changed is shared with the step before. By default it is. */
+  readonly incremental?: boolean;
+  /** Steps are then named `<stepPrefix>_<step>`. Flax's is `checkpoint`. */
+  readonly stepPrefix?: string;
+  /** Pads step numbers with zeros. */
+  readonly stepDigits?: number;
+  /** Takes no lock and changes nothing, so it works beside the run's writer. */
+  readonly readOnly?: boolean;
+}
+
+export interface StepOptions extends Omit<SaveOptions, 'overwrite'> {
+  readonly metrics?: Metrics;
+  /** Further trees by name, such as the data position, which can be restored one by one. */
+  readonly items?: Readonly<Record<string, unknown>>;
+  /** This is the last step, for `atEnd()`. */
+  readonly final?: boolean;
+}
+
+export interface StepRestoreOptions extends RestoreOptions {
+  /** One of the step's `items`, in place of its state. */
+  readonly item?: string;
+  /** If the step is damaged, warn and take the one before. */
+  readonly fallback?: boolean;
+}
+
+const { overwrite: _, ...stepSaveRules } = saveRules;
+const { signal: _signal, onProgress: _onProgress, ...sharedRules } = stepSaveRules;
+
+function aListOfRules(use: 'wantsSave' | 'keep'): Rule {
+  const unfit =
+    use === 'keep'
+      ? ['onImprovement', 'atEnd', 'onPreemption', 'overheadBudget']
+      : ['latestN', 'bestN'];
+  const fits = (rule: unknown): boolean =>
+    rule instanceof Policy ? !unfit.includes(rule.name) : typeof rule === 'function';
+  return [
+    `an array of functions and policies other than ${unfit.join(', ')}`,
+    (value) => Array.isArray(value) && [...value].every(fits),
+  ];
+}
+
+const isRecord = (value: unknown): value is object =>
+  Object.prototype.toString.call(value) === '[object Object]';
+
+export function checkManagerOptions(options: ManagerOptions): void {
+  checkOptions('CheckpointManager.open()', options, {
+    saveWhen: aListOfRules('wantsSave'),
+    keep: aListOfRules('keep'),
+    best: ['{ metric, mode }', isRecord],
+    maxPending: anInteger(1),
+    whenBusy: oneOf('wait', 'skip', 'replace'),
+    incremental: aBoolean,
+    stepPrefix: [
+      'letters, digits, "_", "-" and "."',
+      (value) => typeof value === 'string' && /^\w[\w.-]{0,99}$/.test(value),
+    ],
+    stepDigits: anInteger(1, 20),
+    readOnly: aBoolean,
+    ...sharedRules,
+  });
+  if (options.best) checkRanking('The option best', options.best);
+  if (options.whenBusy === 'replace' && options.maxPending === 1) {
+    throw new CheckpointError(
+      'INVALID_ARGUMENT',
+      "whenBusy: 'replace' needs a maxPending of at least 2, so that there is a queued save",
+    );
+  }
+}
+
+export function saveDefaultsOf(options: ManagerOptions): SharedOptions {
+  return Object.fromEntries(
+    Object.entries(options).filter(([name]) => Object.hasOwn(sharedRules, name)),
+  );
+}
+
+export function checkStepOptions(functionName: string, options: StepOptions): void {
+  checkOptions(functionName, options, {
+    metrics: [
+      'an object of numbers and other primitives',
+      (value) => isRecord(value) && Object.values(value).every(isPrimitive),
+    ],
+    items: [
+      `an object of trees, named with letters, digits, "_" and "-", and neither "${DEFAULT_ITEM}" nor "metrics"`,
+      (value) =>
+        isRecord(value) &&
+        Object.keys(value).every((name) => isItemName(name) && name !== DEFAULT_ITEM),
+    ],
+    final: aBoolean,
+    ...stepSaveRules,
+  });
+}

@@ -1,0 +1,207 @@
+import type { Metrics } from '../format/metrics.js';
+import {
+  anInteger,
+  checkArgument,
+  checkOptions,
+  isIntegerIn,
+  oneOf,
+  type Rule,
+} from '../support/options.js';
+import type { StepInfo } from './step-directory.js';
+
+/** What a policy knows when it is asked whether to save. */
+export interface SaveMoment {
+  readonly step: number;
+  readonly metrics: Metrics;
+  /** The caller has said that this is the last step. */
+  readonly final: boolean;
+  /** Since the last save was called, or else since the manager was opened. */
+  readonly msSinceSave: number;
+  /** How long the last save held up the caller. */
+  readonly lastBlockedMs: number;
+}
+
+/** @internal A policy at work on one run. It hears of each step, in order, so none is looked at twice. */
+export interface Tracker {
+  /** Returns whether the step is to be kept for good. */
+  add?(info: StepInfo): boolean;
+  /** The steps that it keeps for now. */
+  current?(): readonly StepInfo[];
+  wantsSave?(moment: SaveMoment): boolean;
+}
+
+/** A rule for `saveWhen`, for `keep`, or for both. Several are a union. */
+export class Policy {
+  /** @internal */
+  readonly name: string;
+  /** @internal */
+  readonly track: () => Tracker;
+  /** @internal */
+  readonly ranking?: Ranking;
+  /** @internal */
+  readonly signals?: readonly NodeJS.Signals[];
+
+  /** @internal */
+  constructor(
+    name: string,
+    track: () => Tracker,
+    extras: { ranking?: Ranking; signals?: readonly NodeJS.Signals[] } = {},
+  ) {
+    this.name = name;
+    this.track = track;
+    this.ranking = extras.ranking;
+    this.signals = extras.signals;
+  }
+}
+
+export interface Ranking {
+  readonly metric: string;
+  /** Whether the least or the greatest value is the best. */
+  readonly mode: 'min' | 'max';
+}
+
+export function checkRanking(functionName: string, ranking: Ranking): void {
+  const rules: Record<keyof Ranking, Rule> = {
+    metric: ['a string', (value) => typeof value === 'string'],
+    mode: oneOf('min', 'max'),
+  };
+  checkOptions(functionName, ranking, rules);
+  for (const name of ['metric', 'mode'] as const)
+    checkArgument(`The option ${name} of ${functionName}`, ranking[name], rules[name]);
+}
+
+/** Lower is better. Infinity for a metric that is missing or not a finite number. */
+export function scoreOf(metrics: Metrics, { metric, mode }: Ranking): number {
+  const value = metrics[metric];
+  return Number.isFinite(value) ? (mode === 'min' ? 1 : -1) * (value as number) : Infinity;
+}
+
+function byStep(name: string, test: (step: number) => boolean): Policy {
+  return new Policy(name, () => ({
+    add: ({ step }) => test(step),
+    wantsSave: ({ step }) => test(step),
+  }));
+}
+
+/** Saves, or keeps, the steps that are multiples of `n`. */
+export function everyNSteps(n: number): Policy {
+  checkArgument('The argument of everyNSteps()', n, anInteger(1));
+  return byStep('everyNSteps', (step) => step % n === 0);
+}
+
+/** Saves, or pins, the given steps. */
+export function atSteps(steps: readonly number[]): Policy {
+  checkArgument('The argument of atSteps()', steps, [
+    'an array of steps',
+    (value) => Array.isArray(value) && value.every((step) => isIntegerIn(step, 0)),
+  ]);
+  const chosen = new Set(steps);
+  return byStep('atSteps', (step) => chosen.has(step));
+}
+
+/** Saves when that long has passed since the last save; or keeps steps that are that far apart. */
+export function everyNSeconds(seconds: number): Policy {
+  checkArgument('The argument of everyNSeconds()', seconds, [
+    'a positive number',
+    (value) => typeof value === 'number' && value > 0,
+  ]);
+  return new Policy('everyNSeconds', () => {
+    let lastKept = -Infinity;
+    return {
+      wantsSave: ({ msSinceSave }) => msSinceSave >= 1000 * seconds,
+      add({ time }) {
+        const due = time.getTime() - lastKept >= 1000 * seconds;
+        if (due) lastKept = time.getTime();
+        return due;
+      },
+    };
+  });
+}
+
+/** Saves when a metric is better than at every step that is saved. */
+export function onImprovement(ranking: Ranking): Policy {
+  checkRanking('onImprovement()', ranking);
+  const track = (): Tracker => {
+    let best = Infinity;
+    return {
+      wantsSave: ({ metrics }) => scoreOf(metrics, ranking) < best,
+      add({ metrics }) {
+        best = Math.min(best, scoreOf(metrics, ranking));
+        return false;
+      },
+    };
+  };
+  return new Policy('onImprovement', track, { ranking });
+}
+
+/** Saves at `lastStep`, and when `maybeSave` is told `{ final: true }`. */
+export function atEnd(lastStep?: number): Policy {
+  if (lastStep !== undefined) checkArgument('The argument of atEnd()', lastStep, anInteger(0));
+  return new Policy('atEnd', () => ({
+    wantsSave: ({ step, final }) => final || step === lastStep,
+  }));
+}
+
+const CATCHABLE = ['SIGTERM', 'SIGINT', 'SIGHUP', 'SIGUSR1', 'SIGUSR2', 'SIGXCPU'];
+
+/**
+ * Catches the signals, so that they do not end the process. After one, the next `maybeSave` saves,
+ * blocks until that is durable, and sets `manager.shouldStop`. The loop need not yield for this.
+ */
+export function onPreemption(signals: readonly NodeJS.Signals[] = ['SIGTERM', 'SIGUSR1']): Policy {
+  checkArgument('The argument of onPreemption()', signals, [
+    `an array of some of ${CATCHABLE.join(', ')}`,
+    (value) => Array.isArray(value) && value.every((name) => CATCHABLE.includes(name)),
+  ]);
+  return new Policy('onPreemption', () => ({ wantsSave: () => false }), { signals: [...signals] });
+}
+
+/** Saves as often as it can while saves block the caller for at most this share of the time. */
+export function overheadBudget(share: number): Policy {
+  checkArgument('The argument of overheadBudget()', share, [
+    'a share between 0 and 1, such as 0.02',
+    (value) => typeof value === 'number' && value > 0 && value < 1,
+  ]);
+  return new Policy('overheadBudget', () => ({
+    wantsSave: ({ msSinceSave, lastBlockedMs }) => msSinceSave * share >= lastBlockedMs,
+  }));
+}
+
+/** Keeps the `n` newest steps. */
+export function latestN(n: number): Policy {
+  checkArgument('The argument of latestN()', n, anInteger(1));
+  return new Policy('latestN', () => {
+    const window: StepInfo[] = [];
+    return {
+      current: () => window,
+      add(info) {
+        if (window.push(info) > n) window.shift();
+        return false;
+      },
+    };
+  });
+}
+
+/** Keeps the `n` steps with the best value of a metric; of equals, the earlier. */
+export function bestN(n: number, ranking: Ranking): Policy {
+  checkArgument('The first argument of bestN()', n, anInteger(1));
+  checkRanking('bestN()', ranking);
+  const track = (): Tracker => {
+    const best: StepInfo[] = [];
+    return {
+      current: () => best,
+      add(info) {
+        const score = scoreOf(info.metrics, ranking);
+        if (score < Infinity)
+          best.splice(
+            best.findLastIndex(({ metrics }) => scoreOf(metrics, ranking) <= score) + 1,
+            0,
+            info,
+          );
+        best.length = Math.min(best.length, n);
+        return false;
+      },
+    };
+  };
+  return new Policy('bestN', track, { ranking });
+}

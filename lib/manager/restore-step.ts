@@ -1,0 +1,66 @@
+import { existsSync } from 'node:fs';
+import { join } from 'node:path';
+import { restore, restoreRules } from '../checkpoint/restore.js';
+import { CheckpointError } from '../support/error.js';
+import { aBoolean, checkOptions } from '../support/options.js';
+import type { StepRestoreOptions } from './options.js';
+import { DEFAULT_ITEM, isItemName, type StepInfo } from './step-directory.js';
+
+export function checkRestoreOptions(options: StepRestoreOptions): void {
+  checkOptions('manager.restore()', options, {
+    item: ['the name of an item', (value) => typeof value === 'string' && isItemName(value)],
+    fallback: aBoolean,
+    ...restoreRules,
+  });
+}
+
+async function restoreItem(
+  { step, path, items, damage }: StepInfo,
+  { item, fallback: _, ...options }: StepRestoreOptions,
+): Promise<unknown> {
+  if (damage !== undefined && !options.rescue)
+    throw new CheckpointError('CORRUPT', `Cannot restore ${path}: it is damaged: ${damage}`);
+  const name = item ?? (items.length === 1 ? items[0] : DEFAULT_ITEM);
+  if (!items.includes(name)) {
+    throw new CheckpointError(
+      'NOT_FOUND',
+      `Step ${step} has no item "${name}"; pass one of these as item: ${items.join(', ')}`,
+    );
+  }
+  try {
+    return await restore(join(path, name), options);
+  } catch (error) {
+    // The step says that it has the item.
+    if ((error as CheckpointError).code !== 'NOT_FOUND' || !existsSync(path)) throw error;
+    throw new CheckpointError(
+      'CORRUPT',
+      `Step ${step} has lost its item "${name}". ${(error as Error).message}`,
+    );
+  }
+}
+
+/** Restores the first of the steps; with `fallback`, the first that is whole. */
+export async function restoreFirstWhole(
+  steps: readonly StepInfo[],
+  options: StepRestoreOptions,
+): Promise<{ step: number; state: unknown }> {
+  const problems: { path: string; message: string }[] = [];
+  for (const info of steps) {
+    try {
+      const state = await restoreItem(info, options);
+      if (problems.length > 0) {
+        const message = `Restored step ${info.step}, since these are damaged: ${problems.map(({ path }) => path).join(', ')}. Call rewind(${info.step}) to save their steps again`;
+        process.emitWarning(new CheckpointError('CORRUPT', message, { problems }));
+      }
+      return { step: info.step, state };
+    } catch (error) {
+      if (!options.fallback || (error as CheckpointError).code !== 'CORRUPT') throw error;
+      problems.push({ path: info.path, message: (error as Error).message });
+    }
+  }
+  throw new CheckpointError(
+    'CORRUPT',
+    `All ${steps.length} steps are damaged. ${problems[0].message}`,
+    { problems },
+  );
+}

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "base/error.h"
+#include "checkpoint/ancestor.h"
+
+namespace tensorkeep {
+
+// The directory of a training run, open for writing. Thread-safe.
+class Run {
+ public:
+  // Each piece of inherited data is read back once in this many saves.
+  static constexpr uint64_t kScrubPeriod = 8;
+
+  // Creates the directory, takes its lock, and sweeps up after dead writers. Throws kAlreadyExists
+  // if it has a live one.
+  Run(Storage& storage, const std::string& directory);
+
+  // Lets another writer in.
+  void Unlock();
+
+  // An item as it was last committed, or null.
+  std::shared_ptr<const Ancestor> AncestorOf(const std::string& item);
+  void SetAncestor(const std::string& item, std::shared_ptr<const Ancestor> ancestor);
+
+  // A data file that was found damaged is not handed down any further.
+  void MarkSpoilt(const std::string& file);
+  bool IsSpoilt(const std::string& file);
+
+  // Checks the next share of the data that the newest step has inherited, and returns the damage.
+  std::vector<Error> Scrub();
+
+  // Takes a directory of the run away in one durable step, and then empties it. It may be absent.
+  void Remove(const std::string& path);
+
+ private:
+  Storage& storage_;
+  std::mutex mutex_;  // Guards all below.
+  std::unique_ptr<FileLock> lock_;
+  std::map<std::string, std::shared_ptr<const Ancestor>> ancestors_;
+  std::set<std::string> spoilt_;
+  uint64_t scrubs_ = 0;
+};
+
+// What is done once a step is durable.
+struct Aftercare {
+  std::vector<std::string> doomed;  // Paths to remove,
+  std::vector<std::string> needed;  // provided that these, which were counted on, all exist.
+};
+
+struct AftercareResult {
+  bool pruned = false;
+  std::vector<Error> damage;
+};
+
+// Scrubs, and unless that finds damage, prunes.
+AftercareResult TakeCare(Storage& storage, Run& run, const Aftercare& aftercare);
+
+}  // namespace tensorkeep

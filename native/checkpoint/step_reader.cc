@@ -1,0 +1,47 @@
+#include "checkpoint/step_reader.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "checkpoint/layout.h"
+#include "checkpoint/seal.h"
+#include "codec/crc32c.h"
+#include "storage/files.h"
+
+namespace tensorkeep {
+
+StepFiles ReadStep(Storage& storage, const std::string& directory) {
+  constexpr size_t kMaxBytes = 64 * kMiB;
+  const auto read = [&](std::string_view name) {
+    return std::string(WithoutEditorMarks(
+        ReadTextFile(storage, JoinPath(directory, name), kMaxBytes).value_or("")));
+  };
+  StepFiles step{.names = storage.List(directory)};
+  step.is_step = std::ranges::any_of(step.names,
+                                     [&](const std::string& name) {
+                                       return name == kOrbaxStepFile || name == kSealFile;
+                                     }) ||
+                 storage.Stat(JoinPath(JoinPath(directory, "default"), kOrbaxTreeFile)).exists();
+  if (!step.is_step) return step;
+  try {
+    step.step_text = read(kOrbaxStepFile);
+    step.metrics_text = read(kMetricsFile);
+    // Orbax's own steps have no checksums.
+    const std::string seal = read(kSealFile);
+    if (!seal.starts_with(kSealMagic) && step.step_text.starts_with(R"({"item_handlers")"))
+      return step;
+    if (seal.empty() && step.step_text.empty()) return step;
+    for (const SealedFile& file : DecodeSeal(seal)) {
+      const std::string& text = file.name == kMetricsFile ? step.metrics_text : step.step_text;
+      if ((file.name == kMetricsFile || file.name == kOrbaxStepFile) &&
+          Crc32c(AsBytes(text)) != file.checksum) {
+        throw Corrupt(file.name, " does not match its checksum");
+      }
+    }
+  } catch (const Error& error) {
+    step.damage = error.what();
+  }
+  return step;
+}
+
+}  // namespace tensorkeep

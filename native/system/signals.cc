@@ -1,0 +1,62 @@
+#include "system/signals.h"
+
+#include <array>
+#include <atomic>
+#include <csignal>
+#include <mutex>
+
+#include "base/error.h"
+
+namespace tensorkeep {
+namespace {
+
+struct Watch {
+  std::atomic<uint32_t> count = 0;
+  std::atomic<void (*)(int)> forward_to = nullptr;
+  int users = 0;
+  struct sigaction before {};
+};
+
+std::mutex mutex;  // Guards `users` and `before`.
+std::array<Watch, NSIG> watches;
+
+void Count(int number) {
+  Watch& watch = watches[static_cast<size_t>(number)];
+  ++watch.count;
+  if (const auto forward_to = watch.forward_to.load()) forward_to(number);
+}
+
+}  // namespace
+
+void StartCountingSignal(int number, bool forward) {
+  const std::lock_guard lock(mutex);
+  Watch& watch = watches.at(static_cast<size_t>(number));
+  struct sigaction counting {};
+  counting.sa_handler = Count;
+  counting.sa_flags = SA_RESTART;
+  sigfillset(&counting.sa_mask);
+  struct sigaction before {};
+  sigaction(number, nullptr, &before);
+  if (before.sa_handler != Count) {
+    const bool is_plain_function = (before.sa_flags & SA_SIGINFO) == 0 &&
+                                   before.sa_handler != SIG_DFL && before.sa_handler != SIG_IGN;
+    watch.before = before;
+    watch.forward_to = forward && is_plain_function ? before.sa_handler : nullptr;
+    if (sigaction(number, &counting, nullptr) != 0) {
+      throw Error(Code::kInvalidArgument, Concat("signal ", number, " cannot be caught"));
+    }
+  }
+  ++watch.users;
+}
+
+void StopCountingSignal(int number) {
+  const std::lock_guard lock(mutex);
+  Watch& watch = watches.at(static_cast<size_t>(number));
+  struct sigaction now {};
+  sigaction(number, nullptr, &now);
+  if (--watch.users == 0 && now.sa_handler == Count) sigaction(number, &watch.before, nullptr);
+}
+
+uint32_t SignalCount(int number) { return watches.at(static_cast<size_t>(number)).count; }
+
+}  // namespace tensorkeep

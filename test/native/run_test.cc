@@ -1,0 +1,155 @@
+#include <doctest/doctest.h>
+
+#include "checkpoint/step_reader.h"
+#include "crash_rig.h"
+#include "storage/files.h"
+
+namespace tensorkeep {
+namespace {
+
+const std::string kRun = "/runs/a";
+
+// A run that keeps only its latest step. Its state has three chunks in two data files.
+class RunRig : public Rig {
+ public:
+  // Each step changes the given chunks of the one before.
+  explicit RunRig(std::vector<size_t> changing) : changing_(std::move(changing)) {}
+
+  State StateAt(size_t step) const {
+    State state(1);
+    // Large enough that padding is a small part of each file.
+    for (size_t chunk = 0; chunk < 3; ++chunk)
+      std::ranges::copy(Noise(chunk == 2 ? 2500 : 9000, chunk),
+                        &state.arrays()[0][chunk * 135'000 + 2]);
+    for (const size_t chunk : changing_)
+      state.arrays()[0][chunk * 135'000 + 1] = static_cast<uint8_t>(step);
+    return state;
+  }
+
+  SaveResult SaveStep(size_t step, std::optional<Error>* error = nullptr) {
+    const State state = StateAt(step);
+    SaveRequest request = state.Request(PathOf(step), false);
+    request.items[0].name = "default";
+    request.run = run;
+    request.incremental = true;
+    request.step_documents = {{"_CHECKPOINT_METADATA", "{}"}, {"metrics/metrics", "{}"}};
+    const auto job = Start(disk, std::move(request));
+    const std::optional<Error> outcome = Finish(*job);
+    if (error != nullptr) *error = outcome;
+    return job->result();
+  }
+
+  AftercareResult TakeCareOf(size_t step) {
+    return TakeCare(disk, *run, {{PathOf(step - 1)}, {PathOf(step)}});
+  }
+
+  static std::string PathOf(size_t step) { return Concat(kRun, "/", step); }
+
+  bool IsWhole(SimulatedDisk& on, size_t step) {
+    const StepFiles files = ReadStep(on, PathOf(step));
+    return files.is_step && files.damage.empty() && files.metrics_text == "{}" && !CodeOf([&] {
+             if (Restore(on, PathOf(step) + "/default", StateAt(step)) != StateAt(step).arrays())
+               throw Corrupt();
+           });
+  }
+
+  void RotEveryFileOf(size_t step) {
+    const std::string data = PathOf(step) + "/default/d";
+    for (const std::string& name : disk.List(data)) {
+      if (!name.ends_with(".index")) disk.Rot(JoinPath(data, name), 40);
+    }
+  }
+
+  SimulatedDisk disk;
+  std::shared_ptr<Run> run = std::make_shared<Run>(disk, kRun);
+
+ private:
+  std::vector<size_t> changing_;
+};
+
+// Saves step 2 and prunes step 1, and counts the power losses after which a step that is there is
+// not whole, or the one that must be there is not.
+size_t Violations(const std::vector<size_t>& changing, SyncFilter& syncs,
+                  size_t* outcomes = nullptr) {
+  RunRig rig(changing);
+  REQUIRE(rig.SaveStep(1).committed);
+  rig.disk.before = std::ref(syncs);
+  auto moments = CrashRig::Moments(rig.disk, [&] { REQUIRE(rig.SaveStep(2).committed); });
+  const size_t resolved_at = moments.size();
+  rig.disk.before = std::ref(syncs);
+  for (auto& moment : CrashRig::Moments(rig.disk, [&] { REQUIRE(rig.TakeCareOf(2).pruned); }))
+    moments.push_back(std::move(moment));
+  moments.push_back(rig.disk.AfterKill());
+
+  size_t violations = 0;
+  for (size_t i = moments.size();
+       i-- > (outcomes != nullptr ? 0 : resolved_at) && violations == 0;) {
+    CrashRig::ForEachPowerLoss(*moments[i], 2, [&](SimulatedDisk& after) {
+      if (violations > 0) return;
+      if (outcomes != nullptr) ++*outcomes;
+      const Run reopened(after, kRun);
+      for (const size_t step : {1, 2}) {
+        const bool must_be_there = step == (i < resolved_at ? 1 : 2);
+        if ((must_be_there || after.Stat(RunRig::PathOf(step)).exists()) &&
+            !rig.IsWhole(after, step))
+          ++violations;
+      }
+      for (const std::string& name : after.List(kRun))
+        violations += name != "1" && name != "2" && name != ".tensorkeep-writer";
+    });
+  }
+  return violations;
+}
+
+}  // namespace
+
+TEST_CASE(
+    "power loss while a step is saved, linked and pruned leaves whole steps, thanks to every "
+    "sync") {
+  // With little changed, files are linked; with much, the one chunk that is left is copied.
+  for (const std::vector<size_t>& changing : {std::vector<size_t>{2}, {0, 1}}) {
+    SyncFilter all;
+    size_t outcomes = 0;
+    CHECK(Violations(changing, all, &outcomes) == 0);
+    MESSAGE(outcomes, " outcomes, ", all.seen.size(), " syncs");
+    for (const std::string& sync : all.seen) {
+      SyncFilter without(sync);
+      CHECK_MESSAGE(Violations(changing, without) > 0, sync);
+    }
+  }
+}
+
+TEST_CASE("without hard links every step is written in full") {
+  RunRig rig({});
+  rig.disk.can_link = false;
+  rig.SaveStep(1);
+  const SaveResult second = rig.SaveStep(2);
+  CHECK(second.written_bytes == second.stored_bytes);
+  CHECK(rig.TakeCareOf(2).pruned);
+  CHECK(rig.IsWhole(rig.disk, 2));
+}
+
+TEST_CASE(
+    "silent rot in inherited data is reported within the scrub period, stops pruning, and heals") {
+  RunRig rig({});
+  rig.SaveStep(1);
+  const SaveResult second = rig.SaveStep(2);
+  REQUIRE(second.written_bytes < second.stored_bytes);
+  size_t step = 2;
+  rig.RotEveryFileOf(step);
+  size_t reports = 0;
+  for (size_t i = 0; i < Run::kScrubPeriod; ++i) {
+    const AftercareResult care = rig.TakeCareOf(step);
+    CHECK(care.pruned == care.damage.empty());
+    reports += care.damage.size();
+    std::optional<Error> error;
+    while (!rig.SaveStep(++step, &error).committed) {
+      CHECK(error->code() == Code::kCorrupt);
+      ++reports;
+    }
+  }
+  CHECK(reports > 0);
+  CHECK(rig.IsWhole(rig.disk, step));
+}
+
+}  // namespace tensorkeep
