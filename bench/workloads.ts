@@ -102,12 +102,10 @@ export function generate(specs: readonly LeafSpec[]): State {
   return Object.fromEntries(specs.map((spec) => [spec.name, generateLeaf(spec)]));
 }
 
-/** Changes every value a little, as a training step would, and leaves their distribution alone. */
+/** Changes a value in every 256 bytes, and so every chunk, and leaves their distribution alone. */
 export function perturb(state: State): void {
-  const lowBits = 1 + Math.floor(Math.random() * 7);
   for (const { data } of Object.values(state)) {
     const halves = new Uint16Array(data.buffer, data.byteOffset, data.byteLength / 2);
-    const step = data.BYTES_PER_ELEMENT / 2;
-    for (let i = 0; i < halves.length; i += step) halves[i] ^= lowBits;
+    for (let i = 0; i < halves.length; i += 128) halves[i] ^= 1 + 7 * Math.random();
   }
 }

@@ -22,7 +22,7 @@ export interface ManagerOptions extends SharedOptions {
   readonly maxPending?: number;
   /** What `maybeSave` does when there are that many: block, not save, or give up the queued one. */
   readonly whenBusy?: 'wait' | 'skip' | 'replace';
-  /** Whether data that has not changed is shared with the step before. By default it is. */
+  /** Whether equal data is stored once, within a step and with the step before. By default it is. */
   readonly incremental?: boolean;
   /** Steps are then named `<stepPrefix>_<step>`. Flax's is `checkpoint`. */
   readonly stepPrefix?: string;

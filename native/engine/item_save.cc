@@ -6,7 +6,7 @@
 
 namespace tensorkeep {
 
-ItemSave::ItemSave(Storage& storage, ItemRequest request, uint32_t file_count)
+ItemSave::ItemSave(Storage& storage, ItemRequest request, uint32_t file_count, bool share)
     : snapshot(std::make_unique<Snapshot>(request.plan, std::move(request.sources))),
       batches_with_caller(request.plan->batches().size()),
       storage_(storage),
@@ -14,6 +14,7 @@ ItemSave::ItemSave(Storage& storage, ItemRequest request, uint32_t file_count)
       plan_(std::move(request.plan)),
       documents_(std::move(request.documents)),
       file_count_(file_count),
+      share_(share),
       sharing_(storage),
       records_(plan_->chunk_count()) {
   for (uint32_t file = 0; file < file_count; ++file) idle_files.push_back(file);
@@ -24,7 +25,7 @@ void ItemSave::Begin(const std::string& save_directory, Run* run) {
       storage_, name_.empty() ? save_directory : JoinPath(save_directory, name_));
   if (!name_.empty()) storage_.MakeDirectory(directory_->path(), 0777);
   writer_ = std::make_unique<CheckpointWriter>(storage_, *directory_, file_count_);
-  if (run != nullptr) sharing_.Inherit(*run, name_, *writer_);
+  if (share_ && run != nullptr) sharing_.Inherit(*run, name_, *writer_);
 }
 
 size_t ItemSave::Encode(const Batch& batch, Bytes staged, MutableBytes out, int level) {
@@ -36,7 +37,7 @@ size_t ItemSave::Encode(const Batch& batch, Bytes staged, MutableBytes out, int 
                                      : &staged[chunk.staged_at],
                       type.grid.chunk_bytes());
     records_[record] = {chunk.array, chunk.index};
-    if (bytes.size() >= ChunkSharing::kLeastBytes &&
+    if (share_ && bytes.size() >= ChunkSharing::kLeastBytes &&
         sharing_.Share(record, {FingerprintOf(bytes), bytes.size(), type.codec.shuffle_width()})) {
       continue;
     }

@@ -18,11 +18,12 @@ struct ItemRequest {
 // decides when each runs, and two that run at once touch different batches and files.
 class ItemSave {
  public:
-  ItemSave(Storage& storage, ItemRequest request, uint32_t file_count);
+  // With `share`, equal chunks are written once.
+  ItemSave(Storage& storage, ItemRequest request, uint32_t file_count, bool share);
 
   const SavePlan& plan() const { return *plan_; }
 
-  // With a run, unchanged chunks are taken over from the item's last save.
+  // With a run, and if it shares, unchanged chunks are taken over from the item's last save.
   void Begin(const std::string& save_directory, Run* run);
 
   // `staged` is empty for a batch that is still in the caller's memory. Returns the padded size.
@@ -49,6 +50,7 @@ class ItemSave {
   const std::shared_ptr<const SavePlan> plan_;
   const std::vector<Document> documents_;
   const uint32_t file_count_;
+  const bool share_;
   std::unique_ptr<SealedDirectory> directory_;
   std::unique_ptr<CheckpointWriter> writer_;
   ChunkSharing sharing_;

@@ -26,7 +26,8 @@ SaveJob::SaveJob(Storage& storage, SaveRequest request, const Settings& settings
     }
     const auto files = static_cast<uint32_t>(std::clamp<size_t>(
         item.plan->bytes() / request_.least_bytes_per_file, 1, settings.io_threads()));
-    items_.push_back(std::make_unique<ItemSave>(storage, std::move(item), files));
+    items_.push_back(std::make_unique<ItemSave>(storage, std::move(item), files,
+                                                !request_.run || request_.incremental));
     for (const Batch& batch : items_.back()->plan().batches())
       waiting_.push_back({items_.back().get(), &batch});
   }
@@ -204,8 +205,7 @@ void SaveJob::LetGo(Resources& resources) {
 
 void SaveJob::Begin() {
   transaction_.Begin();
-  for (const auto& item : items_)
-    item->Begin(transaction_.directory(), request_.incremental ? request_.run.get() : nullptr);
+  for (const auto& item : items_) item->Begin(transaction_.directory(), request_.run.get());
 }
 
 void SaveJob::Seal() {

@@ -14,7 +14,7 @@ struct SaveRequest {
   std::vector<ItemRequest> items;
   // The saves of one run go to the disk one after the other, in the order of their calls.
   std::shared_ptr<Run> run;
-  bool incremental = false;
+  bool incremental = false;  // Without it, a step shares no chunks, not even within itself.
   std::vector<Document> step_documents;
   // A file takes one write at a time, since file systems serialise writes that extend it. So there
   // are as many files as writing threads, unless they would be smaller than this.

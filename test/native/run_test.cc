@@ -114,7 +114,9 @@ TEST_CASE(
     MESSAGE(outcomes, " outcomes, ", all.seen.size(), " syncs");
     for (const std::string& sync : all.seen) {
       SyncFilter without(sync);
-      CHECK_MESSAGE(Violations(changing, without) > 0, sync);
+      // Which chunks share a file depends on timing, so a run may have no use for a file of copies.
+      const size_t violations = Violations(changing, without);
+      CHECK_MESSAGE((violations > 0 || !without.seen.contains(sync)), sync);
     }
   }
 }

@@ -72,14 +72,14 @@ def read_run(path, options):
         return {
             "steps": manager.all_steps(),
             "best": manager.best_step(),
-            "latest": describe(manager.restore(manager.latest_step(), ocp.args.StandardRestore())),
+            "latest": describe(manager.restore(manager.latest_step(), args=ocp.args.StandardRestore())),
         }
 
 
 def read_item(path, step, item):
     with ocp.CheckpointManager(path) as manager:
         args = ocp.args.Composite(**{item: ocp.args.StandardRestore()})
-        return describe(manager.restore(step, args)[item])
+        return describe(manager.restore(step, args=args)[item])
 
 
 def begin_run(path):
