@@ -17,6 +17,7 @@ find_package(Threads REQUIRED)
 if(TENSORKEEP_SANITIZE)
   add_compile_options(-fsanitize=${TENSORKEEP_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=${TENSORKEEP_SANITIZE})
+  add_compile_options(-fno-sanitize=vptr)  # V8's objects have no type information to check.
 endif()
 
 set(zstd_root ${PROJECT_SOURCE_DIR}/node_modules/zstd-napi/deps/zstd/lib)

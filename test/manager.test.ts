@@ -149,12 +149,24 @@ describe('steps', () => {
     expect(warned[0][0].message).toMatch(
       /Restored step 1, since these are damaged: .*3, .*2\. Call rewind\(1\)/,
     );
+    await manager.close();
+    const reopened = await open({}, manager.path);
+    await reopened.resume(stateAt(0), { fallback: true });
+    await expectFailure(() => reopened.maybeSave(3, 0), 'ALREADY_EXISTS', /rewind/);
     spoil(1);
     await expectFailure(
       manager.resume(stateAt(0), { fallback: true }),
       'CORRUPT',
       /All 3 steps are damaged/,
     );
+  });
+
+  test('that have lost their own files are damaged, not absent', async () => {
+    const manager = await withSteps([1, 2]);
+    for (const name of ['commit_success.txt', '_CHECKPOINT_METADATA', 'default/_METADATA'])
+      rmSync(join(manager.path, '2', name));
+    await manager.reload();
+    await expectFailure(manager.resume(stateAt(0)), 'CORRUPT', /_METADATA/);
   });
 
   test('have one writer, any number of readers, and no lock left by a crash', async () => {
@@ -354,6 +366,17 @@ describe('what to keep', () => {
     expect(manager.info(2).damage).toMatch(/checksum/);
   });
 
+  test('is not something else that was in the way of a step', async () => {
+    const manager = await open({ keep: [latestN(1)], maxPending: 3, snapshot: 'borrow' });
+    mkdirSync(join(manager.path, '2'));
+    writeFileSync(join(manager.path, '2/notes.txt'), 'mine');
+    const { w, release } = await stuckState();
+    for (const step of [1, 2, 3]) manager.save(step, w);
+    release();
+    await expectFailure(manager.wait(), 'ALREADY_EXISTS', /not a checkpoint/);
+    expect([manager.steps, onDisk(manager)]).toEqual([[3], ['2', '3']]);
+  });
+
   test('is not pruned for the sake of a step that failed', async () => {
     const manager = await open({ keep: [bestN(1, byLoss)], snapshot: 'borrow' });
     await manager.save(1, 1, { metrics: { loss: 2 } });
@@ -384,6 +407,20 @@ describe('when storage falls behind', () => {
     release();
     await manager.wait();
     expect([manager.steps, onDisk(manager)]).toEqual([expected, expected.map(String)]);
+  });
+
+  test('replace spares a step that is pinned, best, or saved outright', async () => {
+    const manager = await open({
+      whenBusy: 'replace',
+      keep: [atSteps([2]), bestN(1, byLoss), ({ step }) => step === 6],
+    });
+    const state = noise(8e6);
+    for (let step = 1; step <= 8; step++)
+      manager[step === 6 ? 'save' : 'maybeSave'](step, state, {
+        metrics: { loss: step === 4 ? 0 : 9 },
+      });
+    await manager.wait();
+    expect(manager.steps).toEqual([2, 4, 6, 8]);
   });
 
   test('wait keeps the unfinished saves to the limit', async () => {

@@ -1,5 +1,5 @@
 import { callerError } from '../support/error.js';
-import { Policy, type SaveMoment, type Tracker } from './policies.js';
+import { Policy, type SaveMoment, scoreOf, type Tracker } from './policies.js';
 import type { StepInfo } from './step-directory.js';
 
 export type SaveRule = Policy | ((moment: SaveMoment) => boolean);
@@ -87,6 +87,20 @@ export class Ledger {
   /** For steps that {@link pruning} had doomed. */
   forget(pruned: readonly StepInfo[]): void {
     for (const info of pruned) if (this.#candidates.delete(info)) this.#steps.delete(info.step);
+  }
+
+  /** Whether a rule would keep a step though the next had these metrics: it is pinned, or better. */
+  isValued(info: StepInfo, nextMetrics: StepInfo['metrics']): boolean {
+    if (this.#keep === undefined) return false;
+    const isBetter = (rule: KeepRule): boolean =>
+      rule instanceof Policy &&
+      rule.ranking !== undefined &&
+      scoreOf(info.metrics, rule.ranking) < scoreOf(nextMetrics, rule.ranking);
+    const policies = this.#keep.filter((rule) => rule instanceof Policy);
+    return (
+      !this.#candidates.has(info) ||
+      policies.some((rule, i) => isBetter(rule) && this.#keepers[i].current?.().includes(info))
+    );
   }
 
   wantsSave(moment: SaveMoment): boolean {

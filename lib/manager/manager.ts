@@ -11,6 +11,7 @@ import {
   checkOptions,
   isIntegerIn,
 } from '../support/options.js';
+import { flatten } from '../tree/flatten.js';
 import { Ledger } from './ledger.js';
 import {
   checkManagerOptions,
@@ -60,6 +61,10 @@ export class CheckpointManager implements AsyncDisposable {
   /** What is changing the directory, and so rules out a save. */
   #changing: string | undefined;
   #lastSave = { at: performance.now(), blockedMs: 0, step: -1 };
+  /** The step whose state the caller has been given. */
+  #restoredStep: number | undefined;
+  /** The newest step, if `maybeSave` saved it: only such a one may be replaced. */
+  #optionalStep: number | undefined;
   #shouldStop = false;
 
   /** Creates the directory if need be, and unless `readOnly`, locks it until `close`. */
@@ -140,8 +145,10 @@ export class CheckpointManager implements AsyncDisposable {
   maybeSave(step: number, state: unknown, options: StepOptions = {}): CommitFuture | undefined {
     const writer = this.#writerFor('manager.maybeSave()', step, options);
     const isNewest = step === this.#ledger.newest?.step;
+    const isResumed = isNewest && step === this.#restoredStep && step !== this.#lastSave.step;
     if (this.#preemption?.happened && !this.#shouldStop) {
-      const commit = isNewest
+      const isSaved = isResumed || (isNewest && step === this.#lastSave.step);
+      const commit = isSaved
         ? undefined
         : this.#save(writer, step, state, { ...options, snapshot: 'copy' });
       writer.blockUntilPendingAtMost(0);
@@ -152,7 +159,7 @@ export class CheckpointManager implements AsyncDisposable {
     const { at, blockedMs: lastBlockedMs } = this.#lastSave;
     const { metrics = {}, final = false } = options;
     // A loop may begin by offering the step that it has just resumed from.
-    if (isNewest && this.#lastSave.step !== step) return undefined;
+    if (isResumed) return undefined;
     if (
       !this.#ledger.wantsSave({
         step,
@@ -163,10 +170,21 @@ export class CheckpointManager implements AsyncDisposable {
       })
     )
       return undefined;
-    const isBusy = writer.pending.length >= (this.#options.maxPending ?? 2);
-    return isBusy && this.#options.whenBusy === 'skip' && !final
-      ? undefined
-      : this.#save(writer, step, state, options);
+    if (writer.pending.length >= (this.#options.maxPending ?? 2)) {
+      if (this.#options.whenBusy === 'skip' && !final) return undefined;
+      const queued = writer.pending.at(-1) as StepInfo;
+      const mayReplace =
+        queued.step === this.#optionalStep &&
+        step > queued.step &&
+        !this.#ledger.isValued(queued, metrics);
+      if (this.#options.whenBusy === 'replace' && mayReplace) {
+        flatten({ state, ...options.items }, 'Cannot save the step', true); // A bad tree must not cost a good one.
+        writer.dropNewest();
+      }
+    }
+    const commit = this.#save(writer, step, state, options);
+    this.#optionalStep = step;
+    return commit;
   }
 
   /** Restores a step's state, or one of its items, once this manager's saves have ended. */
@@ -181,7 +199,7 @@ export class CheckpointManager implements AsyncDisposable {
   restore<T = unknown>(which?: Which, options?: StepRestoreOptions): Promise<T>;
   async restore(which: Which = 'latest', options: StepRestoreOptions = {}): Promise<unknown> {
     const steps = await this.#stepsToTry(which, options);
-    if (steps.length > 0) return (await restoreFirstWhole(steps, options)).state;
+    if (steps.length > 0) return (await this.#restore(steps, options)).state;
     throw new CheckpointError(
       'NOT_FOUND',
       `${this.path} has no ${which === 'best' ? 'step with that metric' : 'steps'}`,
@@ -198,7 +216,7 @@ export class CheckpointManager implements AsyncDisposable {
   ): Promise<{ step: number | undefined; state: T }> {
     const steps = await this.#stepsToTry('latest', options);
     if (steps.length > 0)
-      return (await restoreFirstWhole(steps, { ...options, into: initial })) as {
+      return (await this.#restore(steps, { ...options, into: initial })) as {
         step: number;
         state: T;
       };
@@ -320,6 +338,15 @@ export class CheckpointManager implements AsyncDisposable {
       .reverse();
   }
 
+  async #restore(
+    steps: readonly StepInfo[],
+    options: StepRestoreOptions,
+  ): Promise<{ step: number; state: unknown }> {
+    const restored = await restoreFirstWhole(steps, options);
+    this.#restoredStep = restored.step;
+    return restored;
+  }
+
   #writable(): RunWriter {
     const hindrance = this.#closed
       ? 'is closed'
@@ -366,9 +393,7 @@ export class CheckpointManager implements AsyncDisposable {
           `To go on from an earlier point, await manager.rewind(${step - 1}), which deletes the steps after it`,
       );
     }
-    const { maxPending = 2, whenBusy } = this.#options;
-    if (whenBusy === 'replace' && writer.pending.length >= maxPending) writer.dropNewest();
-    writer.blockUntilPendingAtMost(maxPending - 1);
+    writer.blockUntilPendingAtMost((this.#options.maxPending ?? 2) - 1);
     writer.throwFailure();
 
     const trees = new Map(Object.entries(items));

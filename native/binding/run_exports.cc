@@ -62,7 +62,7 @@ Napi::Value TakeCareAfter(const Napi::CallbackInfo& info) {
   if (!save) throw Error(Code::kInvalidArgument, "the operation is not a save");
   const auto work = [run = client.runs.At(info[0]), save,
                      aftercare = Aftercare{ToVector(info[2], ToText), ToVector(info[3], ToText)}] {
-    return save->result().committed ? TakeCare(LocalStorage(), *run, aftercare) : AftercareResult{};
+    return save->result().committed ? TakeCare(*run, aftercare) : AftercareResult{};
   };
   const auto convert = [](Napi::Env env, const AftercareResult& result) {
     Napi::Object object = Napi::Object::New(env);

@@ -46,6 +46,18 @@ bool Run::IsSpoilt(const std::string& file) {
   return spoilt_.contains(file);
 }
 
+void Run::SetUnsaved(const std::string& path, bool unsaved) {
+  const std::lock_guard lock(mutex_);
+  unsaved_.erase(path);
+  if (unsaved) unsaved_.insert(path);
+}
+
+bool Run::HoldsStep(const std::string& path) {
+  const bool exists = storage_.Stat(path).exists();
+  const std::lock_guard lock(mutex_);
+  return exists && !unsaved_.contains(path);
+}
+
 std::vector<Error> Run::Scrub() {
   std::unique_lock lock(mutex_);
   const uint64_t share = scrubs_++ % kScrubPeriod;
@@ -55,6 +67,11 @@ std::vector<Error> Run::Scrub() {
   std::vector<Error> damage;
   ChunkFetcher fetcher(storage_);
   for (const auto& [item, ancestor] : ancestors) {
+    // It can have been linked while an earlier scrub was still finding that out.
+    for (const Ancestor::File& file : ancestor->files) {
+      if (IsSpoilt(file.name))
+        damage.push_back(Corrupt(JoinPath(ancestor->directory, file.name), " is damaged"));
+    }
     std::vector<ChunkPlace> places;
     for (const auto& [key, place] : ancestor->chunks) {
       if (ancestor->files[place.file].inherited && ChunkKey::Hash()(key) % kScrubPeriod == share)
@@ -89,11 +106,13 @@ void Run::Remove(const std::string& path) {
   RemoveTree(storage_, gone);
 }
 
-AftercareResult TakeCare(Storage& storage, Run& run, const Aftercare& aftercare) {
+AftercareResult TakeCare(Run& run, const Aftercare& aftercare) {
   AftercareResult result{.damage = run.Scrub()};
-  const auto exists = [&](const std::string& path) { return storage.Stat(path).exists(); };
+  const auto exists = [&](const std::string& path) { return run.HoldsStep(path); };
   if (!result.damage.empty() || !std::ranges::all_of(aftercare.needed, exists)) return result;
-  for (const std::string& path : aftercare.doomed) run.Remove(path);
+  for (const std::string& path : aftercare.doomed) {
+    if (exists(path)) run.Remove(path);
+  }
   result.pruned = true;
   return result;
 }

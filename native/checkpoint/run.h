@@ -30,6 +30,10 @@ class Run {
   void MarkSpoilt(const std::string& file);
   bool IsSpoilt(const std::string& file);
 
+  // Whatever is at the path of a save that failed is no step: it is neither counted on nor pruned.
+  void SetUnsaved(const std::string& path, bool unsaved);
+  bool HoldsStep(const std::string& path);
+
   // Checks the next share of the data that the newest step has inherited, and returns the damage.
   std::vector<Error> Scrub();
 
@@ -42,6 +46,7 @@ class Run {
   std::unique_ptr<FileLock> lock_;
   std::map<std::string, std::shared_ptr<const Ancestor>> ancestors_;
   std::set<std::string> spoilt_;
+  std::set<std::string> unsaved_;
   uint64_t scrubs_ = 0;
 };
 
@@ -57,6 +62,6 @@ struct AftercareResult {
 };
 
 // Scrubs, and unless that finds damage, prunes.
-AftercareResult TakeCare(Storage& storage, Run& run, const Aftercare& aftercare);
+AftercareResult TakeCare(Run& run, const Aftercare& aftercare);
 
 }  // namespace tensorkeep

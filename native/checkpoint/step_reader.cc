@@ -17,11 +17,19 @@ StepFiles ReadStep(Storage& storage, const std::string& directory) {
         ReadTextFile(storage, JoinPath(directory, name), kMaxBytes).value_or("")));
   };
   StepFiles step{.names = storage.List(directory)};
-  step.is_step = std::ranges::any_of(step.names,
-                                     [&](const std::string& name) {
-                                       return name == kOrbaxStepFile || name == kSealFile;
-                                     }) ||
-                 storage.Stat(JoinPath(JoinPath(directory, "default"), kOrbaxTreeFile)).exists();
+  const auto marks_step = [](const std::string& name) {
+    return name == kOrbaxStepFile || name == kSealFile;
+  };
+  // A step that has lost its own files must not be passed over as if it had never been.
+  const auto is_item = [&](const std::string& name) {
+    return std::ranges::any_of(storage.List(JoinPath(directory, name)),
+                               [](const std::string& inner) {
+                                 return inner == kSealFile || inner == kOrbaxTreeFile ||
+                                        inner == kTreeFile || inner == kManifestFile;
+                               });
+  };
+  step.is_step =
+      std::ranges::any_of(step.names, marks_step) || std::ranges::any_of(step.names, is_item);
   if (!step.is_step) return step;
   try {
     step.step_text = read(kOrbaxStepFile);

@@ -160,6 +160,7 @@ std::optional<Task> SaveJob::NextIo(Resources& resources) {
       return Task{.run = [this] {
         items_.clear();  // The caller may keep the job for long.
         transaction_.End();
+        if (request_.run) request_.run->SetUnsaved(request_.path, !result_.committed);
       }};
     case Phase::kDone:
       break;

@@ -40,7 +40,7 @@ class RunRig : public Rig {
   }
 
   AftercareResult TakeCareOf(size_t step) {
-    return TakeCare(disk, *run, {{PathOf(step - 1)}, {PathOf(step)}});
+    return TakeCare(*run, {{PathOf(step - 1)}, {PathOf(step)}});
   }
 
   static std::string PathOf(size_t step) { return Concat(kRun, "/", step); }
@@ -119,6 +119,15 @@ TEST_CASE(
       CHECK_MESSAGE((violations > 0 || !without.seen.contains(sync)), sync);
     }
   }
+}
+
+TEST_CASE("a step that linked a file before it was found spoilt prunes nothing") {
+  RunRig rig({});
+  rig.SaveStep(1);
+  rig.SaveStep(2);
+  rig.run->MarkSpoilt(rig.run->AncestorOf("default")->files[0].name);
+  CHECK(!rig.TakeCareOf(2).pruned);
+  CHECK(rig.IsWhole(rig.disk, 1));
 }
 
 TEST_CASE("without hard links every step is written in full") {
