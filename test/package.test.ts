@@ -48,6 +48,13 @@ test('the exports are the promised ones', () => {
   `);
 });
 
+test('the generated types are sound without their internals', async () => {
+  const flags = '--ignoreConfig --noEmit --strict --module nodenext --types node'.split(' ');
+  expect(
+    await startNode(['node_modules/.bin/tsc', ...flags, 'dist/lib/index.d.ts']).ended,
+  ).toMatchObject({ code: 0, stdout: '' });
+});
+
 test('the golden checkpoint of format version 1 opens whole', async () => {
   const path = join(root, 'test/golden/v1');
   expectSame(await tensorkeep.restore(path), state);

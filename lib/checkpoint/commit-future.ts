@@ -33,7 +33,7 @@ export interface SaveReport {
 
 export type CommitState = 'pending' | 'committed' | 'failed';
 
-/** @internal The save behind a future. */
+/** The save behind a future. */
 export interface Commit {
   readonly outcome: Promise<SaveReport>;
   readonly released: Promise<void>;

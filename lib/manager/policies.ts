@@ -21,7 +21,7 @@ export interface SaveMoment {
   readonly lastBlockedMs: number;
 }
 
-/** @internal A policy at work on one run. It hears of each step, in order, so none is looked at twice. */
+/** A policy at work on one run. It hears of each step, in order, so none is looked at twice. */
 export interface Tracker {
   /** Returns whether the step is to be kept for good. */
   add?(info: StepInfo): boolean;
@@ -32,7 +32,6 @@ export interface Tracker {
 
 /** A rule for `saveWhen`, for `keep`, or for both. Several are a union. */
 export class Policy {
-  /** @internal */
   readonly name: string;
   /** @internal */
   readonly track: () => Tracker;

@@ -40,8 +40,12 @@ void DeviceMemory::Close(Napi::Env env, bool revoke) {
   // The finalizer waits for the event loop, which may be long in coming. It need not be waited for
   // unless the bytes have gone on to someone else: a transfer, or a save that borrows them.
   if (!was_detached && napi_detach_arraybuffer(env, buffer) == napi_ok && store.use_count() == 1) {
-    // Node's own asynchronous calls keep bare pointers, so the addresses have to stay valid.
-    buffers_share_->kept = memory_->reservation();
+    buffers_share_->kept.reset();
+    // Node's own asynchronous calls hold the buffer's object and a bare pointer, so the addresses
+    // have to stay valid for as long as that object does.
+    Napi::Object(env, buffer)
+        .AddFinalizer([](Napi::Env, std::shared_ptr<void>* kept) { delete kept; },
+                      new std::shared_ptr<void>(memory_->reservation()));
   }
   buffer_.Reset();
 }
