@@ -1,5 +1,5 @@
 # The developers' build: compile commands, sanitizers, native tests and fuzzers. Users get
-# binding.gyp's, of the same native/sources.txt. Run it through scripts/native.
+# binding.gyp's, of the same sources: all of native/. Run it through scripts/native.
 cmake_minimum_required(VERSION 3.20)
 project(tensorkeep C CXX ASM)
 
@@ -32,9 +32,9 @@ target_compile_options(zstd PRIVATE -fno-sanitize=undefined)
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 add_compile_definitions(_GLIBCXX_ASSERTIONS)
 
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS native/sources.txt)
-file(STRINGS native/sources.txt core_sources REGEX "^native/[^b]|^native/base/")
-file(STRINGS native/sources.txt binding_sources REGEX "^native/binding/")
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS native/*.cc)
+file(GLOB binding_sources CONFIGURE_DEPENDS native/binding/*.cc)
+list(REMOVE_ITEM core_sources ${binding_sources})
 
 add_library(core STATIC ${core_sources})
 target_include_directories(core PUBLIC native)
@@ -64,7 +64,10 @@ target_link_libraries(native_tests PRIVATE core)
 
 if(TENSORKEEP_FUZZ)
   target_compile_options(core PRIVATE -fsanitize=fuzzer-no-link)
-  foreach(name blosc ocdbt seal)
+  file(GLOB fuzzers CONFIGURE_DEPENDS test/native/fuzz/*.cc)
+  list(FILTER fuzzers EXCLUDE REGEX "/seeds.cc$")
+  foreach(source ${fuzzers})
+    get_filename_component(name ${source} NAME_WE)
     add_executable(fuzz_${name} test/native/fuzz/${name}.cc)
     target_compile_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
     target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
@@ -82,3 +85,5 @@ if(TENSORKEEP_FUZZ)
   add_executable(fuzz_seeds test/native/fuzz/seeds.cc)
   target_link_libraries(fuzz_seeds PRIVATE core)
 endif()
+
+include(test/cuda/targets.cmake)

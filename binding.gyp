@@ -5,7 +5,7 @@
   'targets': [
     {
       'target_name': 'tensorkeep',
-      'sources': ['<!@(cat native/sources.txt)'],
+      'sources': ['<!@(find native -name "*.cc" | sort)'],
       'include_dirs': ['native', '<!(node -p "require(\'node-addon-api\').include_dir")'],
       # Built with hidden symbols, so the zstd that newer versions of Node export cannot replace it.
       'dependencies': ['<(zstd_napi)/deps/zstd.gyp:libzstd'],

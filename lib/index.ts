@@ -4,11 +4,13 @@ export { type CheckpointInfo, inspect, type TensorInfo, verify } from './checkpo
 export { type RestoreOptions, restore } from './checkpoint/restore.js';
 export { type Range, restoreSlice } from './checkpoint/restore-slice.js';
 export { type SaveOptions, save } from './checkpoint/save.js';
+export * from './device/cuda.js';
 export { cpuDevices, type Device, type MemoryKind } from './device/device.js';
 export { type MemoryStats, memoryStats } from './device/memory-stats.js';
 export type { LocalShard } from './device/worker-protocol.js';
 export { configure, type EngineOptions } from './engine/configure.js';
 export type { Progress } from './engine/operation.js';
+export * from './interop/index.js';
 export { CheckpointManager } from './manager/manager.js';
 export type { ManagerOptions, StepOptions, StepRestoreOptions } from './manager/options.js';
 export {

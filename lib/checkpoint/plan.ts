@@ -69,7 +69,7 @@ export class Plan {
     this.bytesByDevice = Object.fromEntries([
       ...(hostBytes > 0 || !this.usesDevices ? [['host', hostBytes]] : []),
       ...[...meshes].flatMap(({ devices }) => devices.map(({ id }) => [id, 0])),
-      ...bytesByDevice.map(([index, bytes]) => [knownDevices[index].id, bytes]),
+      ...bytesByDevice.map(([index, bytes]) => [knownDevices.get(index)?.id, bytes]),
     ]);
   }
 

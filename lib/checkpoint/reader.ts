@@ -1,6 +1,7 @@
-import type { Damage, NativeArray, Opened } from '../engine/binding.js';
+import type { NativeArray } from '../engine/binding.js';
 import { engine, errorFromFailure } from '../engine/engine.js';
 import { runOperation, type Watch } from '../engine/operation.js';
+import type { Damage, Opened } from '../engine/read-binding.js';
 import { parseTime } from '../format/orbax.js';
 import { type OrbaxTree, parseOrbaxTree, parseZarr2Type } from '../format/orbax-reader.js';
 import type { FindArray } from '../format/tree-file-reader.js';

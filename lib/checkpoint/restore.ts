@@ -89,7 +89,7 @@ export async function restore(location: Location, options: RestoreOptions = {}):
   const calledAt = performance.now();
   // A restore takes its place in a device's order only once the checkpoint is open.
   const release = reserveForRestore(
-    into !== undefined && knownDevices.length > 0
+    into !== undefined && knownDevices.size > 0
       ? flatten(into, 'Cannot use the template', true).objects
       : [],
   );

@@ -12,19 +12,32 @@ export const memoryKinds = ['device', 'pinned_host', 'unpinned_host', 'disk'] as
 /** Where a device keeps a tensor. `disk` is a file that goes away with the tensor or the process. */
 export type MemoryKind = (typeof memoryKinds)[number];
 
+/** In the order of the engine's own numbering. */
+const platforms = ['cpu', 'cuda', 'webgpu'] as const;
+
+export type Platform = (typeof platforms)[number];
+
+/** The engine numbers the devices of one platform after those of the one before. */
+export const MOST_DEVICES_PER_PLATFORM = 1024;
+
 /** Something that holds tensors and works on them, in the order in which the work was given. */
 export class Device {
   /** Such as `cpu:0`. */
   readonly id: string;
-  /** @internal */
+  readonly platform: Platform;
+  /** @internal Its number among the devices of its platform. */
+  readonly ordinal: number;
+  /** @internal The engine's number for it. */
   readonly index: number;
   /** The cores that its work is kept on, or none for any. */
   readonly cores: readonly number[] = [];
 
   /** @internal */
-  constructor(index: number) {
-    this.id = `cpu:${index}`;
-    this.index = index;
+  constructor(platform: Platform, ordinal: number) {
+    this.id = `${platform}:${ordinal}`;
+    this.platform = platform;
+    this.ordinal = ordinal;
+    this.index = platforms.indexOf(platform) * MOST_DEVICES_PER_PLATFORM + ordinal;
   }
 }
 
@@ -47,7 +60,14 @@ const rules: Record<keyof CpuDeviceOptions, Rule> = {
 };
 
 /** Those that have been asked for, by index. */
-export const knownDevices: Device[] = [];
+export const knownDevices = new Map<number, Device>();
+
+/** The same object each time. */
+export function deviceAt(platform: Platform, ordinal: number): Device {
+  const device = new Device(platform, ordinal);
+  if (!knownDevices.has(device.index)) knownDevices.set(device.index, device);
+  return knownDevices.get(device.index) as Device;
+}
 
 function dealCores(
   count: number,
@@ -77,15 +97,14 @@ function dealCores(
  * const [first, second] = cpuDevices(2, { cores: [[0, 1], [2, 3]] });
  */
 export function cpuDevices(count: number, options: CpuDeviceOptions = {}): Device[] {
-  checkArgument('The count of cpuDevices()', count, anInteger(1, 1024));
+  checkArgument('The count of cpuDevices()', count, anInteger(1, MOST_DEVICES_PER_PLATFORM));
   checkOptions('cpuDevices()', options, rules);
   refuseOnDeviceThread('cpuDevices()');
   const dealt = options.cores && dealCores(count, options.cores);
   checkCores(dealt?.flat() ?? []);
   return Array.from({ length: count }, (_, index) => {
-    knownDevices[index] ??= new Device(index);
     const device = Object.assign(
-      knownDevices[index],
+      deviceAt('cpu', index),
       dealt && { cores: Object.freeze([...dealt[index]]) },
     );
     engine().configureDevice(index, {

@@ -21,7 +21,7 @@ export interface MemoryStats {
 }
 
 export function memoryStats(): MemoryStats {
-  const devices = knownDevices.map(({ id, index }) => {
+  const devices = [...knownDevices.values()].map(({ id, index }) => {
     const numbers = engine().deviceUsage(index);
     return [
       id,

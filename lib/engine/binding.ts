@@ -2,6 +2,10 @@ import type { Document } from '../format/orbax.js';
 import type { ArrayType } from '../format/zarr.js';
 import type { ErrorCode } from '../support/error.js';
 import type { Box } from '../tensor/shape.js';
+import type { DeviceBinding } from './device-binding.js';
+import type { ReadBinding } from './read-binding.js';
+import type { RunBinding } from './run-binding.js';
+import type { ServiceBinding } from './service-binding.js';
 
 /** A number that stands for a native object, here one whose result is a `T`. */
 export type Handle<T> = number & { readonly result?: T };
@@ -32,32 +36,6 @@ export interface Settings {
   readonly cores: readonly number[];
   readonly memoryBudget: number;
   readonly idleTimeoutMs?: number;
-}
-
-export interface Damage {
-  readonly file: string;
-  readonly failure: Failure;
-  /** The array whose values are lost, if any. */
-  readonly array?: number;
-}
-
-/** An open checkpoint. `names`, `documentOf`, `chunkCounts` and `storedSizes` have an entry per array. */
-export interface Opened {
-  readonly handle: number;
-  /** If so, `tree` is Orbax's file, `strings` goes with it, and the documents are of Zarr v2. */
-  readonly byOrbax: boolean;
-  readonly strings: Buffer;
-  readonly tree: Buffer;
-  readonly stepText: Buffer;
-  /** Each ends with a NUL. */
-  readonly names: string;
-  /** Each distinct zarr.json. */
-  readonly documents: readonly string[];
-  readonly documentOf: Uint32Array;
-  readonly chunkCounts: Uint32Array;
-  readonly storedSizes: Float64Array;
-  readonly storedBytes: number;
-  readonly damage: readonly Damage[];
 }
 
 /** Part of a tensor, in device memory (by its handle) or in a view. */
@@ -100,22 +78,8 @@ export interface SaveStep {
   readonly documents: readonly Document[];
 }
 
-export interface StepFiles {
-  readonly isStep: boolean;
-  /** Empty if the texts can be trusted. */
-  readonly damage: string;
-  readonly stepText: string;
-  readonly metricsText: string;
-  readonly names: readonly string[];
-}
-
-export interface Aftercare {
-  readonly pruned: boolean;
-  readonly damage: readonly Failure[];
-}
-
 /** The addon. native/binding/ implements it. */
-export interface Binding {
+export interface Binding extends ReadBinding, RunBinding, DeviceBinding, ServiceBinding {
   /** Whether memory can be kept alive when its buffer is transferred away. */
   readonly canPinBuffers: boolean;
 
@@ -160,71 +124,6 @@ export interface Binding {
     readonly items: readonly SaveItem[];
     readonly step?: SaveStep;
   }): Handle<Saved>;
-
-  open(path: string): Handle<Opened>;
-  close(checkpoint: number): void;
-  read(request: {
-    readonly checkpoint: number;
-    /** One for each of the checkpoint's documents. */
-    readonly types: readonly ArrayType[];
-    /** Which arrays to read, and where each goes, none overlapping: `undefined` to only check it. */
-    readonly arrays: Uint32Array;
-    readonly targets: readonly (NativeArray | undefined)[];
-    readonly pastDamage: boolean;
-    readonly freshTargets: boolean;
-  }): Handle<Damage[]>;
-
-  /** Locks a run's directory. */
-  openRun(path: string): Handle<number>;
-  closeRun(run: number): void;
-  readSteps(paths: readonly string[]): Handle<StepFiles[]>;
-  removeSteps(run: number, paths: readonly string[]): Handle<number>;
-  /** Once the save has committed: scrubs, and removes `doomed` if all of `needed` exist. */
-  takeCareAfter(
-    run: number,
-    save: number,
-    doomed: readonly string[],
-    needed: readonly string[],
-  ): Handle<Aftercare>;
-  countSignal(signal: number, forward: boolean): number;
-  stopCounting(handle: number): void;
-  signalCount(signal: number): number;
-
-  /** Options that are not given stay as they are. The defaults count if none ever was. */
-  configureDevice(
-    device: number,
-    options: {
-      cores?: readonly number[];
-      spillDirectory?: string;
-      defaultThreads: number;
-      defaultSpillDirectory: string;
-    },
-  ): void;
-  /** The bytes in use and their peak, for each memory kind in turn. */
-  deviceUsage(device: number): number[];
-  allocate(device: number, size: number, kind: number): { handle: number; asAsked: boolean };
-  wrap(device: number, view: ArrayBufferView): number;
-  /** At most once for a handle. */
-  bufferOf(memory: number): ArrayBuffer;
-  /** Work that uses the memory goes on. With `revoke`, its buffer is detached. */
-  free(memory: number, revoke: boolean): void;
-  transfer(
-    moves: readonly {
-      rank: number;
-      itemSize: number;
-      from: readonly NativeShard[];
-      to: readonly NativeShard[];
-    }[],
-  ): Handle<void>;
-
-  /** Takes a place in a device's order. Any thread may use the token; the operation ends with the turn. */
-  reserveTurn(device: number, memories: readonly number[]): { token: number; handle: Handle<void> };
-  /** Blocks for at most `ms`. Once the turn has come, gives this thread's handles of its memories. */
-  awaitTurn(token: number, ms: number): number[] | undefined;
-  endTurn(token: number): void;
-  keepThreadOn(cores: readonly number[]): void;
-  /** Sets the first element to 1 when this thread has run its last JavaScript, however it ends. */
-  raiseAtExit(flag: Int32Array): void;
 
   /** For the benchmark: see native/probe/probes.h. */
   timeMemcpy(sources: readonly ArrayBufferView[], to: ArrayBufferView, threads: number): number;

@@ -33,7 +33,7 @@ function namedSharding({ mesh, spec }: Sharding): string {
     partition_spec: spec,
     device_mesh: {
       mesh: nest(
-        mesh.devices.map(({ index }) => ({ id: index })),
+        mesh.devices.map(({ ordinal }) => ({ id: ordinal })),
         shape,
       ),
     },

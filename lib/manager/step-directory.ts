@@ -1,7 +1,7 @@
 import { readdir } from 'node:fs/promises';
 import { join } from 'node:path';
-import type { StepFiles } from '../engine/binding.js';
 import { runOperation } from '../engine/operation.js';
+import type { StepFiles } from '../engine/run-binding.js';
 import { type Metrics, parseMetrics } from '../format/metrics.js';
 import { parseTime } from '../format/orbax.js';
 import { CheckpointError } from '../support/error.js';

@@ -22,8 +22,8 @@ function shardsOf(contents: Contents, { shape }: TensorSpec): NativeShard[] {
   return [{ start: shape.map(() => 0), shape, memory }];
 }
 
-const isOnDisk = (contents: Contents): contents is DeviceTensor =>
-  contents instanceof DeviceTensor && contents.memoryKind === 'disk';
+const isOutOfReach = (contents: Contents): boolean =>
+  contents instanceof DeviceTensor && !contents.sharding.isAddressable;
 
 function start(moves: readonly Move[]): Promise<void> {
   const native = moves.map(({ spec, from, to }) => ({
@@ -37,10 +37,10 @@ function start(moves: readonly Move[]): Promise<void> {
 
 /** Queues the copies on their devices before it returns. */
 export async function transfer(moves: readonly Move[]): Promise<void> {
-  const betweenFiles = (move: Move): boolean => isOnDisk(move.from) && isOnDisk(move.to);
-  const started = [start(moves.filter((move) => !betweenFiles(move)))];
+  const needsStop = (move: Move): boolean => isOutOfReach(move.from) && isOutOfReach(move.to);
+  const started = [start(moves.filter((move) => !needsStop(move)))];
   try {
-    for (const { spec, from, to } of moves.filter(betweenFiles)) {
+    for (const { spec, from, to } of moves.filter(needsStop)) {
       // Its pages are taken when the first copy runs, and freed when the second has.
       using stop = allocateOnDevices(
         spec,

@@ -151,6 +151,12 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
         "The tensor is on disk; bring it back with devicePut(tensor, 'device')",
       );
     }
+    if (!this.sharding.isAddressable) {
+      throw new CheckpointError(
+        'INVALID_ARGUMENT',
+        'The tensor is in the memory of a GPU; copy it with deviceGet()',
+      );
+    }
     const length = elementCount(shape) * partsOf(this.dtype);
     const buffer =
       length === 0
@@ -162,7 +168,8 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
 
 /** The bytes of main memory that a tensor takes with all its replicas. */
 export function residentBytes(spec: TensorSpec, sharding: Sharding | undefined): number {
-  return sharding?.memoryKind === 'disk' ? 0 : byteSize(spec) * (sharding?.replicaCount ?? 1);
+  if (sharding === undefined) return byteSize(spec);
+  return sharding.isAddressable ? byteSize(spec) * sharding.replicaCount : 0;
 }
 
 /** Memory is taken as it is touched, so too much of it would end in the process being killed. */

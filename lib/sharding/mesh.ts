@@ -34,6 +34,13 @@ export class Mesh {
       const twice = devices.find((device, i) => devices.indexOf(device) < i);
       throw new CheckpointError('INVALID_ARGUMENT', `The mesh has ${twice.id} twice`);
     }
+    const odd = devices.find(({ platform }) => platform !== devices[0].platform);
+    if (odd) {
+      throw new CheckpointError(
+        'INVALID_ARGUMENT',
+        `The devices of a mesh must be of one platform, but it has ${devices[0].id} and ${odd.id}`,
+      );
+    }
     for (const [name, size] of entriesOf('The axes of a mesh', axes)) {
       // An object lists keys that are numbers first, whatever order they were written in.
       if (/^\d*$/.test(name)) throw invalidArgument('The name of a mesh axis', 'a word', name);

@@ -67,6 +67,12 @@ export class Sharding {
     return { axes: this.mesh.axes, spec: this.spec };
   }
 
+  /** @internal Whether the host can use its memory in place. */
+  get isAddressable(): boolean {
+    if (this.memoryKind === 'disk') return false;
+    return this.memoryKind !== 'device' || this.mesh.devices[0].platform === 'cpu';
+  }
+
   /** @internal How many devices hold each shard. */
   get replicaCount(): number {
     return (

@@ -19,6 +19,7 @@ enum class Code {
   kUnsupported,
   kLimit,
   kIo,
+  kTimeout,
   kAborted,
 };
 

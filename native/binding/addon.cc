@@ -11,7 +11,9 @@ Napi::Object Initialize(Napi::Env /*env*/, Napi::Object exports) {
     dlopen(self.dli_fname, RTLD_LAZY | RTLD_NODELETE);
   }
   tensorkeep::binding::ExportEngine(exports);
-  tensorkeep::binding::ExportCheckpoints(exports);
+  tensorkeep::binding::ExportSaves(exports);
+  tensorkeep::binding::ExportReads(exports);
+  tensorkeep::binding::ExportServices(exports);
   tensorkeep::binding::ExportDevices(exports);
   tensorkeep::binding::ExportDispatch(exports);
   tensorkeep::binding::ExportRuns(exports);

@@ -34,10 +34,6 @@ ChunkCodec ToCodec(Napi::Object type) {
                                               : ChunkCodec::Foreign::kRaw);
 }
 
-Napi::Buffer<char> FromText(Napi::Env env, std::string_view text) {
-  return Napi::Buffer<char>::Copy(env, text.data(), text.size());
-}
-
 }  // namespace
 
 size_t ToSize(Napi::Value value) {
@@ -110,48 +106,11 @@ Napi::Array FromSizes(Napi::Env env, const std::vector<size_t>& sizes) {
 Napi::Object FromError(Napi::Env env, const Error& error) {
   constexpr std::array kCodes = {"INVALID_ARGUMENT", "NOT_FOUND",   "ALREADY_EXISTS", "CORRUPT",
                                  "MISMATCH",         "UNSUPPORTED", "LIMIT",          "IO",
-                                 "ABORTED"};
+                                 "TIMEOUT",          "ABORTED"};
   Napi::Object object = Napi::Object::New(env);
   object["code"] = kCodes.at(static_cast<size_t>(error.code()));
   object["message"] = error.what();
   object["errno"] = error.system_error();
-  return object;
-}
-
-Napi::Array FromDamage(Napi::Env env, const std::vector<Damage>& damage) {
-  return FromVector(env, damage, [&](const Damage& entry) {
-    Napi::Object object = Napi::Object::New(env);
-    object["file"] = entry.file;
-    object["failure"] = FromError(env, entry.error);
-    if (entry.array) object["array"] = *entry.array;
-    return object;
-  });
-}
-
-Napi::Object FromCheckpoint(Napi::Env env, const OpenCheckpoint& checkpoint) {
-  const std::vector<StoredArray>& arrays = checkpoint.index.arrays;
-  std::string names;
-  auto document_of = Napi::Uint32Array::New(env, arrays.size());
-  auto chunk_counts = Napi::Uint32Array::New(env, arrays.size());
-  auto stored_sizes = Napi::Float64Array::New(env, arrays.size());
-  for (size_t i = 0; i < arrays.size(); ++i) {
-    names.append(arrays[i].name).push_back('\0');
-    document_of[i] = arrays[i].document;
-    chunk_counts[i] = static_cast<uint32_t>(arrays[i].chunks.size());
-    for (const StoredChunk& chunk : arrays[i].chunks) stored_sizes[i] += chunk.length;
-  }
-  Napi::Object object = Napi::Object::New(env);
-  object["tree"] = FromText(env, checkpoint.tree);
-  object["byOrbax"] = checkpoint.by_orbax;
-  object["strings"] = FromText(env, checkpoint.strings);
-  object["stepText"] = FromText(env, checkpoint.step_text);
-  object["names"] = names;
-  object["documents"] = FromVector(env, checkpoint.index.documents, std::identity());
-  object["documentOf"] = document_of;
-  object["chunkCounts"] = chunk_counts;
-  object["storedSizes"] = stored_sizes;
-  object["storedBytes"] = FromSize(env, checkpoint.stored_bytes);
-  object["damage"] = FromDamage(env, checkpoint.damage);
   return object;
 }
 

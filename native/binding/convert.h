@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "base/error.h"
-#include "checkpoint/reader.h"
 #include "checkpoint/writer.h"
 
 // Between JavaScript values and the engine's plain structs. lib/engine/binding.ts has the shapes.
@@ -55,8 +54,6 @@ inline double ToMilliseconds(std::chrono::duration<double, std::milli> time) {
 Napi::Number FromSize(Napi::Env env, uint64_t size);
 Napi::Array FromSizes(Napi::Env env, const std::vector<size_t>& sizes);
 Napi::Object FromError(Napi::Env env, const Error& error);
-Napi::Array FromDamage(Napi::Env env, const std::vector<Damage>& damage);
-Napi::Object FromCheckpoint(Napi::Env env, const OpenCheckpoint& checkpoint);
 
 // Exports a function, whose exceptions reach JavaScript in the shape of FromError.
 void Export(Napi::Object exports, const char* name,

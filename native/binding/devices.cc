@@ -12,6 +12,18 @@ CpuDevice& CpuDeviceAt(size_t index) {
   return devices->try_emplace(index, Concat("cpu:", index)).first->second;
 }
 
+uint8_t* MemoryOf(Napi::Value value, const ChunkGrid& grid, std::string_view name,
+                  std::vector<BufferPin>* pins) {
+  const View view = ToView(value);
+  if (view.bytes.size() != grid.array_bytes()) {
+    throw Error(Code::kInvalidArgument,
+                Concat("the buffer of ", name, " should have ", grid.array_bytes(),
+                       " bytes but has ", view.bytes.size(), "; it was detached or resized"));
+  }
+  if (pins != nullptr) pins->push_back(PinBuffer(view.buffer));
+  return view.bytes.data();
+}
+
 Box ToBox(Napi::Value object, size_t rank) {
   const auto fields = object.As<Napi::Object>();
   Box box{ToSizes(fields["start"]), ToSizes(fields["shape"])};

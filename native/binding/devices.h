@@ -14,6 +14,10 @@ CpuDevice& CpuDeviceAt(size_t index);
 // comes as a view is pinned in `operation`.
 std::vector<Shard> ToShards(Napi::Value array, size_t rank, size_t item_size, Operation& operation);
 
+// The memory of a view that must have the size of `grid`'s array, pinned if `pins` is given.
+uint8_t* MemoryOf(Napi::Value value, const ChunkGrid& grid, std::string_view name,
+                  std::vector<BufferPin>* pins);
+
 Box ToBox(Napi::Value object, size_t rank);
 
 }  // namespace tensorkeep::binding

@@ -6,7 +6,9 @@
 namespace tensorkeep::binding {
 
 void ExportEngine(Napi::Object exports);
-void ExportCheckpoints(Napi::Object exports);
+void ExportSaves(Napi::Object exports);
+void ExportReads(Napi::Object exports);
+void ExportServices(Napi::Object exports);
 void ExportDevices(Napi::Object exports);
 void ExportDispatch(Napi::Object exports);
 void ExportRuns(Napi::Object exports);

@@ -32,6 +32,10 @@ Error Taken(const std::string& path, std::string_view why) {
 
 }  // namespace
 
+std::unique_ptr<Transaction> Transaction::For(Storage& storage, std::string path, Options options) {
+  return std::make_unique<Transaction>(storage, std::move(path), options);
+}
+
 Transaction::Transaction(Storage& storage, std::string path, Options options)
     : storage_(storage), path_(std::move(path)), options_(options) {}
 

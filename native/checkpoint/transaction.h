@@ -19,6 +19,8 @@ class Transaction {
     bool sole_writer = false;
   };
 
+  static std::unique_ptr<Transaction> For(Storage& storage, std::string path, Options options);
+
   Transaction(Storage& storage, std::string path, Options options);
 
   // Creates directory(), and any parents that are missing. Throws kAlreadyExists at once if Commit

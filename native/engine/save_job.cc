@@ -18,8 +18,9 @@ T TakeFront(std::deque<T>& queue) {
 SaveJob::SaveJob(Storage& storage, SaveRequest request, const Settings& settings)
     : storage_(storage),
       request_(std::move(request)),
-      transaction_(storage, request_.path,
-                   {.overwrite = request_.overwrite, .sole_writer = request_.run != nullptr}) {
+      transaction_(Transaction::For(
+          storage, request_.path,
+          {.overwrite = request_.overwrite, .sole_writer = request_.run != nullptr})) {
   for (ItemRequest& item : std::exchange(request_.items, {})) {
     for (const auto& [array, memories] : item.sources.shards) {
       for (const std::shared_ptr<Memory>& memory : memories) Claim(memory->device());
@@ -132,7 +133,7 @@ std::optional<Task> SaveJob::NextIo(Resources& resources) {
       phase_ = Phase::kWrite;
       result_.until_begun = age();
       return Task{.run = [this] { Begin(); },
-                  .finish = [this] { target_ = transaction_.target(); }};
+                  .finish = [this] { target_ = transaction_->target(); }};
     case Phase::kWrite:
       if (target_.empty()) break;
       if (unwritten_ > 0) return NextWrite(resources);
@@ -159,7 +160,7 @@ std::optional<Task> SaveJob::NextIo(Resources& resources) {
       phase_ = Phase::kDone;
       return Task{.run = [this] {
         items_.clear();  // The caller may keep the job for long.
-        transaction_.End();
+        transaction_->End();
         if (request_.run) request_.run->SetUnsaved(request_.path, !result_.committed);
       }};
     case Phase::kDone:
@@ -205,18 +206,18 @@ void SaveJob::LetGo(Resources& resources) {
 }
 
 void SaveJob::Begin() {
-  transaction_.Begin();
-  for (const auto& item : items_) item->Begin(transaction_.directory(), request_.run.get());
+  transaction_->Begin();
+  for (const auto& item : items_) item->Begin(transaction_->directory(), request_.run.get());
 }
 
 void SaveJob::Seal() {
   uint64_t linked = 0;
   for (const auto& item : items_) {
-    result_.stored_bytes += item->Seal(transaction_.target(), request_.incremental);
+    result_.stored_bytes += item->Seal(transaction_->target(), request_.incremental);
     linked += item->linked_bytes();
   }
   if (request_.run) {
-    SealedDirectory step(storage_, transaction_.directory());
+    SealedDirectory step(storage_, transaction_->directory());
     for (const Document& document : request_.step_documents) step.Write(document);
     result_.stored_bytes += step.Seal();
   }
@@ -224,7 +225,7 @@ void SaveJob::Seal() {
 }
 
 void SaveJob::Commit() {
-  transaction_.Commit();
+  transaction_->Commit();
   result_.committed = true;
   if (!request_.incremental) return;
   for (const auto& item : items_) item->Committed(*request_.run);

@@ -81,7 +81,7 @@ class SaveJob : public Job {
   Storage& storage_;
   SaveRequest request_;  // Without its items.
   std::vector<std::unique_ptr<ItemSave>> items_;
-  Transaction transaction_;
+  const std::unique_ptr<Transaction> transaction_;
   SaveResult result_;
 
   Phase phase_ = Phase::kBegin;

@@ -102,4 +102,7 @@ class Storage {
 // The machine's own file systems. Never destroyed.
 Storage& LocalStorage();
 
+// The storage that a path lies in. Never destroyed.
+Storage& StorageFor(const std::string& path);
+
 }  // namespace tensorkeep

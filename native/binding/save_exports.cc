@@ -4,24 +4,10 @@
 #include "binding/convert.h"
 #include "binding/devices.h"
 #include "binding/exports.h"
-#include "engine/read_job.h"
 #include "engine/save_job.h"
 
 namespace tensorkeep::binding {
 namespace {
-
-// The memory of a view that must have the size of `grid`'s array, pinned if `pins` is given.
-uint8_t* MemoryOf(Napi::Value value, const ChunkGrid& grid, std::string_view name,
-                  std::vector<BufferPin>* pins) {
-  const View view = ToView(value);
-  if (view.bytes.size() != grid.array_bytes()) {
-    throw Error(Code::kInvalidArgument,
-                Concat("the buffer of ", name, " should have ", grid.array_bytes(),
-                       " bytes but has ", view.bytes.size(), "; it was detached or resized"));
-  }
-  if (pins != nullptr) pins->push_back(PinBuffer(view.buffer));
-  return view.bytes.data();
-}
 
 std::map<uint32_t, Placement> ToPlacements(Napi::Value array, std::span<const ArrayType> types) {
   std::map<uint32_t, Placement> placements;
@@ -134,8 +120,9 @@ Napi::Value Save(const Napi::CallbackInfo& info) {
     request.incremental = ToBool(step["incremental"]);
     request.step_documents = ToDocuments(step["documents"]);
   }
+  Storage& storage = StorageFor(request.path);
   const auto job =
-      std::make_shared<SaveJob>(LocalStorage(), std::move(request), SharedEngine().settings());
+      std::make_shared<SaveJob>(storage, std::move(request), SharedEngine().settings());
   operation.job = job;
   operation.result = [job](Napi::Env env) { return FromSaveResult(env, job->result()); };
   const uint32_t handle = client.Start(info.Env(), std::move(operation));
@@ -143,60 +130,12 @@ Napi::Value Save(const Napi::CallbackInfo& info) {
   return FromSize(info.Env(), handle);
 }
 
-Napi::Value Open(const Napi::CallbackInfo& info) {
-  const auto open = [path = ToText(info[0])] {
-    return std::make_shared<const OpenCheckpoint>(ReadCheckpoint(LocalStorage(), path));
-  };
-  return Client::Of(info.Env())
-      .StartCall(info.Env(), open, [](Napi::Env env, const auto& checkpoint) {
-        Napi::Object object = FromCheckpoint(env, *checkpoint);
-        object["handle"] = Client::Of(env).checkpoints.Add(checkpoint);
-        return object;
-      });
-}
-
-Napi::Value Close(const Napi::CallbackInfo& info) {
-  Client::Of(info.Env()).checkpoints.Remove(info[0]);
-  return {};
-}
-
-Napi::Value Read(const Napi::CallbackInfo& info) {
-  Client& client = Client::Of(info.Env());
-  const auto spec = info[0].As<Napi::Object>();
-  ReadRequest request{.checkpoint = client.checkpoints.At(spec["checkpoint"]),
-                      .types = ToArrayTypes(spec["types"]),
-                      .past_damage = ToBool(spec["pastDamage"]),
-                      .fresh_targets = ToBool(spec["freshTargets"])};
-  const auto targets = spec.Get("targets").As<Napi::Array>();
-
-  Operation operation;
-  operation.views = Napi::Persistent(targets.As<Napi::Object>());
-  const std::vector<StoredArray>& arrays = request.checkpoint->index.arrays;
-  for (uint32_t next = 0; const uint32_t i : ToUint32s(spec["arrays"])) {
-    const Napi::Value value = targets.Get(next++);
-    const ChunkGrid& grid = request.types.at(arrays.at(i).document).grid;
-    ReadRequest::Target& target = request.targets.emplace_back(ReadRequest::Target{i});
-    if (value.IsArray()) {
-      target.shards = ToShards(value, grid.rank(), grid.item_size(), operation);
-    } else if (!value.IsUndefined()) {
-      target.data = MemoryOf(value, grid, arrays[i].name, &operation.pins);
-    }
-  }
-  const auto job = std::make_shared<ReadJob>(std::move(request));
-  operation.job = job;
-  operation.result = [job](Napi::Env env) { return FromDamage(env, job->damage()); };
-  return FromSize(info.Env(), client.Start(info.Env(), std::move(operation)));
-}
-
 }  // namespace
 
-void ExportCheckpoints(Napi::Object exports) {
+void ExportSaves(Napi::Object exports) {
   Export(exports, "createPlan", CreatePlan);
   Export(exports, "dropPlan", DropPlan);
   Export(exports, "save", Save);
-  Export(exports, "open", Open);
-  Export(exports, "close", Close);
-  Export(exports, "read", Read);
 }
 
 }  // namespace tensorkeep::binding

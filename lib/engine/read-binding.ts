@@ -1,0 +1,44 @@
+import type { ArrayType } from '../format/zarr.js';
+import type { Failure, Handle, NativeArray } from './binding.js';
+
+export interface Damage {
+  readonly file: string;
+  readonly failure: Failure;
+  /** The array whose values are lost, if any. */
+  readonly array?: number;
+}
+
+/** An open checkpoint. `names`, `documentOf`, `chunkCounts` and `storedSizes` have an entry per array. */
+export interface Opened {
+  readonly handle: number;
+  /** If so, `tree` is Orbax's file, `strings` goes with it, and the documents are of Zarr v2. */
+  readonly byOrbax: boolean;
+  readonly strings: Buffer;
+  readonly tree: Buffer;
+  readonly stepText: Buffer;
+  /** Each ends with a NUL. */
+  readonly names: string;
+  /** Each distinct zarr.json. */
+  readonly documents: readonly string[];
+  readonly documentOf: Uint32Array;
+  readonly chunkCounts: Uint32Array;
+  readonly storedSizes: Float64Array;
+  readonly storedBytes: number;
+  readonly damage: readonly Damage[];
+}
+
+/** The part of the addon that reads checkpoints. */
+export interface ReadBinding {
+  open(path: string): Handle<Opened>;
+  close(checkpoint: number): void;
+  read(request: {
+    readonly checkpoint: number;
+    /** One for each of the checkpoint's documents. */
+    readonly types: readonly ArrayType[];
+    /** Which arrays to read, and where each goes, none overlapping: `undefined` to only check it. */
+    readonly arrays: Uint32Array;
+    readonly targets: readonly (NativeArray | undefined)[];
+    readonly pastDamage: boolean;
+    readonly freshTargets: boolean;
+  }): Handle<Damage[]>;
+}

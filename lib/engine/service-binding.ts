@@ -1,0 +1,2 @@
+/** The part of the addon through which a worker thread serves the engine. */
+export type ServiceBinding = object;

@@ -1,0 +1,104 @@
+#include "binding/client.h"
+#include "binding/convert.h"
+#include "binding/devices.h"
+#include "binding/exports.h"
+#include "engine/read_job.h"
+
+namespace tensorkeep::binding {
+namespace {
+
+Napi::Buffer<char> FromText(Napi::Env env, std::string_view text) {
+  return Napi::Buffer<char>::Copy(env, text.data(), text.size());
+}
+
+Napi::Array FromDamage(Napi::Env env, const std::vector<Damage>& damage) {
+  return FromVector(env, damage, [&](const Damage& entry) {
+    Napi::Object object = Napi::Object::New(env);
+    object["file"] = entry.file;
+    object["failure"] = FromError(env, entry.error);
+    if (entry.array) object["array"] = *entry.array;
+    return object;
+  });
+}
+
+Napi::Object FromCheckpoint(Napi::Env env, const OpenCheckpoint& checkpoint) {
+  const std::vector<StoredArray>& arrays = checkpoint.index.arrays;
+  std::string names;
+  auto document_of = Napi::Uint32Array::New(env, arrays.size());
+  auto chunk_counts = Napi::Uint32Array::New(env, arrays.size());
+  auto stored_sizes = Napi::Float64Array::New(env, arrays.size());
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    names.append(arrays[i].name).push_back('\0');
+    document_of[i] = arrays[i].document;
+    chunk_counts[i] = static_cast<uint32_t>(arrays[i].chunks.size());
+    for (const StoredChunk& chunk : arrays[i].chunks) stored_sizes[i] += chunk.length;
+  }
+  Napi::Object object = Napi::Object::New(env);
+  object["tree"] = FromText(env, checkpoint.tree);
+  object["byOrbax"] = checkpoint.by_orbax;
+  object["strings"] = FromText(env, checkpoint.strings);
+  object["stepText"] = FromText(env, checkpoint.step_text);
+  object["names"] = names;
+  object["documents"] = FromVector(env, checkpoint.index.documents, std::identity());
+  object["documentOf"] = document_of;
+  object["chunkCounts"] = chunk_counts;
+  object["storedSizes"] = stored_sizes;
+  object["storedBytes"] = FromSize(env, checkpoint.stored_bytes);
+  object["damage"] = FromDamage(env, checkpoint.damage);
+  return object;
+}
+
+Napi::Value Open(const Napi::CallbackInfo& info) {
+  const auto open = [path = ToText(info[0])] {
+    return std::make_shared<const OpenCheckpoint>(ReadCheckpoint(StorageFor(path), path));
+  };
+  return Client::Of(info.Env())
+      .StartCall(info.Env(), open, [](Napi::Env env, const auto& checkpoint) {
+        Napi::Object object = FromCheckpoint(env, *checkpoint);
+        object["handle"] = Client::Of(env).checkpoints.Add(checkpoint);
+        return object;
+      });
+}
+
+Napi::Value Close(const Napi::CallbackInfo& info) {
+  Client::Of(info.Env()).checkpoints.Remove(info[0]);
+  return {};
+}
+
+Napi::Value Read(const Napi::CallbackInfo& info) {
+  Client& client = Client::Of(info.Env());
+  const auto spec = info[0].As<Napi::Object>();
+  ReadRequest request{.checkpoint = client.checkpoints.At(spec["checkpoint"]),
+                      .types = ToArrayTypes(spec["types"]),
+                      .past_damage = ToBool(spec["pastDamage"]),
+                      .fresh_targets = ToBool(spec["freshTargets"])};
+  const auto targets = spec.Get("targets").As<Napi::Array>();
+
+  Operation operation;
+  operation.views = Napi::Persistent(targets.As<Napi::Object>());
+  const std::vector<StoredArray>& arrays = request.checkpoint->index.arrays;
+  for (uint32_t next = 0; const uint32_t i : ToUint32s(spec["arrays"])) {
+    const Napi::Value value = targets.Get(next++);
+    const ChunkGrid& grid = request.types.at(arrays.at(i).document).grid;
+    ReadRequest::Target& target = request.targets.emplace_back(ReadRequest::Target{i});
+    if (value.IsArray()) {
+      target.shards = ToShards(value, grid.rank(), grid.item_size(), operation);
+    } else if (!value.IsUndefined()) {
+      target.data = MemoryOf(value, grid, arrays[i].name, &operation.pins);
+    }
+  }
+  const auto job = std::make_shared<ReadJob>(std::move(request));
+  operation.job = job;
+  operation.result = [job](Napi::Env env) { return FromDamage(env, job->damage()); };
+  return FromSize(info.Env(), client.Start(info.Env(), std::move(operation)));
+}
+
+}  // namespace
+
+void ExportReads(Napi::Object exports) {
+  Export(exports, "open", Open);
+  Export(exports, "close", Close);
+  Export(exports, "read", Read);
+}
+
+}  // namespace tensorkeep::binding
