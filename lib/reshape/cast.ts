@@ -1,0 +1,115 @@
+import { CheckpointError, callerError, invalidArgument } from '../support/error.js';
+import { oneOf, type Rule } from '../support/options.js';
+import { type DType, dtypeNames, dtypeOfClass, isDType, partsOf } from '../tensor/dtype.js';
+import type { TensorSpec } from '../tensor/shape.js';
+import { kindFits } from '../tree/array-leaf.js';
+import type { ArrayKind, ArrayNode, Node, Primitive } from '../tree/node.js';
+import { formatPath } from '../tree/path.js';
+import { walkEveryPath } from './paths.js';
+import { Pattern } from './pattern.js';
+
+/**
+ * Which tensors change their dtype.
+ *
+ * - A dtype: those of its family (floats, signed integers, unsigned integers or complex numbers).
+ * - Dtypes by path or glob: the same within each subtree, by the first entry that applies. A tensor
+ *   whose path is spelt out is cast whatever its family.
+ * - A function: each tensor for which it gives a dtype.
+ */
+export type Cast =
+  | DType
+  | Readonly<Record<string, DType>>
+  | ((leaf: TensorSpec & { readonly path: string }) => DType | undefined);
+
+export const aCast: Rule = [
+  "a dtype such as 'bfloat16', an object of dtypes by path, or a function",
+  (value) =>
+    isDType(value) ||
+    typeof value === 'function' ||
+    (Object.prototype.toString.call(value) === '[object Object]' &&
+      Object.values(value as object).every(isDType)),
+];
+
+const familyOf = (dtype: DType): string => /float|u?int|complex|bool/.exec(dtype)?.[0] as string;
+
+/** Why a cast is refused, if it is. */
+export function castHindrance(from: DType, to: DType): string | undefined {
+  return partsOf(from) > partsOf(to)
+    ? `a cast from ${from} to ${to} would lose the imaginary parts`
+    : undefined;
+}
+
+/** A bare typed array stays one where the dtype has a class in every version of Node. */
+function kindAfterCast({ kind, shape }: ArrayNode, dtype: DType): ArrayKind {
+  if (kind === 'Tensor' || dtype === 'float16') return 'Tensor';
+  const kinds = Object.keys(dtypeOfClass) as ArrayKind[];
+  return kinds.find((candidate) => kindFits(candidate, { shape, dtype })) ?? 'Tensor';
+}
+
+type Chooser = (node: ArrayNode, keys: readonly Primitive[]) => DType | undefined;
+
+function askCaller(cast: Extract<Cast, (leaf: never) => unknown>): Chooser {
+  return ({ shape, dtype }, keys) => {
+    const path = formatPath(keys);
+    let chosen: unknown;
+    try {
+      chosen = cast({ path, shape: [...shape], dtype });
+    } catch (error) {
+      throw callerError(`The function in cast failed at ${path}`, error);
+    }
+    if (chosen === undefined || isDType(chosen)) return chosen;
+    throw invalidArgument(`What cast gives for ${path}`, oneOf(...dtypeNames)[0], chosen);
+  };
+}
+
+/**
+ * The trees as they are after the cast: array nodes keep their indices, and get a new dtype and
+ * perhaps a new kind. A shared tensor stays one, and goes by the first of its paths that has a
+ * dtype. Throws if a path in `cast` names no tensor in any of the trees.
+ */
+export function castTrees(roots: readonly Node[], cast: Cast): Node[] {
+  const rules = Object.entries(typeof cast === 'string' ? { '': cast } : cast).map(
+    ([text, dtype]) => ({ pattern: new Pattern(text), dtype, isUsed: text === '' }),
+  );
+  const byRules: Chooser = (node, keys) => {
+    const matching = rules.filter(({ pattern }) => pattern.match(keys));
+    for (const rule of matching) rule.isUsed = true;
+    return matching.find(
+      ({ pattern, dtype }) =>
+        familyOf(dtype) === familyOf(node.dtype) || (keys.length > 0 && pattern.names(keys)),
+    )?.dtype;
+  };
+  const choose = typeof cast === 'function' ? askCaller(cast) : byRules;
+
+  const results = roots.map((root) => {
+    const changed = new Map<Node, Node>();
+    walkEveryPath(root, (node, keys) => {
+      const dtype = node.type === 'array' ? choose(node, keys) : undefined;
+      if (node.type !== 'array' || dtype === undefined || changed.has(node)) return;
+      const hindrance = castHindrance(node.dtype, dtype);
+      if (hindrance)
+        throw new CheckpointError('INVALID_ARGUMENT', `${formatPath(keys)}: ${hindrance}`);
+      const kind = dtype === node.dtype ? node.kind : kindAfterCast(node, dtype);
+      changed.set(node, { ...node, dtype, kind });
+    });
+    return changed.size === 0 ? root : replaceNodes(root, changed);
+  });
+  const unused = rules.find(({ isUsed }) => !isUsed);
+  if (unused === undefined) return results;
+  throw new CheckpointError(
+    'INVALID_ARGUMENT',
+    `The path ${unused.pattern.text} in cast names no tensor; inspect() lists the paths`,
+  );
+}
+
+/** `replaced` also remembers each copy, so that refs lead to the copy of their target. */
+function replaceNodes(node: Node, replaced: Map<Node, Node>): Node {
+  let copy = replaced.get(node);
+  if (copy !== undefined) return copy;
+  if (node.type === 'array' || node.type === 'value') return node;
+  if (node.type === 'ref') copy = { ...node, target: replaceNodes(node.target, replaced) };
+  else if (node.type === 'instance') copy = { ...node, child: replaceNodes(node.child, replaced) };
+  else copy = { ...node, children: node.children.map((child) => replaceNodes(child, replaced)) };
+  replaced.set(node, copy);
+  return copy;
+}
