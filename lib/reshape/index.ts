@@ -1,0 +1,1 @@
+export type { Cast } from './cast.js';
