@@ -8,7 +8,7 @@ import type { FindArray } from '../format/tree-file-reader.js';
 import { parseTreeFile } from '../format/tree-file-reader.js';
 import { type ArrayType, chunkCountOf, parseArrayType } from '../format/zarr.js';
 import { CheckpointError, listProblems, type Problem } from '../support/error.js';
-import { arrayClassOf } from '../tensor/dtype.js';
+import { arrayClassOf, type DType } from '../tensor/dtype.js';
 import { byteSize } from '../tensor/shape.js';
 import { flatten } from '../tree/flatten.js';
 import { type Tree, walk } from '../tree/node.js';
@@ -17,8 +17,8 @@ import { type Location, resolveLocation } from './location.js';
 import { savesTo } from './running-save.js';
 
 export interface ReadOptions extends Watch {
-  /** Where stored arrays go, by index. The others are only checked. */
-  readonly targets?: readonly (readonly [array: number, target: NativeArray])[];
+  /** Where stored arrays go, by index, and the dtype to cast each to. The others are only checked. */
+  readonly targets?: readonly (readonly [array: number, target: NativeArray, dtype?: DType])[];
   /** Whether to skip the others instead. */
   readonly onlyTargets?: boolean;
   /** For progress; by default, of all tensors. */
@@ -170,6 +170,10 @@ export class CheckpointReader {
           types: this.#types,
           arrays: Uint32Array.from([...targets.map(([array]) => array), ...checked]),
           targets: targets.map(([, target]) => target),
+          casts: targets.map(([array, , to]) => {
+            const from = this.#types[this.#opened.documentOf[array]].dtype;
+            return to === undefined || to === from ? undefined : { from, to };
+          }),
           freshTargets,
           pastDamage,
         }),

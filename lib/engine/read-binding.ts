@@ -1,5 +1,12 @@
 import type { ArrayType } from '../format/zarr.js';
+import type { DType } from '../tensor/dtype.js';
 import type { Failure, Handle, NativeArray } from './binding.js';
+
+/** native/codec/cast.h has the rules. Complex dtypes go only to each other. */
+export interface Cast {
+  readonly from: DType;
+  readonly to: DType;
+}
 
 export interface Damage {
   readonly file: string;
@@ -38,7 +45,11 @@ export interface ReadBinding {
     /** Which arrays to read, and where each goes, none overlapping: `undefined` to only check it. */
     readonly arrays: Uint32Array;
     readonly targets: readonly (NativeArray | undefined)[];
+    /** For each target whose dtype is not the stored one. */
+    readonly casts: readonly (Cast | undefined)[];
     readonly pastDamage: boolean;
     readonly freshTargets: boolean;
   }): Handle<Damage[]>;
+  /** On the calling thread. The views hold equally many elements, and may overlap. */
+  cast(cast: Cast, from: ArrayBufferView, to: ArrayBufferView): void;
 }

@@ -80,6 +80,11 @@ std::vector<ArrayType> ToArrayTypes(Napi::Value array) {
   });
 }
 
+Cast ToCast(Napi::Value object) {
+  const auto fields = object.As<Napi::Object>();
+  return {ToText(fields["from"]), ToText(fields["to"])};
+}
+
 std::vector<Document> ToDocuments(Napi::Value array) {
   return ToVector(array, [](Napi::Value value) {
     const auto object = value.As<Napi::Object>();

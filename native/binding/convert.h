@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "checkpoint/writer.h"
+#include "codec/cast.h"
 
 // Between JavaScript values and the engine's plain structs. lib/engine/binding.ts has the shapes.
 namespace tensorkeep::binding {
@@ -26,6 +27,7 @@ View ToView(Napi::Value view);
 
 std::span<const uint32_t> ToUint32s(Napi::Value typed_array);
 std::vector<ArrayType> ToArrayTypes(Napi::Value array);
+Cast ToCast(Napi::Value object);  // From { from, to }.
 std::vector<Document> ToDocuments(Napi::Value array);
 
 // Calls `convert` on each element.

@@ -73,16 +73,26 @@ Napi::Value Read(const Napi::CallbackInfo& info) {
                       .past_damage = ToBool(spec["pastDamage"]),
                       .fresh_targets = ToBool(spec["freshTargets"])};
   const auto targets = spec.Get("targets").As<Napi::Array>();
+  const auto casts = spec.Get("casts").As<Napi::Array>();
 
   Operation operation;
   operation.views = Napi::Persistent(targets.As<Napi::Object>());
   const std::vector<StoredArray>& arrays = request.checkpoint->index.arrays;
   for (uint32_t next = 0; const uint32_t i : ToUint32s(spec["arrays"])) {
+    const Napi::Value cast = casts.Get(next);
     const Napi::Value value = targets.Get(next++);
     const ChunkGrid& grid = request.types.at(arrays.at(i).document).grid;
     ReadRequest::Target& target = request.targets.emplace_back(ReadRequest::Target{i});
+    if (!cast.IsUndefined()) target.cast = ToCast(cast);
+    if (target.cast && target.cast->from_size() != grid.item_size()) {
+      throw Error(Code::kInvalidArgument, "a cast does not start from the stored dtype");
+    }
+    const size_t item_size = target.cast ? target.cast->to_size() : grid.item_size();
     if (value.IsArray()) {
-      target.shards = ToShards(value, grid.rank(), grid.item_size(), operation);
+      target.shards = ToShards(value, grid.rank(), item_size, operation);
+    } else if (target.cast) {
+      const ChunkGrid cast_grid(grid.whole().shape, std::vector<size_t>(grid.rank(), 1), item_size);
+      target.data = MemoryOf(value, cast_grid, arrays[i].name, &operation.pins);
     } else if (!value.IsUndefined()) {
       target.data = MemoryOf(value, grid, arrays[i].name, &operation.pins);
     }
@@ -93,12 +103,30 @@ Napi::Value Read(const Napi::CallbackInfo& info) {
   return FromSize(info.Env(), client.Start(info.Env(), std::move(operation)));
 }
 
+Napi::Value CastView(const Napi::CallbackInfo& info) {
+  const Cast cast = ToCast(info[0]);
+  const Bytes from = ToView(info[1]).bytes;
+  const MutableBytes to = ToView(info[2]).bytes;
+  const size_t count = from.size() / cast.from_size();
+  if (count * cast.from_size() != from.size() || count * cast.to_size() != to.size()) {
+    throw Error(Code::kInvalidArgument, "the two arrays differ in their number of elements");
+  }
+  if (std::less()(from.data(), to.data() + to.size()) &&
+      std::less<const uint8_t*>()(to.data(), from.data() + from.size())) {
+    cast.Run(std::vector(from.begin(), from.end()).data(), to.data(), count);
+  } else {
+    cast.Run(from.data(), to.data(), count);
+  }
+  return {};
+}
+
 }  // namespace
 
 void ExportReads(Napi::Object exports) {
   Export(exports, "open", Open);
   Export(exports, "close", Close);
   Export(exports, "read", Read);
+  Export(exports, "cast", CastView);
 }
 
 }  // namespace tensorkeep::binding

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/cast_copy.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
@@ -113,7 +114,8 @@ void ReadJob::Plan() {
       AddPiece({&chunk, &target, &type, *at});
     }
     if (request_.fresh_targets && target.data != nullptr) {
-      AdviseHugePages({target.data, type.grid.array_bytes()});
+      const size_t item_size = target.cast ? target.cast->to_size() : type.grid.item_size();
+      AdviseHugePages({target.data, type.grid.whole().Elements() * item_size});
     }
   }
   GroupIntoExtents();
@@ -134,6 +136,7 @@ void ReadJob::AddPiece(Piece piece) {
       piece.place = shard.memory->address() + region->to_offset;
     }
   }
+  if (piece.target->cast) piece.place = nullptr;
   if (wanted) pieces_.push_back(piece);
 }
 
@@ -220,13 +223,21 @@ Bytes ReadJob::DecodePiece(const Piece& piece, const Extent& extent) {
 // However many shards and replicas want a chunk, it is read and decoded once.
 void ReadJob::Deliver(const Piece& piece, Bytes chunk) {
   const ChunkGrid& grid = piece.type->grid;
-  if (piece.target->data != nullptr && piece.place == nullptr) {
-    grid.Scatter(chunk.data(), piece.index, piece.target->data);
+  const auto& [array, data, shards, cast] = *piece.target;
+  if (data != nullptr && cast) {
+    CastRegion(*cast, Overlap(grid.BoxOf(piece.index), grid.whole(), 1).value(), chunk.data(),
+               data);
+  } else if (data != nullptr && piece.place == nullptr) {
+    grid.Scatter(chunk.data(), piece.index, data);
   }
-  for (const Shard& shard : piece.target->shards) {
+  for (const Shard& shard : shards) {
     const std::optional<Region> region =
-        Overlap(grid.BoxOf(piece.index), shard.box, grid.item_size());
-    if (region) shard.memory->CopyFromHost(*region, chunk.data());
+        Overlap(grid.BoxOf(piece.index), shard.box, cast ? 1 : grid.item_size());
+    if (region && cast) {
+      CastRegion(*cast, *region, chunk.data(), *shard.memory);
+    } else if (region) {
+      shard.memory->CopyFromHost(*region, chunk.data());
+    }
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "checkpoint/array_type.h"
 #include "checkpoint/reader.h"
+#include "codec/cast.h"
 #include "engine/engine.h"
 
 namespace tensorkeep {
@@ -16,6 +17,7 @@ struct ReadRequest {
     // it is only checked.
     uint8_t* data = nullptr;
     std::vector<Shard> shards;
+    std::optional<Cast> cast;  // From the stored dtype to the target's.
   };
 
   std::shared_ptr<const OpenCheckpoint> checkpoint;

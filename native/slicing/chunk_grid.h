@@ -19,6 +19,7 @@ class ChunkGrid {
   // Throws kLimit if the rank, a chunk or the array is too large.
   ChunkGrid(std::vector<size_t> shape, std::vector<size_t> chunk_shape, size_t item_size);
 
+  const Box& whole() const { return whole_; }
   size_t rank() const { return whole_.shape.size(); }
   size_t item_size() const { return item_size_; }
   size_t array_bytes() const { return array_bytes_; }

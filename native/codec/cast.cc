@@ -1,0 +1,244 @@
+#include "codec/cast.h"
+
+#include <array>
+#include <limits>
+#include <utility>
+
+#include "base/error.h"
+#include "codec/small_float.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <immintrin.h>
+#endif
+
+namespace tensorkeep {
+namespace {
+
+// Each kind of element has its Bits in memory, Widen from those, and Narrow to those.
+
+struct Bool {
+  using Bits = uint8_t;
+  static int64_t Widen(Bits bits) { return bits != 0 ? 1 : 0; }
+  static Bits Narrow(auto value) { return value != 0 ? 1 : 0; }
+};
+
+template <typename T>
+struct Integer {
+  using Bits = T;
+  using Range = std::numeric_limits<T>;
+
+  static std::conditional_t<std::is_same_v<T, uint64_t>, uint64_t, int64_t> Widen(T bits) {
+    return bits;
+  }
+
+  template <typename Wide>
+  static T Narrow(Wide value) {
+    if constexpr (std::is_integral_v<Wide>) {
+      if (std::cmp_less(value, Range::min())) return Range::min();
+      if (std::cmp_greater(value, Range::max())) return Range::max();
+    } else {
+      if (value != value) return 0;
+      if (value <= static_cast<Wide>(Range::min())) return Range::min();
+      if (value >= static_cast<Wide>(Range::max())) return Range::max();
+    }
+    return static_cast<T>(value);
+  }
+};
+
+template <typename T>
+struct Float {
+  using Bits = T;
+  static T Widen(T bits) { return bits; }
+  static T Narrow(auto value) { return static_cast<T>(value); }
+};
+
+// A double that rounds to a small float as the integer itself would: its last bit stands for all
+// that were cut off.
+template <typename Wide>
+double RoundToOdd(Wide value) {
+  const bool negative = std::cmp_less(value, 0);
+  auto magnitude = static_cast<uint64_t>(value);
+  if (negative) magnitude = -magnitude;
+  if (magnitude >> 53 != 0 && (magnitude & 0x7ff) != 0) magnitude = magnitude >> 11 << 11 | 0x800;
+  return negative ? -static_cast<double>(magnitude) : static_cast<double>(magnitude);
+}
+
+template <typename Format>
+struct Small : Format {
+  template <typename Wide>
+  static typename Format::Bits Narrow(Wide value) {
+    if constexpr (std::is_integral_v<Wide>) {
+      return Format::Narrow(RoundToOdd(value));
+    } else {
+      return Format::Narrow(value);
+    }
+  }
+};
+
+template <typename Kind>
+using WideOf = decltype(Kind::Widen({}));
+
+template <typename Kind>
+void WidenAll(const uint8_t* __restrict from, uint8_t* __restrict to, size_t count) {
+  using Bits = typename Kind::Bits;
+  for (size_t i = 0; i < count; ++i) {
+    Store(to + i * sizeof(WideOf<Kind>), Kind::Widen(Load<Bits>(from + i * sizeof(Bits))));
+  }
+}
+
+template <typename Wide, typename Kind>
+void NarrowAll(const uint8_t* __restrict from, uint8_t* __restrict to, size_t count) {
+  using Bits = typename Kind::Bits;
+  for (size_t i = 0; i < count; ++i) {
+    Store<Bits>(to + i * sizeof(Bits), Kind::Narrow(Load<Wide>(from + i * sizeof(Wide))));
+  }
+}
+
+using Kernel = void (*)(const uint8_t*, uint8_t*, size_t);
+
+// The types that hold other elements exactly.
+enum WideType : uint8_t { kFloat, kDouble, kSigned, kUnsigned };
+
+struct Element {
+  std::string_view name;
+  size_t size;
+  WideType wide;
+  Kernel widen;
+  std::array<Kernel, 4> narrow;  // By WideType.
+};
+
+template <typename Kind>
+Element Describe(std::string_view name) {
+  using Wide = WideOf<Kind>;
+  constexpr WideType kWide = std::is_floating_point_v<Wide>
+                                 ? (sizeof(Wide) == 4 ? kFloat : kDouble)
+                                 : (std::is_signed_v<Wide> ? kSigned : kUnsigned);
+  Element element{name,
+                  sizeof(typename Kind::Bits),
+                  kWide,
+                  WidenAll<Kind>,
+                  {NarrowAll<float, Kind>, NarrowAll<double, Kind>, NarrowAll<int64_t, Kind>,
+                   NarrowAll<uint64_t, Kind>}};
+  if (std::is_same_v<Wide, typename Kind::Bits>) element.widen = element.narrow[kWide] = nullptr;
+  return element;
+}
+
+#if defined(__x86_64__)
+
+bool HasFloat16Instructions() {
+  unsigned a = 0, b = 0, features = 0, d = 0;
+  return __builtin_cpu_supports("avx") && __get_cpuid(1, &a, &b, &features, &d) != 0 &&
+         (features & bit_F16C) != 0;
+}
+
+__attribute__((target("avx,f16c"))) void WidenFloat16(const uint8_t* from, uint8_t* to,
+                                                      size_t count) {
+  for (; count >= 8; count -= 8, from += 16, to += 32) {
+    _mm256_storeu_ps(reinterpret_cast<float*>(to),
+                     _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+  }
+  WidenAll<Float16>(from, to, count);
+}
+
+__attribute__((target("avx,f16c"))) void NarrowToFloat16(const uint8_t* from, uint8_t* to,
+                                                         size_t count) {
+  for (; count >= 8; count -= 8, from += 32, to += 16) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                     _mm256_cvtps_ph(_mm256_loadu_ps(reinterpret_cast<const float*>(from)),
+                                     _MM_FROUND_TO_NEAREST_INT));
+  }
+  NarrowAll<float, Float16>(from, to, count);
+}
+
+#elif defined(__aarch64__)
+
+bool HasFloat16Instructions() { return true; }
+
+void WidenFloat16(const uint8_t* from, uint8_t* to, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    __fp16 half;
+    std::memcpy(&half, from + 2 * i, sizeof half);
+    Store<float>(to + 4 * i, half);
+  }
+}
+
+void NarrowToFloat16(const uint8_t* from, uint8_t* to, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    const auto half = static_cast<__fp16>(Load<float>(from + 4 * i));
+    std::memcpy(to + 2 * i, &half, sizeof half);
+  }
+}
+
+#endif
+
+Element DescribeFloat16() {
+  Element element = Describe<Small<Float16>>("float16");
+#if defined(__x86_64__) || defined(__aarch64__)
+  if (HasFloat16Instructions()) {
+    element.widen = WidenFloat16;
+    element.narrow[kFloat] = NarrowToFloat16;
+  }
+#endif
+  return element;
+}
+
+const Element& ElementNamed(std::string_view name) {
+  static const std::array elements = {
+      Describe<Bool>("bool"),
+      Describe<Integer<int8_t>>("int8"),
+      Describe<Integer<int16_t>>("int16"),
+      Describe<Integer<int32_t>>("int32"),
+      Describe<Integer<int64_t>>("int64"),
+      Describe<Integer<uint8_t>>("uint8"),
+      Describe<Integer<uint16_t>>("uint16"),
+      Describe<Integer<uint32_t>>("uint32"),
+      Describe<Integer<uint64_t>>("uint64"),
+      DescribeFloat16(),
+      Describe<Small<BFloat16>>("bfloat16"),
+      Describe<Float<float>>("float32"),
+      Describe<Float<double>>("float64"),
+      Describe<Small<Float8E4M3Fn>>("float8_e4m3fn"),
+      Describe<Small<Float8E5M2>>("float8_e5m2"),
+  };
+  if (name == "complex64") name = "float32";
+  if (name == "complex128") name = "float64";
+  const auto found = std::ranges::find(elements, name, &Element::name);
+  if (found == elements.end()) throw Error(Code::kInvalidArgument, Concat(name, " is no dtype"));
+  return *found;
+}
+
+}  // namespace
+
+Cast::Cast(std::string_view from, std::string_view to)
+    : parts_(from.starts_with("complex") ? 2 : 1) {
+  const Element& source = ElementNamed(from);
+  const Element& target = ElementNamed(to);
+  if (from.starts_with("complex") != to.starts_with("complex")) {
+    throw Error(Code::kInvalidArgument, Concat("there is no cast from ", from, " to ", to));
+  }
+  from_size_ = source.size;
+  to_size_ = target.size;
+  if (from == to) return;
+  widen_ = source.widen;
+  narrow_ = target.narrow[source.wide];
+}
+
+void Cast::Run(const uint8_t* from, uint8_t* to, size_t count) const {
+  count *= parts_;
+  if (widen_ == nullptr && narrow_ == nullptr) {
+    std::copy_n(from, count * from_size_, to);
+  } else if (widen_ == nullptr || narrow_ == nullptr) {
+    (widen_ != nullptr ? widen_ : narrow_)(from, to, count);
+  } else {
+    constexpr size_t kBlock = 1024;  // Stays in the first-level cache.
+    alignas(64) std::array<uint8_t, 8 * kBlock> wide;
+    for (size_t done = 0; done < count; done += kBlock) {
+      const size_t now = std::min(kBlock, count - done);
+      widen_(from + done * from_size_, wide.data(), now);
+      narrow_(wide.data(), to + done * to_size_, now);
+    }
+  }
+}
+
+}  // namespace tensorkeep
