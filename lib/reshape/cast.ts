@@ -5,7 +5,7 @@ import type { TensorSpec } from '../tensor/shape.js';
 import { kindFits } from '../tree/array-leaf.js';
 import type { ArrayKind, ArrayNode, Node, Primitive } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
-import { walkEveryPath } from './paths.js';
+import { mapTree, walkEveryPath } from './paths.js';
 import { Pattern } from './pattern.js';
 
 /**
@@ -34,9 +34,9 @@ const familyOf = (dtype: DType): string => /float|u?int|complex|bool/.exec(dtype
 
 /** Why a cast is refused, if it is. */
 export function castHindrance(from: DType, to: DType): string | undefined {
-  return partsOf(from) > partsOf(to)
-    ? `a cast from ${from} to ${to} would lose the imaginary parts`
-    : undefined;
+  return partsOf(from) === partsOf(to)
+    ? undefined
+    : `${from} cannot be cast to ${to}, since only one of them is complex`;
 }
 
 /** A bare typed array stays one where the dtype has a class in every version of Node. */
@@ -92,24 +92,9 @@ export function castTrees(roots: readonly Node[], cast: Cast): Node[] {
       const kind = dtype === node.dtype ? node.kind : kindAfterCast(node, dtype);
       changed.set(node, { ...node, dtype, kind });
     });
-    return changed.size === 0 ? root : replaceNodes(root, changed);
+    return mapTree(root, (node) => changed.get(node) ?? node);
   });
   const unused = rules.find(({ isUsed }) => !isUsed);
-  if (unused === undefined) return results;
-  throw new CheckpointError(
-    'INVALID_ARGUMENT',
-    `The path ${unused.pattern.text} in cast names no tensor; inspect() lists the paths`,
-  );
-}
-
-/** `replaced` also remembers each copy, so that refs lead to the copy of their target. */
-function replaceNodes(node: Node, replaced: Map<Node, Node>): Node {
-  let copy = replaced.get(node);
-  if (copy !== undefined) return copy;
-  if (node.type === 'array' || node.type === 'value') return node;
-  if (node.type === 'ref') copy = { ...node, target: replaceNodes(node.target, replaced) };
-  else if (node.type === 'instance') copy = { ...node, child: replaceNodes(node.child, replaced) };
-  else copy = { ...node, children: node.children.map((child) => replaceNodes(child, replaced)) };
-  replaced.set(node, copy);
-  return copy;
+  if (unused) throw unused.pattern.notFound('cast', roots[0]);
+  return results;
 }

@@ -1,5 +1,8 @@
 import { CheckpointError } from '../support/error.js';
-import type { Primitive } from '../tree/node.js';
+import type { Node, Primitive } from '../tree/node.js';
+import { isOmitted } from '../tree/omitted.js';
+import { formatPath } from '../tree/path.js';
+import { entriesOf } from './paths.js';
 
 /** One step of a pattern. `text` of a `word` or an `index` may hold `*`. */
 export type Segment =
@@ -52,6 +55,14 @@ function wordsOf(keys: readonly Primitive[]): Word[] {
   );
 }
 
+/** The reverse of {@link wordsOf}. */
+function keysOf(words: readonly Word[]): Primitive[] {
+  const keys = new Map<number, Primitive>();
+  for (const { value, keyIndex } of words)
+    keys.set(keyIndex, keys.has(keyIndex) ? `${keys.get(keyIndex)}.${value}` : value);
+  return [...keys.values()];
+}
+
 function compileGlob(text: string): RegExp {
   const literals = text.split('*').map((part) => part.replace(/[^\w]/g, '\\$&'));
   return new RegExp(`^${literals.join('(.*)')}$`, 's');
@@ -89,8 +100,7 @@ export class Pattern {
       };
       if (segment.type === 'deep') {
         for (let next = at; next <= words.length; next++) {
-          if (from(position + 1, next))
-            return goOn(next, [words.slice(at, next).map(({ value }) => value)]);
+          if (from(position + 1, next)) return goOn(next, [keysOf(words.slice(at, next))]);
         }
         return undefined;
       }
@@ -118,6 +128,18 @@ export class Pattern {
   names(keys: readonly Primitive[]): boolean {
     const match = this.wildcards === 0 ? this.match(keys) : undefined;
     return match?.keyCount === keys.length && !match.restOfKey?.length;
+  }
+
+  /** For a pattern that names nothing in a tree. It is no `NOT_FOUND`, which is about the checkpoint. */
+  notFound(option: string, root: Node): CheckpointError {
+    const paths = entriesOf(root).flatMap(([key, child]) =>
+      isOmitted(child) ? [] : formatPath([key]),
+    );
+    const some = [...paths.slice(0, 8), ...(paths.length > 8 ? ['and more'] : [])].join(', ');
+    return new CheckpointError(
+      'INVALID_ARGUMENT',
+      `The path ${this.text} in ${option} names nothing${some && `; the tree has ${some}`}. inspect lists all paths`,
+    );
   }
 
   #end(words: readonly Word[], at: number): PatternMatch {
