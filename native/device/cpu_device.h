@@ -1,11 +1,6 @@
 #pragma once
 
-#include <condition_variable>
-#include <deque>
-#include <mutex>
-#include <thread>
-
-#include "device/device.h"
+#include "device/work_queue.h"
 
 namespace tensorkeep {
 
@@ -22,9 +17,6 @@ class CpuDevice : public Device {
 
   explicit CpuDevice(std::string name) : Device(std::move(name)) {}
 
-  // Waits for the queue.
-  ~CpuDevice() override;
-
   // Applies to what is allocated or started from now on.
   void Configure(Options options);
 
@@ -32,16 +24,9 @@ class CpuDevice : public Device {
   void Enqueue(std::function<void()> copies, Fence fence) override;
 
  private:
-  void Work();
-  size_t MostThreads() const;
-
-  std::mutex mutex_;  // Guards all below.
-  std::condition_variable wake_;
+  std::mutex mutex_;
   Options options_;
-  std::deque<std::pair<std::function<void()>, Fence>> queue_;
-  std::vector<std::thread> threads_;  // Started when there is work for them.
-  size_t busy_ = 0;
-  bool stopping_ = false;
+  WorkQueue queue_{"tensorkeep-cpu", 1};
 };
 
 }  // namespace tensorkeep

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "base/error.h"
@@ -18,6 +19,9 @@ enum class MemoryKind { kDevice, kPinnedHost, kUnpinnedHost, kDisk };
 inline constexpr size_t kMemoryKinds = 4;
 
 class Device;
+
+// Queues outside the engine that write to memory of a device, such as a framework's CUDA streams.
+using Producers = std::set<std::pair<const Device*, uint64_t>>;
 
 // A buffer of a device, or of the host.
 class Memory {
@@ -42,6 +46,23 @@ class Memory {
   // Strided copies, complete when they return. The region must fit both sides.
   virtual void CopyToHost(const Region& region, uint8_t* host) const = 0;
   virtual void CopyFromHost(const Region& region, const uint8_t* host) = 0;
+
+  // The same, only for work that was enqueued on this memory's device. These may still be under way
+  // when they return, and are complete by that work's fence.
+  virtual void StartCopyToHost(const Region& region, uint8_t* host) const {
+    CopyToHost(region, host);
+  }
+  virtual void StartCopyFromHost(const Region& region, const uint8_t* host) {
+    CopyFromHost(region, host);
+  }
+
+  // Whether started copies go on without a core of the host.
+  virtual bool copies_by_dma() const { return false; }
+
+  // Call on the thread that gives work on this memory, as it does. Makes later copies wait for what
+  // the memory's producer has been given so far, unless that is among those already `followed`, to
+  // which it is added. Throws if the memory can no longer be used.
+  virtual void FollowProducer(Producers& /*followed*/) const {}
 
  protected:
   // Counts it in its device's usage until it is destroyed.

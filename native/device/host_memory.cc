@@ -3,10 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/random_id.h"
-#include "storage/files.h"
-#include "system/pages.h"
-
 namespace tensorkeep {
 namespace {
 
@@ -14,15 +10,6 @@ namespace {
 // little.
 bool HasOwnPages(size_t size, MemoryKind kind) {
   return size >= 4 * kKiB || (size > 0 && kind == MemoryKind::kPinnedHost);
-}
-
-// How long one run through a buffer would be, if a region's runs are short and close together on
-// the side that `stride` picks: a system call for each would be slow.
-std::optional<size_t> SpanOfShortRuns(const Region& region, size_t Region::Axis::*stride) {
-  size_t span = region.run_bytes;
-  for (const Region::Axis& axis : region.axes) span += (axis.count - 1) * (axis.*stride);
-  if (region.axes.empty() || region.run_bytes >= 64 * kKiB || span > 16 * kMiB) return std::nullopt;
-  return span;
 }
 
 class HostMemory : public Memory {
@@ -54,51 +41,6 @@ class HostMemory : public Memory {
   const std::shared_ptr<void> owner_;
 };
 
-class SpillFile : public Memory {
- public:
-  SpillFile(Device& device, size_t size, std::unique_ptr<File> file)
-      : Memory(&device, size), file_(std::move(file)) {
-    CountAs(MemoryKind::kDisk);
-  }
-
-  uint8_t* address() const override { return nullptr; }
-
-  void CopyToHost(const Region& region, uint8_t* host) const override {
-    if (const std::optional<size_t> span = SpanOfShortRuns(region, &Region::Axis::from_stride)) {
-      std::vector<uint8_t> buffer(*span);
-      Region buffered = region;
-      Read(std::exchange(buffered.from_offset, 0), buffer);
-      return CopyRegion(buffered, buffer.data(), host);
-    }
-    region.ForEachRun([&](size_t from, size_t to) { Read(from, {host + to, region.run_bytes}); });
-  }
-
-  void CopyFromHost(const Region& region, const uint8_t* host) override {
-    // Gaps between the runs are another copy's to fill.
-    if (SpanOfShortRuns(region, &Region::Axis::to_stride) == region.bytes()) {
-      std::vector<uint8_t> buffer(region.bytes());
-      Region buffered = region;
-      buffered.to_offset = 0;
-      CopyRegion(buffered, host, buffer.data());
-      return WriteAll(*file_, region.to_offset, buffer);
-    }
-    region.ForEachRun([&](size_t from, size_t to) {
-      WriteAll(*file_, to, {host + from, region.run_bytes});
-    });
-  }
-
- private:
-  void Read(size_t offset, MutableBytes into) const {
-    for (size_t done = 0; done < into.size();) {
-      const size_t size = file_->ReadSome(offset + done, into.subspan(done));
-      if (size == 0) throw Error(Code::kIo, "a spill file is shorter than its tensor");
-      done += size;
-    }
-  }
-
-  const std::unique_ptr<File> file_;
-};
-
 }  // namespace
 
 std::shared_ptr<Memory> WrapHostMemory(Device* device, MutableBytes bytes,
@@ -106,7 +48,8 @@ std::shared_ptr<Memory> WrapHostMemory(Device* device, MutableBytes bytes,
   return std::make_shared<HostMemory>(device, bytes, std::move(owner), std::nullopt);
 }
 
-std::shared_ptr<Memory> AllocateHostMemory(Device& device, size_t size, MemoryKind kind) {
+std::shared_ptr<Memory> AllocateHostMemory(Device& device, size_t size, MemoryKind kind,
+                                           const std::function<bool(MutableBytes)>& pin) {
   if (!HasOwnPages(size, kind)) {
     const auto bytes = std::make_shared<std::vector<uint8_t>>(std::max<size_t>(size, 1));
     return std::make_shared<HostMemory>(&device, MutableBytes(bytes->data(), size), bytes, kind);
@@ -115,17 +58,8 @@ std::shared_ptr<Memory> AllocateHostMemory(Device& device, size_t size, MemoryKi
   if (pages->bytes().empty()) {
     throw Error(Code::kLimit, Concat("the system has no ", size, " bytes for ", device.name()));
   }
-  if (kind == MemoryKind::kPinnedHost && !PinPages(pages->bytes()))
-    kind = MemoryKind::kUnpinnedHost;
+  if (kind == MemoryKind::kPinnedHost && !pin(pages->bytes())) kind = MemoryKind::kUnpinnedHost;
   return std::make_shared<HostMemory>(&device, pages->bytes(), pages, kind);
-}
-
-std::shared_ptr<Memory> AllocateSpillFile(Device& device, size_t size, Storage& storage,
-                                          const std::string& directory) {
-  const std::string path = JoinPath(directory, Concat("tensorkeep-spill-", RandomId()));
-  std::unique_ptr<File> file = storage.Create(path, Caching::kCached);
-  storage.Remove(path, FileInfo::Kind::kOther);
-  return std::make_shared<SpillFile>(device, size, std::move(file));
 }
 
 }  // namespace tensorkeep

@@ -15,6 +15,7 @@ std::optional<MutableBytes> Arena::TryTake(size_t size) {
     pages_ = Pages(capacity_);
     if (!pages_.bytes().empty()) {
       free_ = {{0, capacity_}};
+      OfferPages(pages_.bytes());
     } else if (capacity_ >= 32 * kMiB) {
       capacity_ = RoundDown(capacity_ / 2, kGranule);
     } else {

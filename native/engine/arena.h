@@ -9,7 +9,7 @@ namespace tensorkeep {
 
 // A fixed amount of memory that is lent out in page-aligned pieces, again and again. Copying into
 // pages that were used before is many times faster than into fresh ones, so the lowest free
-// address is always lent first. Not thread-safe.
+// address is always lent first. For the same reason a GPU's driver may lock them. Not thread-safe.
 class Arena {
  public:
   static constexpr size_t kGranule = 4096;

@@ -26,15 +26,17 @@ std::vector<const Shard*> SourcesFor(const Shard& to, const Move& move, size_t r
 
 DeviceWork CopyBetween(const std::shared_ptr<Memory>& from, const std::shared_ptr<Memory>& to,
                        Region region) {
-  Device* const device = to->device() != nullptr ? to->device() : from->device();
-  if (device == nullptr || (from->address() == nullptr && to->address() == nullptr)) {
+  // The side that the host cannot reach does the copying.
+  const bool down = from->address() == nullptr || to->device() == nullptr;
+  Device* const device = (down ? from : to)->device();
+  if (device == nullptr || (down && to->address() == nullptr)) {
     throw Error(Code::kInvalidArgument, "a transfer needs a device, and memory of the host's");
   }
-  return {device, [from, to, region = std::move(region)] {
-            if (from->address() != nullptr) {
-              to->CopyFromHost(region, from->address());
+  return {device, [from, to, down, region = std::move(region)] {
+            if (down) {
+              from->StartCopyToHost(region, to->address());
             } else {
-              from->CopyToHost(region, to->address());
+              to->StartCopyFromHost(region, from->address());
             }
           }};
 }

@@ -2,9 +2,30 @@
 
 #include <sys/mman.h>
 
+#include <map>
+#include <mutex>
 #include <utility>
 
 namespace tensorkeep {
+namespace {
+
+struct Offer {
+  MutableBytes pages;
+  std::shared_ptr<void> taken;
+};
+
+struct Offers {
+  std::mutex mutex;
+  std::map<const uint8_t*, Offer, std::greater<>> by_start;
+};
+
+// Never destroyed, since threads go on while the process exits.
+Offers& AllOffers() {
+  static auto* const offers = new Offers;
+  return *offers;
+}
+
+}  // namespace
 
 Pages::Pages(size_t size) {
   void* const start = mmap(nullptr, size, PROT_READ | PROT_WRITE,
@@ -26,7 +47,9 @@ Pages& Pages::operator=(Pages&& other) noexcept {
 }
 
 Pages::~Pages() {
-  if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
+  if (bytes_.empty()) return;
+  WithdrawPages(bytes_);
+  munmap(bytes_.data(), bytes_.size());
 }
 
 bool PinPages(MutableBytes pages) {
@@ -40,7 +63,33 @@ bool PinPages(MutableBytes pages) {
 
 void UnpinPages(MutableBytes pages) { munlock(pages.data(), pages.size()); }
 
+void OfferPages(MutableBytes pages) {
+  Offers& offers = AllOffers();
+  const std::lock_guard lock(offers.mutex);
+  offers.by_start.emplace(pages.data(), Offer{pages, nullptr});
+}
+
+void WithdrawPages(MutableBytes pages) {
+  Offers& offers = AllOffers();
+  std::unique_lock lock(offers.mutex);
+  const auto ended = offers.by_start.extract(pages.data());
+  lock.unlock();  // The driver may take a while to let go.
+}
+
+std::shared_ptr<void> TakeOfferAt(const uint8_t* address,
+                                  const std::function<std::shared_ptr<void>(MutableBytes)>& take) {
+  Offers& offers = AllOffers();
+  const std::lock_guard lock(offers.mutex);
+  const auto found = offers.by_start.lower_bound(address);
+  if (found == offers.by_start.end()) return nullptr;
+  Offer& offer = found->second;
+  if (address >= offer.pages.data() + offer.pages.size()) return nullptr;
+  if (!offer.taken) offer.taken = take(offer.pages);
+  return offer.taken;
+}
+
 void DiscardPages(MutableBytes pages) {
+  WithdrawPages(pages);
   UnpinPages(pages);
   madvise(pages.data(), pages.size(), MADV_DONTNEED);
 }

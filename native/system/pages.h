@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+#include <memory>
+
 #include "base/bytes.h"
 
 // The seam for virtual memory.
@@ -26,6 +29,16 @@ class Pages {
 // Keeps whole pages in physical memory. False if the system refuses.
 bool PinPages(MutableBytes pages);
 void UnpinPages(MutableBytes pages);
+
+// Says that all of one Pages is worth the time that a GPU's driver takes to lock it, since it will
+// be copied to or from again and again. The offer ends when the pages are discarded or unmapped.
+void OfferPages(MutableBytes pages);
+void WithdrawPages(MutableBytes pages);
+
+// What a driver holds of the offered pages that `address` lies in, or null if it lies in none. The
+// first call for an offer has `take` make that, and the offer drops it as it ends.
+std::shared_ptr<void> TakeOfferAt(const uint8_t* address,
+                                  const std::function<std::shared_ptr<void>(MutableBytes)>& take);
 
 // Gives whole pages back to the system. Their addresses stay valid.
 void DiscardPages(MutableBytes pages);
