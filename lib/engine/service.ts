@@ -1,0 +1,85 @@
+import { SHARE_ENV, Worker } from 'node:worker_threads';
+import { CheckpointError } from '../support/error.js';
+import { describe } from '../support/text.js';
+import { callEngine, engine } from './engine.js';
+import type { RequestFields, ServiceFailure } from './service-binding.js';
+
+/** What a native thread asks of a service. Its bytes can be reached until it is answered. */
+export interface ServiceRequest extends RequestFields {
+  /** A copy of the input, or of a part of it. */
+  read(offset?: number, size?: number): Buffer;
+  write(offset: number, bytes: Uint8Array): void;
+}
+
+export interface ServiceReply {
+  readonly texts?: readonly string[];
+  readonly numbers?: readonly number[];
+  readonly bytes?: Uint8Array;
+}
+
+/** Requests overlap. A CheckpointError that it throws keeps its code; any other error is `IO`. */
+export type Serve = (request: ServiceRequest) => Promise<ServiceReply>;
+
+export interface ServiceSetup {
+  readonly name: string;
+  readonly worker: number;
+  readonly module: string;
+  readonly data: unknown;
+}
+
+export function failureOf(error: unknown): ServiceFailure {
+  return {
+    code: error instanceof CheckpointError ? error.code : 'IO',
+    message: error instanceof Error ? error.message : describe(error),
+  };
+}
+
+/**
+ * A worker thread that serves native threads under a name, whatever this thread is doing. It never
+ * keeps the process alive: the operation that waits for it does.
+ */
+export class ServiceWorker {
+  readonly #name: string;
+  readonly #number: number;
+  #worker: Worker | undefined;
+
+  /**
+   * `module` is loaded on the new thread. Its default export is called with a copy of `data`, and
+   * returns a {@link Serve} or a promise of one. If any of that fails, so do the requests.
+   */
+  constructor(name: string, module: URL, data?: unknown) {
+    this.#name = name;
+    this.#number = callEngine(`Cannot start ${name}`, (addon) => addon.expectWorker(name));
+    const workerData: ServiceSetup = { name, worker: this.#number, module: module.href, data };
+    // Through a data: URL, since a worker given a file refuses an inherited --input-type.
+    const source = `import ${JSON.stringify(new URL('service-thread.js', import.meta.url).href)};`;
+    try {
+      this.#worker = new Worker(new URL(`data:text/javascript,${encodeURIComponent(source)}`), {
+        workerData,
+        env: SHARE_ENV,
+        // Buffers that have passed through a socket are freed only when this space is full.
+        resourceLimits: { maxYoungGenerationSizeMb: 6 },
+      });
+      this.#worker.on('error', (error) => this.#retire(failureOf(error)));
+      this.#worker.on('exit', () => this.stop());
+      this.#worker.unref();
+    } catch (error) {
+      this.#retire(failureOf(error));
+    }
+  }
+
+  /** Whether it is starting or serving. Current also in a loop that never yields. */
+  get alive(): boolean {
+    return engine().hasWorker(this.#name, this.#number);
+  }
+
+  /** Ends the thread, and fails the requests that it has. */
+  stop(): void {
+    this.#retire({ code: 'IO', message: `the worker thread for ${this.#name} has ended` });
+    void this.#worker?.terminate();
+  }
+
+  #retire(why: ServiceFailure): void {
+    engine().retireWorker(this.#name, this.#number, why);
+  }
+}

@@ -1,0 +1,134 @@
+#include "system/service.h"
+
+#include <algorithm>
+#include <chrono>
+#include <future>
+#include <utility>
+
+#include "system/thread.h"
+
+namespace tensorkeep {
+
+Service& Service::Named(const std::string& name) {
+  // Threads may use these while the process exits.
+  static auto* const mutex = new std::mutex;
+  static auto* const services = new std::map<std::string, Service*>;
+  const std::lock_guard lock(*mutex);
+  Service*& service = (*services)[name];
+  if (service == nullptr) service = new Service(name);
+  return *service;
+}
+
+Service::Service(const std::string& name)
+    : why_none_(Code::kIo, Concat("no worker thread has been started for ", name)) {}
+
+void Service::Send(ServiceRequest request, Done done) {
+  std::unique_lock lock(mutex_);
+  if (workers_.empty()) {
+    ServiceOutcome outcome{.error = why_none_};
+    lock.unlock();
+    return done(std::move(outcome));
+  }
+  while (pending_.contains(++last_request_)) {  // After four billion, the numbers come round again.
+  }
+  Pending pending{std::make_shared<const ServiceRequest>(std::move(request)), std::move(done)};
+  Offer(last_request_, pending_.emplace(last_request_, std::move(pending)).first->second);
+}
+
+ServiceOutcome Service::Await(ServiceRequest request) {
+  const auto promise = std::make_shared<std::promise<ServiceOutcome>>();
+  std::future<ServiceOutcome> future = promise->get_future();
+  Send(std::move(request),
+       [promise](ServiceOutcome outcome) { promise->set_value(std::move(outcome)); });
+  return future.get();
+}
+
+ServiceReply Service::Call(ServiceRequest request) {
+  ServiceOutcome outcome = Await(std::move(request));
+  if (outcome.error) throw Error(*outcome.error);
+  return std::move(outcome.reply);
+}
+
+void Service::Offer(uint32_t number, Pending& pending) {
+  const auto attached =
+      std::ranges::find_if(workers_, [](const auto& worker) { return bool{worker.second}; });
+  pending.worker = attached == workers_.end() ? 0 : attached->first;
+  if (pending.worker != 0) attached->second(number);
+}
+
+uint32_t Service::Expect() {
+  const std::lock_guard lock(mutex_);
+  const uint32_t worker = ++last_worker_;
+  // A worker that fails to start says so only on its parent's event loop, which may be blocked.
+  StartThread({"tensorkeep-wait"}, [this, worker] {
+    std::unique_lock waiting(mutex_);
+    const bool settled = workers_changed_.wait_for(waiting, std::chrono::minutes(1), [&] {
+      return !workers_.contains(worker) || workers_.at(worker);
+    });
+    waiting.unlock();
+    if (!settled) Retire(worker, {Code::kTimeout, "a worker thread did not start within a minute"});
+  }).detach();
+  workers_.emplace(worker, nullptr);
+  return worker;
+}
+
+bool Service::Attach(uint32_t worker, std::function<void(uint32_t)> notify) {
+  const std::lock_guard lock(mutex_);
+  if (!workers_.contains(worker)) return false;
+  workers_[worker] = std::move(notify);
+  workers_changed_.notify_all();
+  for (auto& [number, pending] : pending_) {
+    if (pending.worker == 0) Offer(number, pending);
+  }
+  return true;
+}
+
+void Service::Retire(uint32_t worker, const Error& why) {
+  std::vector<Pending> failed;
+  {
+    const std::lock_guard lock(mutex_);
+    if (workers_.erase(worker) == 0) return;
+    workers_changed_.notify_all();
+    why_none_ = why;
+    for (auto next = pending_.begin(); next != pending_.end();) {
+      auto& [number, pending] = *next;
+      if (workers_.empty() || (pending.worker == worker && pending.taken)) {
+        failed.push_back(std::move(pending));
+        next = pending_.erase(next);
+        continue;
+      }
+      if (pending.worker == worker) Offer(number, pending);
+      ++next;
+    }
+  }
+  for (const Pending& pending : failed) pending.done({.error = why, .interrupted = pending.taken});
+}
+
+bool Service::Has(uint32_t worker) {
+  const std::lock_guard lock(mutex_);
+  return workers_.contains(worker);
+}
+
+std::shared_ptr<const ServiceRequest> Service::Take(uint32_t worker, uint32_t request) {
+  const std::lock_guard lock(mutex_);
+  const auto found = pending_.find(request);
+  if (found == pending_.end() || found->second.worker != worker) return nullptr;
+  found->second.taken = true;
+  return found->second.request;
+}
+
+bool Service::Use(uint32_t request, const std::function<void(const ServiceRequest&)>& use) {
+  const std::lock_guard lock(mutex_);
+  const auto found = pending_.find(request);
+  if (found != pending_.end()) use(*found->second.request);
+  return found != pending_.end();
+}
+
+void Service::Answer(uint32_t request, ServiceOutcome outcome) {
+  std::unique_lock lock(mutex_);
+  const auto answered = pending_.extract(request);
+  lock.unlock();
+  if (!answered.empty()) answered.mapped().done(std::move(outcome));
+}
+
+}  // namespace tensorkeep

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/bytes.h"
+#include "base/error.h"
+
+// How native threads use libraries that exist only in JavaScript, without the caller's thread: a
+// worker thread serves requests under a name. lib/engine/service.ts starts such workers.
+namespace tensorkeep {
+
+struct ServiceRequest {
+  std::string verb;
+  std::vector<std::string> texts;  // UTF-8.
+  std::vector<double> numbers;
+  // Memory that the worker may read, and fill. It must stay valid until the outcome is known.
+  Bytes input;
+  MutableBytes output;
+};
+
+struct ServiceReply {
+  std::vector<std::string> texts;
+  std::vector<double> numbers;
+  std::string bytes;
+};
+
+struct ServiceOutcome {
+  ServiceReply reply;
+  std::optional<Error> error;
+  // The error is that the worker ended while it had the request, which it may have carried out.
+  bool interrupted = false;
+};
+
+// Thread-safe. Of several workers under one name, the one that has been expected longest serves.
+class Service {
+ public:
+  using Done = std::function<void(ServiceOutcome)>;
+
+  // Never destroyed.
+  static Service& Named(const std::string& name);
+
+  // Calls `done` once, on any thread and with no lock held, perhaps before this returns. It must
+  // neither block nor throw. A request waits for a worker that is starting, and fails if there is
+  // none. How long one may take from then on is for the worker to limit.
+  void Send(ServiceRequest request, Done done);
+
+  // Both block, so the service's own worker must not use them. Call throws the error.
+  ServiceOutcome Await(ServiceRequest request);
+  ServiceReply Call(ServiceRequest request);
+
+  // The rest is for the binding.
+
+  // Announces a worker and returns its number. It is retired unless it attaches within a minute.
+  uint32_t Expect();
+
+  // `notify` is given the number of each request for the worker, under the service's lock. False
+  // if the worker has been retired.
+  bool Attach(uint32_t worker, std::function<void(uint32_t)> notify);
+
+  // Fails the requests that it has taken, and passes the others on. Harmless the second time.
+  void Retire(uint32_t worker, const Error& why);
+  bool Has(uint32_t worker);
+
+  // Null once the request has ended. Its memory is reached only through Use.
+  std::shared_ptr<const ServiceRequest> Take(uint32_t worker, uint32_t request);
+
+  // Keeps the request from ending during `use`. False if it has ended.
+  bool Use(uint32_t request, const std::function<void(const ServiceRequest&)>& use);
+  void Answer(uint32_t request, ServiceOutcome outcome);
+
+ private:
+  struct Pending {
+    std::shared_ptr<const ServiceRequest> request;
+    Done done;
+    uint32_t worker = 0;  // That has been told of it, if any.
+    bool taken = false;
+  };
+
+  explicit Service(const std::string& name);
+
+  // Tells a worker of the request, if one is attached.
+  void Offer(uint32_t number, Pending& pending);
+
+  std::mutex mutex_;  // Guards all below.
+  std::condition_variable workers_changed_;
+  std::map<uint32_t, std::function<void(uint32_t)>> workers_;  // Empty functions until they attach.
+  std::map<uint32_t, Pending> pending_;
+  uint32_t last_worker_ = 0;
+  uint32_t last_request_ = 0;
+  Error why_none_;
+};
+
+}  // namespace tensorkeep
