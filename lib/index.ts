@@ -30,6 +30,7 @@ export type { StepInfo } from './manager/step-directory.js';
 export { walkOffloaded } from './placement/offload.js';
 export { deviceGet, devicePut, dispose, type Placement, setMesh } from './placement/put.js';
 export { runOn } from './placement/run-on.js';
+export * from './reshape/index.js';
 export { tensorFromShards } from './sharding/assemble.js';
 export { DeviceTensor, type Shard } from './sharding/device-tensor.js';
 export { Mesh } from './sharding/mesh.js';
@@ -38,4 +39,5 @@ export { CheckpointError, type ErrorCode, type Problem } from './support/error.j
 export type { DType } from './tensor/dtype.js';
 export type { TensorSpec } from './tensor/shape.js';
 export { Tensor, tensor } from './tensor/tensor.js';
+export { type Adapter, type Loan, registerAdapter } from './tree/adapters.js';
 export { type ClassCodec, registerClass } from './tree/classes.js';

@@ -1,11 +1,33 @@
 import type { NativeArray } from '../engine/binding.js';
 import { canLend } from '../engine/engine.js';
+import { transfer } from '../placement/transfer.js';
 import { checkFitsInMemory, DeviceTensor, residentBytes } from '../sharding/device-tensor.js';
-import { CheckpointError, listProblems } from '../support/error.js';
+import { byteLengthOf, copyBytes, sameBytes } from '../support/bytes.js';
+import { CheckpointError, callerError, listProblems } from '../support/error.js';
 import { byteSize } from '../tensor/shape.js';
-import { type ArrayLeaf, allocateLeaf, toNativeArray } from '../tree/array-leaf.js';
+import type { Tensor } from '../tensor/tensor.js';
+import {
+  type ArrayLeaf,
+  allocateLeaf,
+  type Contents,
+  isOnGpuQueues,
+  toNativeArray,
+} from '../tree/array-leaf.js';
 import { type ArrayNode, type Node, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
+import { findOverlapping } from './overlap.js';
+
+interface Place {
+  readonly node: ArrayNode;
+  /** What the result holds. For a framework's tensor, that is known only at the end. */
+  object?: object;
+  /** Where the bytes belong, unless that is up to an adapter. */
+  contents?: Contents;
+  /** Where they go first, if the engine cannot write there. */
+  detour?: ArrayLeaf;
+  /** Whether `object` was made here. */
+  isNew: boolean;
+}
 
 /** Where the arrays of one restore go: into the caller's leaves, or new ones. */
 export class Destinations {
@@ -13,147 +35,161 @@ export class Destinations {
   readonly arrays: [number, NativeArray][] = [];
   readonly #root: Node;
   readonly #context: string;
-  readonly #targets: ReadonlyMap<number, ArrayLeaf>;
-  /** New leaves. Where there is a target too, the bytes take a detour through the new one. */
-  readonly #allocated = new Map<number, ArrayLeaf>();
+  /** By the index of their node. */
+  readonly #places = new Map<number, Place>();
+  /** Only errors need them. */
+  #paths: Map<Node, string> | undefined;
 
   constructor(root: Node, targets: ReadonlyMap<number, ArrayLeaf>, context: string) {
     this.#root = root;
-    this.#targets = targets;
     this.#context = context;
     const overlapping = findOverlapping(targets);
-    const toAllocate: ArrayNode[] = [];
+    const detoured = new Set<Place>();
+    let bytes = 0;
     walk(root, (node, path) => {
       if (node.type !== 'array') return;
-      const contents = targets.get(node.index)?.contents;
+      const { object, contents } = targets.get(node.index) ?? {};
       if (contents instanceof DeviceTensor && overlapping.has(node.index)) {
         throw new CheckpointError(
           'INVALID_ARGUMENT',
           `${context}: the device tensor at ${formatPath(path)} shares memory with another target`,
         );
       }
-      if (
-        contents instanceof DeviceTensor ||
-        (contents && canLend(contents) && !overlapping.has(node.index))
-      ) {
-        this.arrays.push([node.source ?? node.index, toNativeArray(contents)]);
-      } else {
-        toAllocate.push(node);
+      const place = { node, object, contents, isNew: false };
+      this.#places.set(node.index, place);
+      const isUnsafe =
+        ArrayBuffer.isView(contents) && (!canLend(contents) || overlapping.has(node.index));
+      if (isUnsafe || node.adapted || node.sharding?.isOnGpuQueues) {
+        detoured.add(place);
+        bytes += byteSize(node);
+      } else if (contents === undefined) {
+        bytes += residentBytes(node, node.sharding);
       }
     });
-    checkFitsInMemory(
-      toAllocate.reduce((sum, node) => sum + residentBytes(node, node.sharding), 0),
-      context,
-    );
+    checkFitsInMemory(bytes, context);
     try {
-      for (const node of toAllocate) {
-        const leaf = allocateLeaf(node.kind, node, node.sharding);
-        this.#allocated.set(node.index, leaf);
-        this.arrays.push([node.source ?? node.index, toNativeArray(leaf.contents)]);
-      }
+      for (const place of this.#places.values()) this.#prepare(place, detoured.has(place));
     } catch (error) {
       this.discard();
       throw error;
     }
   }
 
-  /** Frees the new device tensors that the caller is not going to get: by default, all. */
+  /** Frees the new tensors that the caller is not going to get: by default, all. */
   discard(isLost: (node: ArrayNode) => boolean = () => true): void {
-    walk(this.#root, (node) => {
-      const contents = node.type === 'array' && this.#allocated.get(node.index)?.contents;
-      if (contents instanceof DeviceTensor && isLost(node as ArrayNode)) contents.dispose();
-    });
+    for (const place of this.#places.values()) {
+      if (!place.isNew || !isLost(place.node)) continue;
+      place.isNew = false;
+      if (place.object instanceof DeviceTensor) place.object.dispose();
+      else place.node.adapted?.adapter.dispose?.(place.object as object);
+    }
   }
 
   leafOf({ index }: ArrayNode): object | undefined {
-    return (this.#targets.get(index) ?? this.#allocated.get(index))?.object;
+    return this.#places.get(index)?.object;
   }
 
-  /** Call when the engine is done. Ends the detours, and checks that each target holds its bytes. */
-  finish(damaged: ReadonlyMap<number, unknown>): void {
+  /**
+   * Call when the engine is done. Ends the detours, and checks that each target holds its bytes.
+   * With `assign`, frameworks' tensors are changed in place where they can be.
+   */
+  async finish(damaged: ReadonlyMap<number, unknown>, assign: boolean): Promise<void> {
     const isDamaged = (node: ArrayNode): boolean => damaged.has(node.source ?? node.index);
     if (damaged.size > 0) this.discard(isDamaged);
-    if (this.#targets.size === 0) return;
-    const detours: { target: Buffer[]; source: Buffer[]; path: string }[] = [];
-    walk(this.#root, (node, path) => {
-      const target =
-        node.type === 'array' && !isDamaged(node) && this.#targets.get(node.index)?.contents;
-      if (target instanceof DeviceTensor) target.nativeShards();
-      if (!target || target instanceof DeviceTensor) return;
-      if (byteLengthOf(target) !== byteSize(node)) {
+    const whole = [...this.#places.values()].filter(({ node }) => !isDamaged(node));
+    for (const { node, contents, isNew } of whole) {
+      if (contents instanceof DeviceTensor) contents.check('write');
+      else if (contents && !isNew && byteLengthOf(contents) !== byteSize(node)) {
         throw new CheckpointError(
           'INVALID_ARGUMENT',
-          `${this.#context}: the buffer of ${formatPath(path)} was transferred or resized meanwhile`,
+          `${this.#context}: the buffer of ${this.#pathOf(node)} was transferred or resized meanwhile`,
         );
       }
-      const source = this.#allocated.get(node.index);
-      if (source)
-        detours.push({
-          target: slicesOf(target),
-          source: slicesOf(source.contents as ArrayBufferView),
-          path: formatPath(path),
-        });
+    }
+    const detours = whole.flatMap(({ node, contents: to, detour }) =>
+      to && detour ? { spec: node, from: detour.contents as ArrayBufferView, to } : [],
+    );
+    const copies = detours.flatMap(({ to, ...move }) =>
+      ArrayBuffer.isView(to) ? { ...move, to } : [],
+    );
+    for (const { from, to } of copies) copyBytes(from, to);
+    const untied = copies.filter(({ from, to }) => !sameBytes(from, to)).map(({ spec }) => spec);
+    const uploads = detours.filter(({ to }) => isOnGpuQueues(to));
+    if (uploads.length > 0) await transfer(uploads);
+    untied.push(...(await this.#adapt(whole, assign)));
+    if (untied.length === 0) return;
+    const problems = untied.map((node) => ({
+      path: this.#pathOf(node),
+      message: 'shares memory with another target, but was saved with other values',
+    }));
+    throw new CheckpointError(
+      'MISMATCH',
+      `${this.#context}: the template does not fit.${listProblems(problems)}`,
+      { problems },
+    );
+  }
+
+  /** Call last, when nothing can fail any more. */
+  countReferences(): void {
+    walk(this.#root, (node) => {
+      const target = node.type === 'ref' && node.target.type === 'array' && node.target;
+      const place = target ? this.#places.get(target.index) : undefined;
+      if (place?.isNew) place.node.adapted?.adapter.retain?.(place.object as object);
     });
-    for (const { target, source } of detours)
-      for (const [i, slice] of source.entries()) target[i].set(slice);
-    const problems = detours
-      .filter(({ target, source }) => source.some((slice, i) => !slice.equals(target[i])))
-      .map(({ path }) => ({
-        path,
-        message: 'shares memory with another target, but was saved with other values',
-      }));
-    if (problems.length > 0) {
-      throw new CheckpointError(
-        'MISMATCH',
-        `${this.#context}: the template does not fit.${listProblems(problems)}`,
-        { problems },
-      );
-    }
   }
-}
 
-/** A DataView throws where a typed array is merely empty. */
-function byteLengthOf(view: ArrayBufferView): number {
-  try {
-    return view.byteLength;
-  } catch {
-    return 0;
-  }
-}
-
-/** In slices, since a Buffer ends at 4 GiB in Node 20. */
-function slicesOf({ buffer, byteOffset, byteLength }: ArrayBufferView): Buffer[] {
-  const slice = 2 ** 30;
-  return Array.from({ length: Math.ceil(byteLength / slice) }, (_, i) =>
-    Buffer.from(buffer, byteOffset + i * slice, Math.min(slice, byteLength - i * slice)),
-  );
-}
-
-/** Targets that share bytes, as tied weights do. Threads must not decode into those at once. */
-function findOverlapping(targets: ReadonlyMap<number, ArrayLeaf>): Set<number> {
-  const byBuffer = new Map<object, { index: number; start: number; end: number }[]>();
-  const add = (buffer: object, index: number, start: number, size: number): void => {
-    if (size === 0) return;
-    const ranges = byBuffer.get(buffer) ?? [];
-    ranges.push({ index, start, end: start + size });
-    byBuffer.set(buffer, ranges);
-  };
-  for (const [index, { contents }] of targets) {
-    if (contents instanceof DeviceTensor) add(contents, index, 0, 1);
-    for (const view of contents instanceof DeviceTensor ? contents.existingViews() : [contents]) {
-      add(view.buffer, index, view.byteOffset, view.byteLength);
+  #prepare(place: Place, needsDetour: boolean): void {
+    const { node } = place;
+    if (place.contents === undefined && !node.adapted) {
+      const { object, contents } = allocateLeaf(node.kind, node, node.sharding);
+      Object.assign(place, { object, contents, isNew: true });
     }
+    if (needsDetour) place.detour = allocateLeaf('Tensor', node);
+    const target = toNativeArray((place.detour?.contents ?? place.contents) as Contents);
+    // With no shards at all, the engine would read the array to check it.
+    const origin = node.shape.map(() => 0);
+    const isElsewhere = Array.isArray(target) && target.length === 0 && origin.length > 0;
+    this.arrays.push([
+      node.source ?? node.index,
+      isElsewhere ? [{ start: origin, shape: origin, memory: new Uint8Array(0) }] : target,
+    ]);
   }
-  const overlapping = new Set<number>();
-  for (const ranges of byBuffer.values()) {
-    let furthest = ranges.sort((a, b) => a.start - b.start)[0];
-    for (const range of ranges.slice(1)) {
-      // Replicas of one tensor may be the same array.
-      const isReplica = range.index === furthest.index && range.start === furthest.start;
-      if (range.start < furthest.end && !isReplica)
-        overlapping.add(range.index).add(furthest.index);
-      if (range.end > furthest.end) furthest = range;
+
+  /** Gives the frameworks their values. Returns the targets that were assigned other ones too. */
+  async #adapt(places: readonly Place[], assign: boolean): Promise<ArrayNode[]> {
+    const assigned = new Map<object, Tensor>();
+    const untied: ArrayNode[] = [];
+    for (const place of places) {
+      if (!place.node.adapted) continue;
+      const { adapter, object } = place.node.adapted;
+      const values = place.detour?.object as Tensor;
+      try {
+        const earlier = assigned.get(object);
+        if (earlier && !sameBytes(earlier.data, values.data)) untied.push(place.node);
+        if (earlier || (assign && adapter.assign?.(object, values))) {
+          assigned.set(object, earlier ?? values);
+          place.object = object;
+        } else {
+          const created = adapter.create(values, object);
+          place.object = created instanceof Promise ? await created : created;
+          place.isNew = true;
+        }
+      } catch (error) {
+        throw callerError(
+          `${this.#context}: the adapter ${adapter.name} failed at ${this.#pathOf(place.node)}`,
+          error,
+        );
+      }
     }
+    return untied;
   }
-  return overlapping;
+
+  #pathOf(wanted: ArrayNode): string {
+    if (this.#paths === undefined) {
+      const paths = new Map<Node, string>();
+      walk(this.#root, (node, keys) => paths.set(node, formatPath(keys)));
+      this.#paths = paths;
+    }
+    return this.#paths.get(wanted) as string;
+  }
 }

@@ -43,6 +43,7 @@ export type Restored<T> = T extends
   | DataView
   | ArrayBufferLike
   | Date
+  | { dispose(): void } // A framework's tensor.
   | ((...args: never) => unknown)
   ? T
   : T extends { readonly shape: Shape; readonly dtype: infer D extends string }
@@ -130,8 +131,10 @@ async function restoreFrom(
       const message = `${reader.path} is damaged, and was rescued in part.${listProblems(damage.all)}`;
       process.emitWarning(new CheckpointError('CORRUPT', message, { problems: damage.all }));
     }
-    destinations.finish(damage.leaves);
-    return build({ root, values: reader.tree.values }, destinations, damage.leaves);
+    await destinations.finish(damage.leaves, into !== undefined);
+    const tree = build({ root, values: reader.tree.values }, destinations, damage.leaves);
+    destinations.countReferences();
+    return tree;
   } catch (error) {
     destinations.discard();
     throw error;
@@ -188,11 +191,11 @@ function build(
         problems: [problem],
       });
     },
-    instance({ name, child }, state) {
+    instance({ name, child, template }, state) {
       // A class cannot be expected to cope with an error in place of a tensor.
       if (damaged.size > 0 && isDamaged(child)) return state;
       try {
-        return codecNamed(name)?.restore(state);
+        return codecNamed(name)?.restore(state, template);
       } catch (error) {
         throw callerError(`Cannot restore an instance of ${JSON.stringify(name)}`, error);
       }

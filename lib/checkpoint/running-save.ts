@@ -24,6 +24,12 @@ function reportUnfinished(exitCode: number): void {
   }
 }
 
+export function catchUpWithSaves(): void {
+  for (const save of unfinished) {
+    if (save.state() === 'pending') return; // Later ones have seldom ended.
+  }
+}
+
 /** Resolves when this thread's running saves to a path have ended, however they end. */
 export async function savesTo(path: string): Promise<void> {
   await Promise.allSettled(
@@ -40,6 +46,9 @@ export interface SaveFacts extends Watch {
   readonly warnAfterMs: number | false;
   /** `performance.now()` when `save()` was called. */
   readonly calledAt: number;
+  /** These are called as soon as it is known, without waiting for a promise. */
+  readonly onReleased: () => void;
+  readonly onEnd: () => void;
 }
 
 function reportOf(
@@ -90,11 +99,15 @@ export class RunningSave implements Commit {
     const planningMs = performance.now() - calledAt;
     this.path = path;
     this.released = new Promise((resolve) => {
-      onReleased = resolve;
+      onReleased = () => {
+        facts.onReleased();
+        resolve();
+      };
     });
     this.outcome = new Promise((resolve, reject) => {
       settle = (outcome) => {
         this.#end(outcome.error);
+        facts.onEnd();
         if (outcome.error) {
           events.saveEnd.publish({ path, error: outcome.error });
           return reject(outcome.error);

@@ -15,6 +15,7 @@ import {
 } from '../support/options.js';
 import { flatten } from '../tree/flatten.js';
 import { builtInKindOf } from '../tree/kinds.js';
+import { Loans } from '../tree/loans.js';
 import { type Tree, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
 import { unflatten } from '../tree/unflatten.js';
@@ -23,7 +24,7 @@ import { events } from './events.js';
 import { type Location, resolveLocation } from './location.js';
 import { type Plan, planFor, trimPlans } from './plan.js';
 import { type ReplicaOptions, replicaPolicy, replicaRules } from './replica-options.js';
-import { RunningSave, type SaveFacts } from './running-save.js';
+import { catchUpWithSaves, RunningSave, type SaveFacts } from './running-save.js';
 
 export interface SaveOptions extends Watch, ReplicaOptions {
   /** Replace a checkpoint that is already there, atomically. Nothing else is ever replaced. */
@@ -100,13 +101,20 @@ export function startSave({ path, trees, step, options, calledAt }: SaveCall): R
   } = options;
   const { checkReplicas = false, pinnedTransfer = false } = options;
   events.saveStart.publish({ path });
+  catchUpWithSaves(); // In a loop that never yields, nothing else gives their loans back.
+  const loans = new Loans(false);
   try {
     const metadata = flattenMetadata(options.metadata ?? {});
     const plainMetadata = unflatten(metadata);
     // The caller's getters and classes run here, and never once there are plans to keep valid.
     const flats = [...trees].map(([name, tree]) => ({
       name,
-      flat: flatten(tree, `Cannot save ${trees.size > 1 ? `the item ${name}` : 'the tree'}`, true),
+      flat: flatten(
+        tree,
+        `Cannot save ${trees.size > 1 ? `the item ${name}` : 'the tree'}`,
+        true,
+        loans,
+      ),
     }));
     const planOptions = { compress: compression !== 'none', replicas: replicaPolicy(options) };
     const planned = flats.map((item) => ({ ...item, plan: planFor(item.flat, planOptions) }));
@@ -136,13 +144,24 @@ export function startSave({ path, trees, step, options, calledAt }: SaveCall): R
     const start: Start<Saved> = (addon) => {
       const operation = addon.save(request);
       if (waitHere) blockUntil(operation, 'released');
+      if (!borrow) loans.endBrief();
       return operation;
     };
     return new RunningSave(
-      { path, ...totalsOf(planned), calledAt, warnAfterMs, signal, onProgress },
+      {
+        path,
+        ...totalsOf(planned),
+        calledAt,
+        warnAfterMs,
+        signal,
+        onProgress,
+        onReleased: () => loans.endBrief(),
+        onEnd: () => loans.end(),
+      },
       start,
     );
   } catch (error) {
+    loans.end();
     events.saveEnd.publish({ path, error });
     throw error;
   } finally {

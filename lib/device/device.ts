@@ -5,6 +5,7 @@ import { engine, refuseOnDeviceThread } from '../engine/engine.js';
 import { machineLimits } from '../engine/machine.js';
 import { CheckpointError } from '../support/error.js';
 import { anInteger, checkArgument, checkOptions, type Rule } from '../support/options.js';
+import type { GpuQueue } from './gpu-queue.js';
 
 /** In the order of the engine's own numbering. */
 export const memoryKinds = ['device', 'pinned_host', 'unpinned_host', 'disk'] as const;
@@ -29,6 +30,8 @@ export class Device {
   readonly ordinal: number;
   /** @internal The engine's number for it. */
   readonly index: number;
+  /** @internal Set for a device that the engine cannot reach by itself. */
+  gpu?: GpuQueue;
   /** The cores that its work is kept on, or none for any. */
   readonly cores: readonly number[] = [];
 

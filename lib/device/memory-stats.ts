@@ -21,8 +21,8 @@ export interface MemoryStats {
 }
 
 export function memoryStats(): MemoryStats {
-  const devices = [...knownDevices.values()].map(({ id, index }) => {
-    const numbers = engine().deviceUsage(index);
+  const devices = [...knownDevices.values()].map(({ id, index, gpu }) => {
+    const numbers = gpu?.usage() ?? engine().deviceUsage(index);
     return [
       id,
       Object.fromEntries(

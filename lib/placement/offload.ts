@@ -4,7 +4,8 @@ import { aBoolean, aFunction, anInteger, checkArgument, checkOptions } from '../
 import { flatten } from '../tree/flatten.js';
 import { walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
-import { type Move, transfer } from './transfer.js';
+import type { Move } from './native-transfer.js';
+import { transfer } from './transfer.js';
 
 export interface WalkOptions {
   /** How many paths are brought in ahead of the one being visited. By default 1. */
@@ -24,7 +25,7 @@ function zip(trees: readonly unknown[]): [path: string, leaves: DeviceTensor[]][
       const [path, leaf] = [formatPath(keys), objects[node.index]];
       if (!(leaf instanceof DeviceTensor))
         throw invalidArgument(`The leaf ${path}`, 'on devices', leaf);
-      leaf.nativeShards();
+      leaf.check();
       // Its second copy would be fetched before the first is written back.
       if (parked.has(leaf))
         throw new CheckpointError(

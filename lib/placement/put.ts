@@ -7,13 +7,15 @@ import { describe } from '../support/text.js';
 import type { DType, dtypeOfClass, TypedArray } from '../tensor/dtype.js';
 import type { TensorSpec } from '../tensor/shape.js';
 import type { Tensor } from '../tensor/tensor.js';
-import { type ArrayLeaf, allocateLeaf, toNativeArray } from '../tree/array-leaf.js';
+import { type ArrayLeaf, allocateLeaf } from '../tree/array-leaf.js';
 import { codecNamed } from '../tree/classes.js';
 import { type FlatTree, flatten } from '../tree/flatten.js';
+import { Loans } from '../tree/loans.js';
 import { type ArrayNode, type Primitive, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
 import { unflatten } from '../tree/unflatten.js';
-import { type Move, transfer } from './transfer.js';
+import type { Move } from './native-transfer.js';
+import { transfer } from './transfer.js';
 
 /** A memory kind alone keeps each tensor's sharding. */
 type Place = Sharding | Device | MemoryKind;
@@ -104,7 +106,8 @@ async function moveTree(
   try {
     walk(flat.root, (node, keys) => {
       try {
-        if (node.type === 'array') toNativeArray(flat.contents[node.index]);
+        const contents = node.type === 'array' && flat.contents[node.index];
+        if (contents instanceof DeviceTensor) contents.check();
       } catch (error) {
         throw callerError(`Cannot move ${formatPath(keys)}`, error);
       }
@@ -133,7 +136,18 @@ async function moveTree(
  * const parked = await devicePut(w, 'disk');
  */
 export async function devicePut<T>(tree: T, placement: Placement = []): Promise<OnDevices<T>> {
-  const flat = flatten(tree, 'Cannot place the tree');
+  const loans = new Loans(false);
+  try {
+    return (await placeTree(
+      flatten(tree, 'Cannot place the tree', false, loans),
+      placement,
+    )) as OnDevices<T>;
+  } finally {
+    loans.end();
+  }
+}
+
+function placeTree(flat: FlatTree, placement: Placement): Promise<unknown> {
   const shardings: Sharding[] = [];
   let bytes = 0;
   walk(flat.root, (node, keys) => {
@@ -147,9 +161,7 @@ export async function devicePut<T>(tree: T, placement: Placement = []): Promise<
     bytes += residentBytes(node, shardings[node.index]);
   });
   checkFitsInMemory(bytes, 'Cannot place the tree');
-  return (await moveTree(flat, (node) =>
-    allocateLeaf('Tensor', node, shardings[node.index]),
-  )) as OnDevices<T>;
+  return moveTree(flat, (node) => allocateLeaf('Tensor', node, shardings[node.index]));
 }
 
 /** Copies a tree's device tensors to the host, after the work that their devices were given before. */

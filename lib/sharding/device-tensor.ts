@@ -4,6 +4,7 @@ import {
   memoryKinds,
   warnThatPinningWasRefused,
 } from '../device/device.js';
+import type { GpuMemory } from '../device/gpu-queue.js';
 import type { NativeShard } from '../engine/binding.js';
 import { callEngine, engine } from '../engine/engine.js';
 import { machineLimits } from '../engine/machine.js';
@@ -30,10 +31,20 @@ export interface Shard<D extends DType = DType> extends Box {
   readonly data: DataOf<D>;
 }
 
+/** The engine's handle, a GPU's buffer, or nothing for a shard of another process. */
+export type ShardMemory = number | GpuMemory | undefined;
+
+function free(memories: readonly ShardMemory[], revoke: boolean): void {
+  for (const memory of memories) {
+    if (typeof memory === 'number') engine().free(memory, revoke);
+    else memory?.free();
+  }
+}
+
 /** Frees what was never disposed. Views of its shards keep their own memory. */
-const forgotten = new FinalizationRegistry<readonly number[]>((memories) => {
-  for (const memory of memories) engine().free(memory, false);
-});
+const forgotten = new FinalizationRegistry<readonly ShardMemory[]>((memories) =>
+  free(memories, false),
+);
 
 const awaitingRestore = new Set<object>();
 
@@ -56,14 +67,14 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
   readonly #boxes: readonly Box[];
   /** The caller's own buffers, or views that are made when they are asked for. */
   readonly #views: (DataOf<D> | undefined)[];
-  #memories: readonly number[] | undefined;
+  #memories: readonly ShardMemory[] | undefined;
   #shards: readonly Shard<D>[] | undefined;
 
   /** @internal Takes over the memories, one for each device. */
   constructor(
     { shape, dtype }: TensorSpec,
     sharding: Sharding,
-    memories: readonly number[],
+    memories: readonly ShardMemory[],
     views: DataOf<D>[] = [],
   ) {
     this.shape = Object.freeze([...shape]);
@@ -84,12 +95,13 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
     return this.#memories === undefined;
   }
 
-  /** One for each device of the mesh, in its order. */
+  /** One for each device of the mesh that is this process's, in the mesh's order. */
   get shards(): readonly Shard<D>[] {
-    this.#liveMemories();
-    this.#shards ??= this.#boxes.map(({ start, shape }, i) => {
+    const memories = this.#liveMemories();
+    this.#shards ??= this.#boxes.flatMap(({ start, shape }, i) => {
+      if (memories[i] === undefined) return [];
       const data = (): DataOf<D> => {
-        const memory = this.#liveMemories()[i];
+        const memory = this.#liveMemories()[i] as number;
         this.#views[i] ??= this.#viewOf(memory, shape);
         return this.#views[i];
       };
@@ -103,7 +115,7 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
   /** Frees its memory, as soon as the work that was already given is done with it. */
   dispose(): void {
     forgotten.unregister(this);
-    for (const memory of this.#memories ?? []) engine().free(memory, true);
+    free(this.#memories ?? [], true);
     this.#memories = undefined;
   }
 
@@ -112,7 +124,7 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
   }
 
   /** @internal Throws if it can no longer be used. */
-  nativeShards(): NativeShard[] {
+  check(use: 'read' | 'write' = 'read'): void {
     const memories = this.#liveMemories();
     if (awaitingRestore.has(this)) {
       throw new CheckpointError(
@@ -120,15 +132,34 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
         `The tensor of ${formatSpec(this)} is being restored into; await that first`,
       );
     }
-    return this.#boxes.map((box, i) => {
-      if (this.#views[i] && this.#views[i].byteLength !== byteSize({ ...box, dtype: this.dtype })) {
+    if (this.sharding.isOnGpuQueues)
+      for (const memory of memories) (memory as GpuMemory).check(use);
+    this.#views.forEach((view, i) => {
+      if (view && view.byteLength !== byteSize({ ...this.#boxes[i], dtype: this.dtype })) {
         throw new CheckpointError(
           'INVALID_ARGUMENT',
           `The buffer of a shard of ${formatSpec(this)} has been transferred`,
         );
       }
-      return { ...box, memory: memories[i] };
     });
+  }
+
+  /** @internal This process's shards, if the engine can reach them. Checks it first. */
+  nativeShards(): NativeShard[] {
+    this.check();
+    const shards: NativeShard[] = [];
+    this.#liveMemories().forEach((memory, i) => {
+      if (typeof memory === 'number') shards.push({ ...this.#boxes[i], memory });
+    });
+    return shards;
+  }
+
+  /** @internal Its shards, if it is on GPU queues. */
+  gpuShards(): (Box & { readonly memory: GpuMemory })[] {
+    return this.#liveMemories().map((memory, i) => ({
+      ...this.#boxes[i],
+      memory: memory as GpuMemory,
+    }));
   }
 
   /** @internal The typed arrays through which its memory can be reached. */
@@ -136,7 +167,7 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
     return this.#views.filter((view) => view !== undefined);
   }
 
-  #liveMemories(): readonly number[] {
+  #liveMemories(): readonly ShardMemory[] {
     if (this.#memories) return this.#memories;
     throw new CheckpointError(
       'INVALID_ARGUMENT',
@@ -185,12 +216,16 @@ export function checkFitsInMemory(bytes: number, context: string): void {
 /** A tensor that is yet to be filled. */
 export function allocateOnDevices(spec: TensorSpec, sharding: Sharding): DeviceTensor {
   const kind = memoryKinds.indexOf(sharding.memoryKind);
-  const memories: number[] = [];
+  const memories: ShardMemory[] = [];
   let placed = sharding;
   try {
     sharding.boxes(spec.shape).forEach(({ shape }, i) => {
       const device = sharding.mesh.devices[i];
       const size = byteSize({ shape, dtype: spec.dtype });
+      if (device.gpu) {
+        memories.push(device.gpu.allocate(size));
+        return;
+      }
       const { handle, asAsked } = callEngine(`Cannot allocate on ${device.id}`, (addon) =>
         addon.allocate(device.index, size, kind),
       );
@@ -198,7 +233,7 @@ export function allocateOnDevices(spec: TensorSpec, sharding: Sharding): DeviceT
       if (!asAsked) placed = sharding.withMemoryKind('unpinned_host');
     });
   } catch (error) {
-    for (const memory of memories) engine().free(memory, true);
+    free(memories, true);
     throw error;
   }
   if (placed !== sharding) warnThatPinningWasRefused();

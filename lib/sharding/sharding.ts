@@ -28,6 +28,7 @@ export class Sharding {
   readonly memoryKind: MemoryKind;
   /** @internal Equal for shardings that put the same parts on the same devices. */
   readonly key: string;
+  readonly #boxes = new Map<string, readonly Box[]>();
 
   /** @internal */
   constructor(mesh: Mesh, spec: readonly AxisSpec[], memoryKind: MemoryKind) {
@@ -53,18 +54,29 @@ export class Sharding {
       spec.map((entry) => (Array.isArray(entry) ? Object.freeze([...entry]) : entry)),
     );
     this.memoryKind = memoryKind;
-    this.key = JSON.stringify([mesh.devices.map(({ index }) => index), mesh.axes, spec]);
+    this.key = JSON.stringify([mesh.devices.map(({ id }) => id), mesh.axes, spec]);
     Object.freeze(this);
   }
 
   withMemoryKind(kind: MemoryKind): Sharding {
     checkArgument('The memory kind', kind, oneOf(...memoryKinds));
+    if (kind !== 'device' && this.isOnGpuQueues) {
+      throw new CheckpointError(
+        'UNSUPPORTED',
+        `A WebGPU device has no memory of the kind '${kind}'; park tensors on cpuDevices()`,
+      );
+    }
     return new Sharding(this.mesh, this.spec, kind);
   }
 
   /** @internal */
   get info(): ShardingInfo {
     return { axes: this.mesh.axes, spec: this.spec };
+  }
+
+  /** @internal Whether only JavaScript can reach its memory. */
+  get isOnGpuQueues(): boolean {
+    return this.mesh.devices[0].gpu !== undefined;
   }
 
   /** @internal Whether the host can use its memory in place. */
@@ -81,13 +93,28 @@ export class Sharding {
     );
   }
 
+  /** @internal The places in the mesh that hold one of the replicas of every shard. */
+  slotsOfReplica(replica: number): number[] {
+    const cutting = this.spec.flatMap((entry) => entry ?? []);
+    const others = Object.keys(this.mesh.axes).filter((axis) => !cutting.includes(axis));
+    return [...this.mesh.devices.keys()].filter(
+      (slot) => this.#positionAlong(others, slot) === replica,
+    );
+  }
+
   /** @internal Into how many parts a dimension is cut. */
   partsOf(dimension: number): number {
     return elementCount(this.#axesOf(dimension).map((axis) => this.mesh.axes[axis]));
   }
 
   /** @internal Each device's part of a tensor. Parts are of equal size, but for the last ones. */
-  boxes(shape: Shape): Box[] {
+  boxes(shape: Shape): readonly Box[] {
+    const boxes = this.#boxes.get(String(shape)) ?? this.#cut(shape);
+    this.#boxes.set(String(shape), boxes);
+    return boxes;
+  }
+
+  #cut(shape: Shape): Box[] {
     if (this.spec.length > shape.length) {
       throw new CheckpointError(
         'INVALID_ARGUMENT',
@@ -98,10 +125,7 @@ export class Sharding {
     const full = shape.map((length, dimension) => Math.ceil(length / this.partsOf(dimension)));
     return mesh.devices.map((_, i) => {
       const start = shape.map((length, dimension) => {
-        const part = this.#axesOf(dimension).reduce(
-          (sum, axis) => sum * mesh.axes[axis] + mesh.coordinate(i, axis),
-          0,
-        );
+        const part = this.#positionAlong(this.#axesOf(dimension), i);
         return Math.min(part * full[dimension], length);
       });
       return {
@@ -111,6 +135,11 @@ export class Sharding {
         ),
       };
     });
+  }
+
+  #positionAlong(axes: readonly string[], slot: number): number {
+    const { mesh } = this;
+    return axes.reduce((sum, axis) => sum * mesh.axes[axis] + mesh.coordinate(slot, axis), 0);
   }
 
   #axesOf(dimension: number): readonly string[] {

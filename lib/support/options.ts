@@ -6,6 +6,10 @@ export type Rule = readonly [expected: string, accepts: (value: unknown) => bool
 export const aBoolean: Rule = ['true or false', (value) => typeof value === 'boolean'];
 export const aFunction: Rule = ['a function', (value) => typeof value === 'function'];
 export const aSignal: Rule = ['an AbortSignal', (value) => value instanceof AbortSignal];
+export const aName: Rule = [
+  'a string that is not empty',
+  (value) => typeof value === 'string' && value !== '',
+];
 export const anything: Rule = ['anything', () => true];
 
 export function isIntegerIn(

@@ -94,6 +94,10 @@ export function toArrayLeaf(kind: ArrayKind, object: object): ArrayLeaf {
   }
 }
 
+export function isOnGpuQueues(contents: Contents | undefined): contents is DeviceTensor {
+  return contents instanceof DeviceTensor && contents.sharding.isOnGpuQueues;
+}
+
 export function toNativeArray(contents: Contents): NativeArray {
   return contents instanceof DeviceTensor ? contents.nativeShards() : contents;
 }

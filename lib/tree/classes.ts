@@ -1,5 +1,5 @@
 import { CheckpointError, invalidArgument } from '../support/error.js';
-import { aFunction, checkArgument, checkOptions, type Rule } from '../support/options.js';
+import { aFunction, aName, checkArgument, checkOptions } from '../support/options.js';
 import { builtInKindOf } from './kinds.js';
 
 /** How the instances of a class are saved and restored. */
@@ -11,15 +11,16 @@ export interface ClassCodec<Instance, State> {
   restore(state: State): Instance;
 }
 
-type AnyCodec = ClassCodec<object, unknown>;
+/** What the library's own classes can say besides. */
+export interface OwnCodec extends Omit<ClassCodec<object, unknown>, 'restore'> {
+  /** Its state is data and not structure: a template says nothing about it, and is not filled. */
+  readonly opaque?: boolean;
+  restore(state: unknown, template?: object): object;
+}
 
-const byPrototype = new Map<unknown, AnyCodec>();
-const byName = new Map<string, AnyCodec>();
+const byPrototype = new Map<unknown, OwnCodec>();
+const byName = new Map<string, OwnCodec>();
 
-const aName: Rule = [
-  'a string that is not empty',
-  (value) => typeof value === 'string' && value !== '',
-];
 const rules = { name: aName, save: aFunction, restore: aFunction };
 
 /**
@@ -61,19 +62,22 @@ export function registerClass<Instance extends object, State>(
     );
   }
   // A copy, so that one codec object can be told from the next by identity.
-  const entry: AnyCodec = {
+  setCodec(prototype, {
     name: codec.name,
     save: (instance) => codec.save(instance as Instance),
     restore: (state) => codec.restore(state as State),
-  };
-  byPrototype.set(prototype, entry);
-  byName.set(entry.name, entry);
+  });
 }
 
-export function codecOf(instance: object): AnyCodec | undefined {
+export function setCodec(prototype: object, codec: OwnCodec): void {
+  byPrototype.set(prototype, codec);
+  byName.set(codec.name, codec);
+}
+
+export function codecOf(instance: object): OwnCodec | undefined {
   return byPrototype.get(Object.getPrototypeOf(instance));
 }
 
-export function codecNamed(name: string): AnyCodec | undefined {
+export function codecNamed(name: string): OwnCodec | undefined {
   return byName.get(name);
 }

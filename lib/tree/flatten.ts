@@ -1,10 +1,12 @@
 import { CheckpointError, callerError } from '../support/error.js';
 import { limits } from '../support/limits.js';
 import { describe } from '../support/text.js';
-import { type Contents, isArrayKind, toArrayLeaf } from './array-leaf.js';
+import { type Adapted, adapt, adviceOnForeign } from './adapters.js';
+import { type ArrayLeaf, type Contents, isArrayKind, toArrayLeaf } from './array-leaf.js';
 import { codecOf } from './classes.js';
 import { isPrimitive, openContainer, tooManyNodes } from './container.js';
 import { builtInKindOf } from './kinds.js';
+import type { Loans } from './loans.js';
 import { hole, type Node, type Primitive, type RefNode, type Tree, type Value } from './node.js';
 import { formatPath } from './path.js';
 
@@ -17,9 +19,10 @@ export interface FlatTree extends Tree {
 /**
  * Splits a tree into its structure, its values and its arrays. `context` begins an error. With
  * `sharing`, an object that is met again becomes a ref; without, it is taken apart again.
+ * Frameworks' tensors are borrowed into `loans`; without that, their contents are empty.
  */
-export function flatten(tree: unknown, context: string, sharing = false): FlatTree {
-  const flattener = new Flattener(sharing);
+export function flatten(tree: unknown, context: string, sharing = false, loans?: Loans): FlatTree {
+  const flattener = new Flattener(sharing, loans);
   try {
     const { values, objects, contents } = flattener;
     return { root: flattener.visit(tree), values, objects, contents };
@@ -36,9 +39,11 @@ class Flattener {
   readonly path: Primitive[] = [];
   readonly #ancestors: object[] = [];
   readonly #seen: Map<object, RefNode> | undefined;
+  readonly #loans: Loans | undefined;
   #nodes = 0;
 
-  constructor(sharing: boolean) {
+  constructor(sharing: boolean, loans: Loans | undefined) {
+    this.#loans = loans;
     this.#seen = sharing ? new Map() : undefined;
   }
 
@@ -59,18 +64,9 @@ class Flattener {
 
   #object(item: object): Node {
     const kind = builtInKindOf(Object.getPrototypeOf(item));
-    if (isArrayKind(kind)) {
-      const { contents, shape, dtype, sharding } = toArrayLeaf(kind, item);
-      this.objects.push(item);
-      return {
-        type: 'array',
-        kind,
-        shape,
-        dtype,
-        sharding,
-        index: this.contents.push(contents) - 1,
-      };
-    }
+    if (isArrayKind(kind)) return this.#array(item, toArrayLeaf(kind, item));
+    const adapted = kind === undefined && codecOf(item) === undefined ? adapt(item) : undefined;
+    if (adapted) return this.#adapted(adapted);
     if (kind === 'Date') return this.#value(new Date((item as Date).getTime()));
 
     if (this.#ancestors.includes(item))
@@ -96,6 +92,18 @@ class Flattener {
     return node;
   }
 
+  #array(item: object, { kind, contents, shape, dtype, sharding }: ArrayLeaf, held = false): Node {
+    this.objects.push(item);
+    const index = this.contents.push(contents) - 1;
+    return { type: 'array', kind, shape, dtype, sharding, held, index };
+  }
+
+  #adapted(adapted: Adapted): Node {
+    const leaf = this.#loans?.borrow(adapted);
+    if (leaf) return this.#array(adapted.object, leaf, leaf.held);
+    return this.#array(adapted.object, { ...adapted, kind: 'Tensor', contents: new Uint8Array(0) });
+  }
+
   #value(value: Value): Node {
     return { type: 'value', index: this.values.push(value) - 1 };
   }
@@ -116,7 +124,8 @@ class Flattener {
       const remedy =
         item instanceof Promise
           ? 'await it first'
-          : 'register the class with registerClass(), or save plain data';
+          : (adviceOnForeign(item) ??
+            'register the class with registerClass(), or save plain data');
       throw new Error(`it is ${describe(item)}; ${remedy}`);
     }
     return { type: 'instance', name: codec.name, child: this.visit(codec.save(item)) };

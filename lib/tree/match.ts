@@ -6,6 +6,7 @@ import { callerError, type Problem } from '../support/error.js';
 import { describe } from '../support/text.js';
 import { isDType } from '../tensor/dtype.js';
 import { formatSpec, isShape, sameShape, type TensorSpec } from '../tensor/shape.js';
+import { adapt, adviceOnForeign } from './adapters.js';
 import { type ArrayLeaf, isArrayKind, toArrayLeaf } from './array-leaf.js';
 import { codecOf } from './classes.js';
 import { type Container, isPrimitive, openContainer } from './container.js';
@@ -50,10 +51,10 @@ export function matchTemplate(saved: Node, template: unknown, mode: TemplateMode
   }
 }
 
+const isObject = (item: unknown): item is object => typeof item === 'object' && item !== null;
+
 function kindOf(item: unknown): BuiltInKind | undefined {
-  return typeof item === 'object' && item !== null
-    ? builtInKindOf(Object.getPrototypeOf(item))
-    : undefined;
+  return isObject(item) ? builtInKindOf(Object.getPrototypeOf(item)) : undefined;
 }
 
 function isSpec(item: unknown): item is TensorSpec {
@@ -148,6 +149,7 @@ class Matcher {
         // Plain data in the template asks for plain data, which needs no class.
         if (codec === undefined) return this.visit(saved.child, item);
         if (codec.name !== saved.name) return this.#differ(saved, item);
+        if (codec.opaque) return { ...saved, template: item as object };
         return { ...saved, child: this.visit(saved.child, codec.save(item as object)) };
       }
       default:
@@ -157,18 +159,19 @@ class Matcher {
 
   #array(saved: ArrayNode, item: unknown, kind: BuiltInKind | undefined): Node {
     const leaf = isArrayKind(kind) ? toArrayLeaf(kind, item as object) : undefined;
-    const wanted = leaf ?? (this.#mode === 'like' && isSpec(item) ? item : undefined);
+    const adapted = kind === undefined && isObject(item) ? adapt(item) : undefined;
+    const wanted = leaf ?? adapted ?? (this.#mode === 'like' && isSpec(item) ? item : undefined);
     if (wanted === undefined) return this.#differ(saved, item);
     if (wanted.dtype !== saved.dtype || !sameShape(wanted.shape, saved.shape)) {
       this.#report(`the checkpoint has ${formatSpec(saved)}, the template ${formatSpec(wanted)}`);
     }
     if (leaf && this.#mode === 'into') {
-      if (item instanceof DeviceTensor) item.nativeShards();
+      if (item instanceof DeviceTensor) item.check('write');
       this.targets.set(saved.index, leaf);
     }
     const sharding = shardingOf(wanted);
     sharding?.boxes(wanted.shape);
-    return { ...saved, kind: leaf?.kind ?? 'Tensor', sharding };
+    return { ...saved, kind: leaf?.kind ?? 'Tensor', sharding, adapted };
   }
 
   #container(saved: KeyedNode | ListNode, item: unknown, container: Container | undefined): Node {
@@ -209,7 +212,10 @@ class Matcher {
   }
 
   #differ(saved: Node, item: unknown): Node {
-    this.#report(`the checkpoint has ${describeNode(saved)}, the template ${describe(item)}`);
+    const advice = isObject(item) && !adapt(item) && adviceOnForeign(item);
+    this.#report(
+      `the checkpoint has ${describeNode(saved)}, the template ${describe(item)}${advice ? `; ${advice}` : ''}`,
+    );
     return saved;
   }
 

@@ -1,6 +1,7 @@
 import type { Sharding, ShardingInfo } from '../sharding/sharding.js';
 import type { TypedArrayName } from '../tensor/dtype.js';
 import { sameShape, type TensorSpec } from '../tensor/shape.js';
+import type { Adapted } from './adapters.js';
 
 export type Primitive = string | number | bigint | boolean | null | undefined;
 
@@ -21,6 +22,10 @@ export interface ArrayNode extends TensorSpec {
   readonly sharding?: Sharding;
   /** In a tree from a checkpoint, where it was. */
   readonly savedSharding?: ShardingInfo;
+  /** In a save: its bytes cannot change, so they are encoded where they are and not copied first. */
+  readonly held?: boolean;
+  /** In a restore, the framework's tensor that the template has here. */
+  readonly adapted?: Adapted;
   /** In a restore that makes several copies of one stored array, the index of that. */
   readonly source?: number;
   /** Its place in the tree's list of arrays. */
@@ -53,6 +58,8 @@ export interface InstanceNode {
   readonly type: 'instance';
   readonly name: string;
   readonly child: Node;
+  /** In a restore, the instance that the template has here. */
+  readonly template?: object;
 }
 
 /** An object that the tree has already had under another path. */
@@ -79,6 +86,7 @@ export function sameStructure(a: Node, b: Node): boolean {
         b.type === 'array' &&
         a.kind === b.kind &&
         a.dtype === b.dtype &&
+        a.held === b.held &&
         sameShape(a.shape, b.shape) &&
         a.sharding?.key === b.sharding?.key
       );

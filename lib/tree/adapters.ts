@@ -1,0 +1,101 @@
+import type { DeviceTensor } from '../sharding/device-tensor.js';
+import { invalidArgument } from '../support/error.js';
+import { aFunction, aName, checkArgument, oneOf } from '../support/options.js';
+import { dtypeNames, type TypedArray } from '../tensor/dtype.js';
+import { checkShape, type TensorSpec } from '../tensor/shape.js';
+import type { Tensor } from '../tensor/tensor.js';
+
+/** The values of a framework's tensor, for as long as a save needs them. */
+export interface Loan {
+  /** In row-major order. It must stay valid until `release`. */
+  readonly data: TypedArray | DeviceTensor;
+  /** Nothing can change `data` before `release`, so a save need not block to copy it. */
+  readonly immutable?: boolean;
+  /** Called once, however the save ends. */
+  release?(): void;
+}
+
+/** Lets trees hold a framework's own tensors. They are stored as plain Tensors. */
+export interface Adapter<T extends object = object> {
+  /** A later adapter of the same name replaces this one. */
+  readonly name: string;
+  /** Asked about objects that are of no built-in or registered class. */
+  owns(value: object): boolean;
+  /** Must neither read nor consume the tensor. */
+  specOf(tensor: T): TensorSpec;
+  /** Must neither change nor consume the tensor. */
+  lend(tensor: T): Loan;
+  /** A new tensor on the device of `like`. It may keep `values`. */
+  create(values: Tensor, like: T): T | Promise<T>;
+  /** For `into`. Returns false if the target cannot be changed; `create` is used then. */
+  assign?(target: T, values: Tensor): boolean;
+  /** Frees a tensor from `create`, if the restore fails after all. */
+  dispose?(tensor: T): void;
+  /** Counts one more reference to a tensor from `create`, for each further place that holds it. */
+  retain?(tensor: T): void;
+}
+
+const adapters = new Map<string, Adapter>();
+
+/**
+ * Teaches `save`, `restore` and `devicePut` a framework's tensors, on this thread.
+ *
+ * @example
+ * import { jaxAdapter } from 'tensorkeep/jax';
+ * registerAdapter(jaxAdapter(jax));
+ */
+export function registerAdapter<T extends object>(adapter: Adapter<T>): void {
+  if (typeof adapter !== 'object' || adapter === null)
+    throw invalidArgument(
+      'The argument of registerAdapter()',
+      'an adapter, such as jaxAdapter(jax)',
+      adapter,
+    );
+  checkArgument('The name of an adapter', adapter.name, aName);
+  const optional = (['assign', 'dispose', 'retain'] as const).filter(
+    (name) => adapter[name] !== undefined,
+  );
+  for (const method of ['owns', 'specOf', 'lend', 'create', ...optional] as const)
+    checkArgument(`The method ${method} of an adapter`, adapter[method], aFunction);
+  adapters.set(adapter.name, adapter);
+}
+
+/** A framework's tensor. */
+export interface Adapted extends TensorSpec {
+  readonly adapter: Adapter;
+  readonly object: object;
+}
+
+export function adapt(object: object): Adapted | undefined {
+  for (const adapter of adapters.values()) {
+    if (!adapter.owns(object)) continue;
+    const { shape, dtype } = adapter.specOf(object);
+    checkShape(`The shape from the adapter ${adapter.name}`, shape);
+    checkArgument(`The dtype from the adapter ${adapter.name}`, dtype, oneOf(...dtypeNames));
+    return { adapter, object, shape: [...shape], dtype };
+  }
+  return undefined;
+}
+
+const register = (framework: string, argument: string): string =>
+  `import { ${framework}Adapter } from 'tensorkeep/${framework}' and call registerAdapter(${framework}Adapter(${argument}))`;
+
+/** Properties that give an object away. They are not read, since a getter of jax-js counts. */
+const signs: readonly [properties: readonly string[], advice: string][] = [
+  [['aval', 'dataSync'], `for jax-js, ${register('jax', 'jax')}`],
+  [['dataId', 'dataSync'], `for TensorFlow.js, ${register('tfjs', 'tf')}`],
+  [['dims', 'type', 'data'], `for ONNX Runtime and Transformers.js, ${register('onnx', '')}`],
+  [
+    ['getClassName', 'getWeights'],
+    "for a model or an optimizer of TensorFlow.js, use TrainState from 'tensorkeep/tfjs'",
+  ],
+  [
+    ['mapAsync', 'usage'],
+    "give a GPUBuffer a shape and a dtype with gpuTensor() from 'tensorkeep/webgpu'",
+  ],
+];
+
+/** What to do about an object of a known framework that no adapter owns. */
+export function adviceOnForeign(object: object): string | undefined {
+  return signs.find(([properties]) => properties.every((name) => name in object))?.[1];
+}
