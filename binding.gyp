@@ -1,14 +1,12 @@
+# scripts/addon.js fills vendor/ and runs this.
 {
-  'variables': {
-    'zstd_napi': '<!(node -p "path.relative(\'.\', path.dirname(require.resolve(\'zstd-napi/package.json\')))")',
-  },
   'targets': [
     {
       'target_name': 'tensorkeep',
       'sources': ['<!@(find native -name "*.cc" | sort)'],
-      'include_dirs': ['native', '<!(node -p "require(\'node-addon-api\').include_dir")'],
+      'include_dirs': ['native', 'vendor/node-addon-api'],
       # Built with hidden symbols, so the zstd that newer versions of Node export cannot replace it.
-      'dependencies': ['<(zstd_napi)/deps/zstd.gyp:libzstd'],
+      'dependencies': ['vendor/zstd-napi/deps/zstd.gyp:libzstd'],
       'defines': [
         'NAPI_VERSION=8',
         'NAPI_CPP_EXCEPTIONS',

@@ -1,3 +1,7 @@
+// Every entry point's types lead here, and TypeScript no longer finds those of Node by itself.
+/// <reference types="node" preserve="true" />
+/// <reference lib="esnext.disposable" preserve="true" />
+
 const DTYPES = {
   bool: { array: Uint8Array },
   int8: { array: Int8Array },
