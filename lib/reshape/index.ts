@@ -1,1 +1,4 @@
 export type { Cast } from './cast.js';
+export { fromNumbers, setNumbers, toNumbers } from './numbers.js';
+export type { Rename } from './rename.js';
+export type { Select } from './select.js';
