@@ -1,0 +1,127 @@
+import { invalidArgument } from '../support/error.js';
+import { arrayClassOf, type DType, type TypedArray } from '../tensor/dtype.js';
+import { elementCount, type TensorSpec } from '../tensor/shape.js';
+import type { Tensor } from '../tensor/tensor.js';
+import type { Adapter, Loan } from '../tree/adapters.js';
+
+/** What the adapter uses of a jax-js array. Reading one consumes a reference. */
+export interface JaxArray {
+  readonly shape: readonly number[];
+  readonly dtype: string;
+  readonly device: string;
+  readonly weakType: boolean;
+  readonly ref: JaxArray;
+  readonly refCount: number;
+  dataSync(): ArrayBufferView;
+  gpuBufferSync(): unknown;
+  dispose(): void;
+}
+
+/** What the adapter uses of the module `@jax-js/jax`. */
+export interface Jax {
+  readonly Array: abstract new (...args: never) => JaxArray;
+  readonly numpy: {
+    array(values: unknown, options?: object): JaxArray;
+    zeros(shape: number[], options?: object): JaxArray;
+  };
+  defaultDevice(): string;
+  getWebGPUDevice(): unknown;
+}
+
+/**
+ * Lets trees hold jax-js arrays. Saving takes none of the caller's references.
+ *
+ * @example
+ * import * as jax from '@jax-js/jax';
+ * registerAdapter(jaxAdapter(jax));
+ */
+export function jaxAdapter(jax: Jax): Adapter<JaxArray> {
+  if (typeof jax?.Array !== 'function' || typeof jax.numpy?.array !== 'function') {
+    throw invalidArgument('The argument of jaxAdapter()', "the module '@jax-js/jax'", jax);
+  }
+  return {
+    name: 'jax-js',
+    owns: (value) => value instanceof jax.Array,
+    specOf,
+    lend(array) {
+      if (array.refCount <= 0) {
+        throw new Error('it has been disposed or consumed; pass array.ref to what consumed it');
+      }
+      const spec = specOf(array);
+      if (elementCount(spec.shape) === 0) return { data: new (arrayClassOf(spec.dtype))(0) };
+      return lendCopy(array);
+    },
+    create: (values, like) => create(jax, values, like),
+    retain: (array) => void array.ref,
+    dispose: (array) => array.dispose(),
+  };
+}
+
+function specOf({ shape, dtype }: JaxArray): TensorSpec {
+  return { shape, dtype: dtype as DType };
+}
+
+/** Lets `consume` have a reference of its own. jax-js keeps that when it throws, so it is undone. */
+function withReference<T>(array: JaxArray, consume: (array: JaxArray) => T): T {
+  const count = array.refCount;
+  try {
+    return consume(array.ref);
+  } finally {
+    if (array.refCount > count) array.dispose();
+  }
+}
+
+/** jax-js shows its host memory to nobody, but the copy that it makes serves as the snapshot. */
+function lendCopy(array: JaxArray): Loan {
+  if (array.dtype === 'float16') checkHasFloat16();
+  const data = withReference(array, (own) => own.dataSync()) as TypedArray;
+  const { dtype } = specOf(array);
+  return {
+    data:
+      dtype === 'bool'
+        ? new Uint8Array(data as Int32Array)
+        : new (arrayClassOf(dtype))(data.buffer, data.byteOffset, data.length),
+    immutable: true,
+  };
+}
+
+function create(jax: Jax, { shape, dtype, data }: Tensor, like: JaxArray): JaxArray {
+  // Naming a device commits the array to it, which arrays on the default device seldom are.
+  const device = like.device === jax.defaultDevice() ? undefined : like.device;
+  const options = { shape: [...shape], dtype, device };
+  if (data.length === 0) return jax.numpy.zeros(options.shape, options);
+  if (like.weakType && shape.length === 0 && dtype === 'float32') {
+    return jax.numpy.array(data[0], { device });
+  }
+  switch (dtype) {
+    case 'bool':
+      return jax.numpy.array(new Int32Array(data as Uint8Array), options);
+    case 'float16': {
+      checkHasFloat16();
+      const Float16 = Reflect.get(globalThis, 'Float16Array');
+      return jax.numpy.array(new Float16(data.buffer, data.byteOffset, data.length), options);
+    }
+    case 'float64':
+      return withFloat16Defined(() => jax.numpy.array(data, options));
+    default:
+      return jax.numpy.array(data, options);
+  }
+}
+
+function checkHasFloat16(): void {
+  if ('Float16Array' in globalThis) return;
+  throw new Error(
+    'jax-js needs Float16Array for float16 on the host; use Node 24, or astype() to float32',
+  );
+}
+
+/** jax-js asks whether data is a Float16Array before it tries Float64Array, even where there is none. */
+function withFloat16Defined<T>(make: () => T): T {
+  if ('Float16Array' in globalThis) return make();
+  Reflect.set(globalThis, 'Float16Array', class {});
+  try {
+    return make();
+  } finally {
+    Reflect.deleteProperty(globalThis, 'Float16Array');
+  }
+}

@@ -1,0 +1,69 @@
+import { arrayClassOf, isDType, type TypedArray } from '../tensor/dtype.js';
+import type { TensorSpec } from '../tensor/shape.js';
+import type { Adapter } from '../tree/adapters.js';
+
+/** What the tensors of ONNX Runtime and of Transformers.js have in common. */
+export interface OnnxTensor {
+  readonly type: string;
+  readonly dims: readonly number[];
+  readonly location: string;
+  readonly data: unknown;
+}
+
+type OnnxClass = new (type: string, data: TypedArray, dims: number[]) => OnnxTensor;
+
+/**
+ * Lets trees hold the tensors of ONNX Runtime and of Transformers.js. It knows them by their
+ * properties, since a program often has several copies of their classes.
+ *
+ * @example
+ * registerAdapter(onnxAdapter());
+ */
+export function onnxAdapter(): Adapter<OnnxTensor> {
+  return {
+    name: 'onnx',
+    owns(value) {
+      const { type, dims, location } = value as Partial<OnnxTensor>;
+      // `data` is a getter that may throw.
+      return (
+        typeof type === 'string' &&
+        typeof location === 'string' &&
+        Array.isArray(dims) &&
+        'data' in value
+      );
+    },
+    specOf,
+    lend: (tensor) => ({ data: bitsOf(tensor) }),
+    create: ({ dtype, data, shape }, like) =>
+      new (like.constructor as OnnxClass)(dtype, data, [...shape]),
+    assign(target, { data }) {
+      if (!isOnHost(target)) return false;
+      bitsOf(target).set(data as never);
+      return true;
+    },
+  };
+}
+
+function specOf({ type, dims }: OnnxTensor): TensorSpec {
+  if (isDType(type)) return { shape: dims, dtype: type };
+  throw new Error(`a checkpoint has no ${type} tensors; save its data and dims instead`);
+}
+
+function isOnHost({ location }: OnnxTensor): boolean {
+  return location === 'cpu' || location === 'cpu-pinned';
+}
+
+/** The tensor's own memory. */
+function bitsOf(tensor: OnnxTensor): TypedArray {
+  if (tensor.location === 'none') throw new Error('it has been disposed');
+  if (!isOnHost(tensor)) {
+    throw new Error(
+      `its data is in a ${tensor.location}; await getData() on the ONNX Runtime tensor first`,
+    );
+  }
+  const data = tensor.data as TypedArray;
+  // Where there is a Float16Array, that is what the tensor holds.
+  return tensor.type === 'float16'
+    ? new (arrayClassOf('float16'))(data.buffer, data.byteOffset, data.length)
+    : data;
+}

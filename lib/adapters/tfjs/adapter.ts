@@ -1,0 +1,87 @@
+import { invalidArgument } from '../../support/error.js';
+import { arrayClassOf, isDType, type TypedArray } from '../../tensor/dtype.js';
+import type { TensorSpec } from '../../tensor/shape.js';
+import type { Tensor } from '../../tensor/tensor.js';
+import type { Adapter, Loan } from '../../tree/adapters.js';
+import type { Tf, TfTensor, TfVariable } from './types.js';
+
+/**
+ * Lets trees hold TensorFlow.js tensors and variables.
+ *
+ * @example
+ * import * as tf from '@tensorflow/tfjs';
+ * registerAdapter(tfjsAdapter(tf));
+ */
+export function tfjsAdapter(tf: Tf): Adapter<TfTensor> {
+  if (typeof tf?.Tensor !== 'function' || typeof tf.engine !== 'function') {
+    throw invalidArgument('The TensorFlow.js argument', "the module '@tensorflow/tfjs'", tf);
+  }
+  return {
+    name: 'tfjs',
+    owns: (value) => value instanceof tf.Tensor,
+    specOf,
+    lend: (tensor) => lend(tf, tensor),
+    create: (values, like) =>
+      isVariable(like)
+        ? createVariable(tf, values, like.trainable)
+        : createTensor(tf, values, backendOf(tf, like)),
+    assign(target, values) {
+      if (isVariable(target)) assignVariable(tf, target, values);
+      return isVariable(target);
+    },
+    dispose: (tensor) => tensor.dispose(),
+  };
+}
+
+export function isVariable(value: unknown): value is TfVariable {
+  return typeof (value as TfVariable | undefined)?.assign === 'function';
+}
+
+export function specOf({ shape, dtype }: TfTensor): TensorSpec {
+  if (isDType(dtype)) return { shape, dtype };
+  throw new Error(`a checkpoint has no ${dtype} tensors; save its arraySync() instead`);
+}
+
+function backendOf(tf: Tf, { dataId }: TfTensor): unknown {
+  return tf.engine().state.tensorInfo.get(dataId)?.backend;
+}
+
+function lend(tf: Tf, tensor: TfTensor): Loan {
+  if (tensor.isDisposed) throw new Error('it has been disposed, perhaps by tf.tidy()');
+  const ArrayClass = arrayClassOf(specOf(tensor).dtype);
+  if (tensor.size === 0) return { data: new ArrayClass(0) };
+  const values = tensor.dataSync() as TypedArray;
+  // A few kernels leave a plain array, or one of another type.
+  if (values.constructor !== ArrayClass) {
+    const data = new ArrayClass(values.length);
+    data.set(values as never);
+    return { data, immutable: true };
+  }
+  // The wasm back end gives a copy. The others give the live array, which may be the very one that
+  // the user passed to tf.tensor() and goes on writing to.
+  return { data: values, immutable: backendOf(tf, tensor) === tf.engine().registry.wasm };
+}
+
+/** By default, on the current back end. */
+function createTensor(tf: Tf, { data, shape, dtype }: Tensor, backend?: unknown): TfTensor {
+  const engine = tf.engine();
+  if (dtype !== 'complex64') return engine.makeTensor(data, [...shape], dtype, backend);
+  const part = (which: number): TfTensor => {
+    const values = new Float32Array(data.length / 2);
+    for (let i = 0; i < values.length; i++) values[i] = data[2 * i + which] as number;
+    return engine.makeTensor(values, [...shape], 'float32');
+  };
+  return tf.tidy(() => tf.complex(part(0), part(1))) as TfTensor;
+}
+
+// TensorFlow.js counts a variable's data on the current back end, so it has to be made there.
+
+export function createVariable(tf: Tf, values: Tensor, trainable: boolean): TfVariable {
+  return tf.tidy(() => createTensor(tf, values).variable(trainable)) as TfVariable;
+}
+
+export function assignVariable(tf: Tf, variable: TfVariable, values: Tensor): void {
+  // TensorFlow.js would take the assignment, and leak it.
+  if (variable.isDisposed) throw new Error(`the variable ${variable.name} has been disposed`);
+  tf.tidy(() => variable.assign(createTensor(tf, values)));
+}
