@@ -290,6 +290,24 @@ describe('when to save', () => {
     },
   );
 
+  test('saves the step again if its pending save fails, even when the caller has heard of that', async () => {
+    await outputOf(
+      { path: freshPath() },
+      `
+      const manager = await CheckpointManager.open(path, { saveWhen: [onPreemption()] });
+      fs.writeFileSync(path + '/1', 'in the way');
+      manager.save(0, noise(32 * MiB));
+      manager.save(1, { step: 1 }).catch(() => {});
+      process.kill(process.pid, 'SIGTERM');
+      assert.throws(() => { while (!manager.shouldStop) manager.maybeSave(1, { step: 1 }); }, { code: 'ALREADY_EXISTS' });
+      assert.equal(manager.shouldStop, false);
+      fs.rmSync(path + '/1');
+      manager.maybeSave(1, { step: 1 });
+      assert.deepEqual([manager.shouldStop, manager.steps], [true, [0, 1]]);
+      await manager.close();`,
+    );
+  });
+
   test('leaves signals as they were once it is closed', async () => {
     const { signal } = await runScript(
       { path: freshPath() },

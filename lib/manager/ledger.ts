@@ -27,13 +27,13 @@ function ask(name: string, question: () => boolean): boolean {
 export class Ledger {
   readonly #saveWhen: readonly SaveRule[];
   readonly #keep: readonly KeepRule[] | undefined;
-  /** In the order of their numbers. */
   readonly #steps = new Map<number, StepInfo>();
+  /** The same, in the order of their numbers. */
+  #ordered: StepInfo[] = [];
   /** Those that are not kept for good. */
   readonly #candidates = new Set<StepInfo>();
   #savers: Tracker[] = [];
   #keepers: Tracker[] = [];
-  #newest: StepInfo | undefined;
 
   /** Without `keep`, every step is kept. */
   constructor(saveWhen: readonly SaveRule[], keep: readonly KeepRule[] | undefined) {
@@ -42,11 +42,15 @@ export class Ledger {
   }
 
   get newest(): StepInfo | undefined {
-    return this.#newest;
+    return this.#ordered.at(-1);
+  }
+
+  newestExcept(ignored: readonly StepInfo[]): StepInfo | undefined {
+    return this.#ordered.findLast((info) => !ignored.includes(info));
   }
 
   all(): StepInfo[] {
-    return [...this.#steps.values()];
+    return [...this.#ordered];
   }
 
   get(step: number): StepInfo | undefined {
@@ -56,7 +60,7 @@ export class Ledger {
   reset(steps: readonly StepInfo[]): void {
     this.#steps.clear();
     this.#candidates.clear();
-    this.#newest = undefined;
+    this.#ordered = [];
     this.#savers = this.#saveWhen.map((rule) =>
       rule instanceof Policy
         ? rule.track()
@@ -71,7 +75,7 @@ export class Ledger {
   /** Its number must be the highest. */
   add(info: StepInfo): void {
     this.#steps.set(info.step, info);
-    this.#newest = info;
+    this.#ordered.push(info);
     if (info.damage !== undefined) return;
     for (const saver of this.#savers) saver.add?.(info);
     const forGood = this.#keepers.filter((keeper) => keeper.add?.(info)).length > 0;
@@ -86,7 +90,11 @@ export class Ledger {
 
   /** For steps that {@link pruning} had doomed. */
   forget(pruned: readonly StepInfo[]): void {
-    for (const info of pruned) if (this.#candidates.delete(info)) this.#steps.delete(info.step);
+    for (const info of pruned) {
+      if (!this.#candidates.delete(info)) continue;
+      this.#steps.delete(info.step);
+      this.#ordered.splice(this.#ordered.lastIndexOf(info), 1);
+    }
   }
 
   /** Whether a rule would keep a step though the next had these metrics: it is pinned, or better. */
@@ -111,7 +119,7 @@ export class Ledger {
   pruning(): Pruning {
     const kept = new Set([
       ...this.#keepers.flatMap((keeper) => keeper.current?.() ?? []),
-      ...(this.#newest ? [this.#newest] : []),
+      ...this.#ordered.slice(-1),
     ]);
     const custom = (this.#keep ?? []).filter((rule) => typeof rule === 'function');
     const all = custom.length > 0 ? this.all() : [];

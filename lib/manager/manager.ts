@@ -11,7 +11,6 @@ import {
   checkOptions,
   isIntegerIn,
 } from '../support/options.js';
-import { flatten } from '../tree/flatten.js';
 import { Ledger } from './ledger.js';
 import {
   checkManagerOptions,
@@ -19,13 +18,12 @@ import {
   type ManagerOptions,
   type StepOptions,
   type StepRestoreOptions,
-  saveDefaultsOf,
 } from './options.js';
 import { Policy, type Ranking, scoreOf } from './policies.js';
-import { Preemption } from './preemption.js';
 import { checkRestoreOptions, restoreFirstWhole } from './restore-step.js';
 import { RunWriter } from './run-writer.js';
-import { DEFAULT_ITEM, StepDirectory, type StepInfo } from './step-directory.js';
+import { Scheduler } from './scheduler.js';
+import { StepDirectory, type StepInfo } from './step-directory.js';
 
 type Which = number | 'latest' | 'best';
 
@@ -56,16 +54,10 @@ export class CheckpointManager implements AsyncDisposable {
   readonly #ranking: Ranking | undefined;
   readonly #closing = new AbortController();
   #writer: RunWriter | undefined;
-  #preemption: Preemption | undefined;
+  #scheduler: Scheduler | undefined;
   #closed: Promise<void> | undefined;
   /** What is changing the directory, and so rules out a save. */
   #changing: string | undefined;
-  #lastSave = { at: performance.now(), blockedMs: 0, step: -1 };
-  /** The step whose state the caller has been given. */
-  #restoredStep: number | undefined;
-  /** The newest step, if `maybeSave` saved it: only such a one may be replaced. */
-  #optionalStep: number | undefined;
-  #shouldStop = false;
 
   /** Creates the directory if need be, and unless `readOnly`, locks it until `close`. */
   static async open(location: Location, options: ManagerOptions = {}): Promise<CheckpointManager> {
@@ -80,10 +72,16 @@ export class CheckpointManager implements AsyncDisposable {
       manager.#writer?.close();
       throw error;
     }
-    if (manager.#writer)
-      manager.#preemption = new Preemption(
-        manager.#policies().flatMap(({ signals }) => signals ?? []),
+    if (manager.#writer) {
+      const signals = manager.#policies().flatMap((policy) => policy.signals ?? []);
+      manager.#scheduler = new Scheduler(
+        manager.#options,
+        manager.#directory,
+        manager.#ledger,
+        manager.#writer,
+        signals,
       );
+    }
     return manager;
   }
 
@@ -106,7 +104,7 @@ export class CheckpointManager implements AsyncDisposable {
 
   get latestStep(): number | undefined {
     this.#writer?.catchUp();
-    return this.#writer?.pending.length ? this.steps.at(-1) : this.#ledger.newest?.step;
+    return this.#ledger.newestExcept(this.#writer?.pending ?? [])?.step;
   }
 
   /** Of the steps with a finite value of the metric; of equals, the earliest. */
@@ -116,7 +114,7 @@ export class CheckpointManager implements AsyncDisposable {
 
   /** Set once a preemption signal has come and the step after it is durable. */
   get shouldStop(): boolean {
-    return this.#shouldStop;
+    return this.#scheduler?.shouldStop ?? false;
   }
 
   /** A step's path, metrics, time and items. */
@@ -137,54 +135,12 @@ export class CheckpointManager implements AsyncDisposable {
 
   /** Saves a step, whatever `saveWhen` says. Throws an earlier save's failure, if nobody has heard of it. */
   save(step: number, state: unknown, options: StepOptions = {}): CommitFuture {
-    const writer = this.#writerFor('manager.save()', step, options);
-    return this.#save(writer, step, state, options);
+    return this.#schedulerFor('manager.save()', step, options).save(step, state, options);
   }
 
   /** Saves a step if a rule of `saveWhen` wants that. */
   maybeSave(step: number, state: unknown, options: StepOptions = {}): CommitFuture | undefined {
-    const writer = this.#writerFor('manager.maybeSave()', step, options);
-    const isNewest = step === this.#ledger.newest?.step;
-    const isResumed = isNewest && step === this.#restoredStep && step !== this.#lastSave.step;
-    if (this.#preemption?.happened && !this.#shouldStop) {
-      const isSaved = isResumed || (isNewest && step === this.#lastSave.step);
-      const commit = isSaved
-        ? undefined
-        : this.#save(writer, step, state, { ...options, snapshot: 'copy' });
-      writer.blockUntilPendingAtMost(0);
-      writer.throwFailure();
-      this.#shouldStop = true;
-      return commit;
-    }
-    const { at, blockedMs: lastBlockedMs } = this.#lastSave;
-    const { metrics = {}, final = false } = options;
-    // A loop may begin by offering the step that it has just resumed from.
-    if (isResumed) return undefined;
-    if (
-      !this.#ledger.wantsSave({
-        step,
-        metrics,
-        final,
-        msSinceSave: performance.now() - at,
-        lastBlockedMs,
-      })
-    )
-      return undefined;
-    if (writer.pending.length >= (this.#options.maxPending ?? 2)) {
-      if (this.#options.whenBusy === 'skip' && !final) return undefined;
-      const queued = writer.pending.at(-1) as StepInfo;
-      const mayReplace =
-        queued.step === this.#optionalStep &&
-        step > queued.step &&
-        !this.#ledger.isValued(queued, metrics);
-      if (this.#options.whenBusy === 'replace' && mayReplace) {
-        flatten({ state, ...options.items }, 'Cannot save the step', true); // A bad tree must not cost a good one.
-        writer.dropNewest();
-      }
-    }
-    const commit = this.#save(writer, step, state, options);
-    this.#optionalStep = step;
-    return commit;
+    return this.#schedulerFor('manager.maybeSave()', step, options).maybeSave(step, state, options);
   }
 
   /** Restores a step's state, or one of its items, once this manager's saves have ended. */
@@ -240,7 +196,7 @@ export class CheckpointManager implements AsyncDisposable {
           .reverse(),
       ),
     );
-    this.#lastSave.step = -1;
+    this.#scheduler?.noteRewound();
   }
 
   /** Reads the directory again, for what another process has done to it. */
@@ -290,7 +246,7 @@ export class CheckpointManager implements AsyncDisposable {
     this.#closing.abort();
     this.#closed ??= this.wait().finally(() => {
       this.#writer?.close();
-      this.#preemption?.close();
+      this.#scheduler?.close();
     });
     await (isFirst ? this.#closed : this.#closed.catch(() => {}));
   }
@@ -343,7 +299,7 @@ export class CheckpointManager implements AsyncDisposable {
     options: StepRestoreOptions,
   ): Promise<{ step: number; state: unknown }> {
     const restored = await restoreFirstWhole(steps, options);
-    this.#restoredStep = restored.step;
+    this.#scheduler?.noteRestored(restored.step);
     return restored;
   }
 
@@ -369,44 +325,10 @@ export class CheckpointManager implements AsyncDisposable {
     }
   }
 
-  #writerFor(functionName: string, step: number, options: StepOptions): RunWriter {
+  #schedulerFor(functionName: string, step: number, options: StepOptions): Scheduler {
     checkArgument('The step', step, anInteger(0));
     checkStepOptions(functionName, options);
-    const writer = this.#writable();
-    writer.throwFailure();
-    return writer;
-  }
-
-  #save(
-    writer: RunWriter,
-    step: number,
-    state: unknown,
-    { metrics = {}, items = {}, final: _, ...options }: StepOptions,
-  ): CommitFuture {
-    const at = performance.now();
-    const newest = this.#ledger.newest?.step ?? -1;
-    if (step <= newest) {
-      const exists = this.#ledger.get(step) !== undefined;
-      throw new CheckpointError(
-        exists ? 'ALREADY_EXISTS' : 'INVALID_ARGUMENT',
-        `Cannot save step ${step} of ${this.path}: ${exists ? 'it is saved already' : `step ${newest} is later`}. ` +
-          `To go on from an earlier point, await manager.rewind(${step - 1}), which deletes the steps after it`,
-      );
-    }
-    writer.blockUntilPendingAtMost((this.#options.maxPending ?? 2) - 1);
-    writer.throwFailure();
-
-    const trees = new Map(Object.entries(items));
-    if (state !== undefined || trees.size === 0) trees.set(DEFAULT_ITEM, state);
-    const info = {
-      step,
-      path: this.#directory.pathOf(step),
-      metrics: Object.freeze({ ...metrics }),
-      time: new Date(),
-      items: [...trees.keys()],
-    };
-    const commit = writer.save(info, trees, { ...saveDefaultsOf(this.#options), ...options }, at);
-    this.#lastSave = { at, blockedMs: performance.now() - at, step };
-    return commit;
+    this.#writable().throwFailure();
+    return this.#scheduler as Scheduler;
   }
 }

@@ -1,0 +1,142 @@
+import type { CommitFuture } from '../checkpoint/commit-future.js';
+import { CheckpointError } from '../support/error.js';
+import { flatten } from '../tree/flatten.js';
+import type { Ledger } from './ledger.js';
+import { type ManagerOptions, type StepOptions, saveDefaultsOf } from './options.js';
+import { Preemption } from './preemption.js';
+import type { RunWriter } from './run-writer.js';
+import { DEFAULT_ITEM, type StepDirectory, type StepInfo } from './step-directory.js';
+
+/** Decides which of the steps that a loop offers are saved, and when the loop has to wait. */
+export class Scheduler {
+  readonly #options: ManagerOptions;
+  readonly #directory: StepDirectory;
+  readonly #ledger: Ledger;
+  readonly #writer: RunWriter;
+  readonly #preemption: Preemption;
+  readonly #maxPending: number;
+  #lastSave = { at: performance.now(), blockedMs: 0, step: -1 };
+  /** The step whose state the caller has been given. */
+  #restoredStep: number | undefined;
+  /** The newest step, if `maybeSave` saved it: only such a one may be replaced. */
+  #optionalStep: number | undefined;
+  #shouldStop = false;
+
+  constructor(
+    options: ManagerOptions,
+    directory: StepDirectory,
+    ledger: Ledger,
+    writer: RunWriter,
+    signals: readonly NodeJS.Signals[],
+  ) {
+    this.#options = options;
+    this.#directory = directory;
+    this.#ledger = ledger;
+    this.#writer = writer;
+    this.#preemption = new Preemption(signals);
+    this.#maxPending = options.maxPending ?? 2;
+  }
+
+  get shouldStop(): boolean {
+    return this.#shouldStop;
+  }
+
+  noteRestored(step: number): void {
+    this.#restoredStep = step;
+  }
+
+  noteRewound(): void {
+    this.#lastSave.step = -1;
+  }
+
+  close(): void {
+    this.#preemption.close();
+  }
+
+  maybeSave(step: number, state: unknown, options: StepOptions): CommitFuture | undefined {
+    if (this.#preemption.happened && !this.#shouldStop) return this.#saveLast(step, state, options);
+    // A loop may begin by offering the step that it has just resumed from.
+    if (this.#isResumed(step)) return undefined;
+    const { at, blockedMs: lastBlockedMs } = this.#lastSave;
+    const { metrics = {}, final = false } = options;
+    const msSinceSave = performance.now() - at;
+    if (!this.#ledger.wantsSave({ step, metrics, final, msSinceSave, lastBlockedMs }))
+      return undefined;
+    if (this.#writer.pending.length >= this.#maxPending) {
+      if (this.#options.whenBusy === 'skip' && !final) return undefined;
+      if (this.#options.whenBusy === 'replace') this.#replaceQueued(step, state, options);
+    }
+    const commit = this.save(step, state, options);
+    this.#optionalStep = step;
+    return commit;
+  }
+
+  save(
+    step: number,
+    state: unknown,
+    { metrics = {}, items = {}, final: _, ...options }: StepOptions,
+  ): CommitFuture {
+    const at = performance.now();
+    this.#checkIsNext(step);
+    this.#blockUntilPendingAtMost(this.#maxPending - 1);
+
+    const trees = new Map(Object.entries(items));
+    if (state !== undefined || trees.size === 0) trees.set(DEFAULT_ITEM, state);
+    const info = {
+      step,
+      path: this.#directory.pathOf(step),
+      metrics: Object.freeze({ ...metrics }),
+      time: new Date(),
+      items: [...trees.keys()],
+    };
+    const allOptions = { ...saveDefaultsOf(this.#options), ...options };
+    const commit = this.#writer.save(info, trees, allOptions, at);
+    this.#lastSave = { at, blockedMs: performance.now() - at, step };
+    return commit;
+  }
+
+  /** After a preemption signal: blocks until this step is durable. */
+  #saveLast(step: number, state: unknown, options: StepOptions): CommitFuture | undefined {
+    // A save of this step that is under way counts only if it succeeds.
+    if (step === this.#lastSave.step) this.#blockUntilPendingAtMost(0);
+    const isSaved =
+      step === this.#ledger.newest?.step &&
+      (step === this.#lastSave.step || step === this.#restoredStep);
+    const commit = isSaved ? undefined : this.save(step, state, { ...options, snapshot: 'copy' });
+    this.#blockUntilPendingAtMost(0);
+    this.#shouldStop = this.#ledger.newest?.step === step; // Not if it was aborted.
+    return commit;
+  }
+
+  #isResumed(step: number): boolean {
+    return (
+      step === this.#ledger.newest?.step &&
+      step === this.#restoredStep &&
+      step !== this.#lastSave.step
+    );
+  }
+
+  #replaceQueued(step: number, state: unknown, { metrics = {}, items }: StepOptions): void {
+    const queued = this.#writer.pending.at(-1) as StepInfo;
+    if (queued.step !== this.#optionalStep || step <= queued.step) return;
+    if (this.#ledger.isValued(queued, metrics)) return;
+    flatten({ state, ...items }, 'Cannot save the step', true); // A bad tree must not cost a good one.
+    this.#writer.dropNewest();
+  }
+
+  #blockUntilPendingAtMost(count: number): void {
+    this.#writer.blockUntilPendingAtMost(count);
+    this.#writer.throwFailure();
+  }
+
+  #checkIsNext(step: number): void {
+    const newest = this.#ledger.newest?.step ?? -1;
+    if (step > newest) return;
+    const exists = this.#ledger.get(step) !== undefined;
+    throw new CheckpointError(
+      exists ? 'ALREADY_EXISTS' : 'INVALID_ARGUMENT',
+      `Cannot save step ${step} of ${this.#directory.path}: ${exists ? 'it is saved already' : `step ${newest} is later`}. ` +
+        `To go on from an earlier point, await manager.rewind(${step - 1}), which deletes the steps after it`,
+    );
+  }
+}
