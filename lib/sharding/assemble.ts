@@ -32,12 +32,12 @@ export function tensorFromShards<D extends DType>(
   checkShape('The shape of a sharded tensor', shape);
   if (
     !(sharding instanceof Sharding) ||
-    sharding.memoryKind === 'disk' ||
+    !sharding.isAddressable ||
     sharding.memoryKind === 'pinned_host'
   ) {
     throw invalidArgument(
       'The option sharding of tensorFromShards()',
-      "a sharding of the kind 'device' or 'unpinned_host'",
+      "a sharding of the kind 'unpinned_host', or 'device' on CPU devices",
       sharding,
     );
   }

@@ -57,6 +57,7 @@ struct Operation {
   // These keep the caller's memory alive until the job has released it.
   Napi::ObjectReference views;
   std::vector<BufferPin> pins;
+  Producers followed;  // Those whose earlier work its copies wait for.
   // Whether a notice is on its way. One is enough, however long the event loop is away.
   std::shared_ptr<std::atomic<bool>> posted = std::make_shared<std::atomic<bool>>(false);
 };

@@ -52,7 +52,8 @@ std::optional<Task> SaveJob::NextCopy(Resources& resources) {
 }
 
 Task SaveJob::CopyTask(Parcel parcel) {
-  ++copying_;
+  const size_t cores = parcel.item->snapshot->CopiesByDma(*parcel.batch) ? 0 : 1;
+  copying_ += cores;
   Task task{.uses_caller_memory = true};
   if (parcel.batch->on_devices) {
     task.start = [parcel](const Fence& fence) {
@@ -61,8 +62,8 @@ Task SaveJob::CopyTask(Parcel parcel) {
   } else {
     task.run = [parcel] { parcel.item->snapshot->CopyFromHost(*parcel.batch, parcel.snapshot); };
   }
-  task.finish = [this, parcel] {
-    --copying_;
+  task.finish = [this, parcel, cores] {
+    copying_ -= cores;
     CountLeftCaller(*parcel.item);
     // One that holds transfer memory must not wait behind one that needs some.
     staged_.insert(parcel.transfer.empty() ? staged_.end() : staged_.begin(), parcel);

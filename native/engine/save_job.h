@@ -87,7 +87,7 @@ class SaveJob : public Job {
   Phase phase_ = Phase::kBegin;
   std::string target_;  // Empty until it is known.
   std::deque<Parcel> waiting_;
-  size_t copying_ = 0;
+  size_t copying_ = 0;  // On the host's cores. Copies by DMA overlap with encoding.
   std::deque<Parcel> staged_;
   std::deque<Parcel> encoded_;
   size_t unwritten_ = 0;

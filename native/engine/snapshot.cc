@@ -33,8 +33,8 @@ void Snapshot::StartCopyFromDevices(const Batch& batch, MutableBytes to, const F
       std::fill_n(place, grid.chunk_bytes(), 0);
     for (const Slice& slice : plan_->SlicesOf(chunk)) {
       const Memory* memory = sources_.shards.at(chunk.array)[slice.slot].get();
-      work.push_back(
-          {memory->device(), [memory, &slice, place] { memory->CopyToHost(slice.region, place); }});
+      work.push_back({memory->device(),
+                      [memory, &slice, place] { memory->StartCopyToHost(slice.region, place); }});
     }
   }
   const bool pinned = sources_.pin_buffers && PinPages(to);
@@ -45,6 +45,12 @@ void Snapshot::StartCopyFromDevices(const Batch& batch, MutableBytes to, const F
                if (error) return fence(std::move(error));
                EnqueueAll(comparisons, fence);
              });
+}
+
+bool Snapshot::CopiesByDma(const Batch& batch) const {
+  if (!batch.on_devices) return false;
+  const SavePlan::Chunk& chunk = plan_->ChunksOf(batch).front();
+  return sources_.shards.at(chunk.array).front()->copies_by_dma();
 }
 
 std::vector<DeviceWork> Snapshot::Comparisons(const Batch& batch, MutableBytes copied) const {

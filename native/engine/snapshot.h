@@ -27,6 +27,7 @@ class Snapshot {
   // Lays out a batch's chunks in `to`, as the plan has them.
   void CopyFromHost(const Batch& batch, MutableBytes to) const;
   void StartCopyFromDevices(const Batch& batch, MutableBytes to, const Fence& fence);
+  bool CopiesByDma(const Batch& batch) const;
 
   // One chunk of a host array where it is, or assembled in `scratch` if it is not in one piece.
   const uint8_t* ChunkInPlace(const SavePlan::Chunk& chunk, MutableBytes scratch) const;
