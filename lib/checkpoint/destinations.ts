@@ -4,6 +4,7 @@ import { transfer } from '../placement/transfer.js';
 import { checkFitsInMemory, DeviceTensor, residentBytes } from '../sharding/device-tensor.js';
 import { byteLengthOf, copyBytes, sameBytes } from '../support/bytes.js';
 import { CheckpointError, callerError, listProblems } from '../support/error.js';
+import type { DType } from '../tensor/dtype.js';
 import { byteSize } from '../tensor/shape.js';
 import type { Tensor } from '../tensor/tensor.js';
 import {
@@ -31,8 +32,8 @@ interface Place {
 
 /** Where the arrays of one restore go: into the caller's leaves, or new ones. */
 export class Destinations {
-  /** What the engine writes to, each with the index of its stored array. */
-  readonly arrays: [number, NativeArray][] = [];
+  /** What the engine writes to, each with the index of its stored array and the dtype to give it. */
+  readonly arrays: [number, NativeArray, DType][] = [];
   readonly #root: Node;
   readonly #context: string;
   /** By the index of their node. */
@@ -152,6 +153,7 @@ export class Destinations {
     this.arrays.push([
       node.source ?? node.index,
       isElsewhere ? [{ start: origin, shape: origin, memory: new Uint8Array(0) }] : target,
+      node.dtype,
     ]);
   }
 

@@ -1,36 +1,36 @@
 import type { Device } from '../device/device.js';
 import { knownDevices } from '../device/device.js';
 import type { Watch } from '../engine/operation.js';
+import { aCast } from '../reshape/cast.js';
+import { aRenaming } from '../reshape/rename.js';
+import { aSelection } from '../reshape/select.js';
 import type { DeviceTensor } from '../sharding/device-tensor.js';
 import { reserveForRestore } from '../sharding/device-tensor.js';
 import type { Sharding } from '../sharding/sharding.js';
 import { CheckpointError, callerError, listProblems, type Problem } from '../support/error.js';
-import { aBoolean, aFunction, anything, aSignal, checkOptions } from '../support/options.js';
+import {
+  aBoolean,
+  aFunction,
+  anything,
+  aSignal,
+  checkOptions,
+  type Rule,
+} from '../support/options.js';
 import type { DType, TypedArray } from '../tensor/dtype.js';
-import type { Shape } from '../tensor/shape.js';
+import { byteSize, type Shape } from '../tensor/shape.js';
 import type { Tensor } from '../tensor/tensor.js';
 import { codecNamed } from '../tree/classes.js';
 import { flatten } from '../tree/flatten.js';
-import { type Match, matchTemplate } from '../tree/match.js';
 import { type Node, someNode, type Tree, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
 import { unflatten } from '../tree/unflatten.js';
 import { Destinations } from './destinations.js';
 import { events } from './events.js';
+import { checkFitOptions, type Fit, type FitOptions, fitTree } from './fit.js';
 import type { Location } from './location.js';
 import { CheckpointReader } from './reader.js';
 
-export interface RestoreOptions extends Watch {
-  /**
-   * A tree of the saved structure whose tensors are filled in place. Its containers and primitives
-   * are not changed: the saved ones are in the result.
-   */
-  readonly into?: unknown;
-  /**
-   * A tree of the saved structure that says what kind of leaf to make. `{ shape, dtype }` makes a
-   * Tensor, and with a `sharding`, a DeviceTensor.
-   */
-  readonly like?: unknown;
+export interface RestoreOptions extends Watch, FitOptions {
   /** Go on past damage, with a warning. Each damaged leaf comes back as a CheckpointError. */
   readonly rescue?: boolean;
 }
@@ -56,9 +56,18 @@ export type Restored<T> = T extends
         ? Set<Restored<V>>
         : { -readonly [K in keyof T]: Restored<T[K]> };
 
+const orBoolean = ([expected, accepts]: Rule): Rule => [
+  `true, false, or ${expected}`,
+  (value) => typeof value === 'boolean' || accepts(value),
+];
+
 export const restoreRules = {
   into: anything,
   like: anything,
+  select: aSelection,
+  rename: aRenaming,
+  partial: orBoolean(aFunction),
+  cast: orBoolean(aCast),
   rescue: aBoolean,
   signal: aSignal,
   onProgress: aFunction,
@@ -71,6 +80,7 @@ export const restoreRules = {
  * @example
  * const state = await restore('runs/a');
  * state = await restore('runs/a', { into: state });
+ * const { params } = await restore('runs/a', { select: 'params', cast: 'bfloat16' });
  */
 export function restore<T>(
   location: Location,
@@ -83,10 +93,8 @@ export function restore<T>(
 export function restore<T = unknown>(location: Location, options?: RestoreOptions): Promise<T>;
 export async function restore(location: Location, options: RestoreOptions = {}): Promise<unknown> {
   checkOptions('restore()', options, restoreRules);
-  const { into, like, signal } = options;
-  if (into !== undefined && like !== undefined) {
-    throw new CheckpointError('INVALID_ARGUMENT', 'restore() takes either into or like, not both');
-  }
+  checkFitOptions(options);
+  const { into, signal } = options;
   const calledAt = performance.now();
   // A restore takes its place in a device's order only once the checkpoint is open.
   const release = reserveForRestore(
@@ -94,31 +102,43 @@ export async function restore(location: Location, options: RestoreOptions = {}):
       ? flatten(into, 'Cannot use the template', true).objects
       : [],
   );
-  const use = (reader: CheckpointReader): Promise<unknown> => {
+  const use = async (reader: CheckpointReader): Promise<unknown> => {
     release();
-    return restoreFrom(reader, options).then((tree) => {
-      events.restoreEnd.publish({
-        path: reader.path,
-        bytes: reader.bytes,
-        totalMs: performance.now() - calledAt,
-      });
-      return tree;
-    });
+    if (!options.rescue) reader.checkWhole();
+    const fitted = fitTree(reader, options);
+    const bytes = bytesToRead(reader, fitted.tree);
+    const tree = await restoreFrom(reader, fitted, bytes, options);
+    events.restoreEnd.publish({ path: reader.path, bytes, totalMs: performance.now() - calledAt });
+    return tree;
   };
   return CheckpointReader.use(location, 'restore', signal, use).finally(release);
 }
 
+/** As they are stored, before any cast. */
+function bytesToRead({ tree: saved, bytes }: CheckpointReader, { root }: Tree): number {
+  if (root === saved.root) return bytes;
+  const wanted = new Set<number>();
+  walk(root, (node) => node.type === 'array' && wanted.add(node.source ?? node.index));
+  let sum = 0;
+  walk(saved.root, (node) => {
+    if (node.type === 'array' && wanted.has(node.index)) sum += byteSize(node);
+  });
+  return sum;
+}
+
 async function restoreFrom(
   reader: CheckpointReader,
-  { into, like, rescue = false, signal, onProgress }: RestoreOptions,
+  { tree, targets }: Fit,
+  totalBytes: number,
+  { into, select, partial, rescue = false, signal, onProgress }: RestoreOptions,
 ): Promise<unknown> {
-  if (!rescue) reader.checkWhole();
-  const { root, targets } = match(reader, into, like);
-  checkClasses(root, reader.context);
-  const destinations = new Destinations(root, targets, reader.context);
+  checkClasses(tree.root, reader.context);
+  const destinations = new Destinations(tree.root, targets, reader.context);
   try {
     await reader.read({
       targets: destinations.arrays,
+      onlyTargets: select !== undefined || Boolean(partial),
+      totalBytes,
       freshTargets: into === undefined,
       pastDamage: rescue,
       signal,
@@ -132,31 +152,13 @@ async function restoreFrom(
       process.emitWarning(new CheckpointError('CORRUPT', message, { problems: damage.all }));
     }
     await destinations.finish(damage.leaves, into !== undefined);
-    const tree = build({ root, values: reader.tree.values }, destinations, damage.leaves);
+    const result = build(tree, destinations, damage.leaves);
     destinations.countReferences();
-    return tree;
+    return result;
   } catch (error) {
     destinations.discard();
     throw error;
   }
-}
-
-function match(
-  { tree, context }: CheckpointReader,
-  into: unknown,
-  like: unknown,
-): Omit<Match, 'problems'> {
-  if (into === undefined && like === undefined) return { root: tree.root, targets: new Map() };
-  const { problems, ...matched } =
-    into === undefined
-      ? matchTemplate(tree.root, like, 'like')
-      : matchTemplate(tree.root, into, 'into');
-  if (problems.length === 0) return matched;
-  throw new CheckpointError(
-    'MISMATCH',
-    `${context}: the template does not fit, and was not touched.${listProblems(problems)}`,
-    { problems },
-  );
 }
 
 function checkClasses(root: Node, context: string): void {

@@ -1,6 +1,6 @@
 import { CheckpointError, callerError, invalidArgument } from '../support/error.js';
 import { oneOf, type Rule } from '../support/options.js';
-import { type DType, dtypeNames, dtypeOfClass, isDType, partsOf } from '../tensor/dtype.js';
+import { castHindrance, type DType, dtypeNames, dtypeOfClass, isDType } from '../tensor/dtype.js';
 import type { TensorSpec } from '../tensor/shape.js';
 import { kindFits } from '../tree/array-leaf.js';
 import type { ArrayKind, ArrayNode, Node, Primitive } from '../tree/node.js';
@@ -31,13 +31,6 @@ export const aCast: Rule = [
 ];
 
 const familyOf = (dtype: DType): string => /float|u?int|complex|bool/.exec(dtype)?.[0] as string;
-
-/** Why a cast is refused, if it is. */
-export function castHindrance(from: DType, to: DType): string | undefined {
-  return partsOf(from) === partsOf(to)
-    ? undefined
-    : `${from} cannot be cast to ${to}, since only one of them is complex`;
-}
 
 /** A bare typed array stays one where the dtype has a class in every version of Node. */
 function kindAfterCast({ kind, shape }: ArrayNode, dtype: DType): ArrayKind {

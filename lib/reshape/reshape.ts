@@ -5,7 +5,9 @@ import { type Rename, renameTree } from './rename.js';
 import { type Select, Selection } from './select.js';
 
 export interface Reshaping {
+  /** Paths or globs of the subtrees to read. One that begins with `!` is left out. */
   readonly select?: Select;
+  /** New paths by old path or glob, or a function from a leaf's keys to its new ones. */
   readonly rename?: Rename;
   readonly cast?: Cast;
 }

@@ -59,6 +59,13 @@ export function itemSizeOf(dtype: DType): number {
   return DTYPES[dtype].array.BYTES_PER_ELEMENT * partsOf(dtype);
 }
 
+/** Why a cast is refused, if it is. */
+export function castHindrance(from: DType, to: DType): string | undefined {
+  return partsOf(from) === partsOf(to)
+    ? undefined
+    : `${from} cannot be cast to ${to}, since only one of them is complex`;
+}
+
 /** The dtype that each class of typed array has when nothing else is said. */
 export const dtypeOfClass = {
   Int8Array: 'int8',

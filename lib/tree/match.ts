@@ -1,17 +1,14 @@
-import { Device } from '../device/device.js';
 import { DeviceTensor } from '../sharding/device-tensor.js';
-import { shardingOn } from '../sharding/mesh.js';
-import { Sharding } from '../sharding/sharding.js';
 import { callerError, type Problem } from '../support/error.js';
 import { describe } from '../support/text.js';
-import { isDType } from '../tensor/dtype.js';
-import { formatSpec, isShape, sameShape, type TensorSpec } from '../tensor/shape.js';
+import { castHindrance } from '../tensor/dtype.js';
+import { formatSpec, sameShape, type TensorSpec } from '../tensor/shape.js';
 import { adapt, adviceOnForeign } from './adapters.js';
 import { type ArrayLeaf, isArrayKind, toArrayLeaf } from './array-leaf.js';
 import { codecOf } from './classes.js';
 import { type Container, isPrimitive, openContainer } from './container.js';
 import { flatten } from './flatten.js';
-import { type BuiltInKind, builtInKindOf } from './kinds.js';
+import type { BuiltInKind } from './kinds.js';
 import {
   type ArrayNode,
   hole,
@@ -20,86 +17,74 @@ import {
   type Node,
   type Primitive,
   someNode,
+  type Tree,
+  type Value,
 } from './node.js';
+import { gap, isOmitted, leftOut } from './omitted.js';
 import { formatPath } from './path.js';
+import { describeNode, familyOf, isObject, isSpec, kindOf, shardingOf } from './template.js';
 
-/** `into` wants the template's own leaves; `like` only their kinds, so it also takes specs. */
-export type TemplateMode = 'into' | 'like';
+export interface MatchOptions {
+  /** `into` wants the template's own leaves; `like` only their kinds, so it also takes specs. */
+  readonly mode: 'into' | 'like';
+  /** A path that only one side has is no problem. */
+  readonly partial: boolean;
+  /** Nor is another dtype. */
+  readonly casts: boolean;
+}
 
-export interface Match {
-  /** The saved structure, with the template's kinds of leaf. Meaningless if there are problems. */
-  readonly root: Node;
+/** The paths of the subtrees that only one side has. */
+export interface PartialReport {
+  /** Only in the template. The result has the template's own there. */
+  readonly missing: readonly string[];
+  /** Only in the checkpoint, and not read. */
+  readonly unused: readonly string[];
+}
+
+export interface Match extends PartialReport {
+  /**
+   * The saved tree, with the template's kinds and dtypes. What the template keeps of its own counts
+   * among the values. Meaningless if there are problems.
+   */
+  readonly tree: Tree;
   /** For `into`, the template's leaves by array index. */
   readonly targets: ReadonlyMap<number, ArrayLeaf>;
   readonly problems: readonly Problem[];
+  /** Sentences that say which options would get past the problems. */
+  readonly remedies: ReadonlySet<string>;
 }
 
 /** Compares a saved structure with a template, and finds every difference. Changes nothing. */
-export function matchTemplate(saved: Node, template: unknown, mode: TemplateMode): Match {
-  const matcher = new Matcher(
-    mode,
-    someNode(saved, ({ type }) => type === 'ref'),
-  );
+export function matchTemplate(saved: Tree, template: unknown, options: MatchOptions): Match {
+  const matcher = new Matcher(saved, options);
   try {
-    return {
-      root: matcher.visit(saved, template),
-      targets: matcher.targets,
-      problems: matcher.problems,
-    };
+    const { values, targets, problems, remedies, missing, unused } = matcher;
+    const root = matcher.visit(saved.root, template);
+    return { tree: { root, values }, targets, problems, remedies, missing, unused };
   } catch (error) {
     throw callerError(`Cannot use the template at ${formatPath(matcher.path)}`, error);
   }
-}
-
-const isObject = (item: unknown): item is object => typeof item === 'object' && item !== null;
-
-function kindOf(item: unknown): BuiltInKind | undefined {
-  return isObject(item) ? builtInKindOf(Object.getPrototypeOf(item)) : undefined;
-}
-
-function isSpec(item: unknown): item is TensorSpec {
-  return (
-    kindOf(item) === 'Object' &&
-    isShape((item as TensorSpec).shape) &&
-    isDType((item as TensorSpec).dtype)
-  );
-}
-
-function shardingOf(spec: TensorSpec): Sharding | undefined {
-  const { sharding } = spec as { sharding?: unknown };
-  if (sharding === undefined || sharding instanceof Sharding) return sharding;
-  if (sharding instanceof Device) return shardingOn(sharding);
-  throw new Error(
-    `its sharding must come from mesh.sharding() or be a device, but is ${describe(sharding)}`,
-  );
-}
-
-/** Kinds that can stand for each other. */
-function familyOf(kind: Container['kind']): string {
-  return { BareObject: 'Object', MapEntries: 'Map' }[kind as string] ?? kind;
-}
-
-function describeNode(node: Node): string {
-  if (node.type === 'ref') return describeNode(node.target);
-  if (node.type === 'array') return formatSpec(node);
-  if (node.type === 'value') return 'a primitive or a Date';
-  return `an instance of ${node.type === 'instance' ? node.name : familyOf(node.kind)}`;
 }
 
 class Matcher {
   readonly targets = new Map<number, ArrayLeaf>();
   readonly problems: Problem[] = [];
   readonly path: Primitive[] = [];
-  readonly #mode: TemplateMode;
+  readonly remedies = new Set<string>();
+  readonly missing: string[] = [];
+  readonly unused: string[] = [];
+  readonly values: Value[];
+  readonly #options: MatchOptions;
 
   /** If the checkpoint has shared objects: what each node became, for each item that it met. */
   readonly #met: Map<Node, Map<unknown, Node>> | undefined;
   readonly #holdsArrays = new Map<Node, boolean>();
   #lastCopyIndex = 0;
 
-  constructor(mode: TemplateMode, hasRefs: boolean) {
-    this.#mode = mode;
-    this.#met = hasRefs ? new Map() : undefined;
+  constructor({ root, values }: Tree, options: MatchOptions) {
+    this.values = [...values];
+    this.#options = options;
+    this.#met = someNode(root, ({ type }) => type === 'ref') ? new Map() : undefined;
   }
 
   /** What the checkpoint shares stays shared where the template shares it too, and is copied elsewhere. */
@@ -125,7 +110,10 @@ class Matcher {
         saved,
         someNode(
           saved,
-          (node) => node.type === 'array' || (node.type === 'ref' && this.#hasArrays(node.target)),
+          (node) =>
+            node.type === 'array' ||
+            isOmitted(node) ||
+            (node.type === 'ref' && this.#hasArrays(node.target)),
         ),
       );
     }
@@ -133,6 +121,8 @@ class Matcher {
   }
 
   #compare(saved: Node, item: unknown): Node {
+    if (saved === leftOut) return this.#keep(item);
+    if (saved === gap) return this.#onlyInTemplate(item);
     const kind = kindOf(item);
     switch (saved.type) {
       case 'value':
@@ -160,18 +150,29 @@ class Matcher {
   #array(saved: ArrayNode, item: unknown, kind: BuiltInKind | undefined): Node {
     const leaf = isArrayKind(kind) ? toArrayLeaf(kind, item as object) : undefined;
     const adapted = kind === undefined && isObject(item) ? adapt(item) : undefined;
-    const wanted = leaf ?? adapted ?? (this.#mode === 'like' && isSpec(item) ? item : undefined);
+    const wanted =
+      leaf ?? adapted ?? (this.#options.mode === 'like' && isSpec(item) ? item : undefined);
     if (wanted === undefined) return this.#differ(saved, item);
-    if (wanted.dtype !== saved.dtype || !sameShape(wanted.shape, saved.shape)) {
-      this.#report(`the checkpoint has ${formatSpec(saved)}, the template ${formatSpec(wanted)}`);
-    }
-    if (leaf && this.#mode === 'into') {
+    this.#compareSpecs(saved, wanted);
+    if (leaf && this.#options.mode === 'into') {
       if (item instanceof DeviceTensor) item.check('write');
       this.targets.set(saved.index, leaf);
     }
     const sharding = shardingOf(wanted);
     sharding?.boxes(wanted.shape);
-    return { ...saved, kind: leaf?.kind ?? 'Tensor', sharding, adapted };
+    return { ...saved, dtype: wanted.dtype, kind: leaf?.kind ?? 'Tensor', sharding, adapted };
+  }
+
+  #compareSpecs(saved: TensorSpec, wanted: TensorSpec): void {
+    const isCastable =
+      sameShape(saved.shape, wanted.shape) && !castHindrance(saved.dtype, wanted.dtype);
+    if (isCastable && (saved.dtype === wanted.dtype || this.#options.casts)) return;
+    this.#report(`the checkpoint has ${formatSpec(saved)}, the template ${formatSpec(wanted)}`);
+    this.remedies.add(
+      isCastable
+        ? "To convert to the template's dtypes, pass cast: true."
+        : "To keep the template's own tensor where it cannot be filled, pass select: '!its.path'.",
+    );
   }
 
   #container(saved: KeyedNode | ListNode, item: unknown, container: Container | undefined): Node {
@@ -195,20 +196,44 @@ class Matcher {
       container.items.map((child, i) => [container.keys ? container.keys[i] : i, child]),
     );
     const depth = this.path.push(0) - 1;
-    const children = saved.children.map((child, i) => {
+    const keys: Primitive[] = [];
+    const children: Node[] = [];
+    saved.children.forEach((child, i) => {
       const key = saved.type === 'keyed' ? saved.keys[i] : i;
       const counterpart = unmatched.get(key);
       this.path[depth] = key;
-      if (unmatched.delete(key)) return this.visit(child, counterpart);
-      this.#report('is in the checkpoint but not in the template');
-      return child;
+      if (unmatched.delete(key)) {
+        keys.push(key);
+        children.push(this.visit(child, counterpart));
+      } else if (!isOmitted(child)) {
+        this.#onOneSide(this.unused, 'is in the checkpoint but not in the template');
+      }
     });
-    for (const key of unmatched.keys()) {
+    for (const [key, counterpart] of unmatched) {
       this.path[depth] = key;
-      this.#report('is in the template but not in the checkpoint');
+      keys.push(key);
+      children.push(this.#onlyInTemplate(counterpart));
     }
     this.path.pop();
-    return { ...saved, children };
+    return saved.type === 'keyed' ? { ...saved, keys, children } : { ...saved, children };
+  }
+
+  #keep(item: unknown): Node {
+    return { type: 'value', index: this.values.push(item as Value) - 1 };
+  }
+
+  #onlyInTemplate(item: unknown): Node {
+    this.#onOneSide(this.missing, 'is in the template but not in the checkpoint');
+    return this.#keep(item);
+  }
+
+  #onOneSide(paths: string[], message: string): void {
+    if (this.#options.partial) {
+      paths.push(formatPath(this.path));
+    } else {
+      this.#report(message);
+      this.remedies.add('To restore what both have, pass partial; for other names, rename.');
+    }
   }
 
   #differ(saved: Node, item: unknown): Node {

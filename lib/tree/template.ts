@@ -1,0 +1,45 @@
+import { Device } from '../device/device.js';
+import { shardingOn } from '../sharding/mesh.js';
+import { Sharding } from '../sharding/sharding.js';
+import { describe } from '../support/text.js';
+import { isDType } from '../tensor/dtype.js';
+import { formatSpec, isShape, type TensorSpec } from '../tensor/shape.js';
+import type { Container } from './container.js';
+import { type BuiltInKind, builtInKindOf } from './kinds.js';
+import type { Node } from './node.js';
+
+export const isObject = (item: unknown): item is object =>
+  typeof item === 'object' && item !== null;
+
+export function kindOf(item: unknown): BuiltInKind | undefined {
+  return isObject(item) ? builtInKindOf(Object.getPrototypeOf(item)) : undefined;
+}
+
+export function isSpec(item: unknown): item is TensorSpec {
+  return (
+    kindOf(item) === 'Object' &&
+    isShape((item as TensorSpec).shape) &&
+    isDType((item as TensorSpec).dtype)
+  );
+}
+
+export function shardingOf(spec: TensorSpec): Sharding | undefined {
+  const { sharding } = spec as { sharding?: unknown };
+  if (sharding === undefined || sharding instanceof Sharding) return sharding;
+  if (sharding instanceof Device) return shardingOn(sharding);
+  throw new Error(
+    `its sharding must come from mesh.sharding() or be a device, but is ${describe(sharding)}`,
+  );
+}
+
+/** Kinds that can stand for each other. */
+export function familyOf(kind: Container['kind']): string {
+  return { BareObject: 'Object', MapEntries: 'Map' }[kind as string] ?? kind;
+}
+
+export function describeNode(node: Node): string {
+  if (node.type === 'ref') return describeNode(node.target);
+  if (node.type === 'array') return formatSpec(node);
+  if (node.type === 'value') return 'a primitive or a Date';
+  return `an instance of ${node.type === 'instance' ? node.name : familyOf(node.kind)}`;
+}
