@@ -61,8 +61,8 @@ export function fitTree(reader: CheckpointReader, options: FitOptions): Fit {
   }
   let targets: Fit['targets'] = new Map();
   if (template !== undefined) {
-    const match = matchTemplate(tree, template, {
-      mode: into === undefined ? 'like' : 'into',
+    const match = matchTemplate(tree.root, template, into === undefined ? 'like' : 'into', {
+      values: tree.values,
       partial: Boolean(partial),
       casts: cast === true,
     });

@@ -24,13 +24,16 @@ import { gap, isOmitted, leftOut } from './omitted.js';
 import { formatPath } from './path.js';
 import { describeNode, familyOf, isObject, isSpec, kindOf, shardingOf } from './template.js';
 
+/** `into` wants the template's own leaves; `like` only their kinds, so it also takes specs. */
+export type TemplateMode = 'into' | 'like';
+
 export interface MatchOptions {
-  /** `into` wants the template's own leaves; `like` only their kinds, so it also takes specs. */
-  readonly mode: 'into' | 'like';
+  /** Those of the saved tree, for a caller that wants more than the problems. */
+  readonly values?: readonly Value[];
   /** A path that only one side has is no problem. */
-  readonly partial: boolean;
+  readonly partial?: boolean;
   /** Nor is another dtype. */
-  readonly casts: boolean;
+  readonly casts?: boolean;
 }
 
 /** The paths of the subtrees that only one side has. */
@@ -55,11 +58,16 @@ export interface Match extends PartialReport {
 }
 
 /** Compares a saved structure with a template, and finds every difference. Changes nothing. */
-export function matchTemplate(saved: Tree, template: unknown, options: MatchOptions): Match {
-  const matcher = new Matcher(saved, options);
+export function matchTemplate(
+  saved: Node,
+  template: unknown,
+  mode: TemplateMode,
+  options: MatchOptions = {},
+): Match {
+  const matcher = new Matcher(saved, mode, options);
   try {
     const { values, targets, problems, remedies, missing, unused } = matcher;
-    const root = matcher.visit(saved.root, template);
+    const root = matcher.visit(saved, template);
     return { tree: { root, values }, targets, problems, remedies, missing, unused };
   } catch (error) {
     throw callerError(`Cannot use the template at ${formatPath(matcher.path)}`, error);
@@ -74,6 +82,7 @@ class Matcher {
   readonly missing: string[] = [];
   readonly unused: string[] = [];
   readonly values: Value[];
+  readonly #mode: TemplateMode;
   readonly #options: MatchOptions;
 
   /** If the checkpoint has shared objects: what each node became, for each item that it met. */
@@ -81,8 +90,9 @@ class Matcher {
   readonly #holdsArrays = new Map<Node, boolean>();
   #lastCopyIndex = 0;
 
-  constructor({ root, values }: Tree, options: MatchOptions) {
-    this.values = [...values];
+  constructor(root: Node, mode: TemplateMode, options: MatchOptions) {
+    this.values = [...(options.values ?? [])];
+    this.#mode = mode;
     this.#options = options;
     this.#met = someNode(root, ({ type }) => type === 'ref') ? new Map() : undefined;
   }
@@ -150,11 +160,10 @@ class Matcher {
   #array(saved: ArrayNode, item: unknown, kind: BuiltInKind | undefined): Node {
     const leaf = isArrayKind(kind) ? toArrayLeaf(kind, item as object) : undefined;
     const adapted = kind === undefined && isObject(item) ? adapt(item) : undefined;
-    const wanted =
-      leaf ?? adapted ?? (this.#options.mode === 'like' && isSpec(item) ? item : undefined);
+    const wanted = leaf ?? adapted ?? (this.#mode === 'like' && isSpec(item) ? item : undefined);
     if (wanted === undefined) return this.#differ(saved, item);
     this.#compareSpecs(saved, wanted);
-    if (leaf && this.#options.mode === 'into') {
+    if (leaf && this.#mode === 'into') {
       if (item instanceof DeviceTensor) item.check('write');
       this.targets.set(saved.index, leaf);
     }
