@@ -5,6 +5,7 @@ import { byteSize, type TensorSpec } from '../tensor/shape.js';
 import { type ArrayKind, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
 import { unflatten } from '../tree/unflatten.js';
+import type { Format } from './contents.js';
 import type { Location } from './location.js';
 import { CheckpointReader } from './reader.js';
 
@@ -23,14 +24,16 @@ export interface TensorInfo extends TensorSpec {
 export interface CheckpointInfo {
   /** The checkpoint's absolute path. */
   readonly path: string;
+  /** What it is stored as, which is told by its contents. */
+  readonly format: Format;
   readonly committedAt: Date | undefined;
   /** The size of the tensors in memory. */
   readonly bytes: number;
   /** The size of the checkpoint's files. */
   readonly storedBytes: number;
-  /** False if Orbax wrote it: `verify` can then only check that each chunk decodes. */
+  /** True for ours and for .npz. Otherwise `verify` can only check that all data is there and decodes. */
   readonly hasChecksums: boolean;
-  /** The `metadata` option of the save. */
+  /** The `metadata` option of the save, or another format's notes. */
   readonly metadata: Record<string, unknown>;
   /** The saved tree, with a TensorInfo for each tensor and plain data for each instance of a class. */
   readonly tree: unknown;
@@ -63,7 +66,7 @@ export async function verify(location: Location, options: Watch = {}): Promise<C
   });
 }
 
-function describeCheckpoint(reader: CheckpointReader): CheckpointInfo {
+export function describeCheckpoint(reader: CheckpointReader): CheckpointInfo {
   const tensors = new Map<number, TensorInfo>();
   walk(reader.tree.root, (node, keys) => {
     if (node.type !== 'array') return;
@@ -80,6 +83,7 @@ function describeCheckpoint(reader: CheckpointReader): CheckpointInfo {
   });
   return {
     path: reader.path,
+    format: reader.format,
     committedAt: reader.committedAt,
     bytes: reader.bytes,
     storedBytes: reader.storedBytes,

@@ -1,19 +1,17 @@
 import type { NativeArray } from '../engine/binding.js';
-import { engine, errorFromFailure } from '../engine/engine.js';
-import { runOperation, type Watch } from '../engine/operation.js';
-import type { Damage, Opened } from '../engine/read-binding.js';
-import { parseTime } from '../format/orbax.js';
-import { type OrbaxTree, parseOrbaxTree, parseZarr2Type } from '../format/orbax-reader.js';
-import type { FindArray } from '../format/tree-file-reader.js';
-import { parseTreeFile } from '../format/tree-file-reader.js';
-import { type ArrayType, chunkCountOf, parseArrayType } from '../format/zarr.js';
+import { errorFromFailure } from '../engine/engine.js';
+import type { Watch } from '../engine/operation.js';
+import type { Damage } from '../engine/read-binding.js';
+import type { ArrayType } from '../format/zarr.js';
 import { CheckpointError, listProblems, type Problem } from '../support/error.js';
-import { arrayClassOf, type DType } from '../tensor/dtype.js';
-import { byteSize } from '../tensor/shape.js';
-import { flatten } from '../tree/flatten.js';
+import type { DType } from '../tensor/dtype.js';
+import { byteSize, type Shape } from '../tensor/shape.js';
 import { type Tree, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
+import { type ArrayStore, readArrays, type Target } from './array-store.js';
+import type { Contents, Format } from './contents.js';
 import { type Location, resolveLocation } from './location.js';
+import { Opener } from './open.js';
 import { savesTo } from './running-save.js';
 
 export interface ReadOptions extends Watch {
@@ -32,17 +30,18 @@ export class CheckpointReader {
   readonly path: string;
   /** Begins each error message. */
   readonly context: string;
+  readonly format: Format;
   readonly tree: Tree;
   readonly metadata: Tree;
   /** The size of the tensors in memory. */
   readonly bytes: number;
-  readonly #opened: Opened;
-  readonly #types: readonly ArrayType[];
-  readonly #names: readonly string[];
+  readonly storedBytes: number;
+  readonly committedAt: Date | undefined;
+  /** Each with the index of its first array. */
+  readonly #stores: (ArrayStore & { readonly first: number })[] = [];
   readonly #damage: Damage[];
   /** The arrays that hold bytes of their own: the others are further names for those. */
   readonly #distinct = new Set<number>();
-  readonly #orbaxTree: OrbaxTree | undefined;
 
   /** Opens a checkpoint for the duration of `use`, once this thread's saves to it have ended. */
   static async use<T>(
@@ -54,131 +53,111 @@ export class CheckpointReader {
     const path = resolveLocation(location);
     const context = `Cannot ${verb} ${path}`;
     await savesTo(path);
-    const opened = await runOperation({ context, signal }, (addon) => addon.open(path));
+    const opener = new Opener({ context, signal });
     try {
-      let reader: CheckpointReader;
-      try {
-        reader = new CheckpointReader(path, context, opened);
-      } catch (error) {
-        throw error instanceof CheckpointError
-          ? new CheckpointError(error.code, `${context}: ${error.message}`)
-          : error;
-      }
-      await reader.#readOrbaxScalars();
-      return await use(reader);
+      return await use(new CheckpointReader(path, context, await opener.open(path)));
     } finally {
-      engine().close(opened.handle);
+      opener.close();
     }
   }
 
-  private constructor(path: string, context: string, opened: Opened) {
+  private constructor(path: string, context: string, contents: Contents) {
     this.path = path;
     this.context = context;
-    this.#opened = opened;
-    this.#damage = [...opened.damage];
-    this.#types = opened.documents.map(opened.byOrbax ? parseZarr2Type : parseArrayType);
-    this.#names = opened.names.split('\0').slice(0, -1);
-    if (this.#names.length !== opened.documentOf.length) {
-      throw new CheckpointError('CORRUPT', 'The index has a key with a NUL in it');
+    this.format = contents.format;
+    this.tree = contents.tree;
+    this.metadata = contents.metadata;
+    this.storedBytes = contents.storedBytes;
+    this.committedAt = contents.committedAt;
+    this.#damage = [...contents.damage];
+    let first = 0;
+    for (const store of contents.stores) {
+      this.#stores.push({ ...store, first });
+      this.#record(store, first, store.damage);
+      for (let i = 0; i < store.typeOf.length; i++)
+        if (store.types[store.typeOf[i]].shape.length === 0) this.#distinct.add(first + i);
+      first += store.typeOf.length;
     }
-
-    // Before anything is allocated for an array, its chunks have to exist.
-    const chunkCounts = this.#types.map(chunkCountOf);
-    const indexOf = new Map<string, number>();
-    this.#names.forEach((name, index) => {
-      const [expected, found] = [chunkCounts[opened.documentOf[index]], opened.chunkCounts[index]];
-      if (found !== expected) {
-        throw new CheckpointError(
-          'CORRUPT',
-          `The array ${JSON.stringify(name)} should have ${expected} chunks but has ${found}`,
-        );
-      }
-      indexOf.set(name, index);
-      if (this.#types[opened.documentOf[index]].shape.length === 0) this.#distinct.add(index);
-    });
-
     let bytes = 0;
-    const findArray: FindArray = (name) => {
-      const index = indexOf.get(name);
-      if (index === undefined) return undefined;
-      const type = this.#types[opened.documentOf[index]];
-      bytes += byteSize(type);
-      this.#distinct.add(index);
-      return { shape: type.shape, dtype: type.dtype, index };
-    };
-    this.#orbaxTree = opened.byOrbax
-      ? parseOrbaxTree(opened.tree, opened.strings, findArray)
-      : undefined;
-    const { tree, metadata } = this.#orbaxTree
-      ? { tree: this.#orbaxTree, metadata: flatten({}, context) }
-      : parseTreeFile(opened.tree, findArray);
-    this.tree = tree;
-    this.metadata = metadata;
+    walk(this.tree.root, (node) => {
+      if (node.type !== 'array') return;
+      bytes += byteSize(node);
+      this.#distinct.add(node.index);
+    });
     this.bytes = bytes;
   }
 
-  async #readOrbaxScalars(): Promise<void> {
-    if (!this.#orbaxTree?.scalars.length) return;
-    const { scalars, values } = this.#orbaxTree;
-    const targets = scalars.map(
-      ({ array }) => [array.index, new (arrayClassOf(array.dtype))(1)] as const,
-    );
-    await this.read({ targets, onlyTargets: true });
-    this.checkWhole();
-    scalars.forEach(({ value, array }, i) => {
-      const [number] = targets[i][1];
-      if (array.dtype === 'bool') values[value] = number !== 0;
-      else values[value] = Number.isSafeInteger(Number(number)) ? Number(number) : number;
-    });
-  }
-
-  /** Orbax's own chunks have none. */
+  /** Whether a changed bit in a tensor is sure to be noticed. */
   get hasChecksums(): boolean {
-    return !this.#opened.byOrbax;
+    return this.format === 'tensorkeep' || this.format === 'npz';
   }
 
-  get storedBytes(): number {
-    return this.#opened.storedBytes;
-  }
-
-  get committedAt(): Date | undefined {
-    return parseTime(this.#opened.stepText.toString('latin1', 0, 4096), 'commit');
+  /** The store that holds an array, and its index there. */
+  locate(arrayIndex: number): { store: ArrayStore; index: number; type: ArrayType } {
+    const store = this.#stores.findLast(({ first }) => first <= arrayIndex) ?? this.#stores[0];
+    const index = arrayIndex - store.first;
+    return { store, index, type: store.types[store.typeOf[index]] };
   }
 
   storedSizeOf(arrayIndex: number): number {
-    return this.#opened.storedSizes[arrayIndex];
+    const { store, index } = this.locate(arrayIndex);
+    return store.storedSizes[index];
+  }
+
+  /** Reading less than this of an array costs as much as reading all of it. */
+  chunkShapeOf(arrayIndex: number): Shape {
+    const { chunkShape, foreign } = this.locate(arrayIndex).type;
+    const isSeekable = foreign?.compression === 'none' && !foreign.hasCrc32;
+    return isSeekable && foreign.order.length === 0 ? chunkShape.map(() => 1) : chunkShape;
   }
 
   /** Reads and checks every array. Damage does not throw; ask for it afterwards. */
   async read(options: ReadOptions): Promise<void> {
-    const {
-      targets = [],
-      onlyTargets,
-      freshTargets = false,
-      pastDamage = false,
-      totalBytes = this.bytes,
-      signal,
-      onProgress,
-    } = options;
+    const { targets = [], onlyTargets, totalBytes = this.bytes, onProgress } = options;
+    const { freshTargets, pastDamage, signal } = options;
     const checked = new Set(onlyTargets ? [] : this.#distinct);
     for (const [array] of targets) checked.delete(array);
-    const damage = await runOperation(
-      { context: this.context, totalBytes, signal, onProgress },
-      (addon) =>
-        addon.read({
-          checkpoint: this.#opened.handle,
-          types: this.#types,
-          arrays: Uint32Array.from([...targets.map(([array]) => array), ...checked]),
-          targets: targets.map(([, target]) => target),
-          casts: targets.map(([array, , to]) => {
-            const from = this.#types[this.#opened.documentOf[array]].dtype;
-            return to === undefined || to === from ? undefined : { from, to };
-          }),
-          freshTargets,
-          pastDamage,
-        }),
-    );
-    for (const entry of damage) this.#damage.push(entry);
+    const all: Target[] = [
+      ...targets,
+      ...Array.from(checked, (array) => [array, undefined] as const),
+    ];
+
+    // All start at once, which gives them their place in the devices' order.
+    const done = this.#stores.map(() => 0);
+    const reads = this.#stores.map(async (store, i) => {
+      const { first, typeOf } = store;
+      const own = all
+        .filter(([array]) => array >= first && array < first + typeOf.length)
+        .map(([array, target, dtype]): Target => [array - first, target, dtype]);
+      const report: Watch['onProgress'] = ({ bytes }) => {
+        done[i] = bytes;
+        onProgress?.({
+          bytes: Math.min(
+            done.reduce((sum, part) => sum + part),
+            totalBytes,
+          ),
+          totalBytes,
+        });
+      };
+      const watch = { context: this.context, totalBytes, signal, onProgress: onProgress && report };
+      this.#record(
+        store,
+        first,
+        await readArrays(store, own, { ...watch, freshTargets, pastDamage }),
+      );
+    });
+    // None may still be writing to its targets when this rejects.
+    await Promise.allSettled(reads);
+    await Promise.all(reads);
+  }
+
+  #record({ prefix }: ArrayStore, first: number, damage: readonly Damage[]): void {
+    for (const { file, failure, array } of damage)
+      this.#damage.push({
+        file: prefix + file,
+        failure,
+        array: array === undefined ? undefined : first + array,
+      });
   }
 
   /** What was found damaged so far: leaves by the index of their node, in tree order, and the rest. */

@@ -1,3 +1,4 @@
+import type { FoundFile } from '../foreign/files.js';
 import type { ArrayType } from '../format/zarr.js';
 import type { DType } from '../tensor/dtype.js';
 import type { Failure, Handle, NativeArray } from './binding.js';
@@ -18,9 +19,7 @@ export interface Damage {
 /** An open checkpoint. `names`, `documentOf`, `chunkCounts` and `storedSizes` have an entry per array. */
 export interface Opened {
   readonly handle: number;
-  /** If so, `tree` is Orbax's file, `strings` goes with it, and the documents are of Zarr v2. */
-  readonly byOrbax: boolean;
-  readonly strings: Buffer;
+  /** Empty for a step of a run. */
   readonly tree: Buffer;
   readonly stepText: Buffer;
   /** Each ends with a NUL. */
@@ -36,6 +35,7 @@ export interface Opened {
 
 /** The part of the addon that reads checkpoints. */
 export interface ReadBinding {
+  /** Fails with `NOT_FOUND` unless tensorkeep wrote it. */
   open(path: string): Handle<Opened>;
   close(checkpoint: number): void;
   read(request: {
@@ -50,6 +50,21 @@ export interface ReadBinding {
     readonly pastDamage: boolean;
     readonly freshTargets: boolean;
   }): Handle<Damage[]>;
+
+  /** Begins to open another program's checkpoint. `Files` in lib/foreign/files.ts says what the next four do. */
+  openFiles(directory: string): number;
+  findFiles(checkpoint: number, names: readonly string[]): Handle<FoundFile[]>;
+  listFiles(checkpoint: number, directory: string): Handle<string[]>;
+  /** In rows of a file's number, an offset and a length. */
+  readFiles(checkpoint: number, spans: Float64Array): Handle<Buffer[]>;
+  /** Each key ends with a NUL, and has a row: which of `files`, an offset and a length. */
+  listOcdbt(checkpoint: number): Handle<{ keys: string; values: Float64Array; files: FoundFile[] }>;
+  /**
+   * Makes it ready for `read`. Each chunk has a row: its array, its number in the grid, its first
+   * byte, its file's number, its offset, its length and its CRC-32.
+   */
+  setArrays(checkpoint: number, typeOf: Uint32Array, chunks: Float64Array): void;
+
   /** On the calling thread. The views hold equally many elements, and may overlap. */
   cast(cast: Cast, from: ArrayBufferView, to: ArrayBufferView): void;
 }

@@ -5,14 +5,23 @@ import { arrayClassOf, type DType, isDType, itemSizeOf } from '../tensor/dtype.j
 import { byteSize, elementCount, isShape, type Shape, type TensorSpec } from '../tensor/shape.js';
 import { malformed, parseJson } from './json.js';
 
+/** How another program stored an array's chunks. native/codec/foreign_codec.h explains the fields. */
+export interface ForeignCodec {
+  readonly compression: 'none' | 'zstd' | 'deflate';
+  readonly hasCrc32: boolean;
+  readonly headerBytes: number;
+  readonly swapWidth: number;
+  readonly order: readonly number[];
+}
+
 /** How an array is cut and encoded. */
 export interface ArrayType extends TensorSpec {
   readonly chunkShape: Shape;
   readonly itemSize: number;
   /** The element size by which blosc shuffles, or 0 without blosc. */
   readonly shuffleWidth: number;
-  /** Set for Zarr v2 as Orbax writes it, which has no blosc and no checksum. */
-  readonly foreignCodec?: 'raw' | 'zstd';
+  /** Set if another program wrote it. */
+  readonly foreign?: ForeignCodec;
   /** The array's zarr.json, which says all of this. */
   readonly document: string;
 }

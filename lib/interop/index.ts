@@ -1,1 +1,1 @@
-export {};
+export type { Format } from '../checkpoint/contents.js';

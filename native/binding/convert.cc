@@ -27,11 +27,20 @@ size_t ElementSize(napi_typedarray_type type) {
   }
 }
 
-ChunkCodec ToCodec(Napi::Object type) {
-  const Napi::Value foreign = type["foreignCodec"];
-  if (foreign.IsUndefined()) return ChunkCodec(ToSize(type["shuffleWidth"]));
-  return ChunkCodec(ToText(foreign) == "zstd" ? ChunkCodec::Foreign::kZstd
-                                              : ChunkCodec::Foreign::kRaw);
+std::optional<ForeignCodec> ToForeignCodec(Napi::Value value) {
+  if (value.IsUndefined()) return std::nullopt;
+  using Compression = ForeignCodec::Compression;
+  const auto codec = value.As<Napi::Object>();
+  const std::string name = ToText(codec["compression"]);
+  return ForeignCodec{
+      .compression = name == "zstd"      ? Compression::kZstd
+                     : name == "deflate" ? Compression::kDeflate
+                                         : Compression::kNone,
+      .has_crc32 = ToBool(codec["hasCrc32"]),
+      .header_bytes = ToSize(codec["headerBytes"]),
+      .swap_width = ToSize(codec["swapWidth"]),
+      .order = ToSizes(codec["order"]),
+  };
 }
 
 }  // namespace
@@ -74,8 +83,9 @@ std::vector<ArrayType> ToArrayTypes(Napi::Value array) {
     const auto type = value.As<Napi::Object>();
     return ArrayType{
         .grid = {ToSizes(type["shape"]), ToSizes(type["chunkShape"]), ToSize(type["itemSize"])},
-        .codec = ToCodec(type),
+        .codec = ChunkCodec(ToSize(type["shuffleWidth"])),
         .document = ToText(type["document"]),
+        .foreign = ToForeignCodec(type["foreign"]),
     };
   });
 }
@@ -102,6 +112,10 @@ std::vector<Document> ToDocuments(Napi::Value array) {
 
 Napi::Number FromSize(Napi::Env env, uint64_t size) {
   return Napi::Number::New(env, static_cast<double>(size));
+}
+
+Napi::Buffer<char> FromBytes(Napi::Env env, std::string_view bytes) {
+  return Napi::Buffer<char>::Copy(env, bytes.data(), bytes.size());
 }
 
 Napi::Array FromSizes(Napi::Env env, const std::vector<size_t>& sizes) {

@@ -54,6 +54,7 @@ inline double ToMilliseconds(std::chrono::duration<double, std::milli> time) {
 }
 
 Napi::Number FromSize(Napi::Env env, uint64_t size);
+Napi::Buffer<char> FromBytes(Napi::Env env, std::string_view bytes);
 Napi::Array FromSizes(Napi::Env env, const std::vector<size_t>& sizes);
 Napi::Object FromError(Napi::Env env, const Error& error);
 

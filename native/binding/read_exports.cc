@@ -2,14 +2,11 @@
 #include "binding/convert.h"
 #include "binding/devices.h"
 #include "binding/exports.h"
+#include "binding/foreign_exports.h"
 #include "engine/read_job.h"
 
 namespace tensorkeep::binding {
 namespace {
-
-Napi::Buffer<char> FromText(Napi::Env env, std::string_view text) {
-  return Napi::Buffer<char>::Copy(env, text.data(), text.size());
-}
 
 Napi::Array FromDamage(Napi::Env env, const std::vector<Damage>& damage) {
   return FromVector(env, damage, [&](const Damage& entry) {
@@ -31,13 +28,12 @@ Napi::Object FromCheckpoint(Napi::Env env, const OpenCheckpoint& checkpoint) {
     names.append(arrays[i].name).push_back('\0');
     document_of[i] = arrays[i].document;
     chunk_counts[i] = static_cast<uint32_t>(arrays[i].chunks.size());
-    for (const StoredChunk& chunk : arrays[i].chunks) stored_sizes[i] += chunk.length;
+    for (const StoredChunk& chunk : arrays[i].chunks)
+      stored_sizes[i] += static_cast<double>(chunk.length);
   }
   Napi::Object object = Napi::Object::New(env);
-  object["tree"] = FromText(env, checkpoint.tree);
-  object["byOrbax"] = checkpoint.by_orbax;
-  object["strings"] = FromText(env, checkpoint.strings);
-  object["stepText"] = FromText(env, checkpoint.step_text);
+  object["tree"] = FromBytes(env, checkpoint.tree);
+  object["stepText"] = FromBytes(env, checkpoint.step_text);
   object["names"] = names;
   object["documents"] = FromVector(env, checkpoint.index.documents, std::identity());
   object["documentOf"] = document_of;
@@ -82,7 +78,7 @@ Napi::Value Read(const Napi::CallbackInfo& info) {
     const Napi::Value cast = casts.Get(next);
     const Napi::Value value = targets.Get(next++);
     const ChunkGrid& grid = request.types.at(arrays.at(i).document).grid;
-    ReadRequest::Target& target = request.targets.emplace_back(ReadRequest::Target{i});
+    ReadTarget& target = request.targets.emplace_back(ReadTarget{i});
     if (!cast.IsUndefined()) target.cast = ToCast(cast);
     if (target.cast && target.cast->from_size() != grid.item_size()) {
       throw Error(Code::kInvalidArgument, "a cast does not start from the stored dtype");
@@ -123,6 +119,7 @@ Napi::Value CastView(const Napi::CallbackInfo& info) {
 }  // namespace
 
 void ExportReads(Napi::Object exports) {
+  ExportForeignFiles(exports);
   Export(exports, "open", Open);
   Export(exports, "close", Close);
   Export(exports, "read", Read);

@@ -80,7 +80,7 @@ class IndexBuilder {
             .file = file,
             .checksum = NextChecksum(),
             .offset = at.offset,
-            .length = static_cast<uint32_t>(at.length),
+            .length = at.length,
         });
     ++chunk_count_;
   }

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "codec/chunk_codec.h"
+#include "codec/foreign_codec.h"
 #include "slicing/chunk_grid.h"
 
 namespace tensorkeep {
@@ -11,7 +12,8 @@ namespace tensorkeep {
 struct ArrayType {
   ChunkGrid grid;
   ChunkCodec codec;
-  std::string document;  // The zarr.json that says the same.
+  std::string document;                 // The zarr.json that says the same.
+  std::optional<ForeignCodec> foreign;  // In place of those two, if another program wrote it.
 };
 
 }  // namespace tensorkeep

@@ -1,10 +1,10 @@
 #include "checkpoint/reader.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
 #include "checkpoint/layout.h"
-#include "checkpoint/orbax_reader.h"
 #include "checkpoint/scratch.h"
 #include "codec/crc32c.h"
 #include "storage/files.h"
@@ -29,8 +29,8 @@ class Loader {
   OpenCheckpoint Load() {
     const std::unique_ptr<File> seal = Open(kSealFile);
     const std::string seal_text = seal ? ReadStart(*seal, kMaxSealBytes) : "";
-    if (!WithoutEditorMarks(seal_text).starts_with(kSealMagic) && IsByOrbax()) {
-      return ReadOrbaxCheckpoint(storage_, directory_);
+    if (!WithoutEditorMarks(seal_text).starts_with(kSealMagic) && !HasFilesOfOurs()) {
+      throw Error(Code::kNotFound, "the directory holds no checkpoint");
     }
     if (!seal) throw Corrupt(kSealFile, ": the file is missing");
 
@@ -44,9 +44,10 @@ class Loader {
         data_files.push_back(file);
       }
     }
-    if (!kept_.contains(kTreeFile) && !kept_.contains(kManifestFile)) throw NoCheckpoint();
-    checkpoint_.tree = std::move(Needed(kTreeFile));
     checkpoint_.step_text = std::move(kept_[std::string(kOrbaxStepFile)]);
+    if (!kept_.contains(kTreeFile) && !kept_.contains(kManifestFile)) return std::move(checkpoint_);
+    checkpoint_.tree = std::move(Needed(kTreeFile));
+    if (checkpoint_.tree.empty()) throw Corrupt(kTreeFile, " is empty");
     const auto read_node = [&](const ocdbt::Location& at) {
       const Bytes nodes = AsBytes(Needed(at.file));
       if (at.offset > nodes.size() || at.length > nodes.size() - at.offset) {
@@ -73,19 +74,11 @@ class Loader {
     }
   }
 
-  // Throws if it is nobody's.
-  bool IsByOrbax() {
-    if (Open(kTreeFile) || Open(kChecksumsFile)) return false;
+  bool HasFilesOfOurs() {
+    if (Open(kTreeFile) || Open(kChecksumsFile)) return true;
     const std::unique_ptr<File> orbax_tree = Open(kOrbaxTreeFile);
-    if (!orbax_tree) throw NoCheckpoint();
-    return !WithoutEditorMarks(ReadStart(*orbax_tree, 64)).starts_with(kOrbaxTreeStart);
-  }
-
-  Error NoCheckpoint() {
-    return {Code::kNotFound, Open(kOrbaxStepFile)
-                                 ? "it is a step of a run; use a CheckpointManager, or one of the "
-                                   "step's directories, such as default"
-                                 : "the directory holds no checkpoint"};
+    return orbax_tree &&
+           WithoutEditorMarks(ReadStart(*orbax_tree, 64)).starts_with(kOrbaxTreeStart);
   }
 
   void ReadDocument(const SealedFile& sealed) {
@@ -173,6 +166,20 @@ Sighting Find(Storage& storage, const std::string& path) {
 
 }  // namespace
 
+size_t OpenCheckpoint::ReadData(uint32_t file, uint64_t offset, MutableBytes into) const {
+  if (file == StoredChunk::kZeros) {
+    std::ranges::fill(into, 0);
+    return into.size();
+  }
+  if (foreign_files) return ReadAll(*foreign_files->Open(file), offset, into);
+  if (!data_files[file].file) throw Corrupt("the file is missing");
+  return ReadAll(*data_files[file].file, offset, into);
+}
+
+std::string OpenCheckpoint::NameOfData(uint32_t file) const {
+  return foreign_files ? foreign_files->NameOf(file) : data_files[file].name;
+}
+
 OpenCheckpoint ReadCheckpoint(Storage& storage, const std::string& path) {
   // Files that were read while a save replaced the directory look like damage, since they do not
   // match one seal. So a verdict stands only if the directory is still the same.
@@ -185,7 +192,7 @@ OpenCheckpoint ReadCheckpoint(Storage& storage, const std::string& path) {
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     std::optional<OpenCheckpoint> checkpoint;
     try {
-      if (!seen.info.exists()) throw Error(Code::kNotFound, "there is no such directory");
+      if (!seen.info.exists()) throw Error(Code::kNotFound, "there is no such directory or file");
       if (seen.info.kind != FileInfo::Kind::kDirectory) {
         throw Error(Code::kNotFound, "it is not a directory, as a checkpoint is");
       }

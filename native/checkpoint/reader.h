@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "checkpoint/array_index.h"
+#include "checkpoint/file_set.h"
 #include "storage/storage.h"
 
 namespace tensorkeep {
@@ -25,17 +26,23 @@ struct OpenCheckpoint {
     std::unique_ptr<File> file;  // Null if it is missing.
   };
 
-  bool by_orbax = false;
-  std::string tree;       // The text of kTreeFile; or if Orbax wrote it, of kOrbaxTreeFile.
-  std::string strings;    // If Orbax wrote it, the text of its file of strings.
+  std::string tree;  // The text of kTreeFile, or "" for a step of a run, whose items have those.
   std::string step_text;  // The text of kOrbaxStepFile, or "" if that is damaged.
   ArrayIndex index;
   std::vector<DataFile> data_files;
   std::vector<Damage> damage;
   uint64_t stored_bytes = 0;
+
+  // Set if another program wrote it. Then it has only an index besides, whose chunks lie in these.
+  std::shared_ptr<FileSet> foreign_files;
+
+  // Throws kCorrupt if the file is missing.
+  size_t ReadData(uint32_t file, uint64_t offset, MutableBytes into) const;
+  std::string NameOfData(uint32_t file) const;
 };
 
-// Throws kNotFound if there is no checkpoint, and kCorrupt if its tree or its index is damaged.
+// Throws kNotFound if there is no checkpoint of ours, and kCorrupt if its tree or its index is
+// damaged.
 OpenCheckpoint ReadCheckpoint(Storage& storage, const std::string& path);
 
 }  // namespace tensorkeep

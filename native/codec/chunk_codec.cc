@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "codec/blosc.h"
 #include "codec/crc32c.h"
-#include "codec/zstd_frame.h"
 
 namespace tensorkeep {
 namespace {
@@ -45,11 +44,9 @@ bool ChunkCodec::IsWhole(Bytes encoded, uint32_t expected) {
 }
 
 void ChunkCodec::Decode(Bytes encoded, uint32_t expected, MutableBytes chunk) const {
-  if (foreign_ == Foreign::kZstd) return ZstdDecompress(encoded, chunk);
   // What was found is not quoted: the file could be a link to one that is none of our business.
-  if (!foreign_ && !IsWhole(encoded, expected))
-    throw Corrupt("it does not match its checksum, ", Hex(expected));
-  const Bytes body = foreign_ ? encoded : encoded.first(encoded.size() - kChecksumSize);
+  if (!IsWhole(encoded, expected)) throw Corrupt("it does not match its checksum, ", Hex(expected));
+  const Bytes body = encoded.first(encoded.size() - kChecksumSize);
   if (shuffle_width_ != 0) {
     blosc::Decode(body, chunk);
   } else if (body.size() == chunk.size()) {

@@ -29,7 +29,7 @@ ChunkGrid::ChunkGrid(std::vector<size_t> shape, std::vector<size_t> chunk_shape,
       chunk_shape_(std::move(chunk_shape)),
       item_size_(item_size),
       array_bytes_(ByteSize(whole_.shape, item_size, kMaxArrayBytes, "an array")),
-      chunk_bytes_(ByteSize(chunk_shape_, item_size, kMaxForeignChunkBytes, "a chunk")) {
+      chunk_bytes_(ByteSize(chunk_shape_, item_size, kMaxArrayBytes, "a chunk")) {
   if (rank() > kMaxRank) {
     throw Error(Code::kLimit, Concat("rank ", rank(), " is past the limit of ", kMaxRank));
   }

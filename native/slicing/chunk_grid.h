@@ -10,7 +10,6 @@ namespace tensorkeep {
 
 inline constexpr size_t kMaxRank = 32;
 inline constexpr size_t kMaxChunkBytes = 4 * kMiB;  // Of those that we write.
-inline constexpr size_t kMaxForeignChunkBytes = 4 * kGiB;
 
 // A row-major array cut into Zarr's regular grid. Chunks are numbered in row-major order, and all
 // have the same size: where one overhangs the array, the rest of it is zeros. Immutable.

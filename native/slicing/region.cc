@@ -12,6 +12,26 @@ size_t Box::Elements() const {
   return count;
 }
 
+std::vector<Box> BoxesOfRange(const std::vector<size_t>& shape, size_t first, size_t count) {
+  std::vector<Box> boxes;
+  while (count > 0) {
+    Box& box = boxes.emplace_back();
+    size_t size = 1;
+    size_t rest = first;
+    bool grows = true;  // For as long as the inner axes are whole.
+    box.start = box.shape = shape;
+    for (size_t axis = shape.size(); axis-- > 0; rest /= shape[axis]) {
+      box.start[axis] = rest % shape[axis];
+      box.shape[axis] = grows ? std::min(shape[axis] - box.start[axis], count / size) : 1;
+      size *= box.shape[axis];
+      grows = grows && box.shape[axis] == shape[axis];
+    }
+    first += size;
+    count -= size;
+  }
+  return boxes;
+}
+
 size_t Region::bytes() const {
   size_t total = run_bytes;
   for (const Axis& axis : axes) total *= axis.count;

@@ -16,6 +16,10 @@ struct Box {
   bool operator==(const Box&) const = default;
 };
 
+// Cuts `count` elements of an array, from the one numbered `first` in row-major order, into boxes
+// that follow one another in that order. There are fewer than two for each axis.
+std::vector<Box> BoxesOfRange(const std::vector<size_t>& shape, size_t first, size_t count);
+
 // A strided copy between two buffers: equal runs of bytes, on a grid of any rank.
 struct Region {
   struct Axis {

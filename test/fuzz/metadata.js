@@ -1,6 +1,5 @@
 // The libFuzzer target for the JSON metadata. Any input gives a tree or a CheckpointError.
 import { parseMetrics } from '../../dist/lib/format/metrics.js';
-import { parseOrbaxTree, parseZarr2Type } from '../../dist/lib/format/orbax-reader.js';
 import { parseTreeFile } from '../../dist/lib/format/tree-file-reader.js';
 import { chunkCountOf, parseArrayType } from '../../dist/lib/format/zarr.js';
 import { CheckpointError } from '../../dist/lib/support/error.js';
@@ -23,18 +22,8 @@ function readArrayType(bytes) {
     throw new Error('A chunk count overflowed');
 }
 
-function readOrbaxFiles(bytes) {
-  parseMetrics(bytes.toString());
-  unflatten(parseOrbaxTree(bytes, Buffer.from('{"s":"text"}'), findArray));
-}
-
 export function fuzz(bytes) {
-  for (const read of [
-    readTree,
-    readArrayType,
-    readOrbaxFiles,
-    (input) => parseZarr2Type(input.toString()),
-  ]) {
+  for (const read of [readTree, readArrayType, (input) => parseMetrics(input.toString())]) {
     try {
       read(bytes);
     } catch (error) {

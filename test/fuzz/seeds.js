@@ -2,7 +2,6 @@
 import { mkdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { cpuDevices, devicePut } from 'tensorkeep';
-import { layOutForOrbax } from '../../dist/lib/format/orbax.js';
 import { encodeStructure, treeDocument } from '../../dist/lib/format/tree-file-writer.js';
 import { planArrayType } from '../../dist/lib/format/zarr.js';
 import { flatten } from '../../dist/lib/tree/flatten.js';
@@ -20,13 +19,8 @@ const arrayTypes = [true, false].map(
   (compress) => planArrayType({ shape: [3000, 700], dtype: 'float32' }, compress).document,
 );
 
-const forOrbax = flatten({ a: [new Uint8Array(2), null, {}], s: 'text', n: 1 }, 'a seed');
-const byOrbax = [
-  Buffer.concat(layOutForOrbax(forOrbax.root, ['None', 'string', 'int64']).documents[0].parts),
-  '{"shape":[4,6],"chunks":[2,3],"dtype":"<f4","compressor":{"id":"zstd"},"filters":null,"order":"C"}',
-  '{"loss": NaN, "note": "Infinity"}',
-];
+const metrics = '{"loss": NaN, "note": "Infinity"}';
 
 mkdirSync(process.argv[2], { recursive: true });
-for (const [i, seed] of [...trees, ...arrayTypes, ...byOrbax].entries())
+for (const [i, seed] of [...trees, ...arrayTypes, metrics].entries())
   writeFileSync(join(process.argv[2], `seed-${i}`), seed);

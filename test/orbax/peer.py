@@ -106,8 +106,8 @@ def begin_run(path):
     return describe(state)
 
 
-def save_with(path, options):
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)) as checkpointer:
+def save_with(path):
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
         checkpointer.save(path, {"w": np.arange(4, dtype=np.uint8), "a/b": "text"})
 
 

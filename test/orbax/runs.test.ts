@@ -1,15 +1,6 @@
 import { readdirSync, statSync, truncateSync } from 'node:fs';
 import { join } from 'node:path';
-import {
-  bestN,
-  CheckpointManager,
-  inspect,
-  restore,
-  save,
-  Tensor,
-  tensor,
-  verify,
-} from 'tensorkeep';
+import { bestN, CheckpointManager, restore, save, Tensor, tensor, verify } from 'tensorkeep';
 import { expect, test } from 'vitest';
 import { expectFailure, expectSame, weights } from '../support/data.js';
 import { filesIn, freshPath } from '../support/files.js';
@@ -93,14 +84,9 @@ test('our manager continues a run that Orbax began', async () => {
   await expectFailure(manager.restore(1), 'CORRUPT', /cut short/);
 });
 
-test("Orbax's other layouts are named as such, and its default can be overwritten", async () => {
-  for (const options of [{ use_zarr3: true }, { use_ocdbt: false }]) {
-    const path = freshPath();
-    python('save_with', { path, options });
-    await expectFailure(inspect(path), 'UNSUPPORTED', /only the default is read/);
-  }
+test("a checkpoint of Orbax's can be overwritten", async () => {
   const path = freshPath();
-  python('save_with', { path, options: {} });
+  python('save_with', { path });
   expectSame(await restore(path), { 'a/b': 'text', w: tensor(Uint8Array.of(0, 1, 2, 3)) });
   await save(path, 1, { overwrite: true });
   expect(await restore(path)).toBe(1);

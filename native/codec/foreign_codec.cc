@@ -1,0 +1,159 @@
+#include "codec/foreign_codec.h"
+
+#include <dlfcn.h>
+#include <zlib.h>
+#include <zstd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+
+namespace tensorkeep {
+
+class Expander {
+ public:
+  Expander() = default;
+  Expander(const Expander&) = delete;
+  Expander& operator=(const Expander&) = delete;
+  virtual ~Expander() = default;
+
+  // Takes what it can from the front of `in`, and returns how much it put in `out`.
+  virtual size_t Step(Bytes& in, MutableBytes out) = 0;
+
+  // Whether the input may end here.
+  bool complete = true;
+};
+
+namespace {
+
+// Node exports a zlib for addons. It is looked up and not linked, so that the addon still loads in
+// a host that does not, where the system's serves.
+template <typename Function>
+Function* FindInZlib(const char* name) {
+  void* found = dlsym(RTLD_DEFAULT, name);
+  for (const char* file : {"libz.so.1", "libz.dylib"}) {
+    void* const library = found == nullptr ? dlopen(file, RTLD_LAZY) : nullptr;
+    if (library != nullptr) found = dlsym(library, name);
+  }
+  if (found == nullptr) throw Error(Code::kUnsupported, "zip files need zlib; install that");
+  return reinterpret_cast<Function*>(found);
+}
+
+struct Zlib {
+  decltype(&inflateInit2_) begin = FindInZlib<decltype(inflateInit2_)>("inflateInit2_");
+  decltype(&inflate) step = FindInZlib<decltype(inflate)>("inflate");
+  decltype(&inflateEnd) end = FindInZlib<decltype(inflateEnd)>("inflateEnd");
+  decltype(&crc32) checksum = FindInZlib<decltype(crc32)>("crc32");
+
+  static const Zlib& Get() {
+    static const Zlib zlib;
+    return zlib;
+  }
+};
+
+class Copier : public Expander {
+  size_t Step(Bytes& in, MutableBytes out) override {
+    const size_t size = std::min(in.size(), out.size());
+    std::copy_n(in.data(), size, out.data());
+    in = in.subspan(size);
+    return size;
+  }
+};
+
+class ZstdExpander : public Expander {
+  size_t Step(Bytes& in, MutableBytes out) override {
+    if (!context_) throw std::bad_alloc();
+    ZSTD_inBuffer source{in.data(), in.size(), 0};
+    ZSTD_outBuffer sink{out.data(), out.size(), 0};
+    const size_t more = ZSTD_decompressStream(context_.get(), &sink, &source);
+    if (ZSTD_isError(more) != 0) throw Corrupt("bad zstd frame: ", ZSTD_getErrorName(more));
+    if (source.pos + sink.pos > 0) complete = more == 0;
+    in = in.subspan(source.pos);
+    return sink.pos;
+  }
+
+  const std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> context_{ZSTD_createDCtx(),
+                                                                      ZSTD_freeDCtx};
+};
+
+class Inflater : public Expander {
+ public:
+  Inflater() {
+    // A negative window means bare deflate, with no zlib header.
+    if (zlib_.begin(&stream_, -MAX_WBITS, ZLIB_VERSION, sizeof stream_) != Z_OK)
+      throw std::bad_alloc();
+    complete = false;
+  }
+  ~Inflater() override { zlib_.end(&stream_); }
+
+ private:
+  size_t Step(Bytes& in, MutableBytes out) override {
+    if (complete && !in.empty()) throw Corrupt("stray bytes follow a deflate stream");
+    if (complete) return 0;
+    stream_.next_in = const_cast<uint8_t*>(in.data());
+    stream_.avail_in = static_cast<uInt>(in.size());
+    stream_.next_out = out.data();
+    stream_.avail_out = static_cast<uInt>(out.size());
+    const int result = zlib_.step(&stream_, Z_NO_FLUSH);
+    if (result == Z_MEM_ERROR) throw std::bad_alloc();
+    complete = result == Z_STREAM_END;
+    if (!complete && result != Z_OK && result != Z_BUF_ERROR) throw Corrupt("bad deflate stream");
+    in = in.last(stream_.avail_in);
+    return out.size() - stream_.avail_out;
+  }
+
+  const Zlib& zlib_ = Zlib::Get();
+  z_stream stream_{};
+};
+
+std::unique_ptr<Expander> NewExpander(ForeignCodec::Compression compression) {
+  if (compression == ForeignCodec::Compression::kZstd) return std::make_unique<ZstdExpander>();
+  if (compression == ForeignCodec::Compression::kDeflate) return std::make_unique<Inflater>();
+  return std::make_unique<Copier>();
+}
+
+}  // namespace
+
+ChunkStream::ChunkStream(const ForeignCodec& codec, uint64_t size, uint32_t expected_crc32)
+    : expander_(NewExpander(codec.compression)),
+      start_(codec.header_bytes),
+      end_(start_ + size),
+      has_crc32_(codec.has_crc32),
+      expected_crc32_(expected_crc32) {}
+
+ChunkStream::~ChunkStream() = default;
+
+size_t ChunkStream::Expand(Bytes& in, MutableBytes out) {
+  std::array<uint8_t, 256> spare;  // For the header, and for what should not follow the elements.
+  size_t filled = 0;
+  for (;;) {
+    const bool in_elements = position_ >= start_ && position_ < end_;
+    MutableBytes room = in_elements ? out.subspan(filled) : spare;
+    if (position_ < end_) {
+      room = room.first(std::min<uint64_t>(room.size(), (in_elements ? end_ : start_) - position_));
+    }
+    if (room.empty()) return filled;
+    const size_t offered = in.size();
+    const size_t size = expander_->Step(in, room);
+    position_ += size;
+    if (position_ > end_) throw Corrupt("the chunk holds more than ", end_ - start_, " bytes");
+    if (has_crc32_ && size > 0) {
+      crc32_ =
+          static_cast<uint32_t>(Zlib::Get().checksum(crc32_, room.data(), static_cast<uInt>(size)));
+    }
+    if (in_elements) filled += size;
+    // Both libraries stop short of filling the room only for want of input, or at a frame's end.
+    if (in.empty() && (size < room.size() || (expander_->complete && position_ == end_)))
+      return filled;
+    if (size == 0 && in.size() == offered) throw Corrupt("the chunk cannot be decoded");
+  }
+}
+
+void ChunkStream::Finish() const {
+  if (position_ < end_ || !expander_->complete) throw Corrupt("the chunk is cut short");
+  if (has_crc32_ && crc32_ != expected_crc32_)
+    throw Corrupt("it does not match its checksum, ", Hex(expected_crc32_));
+}
+
+}  // namespace tensorkeep
