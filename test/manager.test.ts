@@ -195,7 +195,7 @@ describe('steps', () => {
     await expectFailure(
       CheckpointManager.open(freshPath(), { readOnly: true }),
       'NOT_FOUND',
-      /ENOENT/,
+      /no such directory/,
     );
   });
 

@@ -1,21 +1,14 @@
-import { existsSync } from 'node:fs';
-import { setTimeout as sleep } from 'node:timers/promises';
 import type { CommitFuture } from '../checkpoint/commit-future.js';
 import { type Location, resolveLocation } from '../checkpoint/location.js';
 import type { Restored } from '../checkpoint/restore.js';
 import { CheckpointError } from '../support/error.js';
-import {
-  anInteger,
-  aSignal,
-  checkArgument,
-  checkOptions,
-  isIntegerIn,
-} from '../support/options.js';
+import { anInteger, checkArgument, isIntegerIn } from '../support/options.js';
 import { Ledger } from './ledger.js';
 import {
   checkManagerOptions,
   checkStepOptions,
   type ManagerOptions,
+  mirrorOf,
   type StepOptions,
   type StepRestoreOptions,
 } from './options.js';
@@ -24,17 +17,9 @@ import { checkRestoreOptions, restoreFirstWhole } from './restore-step.js';
 import { RunWriter } from './run-writer.js';
 import { Scheduler } from './scheduler.js';
 import { StepDirectory, type StepInfo } from './step-directory.js';
+import { type WatchOptions, watchSteps } from './watch.js';
 
 type Which = number | 'latest' | 'best';
-
-export interface WatchOptions {
-  /** Only later steps are given. By default, the latest that is known now. */
-  readonly after?: number;
-  /** By default 1000. */
-  readonly pollMs?: number;
-  /** Ends the iteration, as closing the manager does. */
-  readonly signal?: AbortSignal;
-}
 
 /**
  * The checkpoints of one training run, each in a directory named for its step.
@@ -65,11 +50,15 @@ export class CheckpointManager implements AsyncDisposable {
     checkManagerOptions(options);
     const manager = new CheckpointManager(path, { ...options });
     if (!options.readOnly)
-      manager.#writer = await RunWriter.open(path, manager.#ledger, options.incremental ?? true);
+      manager.#writer = await RunWriter.open(
+        manager.#directory,
+        manager.#ledger,
+        options.incremental ?? true,
+      );
     try {
       await manager.reload();
     } catch (error) {
-      manager.#writer?.close();
+      await manager.#writer?.close();
       throw error;
     }
     if (manager.#writer) {
@@ -87,7 +76,12 @@ export class CheckpointManager implements AsyncDisposable {
 
   private constructor(path: string, options: ManagerOptions) {
     this.#options = options;
-    this.#directory = new StepDirectory(path, options.stepPrefix, options.stepDigits);
+    this.#directory = new StepDirectory(
+      path,
+      options.stepPrefix,
+      options.stepDigits,
+      mirrorOf(path, options),
+    );
     this.#ledger = new Ledger(options.saveWhen ?? [() => true], options.keep);
     this.#ranking = options.best ?? this.#policies().find(({ ranking }) => ranking)?.ranking;
   }
@@ -201,54 +195,48 @@ export class CheckpointManager implements AsyncDisposable {
 
   /** Reads the directory again, for what another process has done to it. */
   async reload(): Promise<void> {
-    const read = async (): Promise<void> => this.#ledger.reset(await this.#directory.read());
+    const read = async (): Promise<void> => {
+      const { steps, unmirrored } = await this.#directory.readTiers();
+      this.#writer?.caretaker.giveUp(this.#ledger.all());
+      this.#ledger.reset(steps);
+      this.#writer?.caretaker.mirror(unmirrored);
+    };
     await (this.#writer ? this.#change('reload()', read) : read());
   }
 
   /** The steps that appear from now on, for an evaluator beside the run's writer. */
-  async *watch(options: WatchOptions = {}): AsyncGenerator<number, void> {
-    checkOptions('manager.watch()', options, {
-      after: anInteger(-1),
-      pollMs: anInteger(1, 2 ** 31 - 1),
-      signal: aSignal,
-    });
-    const signal = AbortSignal.any([
-      this.#closing.signal,
-      ...(options.signal ? [options.signal] : []),
-    ]);
-    let last = options.after ?? this.latestStep ?? -1;
-    while (!signal.aborted) {
-      const found = await this.#directory.read(last);
-      if (!this.#writer && found.length > 0) {
-        this.#ledger.reset([
-          ...this.#ledger.all().filter(({ step, path }) => step <= last && existsSync(path)),
-          ...found,
-        ]);
-      }
-      for (const { step, path } of found) {
-        last = step;
-        if (!signal.aborted && existsSync(path)) yield step; // A slow evaluator can fall behind the pruning.
-      }
-      if (found.length === 0)
-        await sleep(options.pollMs ?? 1000, undefined, { signal }).catch(() => {});
-    }
+  watch(options: WatchOptions = {}): AsyncGenerator<number, void> {
+    const ledger = this.#writer ? undefined : this.#ledger;
+    return watchSteps(this.#directory, ledger, this.latestStep, this.#closing.signal, options);
   }
 
-  /** Until all saves and all pruning have ended. Throws a failure that nobody has heard of. */
+  /** Resolves once a step is in the mirror too, and rejects if the present try at that fails. */
+  async mirrored(step: number): Promise<void> {
+    if (!this.#writer || !this.#directory.mirror) {
+      throw new CheckpointError(
+        'INVALID_ARGUMENT',
+        `The manager of ${this.path} mirrors nothing; open it with { mirror }, and not read-only`,
+      );
+    }
+    await this.#writer.caretaker.mirrored(this.info(step));
+  }
+
+  /** Until all saves, copies and pruning have ended. Throws a failure that nobody has heard of. */
   async wait(): Promise<void> {
+    if (this.#closed) return this.#closed.catch(() => {});
     await this.#writer?.settle();
-    this.#writer?.throwFailure();
+    await this.#writer?.caretaker.finishMirroring().finally(() => this.#writer?.throwFailure());
   }
 
   /** Waits, and then unlocks the directory and lets the signals go. */
   async close(): Promise<void> {
-    const isFirst = this.#closed === undefined;
+    if (this.#closed) return this.wait();
     this.#closing.abort();
-    this.#closed ??= this.wait().finally(() => {
-      this.#writer?.close();
+    this.#closed = this.wait().finally(async () => {
+      await this.#writer?.close();
       this.#scheduler?.close();
     });
-    await (isFirst ? this.#closed : this.#closed.catch(() => {}));
+    await this.#closed;
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -286,7 +274,7 @@ export class CheckpointManager implements AsyncDisposable {
       (value) => value === 'latest' || value === 'best' || isIntegerIn(value, 0),
     ]);
     checkRestoreOptions(options);
-    await this.#writer?.settle();
+    await this.#writer?.settleSaves();
     if (which === 'best') return this.#byRank();
     const newest = which === 'latest' ? Infinity : this.info(which).step;
     return this.#durable()

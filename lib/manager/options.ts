@@ -1,3 +1,4 @@
+import { isRemote, type Location, resolveLocation } from '../checkpoint/location.js';
 import type { RestoreOptions } from '../checkpoint/restore.js';
 import { type SaveOptions, saveRules } from '../checkpoint/save.js';
 import type { Metrics } from '../format/metrics.js';
@@ -28,6 +29,8 @@ export interface ManagerOptions extends SharedOptions {
   readonly stepPrefix?: string;
   /** Pads step numbers with zeros. */
   readonly stepDigits?: number;
+  /** A second place, such as `s3://bucket/run`, to which each step is copied once it is durable. */
+  readonly mirror?: Location;
   /** Takes no lock and changes nothing, so it works beside the run's writer. */
   readonly readOnly?: boolean;
 }
@@ -79,6 +82,7 @@ export function checkManagerOptions(options: ManagerOptions): void {
       (value) => typeof value === 'string' && /^\w[\w.-]{0,99}$/.test(value),
     ],
     stepDigits: anInteger(1, 20),
+    mirror: ['a path or a URL', (value) => typeof value === 'string' || value instanceof URL],
     readOnly: aBoolean,
     ...sharedRules,
   });
@@ -89,6 +93,16 @@ export function checkManagerOptions(options: ManagerOptions): void {
       "whenBusy: 'replace' needs a maxPending of at least 2, so that there is a queued save",
     );
   }
+}
+
+export function mirrorOf(path: string, { mirror }: ManagerOptions): string | undefined {
+  if (mirror === undefined) return undefined;
+  const resolved = resolveLocation(mirror);
+  if (!isRemote(path) && resolved !== path) return resolved;
+  throw new CheckpointError(
+    'INVALID_ARGUMENT',
+    `Cannot mirror ${path} to ${resolved}: open a directory on a disk, and give another place as its mirror`,
+  );
 }
 
 export function saveDefaultsOf(options: ManagerOptions): SharedOptions {

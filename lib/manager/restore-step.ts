@@ -1,10 +1,9 @@
-import { existsSync } from 'node:fs';
-import { join } from 'node:path';
+import { childOf } from '../checkpoint/location.js';
 import { restore, restoreRules } from '../checkpoint/restore.js';
 import { CheckpointError } from '../support/error.js';
 import { aBoolean, checkOptions } from '../support/options.js';
 import type { StepRestoreOptions } from './options.js';
-import { DEFAULT_ITEM, isItemName, type StepInfo } from './step-directory.js';
+import { DEFAULT_ITEM, isItemName, type StepInfo, stepExists } from './step-directory.js';
 
 export function checkRestoreOptions(options: StepRestoreOptions): void {
   checkOptions('manager.restore()', options, {
@@ -28,14 +27,36 @@ async function restoreItem(
     );
   }
   try {
-    return await restore(join(path, name), options);
+    return await restore(childOf(path, name), options);
   } catch (error) {
     // The step says that it has the item.
-    if ((error as CheckpointError).code !== 'NOT_FOUND' || !existsSync(path)) throw error;
+    if ((error as CheckpointError).code !== 'NOT_FOUND' || !(await stepExists({ path })))
+      throw error;
     throw new CheckpointError(
       'CORRUPT',
       `Step ${step} has lost its item "${name}". ${(error as Error).message}`,
     );
+  }
+}
+
+/** From the mirror, if the step is gone from the disk or damaged there. */
+async function restoreFromEitherTier(
+  info: StepInfo,
+  options: StepRestoreOptions,
+): Promise<unknown> {
+  try {
+    return await restoreItem(info, options);
+  } catch (error) {
+    const { code, message } = error as CheckpointError;
+    const { mirrorPath: path } = info;
+    if (path === undefined || (code !== 'NOT_FOUND' && code !== 'CORRUPT')) throw error;
+    if (!(await stepExists({ path }))) throw error;
+    const state = await restoreItem({ ...info, path }, options);
+    if (code === 'CORRUPT')
+      process.emitWarning(
+        new CheckpointError(code, `Restored ${path} in place of the local copy. ${message}`),
+      );
+    return state;
   }
 }
 
@@ -47,7 +68,7 @@ export async function restoreFirstWhole(
   const problems: { path: string; message: string }[] = [];
   for (const info of steps) {
     try {
-      const state = await restoreItem(info, options);
+      const state = await restoreFromEitherTier(info, options);
       if (problems.length > 0) {
         const message = `Restored step ${info.step}, since these are damaged: ${problems.map(({ path }) => path).join(', ')}. Call rewind(${info.step}) to save their steps again`;
         process.emitWarning(new CheckpointError('CORRUPT', message, { problems }));

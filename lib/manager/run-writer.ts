@@ -1,51 +1,52 @@
-import { existsSync } from 'node:fs';
 import { CommitFuture } from '../checkpoint/commit-future.js';
-import { events } from '../checkpoint/events.js';
 import type { RunningSave } from '../checkpoint/running-save.js';
 import { type SaveOptions, startSave } from '../checkpoint/save.js';
-import { engine } from '../engine/engine.js';
-import { Operation, type Outcome, runOperation } from '../engine/operation.js';
-import type { Aftercare } from '../engine/run-binding.js';
 import { metricsDocument } from '../format/metrics.js';
-import { CheckpointError } from '../support/error.js';
+import { Caretaker } from './caretaker.js';
 import type { Ledger, Pruning } from './ledger.js';
-import type { StepInfo } from './step-directory.js';
+import { RunLock } from './run-lock.js';
+import type { StepDirectory, StepInfo } from './step-directory.js';
 
 interface Pending {
   readonly info: StepInfo;
   readonly save: RunningSave;
 }
 
-interface Care extends Pending, Pruning {
-  readonly operation: Operation<Aftercare>;
-  readonly done: Promise<void>;
-  readonly outcome: () => Outcome<Aftercare> | undefined;
-}
-
-/**
- * Holds a run's lock, and follows its saves and what comes after each: the scrub and the pruning.
- * All of that is handed to the engine with the save, so none of it waits for this thread.
- */
+/** Holds a run's lock, and that of its mirror, and follows its saves. */
 export class RunWriter {
-  readonly #run: number;
+  readonly caretaker: Caretaker;
+  readonly #run: RunLock;
+  readonly #mirror: RunLock | undefined;
   readonly #ledger: Ledger;
   readonly #incremental: boolean;
   /** Oldest first. */
   #pending: Pending[] = [];
-  #cares: Care[] = [];
-  /** Each gives its error, unless the caller has heard of that in another way. */
-  readonly #failures: (() => CheckpointError | undefined)[] = [];
+  /** The caller may have heard of them in another way. */
+  readonly #failed: RunningSave[] = [];
 
-  static async open(path: string, ledger: Ledger, incremental: boolean): Promise<RunWriter> {
-    return new RunWriter(
-      await runOperation({ context: `Cannot open ${path}` }, (addon) => addon.openRun(path)),
-      ledger,
-      incremental,
-    );
+  static async open(
+    { path, mirror }: StepDirectory,
+    ledger: Ledger,
+    incremental: boolean,
+  ): Promise<RunWriter> {
+    const run = await RunLock.take(path);
+    try {
+      return new RunWriter(run, mirror && (await RunLock.take(mirror.path)), ledger, incremental);
+    } catch (error) {
+      await run.release();
+      throw error;
+    }
   }
 
-  private constructor(run: number, ledger: Ledger, incremental: boolean) {
+  private constructor(
+    run: RunLock,
+    mirror: RunLock | undefined,
+    ledger: Ledger,
+    incremental: boolean,
+  ) {
+    this.caretaker = new Caretaker(ledger, this, run, mirror);
     this.#run = run;
+    this.#mirror = mirror;
     this.#ledger = ledger;
     this.#incremental = incremental;
   }
@@ -63,7 +64,7 @@ export class RunWriter {
   ): CommitFuture {
     const documents = Object.keys(info.metrics).length > 0 ? [metricsDocument(info.metrics)] : [];
     const step = {
-      run: this.#run,
+      run: this.#run.handle,
       incremental: this.#incremental,
       documents,
       items: info.items,
@@ -81,7 +82,8 @@ export class RunWriter {
       throw error;
     }
     this.#pending.push({ info, save });
-    this.#startCare({ info, save }, pruning);
+    const { handle } = save.operation; // None if it was aborted before it began.
+    if (handle !== undefined) this.caretaker.follow(info, handle, pruning);
     return new CommitFuture(save);
   }
 
@@ -98,121 +100,58 @@ export class RunWriter {
       this.#pending[0].save.operation.blockUntilDone();
   }
 
-  /** Until all saves and all pruning have ended, however they end. */
+  /** Until all saves have ended, however they end; and unless that takes a mirror, all pruning. */
+  async settleSaves(): Promise<void> {
+    do {
+      await Promise.allSettled(this.#pending.map(({ save }) => save.outcome));
+      if (!this.#mirror) await this.caretaker.settle();
+      this.catchUp();
+    } while (this.#pending.length > 0);
+  }
+
+  /** Until all saves and all that follows them have ended, however they end. */
   async settle(): Promise<void> {
-    for (this.catchUp(); this.#cares.length + this.#pending.length > 0; this.catchUp()) {
-      await Promise.allSettled([
-        ...this.#cares.map(({ done }) => done),
-        ...this.#pending.map(({ save }) => save.outcome),
-      ]);
-    }
+    do {
+      await this.settleSaves();
+      await this.caretaker.settle();
+    } while (this.#pending.length > 0);
   }
 
   /** Removes steps in the order given. */
   async remove(steps: readonly StepInfo[]): Promise<void> {
-    const paths = steps.map(({ path }) => path);
     try {
-      await runOperation({ context: 'Cannot delete a step' }, (addon) =>
-        addon.removeSteps(this.#run, paths),
-      );
-    } finally {
-      this.#forgetMissing(steps);
+      await this.#run.remove(steps.map(({ path }) => path));
+      await this.#mirror?.remove(steps.flatMap(({ mirrorPath }) => mirrorPath ?? []));
+    } catch (error) {
+      await this.caretaker.forgetMissing(steps);
+      throw error;
     }
+    this.caretaker.giveUp(steps);
+    this.#ledger.remove(steps);
   }
 
   /** Brings the ledger up to date, without waiting for the event loop. */
   catchUp(): void {
-    // Cares first: one that has ended implies that its save has, and both are then seen together.
-    for (const { operation } of this.#cares) operation.update();
-    const cared = this.#cares.filter(({ outcome }) => outcome() !== undefined);
-    const ended = this.#pending.filter(({ save }) => save.state() !== 'pending');
-    this.#cares = this.#cares.filter((care) => !cared.includes(care));
-    this.#pending = this.#pending.filter((pending) => !ended.includes(pending));
-
-    const failed = ended.filter(({ save }) => save.state() === 'failed');
-    for (const { save } of failed) this.#failures.push(() => save.takeUnobservedError());
-    this.#ledger.remove(failed.map(({ info }) => info));
-    for (const care of cared) this.#conclude(care);
+    this.caretaker.catchUp(() => {
+      const ended = this.#pending.filter(({ save }) => save.state() !== 'pending');
+      this.#pending = this.#pending.filter((pending) => !ended.includes(pending));
+      const failed = ended.filter(({ save }) => save.state() === 'failed');
+      this.#failed.push(...failed.map(({ save }) => save));
+      this.#ledger.remove(failed.map(({ info }) => info));
+    });
   }
 
-  /** Throws the oldest background failure that the caller has not heard of. */
+  /** Throws the oldest background failure that the caller has not heard of; those of saves first. */
   throwFailure(): void {
     this.catchUp();
-    while (this.#failures.length > 0) {
-      const error = this.#failures.shift()?.();
+    while (this.#failed.length > 0) {
+      const error = this.#failed.shift()?.takeUnobservedError();
       if (error) throw error;
     }
+    if (this.caretaker.failures.length > 0) throw this.caretaker.failures.shift();
   }
 
-  close(): void {
-    engine().closeRun(this.#run);
-  }
-
-  #startCare(pending: Pending, { doomed, needed }: Pruning): void {
-    const { handle } = pending.save.operation;
-    if (handle === undefined) return; // It was aborted before it began.
-    // If an earlier save fails, what was doomed for its sake has to stay.
-    const counted =
-      doomed.length === 0
-        ? []
-        : [...new Set([...needed, ...this.pending.filter((info) => !doomed.includes(info))])];
-    const [doomedPaths, neededPaths] = [doomed, counted].map((steps) =>
-      steps.map(({ path }) => path),
-    );
-    let outcome: Outcome<Aftercare> | undefined;
-    let resolve = (): void => {};
-    const done = new Promise<void>((given) => {
-      resolve = given;
-    });
-    const operation = new Operation<Aftercare>(
-      { context: `Cannot prune after saving ${pending.info.path}` },
-      (addon) => addon.takeCareAfter(this.#run, handle, doomedPaths, neededPaths),
-      (result) => {
-        outcome = result;
-        resolve();
-      },
-    );
-    this.#cares.push({
-      ...pending,
-      doomed,
-      needed: counted,
-      operation,
-      done,
-      outcome: () => outcome,
-    });
-    void done.then(() => this.catchUp());
-  }
-
-  #conclude({ info, doomed, needed, outcome: outcomeOf }: Care): void {
-    const outcome = outcomeOf() as Outcome<Aftercare>;
-    if (outcome.error) {
-      this.#failures.push(() => outcome.error);
-      this.#forgetMissing(doomed);
-    } else if (outcome.result.pruned) {
-      this.#ledger.forget(doomed);
-      if (doomed.length > 0) events.prune.publish({ paths: doomed.map(({ path }) => path) });
-    } else {
-      this.#forgetMissing(needed); // Someone may have removed one by hand.
-      for (const { message } of outcome.result.damage) {
-        const advice =
-          'Earlier steps may share the damage, so none was pruned. The next save to begin writes that data anew';
-        process.emitWarning(
-          new CheckpointError(
-            'CORRUPT',
-            `Step ${info.step} has inherited damaged data: ${message}. ${advice}`,
-          ),
-        );
-      }
-    }
-  }
-
-  #forgetMissing(steps: readonly StepInfo[]): void {
-    const { pending } = this;
-    this.#ledger.remove(
-      steps.filter(
-        (info) =>
-          this.#ledger.get(info.step) === info && !pending.includes(info) && !existsSync(info.path),
-      ),
-    );
+  async close(): Promise<void> {
+    await Promise.all([this.#run.release(), this.#mirror?.release()]);
   }
 }

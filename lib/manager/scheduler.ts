@@ -84,7 +84,7 @@ export class Scheduler {
     if (state !== undefined || trees.size === 0) trees.set(DEFAULT_ITEM, state);
     const info = {
       step,
-      path: this.#directory.pathOf(step),
+      ...this.#directory.pathsOf(step),
       metrics: Object.freeze({ ...metrics }),
       time: new Date(),
       items: [...trees.keys()],

@@ -3,11 +3,14 @@
 #include <algorithm>
 
 #include "checkpoint/scratch.h"
+#include "checkpoint/step_reader.h"
+#include "checkpoint/store_upkeep.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
 
-Run::Run(Storage& storage, const std::string& directory) : storage_(storage) {
+Run::Run(Storage& storage, const std::string& directory)
+    : storage_(storage), directory_(directory) {
   MakeDirectories(storage, directory);
   // Never removed: the lock on it, which ends with its process, is what counts.
   const std::string lock_file = JoinPath(directory, ".tensorkeep-writer");
@@ -17,12 +20,31 @@ Run::Run(Storage& storage, const std::string& directory) : storage_(storage) {
                 "another CheckpointManager is writing to it; close that one, or open it with { "
                 "readOnly: true }");
   }
-  SweepBeside(storage, lock_file);
+  ObjectStore* const store = storage.objects();
+  if (store == nullptr) {
+    SweepBeside(storage, lock_file);
+    return;
+  }
+  try {
+    // The saves of a dead writer were last renewed at about the time of its lock, which has lapsed.
+    SweepPrefixes(*store, directory, store->lease() / 2, false);
+  } catch (const Error&) {
+    return;  // What stays is in nobody's way.
+  }
 }
 
 void Run::Unlock() {
-  const std::lock_guard lock(mutex_);
-  lock_.reset();
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<FileLock> held = std::move(lock_);
+  lock.unlock();
+  if (held) held->Release();
+}
+
+void Run::ConfirmLock() {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<FileLock> held = lock_;
+  lock.unlock();
+  if (held) held->Confirm();
 }
 
 std::shared_ptr<const Ancestor> Run::AncestorOf(const std::string& item) {
@@ -53,7 +75,7 @@ void Run::SetUnsaved(const std::string& path, bool unsaved) {
 }
 
 bool Run::HoldsStep(const std::string& path) {
-  const bool exists = storage_.Stat(path).exists();
+  const bool exists = tensorkeep::HoldsStep(storage_, path);
   const std::lock_guard lock(mutex_);
   return exists && !unsaved_.contains(path);
 }
@@ -92,6 +114,8 @@ std::vector<Error> Run::Scrub() {
 }
 
 void Run::Remove(const std::string& path) {
+  ConfirmLock();
+  if (ObjectStore* const store = storage_.objects()) return RemovePrefix(*store, path);
   const FileInfo info = storage_.Stat(path);
   if (!info.exists()) return;
   if (info.kind != FileInfo::Kind::kDirectory) {
@@ -107,13 +131,16 @@ void Run::Remove(const std::string& path) {
 }
 
 AftercareResult TakeCare(Run& run, const Aftercare& aftercare) {
+  run.ConfirmLock();
   AftercareResult result{.damage = run.Scrub()};
-  const auto exists = [&](const std::string& path) { return run.HoldsStep(path); };
-  if (!result.damage.empty() || !std::ranges::all_of(aftercare.needed, exists)) return result;
-  for (const std::string& path : aftercare.doomed) {
-    if (exists(path)) run.Remove(path);
+  for (const std::string& path : aftercare.needed) {
+    if (!run.HoldsStep(path)) result.missing.push_back(path);
   }
-  result.pruned = true;
+  if (!result.damage.empty() || !result.missing.empty()) return result;
+  for (const std::string& path : aftercare.doomed) {
+    if (run.HoldsStep(path)) run.Remove(path);
+  }
+  result.removed = aftercare.doomed;
   return result;
 }
 

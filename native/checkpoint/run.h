@@ -22,6 +22,12 @@ class Run {
   // Lets another writer in.
   void Unlock();
 
+  // Throws if another writer has taken over.
+  void ConfirmLock();
+
+  Storage& storage() const { return storage_; }
+  const std::string& directory() const { return directory_; }
+
   // An item as it was last committed, or null.
   std::shared_ptr<const Ancestor> AncestorOf(const std::string& item);
   void SetAncestor(const std::string& item, std::shared_ptr<const Ancestor> ancestor);
@@ -42,8 +48,9 @@ class Run {
 
  private:
   Storage& storage_;
+  const std::string directory_;
   std::mutex mutex_;  // Guards all below.
-  std::unique_ptr<FileLock> lock_;
+  std::shared_ptr<FileLock> lock_;
   std::map<std::string, std::shared_ptr<const Ancestor>> ancestors_;
   std::set<std::string> spoilt_;
   std::set<std::string> unsaved_;
@@ -57,7 +64,8 @@ struct Aftercare {
 };
 
 struct AftercareResult {
-  bool pruned = false;
+  std::vector<std::string> removed;  // Of the doomed: those that are gone now.
+  std::vector<std::string> missing;  // Of the needed.
   std::vector<Error> damage;
 };
 

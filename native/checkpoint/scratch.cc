@@ -31,6 +31,36 @@ std::string_view StemOf(std::string_view name) {
   return name.substr(0, mark + kMark.size() + id.size());
 }
 
+// Removes what a save has left, if it is dead. A checkpoint that it has displaced goes only if that
+// was `target`'s, and `target` has another.
+Leftover::State SweepScratch(Storage& storage, const Scratch& scratch, const std::string& target,
+                             bool dry_run) {
+  std::unique_ptr<FileLock> lock;
+  if (!dry_run || storage.Stat(scratch.lock()).exists()) {
+    try {
+      lock = storage.TryLock(scratch.lock());
+    } catch (const Error&) {
+      return Leftover::State::kUnknown;
+    }
+    if (!lock) return Leftover::State::kLive;
+    if (!lock->enforced()) return Leftover::State::kUnknown;
+  }
+  const bool has_displaced = storage.Stat(scratch.displaced()).exists();
+  // A displaced checkpoint is its path's only one until another has been committed there.
+  if (has_displaced && storage.Stat(scratch.fresh()).exists() &&
+      !(scratch.IsFor(target) && HoldsSeal(storage, target))) {
+    return Leftover::State::kDisplaced;
+  }
+  if (dry_run) return Leftover::State::kDead;
+  // The dead save's last rename may not be durable, and if power failed now, the directory
+  // being emptied could turn out to be the checkpoint again.
+  storage.SyncDirectory(ParentOf(target));
+  scratch.Discard(storage, scratch.fresh());
+  if (has_displaced) scratch.Discard(storage, scratch.displaced());
+  storage.Remove(scratch.lock(), FileInfo::Kind::kOther);
+  return Leftover::State::kDead;
+}
+
 }  // namespace
 
 Scratch Scratch::For(const std::string& target) {
@@ -52,6 +82,12 @@ bool Scratch::IsFor(const std::string& target) const {
   return stem_.substr(0, stem_.size() - kRandomIdLength) == StemWithoutId(target);
 }
 
+std::string Scratch::Target() const {
+  const std::string name = NameOf(stem_);
+  return JoinPath(ParentOf(stem_),
+                  name.substr(1, name.size() - 1 - kMark.size() - kRandomIdLength));
+}
+
 bool Scratch::IsMidSwap(Storage& storage) const {
   return storage.Stat(displaced()).exists() && storage.Stat(fresh()).exists();
 }
@@ -65,6 +101,7 @@ void Scratch::Discard(Storage& storage, const std::string& directory) const {
 }
 
 std::string FindDisplaced(Storage& storage, const std::string& target) {
+  if (storage.objects() != nullptr) return "";
   for (const Scratch& scratch : Scratch::In(storage, ParentOf(target))) {
     if (scratch.IsFor(target) && scratch.IsMidSwap(storage)) return scratch.displaced();
   }
@@ -81,27 +118,26 @@ bool HoldsSeal(Storage& storage, const std::string& directory) {
 }
 
 void SweepBeside(Storage& storage, const std::string& target) {
-  const std::string directory = ParentOf(target);
-  for (const Scratch& scratch : Scratch::In(storage, directory)) {
+  for (const Scratch& scratch : Scratch::In(storage, ParentOf(target))) {
     try {
-      const std::unique_ptr<FileLock> lock = storage.TryLock(scratch.lock());
-      if (!lock || !lock->enforced()) continue;
-      const bool has_displaced = storage.Stat(scratch.displaced()).exists();
-      // A displaced checkpoint is its path's only one until another has been committed there.
-      if (has_displaced && storage.Stat(scratch.fresh()).exists() &&
-          !(scratch.IsFor(target) && HoldsSeal(storage, target))) {
-        continue;
-      }
-      // The dead save's last rename may not be durable, and if power failed now, the directory
-      // being emptied could turn out to be the checkpoint again.
-      storage.SyncDirectory(directory);
-      scratch.Discard(storage, scratch.fresh());
-      if (has_displaced) scratch.Discard(storage, scratch.displaced());
-      storage.Remove(scratch.lock(), FileInfo::Kind::kOther);
+      SweepScratch(storage, scratch, target, false);
     } catch (const Error&) {
       continue;  // Another user's, perhaps. That is no reason to fail this save.
     }
   }
+}
+
+std::vector<Leftover> SweepDirectory(Storage& storage, const std::string& directory, bool dry_run) {
+  std::vector<Leftover> leftovers;
+  for (const Scratch& scratch : Scratch::In(storage, directory)) {
+    Leftover& leftover = leftovers.emplace_back();
+    for (const std::string& path :
+         {scratch.fresh(), scratch.displaced(), scratch.gone(), scratch.lock()}) {
+      if (storage.Stat(path).exists()) leftover.paths.push_back(path);
+    }
+    leftover.state = SweepScratch(storage, scratch, scratch.Target(), dry_run);
+  }
+  return leftovers;
 }
 
 }  // namespace tensorkeep

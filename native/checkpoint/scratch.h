@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "checkpoint/leftover.h"
 #include "storage/storage.h"
 
 namespace tensorkeep {
@@ -16,6 +17,9 @@ class Scratch {
   static std::vector<Scratch> In(Storage& storage, const std::string& directory);
 
   bool IsFor(const std::string& target) const;
+
+  // What it is for, unless that had a name too long to repeat.
+  std::string Target() const;
 
   // Locked for as long as the save lives.
   std::string lock() const { return stem_ + ".lock"; }
@@ -51,5 +55,8 @@ bool HoldsSeal(Storage& storage, const std::string& directory);
 
 // Removes what dead saves left beside `target`. What it cannot remove is left for the next save.
 void SweepBeside(Storage& storage, const std::string& target);
+
+// The same for all targets in a directory, with a report. Throws if a removal fails.
+std::vector<Leftover> SweepDirectory(Storage& storage, const std::string& directory, bool dry_run);
 
 }  // namespace tensorkeep

@@ -1,16 +1,19 @@
 #include "checkpoint/step_reader.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "checkpoint/layout.h"
 #include "checkpoint/seal.h"
 #include "codec/crc32c.h"
 #include "storage/files.h"
+#include "storage/object_store.h"
 
 namespace tensorkeep {
+namespace {
 
-StepFiles ReadStep(Storage& storage, const std::string& directory) {
+StepFiles ReadStepIn(Storage& storage, const std::string& directory) {
   constexpr size_t kMaxBytes = 64 * kMiB;
   const auto read = [&](std::string_view name) {
     return std::string(WithoutEditorMarks(
@@ -47,9 +50,34 @@ StepFiles ReadStep(Storage& storage, const std::string& directory) {
       }
     }
   } catch (const Error& error) {
+    // A store that does not answer says nothing about the step.
+    const bool unanswered = error.code() == Code::kIo || error.code() == Code::kTimeout;
+    if (unanswered && storage.objects() != nullptr) throw;
     step.damage = error.what();
   }
   return step;
+}
+
+}  // namespace
+
+StepFiles ReadStep(Storage& storage, const std::string& directory) {
+  if (storage.objects() == nullptr) return ReadStepIn(storage, directory);
+  // The files of a step that is being committed or removed come and go one by one.
+  for (std::string place = storage.RealPath(directory); !place.empty();) {
+    StepFiles step = ReadStepIn(storage, place);
+    if (step.is_step && step.damage.empty() && !step.step_text.empty()) return step;
+    const std::string before = std::exchange(place, storage.RealPath(directory));
+    // It can also have been absent, then begun and committed while it was read.
+    if (place == before) return step.is_step ? ReadStepIn(storage, place) : step;
+  }
+  return {};
+}
+
+bool HoldsStep(Storage& storage, const std::string& path) {
+  ObjectStore* const store = storage.objects();
+  if (store == nullptr) return storage.Stat(path).exists();
+  if (store->Head(JoinPath(path, kSealFile))) return true;
+  return store->Head(JoinPath(path, kOrbaxStepFile)) && !storage.RealPath(path).empty();
 }
 
 }  // namespace tensorkeep

@@ -18,4 +18,7 @@ struct StepFiles {
 
 StepFiles ReadStep(Storage& storage, const std::string& directory);
 
+// A quick look, for a path that is known to have been a step's.
+bool HoldsStep(Storage& storage, const std::string& path);
+
 }  // namespace tensorkeep

@@ -4,26 +4,17 @@
 #include <array>
 
 #include "base/error.h"
+#include "checkpoint/disk_transaction.h"
 #include "checkpoint/layout.h"
-#include "storage/files.h"
+#include "checkpoint/store_transaction.h"
 
 namespace tensorkeep {
 namespace {
-
-// Each retry means that another process changed the same path in the last few microseconds.
-constexpr int kAttempts = 100;
 
 bool MarksCheckpoint(std::string_view name) {
   constexpr std::array kNames = {kSealFile,     kTreeFile,      kChecksumsFile,
                                  kManifestFile, kOrbaxTreeFile, kOrbaxStepFile};
   return std::ranges::find(kNames, name) != kNames.end();
-}
-
-// Written by us, by Orbax, or by a file browser that looked in.
-bool MayBeLostWithCheckpoint(std::string_view name) {
-  return MarksCheckpoint(name) || name == kDataDirectory || name == "_strings.json" ||
-         name == "_sharding" || name == "array_metadatas" || name.starts_with("ocdbt.process_") ||
-         name == ".DS_Store" || name == "Thumbs.db" || name.starts_with("._");
 }
 
 Error Taken(const std::string& path, std::string_view why) {
@@ -33,133 +24,34 @@ Error Taken(const std::string& path, std::string_view why) {
 }  // namespace
 
 std::unique_ptr<Transaction> Transaction::For(Storage& storage, std::string path, Options options) {
-  return std::make_unique<Transaction>(storage, std::move(path), options);
+  if (ObjectStore* const store = storage.objects())
+    return std::make_unique<StoreTransaction>(*store, std::move(path), options);
+  return std::make_unique<DiskTransaction>(storage, std::move(path), options);
 }
 
-Transaction::Transaction(Storage& storage, std::string path, Options options)
-    : storage_(storage), path_(std::move(path)), options_(options) {}
-
-void Transaction::Resolve() {
-  MakeDirectories(storage_, ParentOf(path_));
-  target_ = storage_.RealPath(path_);
-  if (target_.empty()) throw SystemError(ENOENT, "find the directory of", path_);
+bool MayBeLostWithCheckpoint(std::string_view name) {
+  return MarksCheckpoint(name) || name == kDataDirectory || name == "_strings.json" ||
+         name == "_sharding" || name == "array_metadatas" || name.starts_with("ocdbt.process_") ||
+         name == ".DS_Store" || name == "Thumbs.db" || name.starts_with("._");
 }
 
-void Transaction::Begin() {
-  Resolve();
-  if (!options_.sole_writer) {
-    if (!HoldsSeal(storage_, target_)) PutBackDisplaced(storage_, target_);
-    SweepBeside(storage_, target_);
+void CheckMayReplace(const std::string& path, const std::vector<std::string>& names,
+                     bool overwrite) {
+  if (std::ranges::count_if(names, MarksCheckpoint) < 2) {
+    throw Taken(path,
+                "is a directory that is not a checkpoint, so it is never replaced; "
+                "choose a new or empty directory");
   }
-  CheckTarget();
-  // A sweep by someone else can take the lock between the file's creation and our own attempt.
-  for (int attempt = 0; !lock_; ++attempt) {
-    if (attempt == kAttempts) throw SystemError(EWOULDBLOCK, "lock a file beside", target_);
-    scratch_ = Scratch::For(target_);
-    lock_ = storage_.TryLock(scratch_->lock());
-    directory_ = scratch_->fresh();
-  }
-  const FileInfo replaced = storage_.Stat(target_);
-  storage_.MakeDirectory(directory_, replaced.exists() ? replaced.permissions | 0700 : 0777);
-  directory_id_ = storage_.Stat(directory_).id;
+  if (!overwrite)
+    throw Taken(path, "already holds a checkpoint; pass { overwrite: true } to replace it");
+  CheckNothingIsLost(path, names);
 }
 
-bool Transaction::CheckTarget() const {
-  for (;;) {
-    const FileInfo info = storage_.Stat(target_);
-    if (!info.exists()) return false;
-    if (info.kind != FileInfo::Kind::kDirectory) {
-      throw Taken(target_, "exists and is not a directory; choose another path");
-    }
-    const std::vector<std::string> names = storage_.List(target_);
-    // Another save may have replaced the directory and begun to empty it while it was listed.
-    if (storage_.Stat(target_).id != info.id) continue;
-    if (names.empty()) return false;
-    if (std::ranges::count_if(names, MarksCheckpoint) < 2) {
-      throw Taken(target_,
-                  "is a directory that is not a checkpoint, so it is never replaced; "
-                  "choose a new or empty directory");
-    }
-    if (!options_.overwrite) {
-      throw Taken(target_, "already holds a checkpoint; pass { overwrite: true } to replace it");
-    }
-    const auto foreign = std::ranges::find_if_not(names, MayBeLostWithCheckpoint);
-    if (foreign != names.end()) {
-      throw Taken(target_, Concat("holds \"", *foreign, "\", which is not part of the checkpoint ",
-                                  "and would be lost with it; move that away first"));
-    }
-    return true;
-  }
-}
-
-bool Transaction::TryToPlace(const Scratch& scratch) {
-  const bool occupied = CheckTarget();
-  // Filling the gap of another save's swap would leave two checkpoints that claim the path.
-  if (!occupied && !options_.sole_writer && PutBackDisplaced(storage_, target_)) return false;
-  unsettled_ = true;
-  if (!occupied) return storage_.Rename(directory_, target_);
-  const Storage::Exchanged exchanged = storage_.Exchange(directory_, target_);
-  if (exchanged != Storage::Exchanged::kUnsupported) return exchanged == Storage::Exchanged::kDone;
-
-  // Two renames. Between them, readers and the next save know the displaced checkpoint by the
-  // new one that lies beside it, so that name has to be durable first.
-  storage_.SyncDirectory(ParentOf(target_));
-  scratch.Discard(storage_, scratch.displaced());  // From an attempt that another save overtook.
-  return storage_.Rename(target_, scratch.displaced()) && storage_.Rename(directory_, target_);
-}
-
-void Transaction::Commit() {
-  if (!scratch_) throw Error(Code::kInvalidArgument, "Commit without Begin");
-  const Scratch& scratch = *scratch_;
-  try {
-    int attempt = 0;
-    do {
-      if (storage_.Stat(directory_).id != directory_id_) {
-        throw Error(Code::kIo, Concat(directory_, " was removed while it was being written"),
-                    ENOENT);
-      }
-      if (++attempt > kAttempts) throw SystemError(EBUSY, "replace", target_);
-    } while (!TryToPlace(scratch));
-    storage_.SyncDirectory(ParentOf(target_));
-    unsettled_ = false;
-  } catch (...) {
-    if (unsettled_) Undo(scratch);
-    throw;
-  }
-}
-
-void Transaction::Undo(const Scratch& scratch) {
-  try {
-    if (storage_.Stat(target_).id == directory_id_) {
-      if (storage_.Stat(directory_).exists()) {
-        storage_.Exchange(directory_, target_);
-      } else {
-        storage_.Rename(target_, directory_);
-      }
-    }
-    // If someone has put other files at the path, the displaced checkpoint has to stay aside.
-    if (!storage_.Rename(scratch.displaced(), target_) && scratch.IsMidSwap(storage_) &&
-        !HoldsSeal(storage_, target_)) {
-      return;
-    }
-    storage_.SyncDirectory(ParentOf(target_));
-    unsettled_ = false;
-  } catch (const Error&) {
-    return;  // Both checkpoints are whole and stay; the first failure is the one to report.
-  }
-}
-
-void Transaction::End() noexcept {
-  try {
-    if (scratch_ && !unsettled_) {
-      scratch_->Discard(storage_, scratch_->fresh());
-      scratch_->Discard(storage_, scratch_->displaced());
-      storage_.Remove(scratch_->lock(), FileInfo::Kind::kOther);
-    }
-  } catch (const std::exception&) {
-    scratch_.reset();  // Unlocked, so the next save removes it.
-  }
-  lock_.reset();
+void CheckNothingIsLost(const std::string& path, const std::vector<std::string>& names) {
+  const auto foreign = std::ranges::find_if_not(names, MayBeLostWithCheckpoint);
+  if (foreign == names.end()) return;
+  throw Taken(path, Concat("holds \"", *foreign, "\", which is not part of the checkpoint ",
+                           "and would be lost with it; move that away first"));
 }
 
 }  // namespace tensorkeep

@@ -1,7 +1,14 @@
 #include "storage/storage.h"
 
+#include "storage/object_storage.h"
+#include "storage/s3_store.h"
+
 namespace tensorkeep {
 
-Storage& StorageFor(const std::string& /*path*/) { return LocalStorage(); }
+Storage& StorageFor(const std::string& path) {
+  if (!path.starts_with(kS3Scheme)) return LocalStorage();
+  static Storage* const s3 = NewObjectStorage(S3Store()).release();
+  return *s3;
+}
 
 }  // namespace tensorkeep

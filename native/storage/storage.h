@@ -17,6 +17,8 @@ inline constexpr size_t kDirectAlignment = 4096;
 // refuses, it works like kCached.
 enum class Caching { kCached, kDirect };
 
+class ObjectStore;
+
 // An open file. Destroying it closes it. Transfers may run concurrently.
 class File {
  public:
@@ -27,6 +29,10 @@ class File {
   virtual size_t WriteSome(uint64_t offset, Bytes bytes) = 0;
 
   virtual uint64_t size() const = 0;  // When it was opened.
+
+  // Lends a new file the Storage::write_buffer_bytes() that it would otherwise allocate, until it
+  // is closed or destroyed. Comes before the first write.
+  virtual void UseBuffer(MutableBytes /*buffer*/) {}
 
   // Makes the contents durable, though not the name, and closes the file.
   virtual void SyncAndClose() = 0;
@@ -39,6 +45,11 @@ class FileLock {
 
   // False on a file system without locks, where this excludes nobody.
   virtual bool enforced() const = 0;
+
+  // On a store, a lock can be lost by silence, and giving it up takes a request. Confirm throws if
+  // it has been lost. Without Release, others have to wait until it lapses.
+  virtual void Confirm() {}
+  virtual void Release() {}
 };
 
 struct FileInfo {
@@ -59,6 +70,12 @@ struct FileInfo {
 class Storage {
  public:
   virtual ~Storage() = default;
+
+  // The object store behind it, if it is one. Paths are then URLs.
+  virtual ObjectStore* objects() { return nullptr; }
+
+  // How much memory a file holds while it is being written.
+  virtual size_t write_buffer_bytes() const { return 0; }
 
   // Fails if the path exists.
   virtual std::unique_ptr<File> Create(const std::string& path, Caching caching) = 0;

@@ -77,7 +77,8 @@ size_t Violations(const std::vector<size_t>& changing, SyncFilter& syncs,
   auto moments = CrashRig::Moments(rig.disk, [&] { REQUIRE(rig.SaveStep(2).committed); });
   const size_t resolved_at = moments.size();
   rig.disk.before = std::ref(syncs);
-  for (auto& moment : CrashRig::Moments(rig.disk, [&] { REQUIRE(rig.TakeCareOf(2).pruned); }))
+  for (auto& moment :
+       CrashRig::Moments(rig.disk, [&] { REQUIRE(!rig.TakeCareOf(2).removed.empty()); }))
     moments.push_back(std::move(moment));
   moments.push_back(rig.disk.AfterKill());
 
@@ -126,7 +127,7 @@ TEST_CASE("a step that linked a file before it was found spoilt prunes nothing")
   rig.SaveStep(1);
   rig.SaveStep(2);
   rig.run->MarkSpoilt(rig.run->AncestorOf("default")->files[0].name);
-  CHECK(!rig.TakeCareOf(2).pruned);
+  CHECK(rig.TakeCareOf(2).removed.empty());
   CHECK(rig.IsWhole(rig.disk, 1));
 }
 
@@ -136,7 +137,7 @@ TEST_CASE("without hard links every step is written in full") {
   rig.SaveStep(1);
   const SaveResult second = rig.SaveStep(2);
   CHECK(second.written_bytes == second.stored_bytes);
-  CHECK(rig.TakeCareOf(2).pruned);
+  CHECK(!rig.TakeCareOf(2).removed.empty());
   CHECK(rig.IsWhole(rig.disk, 2));
 }
 
@@ -151,7 +152,7 @@ TEST_CASE(
   size_t reports = 0;
   for (size_t i = 0; i < Run::kScrubPeriod; ++i) {
     const AftercareResult care = rig.TakeCareOf(step);
-    CHECK(care.pruned == care.damage.empty());
+    CHECK(care.removed.empty() != care.damage.empty());
     reports += care.damage.size();
     std::optional<Error> error;
     while (!rig.SaveStep(++step, &error).committed) {

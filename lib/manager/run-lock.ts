@@ -1,0 +1,50 @@
+import { isRemote, resolveLocation } from '../checkpoint/location.js';
+import { engine, listeners } from '../engine/engine.js';
+import { runOperation } from '../engine/operation.js';
+
+/** Locks on a store, which do not end with their process. */
+const leased = new Set<number>();
+
+/** Spares the next process the wait for a lock to lapse, unless a write may still be on its way. */
+function releaseAtExit(): void {
+  if (listeners.size > 0) return;
+  for (const run of leased) engine().block(engine().closeRun(run), 'done', 2000);
+}
+
+/** The directory of a run, held for writing. */
+export class RunLock {
+  readonly #path: string;
+  readonly #handle: number;
+
+  static async take(path: string): Promise<RunLock> {
+    const context = `Cannot open ${path}`;
+    return new RunLock(path, await runOperation({ context }, (addon) => addon.openRun(path)));
+  }
+
+  private constructor(path: string, handle: number) {
+    this.#path = path;
+    this.#handle = handle;
+    if (isRemote(path) && leased.add(handle).size === 1) process.on('exit', releaseAtExit);
+  }
+
+  /** For the engine. */
+  get handle(): number {
+    if (isRemote(this.#path)) resolveLocation(this.#path); // Replaces a worker that has died.
+    return this.#handle;
+  }
+
+  /** Removes steps in the order given. */
+  async remove(paths: readonly string[]): Promise<void> {
+    await runOperation({ context: 'Cannot delete a step' }, (addon) =>
+      addon.removeSteps(this.handle, paths),
+    );
+  }
+
+  /** Never fails: a lock that a store does not take back lapses. */
+  async release(): Promise<void> {
+    if (leased.delete(this.#handle) && leased.size === 0) process.off('exit', releaseAtExit);
+    await runOperation({ context: `Cannot close ${this.#path}` }, (addon) =>
+      addon.closeRun(this.handle),
+    ).catch(() => {});
+  }
+}

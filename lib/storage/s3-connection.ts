@@ -1,0 +1,118 @@
+import { Agent as HttpAgent } from 'node:http';
+import { Agent as HttpsAgent } from 'node:https';
+import { setTimeout as sleep } from 'node:timers/promises';
+import type * as Sdk from '@aws-sdk/client-s3';
+import { CheckpointError } from '../support/error.js';
+import type { S3Options } from './s3.js';
+import { explain, isTransient, mayHaveHappened, type SdkError, Stalled } from './s3-errors.js';
+
+/** One try at a request. */
+export interface Attempt {
+  /** For the SDK's `send`. */
+  readonly options: { readonly abortSignal: AbortSignal };
+  /** An earlier try may have taken effect. */
+  readonly repeated: boolean;
+  /** Says that it has got further, which starts the time limit anew. */
+  progress(): void;
+}
+
+const MOST_STALLS = 3;
+
+/**
+ * A client, with bounds on its connections, retries and time. The SDK's own retries are off: they
+ * cannot send a stream again, and do not tell whether a write was repeated.
+ */
+export class Connection {
+  readonly client: Sdk.S3Client;
+  readonly #maxAttempts: number;
+  readonly #timeoutMs: number;
+  #free: number;
+  readonly #waiting: (() => void)[] = [];
+  /** Whether the last request to end got no answer. Cleaning up after it then gets one try. */
+  #silent = false;
+  #secrets: readonly (string | undefined)[] = [];
+
+  constructor(sdk: typeof Sdk, options: S3Options) {
+    const { endpoint, region, profile, credentials, maxConnections = 32 } = options;
+    const { AWS_ENDPOINT_URL, AWS_ENDPOINT_URL_S3, AWS_MAX_ATTEMPTS } = process.env;
+    this.#maxAttempts = options.maxAttempts ?? (Number(AWS_MAX_ATTEMPTS) || 8);
+    this.#timeoutMs = options.timeoutMs ?? 20_000;
+    this.#free = maxConnections;
+    const pool = { keepAlive: true, maxSockets: maxConnections };
+    this.client = new sdk.S3Client({
+      ...{ endpoint, region, profile, credentials },
+      forcePathStyle:
+        options.forcePathStyle ?? Boolean(endpoint || AWS_ENDPOINT_URL_S3 || AWS_ENDPOINT_URL),
+      requestHandler: { httpAgent: new HttpAgent(pool), httpsAgent: new HttpsAgent(pool) },
+      retryStrategy: { retry: (next, args) => next(args) },
+      expectContinueHeader: false,
+      responseChecksumValidation: 'WHEN_REQUIRED', // The engine checks all that it reads.
+    });
+    // Ages are taken by the store's clock, so that no two machines need agree on the time.
+    this.client.middlewareStack.add(
+      (next) => async (args) => {
+        const result = await next(args);
+        const { headers } = result.response as { headers: Record<string, string> };
+        Object.assign(result.output.$metadata, { date: Date.parse(headers.date) });
+        return result;
+      },
+      { step: 'build' },
+    );
+  }
+
+  /** Tries `work` until it succeeds or is given up. `what` continues "cannot ...". */
+  async run<T>(what: string, work: (attempt: Attempt) => Promise<T>, patience = 1): Promise<T> {
+    let repeated = false;
+    let stalls = this.#silent ? MOST_STALLS - 1 : 0;
+    for (let tries = 1; ; tries++) {
+      try {
+        const result = await this.#try(work, repeated, patience * this.#timeoutMs);
+        this.#silent = false;
+        return result;
+      } catch (thrown) {
+        if (thrown instanceof CheckpointError) throw thrown;
+        const error = thrown as SdkError;
+        if (error instanceof Stalled) stalls++;
+        if (!isTransient(error) || tries >= this.#maxAttempts || stalls >= MOST_STALLS) {
+          this.#silent = error instanceof Stalled;
+          throw explain(error, what, tries, this.#secrets);
+        }
+        repeated ||= mayHaveHappened(error);
+        const asked = 1000 * Number(error.$response?.headers?.['retry-after']) || 0;
+        await sleep(Math.min(Math.max(asked, 25 * 2 ** tries * (1 + Math.random())), 20_000));
+      }
+    }
+  }
+
+  async #try<T>(
+    work: (attempt: Attempt) => Promise<T>,
+    repeated: boolean,
+    limitMs: number,
+  ): Promise<T> {
+    // Waiting for a connection does not count against the time limit.
+    if (this.#free-- <= 0) await new Promise<void>((resolve) => this.#waiting.push(resolve));
+    const abort = new AbortController();
+    let timer: NodeJS.Timeout | undefined;
+    try {
+      return await new Promise<T>((resolve, reject) => {
+        timer = setTimeout(() => reject(new Stalled(limitMs)), limitMs);
+        const progress = (): void => void timer?.refresh();
+        this.#learnSecrets()
+          .then(() => work({ options: { abortSignal: abort.signal }, repeated, progress }))
+          .then(resolve, reject);
+      });
+    } finally {
+      clearTimeout(timer);
+      timer = undefined;
+      abort.abort(); // A store can answer before it has read the body, which must then stop.
+      this.#free++;
+      this.#waiting.shift()?.();
+    }
+  }
+
+  async #learnSecrets(): Promise<void> {
+    const { accessKeyId, secretAccessKey, sessionToken } = await this.client.config.credentials();
+    if (!this.#secrets.includes(secretAccessKey))
+      this.#secrets = [sessionToken, secretAccessKey, accessKeyId, ...this.#secrets.slice(0, 3)];
+  }
+}

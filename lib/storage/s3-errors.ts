@@ -1,0 +1,85 @@
+import { CheckpointError, type ErrorCode } from '../support/error.js';
+
+/** What the SDK, or the network below it, throws. */
+export interface SdkError extends Error {
+  readonly code?: string;
+  readonly $metadata?: { readonly httpStatusCode?: number };
+  readonly $response?: { readonly statusCode?: number; readonly headers?: Record<string, string> };
+}
+
+export class Stalled extends Error {
+  constructor(ms: number) {
+    super(`the store made no progress for ${ms} ms`);
+  }
+}
+
+export class CutShort extends Error {}
+
+export function statusOf({ $metadata, $response }: SdkError): number | undefined {
+  return $metadata?.httpStatusCode ?? $response?.statusCode;
+}
+
+const NETWORK =
+  /^(ECONN(RESET|REFUSED|ABORTED)|EPIPE|ETIMEDOUT|E(HOST|NET)(UNREACH|DOWN)|EAI_AGAIN|ERR_STREAM_PREMATURE_CLOSE)$/;
+/** Refusals that a second try can mend: a slow or garbled body, a clock that the SDK has now set. */
+const PASSING =
+  /^(RequestTimeout|IncompleteBody|BadDigest|XAmzContent\w+Mismatch|RequestTimeTooSkewed|SlowDown)$/;
+
+export function isTransient(error: SdkError): boolean {
+  if (error instanceof Stalled || error instanceof CutShort) return true;
+  if (NETWORK.test(error.code ?? '') || PASSING.test(error.name)) return true;
+  const status = statusOf(error) ?? 0;
+  // A success that throws had a body that could not be read. 409 is a clash of conditional writes.
+  return [200, 408, 409, 429].includes(status) || (status >= 500 && status !== 501);
+}
+
+export function mayHaveHappened(error: SdkError): boolean {
+  const status = statusOf(error) ?? 0;
+  return error.code !== 'ECONNREFUSED' && !(status >= 400 && status < 500);
+}
+
+function diagnose(error: SdkError): [ErrorCode, advice?: string] {
+  const status = statusOf(error);
+  const region = error.$response?.headers?.['x-amz-bucket-region'];
+  if (error instanceof Stalled)
+    return ['TIMEOUT', 'check the endpoint, or raise timeoutMs with configureS3()'];
+  if (error.name === 'NoSuchBucket') return ['NOT_FOUND', 'create the bucket, or check its name'];
+  if (region && (status === 301 || status === 400))
+    return ['IO', `the bucket is in ${region}, so set AWS_REGION to that`];
+  if (status === 401 || status === 403)
+    return ['IO', 'check the credentials, and that they may list, read, write and delete there'];
+  if (status === 501)
+    return ['UNSUPPORTED', 'the store must support conditional and multipart writes'];
+  if (/region is missing/i.test(error.message))
+    return ['INVALID_ARGUMENT', 'set AWS_REGION, or give region to configureS3()'];
+  return ['IO'];
+}
+
+/** With no cause and no secrets: a store may repeat what it was sent. */
+export function explain(
+  error: SdkError,
+  what: string,
+  tries: number,
+  secrets: readonly (string | undefined)[],
+): CheckpointError {
+  // Its message can quote the output of the program that hands out the credentials.
+  if (/^(Credentials|Token)ProviderError$/.test(error.name)) {
+    return new CheckpointError(
+      'IO',
+      `cannot ${what}: the AWS SDK found no usable credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or give credentials to configureS3()`,
+    );
+  }
+  const status = statusOf(error);
+  const name = /^(Unknown\w*|Error|\d+)$/.test(error.name) ? '' : ` ${error.name}`;
+  const detail = /^Unknown\w*$/.test(error.message) ? '' : ` (${error.message.split('\n')[0]})`;
+  let reason = status
+    ? `the store answered ${status}${name}${detail}`
+    : error.message || error.code || error.name;
+  for (const secret of secrets) if (secret) reason = reason.replaceAll(secret, '[secret]');
+  const [code, advice] = diagnose(error);
+  const count = tries > 1 ? `, in the last of ${tries} tries` : '';
+  return new CheckpointError(
+    code,
+    `cannot ${what}: ${reason.slice(0, 300)}${count}${advice ? `; ${advice}` : ''}`,
+  );
+}

@@ -1,0 +1,43 @@
+#include "storage/object_store.h"
+
+#include <algorithm>
+#include <atomic>
+#include <future>
+
+namespace tensorkeep {
+
+std::vector<ObjectInfo> ListObjects(ObjectStore& store, const std::string& prefix, bool shallow,
+                                    const std::function<bool(const ObjectInfo&)>& enough) {
+  std::vector<ObjectInfo> all;
+  std::string next;
+  do {
+    ObjectStore::Page page = store.List(prefix, shallow, next);
+    next = enough && std::ranges::any_of(page.objects, enough) ? "" : page.next;
+    std::ranges::move(page.objects, std::back_inserter(all));
+  } while (!next.empty());
+  return all;
+}
+
+void SeveralAtOnce(size_t count, const std::function<void(size_t)>& work) {
+  constexpr size_t kAtOnce = 8;
+  std::atomic<size_t> next = 0;
+  const auto drain = [&] {
+    try {
+      for (size_t i = next++; i < count; i = next++) work(i);
+    } catch (...) {
+      next = count;
+      throw;
+    }
+  };
+  std::vector<std::future<void>> helpers;  // Destroying one waits for it.
+  for (size_t i = 1; i < std::min(count, kAtOnce); ++i)
+    helpers.push_back(std::async(std::launch::async, drain));
+  drain();
+  for (std::future<void>& helper : helpers) helper.get();
+}
+
+void DeleteObjects(ObjectStore& store, const std::vector<std::string>& urls) {
+  SeveralAtOnce(urls.size(), [&](size_t i) { store.Delete(urls[i], ""); });
+}
+
+}  // namespace tensorkeep

@@ -1,0 +1,126 @@
+#include "storage/s3_store.h"
+
+#include "codec/crc32c.h"
+#include "system/service.h"
+
+namespace tensorkeep {
+namespace {
+
+using std::chrono::milliseconds;
+
+// A reply describes objects by three texts and two numbers each.
+std::vector<ObjectInfo> ObjectsIn(ServiceReply& reply) {
+  std::vector<ObjectInfo> objects(reply.numbers.size() / 2);
+  for (size_t i = 0; i < objects.size(); ++i) {
+    objects[i] = {.url = std::move(reply.texts.at(3 * i)),
+                  .size = static_cast<uint64_t>(reply.numbers[2 * i]),
+                  .etag = std::move(reply.texts.at(3 * i + 1)),
+                  .age = milliseconds(static_cast<int64_t>(reply.numbers[2 * i + 1])),
+                  .writer = std::move(reply.texts.at(3 * i + 2))};
+  }
+  return objects;
+}
+
+std::optional<ObjectInfo> ObjectIn(ServiceReply reply) {
+  if (reply.numbers.empty()) return std::nullopt;
+  return ObjectsIn(reply).at(0);
+}
+
+double ChecksumOf(Bytes bytes) { return Crc32c(bytes); }
+
+// The service keeps no state, so any of the process's workers can take any request.
+class S3 : public ObjectStore {
+ public:
+  static S3& Shared() {
+    static auto* const s3 = new S3;
+    return *s3;
+  }
+
+  void Configure(std::string settings, milliseconds lease) {
+    const std::lock_guard lock(mutex_);
+    settings_ = std::move(settings);
+    lease_ = lease;
+  }
+
+  std::optional<ObjectInfo> Head(const std::string& url) override {
+    return ObjectIn(Call({"head", {url}}));
+  }
+
+  std::optional<ObjectInfo> Get(const std::string& url, uint64_t offset,
+                                MutableBytes into) override {
+    return ObjectIn(Call({"get", {url}, {static_cast<double>(offset)}, {}, into}));
+  }
+
+  PutResult Put(const std::string& url, Bytes bytes, const PutOptions& options) override {
+    ServiceRequest request{"put", {url, options.writer}, {ChecksumOf(bytes)}, bytes};
+    if (options.if_etag) request.texts.push_back(*options.if_etag);
+    bool resent = false;
+    const ServiceReply reply = Call(std::move(request), &resent);
+    return {.written = reply.numbers.at(0) != 0, .repeated = resent || reply.numbers.at(1) != 0};
+  }
+
+  Page List(const std::string& prefix, bool shallow, const std::string& page) override {
+    ServiceReply reply = Call({"list", {prefix, shallow ? "/" : "", page}});
+    return {ObjectsIn(reply), reply.texts.back()};
+  }
+
+  void Delete(const std::string& url, const std::string& if_etag) override {
+    Call({"delete", {url, if_etag}});
+  }
+
+  std::string BeginUpload(const std::string& url) override {
+    return Call({"beginUpload", {url}}).texts.at(0);
+  }
+
+  std::string UploadPart(const std::string& url, const std::string& upload, size_t part,
+                         Bytes bytes) override {
+    return Call(
+               {"uploadPart", {url, upload}, {ChecksumOf(bytes), static_cast<double>(part)}, bytes})
+        .texts.at(0);
+  }
+
+  bool FinishUpload(const std::string& url, const std::string& upload,
+                    const std::vector<std::string>& receipts) override {
+    ServiceRequest request{"finishUpload", {url, upload}};
+    request.texts.insert(request.texts.end(), receipts.begin(), receipts.end());
+    return Call(std::move(request)).numbers.at(0) != 0;
+  }
+
+  void AbortUploads(const std::string& url) override { Call({"abortUploads", {url}}); }
+
+  milliseconds lease() override {
+    const std::lock_guard lock(mutex_);
+    return lease_;
+  }
+
+ private:
+  ServiceReply Call(ServiceRequest request, bool* resent = nullptr) {
+    {
+      const std::lock_guard lock(mutex_);
+      request.texts.insert(request.texts.begin(), settings_);
+    }
+    // A worker ends with the thread that started it, which need not be the one that is saving.
+    constexpr int kMostInterruptions = 8;
+    for (int interruptions = 0;; ++interruptions) {
+      ServiceOutcome outcome = service_.Await(request);
+      if (!outcome.error) return std::move(outcome.reply);
+      if (!outcome.interrupted || interruptions == kMostInterruptions) throw Error(*outcome.error);
+      if (resent != nullptr) *resent = true;
+    }
+  }
+
+  Service& service_ = Service::Named("s3");
+  std::mutex mutex_;  // Guards all below.
+  std::string settings_ = "{}";
+  milliseconds lease_ = std::chrono::seconds(30);
+};
+
+}  // namespace
+
+ObjectStore& S3Store() { return S3::Shared(); }
+
+void ConfigureS3(std::string settings, milliseconds lease) {
+  S3::Shared().Configure(std::move(settings), lease);
+}
+
+}  // namespace tensorkeep

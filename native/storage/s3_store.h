@@ -1,0 +1,15 @@
+#pragma once
+
+#include "storage/object_store.h"
+
+namespace tensorkeep {
+
+inline constexpr std::string_view kS3Scheme = "s3://";
+
+// S3, through the service of lib/storage/s3-service.ts. Never destroyed.
+ObjectStore& S3Store();
+
+// For all requests from now on. Only the service reads `settings`, which may hold secrets.
+void ConfigureS3(std::string settings, std::chrono::milliseconds lease);
+
+}  // namespace tensorkeep
