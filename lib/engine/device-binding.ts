@@ -16,6 +16,14 @@ export interface DeviceBinding {
   deviceUsage(device: number): number[];
   allocate(device: number, size: number, kind: number): { handle: number; asAsked: boolean };
   wrap(device: number, view: ArrayBufferView): number;
+  /** Loads the driver once. `problem` is empty unless there is a driver that cannot be used. */
+  openCuda(spillDirectory: string, isDefault: boolean): { count: number; problem: string };
+  /** Operations keep `owner` alive until they have released the memory; the handle does not. */
+  wrapCuda(
+    ordinal: number,
+    buffer: { pointer: bigint; size: number; stream: bigint },
+    owner: object | undefined,
+  ): number;
   /** At most once for a handle. */
   bufferOf(memory: number): ArrayBuffer;
   /** Work that uses the memory goes on. With `revoke`, its buffer is detached. */

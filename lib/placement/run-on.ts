@@ -102,6 +102,13 @@ export async function runOn(
   const url = urlOf(module);
   const flat = flatten(args, `Cannot pass the arguments of ${exportName}`);
   const devices = target instanceof Mesh ? target.devices : [target];
+  if (devices[0].platform !== 'cpu') {
+    throw new CheckpointError(
+      'UNSUPPORTED',
+      `Cannot run ${exportName} on ${devices[0].id}: runOn() runs JavaScript, which only CPU devices can; ` +
+        "use the framework's own kernels, or move the tensors with devicePut()",
+    );
+  }
   checkNotShared(flat, devices);
   // All are checked before any is started.
   const calls = devices.map((device) => {

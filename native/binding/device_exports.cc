@@ -22,7 +22,7 @@ Napi::Value ConfigureDevice(const Napi::CallbackInfo& info) {
 Napi::Value DeviceUsage(const Napi::CallbackInfo& info) {
   std::vector<size_t> numbers;
   for (size_t kind = 0; kind < kMemoryKinds; ++kind) {
-    const Device::Usage& usage = CpuDeviceAt(ToSize(info[0])).usage(static_cast<MemoryKind>(kind));
+    const Device::Usage& usage = DeviceAt(ToSize(info[0])).usage(static_cast<MemoryKind>(kind));
     numbers.insert(numbers.end(), {usage.used, usage.peak});
   }
   return FromSizes(info.Env(), numbers);
@@ -31,10 +31,9 @@ Napi::Value DeviceUsage(const Napi::CallbackInfo& info) {
 Napi::Value Allocate(const Napi::CallbackInfo& info) {
   const Napi::Env env = info.Env();
   const auto kind = static_cast<MemoryKind>(ToSize(info[2]) % kMemoryKinds);
-  const std::shared_ptr<Memory> memory =
-      CpuDeviceAt(ToSize(info[0])).Allocate(ToSize(info[1]), kind);
+  const std::shared_ptr<Memory> memory = DeviceAt(ToSize(info[0])).Allocate(ToSize(info[1]), kind);
   DeviceMemory held(memory);
-  if (memory->address() != nullptr) held.WeighOnCollector(env);
+  if (kind != MemoryKind::kDisk) held.WeighOnCollector(env);
   Napi::Object object = Napi::Object::New(env);
   object["asAsked"] = memory->kind() == kind;
   object["handle"] = Client::Of(env).memories.Add(std::move(held));
@@ -43,8 +42,32 @@ Napi::Value Allocate(const Napi::CallbackInfo& info) {
 
 Napi::Value Wrap(const Napi::CallbackInfo& info) {
   const View view = ToView(info[1]);
-  auto memory = WrapHostMemory(&CpuDeviceAt(ToSize(info[0])), view.bytes, PinBuffer(view.buffer));
+  auto memory = WrapHostMemory(&DeviceAt(ToSize(info[0])), view.bytes, PinBuffer(view.buffer));
   return FromSize(info.Env(), Client::Of(info.Env()).memories.Add(DeviceMemory(std::move(memory))));
+}
+
+Napi::Value OpenCuda(const Napi::CallbackInfo& info) {
+  SetCudaSpillDirectory(ToText(info[0]), ToBool(info[1]));
+  const cuda::Driver& driver = cuda::Driver::Get();
+  Napi::Object object = Napi::Object::New(info.Env());
+  object["count"] = FromSize(info.Env(), driver.device_count);
+  object["problem"] = driver.problem;
+  return object;
+}
+
+Napi::Value WrapCuda(const Napi::CallbackInfo& info) {
+  const auto buffer = info[1].As<Napi::Object>();
+  const auto address = [&](const char* name) {
+    bool lossless = false;
+    return buffer.Get(name).As<Napi::BigInt>().Uint64Value(&lossless);
+  };
+  auto memory = CudaDeviceAt(ToSize(info[0]))
+                    .Wrap({address("pointer"), ToSize(buffer["size"]),
+                           std::bit_cast<cuda::StreamHandle>(address("stream"))});
+  DeviceMemory held = info[2].IsObject()
+                          ? DeviceMemory(std::move(memory), info[2].As<Napi::Object>())
+                          : DeviceMemory(std::move(memory));
+  return FromSize(info.Env(), Client::Of(info.Env()).memories.Add(std::move(held)));
 }
 
 Napi::Value BufferOf(const Napi::CallbackInfo& info) {
@@ -80,6 +103,8 @@ void ExportDevices(Napi::Object exports) {
   Export(exports, "deviceUsage", DeviceUsage);
   Export(exports, "allocate", Allocate);
   Export(exports, "wrap", Wrap);
+  Export(exports, "openCuda", OpenCuda);
+  Export(exports, "wrapCuda", WrapCuda);
   Export(exports, "bufferOf", BufferOf);
   Export(exports, "free", Free);
   Export(exports, "transfer", Transfer);

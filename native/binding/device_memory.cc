@@ -4,6 +4,11 @@
 
 namespace tensorkeep::binding {
 
+BufferPin DeviceMemory::PinOwner() const {
+  if (owner_.IsEmpty() || owner_.Value().IsEmpty()) return nullptr;
+  return std::make_shared<Napi::ObjectReference>(Napi::Persistent(owner_.Value()));
+}
+
 Napi::Value DeviceMemory::NewBuffer(Napi::Env env, std::shared_ptr<Orphans> orphans) {
   if (memory_->address() == nullptr) throw Error(Code::kInvalidArgument, "it is not in memory");
   buffers_share_ = std::make_shared<Share>(Share{memory_, {}, std::move(orphans)});

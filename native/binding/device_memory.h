@@ -16,7 +16,14 @@ class DeviceMemory {
  public:
   explicit DeviceMemory(std::shared_ptr<Memory> memory) : memory_(std::move(memory)) {}
 
+  // Foreign memory, which may go away with `owner`. This alone does not keep that alive.
+  DeviceMemory(std::shared_ptr<Memory> memory, Napi::Object owner)
+      : memory_(std::move(memory)), owner_(Napi::Weak(owner)) {}
+
   const std::shared_ptr<Memory>& memory() const { return memory_; }
+
+  // Keeps the owner from being collected. Empty if there is none.
+  BufferPin PinOwner() const;
 
   // An ArrayBuffer over the memory itself, which keeps that alive. Call it once at most.
   Napi::Value NewBuffer(Napi::Env env, std::shared_ptr<Orphans> orphans);
@@ -37,6 +44,7 @@ class DeviceMemory {
   using Holder = std::shared_ptr<Share>;
 
   std::shared_ptr<Memory> memory_;
+  Napi::ObjectReference owner_;
   int64_t weight_ = 0;
   Napi::Reference<Napi::Value> buffer_;
   Holder buffers_share_;  // The buffer's finalizer has the other reference to this.

@@ -2,14 +2,55 @@
 
 #include "binding/convert.h"
 #include "device/host_memory.h"
+#include "device/spill_file.h"
 
 namespace tensorkeep::binding {
+namespace {
 
-CpuDevice& CpuDeviceAt(size_t index) {
-  static auto* const mutex = new std::mutex;
-  static auto* const devices = new std::map<size_t, CpuDevice>;
-  const std::lock_guard lock(*mutex);
-  return devices->try_emplace(index, Concat("cpu:", index)).first->second;
+constexpr size_t kMostDevicesPerPlatform = 1024;
+
+struct DeviceTable {
+  std::mutex mutex;
+  std::map<size_t, CpuDevice> cpu;
+  std::map<size_t, cuda::CudaDevice> cuda;
+  std::string cuda_spill_directory;
+};
+
+DeviceTable& Table() {
+  static auto* const table = new DeviceTable;
+  return *table;
+}
+
+std::shared_ptr<Memory> SpillFromCuda(Device& device, size_t size) {
+  std::unique_lock lock(Table().mutex);
+  const std::string directory = Table().cuda_spill_directory;
+  lock.unlock();
+  return AllocateSpillFile(device, size, LocalStorage(), directory);
+}
+
+}  // namespace
+
+CpuDevice& CpuDeviceAt(size_t ordinal) {
+  const std::lock_guard lock(Table().mutex);
+  return Table().cpu.try_emplace(ordinal, Concat("cpu:", ordinal)).first->second;
+}
+
+cuda::CudaDevice& CudaDeviceAt(size_t ordinal) {
+  if (ordinal >= cuda::Driver::Get().device_count)
+    throw Error(Code::kInvalidArgument, Concat("there is no cuda:", ordinal));
+  const std::lock_guard lock(Table().mutex);
+  return Table().cuda.try_emplace(ordinal, static_cast<int>(ordinal), SpillFromCuda).first->second;
+}
+
+Device& DeviceAt(size_t index) {
+  if (index < kMostDevicesPerPlatform) return CpuDeviceAt(index);
+  return CudaDeviceAt(index - kMostDevicesPerPlatform);
+}
+
+void SetCudaSpillDirectory(std::string directory, bool only_if_unset) {
+  const std::lock_guard lock(Table().mutex);
+  if (!only_if_unset || Table().cuda_spill_directory.empty())
+    Table().cuda_spill_directory = std::move(directory);
 }
 
 uint8_t* MemoryOf(Napi::Value value, const ChunkGrid& grid, std::string_view name,
@@ -39,7 +80,10 @@ std::vector<Shard> ToShards(Napi::Value array, size_t rank, size_t item_size,
     Shard shard{ToBox(value, rank)};
     const Napi::Value memory = value.As<Napi::Object>()["memory"];
     if (memory.IsNumber()) {
-      shard.memory = Client::Of(array.Env()).memories.At(memory).memory();
+      const DeviceMemory& held = Client::Of(array.Env()).memories.At(memory);
+      shard.memory = held.memory();
+      shard.memory->FollowProducer(operation.followed);
+      if (BufferPin owner = held.PinOwner()) operation.pins.push_back(std::move(owner));
     } else {
       const View view = ToView(memory);
       operation.pins.push_back(PinBuffer(view.buffer));

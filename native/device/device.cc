@@ -1,5 +1,6 @@
 #include "device/device.h"
 
+#include <future>
 #include <mutex>
 
 namespace tensorkeep {
@@ -15,6 +16,13 @@ void Memory::CountAs(MemoryKind kind) {
   size_t peak = usage.peak;
   while (peak < used && !usage.peak.compare_exchange_weak(peak, used)) {
   }
+}
+
+std::optional<Error> WaitForFence(const std::function<void(Fence)>& start) {
+  const auto told = std::make_shared<std::promise<std::optional<Error>>>();
+  std::future<std::optional<Error>> outcome = told->get_future();
+  start([told](std::optional<Error> error) { told->set_value(std::move(error)); });
+  return outcome.get();
 }
 
 void EnqueueAll(std::vector<DeviceWork> work, const Fence& fence) {

@@ -83,6 +83,9 @@ struct Shard {
 // Told once that queued work has ended, and how.
 using Fence = std::function<void(std::optional<Error>)>;
 
+// Calls `start`, and blocks until the fence that it was given is told.
+std::optional<Error> WaitForFence(const std::function<void(Fence)>& start);
+
 // Must outlive its memory and its queued work.
 class Device {
  public:

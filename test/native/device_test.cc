@@ -4,8 +4,7 @@
 
 #include "device/cpu_device.h"
 #include "engine/device_job.h"
-#include "engine/read_job.h"
-#include "rig.h"
+#include "replicated.h"
 #include "simulated_disk.h"
 
 namespace tensorkeep {
@@ -25,46 +24,6 @@ class HeldDevice : public CpuDevice {
  private:
   std::shared_future<void> go_;
   std::atomic<size_t>& started_;
-};
-
-constexpr size_t kChunk = 256 * kKiB;
-
-// One array of `chunks` chunks, replicated on all the devices.
-struct Replicated {
-  Replicated(const std::vector<Device*>& devices, size_t chunks)
-      : data(Noise(chunks * kChunk)), type{{{data.size()}, {kChunk}, 1}, ChunkCodec(1), "{}"} {
-    for (Device* device : devices) {
-      shards.push_back({{{0}, {data.size()}}, device->Allocate(data.size(), MemoryKind::kDevice)});
-      std::ranges::copy(data, shards.back().memory->address());
-    }
-  }
-
-  SaveRequest Request(const std::string& path) const {
-    ItemRequest item{.sources = {.host = {nullptr}}, .documents = {{"_TENSORKEEP", "{}"}}};
-    std::vector<Placement::Slot> slots;
-    for (const Shard& shard : shards) {
-      slots.push_back({shard.box, slots.size()});
-      item.sources.shards[0].push_back(shard.memory);
-    }
-    SavePlan::Spec spec{.names = {"w"}, .type_of = {0}, .types = {type}, .threads = 64};
-    spec.placements.emplace(0, slots);
-    item.plan = std::make_shared<SavePlan>(std::move(spec));
-    return {.path = path, .items = {item}};
-  }
-
-  void RestoreFrom(Rig& rig, Storage& disk, const std::string& path) const {
-    const auto job = std::make_shared<ReadJob>(
-        ReadRequest{.checkpoint = std::make_shared<OpenCheckpoint>(ReadCheckpoint(disk, path)),
-                    .types = {type},
-                    .targets = {{.shards = shards}}});
-    rig.engine.Submit(job);
-    REQUIRE(!rig.Finish(*job));
-    REQUIRE(job->damage().empty());
-  }
-
-  Data data;
-  ArrayType type;
-  std::vector<Shard> shards;
 };
 
 }  // namespace
@@ -87,7 +46,7 @@ TEST_CASE("every copy of every device is started before any has ended") {
   CHECK(!rig.Finish(*job));
   CHECK(started == 30);
   for (const auto& [device, bytes] : request.items[0].plan->bytes_by_device())
-    CHECK(bytes == 10 * kChunk);
+    CHECK(bytes == 10 * Replicated::kChunk);
 }
 
 TEST_CASE("a chunk is read once, however many replicas want it") {

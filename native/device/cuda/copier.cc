@@ -1,0 +1,99 @@
+#include "device/cuda/copier.h"
+
+#include <algorithm>
+
+namespace tensorkeep::cuda {
+namespace {
+
+constexpr size_t kBufferBytes = 2 * kMiB;
+constexpr size_t kBuffers = 16;
+static_assert(LockedPages::kBlock % kBufferBytes == 0);
+
+// Less than this is unpacked by the stream's one thread, in less time than a wait would take.
+constexpr size_t kWorthAWait = 256 * kKiB;
+
+size_t LockedFrom(const uint8_t* host, LockedPages* locked) {
+  return locked == nullptr ? 0 : locked->LockFrom(host);
+}
+
+}  // namespace
+
+Copier::Copier(std::shared_ptr<const Context> context)
+    : context_(std::move(context)),
+      pool_(kBuffers * kBufferBytes),
+      locked_pool_(context_, pool_.bytes()),
+      stream_(*context_) {
+  if (pool_.bytes().empty()) throw std::bad_alloc();
+  for (size_t i = kBuffers; i-- > 0;) free_buffers_.push_back(&pool_.bytes()[i * kBufferBytes]);
+}
+
+void Copier::Start(const Region& region, Direction direction, uint8_t* host, Pointer device) {
+  const std::shared_ptr<LockedPages> locked = LockedPages::At(context_, host);
+  ForEachPlane(region, direction, host, device,
+               [&](const Plane& plane) { StartRows(plane, locked.get()); });
+}
+
+void Copier::StartRows(const Plane& plane, LockedPages* locked) {
+  for (size_t done = 0; done < plane.height;) {
+    Plane part = plane.Rows(done, 1);
+    const size_t room = LockedFrom(part.host, locked);
+    if (plane.width > (room > 0 ? room : kBufferBytes)) {
+      StartLongRow(part, locked);
+    } else if (room > 0) {
+      part.height = std::min(plane.height - done, 1 + (room - plane.width) / plane.host_pitch);
+      stream_.StartCopy(part);
+    } else {
+      part.height = std::min(plane.height - done, kBufferBytes / plane.width);
+      StartThroughPool(part);
+    }
+    done += part.height;
+  }
+}
+
+void Copier::StartLongRow(Plane row, LockedPages* locked) {
+  for (size_t left = row.width; left > 0; left -= row.width) {
+    const size_t room = LockedFrom(row.host, locked);
+    row.width = std::min(left, room > 0 ? room : kBufferBytes);
+    StartRows(row, locked);
+    row.host += row.width;
+    row.device += row.width;
+  }
+}
+
+void Copier::StartThroughPool(const Plane& plane) {
+  const std::shared_ptr<uint8_t> buffer = TakeBuffer();
+  locked_pool_.LockFrom(buffer.get());  // If that is refused, the driver manages, though slowly.
+  Plane packed = plane;
+  packed.host = buffer.get();
+  packed.host_pitch = plane.width;
+  if (plane.direction == Direction::kToDevice) {
+    CopyRegion({0, 0, plane.width, {{plane.height, plane.host_pitch, plane.width}}}, plane.host,
+               buffer.get());
+    stream_.StartCopy(packed);
+    return stream_.After([buffer](const std::optional<Error>&) {});
+  }
+  const Region rows{0, 0, plane.width, {{plane.height, plane.width, plane.host_pitch}}};
+  stream_.StartCopy(packed);
+  if (plane.bytes() < kWorthAWait) {
+    return stream_.After([rows, buffer, host = plane.host](const std::optional<Error>& error) {
+      if (!error) CopyRegion(rows, buffer.get(), host);
+    });
+  }
+  if (const std::optional<Error> error = stream_.Finish()) throw Error(*error);
+  CopyRegion(rows, buffer.get(), plane.host);
+}
+
+std::shared_ptr<uint8_t> Copier::TakeBuffer() {
+  std::unique_lock lock(mutex_);
+  buffer_returned_.wait(lock, [&] { return !free_buffers_.empty(); });
+  uint8_t* const taken = free_buffers_.back();
+  free_buffers_.pop_back();
+  lock.unlock();
+  return {taken, [this](uint8_t* buffer) {
+            const std::lock_guard relock(mutex_);
+            free_buffers_.push_back(buffer);
+            buffer_returned_.notify_one();
+          }};
+}
+
+}  // namespace tensorkeep::cuda

@@ -1,0 +1,111 @@
+#include "device/cuda/copy_stream.h"
+
+#include <utility>
+
+#include "system/thread.h"
+
+namespace tensorkeep::cuda {
+namespace {
+
+// Each event is a gap between two copies, but nothing before it can be encoded until it is reached.
+constexpr size_t kBytesPerEvent = 16 * kMiB;
+
+}  // namespace
+
+CopyStream::CopyStream(const Context& context) : context_(context) {
+  StreamHandle stream = nullptr;
+  context.Call("make a stream", &Api::StreamCreate, &stream, kStreamNonBlocking);
+  stream_.reset(stream, [&context](StreamHandle made) { context.Try(&Api::StreamDestroy, made); });
+  watcher_ = StartThread({"tensorkeep-cuda"}, [this] { Watch(); });
+}
+
+CopyStream::~CopyStream() {
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  wake_.notify_one();
+  lock.unlock();
+  watcher_.join();
+}
+
+void CopyStream::StartCopy(const Plane& plane) {
+  const bool to_host = plane.direction == Direction::kToHost;
+  const std::string_view action = to_host ? "copy to the host" : "copy from the host";
+  started_bytes_ += plane.bytes();
+  if (plane.height > 1 && std::max(plane.host_pitch, plane.device_pitch) <= context_.max_pitch()) {
+    const Copy2D::Side host{
+        .type = MemoryType::kHost, .host = plane.host, .pitch = plane.host_pitch};
+    const Copy2D::Side device{
+        .type = MemoryType::kDevice, .device = plane.device, .pitch = plane.device_pitch};
+    const Copy2D copy{to_host ? device : host, to_host ? host : device, plane.width, plane.height};
+    return context_.Call(action, &Api::Memcpy2DAsync, &copy, stream_.get());
+  }
+  for (size_t i = 0; i < plane.height; ++i) {
+    const Plane row = plane.Rows(i, 1);
+    if (to_host) {
+      context_.Call(action, &Api::MemcpyDtoHAsync, row.host, row.device, row.width, stream_.get());
+    } else {
+      context_.Call(action, &Api::MemcpyHtoDAsync, row.device, row.host, row.width, stream_.get());
+    }
+  }
+}
+
+void CopyStream::StartZeroing(Pointer pointer, size_t size) {
+  context_.Call("clear memory", &Api::MemsetD8Async, pointer, uint8_t{0}, size, stream_.get());
+}
+
+void CopyStream::Follow(StreamHandle producer) {
+  const Event event = RecordEvent(context_, producer);
+  context_.Call("wait for a stream", &Api::StreamWaitEvent, stream_.get(), event.get(), 0U);
+}
+
+void CopyStream::After(Fence fence) {
+  const std::lock_guard lock(mutex_);
+  open_.push_back(std::move(fence));
+  if (started_bytes_ - closed_bytes_ >= kBytesPerEvent) CloseGroup();
+  wake_.notify_one();
+}
+
+std::optional<Error> CopyStream::Finish() {
+  return WaitForFence([this](Fence fence) { After(std::move(fence)); });
+}
+
+void CopyStream::CloseGroup() {
+  Group& group = closed_.emplace_back();
+  group.fences.swap(open_);
+  closed_bytes_ = started_bytes_;
+  try {
+    group.end = RecordEvent(context_, stream_.get());
+  } catch (const Error&) {
+    group.end = nullptr;
+  }
+}
+
+std::optional<Error> CopyStream::WaitFor(const Group& group) const {
+  if (group.end && context_.Try(&Api::EventSynchronize, group.end.get()) == Result::kSuccess)
+    return std::nullopt;
+  // Buffers are reused after the fence, so only a stream that has stopped may end the wait early.
+  const Result result = context_.Try(&Api::StreamSynchronize, stream_.get());
+  if (result == Result::kSuccess) return std::nullopt;
+  return context_.Failure("finish its copies", result);
+}
+
+void CopyStream::Watch() {
+  std::optional<Error> error;
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    wake_.wait(lock, [&] { return stopping_ || !closed_.empty() || !open_.empty(); });
+    if (closed_.empty() && open_.empty()) return;
+    if (closed_.empty()) CloseGroup();
+    {
+      Group group = std::move(closed_.front());
+      closed_.pop_front();
+      lock.unlock();
+      // A failed stream stays failed, in CUDA too. So no work ends well whose first copies did not.
+      if (std::optional<Error> failure = WaitFor(group); !error) error = std::move(failure);
+      for (Fence& fence : group.fences) std::exchange(fence, nullptr)(error);
+    }
+    lock.lock();
+  }
+}
+
+}  // namespace tensorkeep::cuda

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "device/cuda/context.h"
+#include "device/cuda/plane.h"
+#include "device/device.h"
+
+namespace tensorkeep::cuda {
+
+// The stream that carries all of a device's copies, and a thread that waits for them. Whoever
+// starts copies need not wait, so the GPU always has the next one. The stream is not tied to the
+// legacy default stream, so it runs beside a framework's kernels. Thread-safe.
+class CopyStream {
+ public:
+  // The context must outlive it.
+  explicit CopyStream(const Context& context);
+
+  // Waits for the fences.
+  ~CopyStream();
+
+  // The host's side should lie within one registration; otherwise the driver blocks, or refuses.
+  void StartCopy(const Plane& plane);
+  void StartZeroing(Pointer pointer, size_t size);
+
+  // What is started from now on waits for all that `producer` has been given so far.
+  void Follow(StreamHandle producer);
+
+  // Of all copies that were ever started.
+  size_t started_bytes() const { return started_bytes_; }
+
+  // Tells `fence` on the stream's thread when all that was started so far has ended, and after the
+  // fences before it. It must not wait for this stream.
+  void After(Fence fence);
+
+  // Blocks until then.
+  std::optional<Error> Finish();
+
+ private:
+  // Fences that share one wait.
+  struct Group {
+    std::vector<Fence> fences;
+    Event end;  // Null if the driver had none to give.
+  };
+
+  void CloseGroup();
+  std::optional<Error> WaitFor(const Group& group) const;
+  void Watch();
+
+  const Context& context_;
+  std::shared_ptr<OpaqueStream> stream_;
+  std::atomic<size_t> started_bytes_ = 0;
+
+  std::mutex mutex_;  // Guards all below.
+  std::condition_variable wake_;
+  std::vector<Fence> open_;
+  size_t closed_bytes_ = 0;
+  std::deque<Group> closed_;
+  bool stopping_ = false;
+  std::thread watcher_;
+};
+
+}  // namespace tensorkeep::cuda

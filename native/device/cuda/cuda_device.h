@@ -1,0 +1,37 @@
+#pragma once
+
+#include "device/cuda/foreign_memory.h"
+
+namespace tensorkeep::cuda {
+
+// A GPU behind CUDA's driver. It is opened when its own or pinned memory is first asked for, since
+// a context takes hundreds of megabytes of it.
+class CudaDevice : public Device {
+ public:
+  // Makes memory of the kind kDisk.
+  using Spill = std::function<std::shared_ptr<Memory>(Device&, size_t size)>;
+
+  // The driver must have a device with that ordinal.
+  CudaDevice(int ordinal, Spill spill);
+
+  std::shared_ptr<Memory> Allocate(size_t size, MemoryKind kind) override;
+  void Enqueue(std::function<void()> copies, Fence fence) override;
+
+  // See WrapGpuMemory.
+  std::shared_ptr<Memory> Wrap(const ForeignBuffer& buffer);
+
+ private:
+  Gpu& Open();
+  bool Pin(MutableBytes pages);
+  size_t StartedBytes() const;
+
+  const int ordinal_;
+  const Spill spill_;
+  std::mutex opening_;
+  std::unique_ptr<Gpu> gpu_;
+  std::atomic<CopyStream*> stream_ = nullptr;  // That of `gpu_`, for those who do not open it.
+  // One thread could start all copies; the others are for memory that DMA cannot reach.
+  WorkQueue queue_{"tensorkeep-cuda", 4};
+};
+
+}  // namespace tensorkeep::cuda

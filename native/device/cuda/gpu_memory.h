@@ -1,0 +1,45 @@
+#pragma once
+
+#include "device/cuda/copier.h"
+#include "device/work_queue.h"
+
+namespace tensorkeep::cuda {
+
+// All that using a device's own memory takes. It must outlive that memory.
+struct Gpu {
+  explicit Gpu(int ordinal) : context(std::make_shared<Context>(ordinal)), copier(context) {}
+
+  const std::shared_ptr<const Context> context;
+  Copier copier;
+  // cuMemFree may wait for every kernel on the device, which neither JavaScript nor a thread with
+  // the engine's lock can afford.
+  WorkQueue frees{"tensorkeep-free", 1};
+};
+
+// Memory of the GPU itself, whoever allocated it.
+class GpuMemory : public Memory {
+ public:
+  GpuMemory(Device& device, Gpu& gpu, Pointer pointer, size_t size)
+      : Memory(&device, size), gpu_(gpu), pointer_(pointer) {}
+
+  uint8_t* address() const override { return nullptr; }
+  bool copies_by_dma() const override { return true; }
+
+  void CopyToHost(const Region& region, uint8_t* host) const override;
+  void CopyFromHost(const Region& region, const uint8_t* host) override;
+  void StartCopyToHost(const Region& region, uint8_t* host) const override;
+  void StartCopyFromHost(const Region& region, const uint8_t* host) override;
+
+ protected:
+  Gpu& gpu() const { return gpu_; }
+  Pointer pointer() const { return pointer_; }
+
+ private:
+  Gpu& gpu_;
+  const Pointer pointer_;
+};
+
+// Zeros. Throws kLimit or kIo.
+std::shared_ptr<Memory> AllocateGpuMemory(Device& device, Gpu& gpu, size_t size);
+
+}  // namespace tensorkeep::cuda
