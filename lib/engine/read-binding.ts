@@ -2,6 +2,7 @@ import type { FoundFile } from '../foreign/files.js';
 import type { ArrayType } from '../format/zarr.js';
 import type { DType } from '../tensor/dtype.js';
 import type { Failure, Handle, NativeArray } from './binding.js';
+import type { OutputBinding } from './output-binding.js';
 
 /** native/codec/cast.h has the rules. Complex dtypes go only to each other. */
 export interface Cast {
@@ -33,8 +34,8 @@ export interface Opened {
   readonly damage: readonly Damage[];
 }
 
-/** The part of the addon that reads checkpoints. */
-export interface ReadBinding {
+/** The part of the addon that reads checkpoints, and converts them. */
+export interface ReadBinding extends OutputBinding {
   /** Fails with `NOT_FOUND` unless tensorkeep wrote it. */
   open(path: string): Handle<Opened>;
   close(checkpoint: number): void;

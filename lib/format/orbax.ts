@@ -54,7 +54,7 @@ export function layOutForOrbax(tree: Node, ownValueTypes: readonly OrbaxValueTyp
     let valueType: string = leaf.type === 'keyed' ? 'Dict' : 'List';
     if (leaf.type === 'array') {
       const { shape, dtype, sharding } = leaf;
-      const isSharded = sharding !== undefined && jaxCanShard(leaf, sharding);
+      const isSharded = sharding !== undefined && !leaf.isStandIn && jaxCanShard(leaf, sharding);
       valueType = isSharded ? 'jax.Array' : 'np.ndarray';
       if (leaf.index < arrays.length) aliases.push({ name, index: leaf.index });
       else arrays.push({ name, shape, dtype, sharding });

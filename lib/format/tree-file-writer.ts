@@ -28,7 +28,7 @@ export function encodeStructure(
     text.add(`["${node.type === 'instance' ? 'Instance' : node.kind}",`);
     if (node.type === 'array') {
       text.add(JSON.stringify(arrays[node.index].name));
-      if (node.sharding) text.add(`,${JSON.stringify(node.sharding.info)}`);
+      if (node.sharding && !node.isStandIn) text.add(`,${JSON.stringify(node.sharding.info)}`);
     } else if (node.type === 'instance') {
       text.add(`${JSON.stringify(node.name)},`);
       add(node.child);

@@ -7,8 +7,17 @@ import { codecOf } from './classes.js';
 import { isPrimitive, openContainer, tooManyNodes } from './container.js';
 import { builtInKindOf } from './kinds.js';
 import type { Loans } from './loans.js';
-import { hole, type Node, type Primitive, type RefNode, type Tree, type Value } from './node.js';
+import {
+  type ArrayNode,
+  hole,
+  type Node,
+  type Primitive,
+  type RefNode,
+  type Tree,
+  type Value,
+} from './node.js';
 import { formatPath } from './path.js';
+import { ArrayStandIn, InstanceStandIn } from './stand-ins.js';
 
 export interface FlatTree extends Tree {
   /** The leaf of each array node, and its bytes: the caller's own, not copies. */
@@ -65,6 +74,12 @@ class Flattener {
   #object(item: object): Node {
     const kind = builtInKindOf(Object.getPrototypeOf(item));
     if (isArrayKind(kind)) return this.#array(item, toArrayLeaf(kind, item));
+    if (item instanceof ArrayStandIn) {
+      const node = this.#array(item, { ...toArrayLeaf('Tensor', item.tensor), kind: item.kind });
+      return { ...node, isStandIn: true };
+    }
+    if (item instanceof InstanceStandIn)
+      return { type: 'instance', name: item.name, child: this.visit(item.state) };
     const adapted = kind === undefined && codecOf(item) === undefined ? adapt(item) : undefined;
     if (adapted) return this.#adapted(adapted);
     if (kind === 'Date') return this.#value(new Date((item as Date).getTime()));
@@ -92,7 +107,11 @@ class Flattener {
     return node;
   }
 
-  #array(item: object, { kind, contents, shape, dtype, sharding }: ArrayLeaf, held = false): Node {
+  #array(
+    item: object,
+    { kind, contents, shape, dtype, sharding }: ArrayLeaf,
+    held = false,
+  ): ArrayNode {
     this.objects.push(item);
     const index = this.contents.push(contents) - 1;
     return { type: 'array', kind, shape, dtype, sharding, held, index };

@@ -24,6 +24,8 @@ export interface ArrayNode extends TensorSpec {
   readonly savedSharding?: ShardingInfo;
   /** In a save: its bytes cannot change, so they are encoded where they are and not copied first. */
   readonly held?: boolean;
+  /** In a save: its sharding says only where its bytes are, and is not recorded. */
+  readonly isStandIn?: boolean;
   /** In a restore, the framework's tensor that the template has here. */
   readonly adapted?: Adapted;
   /** In a restore that makes several copies of one stored array, the index of that. */

@@ -10,6 +10,7 @@
 #include "binding/mailbox.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/run.h"
+#include "checkpoint/safetensors_output.h"
 #include "engine/call_job.h"
 #include "engine/engine.h"
 #include "engine/save_plan.h"
@@ -91,6 +92,7 @@ class Client {
   Handles<Operation> operations;
   Handles<std::shared_ptr<const SavePlan>> plans;
   Handles<std::shared_ptr<const OpenCheckpoint>> checkpoints;
+  Handles<std::shared_ptr<SafetensorsOutput>> outputs;
   Handles<DeviceMemory> memories;
   const std::shared_ptr<Orphans> orphans = std::make_shared<Orphans>();
   Handles<std::shared_ptr<Run>> runs;

@@ -120,6 +120,7 @@ Napi::Value CastView(const Napi::CallbackInfo& info) {
 
 void ExportReads(Napi::Object exports) {
   ExportForeignFiles(exports);
+  ExportOutputs(exports);
   Export(exports, "open", Open);
   Export(exports, "close", Close);
   Export(exports, "read", Read);

@@ -1,5 +1,7 @@
 #include "device/spill_file.h"
 
+#include <cstring>
+#include <mutex>
 #include <utility>
 
 #include "base/random_id.h"
@@ -8,26 +10,26 @@
 namespace tensorkeep {
 namespace {
 
-// How long one run through a buffer would be, if a region's runs are short and close together on
-// the side that `stride` picks: a system call for each would be slow.
-std::optional<size_t> SpanOfShortRuns(const Region& region, size_t Region::Axis::*stride) {
+// How long one read would be, if a region's runs are short and close together: a system call for
+// each would be slow.
+std::optional<size_t> SpanOfShortRuns(const Region& region) {
   size_t span = region.run_bytes;
-  for (const Region::Axis& axis : region.axes) span += (axis.count - 1) * (axis.*stride);
+  for (const Region::Axis& axis : region.axes) span += (axis.count - 1) * axis.from_stride;
   if (region.axes.empty() || region.run_bytes >= 64 * kKiB || span > 16 * kMiB) return std::nullopt;
   return span;
 }
 
-class SpillFile : public Memory {
+class FilePart : public Memory {
  public:
-  SpillFile(Device& device, size_t size, std::unique_ptr<File> file)
-      : Memory(&device, size), file_(std::move(file)) {
+  FilePart(Device& device, std::shared_ptr<File> file, uint64_t start, size_t size)
+      : Memory(&device, size), file_(std::move(file)), start_(start) {
     CountAs(MemoryKind::kDisk);
   }
 
   uint8_t* address() const override { return nullptr; }
 
   void CopyToHost(const Region& region, uint8_t* host) const override {
-    if (const std::optional<size_t> span = SpanOfShortRuns(region, &Region::Axis::from_stride)) {
+    if (const std::optional<size_t> span = SpanOfShortRuns(region)) {
       std::vector<uint8_t> buffer(*span);
       Region buffered = region;
       Read(std::exchange(buffered.from_offset, 0), buffer);
@@ -37,39 +39,75 @@ class SpillFile : public Memory {
   }
 
   void CopyFromHost(const Region& region, const uint8_t* host) override {
-    // Gaps between the runs are another copy's to fill.
-    if (SpanOfShortRuns(region, &Region::Axis::to_stride) == region.bytes()) {
-      std::vector<uint8_t> buffer(region.bytes());
-      Region buffered = region;
-      buffered.to_offset = 0;
-      CopyRegion(buffered, host, buffer.data());
-      return WriteAll(*file_, region.to_offset, buffer);
-    }
+    std::vector<Run> runs;
     region.ForEachRun([&](size_t from, size_t to) {
-      WriteAll(*file_, to, {host + from, region.run_bytes});
+      if (!runs.empty() && (to < runs.back().to || to - runs.back().to > kMostStride ||
+                            to - runs.front().to > kMostSpan)) {
+        Write(runs, region.run_bytes);
+        runs.clear();
+      }
+      runs.push_back({host + from, to});
     });
+    if (!runs.empty()) Write(runs, region.run_bytes);
   }
 
  private:
-  void Read(size_t offset, MutableBytes into) const {
-    for (size_t done = 0; done < into.size();) {
-      const size_t size = file_->ReadSome(offset + done, into.subspan(done));
-      if (size == 0) throw Error(Code::kIo, "a spill file is shorter than its tensor");
-      done += size;
-    }
+  struct Run {
+    const uint8_t* from;
+    size_t to;
+  };
+
+  // Short runs that lie this close are cheaper to write together, with whatever is between them.
+  static constexpr size_t kMostStride = 8 * kKiB;
+  static constexpr size_t kMostSpan = 256 * kKiB;
+
+  void Write(std::span<const Run> runs, size_t run_bytes) {
+    const size_t first = runs.front().to;
+    const std::lock_guard lock(writing_);  // The gaps are other copies' to fill.
+    if (runs.size() == 1) return WriteAll(*file_, start_ + first, {runs.front().from, run_bytes});
+    std::vector<uint8_t> span(runs.back().to + run_bytes - first);
+    if (span.size() > runs.size() * run_bytes) ReadWhatIsThere(first, span);
+    for (const Run& run : runs) std::memcpy(&span[run.to - first], run.from, run_bytes);
+    WriteAll(*file_, start_ + first, span);
   }
 
-  const std::unique_ptr<File> file_;
+  size_t ReadWhatIsThere(size_t offset, MutableBytes into) const {
+    size_t done = 0;
+    while (done < into.size()) {
+      const size_t size = file_->ReadSome(start_ + offset + done, into.subspan(done));
+      if (size == 0) break;
+      done += size;
+    }
+    return done;
+  }
+
+  void Read(size_t offset, MutableBytes into) const {
+    if (ReadWhatIsThere(offset, into) < into.size())
+      throw Error(Code::kIo, "a spill file is shorter than its tensor");
+  }
+
+  std::mutex writing_;
+  const std::shared_ptr<File> file_;
+  const uint64_t start_;
 };
 
 }  // namespace
 
-std::shared_ptr<Memory> AllocateSpillFile(Device& device, size_t size, Storage& storage,
-                                          const std::string& directory) {
+std::shared_ptr<Memory> PartOfFile(Device& device, std::shared_ptr<File> file, uint64_t start,
+                                   size_t size) {
+  return std::make_shared<FilePart>(device, std::move(file), start, size);
+}
+
+std::unique_ptr<File> CreateSpillFile(Storage& storage, const std::string& directory) {
   const std::string path = JoinPath(directory, Concat("tensorkeep-spill-", RandomId()));
   std::unique_ptr<File> file = storage.Create(path, Caching::kCached);
   storage.Remove(path, FileInfo::Kind::kOther);
-  return std::make_shared<SpillFile>(device, size, std::move(file));
+  return file;
+}
+
+std::shared_ptr<Memory> AllocateSpillFile(Device& device, size_t size, Storage& storage,
+                                          const std::string& directory) {
+  return PartOfFile(device, CreateSpillFile(storage, directory), 0, size);
 }
 
 }  // namespace tensorkeep

@@ -1,20 +1,26 @@
 """Writes checkpoints with the real programs, for the tests.
 
 Usage: writers.py FUNCTION < arguments.json. Each `write_` function fills a directory and gives,
-for each checkpoint in it, the tree that restoring must give.
+for each checkpoint in it, the tree that restoring must give. To write the quick tests' fixtures
+anew: echo {} | writers.py make_fixtures
 """
 
+import contextlib
 import hashlib
 import json
 import logging
+import os
 import shutil
 import sys
 import warnings
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
+
+os.environ.update(JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_force_host_platform_device_count=4")
 
 RANDOM = np.random.default_rng(0)
 NUMPY_DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
@@ -304,6 +310,15 @@ def write_zarr(root):
     return expected
 
 
+def leave_unfinished(directory):
+    """A save whose process dies before the commit."""
+    import orbax.checkpoint as ocp
+
+    with mock.patch.object(ocp.PyTreeCheckpointHandler, "finalize", side_effect=InterruptedError):
+        with contextlib.suppress(InterruptedError):
+            save_tree(directory / "1", {"w": values(3)})
+
+
 def write_all(path):
     root = Path(path)
     writers = [write_numpy, write_safetensors, write_flax, write_orbax_layouts, write_orbax_steps, write_zarr]
@@ -312,20 +327,59 @@ def write_all(path):
         directory = root / write.__name__.removeprefix("write_")
         directory.mkdir()
         expected |= {f"{directory.name}/{name}": describe(tree) for name, tree in write(directory).items()}
+    leave_unfinished(root / "unfinished")
     return expected
+
+
+def make_fixtures():
+    """Writes fixtures/ anew. Each holds w, which counts from 0 to 23 in four rows, and b."""
+    import orbax.checkpoint as ocp
+    from flax import serialization
+    from safetensors.numpy import save_file
+
+    root = Path(__file__).resolve().parent / "fixtures"
+    shutil.rmtree(root, ignore_errors=True)
+    root.mkdir()
+    tree = {"b": np.array([1, 2, 3], "int16"), "w": counting((4, 6), "float32")}
+    save_file(tree, root / "model.safetensors", {"format": "pt"})
+    save_shards(root / "sharded", [{name: array} for name, array in tree.items()])
+    (root / "flax.msgpack").write_bytes(serialization.msgpack_serialize(tree))
+    serialization.MAX_CHUNK_SIZE = 40
+    (root / "chunked.msgpack").write_bytes(serialization.msgpack_serialize(tree))
+    np.save(root / "w.npy", np.asfortranarray(tree["w"].astype(">f4")))
+    np.savez(root / "stored.npz", **tree)
+    np.savez_compressed(root / "deflated.npz", **tree)
+    save_tree(root / "orbax-files", tree, 48, use_ocdbt=False, use_zarr3=True)
+    with ocp.CheckpointManager(root / "orbax-run") as manager:
+        manager.save(3, args=ocp.args.StandardSave(tree))
+        manager.wait_until_finished()
+    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+        state = ocp.args.PyTreeSave({"b": tree["b"], "step": 7, "name": "run", "none": None})
+        checkpointer.save(root / "orbax-items", ocp.args.Composite(state=state, config=ocp.args.JsonSave({"rate": 0.5})))
 
 
 def load_safetensors(paths):
     import safetensors
 
+    codes = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+    stems = {"I": "int", "U": "uint", "F": "float", "C": "complex"}
+
     def load(path):
+        if path.is_dir():
+            places = json.loads((path / "model.safetensors.index.json").read_text())["weight_map"]
+            shards = {file: load(path / file) for file in set(places.values())}
+            tensors = {name: shards[file]["tensors"][name] for name, file in places.items()}
+            return {**shards.popitem()[1], "tensors": tensors}
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata()
-        tensors = safetensors.deserialize(Path(path).read_bytes())
-        digests = {name: f"{t['dtype']}{t['shape']} {hashlib.sha1(t['data']).hexdigest()}" for name, t in tensors}
-        return {"metadata": metadata, "tensors": digests}
+        # Its NumPy loader knows none of the small floats.
+        tensors = {
+            name: np.frombuffer(t["data"], codes.get(t["dtype"]) or stems[t["dtype"][0]] + t["dtype"][1:]).reshape(t["shape"])
+            for name, t in safetensors.deserialize(path.read_bytes())
+        }
+        return {"metadata": metadata, "tensors": describe(tensors)}
 
-    return [load(path) for path in paths]
+    return [load(Path(path)) for path in paths]
 
 
 def cast_files(directory, sources, targets):

@@ -1,0 +1,196 @@
+import { cpSync, mkdtempSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import {
+  convert,
+  cpuDevices,
+  deviceGet,
+  dispose,
+  exportSafetensors,
+  inspect,
+  Mesh,
+  restore,
+  restoreSlice,
+  save,
+  tensor,
+  verify,
+} from 'tensorkeep';
+import { afterAll, describe, expect, test } from 'vitest';
+import { outputOf } from '../support/child.js';
+import { expectFailure, expectSame, MiB, randomTensor, storage } from '../support/data.js';
+import { flipBit, freshPath, scratch } from '../support/files.js';
+import { describeTree, python } from './support.js';
+
+const root = mkdtempSync(join(tmpdir(), 'tensorkeep-formats-'));
+afterAll(() => rmSync(root, { recursive: true, force: true }));
+const expected = python('write_all', { path: root });
+const at = (name) => join(root, name);
+
+function copyOf(name) {
+  const path = freshPath();
+  cpSync(at(name), path, { recursive: true });
+  return path;
+}
+
+function formatOf(name) {
+  if (name.startsWith('numpy/')) return name.slice(-3);
+  return /^(safetensors|flax)\//.exec(name)?.[1] ?? 'orbax';
+}
+
+test.each(Object.keys(expected))('%s restores, verifies and converts', async (name) => {
+  expect(describeTree(await restore(at(name)))).toEqual(expected[name]);
+  const { format, hasChecksums } = await verify(at(name));
+  expect([format, hasChecksums]).toEqual([formatOf(name), name.endsWith('.npz')]);
+  if (name.includes('large')) return;
+  const copy = freshPath();
+  await convert(at(name), copy);
+  expect(describeTree(await restore(copy))).toEqual(expected[name]);
+});
+
+// In these, each element is its own number.
+const counting = Object.keys(expected).filter((name) => /large|^zarr\/(?!zeros)/.test(name));
+
+describe.each(counting)('%s', (name) => {
+  const wrap = (leaf) => (name.endsWith('.npy') ? leaf : { w: leaf });
+  const unwrap = (tree) => (name.endsWith('.npy') ? tree : tree.w);
+  const partial = name.endsWith('.msgpack');
+
+  test('fills a template, is sharded, is cast, and is read in part', async () => {
+    const [{ shape, path }] = (await inspect(at(name))).tensors;
+    const all = new Int32Array(shape.reduce((a, b) => a * b));
+    for (let i = 0; i < all.length; i++) all[i] = i;
+
+    const target = tensor(new Float64Array(all.length), { shape });
+    await restore(at(name), { into: wrap(target), cast: true, partial: partial && (() => {}) });
+    expectSame(target.data, new Float64Array(all));
+
+    const sharding = new Mesh(cpuDevices(4), { a: 2, b: 2 }).sharding('a', 'b');
+    const placed = await restore(at(name), {
+      like: wrap({ shape, dtype: 'int32', sharding }),
+      partial: partial && (() => {}),
+    });
+    expectSame(unwrap(await deviceGet(placed)).data, all);
+    dispose(placed);
+
+    const [rows, columns, depth = 1] = shape;
+    const slice = await restoreSlice(at(name), path, [
+      [rows - 3, rows - 1],
+      [4, 7],
+    ]);
+    const row = (i) => [...all.subarray((i * columns + 4) * depth, (i * columns + 7) * depth)];
+    expect([...slice.data]).toEqual([...row(rows - 3), ...row(rows - 2)]);
+  });
+});
+
+test('chunks larger than the buffers stream through the least budget', async () => {
+  const names = counting.filter((name) => name.includes('large'));
+  const directory = scratch();
+  const peak = await outputOf(
+    { paths: names.map(at), directory },
+    `
+    configure({ memoryBudget: 16 * MiB });
+    for (const [i, path] of paths.entries()) await convert(path, directory + '/' + i + '.safetensors');
+    console.log(memoryStats().peak);`,
+  );
+  expect(Number(peak)).toBeLessThanOrEqual(16 * MiB);
+  for (const [i, name] of names.entries()) {
+    const back = describeTree(await restore(join(directory, `${i}.safetensors`)));
+    expect(Object.values(back)).toEqual([expected[name].w ?? expected[name]]);
+  }
+});
+
+test('notes and the time of commit are shown', async () => {
+  expect((await inspect(at('safetensors/single.safetensors'))).metadata).toEqual({ note: 'é' });
+  for (const run of ['train-state', 'v1']) {
+    expect(await inspect(at(`orbax_steps/${run}`))).toMatchObject({
+      metadata: { run },
+      committedAt: expect.any(Date),
+    });
+  }
+});
+
+test('what is not read gets a reason', async () => {
+  await expectFailure(restore(at('orbax_steps/run')), 'NOT_FOUND', /with the steps 2, 10;/);
+  await expectFailure(restore(at('numpy/objects.npz')), 'UNSUPPORTED', /pickles are never run/);
+  await expectFailure(restore(at('numpy/structured.npy')), 'UNSUPPORTED', /structured array/);
+  await expectFailure(restore(at('zarr/blosc')), 'UNSUPPORTED', /compressor 'blosc'/);
+  await expectFailure(restore(at('unfinished')), 'NOT_FOUND', /not finished/);
+  const [pending] = readdirSync(at('unfinished'));
+  await expectFailure(restore(at(`unfinished/${pending}`)), 'CORRUPT', /not finished/);
+  await expectFailure(restore(copyOf(`unfinished/${pending}`)), 'CORRUPT', /not finished/);
+});
+
+test('a lost chunk costs its array and no other, and is never read as zeros', async () => {
+  for (const [layout, chunk] of [
+    ['files-zarr2-zstd', 'chunked/0.0'],
+    ['files-zarr3-raw', 'chunked/c/0/0'],
+  ]) {
+    const path = copyOf(`orbax_layouts/${layout}`);
+    rmSync(join(path, chunk));
+    const { problems } = await expectFailure(restore(path), 'CORRUPT', /the chunk is missing/);
+    expect(problems.map(({ path }) => path)).toEqual(['chunked']);
+  }
+  const path = copyOf('zarr/two-processes');
+  rmSync(join(path, 'ocdbt.process_1'), { recursive: true });
+  await expectFailure(restore(path), 'CORRUPT', /missing|lost/);
+});
+
+test('a damaged index of subchunks is noticed by its checksum', async () => {
+  const path = copyOf('zarr/index-start-checked');
+  flipBit(join(path, 'w/c/0/0/0'), 0);
+  await expectFailure(restore(path), 'CORRUPT', /index of the chunk/);
+});
+
+test("Python's safetensors reads what we export, single and sharded", async () => {
+  const dtypes = Object.keys(storage).filter((dtype) => dtype !== 'complex128');
+  const tree = {
+    ...Object.fromEntries(dtypes.map((dtype, i) => [dtype, randomTensor(dtype, [3, 5], i)])),
+    'é.scalar': randomTensor('float32', []),
+    empty: randomTensor('int8', [0, 2]),
+    large: randomTensor('float32', [1500, 1001]),
+  };
+  const [file, source, shards] = [join(scratch(), 'a.safetensors'), freshPath(), freshPath()];
+  await exportSafetensors(file, tree, { metadata: { format: 'pt' } });
+  await save(source, { ...tree, step: 3 });
+  await convert(source, shards, { maxShardBytes: 200 });
+  expect(readdirSync(shards).length).toBeGreaterThan(4);
+  expect(python('load_safetensors', { paths: [file, shards] })).toEqual([
+    { metadata: { format: 'pt' }, tensors: describeTree(tree) },
+    { metadata: { step: '3' }, tensors: describeTree(tree) },
+  ]);
+});
+
+test('casts while loading round as ml_dtypes does', async () => {
+  const directory = scratch();
+  const halves = Uint16Array.from({ length: 2 ** 16 }, (_, i) => i);
+  // Around every tie of both narrow types.
+  const lows = [0, 1, 0xfff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001, 0xffff];
+  const words = Uint32Array.from(
+    { length: 2 ** 16 * lows.length },
+    (_, i) => (i << 16) | lows[i >>> 16],
+  );
+  const data = { float32: new Float32Array(words.buffer), float16: halves, bfloat16: halves };
+  const dtypes = Object.keys(data);
+  const file = join(directory, 'all.safetensors');
+  for (const dtype of dtypes) writeFileSync(join(directory, dtype), data[dtype]);
+  await exportSafetensors(
+    file,
+    Object.fromEntries(
+      dtypes.map((dtype) => [dtype, tensor(data[dtype], { shape: [data[dtype].length], dtype })]),
+    ),
+  );
+  python('cast_files', { directory, sources: dtypes, targets: dtypes });
+
+  const infinities = { float32: 0x7f800000, float16: 0x7c00, bfloat16: 0x7f80 };
+  for (const to of dtypes) {
+    const [Bits, mask] = to === 'float32' ? [Uint32Array, 0x7fffffff] : [Uint16Array, 0x7fff];
+    // A NaN must stay one, but its other bits are free.
+    const bitsOf = (buffer) =>
+      new Bits(buffer).map((bits) => ((bits & mask) > infinities[to] ? mask : bits));
+    const cast = await restore(file, { cast: to });
+    for (const from of dtypes) {
+      const theirs = new Uint8Array(readFileSync(join(directory, `${from}-${to}`)));
+      expectSame(bitsOf(cast[from].data.buffer), bitsOf(theirs.buffer));
+    }
+  }
+});
