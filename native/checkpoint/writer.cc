@@ -24,11 +24,13 @@ std::string CheckpointWriter::PathOf(uint32_t file) const {
   return JoinPath(directory_.path(), NameOf(file));
 }
 
-uint64_t CheckpointWriter::Append(uint32_t file, Bytes bytes) {
+uint64_t CheckpointWriter::Append(uint32_t file, Bytes bytes, MutableBytes buffer) {
   DataFile& data = data_files_[file];
-  if (!data.file)
+  if (!data.file) {
     data.file =
         storage_.Create(PathOf(file), file == copies_file_ ? Caching::kCached : Caching::kDirect);
+    data.file->UseBuffer(buffer);
+  }
   WriteAll(*data.file, data.size, bytes);
   return std::exchange(data.size, data.size + bytes.size());
 }

@@ -39,8 +39,8 @@ class CheckpointWriter {
   // Takes chunks of any size, where the others take only what is aligned for direct I/O.
   uint32_t copies_file() const { return copies_file_; }
 
-  // Returns the offset at which the bytes were written.
-  uint64_t Append(uint32_t file, Bytes bytes);
+  // Returns the offset at which the bytes were written. `buffer` is for File::UseBuffer.
+  uint64_t Append(uint32_t file, Bytes bytes, MutableBytes buffer = {});
   void FinishDataFile(uint32_t file);
 
   // Adds another checkpoint's data file by a hard link, if that can be made.

@@ -6,19 +6,18 @@
 
 namespace tensorkeep {
 
-ItemSave::ItemSave(Storage& storage, ItemRequest request, uint32_t file_count, bool share)
-    : snapshot(std::make_unique<Snapshot>(request.plan, std::move(request.sources))),
+ItemSave::ItemSave(Storage& storage, ItemRequest request, WriteSlots write_slots, bool share)
+    : slots(std::move(write_slots)),
+      snapshot(std::make_unique<Snapshot>(request.plan, std::move(request.sources))),
       batches_with_caller(request.plan->batches().size()),
       storage_(storage),
       name_(std::move(request.name)),
       plan_(std::move(request.plan)),
       documents_(std::move(request.documents)),
-      file_count_(file_count),
+      file_count_(slots.file_count()),
       share_(share),
       sharing_(storage),
-      records_(plan_->chunk_count()) {
-  for (uint32_t file = 0; file < file_count; ++file) idle_files.push_back(file);
-}
+      records_(plan_->chunk_count()) {}
 
 void ItemSave::Begin(const std::string& save_directory, Run* run) {
   directory_ = std::make_unique<SealedDirectory>(
@@ -52,11 +51,11 @@ size_t ItemSave::Encode(const Batch& batch, Bytes staged, MutableBytes out, int 
   return padded;
 }
 
-void ItemSave::Write(const Batch& batch, Bytes encoded, uint32_t file) {
-  const uint64_t offset = writer_->Append(file, encoded);
+void ItemSave::Write(const Batch& batch, Bytes encoded, WriteSlots::Slot slot) {
+  const uint64_t offset = writer_->Append(slot.file, encoded, slot.buffer);
   // The places of shared chunks are settled later.
   for (ChunkRecord& record : std::span(records_).subspan(batch.first, batch.count)) {
-    record.place.file = file;
+    record.place.file = slot.file;
     record.place.offset += offset;
   }
 }

@@ -4,6 +4,7 @@
 
 #include "checkpoint/chunk_sharing.h"
 #include "engine/snapshot.h"
+#include "engine/write_slots.h"
 
 namespace tensorkeep {
 
@@ -19,7 +20,7 @@ struct ItemRequest {
 class ItemSave {
  public:
   // With `share`, equal chunks are written once.
-  ItemSave(Storage& storage, ItemRequest request, uint32_t file_count, bool share);
+  ItemSave(Storage& storage, ItemRequest request, WriteSlots write_slots, bool share);
 
   const SavePlan& plan() const { return *plan_; }
 
@@ -28,7 +29,7 @@ class ItemSave {
 
   // `staged` is empty for a batch that is still in the caller's memory. Returns the padded size.
   size_t Encode(const Batch& batch, Bytes staged, MutableBytes out, int level);
-  void Write(const Batch& batch, Bytes encoded, uint32_t file);
+  void Write(const Batch& batch, Bytes encoded, WriteSlots::Slot slot);
 
   // The index, the syncs and the documents, which can all go side by side.
   void QueueClosingWork(std::deque<std::function<void()>>& work);
@@ -39,7 +40,7 @@ class ItemSave {
   void Committed(Run& run) { run.SetAncestor(name_, std::move(heir_)); }
 
   // The job's own bookkeeping, under the engine's lock.
-  std::deque<uint32_t> idle_files;
+  WriteSlots slots;
   // Dropped as soon as the last batch has left the caller, since it keeps device memory allocated.
   std::unique_ptr<Snapshot> snapshot;
   size_t batches_with_caller;

@@ -25,9 +25,13 @@ SaveJob::SaveJob(Storage& storage, SaveRequest request, const Settings& settings
     for (const auto& [array, memories] : item.sources.shards) {
       for (const std::shared_ptr<Memory>& memory : memories) Claim(memory->device());
     }
-    const auto files = static_cast<uint32_t>(std::clamp<size_t>(
-        item.plan->bytes() / request_.least_bytes_per_file, 1, settings.io_threads()));
-    items_.push_back(std::make_unique<ItemSave>(storage, std::move(item), files,
+    const size_t bytes = item.plan->bytes();
+    const size_t files =
+        std::clamp<size_t>(bytes / request_.least_bytes_per_file, 1, settings.io_threads());
+    // A small file touches little of the buffer that it allocates.
+    WriteSlots slots(files, bytes < kMiB ? 0 : storage.write_buffer_bytes(),
+                     settings.memory_budget);
+    items_.push_back(std::make_unique<ItemSave>(storage, std::move(item), std::move(slots),
                                                 !request_.run || request_.incremental));
     for (const Batch& batch : items_.back()->plan().batches())
       waiting_.push_back({items_.back().get(), &batch});
@@ -36,6 +40,10 @@ SaveJob::SaveJob(Storage& storage, SaveRequest request, const Settings& settings
 }
 
 std::optional<Task> SaveJob::Next(Lane lane, Resources& resources) {
+  // Before the snapshots fill the room.
+  if (!failed() && unwritten_ > 0) {
+    for (const auto& item : items_) item->slots.Borrow(resources.staging);
+  }
   if (lane == Lane::kIo) return NextIo(resources);
   if (failed()) return std::nullopt;
   return lane == Lane::kCopy ? NextCopy(resources) : NextEncode(resources);
@@ -145,6 +153,7 @@ std::optional<Task> SaveJob::NextIo(Resources& resources) {
     case Phase::kSeal:
       if (!closing_.empty()) return Task{.run = TakeFront(closing_)};
       if (running() > 0) break;
+      for (const auto& item : items_) item->slots.GiveBack(resources.staging);
       phase_ = Phase::kCommit;
       return Task{.run = [this] { Seal(); }};
     case Phase::kCommit: {
@@ -171,17 +180,17 @@ std::optional<Task> SaveJob::NextIo(Resources& resources) {
 }
 
 std::optional<Task> SaveJob::NextWrite(Resources& resources) {
-  if (encoded_.empty() || encoded_.front().item->idle_files.empty()) return std::nullopt;
+  if (encoded_.empty() || !encoded_.front().item->slots.HasIdle()) return std::nullopt;
   Parcel parcel = TakeFront(encoded_);
-  const uint32_t file = TakeFront(parcel.item->idle_files);
+  const WriteSlots::Slot slot = parcel.item->slots.Take();
   return Task{
       .run =
-          [parcel, file] {
-            parcel.item->Write(*parcel.batch, parcel.transfer.first(parcel.size), file);
+          [parcel, slot] {
+            parcel.item->Write(*parcel.batch, parcel.transfer.first(parcel.size), slot);
           },
       .finish =
-          [this, &resources, parcel, file]() mutable {
-            parcel.item->idle_files.push_back(file);
+          [this, &resources, parcel, slot]() mutable {
+            parcel.item->slots.Put(slot);
             CountWritten(parcel, resources);
           },
   };
@@ -198,6 +207,7 @@ bool SaveJob::FollowsSave(const Resources& resources,
 }
 
 void SaveJob::LetGo(Resources& resources) {
+  for (const auto& item : items_) item->slots.GiveBack(resources.staging);
   for (std::deque<Parcel>* parcels : {&staged_, &encoded_}) {
     for (Parcel& parcel : std::exchange(*parcels, {})) {
       resources.staging.Give(parcel.staging);
