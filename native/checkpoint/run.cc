@@ -11,7 +11,8 @@ namespace tensorkeep {
 
 Run::Run(Storage& storage, const std::string& directory)
     : storage_(storage), directory_(directory) {
-  MakeDirectories(storage, directory);
+  ObjectStore* const store = storage.objects();
+  if (store == nullptr) MakeDirectories(storage, directory);
   // Never removed: the lock on it, which ends with its process, is what counts.
   const std::string lock_file = JoinPath(directory, ".tensorkeep-writer");
   lock_ = storage.TryLock(lock_file);
@@ -20,7 +21,6 @@ Run::Run(Storage& storage, const std::string& directory)
                 "another CheckpointManager is writing to it; close that one, or open it with { "
                 "readOnly: true }");
   }
-  ObjectStore* const store = storage.objects();
   if (store == nullptr) {
     SweepBeside(storage, lock_file);
     return;

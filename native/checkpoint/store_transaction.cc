@@ -32,9 +32,14 @@ StoreTransaction::StoreTransaction(ObjectStore& store, std::string path, Options
       options_(options) {}
 
 void StoreTransaction::Begin() {
-  if (store_.Head(target()))
-    throw Error(Code::kAlreadyExists, Concat(target(), " is an object; choose another path"));
   Check();
+  try {
+    if (store_.Head(target()))
+      throw Error(Code::kAlreadyExists, Concat(target(), " is an object; choose another path"));
+  } catch (const Error& error) {
+    // Access may be limited to what lies below it, and such an object would come to no harm.
+    if (error.code() != Code::kIo) throw;
+  }
   lease_ = Lease::Create(store_, names_.lock());
 }
 

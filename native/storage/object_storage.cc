@@ -36,10 +36,17 @@ class ObjectStorage : public Storage {
   }
 
   FileInfo Stat(const std::string& path) override {
-    if (const auto object = IsBucket(path) ? std::nullopt : store_.Head(ObjectOf(path)))
-      return {FileInfo::Kind::kOther, 0666, HashOf(object->etag), 0, object->size};
+    std::optional<Error> refusal;
+    try {
+      if (const auto object = IsBucket(path) ? std::nullopt : store_.Head(ObjectOf(path)))
+        return {FileInfo::Kind::kOther, 0666, HashOf(object->etag), 0, object->size};
+    } catch (const Error& error) {
+      if (error.code() != Code::kIo) throw;
+      refusal = error;  // Access to a directory may be limited to what lies below it.
+    }
     const auto any = [](const ObjectInfo&) { return true; };
     const std::vector<ObjectInfo> objects = ListObjects(store_, path + "/", true, any);
+    if (objects.empty() && refusal) throw Error(*refusal);
     if (objects.empty() && !IsBucket(path)) return {};
     // It is another directory once a save has changed what a reader finds in it.
     std::string state;

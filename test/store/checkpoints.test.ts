@@ -15,7 +15,7 @@ import { describe as digest, python } from '../orbax/python.js';
 import { outputOf } from '../support/child.js';
 import { expectFailure, expectSame, MiB, noise, weights } from '../support/data.js';
 import { filesIn, freshPath } from '../support/files.js';
-import { behindProxy, isMarker, isPart, shapeOf, useMinio } from './rig.js';
+import { behindProxy, FILES, isMarker, isPart, shapeOf, useMinio } from './rig.js';
 
 const minio = useMinio();
 const large = { w: tensor(noise(40 * MiB), { shape: [40, MiB] }), b: weights(1000), step: 7 };
@@ -86,7 +86,7 @@ describe('a checkpoint on a store', () => {
     expectSame(await restore(`${url}/`), { w: noise(5000) });
     for (const name of filesIn(path)) {
       const bytes = readFileSync(join(path, name));
-      await minio.write(`${url}/${name}`, bytes.with(20, bytes[20] ^ 1));
+      await minio.write(`${url}/${name}`, bytes.with(-2, bytes.at(-2) ^ 1));
       await expectFailure(verify(url), 'CORRUPT', name);
       await minio.remove(`${url}/${name}`);
       await expectFailure(verify(url), 'CORRUPT', name);
@@ -103,7 +103,7 @@ describe('a checkpoint on a store', () => {
     expectSame(await restore(new URL(url.replace(/[%#]/g, encodeURIComponent))), {
       w: noise(3000),
     });
-    expect(await minio.filesIn(url)).toHaveLength(7);
+    expect(await minio.filesIn(url)).toHaveLength(FILES);
   });
 
   test('restores in Orbax once downloaded: a new one, a replaced one, and a run', async () => {
@@ -136,6 +136,28 @@ describe('the process', () => {
       save(url, state, { overwrite: true }).then(() => console.log((process.resourceUsage().maxRSS - before) / 1024));`,
     );
     expect(Number.parseFloat(grownMiB)).toBeLessThan(64);
+  });
+
+  test('takes its parts from the budget, and gives them back however a save ends', async () => {
+    await outputOf(
+      { url: minio.freshUrl() },
+      `
+      configure({ memoryBudget: 16 * MiB });
+      const controller = new AbortController();
+      const state = noise(33 * MiB);
+      const ends = await Promise.allSettled([
+        save(url + 1, state, { signal: controller.signal, onProgress: () => controller.abort() }),
+        save(url + 2, state),
+        save(url + 3, state.subarray(0, 6 * MiB)),
+      ]);
+      assert.deepEqual(ends.map(({ reason }) => reason?.code), ['ABORTED', undefined, undefined]);
+      assert.equal(memoryStats().used, 0);
+      assert.deepEqual(await restore(url + 2), state);
+
+      configure({ memoryBudget: 64 * MiB });
+      await save(url + 4, state.subarray(0, MiB));
+      assert.ok(memoryStats().peak >= 6 * MiB);`,
+    );
   });
 
   test('goes on saving when the thread whose worker serves it is terminated', async () => {

@@ -1,12 +1,12 @@
 import { inspect as show } from 'node:util';
-import { CheckpointManager, restore, save } from 'tensorkeep';
+import { CheckpointManager, latestN, restore, save } from 'tensorkeep';
 import { describe, expect, test } from 'vitest';
 import { configureS3 } from '../../dist/lib/storage/s3.js';
 import { runScript, startScript } from '../support/child.js';
 import { expectFailure, expectSame, MiB, noise } from '../support/data.js';
 import { freshPath } from '../support/files.js';
 import { credentials } from './minio.js';
-import { behindProxy, isMarker, isPart, useMinio } from './rig.js';
+import { behindProxy, FILES, isMarker, isPart, useMinio } from './rig.js';
 
 const minio = useMinio();
 const state = { w: noise(12 * MiB) };
@@ -35,7 +35,7 @@ describe('a store that falters', () => {
       await save(url, state);
       proxy.rule = firstTries(...fates);
       expectSame(await restore(url), state);
-      expect([(await minio.filesIn(url)).length, await minio.uploadsIn(url)]).toEqual([7, []]);
+      expect([(await minio.filesIn(url)).length, await minio.uploadsIn(url)]).toEqual([FILES, []]);
     },
   );
 
@@ -89,6 +89,17 @@ describe('a store that refuses', () => {
     }
     proxy.rule = ({ url }) => (url.includes('list-type') ? { status: 404 } : undefined);
     await expectFailure(manager.reload(), 'IO', /answered 404/);
+  });
+
+  test('all outside a prefix, as a policy may, serves a checkpoint and a run at it', async () => {
+    const proxy = await behindProxy(minio);
+    proxy.rule = ({ url }) => (/\/checkpoint\//.test(decodeURIComponent(url)) ? undefined : 403);
+    const url = minio.freshUrl();
+    for (const step of [1, 2]) await save(url, { step }, { overwrite: true });
+    expect(await restore(url)).toEqual({ step: 2 });
+    await using manager = await CheckpointManager.open(minio.freshUrl(), { keep: [latestN(1)] });
+    for (const step of [1, 2]) manager.save(step, step);
+    expect([await manager.restore(), manager.steps]).toEqual([2, [2]]);
   });
 
   test('a part is left with nothing', async () => {
@@ -153,7 +164,7 @@ test('of two saves that reach the marker together, one commits, or with overwrit
     ]);
     const { seed, w } = await restore(await minio.download(url, freshPath()));
     expectSame([ends[seed - 1].code, w], [0, noise(5000, seed)]);
-    expect(await minio.filesIn(url)).toHaveLength(7);
+    expect(await minio.filesIn(url)).toHaveLength(FILES);
   }
 });
 

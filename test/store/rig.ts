@@ -25,3 +25,6 @@ export const isPart = ({ url }) => url.includes('partNumber=');
 
 /** The files of a checkpoint, with its random names made alike. */
 export const shapeOf = (names) => names.map((name) => name.replace(/[0-9a-f]{16}/, 'X'));
+
+/** How many objects a checkpoint with one data file has. */
+export const FILES = 8;

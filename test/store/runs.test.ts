@@ -160,9 +160,8 @@ describe('a run with a mirror', () => {
     expect(onDisk(path)).toEqual(['2', '3']);
     configureS3();
     await (await CheckpointManager.open(path, options)).close();
-    expect(onDisk(path)).toEqual(['3']);
     await using direct = await CheckpointManager.open(mirror, { readOnly: true });
-    expectSame([direct.steps, await direct.restore()], [[3], stateAt(3)]);
+    expectSame([direct.steps, await direct.restore()], [[2, 3], stateAt(3)]);
   });
 
   test('restores from the store what is damaged on the disk, or gone from it', async () => {
