@@ -4,8 +4,6 @@ import { engine, refuseOnDeviceThread } from '../engine/engine.js';
 import { checkOptions } from '../support/options.js';
 import { type Device, deviceAt } from './device.js';
 
-export { tensorFromCuda } from '../sharding/from-cuda.js';
-
 interface CudaDeviceOptions {
   /** Where tensors of the kind `disk` go: by default the temporary directory. It should not be a tmpfs. */
   readonly spillDirectory?: string;
