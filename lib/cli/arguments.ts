@@ -1,4 +1,4 @@
-import { InvalidArgumentError } from 'commander';
+import { Command, InvalidArgumentError, Option } from 'commander';
 
 /** Reads a size such as `500MB` or `1.5 GiB`. A bare number is bytes. */
 export function parseSize(text: string): number {
@@ -16,4 +16,36 @@ export function parseCount(text: string): number {
   if (!/^[1-9]\d{0,8}$/.test(text))
     throw new InvalidArgumentError('Give a whole number of at least 1.');
   return Number(text);
+}
+
+/** For an option that may be given several times. */
+export function collect(text: string, earlier: readonly string[] = []): string[] {
+  return [...earlier, text];
+}
+
+/** A subcommand with what all of them have: `--json`, and examples in its help. */
+export function subcommand(name: string, description: string, examples: string[]): Command {
+  const lines = examples.map((example) => `\n  tensorkeep ${name} ${example}`).join('');
+  return new Command(name)
+    .description(description)
+    .option('--json', 'print the result as JSON')
+    .addHelpText('after', `\nExample${examples.length > 1 ? 's' : ''}:${lines}`);
+}
+
+export function selectOption(): Option {
+  return new Option(
+    '--select <path>',
+    "only this subtree, such as params or '**.bias'; '!path' leaves one out (repeatable)",
+  ).argParser(collect);
+}
+
+/** The command's action has to pass it on to `configure`. */
+export function budgetOption(): Option {
+  return new Option('--budget <bytes>', "the engine's memory budget, such as 500MB").argParser(
+    (text) => {
+      const bytes = parseSize(text);
+      if (bytes < 16 * 2 ** 20) throw new InvalidArgumentError('Give at least 16MiB.');
+      return bytes;
+    },
+  );
 }

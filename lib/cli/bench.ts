@@ -1,7 +1,7 @@
 import { mkdirSync, mkdtempSync, rmSync } from 'node:fs';
 import { cpus, tmpdir } from 'node:os';
 import { join, resolve } from 'node:path';
-import { Argument, Command, Option } from 'commander';
+import { Argument, type Command, Option } from 'commander';
 import { type PeerName, peerNames, pythonOf } from '../../bench/peer-contenders.js';
 import { formatWorkload, type WorkloadResult } from '../../bench/report.js';
 import { runWorkload } from '../../bench/run.js';
@@ -12,7 +12,7 @@ import { engine } from '../engine/engine.js';
 import { machineLimits } from '../engine/machine.js';
 import { CheckpointError } from '../support/error.js';
 import { formatBytes, printable } from '../support/text.js';
-import { parseCount, parseSize } from './arguments.js';
+import { budgetOption, parseCount, parseSize, subcommand } from './arguments.js';
 
 const cases = [...workloadNames, ...(Object.keys(scenarios) as (keyof typeof scenarios)[])];
 
@@ -28,13 +28,16 @@ interface BenchFlags {
 }
 
 export function benchCommand(): Command {
-  return new Command('bench')
-    .description("time saves and restores, beside the machine's limits and other ways to save")
+  return subcommand(
+    'bench',
+    "time saves and restores, beside the machine's limits and other ways to save",
+    ['adam --size 500MB --dir /mnt/checkpoints'],
+  )
     .addArgument(new Argument('[workloads...]', 'all by default').choices(cases))
     .option('--size <bytes>', 'scale each workload to this size, such as 200MB', parseSize)
     .option('--dir <path>', 'a directory on the disk to measure', '.')
     .option('--threads <count>', "the engine's threads", parseCount)
-    .option('--budget <bytes>', "the engine's memory budget", parseSize)
+    .addOption(budgetOption())
     .option('--runs <count>', 'rounds to take the median of, after a first one', parseCount, 5)
     .addOption(
       new Option('--peers [names...]', 'also time Python peers; see bench/peers/setup').choices(
@@ -42,8 +45,6 @@ export function benchCommand(): Command {
       ),
     )
     .option('--no-baselines', 'leave out v8.serialize')
-    .option('--json', 'print the results as JSON')
-    .addHelpText('after', '\nExample:\n  tensorkeep bench adam --size 500MB --dir /mnt/checkpoints')
     .action(bench);
 }
 
@@ -58,7 +59,7 @@ async function bench(chosen: (typeof cases)[number][], flags: BenchFlags): Promi
   // The state, its snapshot, restored and sharded copies, and the target of the memcpy.
   if (flags.size !== undefined && 8 * flags.size > machineLimits().memory) {
     throw new CheckpointError(
-      'LIMIT',
+      'INVALID_ARGUMENT',
       `--size can be at most ${formatBytes(machineLimits().memory / 8)}, an eighth of memory`,
     );
   }

@@ -1,26 +1,57 @@
 #!/usr/bin/env node
 import { createRequire } from 'node:module';
-import { constants } from 'node:os';
-import { Command } from 'commander';
+import { Command, CommanderError } from 'commander';
+import { CheckpointError } from '../support/error.js';
 import { printable } from '../support/text.js';
 import { benchCommand } from './bench.js';
-
-// Through exit(), so that temporary files are removed.
-for (const signal of ['SIGINT', 'SIGTERM'] as const)
-  process.on(signal, () => process.exit(128 + constants.signals[signal]));
-process.stdout.on('error', (error: NodeJS.ErrnoException) =>
-  process.exit(error.code === 'EPIPE' ? 0 : 1),
-);
+import { convertCommand } from './convert.js';
+import { diffCommand } from './diff.js';
+import { exitCodes, handleInterruptions } from './exit.js';
+import { gcCommand } from './gc.js';
+import { inspectCommand } from './inspect.js';
+import { lsCommand } from './ls.js';
+import { printJson } from './terminal.js';
+import { verifyCommand } from './verify.js';
 
 const { version } = createRequire(import.meta.url)('../../../package.json');
 const program = new Command('tensorkeep')
-  .description('Checkpoints of tensor trees')
+  .description('Look into, check, compare and convert checkpoints of tensor trees')
   .version(version)
-  .addCommand(benchCommand());
+  .exitOverride()
+  .showHelpAfterError('Add --help for the usage.')
+  .configureOutput({ outputError: (text, write) => write(printable(text)) })
+  .addHelpText(
+    'afterAll',
+    '\nExit codes: 0 success, 1 verify or diff found something, 2 wrong usage,\n3 any other failure, 130 Ctrl-C.',
+  );
+for (const make of [
+  inspectCommand,
+  lsCommand,
+  verifyCommand,
+  diffCommand,
+  convertCommand,
+  gcCommand,
+  benchCommand,
+])
+  program.addCommand(make().copyInheritedSettings(program));
 
+let wantsJson = false;
+program.hook('preAction', (_, command) => {
+  wantsJson = command.opts().json === true;
+});
+
+function report(error: Error): number {
+  if (error instanceof CommanderError) return error.exitCode === 0 ? 0 : exitCodes.usage;
+  const { code, message, problems } =
+    error instanceof CheckpointError ? error : new CheckpointError('IO', error.message);
+  console.error(`tensorkeep: ${message}`);
+  if (wantsJson) printJson({ error: { code, message, problems } });
+  return code === 'INVALID_ARGUMENT' ? exitCodes.usage : exitCodes.failed;
+}
+
+handleInterruptions();
 try {
   await program.parseAsync();
 } catch (error) {
-  console.error(`tensorkeep: ${printable((error as Error).message)}`);
-  process.exitCode = 1;
+  process.exitCode = report(error as Error);
 }

@@ -1,0 +1,110 @@
+import { type Command, InvalidArgumentError, Option } from 'commander';
+import { configure } from '../engine/configure.js';
+import { type ConvertOptions, convert } from '../interop/convert.js';
+import { formatBytes } from '../support/text.js';
+import { type DType, dtypeNames, isDType } from '../tensor/dtype.js';
+import { budgetOption, parseSize, selectOption, subcommand } from './arguments.js';
+import { untilInterrupted } from './exit.js';
+import { withProgress } from './progress.js';
+import { oneLine, plural, printJson } from './terminal.js';
+
+interface ConvertFlags extends Pick<ConvertOptions, 'format' | 'overwrite' | 'compression'> {
+  readonly select?: string[];
+  readonly rename?: [from: string, to: string][];
+  readonly cast?: [path: string, dtype: DType][];
+  readonly shardSize?: number;
+  readonly budget?: number;
+  readonly json?: true;
+}
+
+function collectRename(text: string, earlier: ConvertFlags['rename'] = []): ConvertFlags['rename'] {
+  // A quoted key may have an equals sign in it.
+  const [, from, to] = /^((?:"(?:[^"\\]|\\.)*"|[^="])*)=(.*)$/s.exec(text) ?? [];
+  if (from === undefined)
+    throw new InvalidArgumentError('Give old=new, such as "**.kernel=**.weight".');
+  if (earlier.some(([path]) => path === from))
+    throw new InvalidArgumentError('That path is renamed already.');
+  return [...earlier, [from, to]];
+}
+
+function collectCast(text: string, earlier: ConvertFlags['cast'] = []): ConvertFlags['cast'] {
+  const at = text.lastIndexOf('=');
+  const dtype = text.slice(at + 1);
+  if (!isDType(dtype)) throw new InvalidArgumentError(`The dtypes are ${dtypeNames.join(', ')}.`);
+  const path = text.slice(0, Math.max(at, 0));
+  if (earlier.some(([other]) => other === path))
+    throw new InvalidArgumentError('That path is cast already.');
+  return [...earlier, [path, dtype]];
+}
+
+function parseCompression(text: string): ConvertOptions['compression'] {
+  if (text === 'auto' || text === 'none') return text;
+  if (/^\d+$/.test(text) && Number(text) >= 1 && Number(text) <= 22) return Number(text);
+  throw new InvalidArgumentError('Give auto, none, or a zstd level from 1 to 22.');
+}
+
+export function convertCommand(): Command {
+  return subcommand(
+    'convert',
+    'write a checkpoint anew, in this format or as safetensors, within the memory budget',
+    [
+      'model.safetensors runs/imported',
+      'runs/a/100 model.safetensors --select params --rename params= --cast bfloat16',
+    ],
+  )
+    .argument('<source>', 'a checkpoint, a step of a run, or a file of another format')
+    .argument('<destination>', 'a directory; or a file that ends in .safetensors')
+    .addOption(
+      new Option('--format <format>', "by default, as the destination's name says").choices([
+        'tensorkeep',
+        'safetensors',
+      ]),
+    )
+    .addOption(selectOption())
+    .option('--rename <old=new>', 'move a subtree; * and ** carry over (repeatable)', collectRename)
+    .option(
+      '--cast <[path=]dtype>',
+      'such as bfloat16, for all floats (repeatable; the first that applies counts)',
+      collectCast,
+    )
+    .option(
+      '--shard-size <bytes>',
+      'write a directory of safetensors files of at most this size',
+      parseSize,
+    )
+    .option('--compression <level>', 'auto, none, or a zstd level', parseCompression)
+    .option('--overwrite', 'replace the destination')
+    .addOption(budgetOption())
+    .action(run);
+}
+
+async function run(source: string, destination: string, flags: ConvertFlags): Promise<void> {
+  const { format, overwrite, compression, shardSize: maxShardBytes, select } = flags;
+  const rename = flags.rename && Object.fromEntries(flags.rename);
+  const casts = flags.cast && Object.fromEntries(flags.cast);
+  // As a path, '' would spell out a lone tensor, and cast it whatever its family.
+  const cast = flags.cast?.length === 1 ? (casts?.[''] ?? casts) : casts;
+  configure({ memoryBudget: flags.budget });
+  const report = await untilInterrupted((signal) =>
+    withProgress('Converting', (onProgress) =>
+      convert(source, destination, {
+        format,
+        select,
+        rename,
+        cast,
+        overwrite,
+        compression,
+        maxShardBytes,
+        signal,
+        onProgress,
+      }),
+    ),
+  );
+  if (flags.json) {
+    printJson(report);
+    return;
+  }
+  console.log(
+    `Wrote ${oneLine(report.path)} (${report.format}): ${plural(report.tensors, 'tensor')}, ${formatBytes(report.bytes)}; ${formatBytes(report.storedBytes)} stored.`,
+  );
+}

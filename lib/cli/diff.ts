@@ -1,0 +1,132 @@
+import { isDeepStrictEqual } from 'node:util';
+import { type Command, InvalidArgumentError } from 'commander';
+import { CheckpointReader } from '../checkpoint/reader.js';
+import { configure } from '../engine/configure.js';
+import { formatTable } from '../support/table.js';
+import { partsOf } from '../tensor/dtype.js';
+import { elementCount, formatSpec, sameShape } from '../tensor/shape.js';
+import { budgetOption, selectOption, subcommand } from './arguments.js';
+import { Distance, type Tolerance } from './distance.js';
+import { exitCodes } from './exit.js';
+import { type Leaf, pairLeaves } from './pair-leaves.js';
+import { withProgress } from './progress.js';
+import { readInPieces } from './read-pieces.js';
+import { formatNumber, paint, printJson } from './terminal.js';
+import { formatValue } from './tree-view.js';
+
+interface DiffFlags extends Tolerance {
+  readonly select?: string[];
+  readonly structure?: true;
+  readonly budget?: number;
+  readonly json?: true;
+}
+
+interface Difference {
+  readonly path: string;
+  readonly change: 'removed' | 'added' | 'changed';
+  /** What each side has, as text. */
+  readonly a?: string;
+  readonly b?: string;
+  /** For tensors whose numbers were compared. */
+  readonly largest?: number;
+  readonly differing?: number;
+  readonly of?: number;
+}
+
+function parseTolerance(text: string): number {
+  if (text.trim() !== '' && Number(text) >= 0 && Number(text) < Infinity) return Number(text);
+  throw new InvalidArgumentError('Give a number of at least 0, such as 1e-6.');
+}
+
+export function diffCommand(): Command {
+  return subcommand(
+    'diff',
+    'compare two checkpoints: their structure, and the largest difference in each leaf',
+    ['runs/a/100 runs/a/200 --select params', 'runs/a/100 model.safetensors --atol 1e-6'],
+  )
+    .argument('<a>', 'a checkpoint, a step of a run, or a file of another format')
+    .argument('<b>', 'another')
+    .addOption(selectOption())
+    .option('--atol <number>', 'numbers within atol + rtol * |b| count as equal', parseTolerance, 0)
+    .option('--rtol <number>', 'see --atol', parseTolerance, 0)
+    .option('--structure', 'read no tensors: compare only paths, shapes, dtypes and plain values')
+    .addOption(budgetOption())
+    .action((a: string, b: string, flags: DiffFlags) => {
+      configure({ memoryBudget: flags.budget });
+      return CheckpointReader.use(a, 'compare', undefined, (first) =>
+        CheckpointReader.use(b, 'compare', undefined, (second) => diff(first, second, flags)),
+      );
+    });
+}
+
+function describe({ content }: Leaf): string {
+  if ('array' in content) return formatSpec(content.array);
+  return 'value' in content ? formatValue(content.value) : content.empty;
+}
+
+function distanceFor(
+  a: Leaf | undefined,
+  b: Leaf | undefined,
+  flags: DiffFlags,
+): Distance | undefined {
+  if (flags.structure || !a || !b || !('array' in a.content && 'array' in b.content))
+    return undefined;
+  const [one, other] = [a.content.array, b.content.array];
+  const isComparable =
+    sameShape(one.shape, other.shape) && partsOf(one.dtype) === partsOf(other.dtype);
+  return isComparable ? new Distance(one, other, flags) : undefined;
+}
+
+function differenceOf(
+  a: Leaf | undefined,
+  b: Leaf | undefined,
+  distance?: Distance,
+): Difference | undefined {
+  if (a === undefined) return b && { path: b.path, change: 'added', b: describe(b) };
+  if (b === undefined) return { path: a.path, change: 'removed', a: describe(a) };
+  const looksSame =
+    'array' in a.content ? describe(a) === describe(b) : isDeepStrictEqual(a.content, b.content);
+  if (looksSame && !distance?.count) return undefined;
+  const changed = { path: a.path, change: 'changed', a: describe(a), b: describe(b) } as const;
+  if (distance === undefined) return changed;
+  const [{ shape, dtype }] = distance.nodes;
+  const of = elementCount(shape) * partsOf(dtype);
+  return { ...changed, largest: distance.largest, differing: distance.count, of };
+}
+
+function rowOf({ path, change, a, b, largest, differing, of }: Difference): string[] {
+  if (change === 'added') return [paint('green', `+ ${path}`), b as string];
+  if (change === 'removed') return [paint('red', `- ${path}`), a as string];
+  const row = [paint('yellow', `~ ${path}`), a === b ? (a as string) : `${a} -> ${b}`];
+  if (largest === undefined) return row;
+  const counts = [differing, of].map((count) => count?.toLocaleString('en-US'));
+  return [...row, `largest difference ${formatNumber(largest)}`, `in ${counts.join(' of ')}`];
+}
+
+async function diff(a: CheckpointReader, b: CheckpointReader, flags: DiffFlags): Promise<void> {
+  a.checkWhole();
+  b.checkWhole();
+  const pairs = pairLeaves(a.tree, b.tree, flags.select);
+  const distances = pairs.map(([one, other]) => distanceFor(one, other, flags));
+  const readings = distances.filter((distance) => distance !== undefined);
+  await withProgress('Comparing', (onProgress) => readInPieces([a, b], readings, onProgress));
+
+  const differences = pairs.flatMap(
+    ([one, other], i) => differenceOf(one, other, distances[i]) ?? [],
+  );
+  if (differences.length > 0) process.exitCode = exitCodes.found;
+  if (flags.json) {
+    printJson({ a: a.path, b: b.path, leaves: pairs.length, differences });
+    return;
+  }
+  const counts = (['changed', 'removed', 'added'] as const).map(
+    (change) => `${differences.filter((one) => one.change === change).length} ${change}`,
+  );
+  const same = `${pairs.length - differences.length} ${flags.structure ? 'alike (tensors were not read)' : 'equal'}`;
+  if (differences.length > 0) console.log(`${formatTable(differences.map(rowOf), 4)}\n`);
+  console.log(
+    differences.length > 0
+      ? `Leaves: ${[...counts, same].join(', ')}.`
+      : `No differences. Leaves: ${same}.`,
+  );
+}

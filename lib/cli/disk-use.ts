@@ -1,0 +1,73 @@
+import { lstatSync, readdirSync } from 'node:fs';
+import { join } from 'node:path';
+import { childOf, isRemote } from '../checkpoint/location.js';
+import { CheckpointReader } from '../checkpoint/reader.js';
+import type { StepInfo } from '../manager/step-directory.js';
+import type { CheckpointError } from '../support/error.js';
+
+const STEPS_AT_ONCE = 16;
+
+/** Bytes in allocated blocks, as `du` counts them: a file with several names counts once. */
+export interface DiskUse {
+  readonly bytes: number;
+  /** What deleting the paths would free: the files that have no name elsewhere. */
+  readonly ownBytes: number;
+}
+
+/** Of local paths and all within them. What a running writer removes meanwhile is passed over. */
+export function diskUse(paths: readonly string[]): DiskUse {
+  const unseenNames = new Map<string, bigint>();
+  let bytes = 0;
+  let ownBytes = 0;
+  const visit = (path: string): void => {
+    const stats = lstatSync(path, { bigint: true, throwIfNoEntry: false });
+    if (stats === undefined) return;
+    const id = `${stats.dev}:${stats.ino}`;
+    const size = 512 * Number(stats.blocks);
+    if (!unseenNames.has(id)) bytes += size;
+    const unseen = (unseenNames.get(id) ?? (stats.isDirectory() ? 1n : stats.nlink)) - 1n;
+    unseenNames.set(id, unseen);
+    if (unseen === 0n) ownBytes += size;
+    if (stats.isDirectory()) for (const name of namesIn(path)) visit(join(path, name));
+  };
+  for (const path of paths) visit(path);
+  return { bytes, ownBytes };
+}
+
+/** In a store, where nothing is shared. An item that does not open counts as nothing. */
+async function storeUse({ path, items }: StepInfo): Promise<DiskUse> {
+  let bytes = 0;
+  for (const item of items) {
+    bytes += await CheckpointReader.use(
+      childOf(path, item),
+      'measure',
+      undefined,
+      (reader) => reader.storedBytes,
+    ).catch((error: CheckpointError) => {
+      if (error.code === 'IO' || error.code === 'TIMEOUT') throw error;
+      return 0;
+    });
+  }
+  return { bytes, ownBytes: bytes };
+}
+
+/** Each step with what it takes, on a disk or in a store. */
+export async function measureSteps(steps: readonly StepInfo[]): Promise<(StepInfo & DiskUse)[]> {
+  const measure = async (step: StepInfo) => ({
+    ...step,
+    ...(isRemote(step.path) ? await storeUse(step) : diskUse([step.path])),
+  });
+  const measured: (StepInfo & DiskUse)[] = [];
+  for (let i = 0; i < steps.length; i += STEPS_AT_ONCE)
+    measured.push(...(await Promise.all(steps.slice(i, i + STEPS_AT_ONCE).map(measure))));
+  return measured;
+}
+
+function namesIn(directory: string): string[] {
+  try {
+    return readdirSync(directory);
+  } catch (error) {
+    if ((error as NodeJS.ErrnoException).code === 'ENOENT') return [];
+    throw error;
+  }
+}

@@ -1,0 +1,64 @@
+import { sameBytes } from '../support/bytes.js';
+import type { ArrayNode } from '../tree/node.js';
+import { blocksOf, type Piece, type Reading } from './read-pieces.js';
+
+/** Two numbers count as equal if they are no further apart than `atol + rtol * |second|`. */
+export interface Tolerance {
+  readonly atol: number;
+  readonly rtol: number;
+}
+
+function asBigInts({ dtype, bytes }: Piece): BigInt64Array | BigUint64Array | undefined {
+  const Class = dtype === 'int64' ? BigInt64Array : dtype === 'uint64' ? BigUint64Array : undefined;
+  return Class && new Class(bytes.buffer as ArrayBuffer, bytes.byteOffset, bytes.byteLength / 8);
+}
+
+/** Compares two arrays of one shape. NaN equals NaN, and is infinitely far from all else. */
+export class Distance implements Reading {
+  readonly nodes: readonly ArrayNode[];
+  /** The largest absolute difference. */
+  largest = 0;
+  /** How many numbers differ by more than the tolerance. */
+  count = 0;
+  readonly #tolerance: Tolerance;
+
+  constructor(a: ArrayNode, b: ArrayNode, tolerance: Tolerance) {
+    this.nodes = [a, b];
+    this.#tolerance = tolerance;
+  }
+
+  take(pieces: readonly Piece[]): void {
+    const [a, b] = pieces;
+    if (a.dtype === b.dtype && sameBytes(a.bytes, b.bytes)) return;
+    const [first, second] = pieces.map(asBigInts);
+    if (first && second) this.#compareIntegers(first, second);
+    else for (const [one, other] of blocksOf(pieces)) this.#compare(one, other);
+  }
+
+  #compare(a: Float64Array, b: Float64Array): void {
+    const { atol, rtol } = this.#tolerance;
+    let { largest, count } = this;
+    for (let i = 0; i < a.length; i++) {
+      const difference = Math.abs(a[i] - b[i]);
+      if (difference < Infinity) {
+        if (difference > largest) largest = difference;
+        if (difference > atol + rtol * Math.abs(b[i])) count++;
+      } else if (!Object.is(a[i], b[i])) {
+        largest = Infinity;
+        count++;
+      }
+    }
+    this.largest = largest;
+    this.count = count;
+  }
+
+  /** As doubles, large neighbours would be equal. */
+  #compareIntegers(a: ArrayLike<bigint>, b: ArrayLike<bigint>): void {
+    const { atol, rtol } = this.#tolerance;
+    for (let i = 0; i < a.length; i++) {
+      const difference = Math.abs(Number(a[i] - b[i]));
+      this.largest = Math.max(this.largest, difference);
+      if (difference > atol + rtol * Math.abs(Number(b[i]))) this.count++;
+    }
+  }
+}

@@ -1,0 +1,111 @@
+import { cutIntoPieces } from '../checkpoint/pieces.js';
+import type { CheckpointReader } from '../checkpoint/reader.js';
+import { engine } from '../engine/engine.js';
+import type { Progress } from '../engine/operation.js';
+import { castView } from '../reshape/numbers.js';
+import { type DType, itemSizeOf, partsOf } from '../tensor/dtype.js';
+import { type Box, byteSize, elementCount } from '../tensor/shape.js';
+import type { ArrayNode } from '../tree/node.js';
+
+/** Enough to keep the disk and the engine's threads busy. */
+const MOST_WINDOW_BYTES = 64 * 2 ** 20;
+/** So that a block of doubles stays in the cache. */
+const BLOCK_LENGTH = 16_384;
+
+/** Some elements of a stored array. */
+export interface Piece {
+  readonly dtype: DType;
+  readonly bytes: DataView;
+}
+
+/** Arrays of one shape that are read side by side, one from each reader. */
+export interface Reading {
+  readonly nodes: readonly ArrayNode[];
+  /** Gets each part once, in no set order. The pieces are valid only during the call. */
+  take(pieces: readonly Piece[]): void;
+}
+
+interface Part {
+  readonly reading: Reading;
+  readonly box: Box;
+  /** In each reader's window. */
+  readonly offset: number;
+}
+
+const sum = (numbers: readonly number[]): number => numbers.reduce((a, b) => a + b, 0);
+
+/** Groups of parts that fit a window together, or else are one chunk. */
+function* planBatches(
+  readers: readonly CheckpointReader[],
+  readings: readonly Reading[],
+): Generator<{ parts: Part[]; size: number }> {
+  const window = Math.min(engine().settings().memoryBudget / 4, MOST_WINDOW_BYTES);
+  let batch = { parts: [] as Part[], size: 0 };
+  for (const reading of readings) {
+    const { nodes } = reading;
+    const itemSize = Math.max(...nodes.map(({ dtype }) => itemSizeOf(dtype)));
+    const chunk = nodes
+      .map(({ index }, side) => readers[side].chunkShapeOf(index))
+      .reduce((a, b) => (elementCount(a) >= elementCount(b) ? a : b));
+    for (const box of cutIntoPieces(nodes[0].shape, chunk, window / itemSize)) {
+      const size = 8 * Math.ceil((elementCount(box.shape) * itemSize) / 8);
+      if (batch.size > 0 && batch.size + size > window) {
+        yield batch;
+        batch = { parts: [], size: 0 };
+      }
+      batch.parts.push({ reading, box, offset: batch.size });
+      batch.size += size;
+    }
+  }
+  if (batch.size > 0) yield batch;
+}
+
+/** Passes arrays of any size through one window of memory for each reader. Throws on damage. */
+export async function readInPieces(
+  readers: readonly CheckpointReader[],
+  readings: readonly Reading[],
+  onProgress: (progress: Progress) => void,
+): Promise<void> {
+  const totalBytes = sum(readings.flatMap(({ nodes }) => nodes.map(byteSize)));
+  let bytes = 0;
+  let windows = readers.map(() => new ArrayBuffer(0));
+  for (const { parts, size } of planBatches(readers, readings)) {
+    if (windows[0].byteLength < size) windows = readers.map(() => new ArrayBuffer(size));
+    const pieces = parts.map(({ reading, box, offset }) =>
+      reading.nodes.map(({ dtype }, side) => ({
+        dtype,
+        bytes: new DataView(windows[side], offset, byteSize({ dtype, shape: box.shape })),
+      })),
+    );
+    for (const [side, reader] of readers.entries()) {
+      const targets = parts.map(
+        ({ reading, box }, i) =>
+          [reading.nodes[side].index, [{ ...box, memory: pieces[i][side].bytes }]] as const,
+      );
+      await reader.read({ targets, onlyTargets: true });
+      reader.checkWhole();
+    }
+    for (const [i, { reading }] of parts.entries()) reading.take(pieces[i]);
+    bytes += sum(pieces.flat().map((piece) => piece.bytes.byteLength));
+    onProgress({ bytes, totalBytes });
+  }
+}
+
+const blocks: Float64Array[] = [];
+
+/** The pieces as doubles, a block at a time. A complex number is two of them. */
+export function* blocksOf(pieces: readonly Piece[]): Generator<Float64Array[]> {
+  const length =
+    (pieces[0].bytes.byteLength / itemSizeOf(pieces[0].dtype)) * partsOf(pieces[0].dtype);
+  for (let start = 0; start < length; start += BLOCK_LENGTH) {
+    const count = Math.min(BLOCK_LENGTH, length - start);
+    yield pieces.map(({ dtype, bytes }, side) => {
+      const size = itemSizeOf(dtype) / partsOf(dtype);
+      blocks[side] ??= new Float64Array(BLOCK_LENGTH);
+      const block = blocks[side].subarray(0, count);
+      const source = new DataView(bytes.buffer, bytes.byteOffset + start * size, count * size);
+      castView(dtype, source, partsOf(dtype) === 2 ? 'complex128' : 'float64', block);
+      return block;
+    });
+  }
+}
