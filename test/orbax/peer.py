@@ -111,6 +111,24 @@ def save_with(path):
         checkpointer.save(path, {"w": np.arange(4, dtype=np.uint8), "a/b": "text"})
 
 
+def check_casts(directory, casts):
+    """Compares files of raw elements with our own cast of their sources. Any NaN will do for a NaN."""
+    import ml_dtypes  # noqa: F401 (It tells NumPy the names of its dtypes.)
+
+    wrong = []
+    for cast in casts:
+        source = np.fromfile(f"{directory}/{cast['source']}", cast["source"])
+        found = np.fromfile(f"{directory}/{cast['name']}", cast["target"])
+        # It has no direct casts between some small floats, and float32 holds them all exactly.
+        expected = source.astype(np.float32).astype(cast["target"])
+        bits = f"u{found.itemsize}"
+        differs = (found.view(bits) != expected.view(bits)) & ~(np.isnan(found) & np.isnan(expected))
+        if differs.any():
+            at = differs.argmax()
+            wrong.append(f"{cast['name']}: {source[at]} gave {found[at]}, not {expected[at]}")
+    return {"checked": len(casts), "wrong": wrong}
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
