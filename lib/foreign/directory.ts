@@ -2,7 +2,7 @@ import { CheckpointError } from '../support/error.js';
 import { type Files, type FoundFile, inBatches, joinName, startOf } from './files.js';
 import { STEP_FILE, UNFINISHED_MARK } from './orbax-step.js';
 import { ORBAX_TREE_FILE } from './orbax-tree.js';
-import { type Content, isReadable, SNIFFED_BYTES, sniff, unreadable } from './sniff.js';
+import { type Content, isReadable, SNIFFED_BYTES, sniffFile, unreadable } from './sniff.js';
 
 /** How much is looked at in search of a hint. */
 const MOST_SEARCHED = 200;
@@ -62,14 +62,14 @@ interface Sniffed {
 
 async function sniffAll(files: Files, entries: readonly FoundFile[]): Promise<Sniffed[]> {
   const all: Sniffed[] = [];
-  for (const batch of inBatches(entries.filter(({ kind, size }) => kind === 'file' && size > 0))) {
+  for (const batch of inBatches(entries.filter(({ kind }) => kind === 'file'))) {
     const heads = await files.read(batch.map((file) => startOf(file, SNIFFED_BYTES)));
     batch.forEach((file, i) => {
       const listsSafetensors = heads[i]
         .toString('latin1')
         .replaceAll('\0', '')
         .includes('.safetensors');
-      all.push({ file, content: sniff(heads[i], file.size), listsSafetensors });
+      all.push({ file, content: sniffFile(heads[i], file), listsSafetensors });
     });
   }
   return all;
@@ -79,6 +79,7 @@ async function sniffAll(files: Files, entries: readonly FoundFile[]): Promise<Sn
 function candidatesAmong(all: readonly Sniffed[]): Sniffed[] {
   const preferences: ((one: Sniffed) => boolean)[] = [
     ({ content, listsSafetensors }) => content === 'index' && listsSafetensors,
+    ({ file }) => file.name.endsWith('.safetensors.index.json'),
     ({ content }) => content === 'safetensors',
     // These say why the weights are not there.
     ({ file, content }) => !isReadable(content) && file.name.endsWith('.safetensors'),

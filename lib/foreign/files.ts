@@ -71,22 +71,36 @@ export function cutShort(file: FoundFile, neededSize?: number): CheckpointError 
 
 /** Text as an editor or a shell may have saved it again: with a byte-order mark, perhaps as UTF-16. */
 export function decodeText(bytes: Buffer): string {
-  const isUtf16 = bytes[0] === 0xff && bytes[1] === 0xfe;
-  return bytes.toString(isUtf16 ? 'utf16le' : 'utf8').replace(/^\ufeff/, '');
+  const mark = bytes.toString('hex', 0, 2);
+  if (mark === 'feff')
+    return decodeText(Buffer.from(bytes.subarray(0, bytes.length & ~1)).swap16());
+  return bytes.toString(mark === 'fffe' ? 'utf16le' : 'utf8').replace(/^\ufeff/, '');
+}
+
+/** Where JSON.parse stopped, and why. */
+function explainSyntax(text: string, { message }: Error): string {
+  const position = /at position (\d+)/.exec(message)?.[1];
+  if (position === undefined) return message.replace(/\s+/g, ' ');
+  const line = text.slice(0, Number(position)).replace(/[^\n]+/g, '').length + 1;
+  return message.replace(/(in JSON )?at position.*/, `on line ${line}`);
 }
 
 /** JSON as Python writes it, of a size that can become a tree. */
 export function decodeJson(name: string, bytes: Buffer): unknown {
   if (hasMoreItemsThan(bytes, 12 * limits.nodes)) throw tooManyNodes();
   const text = decodeText(bytes);
-  for (const parse of [JSON.parse, parsePythonJson]) {
+  try {
+    return JSON.parse(text);
+  } catch (error) {
     try {
-      return parse(text);
+      return parsePythonJson(text); // It is slower, and takes NaN and Infinity.
     } catch {
-      // The second is slower, and takes NaN and Infinity.
+      throw malformed(
+        name,
+        `it is not JSON, or is cut short: ${explainSyntax(text, error as Error)}`,
+      );
     }
   }
-  throw malformed(name, 'it is not JSON, or is cut short');
 }
 
 export async function readJson(files: Files, file: FoundFile): Promise<unknown> {

@@ -14,7 +14,7 @@ import {
 } from './orbax-step.js';
 import { ORBAX_TREE_FILE, readOrbaxTree } from './orbax-tree.js';
 import { readSafetensors, readSafetensorsIndex } from './safetensors.js';
-import { SNIFFED_BYTES, sniff, unreadable } from './sniff.js';
+import { SNIFFED_BYTES, sniffFile, unreadable } from './sniff.js';
 import type { Parsed } from './stored-tree.js';
 
 const readers = new Map<
@@ -30,10 +30,16 @@ const readers = new Map<
 
 /** Reads a file by what it holds, whatever its name. */
 export async function readFile(files: Files, file: FoundFile, catalog: Catalog): Promise<Parsed> {
-  const content = sniff((await files.read([startOf(file, SNIFFED_BYTES)]))[0], file.size);
+  const content = sniffFile((await files.read([startOf(file, SNIFFED_BYTES)]))[0], file);
   const read = readers.get(content);
   if (read === undefined) throw unreadable(file, content);
   return read(files, file, catalog);
+}
+
+async function holdsZarrArray(files: Files, entries: readonly FoundFile[]): Promise<boolean> {
+  const directories = entries.filter(({ kind }) => kind === 'directory');
+  const documents = directories.flatMap(({ name }) => [`${name}/.zarray`, `${name}/zarr.json`]);
+  return (await files.find(documents)).some(({ kind }) => kind === 'file');
 }
 
 /** Reads a directory, unless it is a step: the caller then opens each of its items. */
@@ -63,7 +69,12 @@ export async function readDirectory(
   // Early versions of Orbax kept the tree in this file.
   const aggregate = entries.find(({ name, kind }) => name === 'checkpoint' && kind === 'file');
   if (aggregate && (isItem || manifest.kind === 'file')) return readFile(files, aggregate, catalog);
-  if (manifest.kind === 'file' || names.includes('_sharding') || names.includes('_strings.json'))
+  const isOfTree =
+    manifest.kind === 'file' ||
+    names.includes('_sharding') ||
+    names.includes('_strings.json') ||
+    ((isItem || stepFile.kind === 'file') && (await holdsZarrArray(files, entries)));
+  if (isOfTree)
     throw new CheckpointError(
       'CORRUPT',
       `${ORBAX_TREE_FILE}: the file is missing, so the save did not finish or the copy is not whole`,

@@ -12,6 +12,10 @@ const FROM_PYTORCH =
 /** What is often found in a checkpoint's place, and the way out. */
 const accidents = {
   empty: ['CORRUPT', 'the file is empty, as after a download that failed; fetch or copy it again'],
+  stub: [
+    'CORRUPT',
+    'the file ends after a few bytes, as after a download that broke off; fetch or copy it again',
+  ],
   lfs: [
     'CORRUPT',
     'it is a Git LFS pointer, not the file itself; run "git lfs pull" in its repository',
@@ -76,12 +80,20 @@ export function sniff(head: Buffer, size: number): Content {
   if (packed.some((magic) => startsWith(head, magic)) || latin1.startsWith('ustar', 257))
     return 'archive';
 
+  if (size < 9 && head.includes(0)) return 'stub';
+
   const text = decodeText(head).trimStart();
   if (text.startsWith('version https://git-lfs')) return 'lfs';
   if (/^\{[\s\S]*"(weight_map|total_size)"/.test(text)) return 'index';
   const isPage =
     /^(<[!?a-z]|\{\s*"error"|entry not found|invalid username|access to model|repository not found)/i;
   return isPage.test(text) ? 'html' : 'unknown';
+}
+
+/** An index that was edited may not show what it is at once. Its name then earns it a closer look. */
+export function sniffFile(head: Buffer, { name, size }: FoundFile): Content {
+  const content = sniff(head, size);
+  return content === 'unknown' && name.endsWith('.index.json') ? 'index' : content;
 }
 
 export function unreadable({ name }: FoundFile, content: Content): CheckpointError {

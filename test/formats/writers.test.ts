@@ -135,6 +135,12 @@ test('a lost chunk costs its array and no other, and is never read as zeros', as
   await expectFailure(restore(path), 'CORRUPT', /missing|lost/);
 });
 
+test('arrays that have lost their tree are not taken for plain files', async () => {
+  const path = copyOf('orbax_layouts/many-files');
+  rmSync(join(path, '_METADATA'));
+  await expectFailure(restore(path), 'CORRUPT', /_METADATA: the file is missing/);
+});
+
 test('a damaged index of subchunks is noticed by its checksum', async () => {
   const path = copyOf('zarr/index-start-checked');
   flipBit(join(path, 'w/c/0/0/0'), 0);
