@@ -32,6 +32,7 @@ void WriteOcdbtSeeds(const std::filesystem::path& directory) {
   const ocdbt::EncodedStore store = ocdbt::Encode(entries, "d/i", 1);
   std::string manifest = ocdbt::Unwrap(ocdbt::kManifestMagic, AsBytes(store.manifest), kMiB);
   const std::string leaf = Record(ocdbt::Unwrap(ocdbt::kNodeMagic, AsBytes(store.nodes), kMiB));
+  Write(directory.parent_path() / "listing", store.manifest + store.nodes);
   Write(directory, Record(manifest) + leaf);
   Write(directory, Record(store.manifest.substr(0, store.manifest.size() - 4)) + leaf);
 

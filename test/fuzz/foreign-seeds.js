@@ -1,0 +1,74 @@
+// Writes valid inputs for foreign.js and the native `stream` fuzzer. Usage: node foreign-seeds.js CORPUS
+import { mkdirSync, readdirSync, readFileSync, statSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { fileURLToPath } from 'node:url';
+import { deflateRawSync } from 'node:zlib';
+import { NEXT_FILE } from './foreign.js';
+
+const fixtures = fileURLToPath(new URL('../formats/fixtures', import.meta.url));
+const read = (name) => readFileSync(join(fixtures, name), 'latin1');
+const pack = (files) =>
+  Object.entries(files)
+    .map(([name, text]) => `${NEXT_FILE}${name}\n${text}`)
+    .join('');
+
+function filesOf(directory) {
+  const names = readdirSync(join(fixtures, directory), { recursive: true }).sort();
+  const files = names.filter((name) => statSync(join(fixtures, directory, name)).isFile());
+  return Object.fromEntries(files.map((name) => [name, read(`${directory}/${name}`)]));
+}
+
+function write(target, seeds) {
+  mkdirSync(join(process.argv[2], target), { recursive: true });
+  for (const [i, seed] of seeds.entries())
+    writeFileSync(join(process.argv[2], target, `seed-${i}`), seed, 'latin1');
+}
+
+const zarray = (shape) =>
+  JSON.stringify({
+    zarr_format: 2,
+    shape,
+    chunks: shape,
+    dtype: '<i2',
+    order: 'C',
+    compressor: null,
+    filters: null,
+    fill_value: 0,
+  });
+const { _METADATA, '_strings.json': strings } = filesOf('orbax-items/state');
+
+write('foreign', [
+  ...[
+    'model.safetensors',
+    'flax.msgpack',
+    'chunked.msgpack',
+    'w.npy',
+    'stored.npz',
+    'deflated.npz',
+  ].map(read),
+  read('w.npy').replace('>f4', '<U1'),
+  pack(filesOf('sharded')),
+  pack(filesOf('orbax-files')),
+  pack(filesOf('orbax-items/config')),
+  pack({
+    _METADATA,
+    '_strings.json': strings,
+    'manifest.ocdbt': '',
+    'b/.zarray': zarray([3]),
+    'b/0': 'aabbcc',
+    'step/.zarray': zarray([]),
+    'step/0': 'aa',
+  }),
+  pack({ _CHECKPOINT_METADATA: read('orbax-items/_CHECKPOINT_METADATA'), 'state/_METADATA': '{}' }),
+  pack({ '1/_METADATA': '{}', 'a/b/model.pt': '\x80\x02' }),
+]);
+
+// One zstd frame of 48 bytes, and then its shard's index.
+const frame = read('orbax-files/w/c/0/0').slice(0, -20);
+const text = 'header, and some text. '.repeat(20).slice(0, 306);
+write('stream', [
+  `\x00\x07\x06\x2c\x01${text}`,
+  `\x01\x07\x00\x30\x00${frame}`,
+  `\x01\x07\x00\x60\x00${frame}${frame}`,
+  `\x02\x07\x06\x2c\x01${deflateRawSync(text).toString('latin1')}`,
+]);

@@ -1,0 +1,100 @@
+// The libFuzzer target for other programs' files. Any input gives a tree or a CheckpointError.
+import { ok } from 'node:assert';
+import { Catalog } from '../../dist/lib/foreign/catalog.js';
+import { listItems } from '../../dist/lib/foreign/orbax-step.js';
+import { readDirectory, readFile } from '../../dist/lib/foreign/recognise.js';
+import { toTree } from '../../dist/lib/foreign/stored-tree.js';
+import { CheckpointError } from '../../dist/lib/support/error.js';
+import { arrayClassOf } from '../../dist/lib/tensor/dtype.js';
+import { elementCount } from '../../dist/lib/tensor/shape.js';
+import { unflatten } from '../../dist/lib/tree/unflatten.js';
+
+/** An input that starts with this is a directory. Each file is this, a name, a line break and bytes. */
+export const NEXT_FILE = '\xff//';
+
+/** A test double of the engine's files, which holds the parsers to reading within a file. */
+class FilesInMemory {
+  #contents;
+
+  constructor(contents) {
+    this.#contents = contents;
+  }
+
+  #below(directory) {
+    const prefix = directory === '' ? '' : `${directory}/`;
+    return [...this.#contents.keys()]
+      .filter((name) => name.startsWith(prefix))
+      .map((name) => name.slice(prefix.length));
+  }
+
+  async find(names) {
+    return names.map((name) => {
+      const bytes = this.#contents.get(name);
+      const kind = bytes ? 'file' : this.#below(name).length > 0 ? 'directory' : 'absent';
+      return { name, kind, number: bytes?.length ?? 0, size: bytes?.length ?? 0 };
+    });
+  }
+
+  async list(directory) {
+    return [...new Set(this.#below(directory).map((name) => name.split('/')[0]))]
+      .filter(Boolean)
+      .sort();
+  }
+
+  async read(spans) {
+    return spans.map(({ file, offset, length }) => {
+      ok(offset >= 0 && length >= 0 && offset + length <= file.size, 'A span leaves its file');
+      return this.#contents.get(file.name).subarray(offset, offset + length);
+    });
+  }
+
+  async listOcdbt() {
+    const files = await this.find([...this.#contents.keys()]);
+    return {
+      files,
+      values: new Map(files.map((file) => [file.name, { file, offset: 0, length: file.size }])),
+    };
+  }
+}
+
+async function parse(bytes, catalog) {
+  const [start, ...parts] = bytes.toString('latin1').split(NEXT_FILE);
+  if (start !== '' || parts.length === 0) {
+    const files = new FilesInMemory(new Map([['file', bytes]]));
+    return readFile(files, (await files.find(['file']))[0], catalog);
+  }
+  const entries = parts.map((part) => [
+    part.split('\n')[0],
+    Buffer.from(part.slice(part.indexOf('\n') + 1), 'latin1'),
+  ]);
+  const files = new FilesInMemory(new Map(entries));
+  const found = await readDirectory(files, catalog, entries[0][0] === 'metadata');
+  return 'tree' in found ? found : { tree: await listItems(files, found) };
+}
+
+/** What the engine is told must be whole numbers, and lie within the files. */
+function checkRows({ chunkRows }) {
+  ok(
+    chunkRows.every((number) => Number.isSafeInteger(number) && number >= 0),
+    'A row is out of range',
+  );
+  for (let at = 0; at < chunkRows.length; at += 7) {
+    const [fileSize, offset, length] = chunkRows.slice(at + 3, at + 6); // A file's number is its size here.
+    ok(fileSize === 2 ** 32 - 1 || offset + length <= fileSize, 'A chunk leaves its file');
+  }
+}
+
+export async function fuzz(bytes) {
+  try {
+    const catalog = new Catalog();
+    const { tree, metadata, dataArrays = [] } = await parse(bytes, catalog);
+    checkRows(catalog);
+    const dataOf = ({ toData, dtype, shape }) =>
+      toData(new (arrayClassOf(dtype))(elementCount(shape)));
+    unflatten(toTree(tree, new Map(dataArrays.map((array) => [array, dataOf(array)]))));
+    unflatten(toTree(metadata));
+  } catch (error) {
+    if (!(error instanceof CheckpointError)) throw error;
+  }
+  ok(Object.keys(Object.prototype).length === 0, 'A prototype was polluted');
+}

@@ -1,0 +1,104 @@
+// The input chooses how another program laid an array out, where its chunk is split, and which box
+// of it is wanted. What the read pipeline delivers is compared with an element-wise copy.
+#include <fuzzer/FuzzedDataProvider.h>
+
+#include <cstdlib>
+#include <numeric>
+
+#include "device/host_memory.h"
+#include "engine/read_plan.h"
+
+namespace tensorkeep {
+namespace {
+
+using Shape = std::vector<size_t>;
+
+// Each byte of the array stands for its place.
+uint8_t ByteAt(const Shape& at, size_t byte) {
+  size_t mixed = byte;
+  for (const size_t step : at) mixed = mixed * 37 + step + 1;
+  return static_cast<uint8_t>(mixed);
+}
+
+std::string BytesOf(const Box& box, size_t item_size, const Shape& order, bool is_swapped) {
+  std::string bytes;
+  Shape at = box.start;
+  for (size_t element = 0; element < box.Elements(); ++element) {
+    for (size_t place = order.size(), rest = element; place-- > 0; rest /= box.shape[order[place]])
+      at[order[place]] = box.start[order[place]] + rest % box.shape[order[place]];
+    for (size_t byte = 0; byte < item_size; ++byte)
+      bytes += static_cast<char>(ByteAt(at, is_swapped ? item_size - 1 - byte : byte));
+  }
+  return bytes;
+}
+
+void Read(const OpenCheckpoint& checkpoint, const ArrayType& type, const ReadTarget& target) {
+  ReadPlan plan(checkpoint);
+  plan.AddArray(type, target);
+  for (Extent& extent : plan.GroupIntoExtents()) {
+    std::vector<uint8_t> memory(extent.memory_needed());
+    extent.memory = memory;
+    while (extent.next() != Extent::Step::kDone)
+      extent.next() == Extent::Step::kRead ? extent.Read() : extent.Decode();
+    if (!extent.damage.empty()) std::abort();
+  }
+}
+
+void Test(FuzzedDataProvider& input) {
+  const auto pick = [&](size_t least, size_t most) {
+    return input.ConsumeIntegralInRange(least, most);
+  };
+  const size_t rank = pick(0, 3);
+  const size_t item_size = size_t{1} << pick(0, 3);
+  Shape shape, chunk_shape, in_rows(rank);
+  std::iota(in_rows.begin(), in_rows.end(), 0);
+  Shape order = in_rows;
+  Box wanted;
+  for (size_t axis = 0; axis < rank; ++axis) {
+    shape.push_back(pick(1, 5));
+    chunk_shape.push_back(pick(1, 6));
+    wanted.start.push_back(pick(0, shape[axis] - 1));
+    wanted.shape.push_back(pick(1, shape[axis] - wanted.start[axis]));
+    std::swap(order[axis], order[pick(0, axis)]);
+  }
+  const bool is_swapped = item_size > 1 && input.ConsumeBool();
+  const ForeignCodec codec{.header_bytes = pick(0, 1),
+                           .swap_width = is_swapped ? item_size : 0,
+                           .order = order == in_rows ? Shape() : order};
+  const ArrayType type{
+      .grid = {shape, chunk_shape, item_size}, .codec = ChunkCodec(0), .foreign = codec};
+
+  OpenCheckpoint checkpoint;
+  checkpoint.foreign_files = std::make_shared<FileSet>(LocalStorage(), "");
+  std::vector<StoredChunk>& chunks = checkpoint.index.arrays.emplace_back().chunks;
+  std::string file;
+  for (size_t number = 0; number < type.grid.chunk_count(); ++number) {
+    const std::string bytes = std::string(codec.header_bytes, ' ') +
+                              BytesOf(type.grid.BoxOf(number), item_size, order, is_swapped);
+    const size_t split = codec.IsSeekable() ? pick(0, bytes.size() / item_size - 1) * item_size : 0;
+    if (split > 0) chunks.push_back({.offset = file.size(), .length = split, .number = number});
+    chunks.push_back({.offset = file.size() + split,
+                      .length = bytes.size() - split,
+                      .number = number,
+                      .first = split});
+    file += bytes;
+  }
+  checkpoint.foreign_files->AddContents("data", file);
+
+  std::string all(type.grid.array_bytes(), '\0');
+  Read(checkpoint, type, {.data = AsMutableBytes(all).data()});
+  if (all != BytesOf(type.grid.whole(), item_size, in_rows, false)) std::abort();
+  std::string part(wanted.Elements() * item_size, '\0');
+  Read(checkpoint, type,
+       {.shards = {{wanted, WrapHostMemory(nullptr, AsMutableBytes(part), nullptr)}}});
+  if (part != BytesOf(wanted, item_size, in_rows, false)) std::abort();
+}
+
+}  // namespace
+}  // namespace tensorkeep
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  FuzzedDataProvider input(data, size);
+  tensorkeep::Test(input);
+  return 0;
+}
