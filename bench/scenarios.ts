@@ -1,4 +1,5 @@
 import { dispatch } from './dispatch.js';
 import { incremental, steps, sweep } from './manager-scenarios.js';
+import { safetensors } from './safetensors.js';
 
-export const scenarios = { dispatch, incremental, sweep, steps };
+export const scenarios = { dispatch, incremental, sweep, steps, safetensors };

@@ -1,0 +1,81 @@
+import { spawn } from 'node:child_process';
+import { rm } from 'node:fs/promises';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { createInterface } from 'node:readline';
+import { fileURLToPath } from 'node:url';
+import { engine } from '../lib/engine/engine.js';
+import { CheckpointError, exportSafetensors, restore } from '../lib/index.js';
+import { median, type Scenario, timed } from './contender.js';
+import { settleMemory } from './memory.js';
+import { pythonOf } from './peer-contenders.js';
+import { milliseconds, ratio } from './report.js';
+import { generate, leafSpecs } from './workloads.js';
+
+// This module runs from dist/bench/.
+const script = fileURLToPath(new URL('../../bench/peers/load_safetensors.py', import.meta.url));
+
+interface Loader {
+  /** The milliseconds that a cold load takes. */
+  load(file: string): Promise<number>;
+  close(): void;
+}
+
+/** Nothing if the peers are not installed. */
+function startPython(): Loader | undefined {
+  let python: string;
+  try {
+    python = pythonOf(
+      'safetensors',
+      process.env.TENSORKEEP_PEERS ?? join(tmpdir(), 'tensorkeep-peers'),
+    );
+  } catch {
+    return undefined;
+  }
+  const child = spawn(python, ['-B', script], { stdio: ['pipe', 'pipe', 'inherit'] });
+  const replies = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
+  child.stdin.on('error', () => {}); // A peer that died is noticed by its silence.
+  return {
+    async load(file) {
+      child.stdin.write(`${JSON.stringify(file)}\n`);
+      const reply = await replies.next();
+      if (reply.done)
+        throw new CheckpointError('IO', "Python's safetensors ended without an answer");
+      return Number(reply.value);
+    },
+    close: () => child.kill(),
+  };
+}
+
+/** Loads one file into new memory from a cold page cache, in turns with Python's loader. */
+export const safetensors: Scenario = async ({ directory, runs, size }) => {
+  const file = join(directory, 'model.safetensors');
+  const python = startPython();
+  const figures: Record<string, number> = {};
+  const lines: string[] = [];
+  try {
+    for (const workload of ['adam', 'many'] as const) {
+      const state = generate(leafSpecs(workload, size && (workload === 'many' ? size / 32 : size)));
+      await exportSafetensors(file, state);
+      const [ours, theirs]: number[][] = [[], []];
+      for (let round = 0; round <= runs; round++) {
+        engine().dropFromPageCache(directory);
+        await settleMemory(state);
+        ours.push((await timed(() => restore(file)))[0]);
+        if (python) theirs.push(await python.load(file));
+      }
+      await rm(file);
+      const [loadMs, pythonMs] = [ours, theirs].map((times) => median(times.slice(1)));
+      figures[`${workload}Ms`] = loadMs;
+      if (python) figures[`${workload}PythonMs`] = pythonMs;
+      const against = python
+        ? `, and Python's loader ${milliseconds(pythonMs)} (${ratio(pythonMs, loadMs)})`
+        : '';
+      lines.push(`${workload} takes ${milliseconds(loadMs)} to load${against}`);
+    }
+  } finally {
+    python?.close();
+  }
+  const hint = python ? '' : " To compare with Python's loader, run bench/peers/setup jax.";
+  return { figures, summary: `${lines.join('; ')}.${hint}` };
+};
