@@ -228,7 +228,7 @@ describe('convert', () => {
     expectSame(await restore(back), { weight: fromNumbers([1, 256], { dtype: 'bfloat16' }) });
     expect(await cli('convert', file, back)).toMatchObject({
       code: 3,
-      stderr: expect.stringMatching(/overwrite/),
+      stderr: expect.stringMatching(/pass --overwrite/),
     });
     expect((await cli('verify', file)).stdout).toMatch(/no checksums/);
   });
@@ -246,7 +246,7 @@ describe('convert', () => {
     ]);
     while (readdirSync(directory).length === 0 && child.exitCode === null) await sleep(5);
     child.kill('SIGINT');
-    expect(await ended).toMatchObject({ code: 130, stdout: '', stderr: '' });
+    expect(await ended).toMatchObject({ signal: 'SIGINT', stdout: '', stderr: '' });
     expect(readdirSync(directory)).toEqual([]);
   });
 });

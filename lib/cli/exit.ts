@@ -1,5 +1,3 @@
-import { constants } from 'node:os';
-
 /** docs/cli.md lists these, so they are a promise. */
 export const exitCodes = {
   /** The command worked, and found damage or differences. */
@@ -14,7 +12,8 @@ let stoppable: AbortController | undefined;
 export function handleInterruptions(): void {
   for (const signal of ['SIGINT', 'SIGTERM'] as const) {
     process.on(signal, () => {
-      process.exitCode = 128 + constants.signals[signal];
+      // Only death by the signal makes a shell stop the loop or script that ran this.
+      process.once('exit', () => process.removeAllListeners(signal).kill(process.pid, signal));
       if (stoppable?.signal.aborted === false) stoppable.abort();
       else process.exit(); // Through exit(), so that temporary files are removed.
     });
