@@ -8,7 +8,7 @@
 #include "checkpoint/seal.h"
 #include "codec/crc32c.h"
 #include "storage/files.h"
-#include "storage/object_store.h"
+#include "storage/staging.h"
 
 namespace tensorkeep {
 namespace {
@@ -20,6 +20,9 @@ StepFiles ReadStepIn(Storage& storage, const std::string& directory) {
         ReadTextFile(storage, JoinPath(directory, name), kMaxBytes).value_or("")));
   };
   StepFiles step{.names = storage.List(directory)};
+  // What a save to a store has staged there looks like an item, but is not committed.
+  std::erase_if(step.names,
+                [](const std::string& name) { return Staging::Of("/" + name).has_value(); });
   const auto marks_step = [](const std::string& name) {
     return name == kOrbaxStepFile || name == kSealFile;
   };

@@ -81,14 +81,16 @@ struct Process : Rig {
     REQUIRE(bucket.uploads.empty());
   }
 
-  static constexpr size_t kFiles = 7;
+  static constexpr size_t kFiles = 8;
 };
 
 // Calls `attempt` with 0, 1, ... until it makes no more requests than that.
 void ForEachRequest(const std::function<size_t(size_t)>& attempt, size_t stride = 1) {
   for (size_t request = 0;; request += stride) {
     CAPTURE(request);
-    if (attempt(request) <= request) return REQUIRE(request > 3);
+    if (attempt(request) > request) continue;
+    REQUIRE(request > 3);
+    return;
   }
 }
 

@@ -9,7 +9,7 @@ import { credentials } from './minio.js';
 import { behindProxy, FILES, isMarker, isPart, useMinio } from './rig.js';
 
 const minio = useMinio();
-const state = { w: noise(12 * MiB) };
+const state = { w: noise(6 * MiB) };
 
 /** Gives each distinct request these fates, one after the other, and then lets it pass. */
 function firstTries(...fates) {
@@ -26,25 +26,30 @@ async function expectNothingAt(url) {
 }
 
 describe('a store that falters', () => {
-  test.each([[[429, 503]], [['lost']], [['cut']], [['reset']]])(
-    'with %j for each request still gets a commit, and gives it back',
-    async (fates) => {
-      const proxy = await behindProxy(minio);
+  test('at each request, in one way or another, still gets a commit and gives it back', async () => {
+    const proxy = await behindProxy(minio);
+    const rules = new Map();
+    proxy.rule = (request) => rules.get(/test-\d+/.exec(request.url)[0])(request);
+    // Side by side, since they mostly pause before trying again.
+    const sagas = [[429, 503], ['lost'], ['cut'], ['reset']].map(async (fates) => {
       const url = minio.freshUrl();
-      proxy.rule = firstTries(...fates);
+      const falter = () => rules.set(/test-\d+/.exec(url)[0], firstTries(...fates));
+      falter();
       await save(url, state);
-      proxy.rule = firstTries(...fates);
+      falter();
       expectSame(await restore(url), state);
-      expect([(await minio.filesIn(url)).length, await minio.uploadsIn(url)]).toEqual([FILES, []]);
-    },
-  );
+      const found = [(await minio.filesIn(url)).length, await minio.uploadsIn(url)];
+      expect(found, String(fates)).toEqual([FILES, []]);
+    });
+    await Promise.all(sagas);
+  });
 
   test('is sent a part again that was garbled on the way', async () => {
     const proxy = await behindProxy(minio);
     const [url, garble] = [minio.freshUrl(), firstTries('garbled')];
     proxy.rule = (request) => (isPart(request) ? garble(request) : undefined);
     await save(url, state);
-    expect(proxy.requests.filter(isPart)).toHaveLength(6);
+    expect(proxy.requests.filter(isPart)).toHaveLength(4);
     expectSame(await restore(url), state);
   });
 
