@@ -1,7 +1,9 @@
-import { readFileSync } from 'node:fs';
+import { cpSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import {
   CheckpointManager,
+  convert,
+  exportSafetensors,
   inspect,
   restore,
   restoreSlice,
@@ -12,7 +14,7 @@ import {
 import { describe, expect, test } from 'vitest';
 import { configureS3 } from '../../dist/lib/storage/s3.js';
 import { describe as digest, python } from '../orbax/python.js';
-import { outputOf } from '../support/child.js';
+import { outputOf, root } from '../support/child.js';
 import { expectFailure, expectSame, MiB, noise, weights } from '../support/data.js';
 import { filesIn, freshPath } from '../support/files.js';
 import { behindProxy, FILES, isMarker, isPart, shapeOf, useMinio } from './rig.js';
@@ -96,6 +98,18 @@ describe('a checkpoint on a store', () => {
     expect(await restore(url)).toBe(2);
   });
 
+  test('may be in another format, and converts from one prefix to another', async () => {
+    const [url, path] = [minio.freshUrl(), freshPath()];
+    const tree = { a: tensor(noise(300_000, 1)), b: tensor(noise(300_000, 2)) };
+    await exportSafetensors(path, tree, { maxShardBytes: 300_000 });
+    await upload(path, `${url}/shards`);
+    await convert(`${url}/shards`, `${url}/ours`);
+    expectSame([await restore(`${url}/shards`), await restore(`${url}/ours`)], [tree, tree]);
+    const shard = filesIn(path).find((name) => name.includes('00002-of'));
+    expectSame(await restore(`${url}/shards/${shard}`), { b: tree.b });
+    await expectFailure(restore(url), 'NOT_FOUND', /too high.*ours/);
+  });
+
   test('keeps odd characters in its name as they are', async () => {
     const url = `${minio.freshUrl()}/a b+c%20#&<é>/d`;
     await save(url, { w: noise(2000) });
@@ -157,6 +171,19 @@ describe('the process', () => {
       configure({ memoryBudget: 64 * MiB });
       await save(url + 4, state.subarray(0, MiB));
       assert.ok(memoryStats().peak >= 6 * MiB);`,
+    );
+  });
+
+  test('needs the SDK only for a store, and says how to get it', async () => {
+    const alone = freshPath();
+    for (const name of ['dist/lib', 'package.json', 'build/Release/tensorkeep.node'])
+      cpSync(join(root, name), join(alone, name), { recursive: true });
+    await outputOf(
+      { alone, url: minio.freshUrl() },
+      `
+      const bare = await import(alone + '/dist/lib/index.js');
+      await bare.save(alone + '/local', 1);
+      await assert.rejects(bare.save(url, 1), { code: 'UNSUPPORTED', message: /npm install @aws-sdk/ });`,
     );
   });
 
