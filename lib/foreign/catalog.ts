@@ -80,7 +80,9 @@ export class Catalog {
   /** The caller then adds each of its chunks, or loses it. */
   addArray(layout: Layout): StoredArray {
     if (this.typeOf.length === limits.nodes) throw tooManyNodes();
-    const key = JSON.stringify(layout);
+    // Most layouts are a shape and a dtype alone, and thousands of those should be quick.
+    const isPlain = Object.keys(layout).length === 2;
+    const key = isPlain ? `${layout.dtype} ${layout.shape.join()}` : JSON.stringify(layout);
     const type = this.#typeNumbers.get(key) ?? this.types.push(typeOf(layout)) - 1;
     this.#typeNumbers.set(key, type);
     this.storedSizes.push(0);

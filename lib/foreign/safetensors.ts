@@ -43,11 +43,12 @@ export async function readSafetensors(
   const start = 8 + length;
   if (start > file.size) throw cutShort(file, start);
   const [header] = await files.read([{ file, offset: 8, length }]);
-  const { __metadata__: metadata, ...entries } = fieldsOf(decodeJson(file.name, header));
+  const entries = fieldsOf(decodeJson(file.name, header));
+  const names = Object.keys(entries).filter((name) => name !== '__metadata__');
 
   const tree = new Map<string, StoredArray>();
-  const ranges = Object.entries(entries).map(([name, entry]) => {
-    const { dtype: code, shape, data_offsets: range } = fieldsOf(entry);
+  const ranges = names.map((name) => {
+    const { dtype: code, shape, data_offsets: range } = fieldsOf(entries[name]);
     if (!isShape(shape) || !isShape(range) || range.length !== 2)
       throw malformed(file.name, `${describe(name)} has no valid shape and offsets`);
     const dtype = dtypeOfCode.get(code);
@@ -74,7 +75,7 @@ export async function readSafetensors(
   if (start + end < file.size)
     throw malformed(file.name, `${file.size - start - end} stray bytes follow its tensors`);
   catalog.countFile(file);
-  return { format: 'safetensors', tree, metadata };
+  return { format: 'safetensors', tree, metadata: entries.__metadata__ };
 }
 
 /** An index says in which of the files beside it each tensor lies. */

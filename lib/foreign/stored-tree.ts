@@ -62,13 +62,13 @@ export function toTree(parsed: unknown, data?: ReadonlyMap<StoredArray, unknown>
         kind: 'Array',
         children: item.map((child) => visit(child, depth + 1)),
       };
-    const entries: [string, unknown][] =
-      item instanceof Map ? [...item] : Object.entries(item as object);
+    const isMap = item instanceof Map;
+    const children = isMap ? [...item.values()] : Object.values(item as object);
     return {
       type: 'keyed',
       kind: 'Object',
-      keys: entries.map(([key]) => key),
-      children: entries.map(([, child]) => visit(child, depth + 1)),
+      keys: isMap ? [...item.keys()] : Object.keys(item as object),
+      children: children.map((child) => visit(child, depth + 1)),
     };
   };
   return { root: visit(parsed, 0), values };

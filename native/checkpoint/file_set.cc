@@ -9,6 +9,8 @@ namespace tensorkeep {
 namespace {
 
 constexpr size_t kMostOpenFiles = 32;
+// Reading the header of a smaller file may well have brought all of it into the cache.
+constexpr uint64_t kLeastDirectBytes = kMiB;
 
 class FileInMemory : public File {
  public:
@@ -59,12 +61,15 @@ uint32_t FileSet::AddContents(const std::string& name, std::string contents) {
   return static_cast<uint32_t>(entries_.size() - 1);
 }
 
-std::shared_ptr<File> FileSet::Open(uint32_t number) {
+std::shared_ptr<File> FileSet::Open(uint32_t number, Caching wanted) {
   std::unique_lock lock(mutex_);
-  Entry& entry = entries_.at(number);  // Stays where it is, and only its file ever changes.
-  if (entry.file) return entry.file;
+  Entry& entry = entries_.at(number);  // Stays where it is, and only its open files ever change.
+  const bool is_direct = wanted == Caching::kDirect && entry.info.size >= kLeastDirectBytes;
+  std::shared_ptr<File>& kept = is_direct ? entry.direct_file : entry.file;
+  if (kept) return kept;
   lock.unlock();
-  std::shared_ptr<File> file = storage_.Open(PathOf(entry.name), Caching::kCached);
+  std::shared_ptr<File> file =
+      storage_.Open(PathOf(entry.name), is_direct ? Caching::kDirect : Caching::kCached);
   if (!file) throw Corrupt("the file is missing");
   const FileInfo now = Look(entry.name);
   if (now.id != entry.info.id || now.size != entry.info.size ||
@@ -73,12 +78,12 @@ std::shared_ptr<File> FileSet::Open(uint32_t number) {
   }
   std::shared_ptr<File> closed;
   lock.lock();
-  if (!entry.file) {
-    entry.file = file;
-    open_.push_back(number);
+  if (!kept) {
+    kept = file;
+    open_.push_back(&kept);
   }
   if (open_.size() > kMostOpenFiles) {
-    closed = std::move(entries_[open_.front()].file);
+    closed = std::move(*open_.front());
     open_.pop_front();
   }
   lock.unlock();
@@ -91,7 +96,7 @@ std::string FileSet::NameOf(uint32_t number) {
 }
 
 std::string FileSet::Read(uint32_t number, uint64_t offset, size_t length) {
-  const std::shared_ptr<File> file = Open(number);
+  const std::shared_ptr<File> file = Open(number, Caching::kCached);
   std::string bytes(std::min<uint64_t>(length, file->size() - std::min(offset, file->size())),
                     '\0');
   bytes.resize(ReadAll(*file, offset, AsMutableBytes(bytes)));

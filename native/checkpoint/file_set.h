@@ -29,7 +29,7 @@ class FileSet {
   // Bytes that serve as a file.
   uint32_t AddContents(const std::string& name, std::string contents);
 
-  std::shared_ptr<File> Open(uint32_t number);
+  std::shared_ptr<File> Open(uint32_t number, Caching wanted);
   std::string NameOf(uint32_t number);
 
   // As much of the range as the file holds.
@@ -40,6 +40,7 @@ class FileSet {
     std::string name;
     FileInfo info;
     std::shared_ptr<File> file;
+    std::shared_ptr<File> direct_file;
   };
 
   std::string PathOf(const std::string& name) const;
@@ -49,7 +50,7 @@ class FileSet {
   const std::string directory_;
   std::mutex mutex_;
   std::deque<Entry> entries_;
-  std::deque<uint32_t> open_;  // Oldest first.
+  std::deque<std::shared_ptr<File>*> open_;  // Oldest first.
 };
 
 }  // namespace tensorkeep

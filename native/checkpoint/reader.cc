@@ -171,7 +171,7 @@ size_t OpenCheckpoint::ReadData(uint32_t file, uint64_t offset, MutableBytes int
     std::ranges::fill(into, 0);
     return into.size();
   }
-  if (foreign_files) return ReadAll(*foreign_files->Open(file), offset, into);
+  if (foreign_files) return ReadAll(*foreign_files->Open(file, Caching::kDirect), offset, into);
   if (!data_files[file].file) throw Corrupt("the file is missing");
   return ReadAll(*data_files[file].file, offset, into);
 }

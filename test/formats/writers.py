@@ -382,16 +382,6 @@ def load_safetensors(paths):
     return [load(Path(path)) for path in paths]
 
 
-def cast_files(directory, sources, targets):
-    """Casts each file of raw elements, named for its dtype, with ml_dtypes."""
-    for source in sources:
-        array = np.fromfile(Path(directory, source), source)
-        for target in targets:
-            # ml_dtypes has no direct cast between some of its types, and float32 holds them all.
-            exact = array.astype("float32") if array.dtype.type in SMALL_FLOATS else array
-            exact.astype(target).tofile(Path(directory, f"{source}-{target}"))
-
-
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)

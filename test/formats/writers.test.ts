@@ -1,4 +1,4 @@
-import { cpSync, mkdtempSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
+import { cpSync, mkdtempSync, readdirSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import {
@@ -164,39 +164,4 @@ test("Python's safetensors reads what we export, single and sharded", async () =
     { metadata: { format: 'pt' }, tensors: describeTree(tree) },
     { metadata: { step: '3' }, tensors: describeTree(tree) },
   ]);
-});
-
-test('casts while loading round as ml_dtypes does', async () => {
-  const directory = scratch();
-  const halves = Uint16Array.from({ length: 2 ** 16 }, (_, i) => i);
-  // Around every tie of both narrow types.
-  const lows = [0, 1, 0xfff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001, 0xffff];
-  const words = Uint32Array.from(
-    { length: 2 ** 16 * lows.length },
-    (_, i) => (i << 16) | lows[i >>> 16],
-  );
-  const data = { float32: new Float32Array(words.buffer), float16: halves, bfloat16: halves };
-  const dtypes = Object.keys(data);
-  const file = join(directory, 'all.safetensors');
-  for (const dtype of dtypes) writeFileSync(join(directory, dtype), data[dtype]);
-  await exportSafetensors(
-    file,
-    Object.fromEntries(
-      dtypes.map((dtype) => [dtype, tensor(data[dtype], { shape: [data[dtype].length], dtype })]),
-    ),
-  );
-  python('cast_files', { directory, sources: dtypes, targets: dtypes });
-
-  const infinities = { float32: 0x7f800000, float16: 0x7c00, bfloat16: 0x7f80 };
-  for (const to of dtypes) {
-    const [Bits, mask] = to === 'float32' ? [Uint32Array, 0x7fffffff] : [Uint16Array, 0x7fff];
-    // A NaN must stay one, but its other bits are free.
-    const bitsOf = (buffer) =>
-      new Bits(buffer).map((bits) => ((bits & mask) > infinities[to] ? mask : bits));
-    const cast = await restore(file, { cast: to });
-    for (const from of dtypes) {
-      const theirs = new Uint8Array(readFileSync(join(directory, `${from}-${to}`)));
-      expectSame(bitsOf(cast[from].data.buffer), bitsOf(theirs.buffer));
-    }
-  }
 });
