@@ -5,6 +5,9 @@ export { type CheckpointInfo, inspect, type TensorInfo, verify } from './checkpo
 export { type RestoreOptions, restore } from './checkpoint/restore.js';
 export { type Range, restoreSlice } from './checkpoint/restore-slice.js';
 export { type SaveOptions, save } from './checkpoint/save.js';
+export type { Cluster } from './cluster/cluster.js';
+export { type ClusterOptions, joinCluster } from './cluster/join.js';
+export type { PerRank } from './cluster/per-rank.js';
 export { cudaDevices } from './device/cuda.js';
 export { cpuDevices, type Device, type MemoryKind } from './device/device.js';
 export { type MemoryStats, memoryStats } from './device/memory-stats.js';

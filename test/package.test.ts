@@ -34,6 +34,7 @@ test('the exports are the promised ones', () => {
       "exportSafetensors",
       "fromNumbers",
       "inspect",
+      "joinCluster",
       "latestN",
       "memoryStats",
       "onImprovement",

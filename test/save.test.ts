@@ -10,9 +10,18 @@ import {
 } from 'node:fs';
 import { dirname, join } from 'node:path';
 import { pathToFileURL } from 'node:url';
-import { CommitFuture, restore, save, tensor } from 'tensorkeep';
+import {
+  CommitFuture,
+  cpuDevices,
+  devicePut,
+  Mesh,
+  registerAdapter,
+  restore,
+  save,
+  tensor,
+} from 'tensorkeep';
 import { describe, expect, test, vi } from 'vitest';
-import { expectFailure, expectSame, MiB, noise } from './support/data.js';
+import { expectFailure, expectSame, MiB, noise, weights } from './support/data.js';
 import { filesIn, freshPath, scratch } from './support/files.js';
 
 describe('the snapshot', () => {
@@ -207,4 +216,44 @@ test.each([
   expect(() => save(path ?? freshPath(), 1, options)).toThrow(
     expect.objectContaining({ code, message: expect.stringMatching(message) }),
   );
+});
+
+test('a cast on save stores what the same cast on restore gives, from the host and from devices', async () => {
+  const w = tensor(weights(1501 * 1003), { shape: [1501, 1003] });
+  const sharding = new Mesh(cpuDevices(3), { x: 3 }).sharding(null, 'x');
+  const tree = {
+    w,
+    bare: weights(7),
+    onDevices: await devicePut(w, sharding),
+    count: Int32Array.of(16777217),
+    rate: 0.1,
+  };
+  const { path } = await save(freshPath(), tree);
+  for (const cast of ['bfloat16', 'float16', 'float64']) {
+    for (const snapshot of ['copy', 'borrow']) {
+      const report = await save(freshPath(), tree, { cast, snapshot });
+      expectSame(await restore(report.path), await restore(path, { cast }));
+      expect((await restore(report.path)).w.dtype).toBe(cast);
+    }
+  }
+});
+
+test('what an adapter calls immutable is kept until the commit in place of a copy, and released once', async () => {
+  class Frozen {
+    values = noise(3 * 2 ** 20);
+    releases = 0;
+  }
+  registerAdapter({
+    name: 'frozen',
+    owns: (value) => value instanceof Frozen,
+    specOf: ({ values }) => ({ shape: [values.length], dtype: 'uint8' }),
+    lend: (frozen) => ({ data: frozen.values, immutable: true, release: () => frozen.releases++ }),
+    create: ({ data }) => Object.assign(new Frozen(), { values: data }),
+  });
+  const frozen = new Frozen();
+  const commit = save(freshPath(), { frozen });
+  expect(frozen.releases).toBe(0);
+  const back = await restore((await commit).path, { like: { frozen } });
+  expect(frozen.releases).toBe(1);
+  expectSame(back.frozen.values, frozen.values);
 });

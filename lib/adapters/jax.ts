@@ -3,6 +3,8 @@ import { arrayClassOf, type DType, type TypedArray } from '../tensor/dtype.js';
 import { elementCount, type TensorSpec } from '../tensor/shape.js';
 import type { Tensor } from '../tensor/tensor.js';
 import type { Adapter, Loan } from '../tree/adapters.js';
+import type { GpuBuffer, GpuDevice } from '../webgpu/api.js';
+import { gpuTensor } from '../webgpu/index.js';
 
 /** What the adapter uses of a jax-js array. Reading one consumes a reference. */
 export interface JaxArray {
@@ -49,7 +51,7 @@ export function jaxAdapter(jax: Jax): Adapter<JaxArray> {
       }
       const spec = specOf(array);
       if (elementCount(spec.shape) === 0) return { data: new (arrayClassOf(spec.dtype))(0) };
-      return lendCopy(array);
+      return array.device === 'webgpu' ? lendBuffer(jax, array) : lendCopy(array);
     },
     create: (values, like) => create(jax, values, like),
     retain: (array) => void array.ref,
@@ -69,6 +71,23 @@ function withReference<T>(array: JaxArray, consume: (array: JaxArray) => T): T {
   } finally {
     if (array.refCount > count) array.dispose();
   }
+}
+
+/** The reference keeps jax-js from recycling the buffer before its copy is submitted. */
+function lendBuffer(jax: Jax, array: JaxArray): Loan {
+  const buffer = withReference(array, (own) => own.gpuBufferSync()) as GpuBuffer;
+  const data = gpuTensor(jax.getWebGPUDevice() as GpuDevice, buffer, {
+    ...specOf(array),
+    wideBools: true,
+  });
+  const kept = array.ref;
+  return {
+    data,
+    release() {
+      data.dispose();
+      kept.dispose();
+    },
+  };
 }
 
 /** jax-js shows its host memory to nobody, but the copy that it makes serves as the snapshot. */

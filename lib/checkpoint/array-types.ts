@@ -1,39 +1,59 @@
-import type { ReplicaPolicy } from '../engine/binding.js';
+import type { Device } from '../device/device.js';
+import type { ReplicaPolicy, SavedType, Slot } from '../engine/binding.js';
 import type { NamedSpec } from '../format/orbax.js';
 import { type ArrayType, planArrayType } from '../format/zarr.js';
+import type { Sharding } from '../sharding/sharding.js';
 import { CheckpointError } from '../support/error.js';
 import { limits } from '../support/limits.js';
-import { type Box, byteSize } from '../tensor/shape.js';
+import { type DType, itemSizeOf } from '../tensor/dtype.js';
+import { byteSize } from '../tensor/shape.js';
 
 /** The options of a save on which its plan depends. */
 export interface PlanOptions {
   readonly compress: boolean;
   readonly replicas: ReplicaPolicy;
+  /** The processes that save together, and this one. */
+  readonly ranks: readonly number[];
+  readonly rank: number;
+  /** With a cast, the dtype that each array has in memory. */
+  readonly castFrom?: readonly DType[];
 }
 
 export interface ArrayTypes {
-  readonly types: ArrayType[];
+  readonly types: SavedType[];
   /** For each type, its shards and their devices, if it is on devices. */
-  readonly placements: ((Box & { device: number })[] | undefined)[];
+  readonly placements: (Slot[] | undefined)[];
   /** For each array, its type. */
   readonly typeOf: Uint32Array;
+  /** By the numbers that the slots give them. */
+  readonly devices: readonly Device[];
+  /** For each array on GPU queues, the places in its mesh that are read. */
+  readonly gpuSlots: ReadonlyMap<number, readonly number[]>;
 }
 
 const LEAST_DEALT_CHUNK_BYTES = 1024;
+
+/** A chunk that lies in two processes goes through the primary's memory, so it is kept small. */
+const MOST_CROSSING_CHUNK_BYTES = 256 * 1024;
+
+/** Whether each process of a cluster has all of an array, so that they share the writing. */
+function isCommon({ sharding }: NamedSpec, { ranks }: PlanOptions): boolean {
+  return ranks.length > 1 && !sharding?.isInCluster;
+}
 
 /**
  * Replicas share the work by whole chunks, so none is further from its fair share than one chunk.
  * With 16 chunks for each device that is 6%, and only a small tree needs smaller chunks for it.
  */
-function dealtChunkBytes(
-  arrays: readonly NamedSpec[],
-  { parallel, replicaId, minBytesPerSlice }: ReplicaPolicy,
-): number {
+function dealtChunkBytes(arrays: readonly NamedSpec[], options: PlanOptions): number {
+  const { parallel, replicaId, minBytesPerSlice } = options.replicas;
   let bytesPerDevice = 0;
   let mostReplicas = 0;
-  for (const { sharding, ...spec } of arrays) {
+  for (const spec of arrays) {
+    const { sharding } = spec;
     mostReplicas = Math.max(mostReplicas, sharding?.replicaCount ?? 0);
-    if (sharding && sharding.replicaCount > 1)
+    if (isCommon(spec, options)) bytesPerDevice += byteSize(spec) / options.ranks.length;
+    else if (sharding && sharding.replicaCount > 1)
       bytesPerDevice += byteSize(spec) / sharding.mesh.devices.length;
   }
   if (mostReplicas > 0 && replicaId >= mostReplicas) {
@@ -49,29 +69,81 @@ function dealtChunkBytes(
   );
 }
 
+/** GPU queues copy whole shards, so their replicas take turns by tensor. */
+function gpuReplicaChooser({
+  parallel,
+  replicaId,
+  maxReplicas,
+}: ReplicaPolicy): (array: NamedSpec, sharding: Sharding) => number {
+  const loadsByKey = new Map<string, number[]>();
+  return (array, { key, replicaCount }) => {
+    if (!parallel) return Math.min(replicaId, replicaCount - 1);
+    const loads = loadsByKey.get(key) ?? new Array(Math.min(replicaCount, maxReplicas)).fill(0);
+    loadsByKey.set(key, loads);
+    const replica = loads.indexOf(Math.min(...loads));
+    loads[replica] += byteSize(array);
+    return replica;
+  };
+}
+
+function cut(array: NamedSpec, from: DType, dealtBytes: number, options: PlanOptions): ArrayType {
+  const { shape, dtype, sharding } = array;
+  const isDealt = isCommon(array, options) || (sharding?.replicaCount ?? 1) > 1;
+  // A cast needs room for a chunk in both dtypes.
+  const room =
+    from === dtype
+      ? limits.chunkBytes
+      : (limits.chunkBytes / 2) * Math.min(1, itemSizeOf(dtype) / itemSizeOf(from));
+  const shardShape = sharding?.boxes(shape)[0].shape ?? shape;
+  const within = (mostBytes: number): ArrayType =>
+    planArrayType(array, options.compress, { shardShape, mostBytes });
+  const mostBytes = Math.min(room, isDealt ? dealtBytes : room);
+  const type = within(mostBytes);
+  const crosses = shardShape.some(
+    (length, axis) => length < shape[axis] && length % type.chunkShape[axis] !== 0,
+  );
+  return crosses && sharding?.isInCluster
+    ? within(Math.min(mostBytes, MOST_CROSSING_CHUNK_BYTES))
+    : type;
+}
+
 /** Decides how each array is cut and encoded. Arrays that are alike share a type. */
-export function planArrayTypes(
-  arrays: readonly NamedSpec[],
-  { compress, replicas }: PlanOptions,
-): ArrayTypes {
-  const dealtBytes = dealtChunkBytes(arrays, replicas);
+export function planArrayTypes(arrays: readonly NamedSpec[], options: PlanOptions): ArrayTypes {
+  const dealtBytes = dealtChunkBytes(arrays, options);
+  const chooseGpuReplica = gpuReplicaChooser(options.replicas);
   const types: ArrayTypes['types'] = [];
   const placements: ArrayTypes['placements'] = [];
-  const numbers = new Map<string, number>();
-  const typeOf = Uint32Array.from(arrays, (array) => {
+  const gpuSlots = new Map<number, number[]>();
+  const typeNumbers = new Map<string, number>();
+  const shardingNumbers = new Map<string | undefined, number>(); // Their keys are long in a large mesh.
+  const deviceNumbers = new Map<Device, number>();
+  const numberOf = <Key>(numbers: Map<Key, number>, key: Key): number =>
+    numbers.get(key) ?? numbers.set(key, numbers.size).size - 1;
+
+  const typeOf = Uint32Array.from(arrays, (array, index) => {
     const { dtype, shape, sharding } = array;
-    const key = `${dtype}:${shape}:${sharding?.key}`;
-    const known = numbers.get(key);
-    if (known !== undefined) return known;
-    const shards = sharding
-      ?.boxes(shape)
-      .map((box, i) => ({ ...box, device: sharding.mesh.devices[i].index }));
-    const mostBytes = sharding && sharding.replicaCount > 1 ? dealtBytes : undefined;
-    numbers.set(key, types.length);
-    placements.push(shards);
-    return (
-      types.push(planArrayType(array, compress, { shardShape: shards?.[0].shape, mostBytes })) - 1
+    const from = options.castFrom?.[index] ?? dtype;
+    const slots = sharding?.isOnGpuQueues
+      ? sharding.slotsOfReplica(chooseGpuReplica(array, sharding))
+      : undefined;
+    if (slots) gpuSlots.set(index, slots);
+    const held = slots !== undefined || array.held === true;
+    const number = numberOf(
+      typeNumbers,
+      `${from}:${dtype}:${shape}:${numberOf(shardingNumbers, sharding?.key)}:${held}:${slots}`,
     );
+    if (number < types.length) return number;
+    types.push({
+      ...cut(array, from, dealtBytes, options),
+      held,
+      cast: from === dtype ? undefined : { from, to: dtype },
+    });
+    const shards = sharding?.boxes(shape).map((box, i) => {
+      const device = sharding.mesh.devices[i];
+      return { ...box, device: numberOf(deviceNumbers, device), rank: device.rank };
+    });
+    placements.push(shards && (slots?.map((slot) => shards[slot]) ?? shards));
+    return number;
   });
-  return { types, placements, typeOf };
+  return { types, placements, typeOf, devices: [...deviceNumbers.keys()], gpuSlots };
 }

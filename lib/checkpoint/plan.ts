@@ -1,5 +1,5 @@
 import { isDeepStrictEqual } from 'node:util';
-import { knownDevices } from '../device/device.js';
+import type { GpuMemory } from '../device/gpu-queue.js';
 import type { NativeArray } from '../engine/binding.js';
 import { callEngine, engine } from '../engine/engine.js';
 import { TextParts } from '../format/json.js';
@@ -14,11 +14,11 @@ import { encodeStructure, treeDocument } from '../format/tree-file-writer.js';
 import { callerError } from '../support/error.js';
 import { limits } from '../support/limits.js';
 import { byteSize } from '../tensor/shape.js';
-import { toNativeArray } from '../tree/array-leaf.js';
+import { isOnGpuQueues, toNativeArray } from '../tree/array-leaf.js';
 import type { FlatTree } from '../tree/flatten.js';
 import { type Node, sameStructure, type Tree, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
-import { type PlanOptions, planArrayTypes } from './array-types.js';
+import { type ArrayTypes, type PlanOptions, planArrayTypes } from './array-types.js';
 
 /** All about a save that follows from the tree's structure. It holds none of the caller's data. */
 export class Plan {
@@ -29,10 +29,11 @@ export class Plan {
   readonly usesDevices: boolean;
   readonly leafCount: number;
   readonly root: Node;
+  readonly options: PlanOptions;
   readonly #valueTypes: readonly OrbaxValueType[];
-  readonly #options: PlanOptions;
   readonly #layout: Pick<OrbaxLayout, 'scalars' | 'strings' | 'notes'>;
   readonly #structure: readonly Buffer[];
+  readonly #gpuSlots: ArrayTypes['gpuSlots'];
 
   constructor(root: Node, valueTypes: readonly OrbaxValueType[], options: PlanOptions) {
     const { arrays, aliases, notes, scalars, strings, documents } = layOutForOrbax(
@@ -41,21 +42,27 @@ export class Plan {
     );
     this.root = root;
     this.#valueTypes = valueTypes;
-    this.#options = options;
+    this.options = options;
     this.#layout = { scalars, strings, notes };
     this.#structure = encodeStructure(root, arrays);
-    this.bytes = arrays.reduce((sum, array) => sum + byteSize(array), 0);
+    this.bytes = arrays.reduce(
+      (sum, { shape, dtype }, i) =>
+        sum + byteSize({ shape, dtype: options.castFrom?.[i] ?? dtype }),
+      0,
+    );
     this.leafCount = arrays.length + aliases.length + valueTypes.length;
 
     const stored = [...arrays, ...scalars];
     const text = new TextParts("The tree's paths", limits.treeFileBytes);
     for (const { name } of [...stored, ...aliases]) text.add(`${name}\0`);
     const names = Buffer.concat(text.finish());
+    const { devices, gpuSlots, ...types } = planArrayTypes(stored, options);
+    this.#gpuSlots = gpuSlots;
     const spec = {
       names,
       aliasOf: Uint32Array.from(aliases, ({ index }) => index),
-      ...planArrayTypes(stored, options),
-      replicas: options.replicas,
+      ...types,
+      ...options,
       documents,
     };
     const { handle, bytesByDevice } = callEngine('Cannot save the tree', (addon) =>
@@ -63,31 +70,35 @@ export class Plan {
     );
     this.handle = handle;
 
-    const meshes = new Set(arrays.flatMap(({ sharding }) => sharding?.mesh ?? []));
     const hostBytes = bytesByDevice.reduce((rest, [, bytes]) => rest - bytes, this.bytes);
-    this.usesDevices = meshes.size > 0;
+    this.usesDevices = devices.length > 0;
     this.bytesByDevice = Object.fromEntries([
       ...(hostBytes > 0 || !this.usesDevices ? [['host', hostBytes]] : []),
-      ...[...meshes].flatMap(({ devices }) => devices.map(({ id }) => [id, 0])),
-      ...bytesByDevice.map(([index, bytes]) => [knownDevices.get(index)?.id, bytes]),
+      ...devices.map(({ id }) => [id, 0]),
+      ...bytesByDevice.map(([index, bytes]) => [devices[index].id, bytes]),
     ]);
   }
 
   fits(root: Node, valueTypes: readonly OrbaxValueType[], options: PlanOptions): boolean {
     return (
-      isDeepStrictEqual(options, this.#options) &&
+      isDeepStrictEqual(options, this.options) &&
       sameStructure(root, this.root) &&
       valueTypes.every((type, i) => type === this.#valueTypes[i])
     );
   }
 
-  /** The bytes of each array of the plan. */
-  sourcesOf({ root, contents, values }: FlatTree): NativeArray[] {
+  /** The bytes of each array of the plan. What has to be read from GPUs is appended to `late`. */
+  sourcesOf({ root, contents, values }: FlatTree, late: GpuMemory[]): NativeArray[] {
     const sources = [...contents] as NativeArray[];
     if (this.usesDevices) {
       walk(root, (node, path) => {
         try {
-          if (node.type === 'array') sources[node.index] = toNativeArray(contents[node.index]);
+          if (node.type !== 'array') return;
+          const leaf = contents[node.index];
+          sources[node.index] = toNativeArray(leaf);
+          if (!isOnGpuQueues(leaf)) return;
+          const shards = leaf.gpuShards();
+          for (const slot of this.#gpuSlots.get(node.index) ?? []) late.push(shards[slot].memory);
         } catch (error) {
           throw callerError(`Cannot save the tree at ${formatPath(path)}`, error);
         }

@@ -1,5 +1,10 @@
+import type { Cluster } from '../cluster/cluster.js';
 import type { ReplicaPolicy } from '../engine/binding.js';
+import { DeviceTensor } from '../sharding/device-tensor.js';
+import { CheckpointError } from '../support/error.js';
 import { aBoolean, anInteger, type Rule } from '../support/options.js';
+import { formatSpec } from '../tensor/shape.js';
+import type { FlatTree } from '../tree/flatten.js';
 
 /** How a shard that several devices hold is saved. It is always copied and written once. */
 export interface ReplicaOptions {
@@ -34,4 +39,27 @@ export function replicaPolicy(options: ReplicaOptions): ReplicaPolicy {
     maxReplicas = Number.MAX_SAFE_INTEGER,
   } = options;
   return { parallel: replicaParallel, replicaId, minBytesPerSlice, maxReplicas };
+}
+
+/** Refuses tensors that this save cannot reach all of, or cannot compare as it was asked to. */
+export function checkShardings(
+  { contents }: FlatTree,
+  { checkReplicas, cluster }: ReplicaOptions & { readonly cluster?: Cluster },
+): void {
+  for (const tensor of contents) {
+    if (!(tensor instanceof DeviceTensor)) continue;
+    const { isInCluster, isOnGpuQueues, replicaCount, mesh } = tensor.sharding;
+    if (isInCluster && !cluster?.has(mesh.devices[0])) {
+      throw new CheckpointError(
+        'INVALID_ARGUMENT',
+        `The tree holds a perRank() value or a tensor of ${formatSpec(tensor)} on cluster.devices; save it with { cluster }, from every process of that cluster`,
+      );
+    }
+    if (checkReplicas && (isInCluster || isOnGpuQueues) && replicaCount > 1) {
+      throw new CheckpointError(
+        'UNSUPPORTED',
+        `checkReplicas cannot compare replicas ${isInCluster ? 'on cluster.devices' : 'on WebGPU devices'}`,
+      );
+    }
+  }
 }

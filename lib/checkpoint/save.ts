@@ -1,67 +1,29 @@
+import { factsOf } from '../cluster/facts.js';
+import type { GpuMemory } from '../device/gpu-queue.js';
 import type { Saved, SaveStep } from '../engine/binding.js';
 import { blockUntil, canLend } from '../engine/engine.js';
-import type { Start, Watch } from '../engine/operation.js';
+import type { Start } from '../engine/operation.js';
 import { type StepFacts, stepDocument } from '../format/orbax.js';
+import { castTrees } from '../reshape/cast.js';
 import { DeviceTensor } from '../sharding/device-tensor.js';
 import { CheckpointError } from '../support/error.js';
-import {
-  aBoolean,
-  aFunction,
-  aSignal,
-  checkOptions,
-  isIntegerIn,
-  oneOf,
-  type Rule,
-} from '../support/options.js';
-import { flatten } from '../tree/flatten.js';
-import { builtInKindOf } from '../tree/kinds.js';
+import { checkOptions } from '../support/options.js';
+import type { DType } from '../tensor/dtype.js';
+import { type FlatTree, flatten } from '../tree/flatten.js';
 import { Loans } from '../tree/loans.js';
-import { type Tree, walk } from '../tree/node.js';
+import { type Node, type Tree, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
 import { unflatten } from '../tree/unflatten.js';
 import { CommitFuture } from './commit-future.js';
 import { events } from './events.js';
+import { GpuSources } from './gpu-sources.js';
 import { type Location, resolveLocation } from './location.js';
 import { type Plan, planFor, trimPlans } from './plan.js';
-import { type ReplicaOptions, replicaPolicy, replicaRules } from './replica-options.js';
+import { checkShardings, replicaPolicy } from './replica-options.js';
 import { catchUpWithSaves, RunningSave, type SaveFacts } from './running-save.js';
+import { type SaveOptions, saveRules } from './save-options.js';
 
-export interface SaveOptions extends Watch, ReplicaOptions {
-  /** Replace a checkpoint that is already there, atomically. Nothing else is ever replaced. */
-  readonly overwrite?: boolean;
-  /**
-   * `'copy'` (the default) takes a snapshot before `save` returns. `'borrow'` returns at once, and
-   * the caller leaves the tensors alone until `await commit.released`.
-   */
-  readonly snapshot?: 'copy' | 'borrow';
-  /** `'auto'` (the default) compresses what is worth it. A zstd level from 1 to 22 tries harder. */
-  readonly compression?: 'auto' | 'none' | number;
-  /** Notes that `inspect` returns and Orbax shows. Like a tree, but with no tensors or classes. */
-  readonly metadata?: Readonly<Record<string, unknown>>;
-  /** The first save that takes longer warns, and says why. By default 30,000; `false` for never. */
-  readonly warnAfterMs?: number | false;
-}
-
-export const saveRules: Record<keyof SaveOptions, Rule> = {
-  overwrite: aBoolean,
-  snapshot: oneOf('copy', 'borrow'),
-  compression: [
-    "'auto', 'none' or a zstd level from 1 to 22",
-    (value) => value === 'auto' || value === 'none' || isIntegerIn(value, 1, 22),
-  ],
-  metadata: [
-    'a plain object',
-    (value) =>
-      value !== null && /^(Bare)?Object$/.test(builtInKindOf(Object.getPrototypeOf(value)) ?? ''),
-  ],
-  warnAfterMs: [
-    'a number of milliseconds, or false',
-    (value) => value === false || (typeof value === 'number' && value >= 0),
-  ],
-  signal: aSignal,
-  onProgress: aFunction,
-  ...replicaRules,
-};
+export { type SaveOptions, saveRules };
 
 /**
  * Saves a tree as a checkpoint directory. The snapshot is taken before this returns, so the tree
@@ -90,78 +52,71 @@ export interface SaveCall {
   readonly calledAt: number;
 }
 
+interface Item {
+  readonly name: string;
+  readonly flat: FlatTree;
+  readonly plan: Plan;
+}
+
+/** What a save has borrowed. It holds nothing else, since the caller may keep the future for long. */
+class Borrowed {
+  readonly loans = new Loans(true);
+  gpu: GpuSources | undefined;
+
+  readonly onReleased = (): void => this.loans.endBrief();
+  readonly onEnd = (): void => {
+    this.loans.end();
+    this.gpu?.end();
+  };
+}
+
 export function startSave({ path, trees, step, options, calledAt }: SaveCall): RunningSave {
-  const {
-    overwrite = false,
-    snapshot = 'copy',
-    compression = 'auto',
-    warnAfterMs = 30_000,
-    signal,
-    onProgress,
-  } = options;
-  const { checkReplicas = false, pinnedTransfer = false } = options;
+  const { overwrite = false, compression = 'auto', warnAfterMs = 30_000 } = options;
+  const { checkReplicas = false, pinnedTransfer = false, signal, onProgress } = options;
   events.saveStart.publish({ path });
   catchUpWithSaves(); // In a loop that never yields, nothing else gives their loans back.
-  const loans = new Loans(false);
+  const turn = options.cluster?.enlist();
+  const borrowed = new Borrowed();
+  const { onReleased, onEnd } = borrowed;
   try {
     const metadata = flattenMetadata(options.metadata ?? {});
     const plainMetadata = unflatten(metadata);
-    // The caller's getters and classes run here, and never once there are plans to keep valid.
-    const flats = [...trees].map(([name, tree]) => ({
-      name,
-      flat: flatten(
-        tree,
-        `Cannot save ${trees.size > 1 ? `the item ${name}` : 'the tree'}`,
-        true,
-        loans,
-      ),
-    }));
-    const planOptions = { compress: compression !== 'none', replicas: replicaPolicy(options) };
-    const planned = flats.map((item) => ({ ...item, plan: planFor(item.flat, planOptions) }));
+    const planned = planItems(trees, options, borrowed.loans);
+    const late: GpuMemory[] = [];
     const items = planned.map(({ name, flat, plan }) => ({
       name,
       plan: plan.handle,
-      sources: plan.sourcesOf(flat),
+      sources: plan.sourcesOf(flat, late),
       documents: [...plan.documentsOf(flat, metadata), stepDocument(plainMetadata)],
     }));
-
-    const borrow =
-      snapshot === 'borrow' &&
-      flats.every(({ flat }) =>
-        flat.contents.every((contents) => contents instanceof DeviceTensor || canLend(contents)),
-      );
+    const borrow = options.snapshot === 'borrow' && planned.every(canBorrow);
     // Devices may be busy with dispatched calls, which need looking after while this one waits.
     const waitHere = !borrow && planned.some(({ plan }) => plan.usesDevices);
     const request = {
       ...{ path, overwrite, checkReplicas, pinnedTransfer, items },
       borrow: borrow || waitHere,
       level: typeof compression === 'number' ? compression : 0,
-      step: step && {
-        ...step,
-        documents: [...step.documents, stepDocument(plainMetadata, step)],
-      },
+      step: step && { ...step, documents: [...step.documents, stepDocument(plainMetadata, step)] },
+      team: turn && { ...turn.request, facts: factsOf(path, planned) },
     };
+    let hasStarted = false; // Not if the signal is aborted already.
     const start: Start<Saved> = (addon) => {
+      if (late.length > 0) borrowed.gpu = new GpuSources(late);
       const operation = addon.save(request);
+      hasStarted = true;
       if (waitHere) blockUntil(operation, 'released');
-      if (!borrow) loans.endBrief();
+      if (!borrow) onReleased();
       return operation;
     };
-    return new RunningSave(
-      {
-        path,
-        ...totalsOf(planned),
-        calledAt,
-        warnAfterMs,
-        signal,
-        onProgress,
-        onReleased: () => loans.endBrief(),
-        onEnd: () => loans.end(),
-      },
-      start,
-    );
+    const facts = { path, ...totalsOf(planned), calledAt, warnAfterMs };
+    const running = new RunningSave({ ...facts, signal, onProgress, onReleased, onEnd }, start);
+    borrowed.gpu?.feed(running.operation);
+    if (hasStarted) turn?.follow(running.outcome);
+    else turn?.giveUp(new CheckpointError('ABORTED', 'it was aborted'));
+    return running;
   } catch (error) {
-    loans.end();
+    onEnd();
+    turn?.giveUp(error);
     events.saveEnd.publish({ path, error });
     throw error;
   } finally {
@@ -169,9 +124,49 @@ export function startSave({ path, trees, step, options, calledAt }: SaveCall): R
   }
 }
 
-function totalsOf(
-  items: readonly { name: string; plan: Plan }[],
-): Pick<SaveFacts, 'bytes' | 'bytesByDevice' | 'roots'> {
+function planItems(trees: SaveCall['trees'], options: SaveOptions, loans: Loans): Item[] {
+  const { cast, cluster, compression } = options;
+  // The caller's getters and functions run here, and never once there are plans to keep valid.
+  const flats = [...trees].map(([name, tree]) =>
+    flatten(tree, `Cannot save ${trees.size > 1 ? `the item ${name}` : 'the tree'}`, true, loans),
+  );
+  const castRoots =
+    cast === undefined
+      ? undefined
+      : castTrees(
+          flats.map(({ root }) => root),
+          cast,
+        );
+  return [...trees.keys()].map((name, i) => {
+    const flat = flats[i];
+    checkShardings(flat, options);
+    const plan = planFor(
+      { root: castRoots?.[i] ?? flat.root, values: flat.values },
+      {
+        compress: compression !== 'none',
+        replicas: replicaPolicy(options),
+        ranks: cluster?.ranks ?? [0],
+        rank: cluster?.rank ?? 0,
+        castFrom: castRoots && dtypesOf(flat.root),
+      },
+    );
+    return { name, flat, plan };
+  });
+}
+
+function dtypesOf(root: Node): DType[] {
+  const dtypes: DType[] = [];
+  walk(root, (node) => {
+    if (node.type === 'array') dtypes[node.index] = node.dtype;
+  });
+  return dtypes;
+}
+
+function canBorrow({ flat }: Item): boolean {
+  return flat.contents.every((contents) => contents instanceof DeviceTensor || canLend(contents));
+}
+
+function totalsOf(items: readonly Item[]): Pick<SaveFacts, 'bytes' | 'bytesByDevice' | 'roots'> {
   const bytesByDevice: Record<string, number> = {};
   for (const [device, bytes] of items.flatMap(({ plan }) => Object.entries(plan.bytesByDevice))) {
     bytesByDevice[device] = (bytesByDevice[device] ?? 0) + bytes;

@@ -30,6 +30,12 @@ export class Device {
   readonly ordinal: number;
   /** @internal The engine's number for it. */
   readonly index: number;
+  /** For one of `cluster.devices`, the process that has it. */
+  readonly rank?: number;
+  /** @internal Whether that is another process. */
+  readonly isRemote?: boolean;
+  /** @internal If it is not, the device that this one stands for. */
+  readonly local?: Device;
   /** @internal Set for a device that the engine cannot reach by itself. */
   gpu?: GpuQueue;
   /** The cores that its work is kept on, or none for any. */
@@ -70,6 +76,21 @@ export function deviceAt(platform: Platform, ordinal: number): Device {
   const device = new Device(platform, ordinal);
   if (!knownDevices.has(device.index)) knownDevices.set(device.index, device);
   return knownDevices.get(device.index) as Device;
+}
+
+/** One of `cluster.devices`. Its `position` among them is what JAX would call its id. */
+export function deviceInCluster(
+  id: string,
+  rank: number,
+  position: number,
+  local?: Device,
+): Device {
+  const device = new Device(id.split(':')[0] as Platform, position);
+  return Object.assign(
+    device,
+    { id: `${id}@${rank}`, rank, isRemote: !local, local },
+    local && { index: local.index, cores: local.cores },
+  );
 }
 
 function dealCores(

@@ -1,6 +1,7 @@
 import type { Document } from '../format/orbax.js';
 import type { ArrayType } from '../format/zarr.js';
 import type { ErrorCode } from '../support/error.js';
+import type { DType } from '../tensor/dtype.js';
 import type { Box } from '../tensor/shape.js';
 import type { DeviceBinding } from './device-binding.js';
 import type { ReadBinding } from './read-binding.js';
@@ -53,6 +54,28 @@ export interface ReplicaPolicy {
   readonly maxReplicas: number;
 }
 
+/** An array's type in a checkpoint, and how it lies in memory. */
+export interface SavedType extends ArrayType {
+  /** It cannot change until the save has ended. With a placement, its memory comes by `supply`. */
+  readonly held: boolean;
+  readonly cast?: { readonly from: DType; readonly to: DType };
+}
+
+export interface Slot extends Box {
+  /** Numbered from 0 within the plan. */
+  readonly device: number;
+  /** Its process, for a device of a cluster. */
+  readonly rank?: number;
+}
+
+/** What makes a save one of a cluster: native/engine/save_request.h. */
+export interface SaveTeam {
+  readonly service: string;
+  readonly number: number;
+  readonly isPrimary: boolean;
+  readonly facts: readonly Uint8Array[];
+}
+
 export interface Saved {
   readonly storedBytes: number;
   readonly writtenBytes: number;
@@ -73,7 +96,8 @@ export interface SaveItem {
 
 /** What makes a save a step of a run. */
 export interface SaveStep {
-  readonly run: number;
+  /** None in a cluster, but on the primary. */
+  readonly run: number | undefined;
   readonly incremental: boolean;
   readonly documents: readonly Document[];
 }
@@ -101,13 +125,16 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
   createPlan(plan: {
     /** Each ends with a NUL. */
     readonly names: Buffer;
-    readonly types: readonly ArrayType[];
+    readonly types: readonly SavedType[];
     readonly typeOf: Uint32Array;
     /** For each name after the arrays' own, the array that it is another name of. */
     readonly aliasOf: Uint32Array;
     /** For each type whose arrays are on devices, the box and the device of each shard. */
-    readonly placements: readonly (readonly (Box & { readonly device: number })[] | undefined)[];
+    readonly placements: readonly (readonly Slot[] | undefined)[];
     readonly replicas: ReplicaPolicy;
+    /** The processes that save together, and this one. */
+    readonly ranks: readonly number[];
+    readonly rank: number;
     readonly documents: readonly Document[];
   }): { handle: number; bytesByDevice: [device: number, bytes: number][] };
   /** Saves that use the plan go on. */
@@ -123,7 +150,18 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
     readonly pinnedTransfer: boolean;
     readonly items: readonly SaveItem[];
     readonly step?: SaveStep;
+    readonly team?: SaveTeam;
   }): Handle<Saved>;
+  /** Gives a save the memory of each slot of its held arrays, in order; or says why there is none. */
+  supply(save: number, views: readonly ArrayBufferView[]): void;
+  supply(save: number, code: ErrorCode, message: string): void;
+  /** Sends a request to a service, and gives the texts of its reply. */
+  ask(
+    service: string,
+    verb: string,
+    texts: readonly string[],
+    numbers: readonly number[],
+  ): Handle<string[]>;
 
   /** For the benchmark: see native/probe/probes.h. */
   timeMemcpy(sources: readonly ArrayBufferView[], to: ArrayBufferView, threads: number): number;

@@ -8,6 +8,7 @@ import {
   LEAST_MEMORY_BUDGET,
   listeners,
   refuseOnDeviceThread,
+  refuseToBlockOn,
 } from './engine.js';
 
 export interface EngineOptions {
@@ -62,6 +63,7 @@ export function configure(options: EngineOptions): void {
     wanted.threads = new Set(options.cores).size;
   if (isDeepStrictEqual(wanted, current)) return;
   refuseOnDeviceThread('configure()');
+  refuseToBlockOn();
   for (const operation of listeners.keys()) blockUntil(operation, 'released');
   callEngine('Cannot configure the engine', (addon) => addon.configure(wanted));
 }

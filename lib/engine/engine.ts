@@ -43,7 +43,24 @@ export function canLend({ buffer }: ArrayBufferView): boolean {
 /** What cannot wait for the event loop, since a blocked call may depend on it. */
 export const whileBlocked = new Set<() => void>();
 
+/** Saves that cannot end until the event loop has mapped their GPU buffers. */
+export const awaitingEventLoop = new Set<number>();
+
+/** Whether blocking until an operation is done could take for ever. It may follow any earlier one. */
+export function needsEventLoop(operation = Infinity): boolean {
+  return [...awaitingEventLoop].some((save) => save <= operation);
+}
+
+export function refuseToBlockOn(operation?: number): void {
+  if (!needsEventLoop(operation)) return;
+  throw new CheckpointError(
+    'INVALID_ARGUMENT',
+    'This call would have to wait for a save of WebGPU tensors, and that needs the event loop; await the earlier save first',
+  );
+}
+
 export function blockUntil(operation: number, until: 'released' | 'done'): void {
+  if (until === 'done') refuseToBlockOn(operation);
   while (!engine().block(operation, until, 50)) for (const look of whileBlocked) look();
 }
 

@@ -93,7 +93,7 @@ export class Operation<T> {
     if (failure === undefined) return { result: result as T, releasedMs, elapsedMs };
     return {
       error:
-        failure.code === 'ABORTED'
+        failure.code === 'ABORTED' && failure.message === 'it was aborted' // And not by another process.
           ? abortedError(context, signal)
           : errorFromFailure(failure, context),
     };

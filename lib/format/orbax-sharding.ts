@@ -45,9 +45,11 @@ export function shardingDocument(
   arrays: readonly { readonly name: string; readonly sharding: Sharding }[],
 ): Document {
   const text = new TextParts("The tree's shardings", limits.orbaxTreeBytes);
+  const spelt = new Map<Sharding, string>();
   arrays.forEach(({ name, sharding }, i) => {
     const key = Buffer.from(name).toString('base64').replaceAll('+', '-').replaceAll('/', '_');
-    text.add(`${i === 0 ? '{' : ','}"${key}":${JSON.stringify(namedSharding(sharding))}`);
+    if (!spelt.has(sharding)) spelt.set(sharding, JSON.stringify(namedSharding(sharding)));
+    text.add(`${i === 0 ? '{' : ','}"${key}":${spelt.get(sharding)}`);
   });
   text.add('}');
   return { name: '_sharding', parts: text.finish() };

@@ -21,6 +21,7 @@ export interface Document {
 export interface NamedSpec extends TensorSpec {
   readonly name: string;
   readonly sharding?: Sharding;
+  readonly held?: boolean;
 }
 
 /** A tree as Orbax stores it. */
@@ -53,11 +54,11 @@ export function layOutForOrbax(tree: Node, ownValueTypes: readonly OrbaxValueTyp
   forEachOrbaxLeaf(root, valueTypes, (leaf, name, keys) => {
     let valueType: string = leaf.type === 'keyed' ? 'Dict' : 'List';
     if (leaf.type === 'array') {
-      const { shape, dtype, sharding } = leaf;
+      const { shape, dtype, sharding, held } = leaf;
       const isSharded = sharding !== undefined && !leaf.isStandIn && jaxCanShard(leaf, sharding);
       valueType = isSharded ? 'jax.Array' : 'np.ndarray';
       if (leaf.index < arrays.length) aliases.push({ name, index: leaf.index });
-      else arrays.push({ name, shape, dtype, sharding });
+      else arrays.push({ name, shape, dtype, sharding, held });
       if (isSharded) sharded.push({ name, sharding });
     } else if (leaf.type === 'value') {
       const type = valueTypes[leaf.index];

@@ -6,6 +6,14 @@ export type SaveRule = Policy | ((moment: SaveMoment) => boolean);
 /** A function is asked about each step that nothing else keeps, at every save. */
 export type KeepRule = Policy | ((info: StepInfo, all: readonly StepInfo[]) => boolean);
 
+/** What a rule goes by. Only the step is sure to be the same in all processes of a cluster. */
+export type Basis = 'step' | 'time' | 'anything';
+
+function basisOf(rule: SaveRule): Basis {
+  if (!(rule instanceof Policy) || rule.ranking) return 'anything';
+  return rule.isTimed ? 'time' : 'step';
+}
+
 export interface Pruning {
   readonly doomed: readonly StepInfo[];
   /** Steps whose being kept is why the others need not be. */
@@ -111,8 +119,15 @@ export class Ledger {
     );
   }
 
-  wantsSave(moment: SaveMoment): boolean {
-    return this.#savers.some((saver) => saver.wantsSave?.(moment));
+  /** By default, any rule. */
+  wantsSave(moment: SaveMoment, basis?: Basis): boolean {
+    return this.#savers.some(
+      (saver, i) => (!basis || basisOf(this.#saveWhen[i]) === basis) && saver.wantsSave?.(moment),
+    );
+  }
+
+  hasRuleBy(basis: Basis): boolean {
+    return this.#saveWhen.some((rule) => basisOf(rule) === basis);
   }
 
   /** What can go once all steps are durable. The newest always stays. */

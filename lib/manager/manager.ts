@@ -12,11 +12,12 @@ import {
   type StepOptions,
   type StepRestoreOptions,
 } from './options.js';
-import { Policy, type Ranking, scoreOf } from './policies.js';
-import { checkRestoreOptions, restoreFirstWhole } from './restore-step.js';
+import { everyNSteps, Policy, type Ranking, scoreOf } from './policies.js';
+import { type Attempt, checkRestoreOptions, restoreFirstWhole } from './restore-step.js';
 import { RunWriter } from './run-writer.js';
 import { Scheduler } from './scheduler.js';
 import { StepDirectory, type StepInfo } from './step-directory.js';
+import { clusterJudge, type Judge, loneJudge } from './verdict.js';
 import { type WatchOptions, watchSteps } from './watch.js';
 
 type Which = number | 'latest' | 'best';
@@ -38,6 +39,7 @@ export class CheckpointManager implements AsyncDisposable {
   readonly #ledger: Ledger;
   readonly #ranking: Ranking | undefined;
   readonly #closing = new AbortController();
+  readonly #judge: Judge;
   #writer: RunWriter | undefined;
   #scheduler: Scheduler | undefined;
   #closed: Promise<void> | undefined;
@@ -49,16 +51,19 @@ export class CheckpointManager implements AsyncDisposable {
     const path = resolveLocation(location);
     checkManagerOptions(options);
     const manager = new CheckpointManager(path, { ...options });
-    if (!options.readOnly)
-      manager.#writer = await RunWriter.open(
-        manager.#directory,
-        manager.#ledger,
-        options.incremental ?? true,
-      );
+    const { cluster, readOnly, incremental = !cluster } = options;
     try {
-      await manager.reload();
+      // The primary sweeps the run before the others read it.
+      await manager.#together('CheckpointManager.open()', async () => {
+        if (readOnly) return;
+        manager.#writer = await RunWriter.open(manager.#directory, manager.#ledger, {
+          incremental,
+          isFollower: manager.#isFollower,
+        });
+      });
+      await manager.#together('CheckpointManager.open()', () => manager.reload());
     } catch (error) {
-      await manager.#writer?.close();
+      await Promise.all([manager.#writer?.close(), manager.#judge.close?.()]);
       throw error;
     }
     if (manager.#writer) {
@@ -68,6 +73,7 @@ export class CheckpointManager implements AsyncDisposable {
         manager.#directory,
         manager.#ledger,
         manager.#writer,
+        manager.#judge,
         signals,
       );
     }
@@ -82,8 +88,11 @@ export class CheckpointManager implements AsyncDisposable {
       options.stepDigits,
       mirrorOf(path, options),
     );
-    this.#ledger = new Ledger(options.saveWhen ?? [() => true], options.keep);
+    this.#ledger = new Ledger(options.saveWhen ?? [everyNSteps(1)], options.keep);
     this.#ranking = options.best ?? this.#policies().find(({ ranking }) => ranking)?.ranking;
+    this.#judge = options.cluster
+      ? clusterJudge(this.#ledger, options.cluster)
+      : loneJudge(this.#ledger);
   }
 
   /** The run's absolute path. */
@@ -129,12 +138,16 @@ export class CheckpointManager implements AsyncDisposable {
 
   /** Saves a step, whatever `saveWhen` says. Throws an earlier save's failure, if nobody has heard of it. */
   save(step: number, state: unknown, options: StepOptions = {}): CommitFuture {
-    return this.#schedulerFor('manager.save()', step, options).save(step, state, options);
+    return this.#schedule('manager.save()', step, options, (scheduler) =>
+      scheduler.save(step, state, options),
+    );
   }
 
   /** Saves a step if a rule of `saveWhen` wants that. */
   maybeSave(step: number, state: unknown, options: StepOptions = {}): CommitFuture | undefined {
-    return this.#schedulerFor('manager.maybeSave()', step, options).maybeSave(step, state, options);
+    return this.#schedule('manager.maybeSave()', step, options, (scheduler) =>
+      scheduler.maybeSave(step, state, options),
+    );
   }
 
   /** Restores a step's state, or one of its items, once this manager's saves have ended. */
@@ -176,32 +189,23 @@ export class CheckpointManager implements AsyncDisposable {
 
   /** Deletes one step, whatever `keep` says. */
   async delete(step: number): Promise<void> {
-    await this.#change('delete()', (writer) => writer.remove([this.info(step)]));
+    await this.#remove('delete()', () => [this.info(step)]);
   }
 
   /** Deletes every step after `step`, newest first, so that the run can go on from there. */
   async rewind(step: number): Promise<void> {
     checkArgument('The step', step, anInteger(-1));
-    await this.#change('rewind()', (writer) =>
-      writer.remove(
-        this.#ledger
-          .all()
-          .filter((info) => info.step > step)
-          .reverse(),
-      ),
-    );
-    this.#scheduler?.noteRewound();
+    const later = (): StepInfo[] =>
+      this.#ledger
+        .all()
+        .filter((info) => info.step > step)
+        .reverse();
+    await this.#remove('rewind()', later, () => this.#scheduler?.noteRewound());
   }
 
   /** Reads the directory again, for what another process has done to it. */
   async reload(): Promise<void> {
-    const read = async (): Promise<void> => {
-      const { steps, unmirrored } = await this.#directory.readTiers();
-      this.#writer?.caretaker.giveUp(this.#ledger.all());
-      this.#ledger.reset(steps);
-      this.#writer?.caretaker.mirror(unmirrored);
-    };
-    await (this.#writer ? this.#change('reload()', read) : read());
+    await (this.#writer ? this.#change('reload()', () => this.#read()) : this.#read());
   }
 
   /** The steps that appear from now on, for an evaluator beside the run's writer. */
@@ -212,10 +216,10 @@ export class CheckpointManager implements AsyncDisposable {
 
   /** Resolves once a step is in the mirror too, and rejects if the present try at that fails. */
   async mirrored(step: number): Promise<void> {
-    if (!this.#writer || !this.#directory.mirror) {
+    if (!this.#writer?.caretaker || !this.#directory.mirror) {
       throw new CheckpointError(
         'INVALID_ARGUMENT',
-        `The manager of ${this.path} mirrors nothing; open it with { mirror }, and not read-only`,
+        `The manager of ${this.path} mirrors nothing; open it with { mirror }, not read-only, and in a cluster ask the primary`,
       );
     }
     await this.#writer.caretaker.mirrored(this.info(step));
@@ -225,7 +229,11 @@ export class CheckpointManager implements AsyncDisposable {
   async wait(): Promise<void> {
     if (this.#closed) return this.#closed.catch(() => {});
     await this.#writer?.settle();
-    await this.#writer?.caretaker.finishMirroring().finally(() => this.#writer?.throwFailure());
+    try {
+      await this.#writer?.caretaker?.finishMirroring();
+    } finally {
+      this.#writer?.throwFailure();
+    }
   }
 
   /** Waits, and then unlocks the directory and lets the signals go. */
@@ -233,7 +241,7 @@ export class CheckpointManager implements AsyncDisposable {
     if (this.#closed) return this.wait();
     this.#closing.abort();
     this.#closed = this.wait().finally(async () => {
-      await this.#writer?.close();
+      await Promise.all([this.#writer?.close(), this.#judge.close?.()]);
       this.#scheduler?.close();
     });
     await this.#closed;
@@ -275,6 +283,8 @@ export class CheckpointManager implements AsyncDisposable {
     ]);
     checkRestoreOptions(options);
     await this.#writer?.settleSaves();
+    // The primary's metrics are the ones on record.
+    if (which === 'best' && this.#isFollower && !this.#closed) await this.reload();
     if (which === 'best') return this.#byRank();
     const newest = which === 'latest' ? Infinity : this.info(which).step;
     return this.#durable()
@@ -286,7 +296,10 @@ export class CheckpointManager implements AsyncDisposable {
     steps: readonly StepInfo[],
     options: StepRestoreOptions,
   ): Promise<{ step: number; state: unknown }> {
-    const restored = await restoreFirstWhole(steps, options);
+    // Each process reads only its own part, so only one may find the damage that all must avoid.
+    const attempt: Attempt = (work) =>
+      options.fallback ? this.#together('restore({ fallback })', work) : work();
+    const restored = await restoreFirstWhole(steps, options, attempt);
     this.#scheduler?.noteRestored(restored.step);
     return restored;
   }
@@ -313,10 +326,46 @@ export class CheckpointManager implements AsyncDisposable {
     }
   }
 
-  #schedulerFor(functionName: string, step: number, options: StepOptions): Scheduler {
+  #schedule<T>(
+    functionName: string,
+    step: number,
+    options: StepOptions,
+    use: (scheduler: Scheduler) => T,
+  ): T {
     checkArgument('The step', step, anInteger(0));
     checkStepOptions(functionName, options);
-    this.#writable().throwFailure();
-    return this.#scheduler as Scheduler;
+    const writer = this.#writable();
+    // Processes hear of a failure at different steps, and none may miss a save because of that.
+    if (!this.#options.cluster) writer.throwFailure();
+    const result = use(this.#scheduler as Scheduler);
+    if (this.#options.cluster) writer.throwFailure();
+    return result;
+  }
+
+  /** Only the primary of a cluster changes the run. */
+  get #isFollower(): boolean {
+    return this.#options.cluster?.isPrimary === false;
+  }
+
+  #together<T>(call: string, work: () => Promise<T>): Promise<T> {
+    return this.#options.cluster?.together(call, work) ?? work();
+  }
+
+  #remove(call: string, choose: () => StepInfo[], afterwards = (): void => {}): Promise<void> {
+    return this.#change(call, async (writer) => {
+      await this.#together(call, async () => {});
+      await this.#together(call, async () => {
+        if (!this.#isFollower) await writer.remove(choose());
+        afterwards();
+      });
+      if (this.#isFollower) await this.#read();
+    });
+  }
+
+  async #read(): Promise<void> {
+    const { steps, unmirrored } = await this.#directory.readTiers();
+    this.#writer?.caretaker?.giveUp(this.#ledger.all());
+    this.#ledger.reset(steps);
+    this.#writer?.caretaker?.mirror(unmirrored);
   }
 }

@@ -35,7 +35,7 @@ export interface ManagerOptions extends SharedOptions {
   readonly readOnly?: boolean;
 }
 
-export interface StepOptions extends Omit<SaveOptions, 'overwrite'> {
+export interface StepOptions extends Omit<SaveOptions, 'overwrite' | 'cluster'> {
   readonly metrics?: Metrics;
   /** Further trees by name, such as the data position, which can be restored one by one. */
   readonly items?: Readonly<Record<string, unknown>>;
@@ -50,8 +50,8 @@ export interface StepRestoreOptions extends RestoreOptions {
   readonly fallback?: boolean;
 }
 
-const { overwrite: _, ...stepSaveRules } = saveRules;
-const { signal: _signal, onProgress: _onProgress, ...sharedRules } = stepSaveRules;
+const { overwrite: _, signal: _signal, onProgress: _onProgress, ...sharedRules } = saveRules;
+const { overwrite: _overwrite, cluster: _cluster, ...stepSaveRules } = saveRules;
 
 function aListOfRules(use: 'wantsSave' | 'keep'): Rule {
   const unfit =
@@ -87,6 +87,12 @@ export function checkManagerOptions(options: ManagerOptions): void {
     ...sharedRules,
   });
   if (options.best) checkRanking('The option best', options.best);
+  if (options.cluster && (options.incremental || (options.whenBusy ?? 'wait') !== 'wait')) {
+    throw new CheckpointError(
+      'UNSUPPORTED',
+      "In a cluster, steps are not incremental, and whenBusy must be 'wait'",
+    );
+  }
   if (options.whenBusy === 'replace' && options.maxPending === 1) {
     throw new CheckpointError(
       'INVALID_ARGUMENT',

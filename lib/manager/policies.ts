@@ -39,17 +39,20 @@ export class Policy {
   readonly ranking?: Ranking;
   /** @internal */
   readonly signals?: readonly NodeJS.Signals[];
+  /** @internal */
+  readonly isTimed?: boolean;
 
   /** @internal */
   constructor(
     name: string,
     track: () => Tracker,
-    extras: { ranking?: Ranking; signals?: readonly NodeJS.Signals[] } = {},
+    extras: { ranking?: Ranking; signals?: readonly NodeJS.Signals[]; isTimed?: boolean } = {},
   ) {
     this.name = name;
     this.track = track;
     this.ranking = extras.ranking;
     this.signals = extras.signals;
+    this.isTimed = extras.isTimed;
   }
 }
 
@@ -104,7 +107,7 @@ export function everyNSeconds(seconds: number): Policy {
     'a positive number',
     (value) => typeof value === 'number' && value > 0,
   ]);
-  return new Policy('everyNSeconds', () => {
+  const track = (): Tracker => {
     let lastKept = -Infinity;
     return {
       wantsSave: ({ msSinceSave }) => msSinceSave >= 1000 * seconds,
@@ -114,7 +117,8 @@ export function everyNSeconds(seconds: number): Policy {
         return due;
       },
     };
-  });
+  };
+  return new Policy('everyNSeconds', track, { isTimed: true });
 }
 
 /** Saves when a metric is better than at every step that is saved. */
@@ -161,9 +165,9 @@ export function overheadBudget(share: number): Policy {
     'a share between 0 and 1, such as 0.02',
     (value) => typeof value === 'number' && value > 0 && value < 1,
   ]);
-  return new Policy('overheadBudget', () => ({
-    wantsSave: ({ msSinceSave, lastBlockedMs }) => msSinceSave * share >= lastBlockedMs,
-  }));
+  const wantsSave = ({ msSinceSave, lastBlockedMs }: SaveMoment): boolean =>
+    msSinceSave * share >= lastBlockedMs;
+  return new Policy('overheadBudget', () => ({ wantsSave }), { isTimed: true });
 }
 
 /** Keeps the `n` newest steps. */

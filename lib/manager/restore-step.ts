@@ -60,15 +60,18 @@ async function restoreFromEitherTier(
   }
 }
 
+export type Attempt = (restore: () => Promise<unknown>) => Promise<unknown>;
+
 /** Restores the first of the steps; with `fallback`, the first that is whole. */
 export async function restoreFirstWhole(
   steps: readonly StepInfo[],
   options: StepRestoreOptions,
+  attempt: Attempt,
 ): Promise<{ step: number; state: unknown }> {
   const problems: { path: string; message: string }[] = [];
   for (const info of steps) {
     try {
-      const state = await restoreFromEitherTier(info, options);
+      const state = await attempt(() => restoreFromEitherTier(info, options));
       if (problems.length > 0) {
         const message = `Restored step ${info.step}, since these are damaged: ${problems.map(({ path }) => path).join(', ')}. Call rewind(${info.step}) to save their steps again`;
         process.emitWarning(new CheckpointError('CORRUPT', message, { problems }));

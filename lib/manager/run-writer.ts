@@ -10,12 +10,16 @@ import type { StepDirectory, StepInfo } from './step-directory.js';
 interface Pending {
   readonly info: StepInfo;
   readonly save: RunningSave;
+  readonly pruning: Pruning;
 }
 
-/** Holds a run's lock, and that of its mirror, and follows its saves. */
+/**
+ * Holds a run's lock, and that of its mirror, and follows its saves. In a cluster, only the
+ * primary's has the locks and a caretaker.
+ */
 export class RunWriter {
-  readonly caretaker: Caretaker;
-  readonly #run: RunLock;
+  readonly caretaker: Caretaker | undefined;
+  readonly #run: RunLock | undefined;
   readonly #mirror: RunLock | undefined;
   readonly #ledger: Ledger;
   readonly #incremental: boolean;
@@ -27,8 +31,9 @@ export class RunWriter {
   static async open(
     { path, mirror }: StepDirectory,
     ledger: Ledger,
-    incremental: boolean,
+    { incremental, isFollower }: { incremental: boolean; isFollower: boolean },
   ): Promise<RunWriter> {
+    if (isFollower) return new RunWriter(undefined, undefined, ledger, incremental);
     const run = await RunLock.take(path);
     try {
       return new RunWriter(run, mirror && (await RunLock.take(mirror.path)), ledger, incremental);
@@ -39,12 +44,12 @@ export class RunWriter {
   }
 
   private constructor(
-    run: RunLock,
+    run: RunLock | undefined,
     mirror: RunLock | undefined,
     ledger: Ledger,
     incremental: boolean,
   ) {
-    this.caretaker = new Caretaker(ledger, this, run, mirror);
+    this.caretaker = run && new Caretaker(ledger, this, run, mirror);
     this.#run = run;
     this.#mirror = mirror;
     this.#ledger = ledger;
@@ -64,7 +69,7 @@ export class RunWriter {
   ): CommitFuture {
     const documents = Object.keys(info.metrics).length > 0 ? [metricsDocument(info.metrics)] : [];
     const step = {
-      run: this.#run.handle,
+      run: this.#run?.handle,
       incremental: this.#incremental,
       documents,
       items: info.items,
@@ -81,9 +86,9 @@ export class RunWriter {
       this.#ledger.remove([info]);
       throw error;
     }
-    this.#pending.push({ info, save });
+    this.#pending.push({ info, save, pruning });
     const { handle } = save.operation; // None if it was aborted before it began.
-    if (handle !== undefined) this.caretaker.follow(info, handle, pruning);
+    if (handle !== undefined) this.caretaker?.follow(info, handle, pruning);
     return new CommitFuture(save);
   }
 
@@ -104,7 +109,7 @@ export class RunWriter {
   async settleSaves(): Promise<void> {
     do {
       await Promise.allSettled(this.#pending.map(({ save }) => save.outcome));
-      if (!this.#mirror) await this.caretaker.settle();
+      if (!this.#mirror) await this.caretaker?.settle();
       this.catchUp();
     } while (this.#pending.length > 0);
   }
@@ -113,32 +118,37 @@ export class RunWriter {
   async settle(): Promise<void> {
     do {
       await this.settleSaves();
-      await this.caretaker.settle();
+      await this.caretaker?.settle();
     } while (this.#pending.length > 0);
   }
 
   /** Removes steps in the order given. */
   async remove(steps: readonly StepInfo[]): Promise<void> {
     try {
-      await this.#run.remove(steps.map(({ path }) => path));
+      await this.#run?.remove(steps.map(({ path }) => path));
       await this.#mirror?.remove(steps.flatMap(({ mirrorPath }) => mirrorPath ?? []));
     } catch (error) {
-      await this.caretaker.forgetMissing(steps);
+      await this.caretaker?.forgetMissing(steps);
       throw error;
     }
-    this.caretaker.giveUp(steps);
+    this.caretaker?.giveUp(steps);
     this.#ledger.remove(steps);
   }
 
   /** Brings the ledger up to date, without waiting for the event loop. */
   catchUp(): void {
-    this.caretaker.catchUp(() => {
-      const ended = this.#pending.filter(({ save }) => save.state() !== 'pending');
-      this.#pending = this.#pending.filter((pending) => !ended.includes(pending));
-      const failed = ended.filter(({ save }) => save.state() === 'failed');
-      this.#failed.push(...failed.map(({ save }) => save));
-      this.#ledger.remove(failed.map(({ info }) => info));
-    });
+    if (this.caretaker) this.caretaker.catchUp(() => this.#takeEnded());
+    else for (const { pruning } of this.#takeEnded()) this.#ledger.forget(pruning.doomed);
+  }
+
+  /** Gives those that have ended, if all of them have committed. */
+  #takeEnded(): Pending[] {
+    const ended = this.#pending.filter(({ save }) => save.state() !== 'pending');
+    this.#pending = this.#pending.filter((pending) => !ended.includes(pending));
+    const failed = ended.filter(({ save }) => save.state() === 'failed');
+    this.#failed.push(...failed.map(({ save }) => save));
+    this.#ledger.remove(failed.map(({ info }) => info));
+    return failed.length > 0 ? [] : ended;
   }
 
   /** Throws the oldest background failure that the caller has not heard of; those of saves first. */
@@ -148,10 +158,11 @@ export class RunWriter {
       const error = this.#failed.shift()?.takeUnobservedError();
       if (error) throw error;
     }
-    if (this.caretaker.failures.length > 0) throw this.caretaker.failures.shift();
+    const failure = this.caretaker?.failures.shift();
+    if (failure) throw failure;
   }
 
   async close(): Promise<void> {
-    await Promise.all([this.#run.release(), this.#mirror?.release()]);
+    await Promise.all([this.#run?.release(), this.#mirror?.release()]);
   }
 }

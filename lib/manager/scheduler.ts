@@ -1,4 +1,5 @@
 import type { CommitFuture } from '../checkpoint/commit-future.js';
+import { needsEventLoop } from '../engine/engine.js';
 import { CheckpointError } from '../support/error.js';
 import { flatten } from '../tree/flatten.js';
 import type { Ledger } from './ledger.js';
@@ -6,6 +7,7 @@ import { type ManagerOptions, type StepOptions, saveDefaultsOf } from './options
 import { Preemption } from './preemption.js';
 import type { RunWriter } from './run-writer.js';
 import { DEFAULT_ITEM, type StepDirectory, type StepInfo } from './step-directory.js';
+import type { Judge } from './verdict.js';
 
 /** Decides which of the steps that a loop offers are saved, and when the loop has to wait. */
 export class Scheduler {
@@ -13,6 +15,7 @@ export class Scheduler {
   readonly #directory: StepDirectory;
   readonly #ledger: Ledger;
   readonly #writer: RunWriter;
+  readonly #judge: Judge;
   readonly #preemption: Preemption;
   readonly #maxPending: number;
   #lastSave = { at: performance.now(), blockedMs: 0, step: -1 };
@@ -20,25 +23,31 @@ export class Scheduler {
   #restoredStep: number | undefined;
   /** The newest step, if `maybeSave` saved it: only such a one may be replaced. */
   #optionalStep: number | undefined;
-  #shouldStop = false;
+  /** The step that was saved after a preemption. */
+  #lastStep: number | undefined;
 
   constructor(
     options: ManagerOptions,
     directory: StepDirectory,
     ledger: Ledger,
     writer: RunWriter,
+    judge: Judge,
     signals: readonly NodeJS.Signals[],
   ) {
     this.#options = options;
     this.#directory = directory;
     this.#ledger = ledger;
     this.#writer = writer;
+    this.#judge = judge;
     this.#preemption = new Preemption(signals);
     this.#maxPending = options.maxPending ?? 2;
   }
 
   get shouldStop(): boolean {
-    return this.#shouldStop;
+    if (this.#lastStep === undefined) return false;
+    this.#writer.catchUp();
+    // Not if it failed or was aborted.
+    return (this.#ledger.newestExcept(this.#writer.pending)?.step ?? -1) >= this.#lastStep;
   }
 
   noteRestored(step: number): void {
@@ -47,6 +56,8 @@ export class Scheduler {
 
   noteRewound(): void {
     this.#lastSave.step = -1;
+    if (this.shouldStop) this.#lastStep = -1;
+    this.#judge.noteRewound?.();
   }
 
   close(): void {
@@ -54,14 +65,18 @@ export class Scheduler {
   }
 
   maybeSave(step: number, state: unknown, options: StepOptions): CommitFuture | undefined {
-    if (this.#preemption.happened && !this.#shouldStop) return this.#saveLast(step, state, options);
-    // A loop may begin by offering the step that it has just resumed from.
-    if (this.#isResumed(step)) return undefined;
     const { at, blockedMs: lastBlockedMs } = this.#lastSave;
     const { metrics = {}, final = false } = options;
     const msSinceSave = performance.now() - at;
-    if (!this.#ledger.wantsSave({ step, metrics, final, msSinceSave, lastBlockedMs }))
-      return undefined;
+    const isStopping =
+      this.#lastStep !== undefined && (this.#ledger.newest?.step ?? -1) >= this.#lastStep;
+    const verdict = this.#judge.decide(
+      { step, metrics, final, msSinceSave, lastBlockedMs },
+      !isStopping && this.#preemption.happened,
+    );
+    if (verdict === 'last') return this.#saveLast(step, state, options);
+    // A loop may begin by offering the step that it has just resumed from.
+    if (verdict === 'skip' || this.#isResumed(step)) return undefined;
     if (this.#writer.pending.length >= this.#maxPending) {
       if (this.#options.whenBusy === 'skip' && !final) return undefined;
       if (this.#options.whenBusy === 'replace') this.#replaceQueued(step, state, options);
@@ -95,16 +110,16 @@ export class Scheduler {
     return commit;
   }
 
-  /** After a preemption signal: blocks until this step is durable. */
+  /** After a preemption signal: blocks until this step is durable, unless that needs the event loop. */
   #saveLast(step: number, state: unknown, options: StepOptions): CommitFuture | undefined {
     // A save of this step that is under way counts only if it succeeds.
-    if (step === this.#lastSave.step) this.#blockUntilPendingAtMost(0);
+    if (step === this.#lastSave.step && !needsEventLoop()) this.#blockUntilPendingAtMost(0);
     const isSaved =
       step === this.#ledger.newest?.step &&
       (step === this.#lastSave.step || step === this.#restoredStep);
     const commit = isSaved ? undefined : this.save(step, state, { ...options, snapshot: 'copy' });
-    this.#blockUntilPendingAtMost(0);
-    this.#shouldStop = this.#ledger.newest?.step === step; // Not if it was aborted.
+    this.#lastStep = step;
+    if (!needsEventLoop()) this.#blockUntilPendingAtMost(0);
     return commit;
   }
 
@@ -126,7 +141,7 @@ export class Scheduler {
 
   #blockUntilPendingAtMost(count: number): void {
     this.#writer.blockUntilPendingAtMost(count);
-    this.#writer.throwFailure();
+    if (!this.#options.cluster) this.#writer.throwFailure();
   }
 
   #checkIsNext(step: number): void {

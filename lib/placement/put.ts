@@ -123,7 +123,7 @@ async function moveTree(
   }
   return unflatten(flat, {
     array: ({ index }) => objects[index],
-    instance: ({ name }, state) => codecNamed(name)?.restore(state),
+    instance: ({ name, template }, state) => template ?? codecNamed(name)?.restore(state),
   });
 }
 

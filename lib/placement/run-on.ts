@@ -21,6 +21,11 @@ function urlOf(module: string | URL): string {
   );
 }
 
+/** Of a cluster's devices, only this process's take part. */
+function ownDevices(devices: readonly Device[]): Device[] {
+  return devices.filter(({ isRemote }) => !isRemote).map((device) => device.local ?? device);
+}
+
 /** A private copy of the arguments, with a stand-in for the device's shard of each device tensor. */
 function argumentsFor(
   device: Device,
@@ -32,7 +37,7 @@ function argumentsFor(
     array({ index }) {
       const leaf = flat.objects[index];
       if (!(leaf instanceof DeviceTensor)) return leaf;
-      const shard = leaf.nativeShards()[leaf.sharding.mesh.devices.indexOf(device)];
+      const shard = leaf.nativeShards()[ownDevices(leaf.sharding.mesh.devices).indexOf(device)];
       if (shard === undefined)
         throw new Error(`the tensor of ${formatSpec(leaf)} has no shard there`);
       if (leaf.memoryKind === 'disk')
@@ -49,9 +54,10 @@ function argumentsFor(
 function checkNotShared({ objects }: FlatTree, devices: readonly Device[]): void {
   for (const leaf of objects.filter((object) => object instanceof DeviceTensor)) {
     const views = leaf.existingViews();
-    if (views.length < leaf.sharding.mesh.devices.length) continue;
+    const holders = ownDevices(leaf.sharding.mesh.devices);
+    if (views.length < holders.length) continue;
     const used = views.filter(
-      ({ byteLength }, i) => byteLength > 0 && devices.includes(leaf.sharding.mesh.devices[i]),
+      ({ byteLength }, i) => byteLength > 0 && devices.includes(holders[i]),
     );
     if (
       used.some((view, i) =>
@@ -101,8 +107,13 @@ export async function runOn(
     throw invalidArgument('The name of the export', 'a string', exportName);
   const url = urlOf(module);
   const flat = flatten(args, `Cannot pass the arguments of ${exportName}`);
-  const devices = target instanceof Mesh ? target.devices : [target];
-  if (devices[0].platform !== 'cpu') {
+  if (target instanceof Device && target.isRemote)
+    throw new CheckpointError(
+      'INVALID_ARGUMENT',
+      `${target.id} belongs to another process; call runOn() there`,
+    );
+  const devices = ownDevices(target instanceof Mesh ? target.devices : [target]);
+  if (devices.some(({ platform }) => platform !== 'cpu')) {
     throw new CheckpointError(
       'UNSUPPORTED',
       `Cannot run ${exportName} on ${devices[0].id}: runOn() runs JavaScript, which only CPU devices can; ` +

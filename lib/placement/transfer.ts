@@ -1,5 +1,7 @@
 import { runOperation } from '../engine/operation.js';
 import { allocateOnDevices, DeviceTensor } from '../sharding/device-tensor.js';
+import { CheckpointError } from '../support/error.js';
+import { type Box, elementCount, formatSpec } from '../tensor/shape.js';
 import { type Contents, isOnGpuQueues } from '../tree/array-leaf.js';
 import { transferWithGpus } from './gpu-transfer.js';
 import { type Move, shardsOf, startMoves } from './native-transfer.js';
@@ -19,8 +21,38 @@ function start(moves: readonly Move[]): Promise<void> {
   );
 }
 
+/** No tensor travels between processes but through a checkpoint. */
+function checkIsHere({ spec, from, to }: Move): void {
+  if (!(from instanceof DeviceTensor && from.sharding.isInCluster)) return;
+  const held = [
+    ...new Map(from.nativeShards().map((box) => [`${box.start}:${box.shape}`, box])).values(),
+  ];
+  const wanted = isOnGpuQueues(to) ? to.gpuShards() : shardsOf(to, spec);
+  const shared = (a: Box, b: Box): number =>
+    elementCount(
+      a.start.map((start, axis) =>
+        Math.max(
+          0,
+          Math.min(start + a.shape[axis], b.start[axis] + b.shape[axis]) -
+            Math.max(start, b.start[axis]),
+        ),
+      ),
+    );
+  if (
+    wanted.every(
+      (box) => held.reduce((sum, part) => sum + shared(box, part), 0) === elementCount(box.shape),
+    )
+  )
+    return;
+  throw new CheckpointError(
+    'UNSUPPORTED',
+    `Cannot move a tensor of ${formatSpec(spec)}: other processes hold parts of it. Use its shards, or save it and restore it with another sharding`,
+  );
+}
+
 /** Queues the copies on their devices before it returns. */
 export async function transfer(all: readonly Move[]): Promise<void> {
+  for (const move of all) checkIsHere(move);
   const usesGpu = ({ from, to }: Move): boolean => isOnGpuQueues(from) || isOnGpuQueues(to);
   const moves = all.filter((move) => !usesGpu(move));
   const needsStop = (move: Move): boolean => isOutOfReach(move.from) && isOutOfReach(move.to);

@@ -16,8 +16,8 @@ export interface AssembleOptions<D extends DType = DType> {
 }
 
 /**
- * A sharded tensor over the caller's own typed arrays, one for each device of the mesh, in its
- * order. Nothing is copied. Replicas may be the same array.
+ * A sharded tensor over the caller's own typed arrays, one for each device of the mesh that is this
+ * process's, in the mesh's order. Nothing is copied. Replicas may be the same array.
  */
 export function tensorFromShards<D extends DType>(
   buffers: readonly DataOf<D>[],
@@ -42,17 +42,20 @@ export function tensorFromShards<D extends DType>(
     );
   }
   const { devices } = sharding.mesh;
-  if (!Array.isArray(buffers) || buffers.length !== devices.length) {
+  const own = devices.filter(({ isRemote }) => !isRemote);
+  if (!Array.isArray(buffers) || buffers.length !== own.length) {
     throw invalidArgument(
       'The shards',
-      `an array of ${devices.length} typed arrays, one for each device`,
+      `an array of ${own.length} typed arrays, one for each device${sharding.isInCluster ? ' of this process' : ''}`,
       buffers,
     );
   }
   let dtype: DType | undefined = options.dtype;
+  let next = 0;
   const views = sharding.boxes(shape).map((box, i) => {
+    if (devices[i].isRemote) return undefined;
     try {
-      const shard = tensor(buffers[i] as TypedArray, { shape: box.shape, dtype } as object);
+      const shard = tensor(buffers[next++] as TypedArray, { shape: box.shape, dtype } as object);
       if (!canLend(shard.data))
         throw new CheckpointError('INVALID_ARGUMENT', 'its buffer could shrink while in use');
       dtype = shard.dtype;
@@ -61,6 +64,8 @@ export function tensorFromShards<D extends DType>(
       throw callerError(`Cannot use the shard for ${devices[i].id}`, error);
     }
   });
-  const memories = views.map((view, i) => engine().wrap(devices[i].index, view));
-  return new DeviceTensor({ shape, dtype: dtype as DType }, sharding, memories, views);
+  if (dtype === undefined)
+    throw invalidArgument('With no shard in this process, the option dtype', 'given', dtype);
+  const memories = views.map((view, i) => view && engine().wrap(devices[i].index, view));
+  return new DeviceTensor({ shape, dtype }, sharding, memories, views);
 }

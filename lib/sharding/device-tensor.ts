@@ -75,7 +75,7 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
     { shape, dtype }: TensorSpec,
     sharding: Sharding,
     memories: readonly ShardMemory[],
-    views: DataOf<D>[] = [],
+    views: (DataOf<D> | undefined)[] = [],
   ) {
     this.shape = Object.freeze([...shape]);
     this.dtype = dtype as D;
@@ -197,10 +197,13 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
   }
 }
 
-/** The bytes of main memory that a tensor takes with all its replicas. */
+/** The bytes of this process's main memory that a tensor takes with all its replicas. */
 export function residentBytes(spec: TensorSpec, sharding: Sharding | undefined): number {
   if (sharding === undefined) return byteSize(spec);
-  return sharding.isAddressable ? byteSize(spec) * sharding.replicaCount : 0;
+  if (!sharding.isAddressable) return 0;
+  const { devices } = sharding.mesh;
+  const share = devices.filter(({ isRemote }) => !isRemote).length / devices.length;
+  return byteSize(spec) * sharding.replicaCount * share;
 }
 
 /** Memory is taken as it is touched, so too much of it would end in the process being killed. */
@@ -222,8 +225,8 @@ export function allocateOnDevices(spec: TensorSpec, sharding: Sharding): DeviceT
     sharding.boxes(spec.shape).forEach(({ shape }, i) => {
       const device = sharding.mesh.devices[i];
       const size = byteSize({ shape, dtype: spec.dtype });
-      if (device.gpu) {
-        memories.push(device.gpu.allocate(size));
+      if (device.isRemote || device.gpu) {
+        memories.push(device.gpu?.allocate(size));
         return;
       }
       const { handle, asAsked } = callEngine(`Cannot allocate on ${device.id}`, (addon) =>

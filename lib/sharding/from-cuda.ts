@@ -52,8 +52,8 @@ function checkedCopy(buffer: CudaBuffer, device: Device): CudaBuffer {
 }
 
 /**
- * A tensor over memory of GPUs that a framework allocated: one buffer for each device of the mesh, in
- * its order. Nothing is copied, and disposing of the tensor frees nothing. Every save or copy of it
+ * A tensor over memory of GPUs that a framework allocated: one buffer for each device of the mesh
+ * that is this process's, in the mesh's order. Nothing is copied, and disposing of the tensor frees nothing. Every save or copy of it
  * first waits, on the GPU, for what its streams were given before that call.
  *
  * @example
@@ -86,7 +86,7 @@ export function tensorFromCuda<D extends DType>(
       place,
     );
   }
-  const { devices } = sharding.mesh;
+  const devices = sharding.mesh.devices.filter(({ isRemote }) => !isRemote);
   if (!Array.isArray(buffers) || buffers.length !== devices.length) {
     throw invalidArgument(
       'The buffers of tensorFromCuda()',
@@ -96,19 +96,21 @@ export function tensorFromCuda<D extends DType>(
   }
 
   const checked = devices.map((device, i) => checkedCopy(buffers[i], device));
-  const memories: number[] = [];
+  const memories: (number | undefined)[] = [];
   try {
     for (const [i, box] of sharding.boxes(shape).entries()) {
-      const { pointer, stream, owner } = checked[i];
-      const buffer = { pointer, stream, size: byteSize({ shape: box.shape, dtype }) };
-      memories.push(
-        callEngine(cannotUse(devices[i]), (addon) =>
-          addon.wrapCuda(devices[i].ordinal, buffer, owner),
-        ),
-      );
+      const device = sharding.mesh.devices[i];
+      const wrap = (): number => {
+        const { pointer, stream, owner } = checked[devices.indexOf(device)];
+        const buffer = { pointer, stream, size: byteSize({ shape: box.shape, dtype }) };
+        return callEngine(cannotUse(device), (addon) =>
+          addon.wrapCuda((device.local ?? device).ordinal, buffer, owner),
+        );
+      };
+      memories.push(device.isRemote ? undefined : wrap());
     }
   } catch (error) {
-    for (const memory of memories) engine().free(memory, true);
+    for (const memory of memories) if (memory !== undefined) engine().free(memory, true);
     throw error;
   }
   const tensor = new DeviceTensor<D>({ shape, dtype }, sharding, memories);

@@ -34,11 +34,15 @@ export class Mesh {
       const twice = devices.find((device, i) => devices.indexOf(device) < i);
       throw new CheckpointError('INVALID_ARGUMENT', `The mesh has ${twice.id} twice`);
     }
-    const odd = devices.find(({ platform }) => platform !== devices[0].platform);
+    const odd = devices.find(
+      ({ platform, rank }) =>
+        platform !== devices[0].platform ||
+        (rank === undefined) !== (devices[0].rank === undefined),
+    );
     if (odd) {
       throw new CheckpointError(
         'INVALID_ARGUMENT',
-        `The devices of a mesh must be of one platform, but it has ${devices[0].id} and ${odd.id}`,
+        `The devices of a mesh must be of one platform, and all or none from cluster.devices, but it has ${devices[0].id} and ${odd.id}`,
       );
     }
     for (const [name, size] of entriesOf('The axes of a mesh', axes)) {

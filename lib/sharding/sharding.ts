@@ -74,6 +74,11 @@ export class Sharding {
     return { axes: this.mesh.axes, spec: this.spec };
   }
 
+  /** @internal Whether its devices are from `cluster.devices`. */
+  get isInCluster(): boolean {
+    return this.mesh.devices[0].rank !== undefined;
+  }
+
   /** @internal Whether only JavaScript can reach its memory. */
   get isOnGpuQueues(): boolean {
     return this.mesh.devices[0].gpu !== undefined;

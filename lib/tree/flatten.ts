@@ -147,6 +147,8 @@ class Flattener {
             'register the class with registerClass(), or save plain data');
       throw new Error(`it is ${describe(item)}; ${remedy}`);
     }
+    if (codec.opaque && !this.#seen)
+      return { type: 'instance', name: codec.name, child: this.#value(null), template: item };
     return { type: 'instance', name: codec.name, child: this.visit(codec.save(item)) };
   }
 }

@@ -60,7 +60,7 @@ export interface InstanceNode {
   readonly type: 'instance';
   readonly name: string;
   readonly child: Node;
-  /** In a restore, the instance that the template has here. */
+  /** In a restore, the instance that the template has here. In a move, one that stays as it is. */
   readonly template?: object;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -22,6 +23,22 @@ enum class Code {
   kTimeout,
   kAborted,
 };
+
+// As CheckpointError spells them.
+inline constexpr std::array<std::string_view, 10> kCodeNames = {
+    "INVALID_ARGUMENT", "NOT_FOUND",   "ALREADY_EXISTS", "CORRUPT",
+    "MISMATCH",         "UNSUPPORTED", "LIMIT",          "IO",
+    "TIMEOUT",          "ABORTED"};
+
+inline std::string_view NameOf(Code code) { return kCodeNames.at(static_cast<size_t>(code)); }
+
+// kIo for a name that is not known.
+inline Code CodeNamed(std::string_view name) {
+  for (size_t i = 0; i < kCodeNames.size(); ++i) {
+    if (kCodeNames[i] == name) return static_cast<Code>(i);
+  }
+  return Code::kIo;
+}
 
 // The only exception that native code throws on purpose. Its message is shown to users.
 class Error : public std::runtime_error {

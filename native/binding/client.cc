@@ -22,9 +22,13 @@ void Client::Attach(Napi::Function listener) {
   auto client = std::make_unique<Client>();
   client->mailbox_ = std::make_shared<Mailbox>(listener);
   // Hooks run newest first, so this one runs while the mailbox and all buffers are still there.
-  napi_add_env_cleanup_hook(
-      env, [](void* self) { static_cast<Client*>(self)->Detach(); }, client.get());
+  napi_add_env_cleanup_hook(env, OnCleanup, client.get());
   env.SetInstanceData(client.release());
+}
+
+void Client::DetachFirst(Napi::Env env) {
+  napi_remove_env_cleanup_hook(env, OnCleanup, this);
+  napi_add_env_cleanup_hook(env, OnCleanup, this);
 }
 
 void Client::Detach() {
@@ -32,9 +36,12 @@ void Client::Detach() {
   for (auto& [handle, operation] : operations.items()) {
     SharedEngine().Abort(*operation.job);
     if (operation.on_detach) operation.on_detach();
+    if (operation.late) operation.late->Fail(Error(Code::kAborted, "its thread has ended"));
   }
-  for (auto& [handle, operation] : operations.items())
+  for (auto& [handle, operation] : operations.items()) {
     SharedEngine().WaitUntilReleased(operation.job);
+    if (!operation.held.empty()) SharedEngine().WaitUntilDone(*operation.job);
+  }
   operations.items().clear();
   memories.items().clear();
   runs.items().clear();

@@ -13,6 +13,7 @@
 #include "checkpoint/safetensors_output.h"
 #include "engine/call_job.h"
 #include "engine/engine.h"
+#include "engine/late_memory.h"
 #include "engine/save_plan.h"
 
 namespace tensorkeep::binding {
@@ -58,6 +59,8 @@ struct Operation {
   // These keep the caller's memory alive until the job has released it.
   Napi::ObjectReference views;
   std::vector<BufferPin> pins;
+  std::vector<BufferPin> held;  // And these, until it is done.
+  std::shared_ptr<LateMemory> late;
   Producers followed;  // Those whose earlier work its copies wait for.
   // Whether a notice is on its way. One is enough, however long the event loop is away.
   std::shared_ptr<std::atomic<bool>> posted = std::make_shared<std::atomic<bool>>(false);
@@ -89,6 +92,10 @@ class Client {
   // The status. Once that is `done`, it has the result too and the handle is gone.
   Napi::Object Poll(Napi::Value handle);
 
+  // Has the engine let go of this environment's memory before any other addon is taken down, since
+  // one that has lent memory frees that regardless.
+  void DetachFirst(Napi::Env env);
+
   Handles<Operation> operations;
   Handles<std::shared_ptr<const SavePlan>> plans;
   Handles<std::shared_ptr<const OpenCheckpoint>> checkpoints;
@@ -104,6 +111,7 @@ class Client {
  private:
   // Aborts everything, and waits until the engine has let go of this environment's memory.
   void Detach();
+  static void OnCleanup(void* self) { static_cast<Client*>(self)->Detach(); }
 
   std::shared_ptr<Mailbox> mailbox_;
 };

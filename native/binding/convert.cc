@@ -123,11 +123,8 @@ Napi::Array FromSizes(Napi::Env env, const std::vector<size_t>& sizes) {
 }
 
 Napi::Object FromError(Napi::Env env, const Error& error) {
-  constexpr std::array kCodes = {"INVALID_ARGUMENT", "NOT_FOUND",   "ALREADY_EXISTS", "CORRUPT",
-                                 "MISMATCH",         "UNSUPPORTED", "LIMIT",          "IO",
-                                 "TIMEOUT",          "ABORTED"};
   Napi::Object object = Napi::Object::New(env);
-  object["code"] = kCodes.at(static_cast<size_t>(error.code()));
+  object["code"] = std::string(NameOf(error.code()));
   object["message"] = error.what();
   object["errno"] = error.system_error();
   return object;

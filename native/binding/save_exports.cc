@@ -5,6 +5,7 @@
 #include "binding/devices.h"
 #include "binding/exports.h"
 #include "engine/save_job.h"
+#include "engine/service_task.h"
 
 namespace tensorkeep::binding {
 namespace {
@@ -15,11 +16,24 @@ std::map<uint32_t, Placement> ToPlacements(Napi::Value array, std::span<const Ar
     const Napi::Value slots = array.As<Napi::Array>().Get(type);
     if (slots.IsUndefined()) continue;
     placements.emplace(type, ToVector(slots, [&](Napi::Value slot) {
+                         const Napi::Value rank = slot.As<Napi::Object>()["rank"];
                          return Placement::Slot{ToBox(slot, types[type].grid.rank()),
-                                                ToSize(slot.As<Napi::Object>()["device"])};
+                                                ToSize(slot.As<Napi::Object>()["device"]),
+                                                rank.IsUndefined() ? kEveryRank : ToSize(rank)};
                        }));
   }
   return placements;
+}
+
+SavePlan::Source ToSource(Napi::Value value) {
+  const auto type = value.As<Napi::Object>();
+  SavePlan::Source source{.held = ToBool(type["held"])};
+  if (const Napi::Value given = type["cast"]; !given.IsUndefined()) {
+    const Cast cast = ToCast(given);
+    source.conversion = {cast,
+                         {ToSizes(type["shape"]), ToSizes(type["chunkShape"]), cast.from_size()}};
+  }
+  return source;
 }
 
 Napi::Value CreatePlan(const Napi::CallbackInfo& info) {
@@ -32,8 +46,11 @@ Napi::Value CreatePlan(const Napi::CallbackInfo& info) {
       .type_of = {type_of.begin(), type_of.end()},
       .types = ToArrayTypes(object["types"]),
       .alias_of = {alias_of.begin(), alias_of.end()},
+      .sources = ToVector(object["types"], ToSource),
       .replicas = {ToBool(replicas["parallel"]), ToSize(replicas["replicaId"]),
                    ToSize(replicas["minBytesPerSlice"]), ToSize(replicas["maxReplicas"])},
+      .ranks = ToSizes(object["ranks"]),
+      .rank = ToSize(object["rank"]),
       .documents = ToDocuments(object["documents"]),
       .threads = SharedEngine().settings().threads,
   };
@@ -56,16 +73,26 @@ Napi::Value DropPlan(const Napi::CallbackInfo& info) {
   return {};
 }
 
-// The memory of an array on devices, which must be cut as the plan expects.
-std::vector<std::shared_ptr<Memory>> MemoriesOf(Napi::Value value, const ChunkGrid& grid,
-                                                const Placement& placement, Operation& operation) {
-  std::vector<Shard> shards = ToShards(value, grid.rank(), grid.item_size(), operation);
-  if (!std::ranges::equal(shards, placement.slots(), {}, &Shard::box, &Placement::Slot::box)) {
-    throw Error(Code::kInvalidArgument, "the shards of an array are not those of its plan");
+// The memory of an array on devices. This process's shards must be cut as the plan expects.
+std::vector<std::shared_ptr<Memory>> MemoriesOf(Napi::Value value, const SavePlan& plan,
+                                                uint32_t array, Operation& operation) {
+  const ChunkGrid& grid = plan.SourceGridOf(array);
+  const std::vector<Placement::Slot>& slots = plan.PlacementOf(array)->slots();
+  const bool is_late = plan.SourceOf(array).held;
+  const std::vector<Shard> shards =
+      is_late ? std::vector<Shard>() : ToShards(value, grid.rank(), grid.item_size(), operation);
+  std::vector<std::shared_ptr<Memory>> memories(slots.size());
+  for (size_t next = 0, slot = 0; slot < slots.size(); ++slot) {
+    if (is_late) {
+      if (!operation.late) operation.late = std::make_shared<LateMemory>();
+      memories[slot] = operation.late->Expect(slots[slot].box.Elements() * grid.item_size());
+    } else if (slots[slot].rank == kEveryRank || slots[slot].rank == plan.rank()) {
+      if (next == shards.size() || shards[next].box != slots[slot].box) {
+        throw Error(Code::kInvalidArgument, "the shards of an array are not those of its plan");
+      }
+      memories[slot] = shards[next++].memory;
+    }
   }
-  std::vector<std::shared_ptr<Memory>> memories;
-  memories.reserve(shards.size());
-  for (Shard& shard : shards) memories.push_back(std::move(shard.memory));
   return memories;
 }
 
@@ -75,18 +102,27 @@ ItemRequest ToItem(Napi::Object item, Napi::Object save, Operation& operation) {
                       .sources = {.compare_replicas = ToBool(save["checkReplicas"]),
                                   .pin_buffers = ToBool(save["pinnedTransfer"])},
                       .documents = ToDocuments(item["documents"])};
+  const SavePlan& plan = *request.plan;
   std::vector<BufferPin>* const pins = ToBool(save["borrow"]) ? &operation.pins : nullptr;
   const auto sources = item.Get("sources").As<Napi::Array>();
-  request.sources.host.resize(request.plan->arrays().size());
+  request.sources.host.resize(plan.arrays().size());
   for (uint32_t i = 0; i < request.sources.host.size(); ++i) {
-    const NamedArray& array = request.plan->arrays()[i];
-    if (const Placement* placement = request.plan->PlacementOf(i)) {
-      request.sources.shards[i] =
-          MemoriesOf(sources.Get(i), array.type->grid, *placement, operation);
+    if (plan.PlacementOf(i) != nullptr) {
+      request.sources.shards[i] = MemoriesOf(sources.Get(i), plan, i, operation);
     } else {
-      request.sources.host[i] = MemoryOf(sources.Get(i), array.type->grid, array.name, pins);
+      request.sources.host[i] =
+          MemoryOf(sources.Get(i), plan.SourceGridOf(i), plan.arrays()[i].name,
+                   plan.SourceOf(i).held ? &operation.held : pins);
     }
   }
+  return request;
+}
+
+TeamRequest ToTeam(Napi::Object team) {
+  TeamRequest request{.coordinator = &Service::Named(ToText(team["service"])),
+                      .number = ToSize(team["number"]),
+                      .is_primary = ToBool(team["isPrimary"])};
+  for (const View& part : ToVector(team["facts"], ToView)) request.facts += AsText(part.bytes);
   return request;
 }
 
@@ -116,10 +152,13 @@ Napi::Value Save(const Napi::CallbackInfo& info) {
           [&](Napi::Value item) { return ToItem(item.As<Napi::Object>(), spec, operation); }),
   };
   if (const auto step = spec.Get("step").As<Napi::Object>(); !step.IsUndefined()) {
-    request.run = client.runs.At(step["run"]);
+    if (!step.Get("run").IsUndefined()) request.run = client.runs.At(step["run"]);
     request.incremental = ToBool(step["incremental"]);
     request.step_documents = ToDocuments(step["documents"]);
   }
+  if (const auto team = spec.Get("team").As<Napi::Object>(); !team.IsUndefined())
+    request.team = ToTeam(team);
+  request.late = operation.late;
   Storage& storage = StorageFor(request.path);
   const auto job =
       std::make_shared<SaveJob>(storage, std::move(request), SharedEngine().settings());
@@ -130,12 +169,47 @@ Napi::Value Save(const Napi::CallbackInfo& info) {
   return FromSize(info.Env(), handle);
 }
 
+Napi::Value Supply(const Napi::CallbackInfo& info) {
+  Client& client = Client::Of(info.Env());
+  Operation& operation = client.operations.At(info[0]);
+  if (!operation.late) throw Error(Code::kInvalidArgument, "the save expects no more memory");
+  if (info[1].IsString()) {
+    operation.late->Fail(Error(CodeNamed(ToText(info[1])), ToText(info[2])));
+    return {};
+  }
+  client.DetachFirst(info.Env());
+  operation.late->Supply(ToVector(info[1], [&](Napi::Value value) {
+    const View view = ToView(value);
+    operation.held.push_back(PinBuffer(view.buffer));
+    return Bytes(view.bytes);
+  }));
+  return {};
+}
+
+Napi::Value Ask(const Napi::CallbackInfo& info) {
+  const auto texts = std::make_shared<std::vector<std::string>>();
+  const ServiceRequest request{
+      ToText(info[1]), ToVector(info[2], ToText),
+      ToVector(info[3], [](Napi::Value value) { return static_cast<double>(ToSize(value)); })};
+  Operation operation;
+  operation.job = std::make_shared<CallJob>(ServiceTask(
+      Service::Named(ToText(info[0])), [request] { return request; },
+      [texts](ServiceOutcome outcome) {
+        *texts = std::move(outcome.reply.texts);
+        return outcome.error;
+      }));
+  operation.result = [texts](Napi::Env env) { return FromVector(env, *texts, std::identity()); };
+  return FromSize(info.Env(), Client::Of(info.Env()).Start(info.Env(), std::move(operation)));
+}
+
 }  // namespace
 
 void ExportSaves(Napi::Object exports) {
   Export(exports, "createPlan", CreatePlan);
   Export(exports, "dropPlan", DropPlan);
   Export(exports, "save", Save);
+  Export(exports, "supply", Supply);
+  Export(exports, "ask", Ask);
 }
 
 }  // namespace tensorkeep::binding

@@ -15,12 +15,7 @@ uint32_t ToNumber(Napi::Value value) { return static_cast<uint32_t>(ToSize(value
 // The reverse of FromError.
 Error ToError(Napi::Value value) {
   const auto failure = value.As<Napi::Object>();
-  const std::string message = ToText(failure["message"]);
-  for (int code = 0; code <= static_cast<int>(Code::kAborted); ++code) {
-    const Error error(static_cast<Code>(code), message);
-    if (FromError(value.Env(), error).Get("code").StrictEquals(failure["code"])) return error;
-  }
-  return {Code::kIo, message};
+  return {CodeNamed(ToText(failure["code"])), ToText(failure["message"])};
 }
 
 // Retires a worker when the environment of this thread goes away, however that comes about.

@@ -52,7 +52,25 @@ std::optional<uint32_t> CheckpointWriter::Link(const std::string& from, const st
 void CheckpointWriter::SettleLink(uint32_t file, bool keep) {
   if (!keep) return storage_.Remove(PathOf(file), FileInfo::Kind::kOther);
   directory_.Record({.name = NameOf(file), .size = SizeOf(file), .inherited = true});
-  linked_bytes_ += SizeOf(file);
+  bytes_not_written_ += SizeOf(file);
+}
+
+uint32_t CheckpointWriter::Adopt(const std::string& name, uint64_t size) {
+  data_files_.push_back({name, nullptr, size});
+  directory_.Record({name, size});
+  bytes_not_written_ += size;
+  return data_files_.size() - 1;
+}
+
+void CheckpointWriter::RemoveDataFiles() noexcept {
+  for (uint32_t file = 0; file <= copies_file_; ++file) {
+    data_files_[file].file.reset();
+    try {
+      if (SizeOf(file) > 0) storage_.Remove(PathOf(file), FileInfo::Kind::kOther);
+    } catch (const std::exception&) {
+      continue;  // It goes with the directory, when that is swept.
+    }
+  }
 }
 
 void CheckpointWriter::WriteIndex(std::span<const NamedArray> arrays,

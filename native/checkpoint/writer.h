@@ -30,8 +30,8 @@ struct ChunkRecord {
 };
 
 // Writes the data files and the index of a checkpoint. Data files are numbered: first those for new
-// chunks, then copies_file(), then linked ones. Links are made before anything else; after that,
-// calls may run concurrently, but not two on the same data file.
+// chunks, then copies_file(), then linked and adopted ones. Links are made before anything else;
+// after that, calls may run concurrently, but not two on the same data file.
 class CheckpointWriter {
  public:
   CheckpointWriter(Storage& storage, SealedDirectory& directory, uint32_t new_files);
@@ -47,10 +47,16 @@ class CheckpointWriter {
   std::optional<uint32_t> Link(const std::string& from, const std::string& name, uint64_t size);
   void SettleLink(uint32_t file, bool keep);
 
+  // Adds a durable data file that another process has written here. Not beside any other call.
+  uint32_t Adopt(const std::string& name, uint64_t size);
+
+  // Removes the files for new chunks, as far as that can be done.
+  void RemoveDataFiles() noexcept;
+
   const std::string& NameOf(uint32_t file) const { return data_files_[file].name; }
   std::string PathOf(uint32_t file) const;
   uint64_t SizeOf(uint32_t file) const { return data_files_[file].size; }
-  uint64_t linked_bytes() const { return linked_bytes_; }
+  uint64_t bytes_not_written() const { return bytes_not_written_; }  // Linked or adopted.
 
   void WriteIndex(std::span<const NamedArray> arrays, std::span<const ChunkRecord> chunks);
 
@@ -67,7 +73,7 @@ class CheckpointWriter {
   const std::string data_stem_;
   const uint32_t copies_file_;
   std::vector<DataFile> data_files_;
-  uint64_t linked_bytes_ = 0;
+  uint64_t bytes_not_written_ = 0;
 };
 
 }  // namespace tensorkeep

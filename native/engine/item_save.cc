@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "checkpoint/layout.h"
+#include "codec/crc32c.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
@@ -17,7 +19,8 @@ ItemSave::ItemSave(Storage& storage, ItemRequest request, WriteSlots write_slots
       file_count_(slots.file_count()),
       share_(share),
       sharing_(storage),
-      records_(plan_->chunk_count()) {}
+      records_(plan_->written_chunks()),
+      digests_(plan_->ranks().size() > 1 ? plan_->arrays().size() : 0) {}
 
 void ItemSave::Begin(const std::string& save_directory, Run* run) {
   directory_ = std::make_unique<SealedDirectory>(
@@ -27,20 +30,49 @@ void ItemSave::Begin(const std::string& save_directory, Run* run) {
   if (share_ && run != nullptr) sharing_.Inherit(*run, name_, *writer_);
 }
 
+// Every chunk comes through here once.
+Bytes ItemSave::BytesOf(const SavePlan::Chunk& chunk, Bytes staged, MutableBytes scratch) {
+  const Bytes bytes(
+      staged.empty() ? snapshot->ChunkInPlace(chunk, scratch) : &staged[chunk.staged_at],
+      plan_->SourceGridOf(chunk.array).chunk_bytes());
+  // A sum, so that the chunks can come in any order.
+  if (plan_->IsCommon(chunk.array)) digests_[chunk.array] += Crc32c(bytes) * (2 * chunk.index + 1);
+  return bytes;
+}
+
+void ItemSave::Check(const Batch& batch) {
+  std::vector<uint8_t> scratch(batch.scratch_bytes);
+  for (const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) BytesOf(chunk, {}, scratch);
+}
+
 size_t ItemSave::Encode(const Batch& batch, Bytes staged, MutableBytes out, int level) {
+  const MutableBytes scratch = staged.empty() ? out.last(batch.scratch_bytes) : MutableBytes();
   size_t size = 0;
   for (size_t next = batch.first; const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) {
     const size_t record = next++;
     const ArrayType& type = plan_->TypeOf(chunk);
-    const Bytes bytes(staged.empty() ? snapshot->ChunkInPlace(chunk, out.last(batch.scratch_bytes))
-                                     : &staged[chunk.staged_at],
-                      type.grid.chunk_bytes());
+    Bytes bytes = BytesOf(chunk, staged, scratch);
+    if (batch.duty == Duty::kCheck) continue;
+    const size_t bound = type.codec.EncodedBound(type.grid.chunk_bytes());
+    if (const auto& conversion = plan_->SourceOf(chunk.array).conversion) {
+      const MutableBytes cast = out.subspan(size + bound, type.grid.chunk_bytes());
+      conversion->cast.Run(bytes.data(), cast.data(), cast.size() / type.grid.item_size());
+      bytes = cast;
+    }
+    if (batch.duty == Duty::kSendPart) {
+      const size_t elements =
+          plan_->BytesInSlices(chunk) / plan_->SourceGridOf(chunk.array).item_size();
+      std::string encoded(AsText(type.codec.Encode(bytes, level, out.first(bound))));
+      const std::lock_guard lock(parts_mutex_);
+      parts_.push_back({chunk.array, chunk.index, elements, std::move(encoded)});
+      continue;
+    }
     records_[record] = {chunk.array, chunk.index};
     if (share_ && bytes.size() >= ChunkSharing::kLeastBytes &&
         sharing_.Share(record, {FingerprintOf(bytes), bytes.size(), type.codec.shuffle_width()})) {
       continue;
     }
-    const Bytes encoded = type.codec.Encode(bytes, level, out.subspan(size));
+    const Bytes encoded = type.codec.Encode(bytes, level, out.subspan(size, bound));
     records_[record].place = {.offset = size,
                               .length = static_cast<uint32_t>(encoded.size()),
                               .checksum = ChunkCodec::Checksum(encoded)};
@@ -60,18 +92,67 @@ void ItemSave::Write(const Batch& batch, Bytes encoded, WriteSlots::Slot slot) {
   }
 }
 
-void ItemSave::QueueClosingWork(std::deque<std::function<void()>>& work) {
-  work.emplace_back([this] {
-    sharing_.Settle(records_, *writer_);
-    writer_->WriteIndex(plan_->arrays(), records_);
-  });
+ItemSave::Work ItemSave::FinishDataFiles() {
+  Work work;
   for (uint32_t file = 0; file < file_count_; ++file) {
     work.emplace_back([this, file] { writer_->FinishDataFile(file); });
   }
+  return work;
+}
+
+ItemSave::Work ItemSave::WriteMetadata() {
+  Work work{[this] {
+    sharing_.Settle(records_, *writer_);
+    writer_->WriteIndex(plan_->arrays(), records_);
+  }};
   for (const auto documents : {plan_->documents(), std::span(documents_)}) {
     for (const Document& document : documents)
       work.emplace_back([this, &document] { directory_->Write(document); });
   }
+  return work;
+}
+
+std::string ItemSave::SharePath(size_t rank) const {
+  return JoinPath(directory_->path(), Concat(kDataDirectory, "/rank-", rank, ".share"));
+}
+
+void ItemSave::LeaveShare() {
+  sharing_.Settle(records_, *writer_);
+  Share share{.records = std::move(records_), .parts = std::move(parts_), .digests = Digests()};
+  for (uint32_t file = 0; file < file_count_; ++file)
+    share.files.push_back({writer_->NameOf(file), writer_->SizeOf(file)});
+  WriteDurably(storage_, SharePath(plan_->rank()), AsBytes(EncodeShare(share)));
+}
+
+void ItemSave::MergeShares(int level) {
+  ShareMerger merger(plan_->arrays(), Digests(), *writer_);
+  merger.Add({.parts = std::move(parts_)}, level, records_);
+  for (const size_t rank : plan_->ranks()) {
+    if (rank == plan_->rank()) continue;
+    try {
+      const std::optional<std::string> text =
+          ReadTextFile(storage_, SharePath(rank), kMaxMetadataFileBytes);
+      if (!text)
+        throw Error(Code::kIo, "it is missing; all processes must save to storage that they share");
+      const Share share = DecodeShare(AsBytes(*text));
+      merger.Compare(rank, share.digests);
+      merger.Add(share, level, records_);
+    } catch (const Error& error) {
+      throw error.code() == Code::kMismatch ? error : error.In(Concat("the share of rank ", rank));
+    }
+    storage_.Remove(SharePath(rank), FileInfo::Kind::kOther);
+  }
+  merger.CheckComplete(records_);
+}
+
+uint64_t ItemSave::data_bytes() const {
+  uint64_t bytes = 0;
+  for (uint32_t file = 0; file < file_count_; ++file) bytes += writer_->SizeOf(file);
+  return bytes;
+}
+
+void ItemSave::Withdraw() noexcept {
+  if (writer_) writer_->RemoveDataFiles();
 }
 
 uint64_t ItemSave::Seal(const std::string& target, bool bequeath) {

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 
 #include "checkpoint/chunk_sharing.h"
+#include "checkpoint/share.h"
 #include "engine/snapshot.h"
 #include "engine/write_slots.h"
 
@@ -31,12 +33,24 @@ class ItemSave {
   size_t Encode(const Batch& batch, Bytes staged, MutableBytes out, int level);
   void Write(const Batch& batch, Bytes encoded, WriteSlots::Slot slot);
 
-  // The index, the syncs and the documents, which can all go side by side.
-  void QueueClosingWork(std::deque<std::function<void()>>& work);
+  // In place of Encode, for a batch of the host's that is only to be compared.
+  void Check(const Batch& batch);
+
+  // The parts of each list can go side by side, and beside those of the other.
+  using Work = std::vector<std::function<void()>>;
+  Work FinishDataFiles();
+  Work WriteMetadata();
+
+  // In a cluster, once all batches are written. Each other process leaves its share in the
+  // directory after finishing its data files, and the primary takes those in before its metadata.
+  void LeaveShare();
+  void MergeShares(int level);
+  void Withdraw() noexcept;  // Removes what this process has written.
 
   // Returns the size of its files.
   uint64_t Seal(const std::string& target, bool bequeath);
-  uint64_t linked_bytes() const { return writer_->linked_bytes(); }
+  uint64_t bytes_not_written() const { return writer_->bytes_not_written(); }
+  uint64_t data_bytes() const;  // In its own data files.
   void Committed(Run& run) { run.SetAncestor(name_, std::move(heir_)); }
 
   // The job's own bookkeeping, under the engine's lock.
@@ -46,6 +60,10 @@ class ItemSave {
   size_t batches_with_caller;
 
  private:
+  Bytes BytesOf(const SavePlan::Chunk& chunk, Bytes staged, MutableBytes scratch);
+  std::string SharePath(size_t rank) const;
+  std::vector<uint64_t> Digests() const { return {digests_.begin(), digests_.end()}; }
+
   Storage& storage_;
   const std::string name_;
   const std::shared_ptr<const SavePlan> plan_;
@@ -55,7 +73,10 @@ class ItemSave {
   std::unique_ptr<SealedDirectory> directory_;
   std::unique_ptr<CheckpointWriter> writer_;
   ChunkSharing sharing_;
-  std::vector<ChunkRecord> records_;  // One per chunk.
+  std::vector<ChunkRecord> records_;            // One per chunk that is written.
+  std::vector<std::atomic<uint64_t>> digests_;  // One per array, in a cluster.
+  std::mutex parts_mutex_;
+  std::vector<Share::Part> parts_;
   std::shared_ptr<const Ancestor> heir_;
 };
 

@@ -84,6 +84,8 @@ class Job : public std::enable_shared_from_this<Job> {
   }
 
   bool failed() const { return status_.error.has_value(); }
+  const std::optional<Error>& error() const { return status_.error; }
+  void ReplaceError(const Error& error) { status_.error = error; }
   Clock::duration age() const { return Clock::now() - created_; }
   size_t running() const { return running_; }
   void AddProgress(uint64_t bytes) { status_.bytes_done += bytes; }

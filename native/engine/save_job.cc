@@ -3,40 +3,45 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/team_publisher.h"
+
 namespace tensorkeep {
 namespace {
 
 template <typename T>
 T TakeFront(std::deque<T>& queue) {
-  T front = queue.front();
+  T front = std::move(queue.front());
   queue.pop_front();
   return front;
+}
+
+// Readers keep every data file open, so a large cluster makes fewer for each process.
+size_t FileCount(const SavePlan& plan, const SaveRequest& request, const Settings& settings) {
+  const size_t most = std::clamp<size_t>(256 / plan.ranks().size(), 1, settings.io_threads());
+  return std::clamp<size_t>(plan.written_bytes() / request.least_bytes_per_file, 1, most);
 }
 
 }  // namespace
 
 SaveJob::SaveJob(Storage& storage, SaveRequest request, const Settings& settings)
-    : storage_(storage),
-      request_(std::move(request)),
-      transaction_(Transaction::For(
-          storage, request_.path,
-          {.overwrite = request_.overwrite, .sole_writer = request_.run != nullptr})) {
+    : request_(std::move(request)), held_has_arrived_(!request_.late) {
   for (ItemRequest& item : std::exchange(request_.items, {})) {
     for (const auto& [array, memories] : item.sources.shards) {
-      for (const std::shared_ptr<Memory>& memory : memories) Claim(memory->device());
+      for (const std::shared_ptr<Memory>& memory : memories)
+        Claim(memory ? memory->device() : nullptr);
     }
-    const size_t bytes = item.plan->bytes();
-    const size_t files =
-        std::clamp<size_t>(bytes / request_.least_bytes_per_file, 1, settings.io_threads());
     // A small file touches little of the buffer that it allocates.
-    WriteSlots slots(files, bytes < kMiB ? 0 : storage.write_buffer_bytes(),
-                     settings.memory_budget);
+    const size_t buffer = item.plan->written_bytes() < kMiB ? 0 : storage.write_buffer_bytes();
+    WriteSlots slots(FileCount(*item.plan, request_, settings), buffer, settings.memory_budget);
     items_.push_back(std::make_unique<ItemSave>(storage, std::move(item), std::move(slots),
                                                 !request_.run || request_.incremental));
     for (const Batch& batch : items_.back()->plan().batches())
-      waiting_.push_back({items_.back().get(), &batch});
+      (batch.held ? held_ : waiting_).push_back({items_.back().get(), &batch});
   }
-  unwritten_ = waiting_.size();
+  unwritten_ = waiting_.size() + held_.size();
+  const Publisher::Save save{storage, request_, items_, result_};
+  publisher_ = request_.team ? NewTeamPublisher(save, *request_.team)
+                             : std::make_unique<LocalPublisher>(save);
 }
 
 std::optional<Task> SaveJob::Next(Lane lane, Resources& resources) {
@@ -51,6 +56,17 @@ std::optional<Task> SaveJob::Next(Lane lane, Resources& resources) {
 
 std::optional<Task> SaveJob::NextCopy(Resources& resources) {
   if (waiting_.empty()) return std::nullopt;
+  if (const Batch& batch = *waiting_.front().batch;
+      batch.duty == Duty::kCheck && !batch.on_devices) {
+    Parcel parcel = TakeFront(waiting_);
+    return Task{.run = [parcel] { parcel.item->Check(*parcel.batch); },
+                .finish =
+                    [this, &resources, parcel]() mutable {
+                      CountLeftCaller(*parcel.item);
+                      CountWritten(parcel, resources);
+                    },
+                .uses_caller_memory = true};
+  }
   const std::optional<MutableBytes> staging =
       resources.staging.TryTake(waiting_.front().batch->staged_bytes);
   if (!staging) return std::nullopt;
@@ -84,26 +100,34 @@ void SaveJob::CountLeftCaller(ItemSave& item) {
   if (--item.batches_with_caller == 0) item.snapshot.reset();
 }
 
-std::optional<Task> SaveJob::NextEncode(Resources& resources) {
-  // What a step can inherit is known only once it has begun.
-  if (request_.run && target_.empty()) return std::nullopt;
+std::deque<SaveJob::Parcel>* SaveJob::QueueToEncode() {
+  // What a step can inherit is known only once it has begun. And buffers that waited for another
+  // process could be those that an earlier save needs before that process goes on.
+  if ((request_.run || request_.team) && target_.empty()) return nullptr;
+  if (!staged_.empty() && !staged_.front().transfer.empty()) return &staged_;
   // Copies go first, so a batch that is still with the caller has found staging full.
-  const bool has_room = !staged_.empty() && !staged_.front().transfer.empty();
-  const bool direct = !has_room && !waiting_.empty();
+  if (!waiting_.empty()) return &waiting_;
   // Encoding could take the core of one of the last copies, for which the caller is waiting.
-  if (!has_room && !direct && (staged_.empty() || copying_ > 0)) return std::nullopt;
+  if (copying_ > 0) return nullptr;
+  if (!staged_.empty()) return &staged_;
+  return held_has_arrived_ && !held_.empty() ? &held_ : nullptr;
+}
 
-  std::deque<Parcel>& queue = direct ? waiting_ : staged_;
-  const Batch& batch = *queue.front().batch;
+std::optional<Task> SaveJob::NextEncode(Resources& resources) {
+  std::deque<Parcel>* const queue = QueueToEncode();
+  if (queue == nullptr) return std::nullopt;
+  const bool direct = queue == &waiting_;
+  const bool in_place = queue != &staged_;
+  const Batch& batch = *queue->front().batch;
   const size_t encoded = RoundUp(batch.encoded_bytes, kDirectAlignment);
-  if (!has_room) {
+  if (queue->front().transfer.empty()) {
     const size_t extra = batch.on_devices ? batch.staged_bytes : batch.scratch_bytes;
     const std::optional<MutableBytes> transfer =
-        resources.transfer.TryTake(encoded + (direct ? extra : 0));
+        resources.transfer.TryTake(encoded + (in_place ? extra : 0));
     if (!transfer) return std::nullopt;
-    queue.front().transfer = *transfer;
+    queue->front().transfer = *transfer;
   }
-  const auto parcel = std::make_shared<Parcel>(TakeFront(queue));
+  const auto parcel = std::make_shared<Parcel>(TakeFront(*queue));
   if (direct && batch.on_devices) {
     parcel->snapshot = parcel->transfer.subspan(encoded);
     return CopyTask(*parcel);
@@ -115,10 +139,10 @@ std::optional<Task> SaveJob::NextEncode(Resources& resources) {
                                                 request_.level);
           },
       .finish =
-          [this, &resources, parcel, direct] {
-            if (direct) CountLeftCaller(*parcel->item);
+          [this, &resources, parcel, in_place] {
+            if (in_place) CountLeftCaller(*parcel->item);
             resources.staging.Give(parcel->staging);
-            if (parcel->size == 0) return CountWritten(*parcel, resources);  // All of it is shared.
+            if (parcel->size == 0) return CountWritten(*parcel, resources);
             encoded_.push_back(*parcel);
           },
       .uses_caller_memory = direct,
@@ -132,51 +156,75 @@ void SaveJob::CountWritten(Parcel& parcel, Resources& resources) {
 }
 
 std::optional<Task> SaveJob::NextIo(Resources& resources) {
-  if (failed() && phase_ < Phase::kEnd) phase_ = Phase::kEnd;
+  if (failed() && phase_ < Phase::kEnd) {
+    stages_.clear();
+    phase_ = Phase::kCommit;
+  } else if (request_.late && !failed()) {
+    return Task{.start = [late = std::exchange(request_.late, nullptr)](
+                             const Fence& fence) { late->Await(fence); },
+                .finish = [this] { held_has_arrived_ = true; }};
+  }
+  while (stages_.empty() && TryNextPhase(resources)) {
+  }
+  return phase_ == Phase::kWrite ? NextWrite(resources) : NextOfStage();
+}
+
+bool SaveJob::TryNextPhase(Resources& resources) {
   switch (phase_) {
-    case Phase::kBegin:
-      if (request_.run && FollowsSave(resources, [&](const SaveJob& earlier) {
-            return earlier.request_.run == request_.run;
-          }))
-        break;
-      phase_ = Phase::kWrite;
+    case Phase::kQueue: {
+      const auto is_of_run = [&](const SaveJob& earlier) {
+        return earlier.request_.run == request_.run;
+      };
+      if (request_.run && FollowsSave(resources, is_of_run)) return false;
       result_.until_begun = age();
-      return Task{.run = [this] { Begin(); },
-                  .finish = [this] { target_ = transaction_->target(); }};
+      stages_ = publisher_->Open();
+      break;
+    }
+    case Phase::kOpen:
+      break;
     case Phase::kWrite:
-      if (target_.empty()) break;
-      if (unwritten_ > 0) return NextWrite(resources);
-      phase_ = Phase::kSeal;
+      if (unwritten_ > 0 || !held_has_arrived_) return false;
       result_.until_written = age();
-      for (const auto& item : items_) item->QueueClosingWork(closing_);
-      [[fallthrough]];
-    case Phase::kSeal:
-      if (!closing_.empty()) return Task{.run = TakeFront(closing_)};
-      if (running() > 0) break;
+      stages_ = publisher_->Close();
+      break;
+    case Phase::kClose: {
       for (const auto& item : items_) item->slots.GiveBack(resources.staging);
-      phase_ = Phase::kCommit;
-      return Task{.run = [this] { Seal(); }};
-    case Phase::kCommit: {
-      // Saves to one place commit in the order of their calls, however each spelt the path.
+      // Saves to one place commit in the order of their calls, however each spelt the path. In a
+      // cluster, the primary sees to that.
       const auto may_be_same = [&](const SaveJob& earlier) {
+        if (earlier.IsFollower()) return false;
         return earlier.target_.empty() ? !earlier.request_.run : earlier.target_ == target_;
       };
-      if (running() > 0 || FollowsSave(resources, may_be_same)) break;
-      phase_ = Phase::kEnd;
-      return Task{.run = [this] { Commit(); }};
-    }
-    case Phase::kEnd:
-      if (running() > 0) break;
-      phase_ = Phase::kDone;
-      return Task{.run = [this] {
-        items_.clear();  // The caller may keep the job for long.
-        transaction_->End();
-        if (request_.run) request_.run->SetUnsaved(request_.path, !result_.committed);
-      }};
-    case Phase::kDone:
+      if (!IsFollower() && FollowsSave(resources, may_be_same)) return false;
+      stages_ = publisher_->Commit();
       break;
+    }
+    case Phase::kCommit:
+      if (running() > 0) return false;
+      // What other processes wrote counts now.
+      if (request_.team && !failed()) {
+        for (const auto& item : items_) AddProgress(item->plan().bytes());
+      }
+      stages_ = publisher_->End(error());
+      break;
+    case Phase::kEnd:
+      return false;
   }
-  return std::nullopt;
+  phase_ = static_cast<Phase>(static_cast<int>(phase_) + 1);
+  return true;
+}
+
+std::optional<Task> SaveJob::NextOfStage() {
+  if (stages_.empty() || stages_.front().empty()) return std::nullopt;
+  Task task = TakeFront(stages_.front());
+  ++running_of_stage_;
+  task.finish = [this] {
+    if (--running_of_stage_ > 0 || stages_.empty() || !stages_.front().empty()) return;
+    stages_.pop_front();
+    if (phase_ == Phase::kOpen && stages_.empty() && !failed()) target_ = publisher_->target();
+    if (const std::optional<Error> verdict = publisher_->verdict()) ReplaceError(*verdict);
+  };
+  return task;
 }
 
 std::optional<Task> SaveJob::NextWrite(Resources& resources) {
@@ -214,32 +262,6 @@ void SaveJob::LetGo(Resources& resources) {
       resources.transfer.Give(parcel.transfer);
     }
   }
-}
-
-void SaveJob::Begin() {
-  transaction_->Begin();
-  for (const auto& item : items_) item->Begin(transaction_->directory(), request_.run.get());
-}
-
-void SaveJob::Seal() {
-  uint64_t linked = 0;
-  for (const auto& item : items_) {
-    result_.stored_bytes += item->Seal(transaction_->target(), request_.incremental);
-    linked += item->linked_bytes();
-  }
-  if (request_.run) {
-    SealedDirectory step(storage_, transaction_->directory());
-    for (const Document& document : request_.step_documents) step.Write(document);
-    result_.stored_bytes += step.Seal();
-  }
-  result_.written_bytes = result_.stored_bytes - linked;
-}
-
-void SaveJob::Commit() {
-  transaction_->Commit();
-  result_.committed = true;
-  if (!request_.incremental) return;
-  for (const auto& item : items_) item->Committed(*request_.run);
 }
 
 }  // namespace tensorkeep

@@ -1,41 +1,14 @@
 #pragma once
 
-#include "checkpoint/transaction.h"
 #include "engine/engine.h"
-#include "engine/item_save.h"
+#include "engine/publisher.h"
 
 namespace tensorkeep {
-
-struct SaveRequest {
-  std::string path;
-  bool overwrite = false;
-  int level = 0;
-  // One without a name, or for a step of a run, any number with names.
-  std::vector<ItemRequest> items;
-  // The saves of one run go to the disk one after the other, in the order of their calls.
-  std::shared_ptr<Run> run;
-  bool incremental = false;  // Without it, a step shares no chunks, not even within itself.
-  std::vector<Document> step_documents;
-  // A file takes one write at a time, since file systems serialise writes that extend it. So there
-  // are as many files as writing threads, unless they would be smaller than this.
-  size_t least_bytes_per_file = 16 * kMiB;
-};
-
-struct SaveResult {
-  bool committed = false;
-  uint64_t stored_bytes = 0;
-  uint64_t written_bytes = 0;  // Without those that were linked.
-  bool pinning_refused = false;
-  // From the job's creation until it was first to use the disk, and until its last chunk was
-  // written.
-  Clock::duration until_begun{};
-  Clock::duration until_written{};
-};
 
 // The save pipeline. Each batch is copied to staging, encoded, and written, with all three stages
 // running at once on different batches. When staging is full, batches are encoded straight from
 // the caller's memory instead (or, from a device, through the buffer that they are encoded into),
-// so a save never waits for room that only it could free.
+// so a save never waits for room that only it could free. Held batches are always encoded in place.
 class SaveJob : public Job {
  public:
   SaveJob(Storage& storage, SaveRequest request, const Settings& settings);
@@ -44,8 +17,8 @@ class SaveJob : public Job {
   const SaveResult& result() const { return result_; }
 
  private:
-  // What the I/O threads are to do next.
-  enum class Phase { kBegin, kWrite, kSeal, kCommit, kEnd, kDone };
+  // What the I/O threads are doing.
+  enum class Phase { kQueue, kOpen, kWrite, kClose, kCommit, kEnd };
 
   // A batch on its way, with the memory that it has been lent so far.
   struct Parcel {
@@ -59,39 +32,40 @@ class SaveJob : public Job {
 
   std::optional<Task> Next(Lane lane, Resources& resources) override;
   bool NeedsCallerMemory() const override { return !waiting_.empty(); }
-  bool Finished() const override { return phase_ == Phase::kDone; }
-  bool CanAbort() const override { return phase_ < Phase::kEnd; }
+  bool Finished() const override { return phase_ == Phase::kEnd && stages_.empty(); }
+  bool CanAbort() const override { return phase_ < Phase::kCommit; }
   void LetGo(Resources& resources) override;
 
   std::optional<Task> NextCopy(Resources& resources);
   Task CopyTask(Parcel parcel);
+  std::deque<Parcel>* QueueToEncode();
   std::optional<Task> NextEncode(Resources& resources);
   std::optional<Task> NextIo(Resources& resources);
+  bool TryNextPhase(Resources& resources);
+  std::optional<Task> NextOfStage();
   std::optional<Task> NextWrite(Resources& resources);
   void CountLeftCaller(ItemSave& item);
   void CountWritten(Parcel& parcel, Resources& resources);
+  bool IsFollower() const { return request_.team && !request_.team->is_primary; }
   bool FollowsSave(const Resources& resources,
                    const std::function<bool(const SaveJob&)>& test) const;
 
-  // The bodies of tasks.
-  void Begin();
-  void Seal();
-  void Commit();
-
-  Storage& storage_;
   SaveRequest request_;  // Without its items.
   std::vector<std::unique_ptr<ItemSave>> items_;
-  const std::unique_ptr<Transaction> transaction_;
   SaveResult result_;
+  std::unique_ptr<Publisher> publisher_;
 
-  Phase phase_ = Phase::kBegin;
+  Phase phase_ = Phase::kQueue;
+  Publisher::Stages stages_;  // What is left of the phase.
+  size_t running_of_stage_ = 0;
   std::string target_;  // Empty until it is known.
   std::deque<Parcel> waiting_;
   size_t copying_ = 0;  // On the host's cores. Copies by DMA overlap with encoding.
   std::deque<Parcel> staged_;
+  std::deque<Parcel> held_;
+  bool held_has_arrived_;
   std::deque<Parcel> encoded_;
   size_t unwritten_ = 0;
-  std::deque<std::function<void()>> closing_;
 };
 
 }  // namespace tensorkeep

@@ -9,13 +9,24 @@ namespace tensorkeep {
 
 void Snapshot::CopyFromHost(const Batch& batch, MutableBytes to) const {
   for (const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) {
-    plan_->TypeOf(chunk).grid.Gather(sources_.host[chunk.array], chunk.index, &to[chunk.staged_at]);
+    plan_->SourceGridOf(chunk.array)
+        .Gather(sources_.host[chunk.array], chunk.index, &to[chunk.staged_at]);
   }
   FinishStreamCopies();
 }
 
 const uint8_t* Snapshot::ChunkInPlace(const SavePlan::Chunk& chunk, MutableBytes scratch) const {
-  const ChunkGrid& grid = plan_->TypeOf(chunk).grid;
+  const ChunkGrid& grid = plan_->SourceGridOf(chunk.array);
+  if (chunk.slice_count > 0) {
+    const std::vector<std::shared_ptr<Memory>>& shards = sources_.shards.at(chunk.array);
+    if (const Slice& slice = plan_->SlicesOf(chunk)[0];
+        slice.region.run_bytes == grid.chunk_bytes())
+      return shards[slice.slot]->address() + slice.region.from_offset;
+    ClearGaps(chunk, scratch.data());
+    for (const Slice& slice : plan_->SlicesOf(chunk))
+      shards[slice.slot]->CopyToHost(slice.region, scratch.data());
+    return scratch.data();
+  }
   const uint8_t* array = sources_.host[chunk.array];
   if (const std::optional<size_t> offset = grid.OffsetIfContiguous(chunk.index))
     return array + *offset;
@@ -24,13 +35,16 @@ const uint8_t* Snapshot::ChunkInPlace(const SavePlan::Chunk& chunk, MutableBytes
   return scratch.data();
 }
 
+void Snapshot::ClearGaps(const SavePlan::Chunk& chunk, uint8_t* place) const {
+  const size_t size = plan_->SourceGridOf(chunk.array).chunk_bytes();
+  if (plan_->BytesInSlices(chunk) < size) std::fill_n(place, size, 0);
+}
+
 void Snapshot::StartCopyFromDevices(const Batch& batch, MutableBytes to, const Fence& fence) {
   std::vector<DeviceWork> work;
   for (const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) {
-    const ChunkGrid& grid = plan_->TypeOf(chunk).grid;
     uint8_t* const place = &to[chunk.staged_at];
-    if (grid.BytesInside(chunk.index) < grid.chunk_bytes())
-      std::fill_n(place, grid.chunk_bytes(), 0);
+    ClearGaps(chunk, place);
     for (const Slice& slice : plan_->SlicesOf(chunk)) {
       const Memory* memory = sources_.shards.at(chunk.array)[slice.slot].get();
       work.push_back({memory->device(),
@@ -50,19 +64,20 @@ void Snapshot::StartCopyFromDevices(const Batch& batch, MutableBytes to, const F
 bool Snapshot::CopiesByDma(const Batch& batch) const {
   if (!batch.on_devices) return false;
   const SavePlan::Chunk& chunk = plan_->ChunksOf(batch).front();
-  return sources_.shards.at(chunk.array).front()->copies_by_dma();
+  return sources_.shards.at(chunk.array)[plan_->SlicesOf(chunk)[0].slot]->copies_by_dma();
 }
 
 std::vector<DeviceWork> Snapshot::Comparisons(const Batch& batch, MutableBytes copied) const {
   std::vector<DeviceWork> work;
   if (!sources_.compare_replicas) return work;
   for (const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) {
-    const Bytes expected = copied.subspan(chunk.staged_at, plan_->TypeOf(chunk).grid.chunk_bytes());
+    const Bytes expected =
+        copied.subspan(chunk.staged_at, plan_->SourceGridOf(chunk.array).chunk_bytes());
     const std::vector<std::shared_ptr<Memory>>& shards = sources_.shards.at(chunk.array);
     const std::string& name = plan_->arrays()[chunk.array].name;
     for (const Slice& slice : plan_->SlicesOf(chunk)) {
       for (const uint32_t slot : slice.placement->shards()[slice.shard]) {
-        if (slot == slice.slot) continue;
+        if (slot == slice.slot || !shards[slot]) continue;
         const auto compare = [expected, &shards, &name, &slice, slot] {
           std::vector<uint8_t> found(expected.begin(), expected.end());
           shards[slot]->CopyToHost(slice.region, found.data());

@@ -15,7 +15,7 @@ class Snapshot {
   struct Sources {
     // One for each of the plan's arrays; null for one that is on devices.
     std::vector<const uint8_t*> host;
-    // For each array that is, one for each slot of its placement.
+    // For each array that is, one for each slot of its placement; null in other processes'.
     std::map<uint32_t, std::vector<std::shared_ptr<Memory>>> shards;
     bool compare_replicas = false;
     bool pin_buffers = false;
@@ -29,12 +29,15 @@ class Snapshot {
   void StartCopyFromDevices(const Batch& batch, MutableBytes to, const Fence& fence);
   bool CopiesByDma(const Batch& batch) const;
 
-  // One chunk of a host array where it is, or assembled in `scratch` if it is not in one piece.
+  // One chunk of a host or held array where it is, or assembled in `scratch` if it is not in one
+  // piece.
   const uint8_t* ChunkInPlace(const SavePlan::Chunk& chunk, MutableBytes scratch) const;
 
   bool pinning_refused() const { return pinning_refused_; }
 
  private:
+  // Zeroes what no slice of the chunk is going to fill.
+  void ClearGaps(const SavePlan::Chunk& chunk, uint8_t* place) const;
   std::vector<DeviceWork> Comparisons(const Batch& batch, MutableBytes copied) const;
 
   const std::shared_ptr<const SavePlan> plan_;

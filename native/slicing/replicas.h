@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "slicing/chunk_grid.h"
@@ -7,15 +8,20 @@
 // Replica-parallel slicing: which device copies which part of a sharded tree.
 namespace tensorkeep {
 
+// Stands for the process of a device that each process of a cluster has one of its own of.
+inline constexpr size_t kEveryRank = SIZE_MAX;
+
 // How one array lies on the devices of a mesh.
 class Placement {
  public:
   struct Slot {
     Box box;
-    size_t device;  // Any numbering, the same for the whole tree.
+    size_t device;  // Numbered from 0, the same way for the whole tree.
+    size_t rank = kEveryRank;
   };
 
-  // Slots with equal boxes are replicas of one shard, numbered in the order given.
+  // The boxes lie on a grid. Slots with equal ones are replicas of one shard, numbered in the order
+  // given.
   explicit Placement(std::vector<Slot> slots);
 
   const std::vector<Slot>& slots() const { return slots_; }
@@ -23,15 +29,20 @@ class Placement {
   // The slots of each distinct shard that is not empty.
   const std::vector<std::vector<uint32_t>>& shards() const { return shards_; }
 
+  // Those that may overlap a box, found without looking at the others.
+  std::vector<uint32_t> ShardsNear(const Box& box) const;
+
  private:
+  std::map<std::vector<size_t>, uint32_t> shard_at_;  // By its start.
+  std::vector<std::vector<size_t>> starts_;           // Along each axis, in order.
   std::vector<Slot> slots_;
   std::vector<std::vector<uint32_t>> shards_;
 };
 
 struct ReplicaPolicy {
   bool parallel = true;
-  size_t replica =
-      0;  // Which one copies a shard that is not shared out. The last, if there are fewer.
+  // Which one copies a shard that is not shared out. The last, if there are fewer.
+  size_t replica = 0;
   size_t least_bytes_per_slice = 0;  // A shard is not shared out in smaller parts than this.
   size_t most_replicas = SIZE_MAX;
 };
@@ -45,6 +56,7 @@ struct Slice {
   Region region;  // From the shard to the chunk.
 
   size_t device() const { return placement->slots()[slot].device; }
+  size_t rank() const { return placement->slots()[slot].rank; }
 };
 
 // Appends the slices of a chunk, not yet dealt. Throws unless they cover it exactly.

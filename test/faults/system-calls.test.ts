@@ -1,24 +1,19 @@
 // The shipped addon on a real file system, with its system calls going wrong. Linux with glibc only.
-import { execFileSync } from 'node:child_process';
-import { existsSync, mkdirSync, readdirSync, readFileSync, symlinkSync } from 'node:fs';
+import { existsSync, readdirSync, readFileSync, symlinkSync } from 'node:fs';
 import { constants } from 'node:os';
 import { dirname, join } from 'node:path';
 import { restore, save, verify } from 'tensorkeep';
 import { beforeAll, expect, test, vi } from 'vitest';
-import { outputOf, root, runScript, startScript } from '../support/child.js';
+import { outputOf, runScript, startScript } from '../support/child.js';
 import { expectSame, noise } from '../support/data.js';
 import { freshPath, scratch } from '../support/files.js';
+import { buildShim, faulty } from './shim.js';
 
-const shim = join(root, 'build-dev/inject.so');
-const faulty = (FAULT) => ({ LD_PRELOAD: shim, FAULT });
 const stateOf = (version) => ({ version, w: noise(600_000, version), name: 'run' });
 const saveVersion = (version) =>
   `await save(path, { version: ${version}, w: noise(600_000, ${version}), name: 'run' }, { overwrite: true });`;
 
-beforeAll(() => {
-  mkdirSync(dirname(shim), { recursive: true });
-  execFileSync('cc', ['-shared', '-fPIC', '-o', shim, join(root, 'test/faults/inject.c'), '-ldl']);
-});
+beforeAll(buildShim);
 
 async function versionAt(path) {
   const state = await restore(path).catch((error) =>

@@ -4,6 +4,7 @@ import type { TensorSpec } from '../../tensor/shape.js';
 import type { Tensor } from '../../tensor/tensor.js';
 import type { Adapter, Loan } from '../../tree/adapters.js';
 import type { Tf, TfTensor, TfVariable } from './types.js';
+import { lendFromGpu, type WebGpuBackend } from './webgpu.js';
 
 /**
  * Lets trees hold TensorFlow.js tensors and variables.
@@ -50,6 +51,11 @@ function lend(tf: Tf, tensor: TfTensor): Loan {
   if (tensor.isDisposed) throw new Error('it has been disposed, perhaps by tf.tidy()');
   const ArrayClass = arrayClassOf(specOf(tensor).dtype);
   if (tensor.size === 0) return { data: new ArrayClass(0) };
+  const backend = backendOf(tf, tensor);
+  const loan =
+    backend === tf.engine().registry.webgpu &&
+    lendFromGpu(tf, backend as WebGpuBackend, tensor, specOf(tensor));
+  if (loan) return loan;
   const values = tensor.dataSync() as TypedArray;
   // A few kernels leave a plain array, or one of another type.
   if (values.constructor !== ArrayClass) {
@@ -59,7 +65,7 @@ function lend(tf: Tf, tensor: TfTensor): Loan {
   }
   // The wasm back end gives a copy. The others give the live array, which may be the very one that
   // the user passed to tf.tensor() and goes on writing to.
-  return { data: values, immutable: backendOf(tf, tensor) === tf.engine().registry.wasm };
+  return { data: values, immutable: backend === tf.engine().registry.wasm };
 }
 
 /** By default, on the current back end. */

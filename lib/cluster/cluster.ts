@@ -1,0 +1,160 @@
+import { cpuDevices, type Device, deviceInCluster } from '../device/device.js';
+import type { SaveTeam } from '../engine/binding.js';
+import { failureOf } from '../engine/service.js';
+import { Mesh } from '../sharding/mesh.js';
+import type { Sharding } from '../sharding/sharding.js';
+import { anInteger, checkOptions, type Rule } from '../support/options.js';
+import type { Link } from './link.js';
+import { PerRank } from './per-rank.js';
+import type { ClusterSetup } from './setup.js';
+
+/** One process's part in one save. */
+export interface Turn {
+  readonly request: Omit<SaveTeam, 'facts'>;
+  /** Call one of these. The second tells the others of a save that the engine never got. */
+  follow(outcome: Promise<unknown>): void;
+  giveUp(error: unknown): void;
+}
+
+/** The processes that save together. Get one from `joinCluster`. */
+export class Cluster implements AsyncDisposable {
+  readonly rank: number;
+  /** The ranks that take part, in order. */
+  readonly ranks: readonly number[];
+  /** The rank that merges, publishes and prunes. */
+  readonly primary: number;
+  /** The devices of all processes, by rank. */
+  readonly devices: readonly Device[];
+  /** @internal */
+  readonly link: Link;
+  /** @internal */
+  readonly slots: BigInt64Array;
+  /** A row for each rank. */
+  readonly #rows: Sharding;
+  readonly #known: ReadonlySet<Device>;
+
+  /** @internal `roster` has the ids of each rank's devices. */
+  constructor(
+    link: Link,
+    setup: ClusterSetup,
+    own: readonly Device[],
+    roster: readonly string[][],
+  ) {
+    this.link = link;
+    this.slots = setup.slots;
+    this.rank = setup.rank;
+    this.ranks = Object.freeze([...setup.ranks]);
+    this.primary = setup.primary;
+    let position = 0;
+    this.devices = Object.freeze(
+      this.ranks.flatMap((rank, i) =>
+        roster[i].map((id, k) =>
+          deviceInCluster(id, rank, position++, rank === this.rank ? own[k] : undefined),
+        ),
+      ),
+    );
+    const [cpu] = cpuDevices(1);
+    const hosts = this.ranks.map((rank, i) =>
+      deviceInCluster(cpu.id, rank, i, rank === this.rank ? cpu : undefined),
+    );
+    this.#rows = new Mesh(hosts, { rank: hosts.length }).sharding('rank');
+    this.#known = new Set([...this.devices, ...hosts]);
+  }
+
+  /** How many processes take part. */
+  get size(): number {
+    return this.ranks.length;
+  }
+
+  get isPrimary(): boolean {
+    return this.rank === this.primary;
+  }
+
+  /**
+   * Declares a small tree that differs between processes, such as random state or a data position.
+   * `maxBytes` (by default 16,384) is the room for it, and must be the same in all.
+   */
+  perRank<T>(value: T, options: { readonly maxBytes?: number } = {}): PerRank<T> {
+    checkOptions('cluster.perRank()', options, { maxBytes: anInteger(256, 2 ** 30) });
+    return new PerRank(value, {
+      rank: this.rank,
+      rows: this.#rows,
+      maxBytes: options.maxBytes ?? 16_384,
+    });
+  }
+
+  /** Resolves once every process has called it. */
+  async barrier(): Promise<void> {
+    await this.together('barrier()', async () => {});
+  }
+
+  /** Waits for this process's saves, and leaves. */
+  close(): Promise<void> {
+    return this.link.close();
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+
+  /** @internal */
+  has(device: Device): boolean {
+    return this.#known.has(device);
+  }
+
+  /** @internal Each process does its work. If any fails, so do all. */
+  async together<T>(call: string, work: () => Promise<T>): Promise<T> {
+    const round = this.link.nextRound();
+    const meet = (...texts: string[]): Promise<unknown> =>
+      this.link.ask(`Cannot finish ${call}`, 'meet', [round], [call, ...texts]);
+    const result = await work().catch(async (error) => {
+      const { code, message } = failureOf(error);
+      await meet(code, message).catch(() => {});
+      throw error;
+    });
+    await meet();
+    return result;
+  }
+
+  /** @internal The primary's answer. The others block until it has given one. */
+  followPrimary(call: string, answer: () => boolean): boolean {
+    let isYes = false;
+    try {
+      isYes = this.isPrimary && answer();
+    } finally {
+      // Also if that threw, or the others would wait in vain.
+      const [text] = this.link.askAndBlock(
+        `Cannot finish ${call}`,
+        'announce',
+        [this.link.nextRound()],
+        [call, String(isYes)],
+      );
+      isYes = text === 'true';
+    }
+    return isYes;
+  }
+
+  /** @internal */
+  enlist(): Turn {
+    const { link, isPrimary } = this;
+    const number = link.nextRound();
+    return {
+      request: { service: link.service, number, isPrimary },
+      follow: (outcome) => link.follow(outcome),
+      giveUp(error) {
+        const { code, message } = failureOf(error);
+        void link.ask(
+          'Cannot give up a save',
+          isPrimary ? 'failed' : 'withdraw',
+          [number],
+          [code, message],
+        );
+      },
+    };
+  }
+}
+
+export const aCluster: Rule = [
+  'a cluster, as from await joinCluster()',
+  (value) => value instanceof Cluster,
+];

@@ -1,0 +1,170 @@
+import { createHash } from 'node:crypto';
+import { resolveLocation } from '../checkpoint/location.js';
+import { cpuDevices, Device } from '../device/device.js';
+import { CheckpointError } from '../support/error.js';
+import {
+  anInteger,
+  anything,
+  checkArgument,
+  checkOptions,
+  isIntegerIn,
+  type Rule,
+} from '../support/options.js';
+import { version } from '../support/version.js';
+import { Cluster } from './cluster.js';
+import { rankAndSize } from './launcher.js';
+import { Link } from './link.js';
+import {
+  type ClusterSetup,
+  type EtcdAddress,
+  type EtcdOptions,
+  MOST_MANAGERS,
+  SLOT_LENGTH,
+} from './setup.js';
+
+export interface ClusterOptions {
+  /**
+   * Where the processes meet, and no other job does: a directory that all can reach, or
+   * `etcd://host:port,host:port/prefix` (`etcds://` for TLS).
+   */
+  readonly coordinator: string | URL;
+  /** This process's devices. By default `cpuDevices(1)`. */
+  readonly devices?: readonly Device[];
+  /** By default, from the launcher's environment. */
+  readonly rank?: number;
+  readonly size?: number;
+  /** The ranks that take part. By default, all. */
+  readonly ranks?: readonly number[];
+  /** By default, the lowest that takes part. */
+  readonly primary?: number;
+  /** How long to wait for a process that is alive but late. By default 600,000. */
+  readonly timeoutMs?: number;
+  /** How long a process may be silent before it is taken for dead. By default 30,000. */
+  readonly leaseMs?: number;
+  readonly etcd?: EtcdOptions;
+}
+
+const MOST_RANKS = 16_384;
+const LONGEST_WAIT_MS = 7 * 24 * 3_600_000;
+
+const isSetOf = (value: unknown, fits: (item: unknown) => boolean): boolean =>
+  Array.isArray(value) &&
+  value.length > 0 &&
+  new Set(value).size === value.length &&
+  [...value].every(fits);
+
+const rules: Record<keyof ClusterOptions, Rule> = {
+  coordinator: anything,
+  devices: [
+    'an array of distinct devices, as from cpuDevices() or cudaDevices()',
+    (value) =>
+      isSetOf(
+        value,
+        (device) => device instanceof Device && !device.gpu && device.rank === undefined,
+      ),
+  ],
+  rank: anInteger(0),
+  size: anInteger(1),
+  ranks: ['an array of distinct ranks', (value) => isSetOf(value, (rank) => isIntegerIn(rank, 0))],
+  primary: anInteger(0),
+  timeoutMs: anInteger(100, LONGEST_WAIT_MS),
+  leaseMs: anInteger(1000, LONGEST_WAIT_MS),
+  etcd: ['an object', (value) => typeof value === 'object' && value !== null],
+};
+
+/** No value is shown, since it may be a secret. */
+function refuse(message: string): never {
+  throw new CheckpointError('INVALID_ARGUMENT', message);
+}
+
+function etcdAddress(url: string, options: EtcdOptions): EtcdAddress {
+  checkOptions('etcd', options, {
+    ca: anything,
+    cert: anything,
+    key: anything,
+    username: anything,
+    password: anything,
+  });
+  const [, scheme, list, prefix] = /^(etcds?):\/\/([^/@?]+)\/+([^@?]*[^/@?])\/*$/i.exec(url) ?? [];
+  const hosts = list?.split(',').map((host) => (/:\d+$/.test(host) ? host : `${host}:2379`));
+  if (!hosts?.every((host) => /^([\w.-]+|\[[\da-f:]+\]):\d+$/i.test(host)))
+    refuse(
+      'An etcd URL must be etcd://host:port/prefix, with no credentials or query; give those in the option etcd',
+    );
+  const { ca, cert, key, username, password } = options;
+  const isPem = (pem: unknown): boolean =>
+    (typeof pem === 'string' || pem instanceof Uint8Array) &&
+    Buffer.from(pem as string).includes('-----BEGIN ');
+  if (![ca, cert, key].every((pem) => pem === undefined || isPem(pem)) || !cert !== !key)
+    refuse(
+      "etcd's ca, cert and key must be the contents of PEM files, and cert and key go together",
+    );
+  if (
+    (username ?? password) !== undefined &&
+    !(typeof username === 'string' && typeof password === 'string')
+  )
+    refuse("etcd's username and password must both be strings");
+  const tls = scheme.length > 'etcd'.length;
+  if (!tls && (ca ?? cert)) refuse("etcd's ca, cert and key need a URL that starts with etcds://");
+  return { ...options, hosts, tls, prefix: `/${prefix}/` };
+}
+
+function coordinatorOf({ coordinator, etcd }: ClusterOptions): ClusterSetup['coordinator'] {
+  if (/^etcds?:/i.test(String(coordinator))) return etcdAddress(String(coordinator), etcd ?? {});
+  if (
+    !(coordinator instanceof URL || (coordinator && typeof coordinator === 'string')) ||
+    /^(?!file:)\w+:\/\//i.test(String(coordinator))
+  )
+    refuse(
+      'The option coordinator of joinCluster() must be a directory that all processes share, or etcd://host:port/prefix',
+    );
+  if (etcd) refuse('The option etcd needs a coordinator that starts with etcd:// or etcds://');
+  return resolveLocation(coordinator);
+}
+
+/**
+ * Resolves once all processes have called it.
+ *
+ * @example
+ * await using cluster = await joinCluster({ coordinator: '/shared/job/meet', devices: cpuDevices(2) });
+ * await save('/shared/job/checkpoint', state, { cluster });
+ */
+export async function joinCluster(options: ClusterOptions): Promise<Cluster> {
+  checkOptions('joinCluster()', options, rules);
+  const coordinator = coordinatorOf(options);
+  const { rank, size } = rankAndSize(options);
+  if ((options.ranks?.length ?? size) > MOST_RANKS)
+    throw new CheckpointError('LIMIT', `A cluster has at most ${MOST_RANKS} processes`);
+  const ranks = options.ranks?.toSorted((a, b) => a - b) ?? [...Array(size).keys()];
+  const { primary = ranks[0], timeoutMs = 600_000, leaseMs = 30_000 } = options;
+  checkArgument(
+    `With a size of ${size}, each rank`,
+    Math.max(rank, ...ranks),
+    anInteger(0, size - 1),
+  );
+  for (const [name, value] of Object.entries({
+    "This process's rank": rank,
+    'The primary': primary,
+  }))
+    checkArgument(name, value, ['one of the option ranks', () => ranks.includes(value)]);
+
+  const devices = [...(options.devices ?? cpuDevices(1))];
+  const members =
+    ranks.length <= 16
+      ? ranks.join()
+      : `${ranks.length} with the digest ${createHash('sha256').update(ranks.join()).digest('hex').slice(0, 8)}`;
+  const setup: ClusterSetup = {
+    ...{ coordinator, rank, primary, ranks, timeoutMs, leaseMs },
+    devices: devices.map(({ id }) => id),
+    terms: `tensorkeep ${version}, the ranks ${members}, and a leaseMs of ${leaseMs}`,
+    slots: new BigInt64Array(new SharedArrayBuffer(8 * SLOT_LENGTH * MOST_MANAGERS)),
+  };
+  const link = new Link(setup);
+  try {
+    const [roster] = await link.ask(`Rank ${rank} cannot join the cluster`, 'join', []);
+    return new Cluster(link, setup, devices, JSON.parse(roster));
+  } catch (error) {
+    await link.close();
+    throw error;
+  }
+}

@@ -1,0 +1,108 @@
+import { tensorFromShards } from '../sharding/assemble.js';
+import type { Sharding } from '../sharding/sharding.js';
+import { CheckpointError } from '../support/error.js';
+import { Tensor } from '../tensor/tensor.js';
+import { registerAdapter } from '../tree/adapters.js';
+import { setCodec } from '../tree/classes.js';
+import { decodeRow, encodeRow } from './row.js';
+
+/** A process's place in its cluster. */
+interface Seat {
+  readonly rank: number;
+  readonly rows: Sharding;
+  readonly maxBytes: number;
+}
+
+/** What each process of a cluster has its own of. Make one with `cluster.perRank()`. */
+export class PerRank<T = unknown> {
+  /** This process's. After a restore, that needs a `cluster.perRank()` in the template. */
+  value: T;
+  /** After a restore, what each rank saved. */
+  readonly saved: ReadonlyMap<number, T>;
+  readonly #origin: Seat | Tensor;
+
+  /** @internal Outside a cluster, it keeps the rows that it was restored from. */
+  constructor(value: T, origin: Seat | Tensor, saved: ReadonlyMap<number, T> = new Map()) {
+    this.value = value;
+    this.saved = saved;
+    this.#origin = origin;
+  }
+
+  static {
+    setCodec(PerRank.prototype, {
+      name: 'tensorkeep.PerRank',
+      opaque: true,
+      save(instance) {
+        const { value } = instance as PerRank;
+        const origin = (instance as PerRank).#origin;
+        return origin instanceof Tensor
+          ? origin
+          : new OwnRow(encodeRow(origin.rank, value, origin.maxBytes), origin.rows);
+      },
+      restore(rows, template) {
+        const saved = decodeRows(rows);
+        const seat = template && (template as PerRank).#origin;
+        if (!seat || seat instanceof Tensor) return new PerRank(undefined, rows as Tensor, saved);
+        warnOfOtherRanks(saved, seat);
+        return new PerRank(
+          saved.has(seat.rank) ? saved.get(seat.rank) : (template as PerRank).value,
+          seat,
+          saved,
+        );
+      },
+    });
+  }
+}
+
+/** Through an adapter, the tensor over it lives just as long as the save needs it. */
+class OwnRow {
+  readonly bytes: Uint8Array;
+  readonly rows: Sharding;
+
+  constructor(bytes: Uint8Array, rows: Sharding) {
+    this.bytes = bytes;
+    this.rows = rows;
+  }
+
+  get shape(): number[] {
+    return [this.rows.mesh.devices.length, this.bytes.length];
+  }
+}
+
+registerAdapter<OwnRow>({
+  name: 'tensorkeep.PerRank',
+  owns: (value) => value instanceof OwnRow,
+  specOf: ({ shape }) => ({ shape, dtype: 'uint8' }),
+  lend({ bytes, shape, rows }) {
+    const data = tensorFromShards([bytes], { shape, sharding: rows });
+    return { data, release: () => data.dispose() };
+  },
+  create: (_values, like) => like,
+});
+
+function decodeRows(rows: unknown): Map<number, unknown> {
+  if (
+    !(rows instanceof Tensor) ||
+    rows.dtype !== 'uint8' ||
+    rows.shape.length !== 2 ||
+    rows.shape[1] === 0
+  )
+    throw new CheckpointError('CORRUPT', 'A perRank() value is not stored as rows of bytes');
+  const [count, width] = rows.shape;
+  const { buffer, byteOffset } = rows.data;
+  const saved = new Map<number, unknown>();
+  for (let i = 0; i < count; i++)
+    saved.set(...decodeRow(Buffer.from(buffer, byteOffset + i * width, width)));
+  return saved;
+}
+
+function warnOfOtherRanks(saved: ReadonlyMap<number, unknown>, { rank, rows }: Seat): void {
+  const { devices } = rows.mesh;
+  if (saved.size === devices.length && devices.every((device) => saved.has(device.rank as number)))
+    return;
+  process.emitWarning(
+    `A perRank() value was saved by other ranks (${saved.size} of them) than restore it (${devices.length}). ` +
+      `Rank ${rank} ${saved.has(rank) ? 'gets its own' : "keeps the template's"}; all are in .saved.`,
+    { code: 'TENSORKEEP_OTHER_RANKS' },
+  );
+}

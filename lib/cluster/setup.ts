@@ -1,0 +1,50 @@
+// What the caller's thread tells the cluster's worker thread.
+
+export interface EtcdOptions {
+  /** PEM: the authority that signed the server's certificate. By default, Node's own list. */
+  readonly ca?: string | Uint8Array;
+  /** PEM: a client certificate and its key. */
+  readonly cert?: string | Uint8Array;
+  readonly key?: string | Uint8Array;
+  readonly username?: string;
+  readonly password?: string;
+}
+
+export interface EtcdAddress extends EtcdOptions {
+  /** Each as `host:port`. */
+  readonly hosts: readonly string[];
+  readonly tls: boolean;
+  readonly prefix: string;
+}
+
+export interface ClusterSetup {
+  /** A directory, or etcd. */
+  readonly coordinator: string | EtcdAddress;
+  readonly rank: number;
+  readonly primary: number;
+  readonly ranks: readonly number[];
+  /** The ids of this process's devices. */
+  readonly devices: readonly string[];
+  /** What all processes must have in common, in words. */
+  readonly terms: string;
+  readonly timeoutMs: number;
+  readonly leaseMs: number;
+  /** For each open manager, at {@link OFFERED} and {@link POLLS} of its slot. */
+  readonly slots: BigInt64Array;
+}
+
+export const MOST_MANAGERS = 1024;
+export const SLOT_LENGTH = 2;
+/** The last step that the loop has offered. */
+export const OFFERED = 0;
+/** How many polls this process has voted in. */
+export const POLLS = 1;
+
+/** Why one process wants all to save. */
+export type Reason = 'time' | 'preemption';
+
+/** All save the first step that is offered from `from` on. */
+export interface Decision {
+  readonly reason: Reason;
+  readonly from: number;
+}

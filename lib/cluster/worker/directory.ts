@@ -1,0 +1,108 @@
+import { randomUUID } from 'node:crypto';
+import { type FSWatcher, watch } from 'node:fs';
+import { mkdir, readdir, readFile, rename, rm, writeFile } from 'node:fs/promises';
+import { join } from 'node:path';
+import { CheckpointError } from '../../support/error.js';
+import type { ClusterSetup } from '../setup.js';
+import type { Coordinator, Listener } from './coordinator.js';
+
+interface Peer {
+  readonly rank: number;
+  /** A line that differs in each write, and then the text. */
+  contents?: string;
+  text?: string;
+  /** On this process's clock, so that no two clocks need agree. */
+  changedAt: number;
+  /** Reads of one file take turns, so that an old one never ends after a new one. */
+  reading?: Promise<void>;
+}
+
+const fileOf = (rank: number): string => `rank-${rank}`;
+
+/** A file for each process, replaced by renaming. Nothing is synced, since none outlives its job. */
+export class DirectoryCoordinator implements Coordinator {
+  readonly name: string;
+  readonly #setup: ClusterSetup;
+  readonly #id = randomUUID();
+  readonly #peers = new Map<string, Peer>();
+  #listener: Listener = () => {};
+  #watcher: FSWatcher | undefined;
+  #timer: NodeJS.Timeout | undefined;
+  #writes = 0;
+
+  constructor(directory: string, setup: ClusterSetup) {
+    this.name = directory;
+    this.#setup = setup;
+  }
+
+  async watch(ranks: readonly number[], listener: Listener): Promise<void> {
+    await mkdir(this.name, { recursive: true }).catch((error) => {
+      throw new CheckpointError('IO', error.message);
+    });
+    this.#listener = listener;
+    for (const rank of ranks) this.#peers.set(fileOf(rank), { rank, changedAt: performance.now() });
+    try {
+      this.#watcher = watch(this.name, (_, file) => void this.#read(file ?? '')).on(
+        'error',
+        () => {},
+      );
+    } catch {
+      // It only hurries things for processes of one machine.
+    }
+    this.#timer = setTimeout(() => void this.#poll(), Math.max(50, ranks.length));
+  }
+
+  async publish(text: string): Promise<void> {
+    const file = join(this.name, fileOf(this.#setup.rank));
+    const draft = `${file}.${this.#id}`;
+    try {
+      await writeFile(draft, `${this.#id} ${this.#writes++}\n${text}`);
+      await rename(draft, file);
+    } catch (error) {
+      await rm(draft, { force: true }).catch(() => {});
+      await mkdir(this.name, { recursive: true }); // For the next try, if someone has tidied up.
+      throw error;
+    }
+  }
+
+  renew(text: string): Promise<void> {
+    return this.publish(text);
+  }
+
+  close(): void {
+    this.#watcher?.close();
+    clearTimeout(this.#timer);
+    this.#timer = undefined;
+  }
+
+  async #poll(): Promise<void> {
+    // Listing the directory makes an NFS client forget that a name was absent.
+    if ([...this.#peers.values()].some(({ text }) => text === undefined))
+      await readdir(this.name).catch(() => {});
+    for (const file of this.#peers.keys()) await this.#read(file);
+    this.#timer?.refresh();
+  }
+
+  async #read(file: string): Promise<void> {
+    const peer = this.#peers.get(file);
+    if (peer === undefined) return;
+    const earlier = peer.reading;
+    peer.reading = (async () => {
+      await earlier;
+      const askedAt = performance.now();
+      const contents = await readFile(join(this.name, file), 'utf8').catch(() => peer.contents);
+      const before = peer.text;
+      if (contents !== peer.contents) {
+        Object.assign(peer, {
+          contents,
+          text: contents?.slice(contents.indexOf('\n') + 1),
+          changedAt: performance.now(),
+        });
+      } else if (askedAt - peer.changedAt > this.#setup.leaseMs) {
+        peer.text = undefined;
+      }
+      if (peer.text !== before) this.#listener(peer.rank, peer.text);
+    })();
+    await peer.reading;
+  }
+}
