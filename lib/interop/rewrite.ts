@@ -1,5 +1,6 @@
 import { tmpdir } from 'node:os';
 import { dirname } from 'node:path';
+import { isRemote } from '../checkpoint/location.js';
 import type { CheckpointReader } from '../checkpoint/reader.js';
 import { type SaveOptions, save } from '../checkpoint/save.js';
 import { deviceAt } from '../device/device.js';
@@ -25,7 +26,7 @@ async function makeRoom(
   if (sizes.reduce((sum, size) => sum + size, 0) <= engine().settings().memoryBudget / 4)
     return nodes.map((node) => allocateLeaf('Tensor', node).object as Tensor);
   // The temporary directory is often in memory, so it serves only for an object store.
-  const directory = path.startsWith('/') ? dirname(path) : tmpdir();
+  const directory = isRemote(path) ? tmpdir() : dirname(path);
   const parts = await runOperation({ context: `Cannot save ${path}` }, (addon) =>
     addon.spill(directory, sizes),
   );

@@ -1,3 +1,4 @@
+import { isRemote } from '../checkpoint/location.js';
 import type { NativeShard } from '../engine/binding.js';
 import { engine } from '../engine/engine.js';
 import { runOperation } from '../engine/operation.js';
@@ -42,7 +43,7 @@ export async function writeSafetensors(
   fill: (parts: readonly Part[], context: string) => Promise<void>,
 ): Promise<ConvertReport> {
   const context = `Cannot export to ${path}`;
-  if (!path.startsWith('/'))
+  if (isRemote(path))
     throw new CheckpointError(
       'UNSUPPORTED',
       `${context}: export to a file system, and upload the result`,
