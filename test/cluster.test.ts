@@ -198,6 +198,20 @@ test('a rank that is late is named, by all, with the phase', async () => {
   expect(existsSync(path)).toBe(false);
 });
 
+test('a rank that exits is missed at once, not after its lease', async () => {
+  const said = await runRanks(
+    2,
+    { leaseMs: 3_600_000 },
+    { path: freshPath() },
+    `
+    if (rank === 0) say(await attempt(() => save(path, {}, { cluster })));`,
+  );
+  expect(said).toEqual([
+    [matching(/^TIMEOUT: .*rank 1 has not called save\(\), and has left/)],
+    [],
+  ]);
+});
+
 test("what a crashed attempt has left is not taken for this one's", async () => {
   const [coordinator, path] = [freshCoordinator(), freshPath()];
   const attempt = (version) =>

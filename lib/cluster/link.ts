@@ -19,7 +19,12 @@ export class Link {
       new URL('worker/service.js', import.meta.url),
       setup,
     );
+    process.on('exit', this.#onExit);
   }
+
+  /** Spares the others the wait for the lease. */
+  readonly #onExit = (): void =>
+    void engine().block(engine().ask(this.service, 'exit', [], []), 'done', 1000);
 
   /** The number of a call that all processes make, in the same order. */
   nextRound(): number {
@@ -76,10 +81,11 @@ export class Link {
   close(): Promise<void> {
     this.#closed ??= Promise.all(this.#unfinished)
       .then(() => this.ask('Cannot leave the cluster', 'leave', []))
-      .then(
-        () => this.#worker.stop(),
-        () => this.#worker.stop(),
-      ); // The others then notice the silence.
+      .catch(() => {}) // The others then notice the silence.
+      .then(() => {
+        process.off('exit', this.#onExit);
+        this.#worker.stop();
+      });
     return this.#closed;
   }
 }

@@ -167,6 +167,10 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
   timeMemcpy(sources: readonly ArrayBufferView[], to: ArrayBufferView, threads: number): number;
   timeDurableWrite(directory: string, size: number, files: number): number;
   timeColdRead(directory: string): number;
+  timeCodec(
+    elements: ArrayBufferView,
+    width: number,
+  ): { encodeMs: number; decodeMs: number; storedBytes: number };
   warmFreeMemory(size: number): void;
   dropFromPageCache(path: string): boolean;
 }

@@ -23,6 +23,15 @@ Napi::Value TimeColdRead(const Napi::CallbackInfo& info) {
   return Napi::Number::New(info.Env(), probe::TimeColdRead(ToText(info[0])));
 }
 
+Napi::Value TimeCodec(const Napi::CallbackInfo& info) {
+  const probe::CodecTimes times = probe::TimeCodec(ToView(info[0]).bytes, ToSize(info[1]));
+  Napi::Object object = Napi::Object::New(info.Env());
+  object["encodeMs"] = times.encode_ms;
+  object["decodeMs"] = times.decode_ms;
+  object["storedBytes"] = FromSize(info.Env(), times.stored_bytes);
+  return object;
+}
+
 Napi::Value WarmFreeMemory(const Napi::CallbackInfo& info) {
   probe::WarmFreeMemory(ToSize(info[0]));
   return {};
@@ -38,6 +47,7 @@ void ExportProbes(Napi::Object exports) {
   Export(exports, "timeMemcpy", TimeMemcpy);
   Export(exports, "timeDurableWrite", TimeDurableWrite);
   Export(exports, "timeColdRead", TimeColdRead);
+  Export(exports, "timeCodec", TimeCodec);
   Export(exports, "warmFreeMemory", WarmFreeMemory);
   Export(exports, "dropFromPageCache", DropFromPageCache);
 }

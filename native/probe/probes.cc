@@ -8,6 +8,8 @@
 #include <random>
 
 #include "base/error.h"
+#include "codec/blosc.h"
+#include "codec/chunk_codec.h"
 #include "storage/files.h"
 #include "storage/posix_file.h"
 #include "system/pages.h"
@@ -76,6 +78,28 @@ double TimeColdRead(const std::string& directory) {
       ReadAll(*file, at, buffers.bytes().subspan(i * kTransfer, kTransfer));
     }
   });
+}
+
+CodecTimes TimeCodec(Bytes elements, size_t width) {
+  const ChunkCodec codec(width);
+  const Pages encoded = RandomPages(RoundUp(codec.EncodedBound(kTransfer), 8));
+  const Pages decoded(elements.size());
+  if (decoded.bytes().empty()) throw std::bad_alloc();
+  std::ranges::fill(decoded.bytes(), 1);
+  CodecTimes times;
+  for (size_t at = 0; at < elements.size(); at += kTransfer) {
+    const Bytes chunk = elements.subspan(at, std::min(kTransfer, elements.size() - at));
+    Bytes stored;
+    times.encode_ms += TimeInParallel(
+        1, [&](size_t) { stored = codec.Encode(chunk, blosc::kAutoLevel, encoded.bytes()); });
+    times.decode_ms += TimeInParallel(1, [&](size_t) {
+      codec.Decode(stored, ChunkCodec::Checksum(stored), decoded.bytes().subspan(at, chunk.size()));
+    });
+    times.stored_bytes += stored.size();
+  }
+  if (!std::ranges::equal(elements, decoded.bytes()))
+    throw Corrupt("the codec has changed the data");
+  return times;
 }
 
 void WarmFreeMemory(size_t size) {

@@ -17,6 +17,15 @@ double TimeDurableWrite(const std::string& directory, size_t size, size_t files)
 // Reading those files back, from the disk, into one small buffer per thread.
 double TimeColdRead(const std::string& directory);
 
+// One thread takes each chunk from memory into a reused buffer, and from there back to memory, with
+// its checksum both ways.
+struct CodecTimes {
+  double encode_ms = 0;
+  double decode_ms = 0;
+  size_t stored_bytes = 0;
+};
+CodecTimes TimeCodec(Bytes elements, size_t width);
+
 // Takes `size` bytes from the system, touches them and gives them back. A hypervisor may reclaim
 // memory that has been free for a while, and the next to touch it then waits many times longer
 // than a page fault takes. This makes sure that is not the next measurement.

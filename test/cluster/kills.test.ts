@@ -57,19 +57,27 @@ async function overwrite(coordinator, victim, fault) {
   return `${version}: ${/has not (.*?), and/.exec(others[0][0])?.[1] ?? 'ok'}`;
 }
 
-test.each([0, 1, 2])(
-  'rank %i dies in each phase, and the checkpoint is the old or the new',
-  async (victim) => {
-    const calls =
-      victim === 0
-        ? ['kill=0', 'kill=45', 'kill=70', 'stop=70']
-        : [victim === 1 ? 'kill=5' : 'stop=5'];
+test.each([
+  [
+    0,
+    {
+      'before the call': '1: called save()',
+      'kill=20': /^1/,
+      waiting: '1: heard from all ranks in save()',
+    },
+  ],
+  [0, { 'stop=40': /^1/, published: /^2/ }],
+  [1, { 'before the call': '1: called save()', waiting: '1: finished writing', 'kill=5': /^1/ }],
+  [2, { 'before the call': '1: called save()', waiting: '1: finished writing', 'stop=5': /^1/ }],
+])(
+  'rank %i dies, the others say where, and the checkpoint is whole: %o',
+  async (victim, expected) => {
     const outcomes = await Promise.all(
-      ['before the call', 'waiting', ...calls].map((fault, i) =>
+      Object.keys(expected).map((fault, i) =>
         overwrite((i + victim) % 2 ? etcd.freshUrl() : freshCoordinator(), victim, fault),
       ),
     );
-    console.log(outcomes);
-    expect(outcomes[0]).toBe('1: called save()');
+    for (const [i, outcome] of Object.values(expected).entries())
+      expect(outcomes[i]).toMatch(outcome);
   },
 );

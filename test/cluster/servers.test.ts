@@ -162,5 +162,5 @@ test('etcd with TLS, client certificates and passwords', async () => {
     /authentication failed/,
   );
   expect(error.message).not.toContain('wrong-password');
-  await expectFailure(join({ ...login, ca: undefined }), 'IO', /certificate/);
+  await expectFailure(join({ ...login, ca: undefined }), 'TIMEOUT', /do etcd.ca and etcd.cert fit/);
 });

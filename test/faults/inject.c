@@ -5,6 +5,7 @@
 //   kill=N       SIGKILL the process at the N-th call
 //   fail=N:E     fail the N-th call with errno E, and say so in the file FAULT_LOG
 //   stop=N       SIGSTOP the process at the N-th call
+//   published    SIGKILL the process once an exchange has put a checkpoint in place
 //   flaky        interrupt every other call, and cut transfers short
 //   no-pinning   refuse to lock memory, on any thread
 //   no-exchange  refuse RENAME_EXCHANGE, as NFS does
@@ -96,7 +97,9 @@ long syscall(long number, ...) {
   va_end(rest);
   if (number == SYS_renameat2 && Word("no-exchange")) return Refuses(EINVAL);
   if (number == SYS_renameat2 && Strikes("exchange")) return -1;
-  return real(number, a[0], a[1], a[2], a[3], a[4], a[5]);
+  const long result = real(number, a[0], a[1], a[2], a[3], a[4], a[5]);
+  if (number == SYS_renameat2 && Word("published")) raise(SIGKILL);
+  return result;
 }
 
 ssize_t pwrite64(int fd, const void* bytes, size_t size, off64_t offset) {

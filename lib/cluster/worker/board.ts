@@ -175,7 +175,7 @@ export class Board {
       this.#absences.set(rank, `another process has taken its place at ${this.#coordinator.name}`);
     } else {
       this.#notices.set(rank, notice);
-      if (notice.left) this.#absences.set(rank, 'has closed its cluster');
+      if (notice.left) this.#absences.set(rank, 'has left the cluster');
       else this.#absences.delete(rank);
     }
     this.#tell();

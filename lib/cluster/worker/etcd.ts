@@ -146,6 +146,11 @@ export class EtcdCoordinator implements Coordinator {
       return await call();
     } catch (error) {
       const { message } = error as Error;
+      // gRPC does not say why a handshake has failed.
+      if (this.#address.tls && /No connection established/.test(message))
+        throw new Error(
+          `no connection; is it running, and do etcd.ca and etcd.cert fit it? ${message}`,
+        );
       if (!/authentication failed|permission denied|user name is empty|certificate/i.test(message))
         throw error;
       throw new CheckpointError(

@@ -35,6 +35,8 @@ export interface Notice {
   /** It is done with all rounds below this, and the primary no longer has them. */
   finished: number;
   left?: boolean;
+  /** The last step that it has offered in each of the runs that it has closed last. */
+  closedRuns?: readonly (readonly [run: number, step: number])[];
 
   // The primary's.
   /** The id and the devices of each rank, until all have joined. */

@@ -5,6 +5,11 @@ import type { Fault, Notice, Wish } from './notice.js';
 
 type Poll = NonNullable<Notice['poll']>;
 
+const MOST_CLOSED_RUNS = 64;
+
+const lastStepIn = (notice: Notice | undefined, run: number): number =>
+  notice?.closedRuns?.find(([number]) => number === run)?.[1] ?? -1;
+
 interface Run {
   readonly slot: number;
   /** One for each poll that has ended and that the loop has not taken. */
@@ -36,7 +41,15 @@ export class Polls {
   }
 
   closeRun(run: number): void {
+    const { own } = this.#board;
+    own.closedRuns = [...(own.closedRuns ?? []), [run, this.#offered(run)] as const].slice(
+      -MOST_CLOSED_RUNS,
+    );
     this.#runs.delete(run);
+  }
+
+  closeAll(): void {
+    for (const run of this.#runs.keys()) this.closeRun(run);
   }
 
   /** Until a poll for that reason has ended. */
@@ -73,19 +86,19 @@ export class Polls {
     });
   }
 
+  #offered(run: number): number {
+    const { own, setup } = this.#board;
+    const open = this.#runs.get(run);
+    return open ? Number(Atomics.load(setup.slots, open.slot + OFFERED)) : lastStepIn(own, run);
+  }
+
   #follow(poll: Poll | undefined): void {
     const { own, setup } = this.#board;
     if (poll === undefined) return;
     const run = this.#runs.get(poll.run);
     if (own.vote?.number !== poll.number) {
       if (run) Atomics.add(setup.slots, run.slot + POLLS, 1n);
-      // Once one loop has ended, no later step can be saved.
-      own.vote = {
-        number: poll.number,
-        offered: run
-          ? Number(Atomics.load(setup.slots, run.slot + OFFERED))
-          : Number.MAX_SAFE_INTEGER,
-      };
+      own.vote = { number: poll.number, offered: this.#offered(poll.run) };
       this.#board.publish();
     }
     const outcome = poll.decision ?? poll.fault;
@@ -125,10 +138,16 @@ export class Polls {
         (rank) => voteOf(rank) || board.noticeOf(rank)?.left,
         'voted on a step to save',
       );
-      const votes = [board.own.vote, ...board.peers.map(voteOf)].map(
-        (vote) => vote?.offered ?? Number.MAX_SAFE_INTEGER,
+      const votes = board.peers.map(
+        (rank) => voteOf(rank)?.offered ?? lastStepIn(board.noticeOf(rank), poll.run),
       );
-      post({ ...poll, decision: { reason: poll.reason, from: Math.max(...votes) + 1 } });
+      post({
+        ...poll,
+        decision: {
+          reason: poll.reason,
+          from: Math.max(board.own.vote?.offered ?? -1, ...votes) + 1,
+        },
+      });
     } catch (error) {
       post({ ...poll, fault: { ...failureOf(error), rank: board.setup.rank } });
     }

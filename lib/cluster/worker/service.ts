@@ -35,7 +35,9 @@ export default async function start(setup: ClusterSetup): Promise<Serve> {
         return [JSON.stringify(roster)];
       }
       case 'leave':
-        if (board.isPrimary && polls) await rounds.drain();
+      case 'exit':
+        if (verb === 'leave' && board.isPrimary && polls) await rounds.drain();
+        polls?.closeAll();
         board.own.left = true;
         board.publish();
         await board.flush();
