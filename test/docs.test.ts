@@ -37,22 +37,25 @@ const fromShell = (code) =>
     )
     .join('\n');
 
-test.each(['README.md', 'docs/api.md', 'docs/cli.md', 'docs/migrating.md'])(
-  'the samples of %s run in order',
-  async (page) => {
-    const samples = [
-      ...readFileSync(join(root, page), 'utf8').matchAll(/^```(js|sh|console)\n([\s\S]*?)^```/gm),
-    ].map(([, language, code]) => (language === 'js' ? fromJs(code) : fromShell(code)));
-    expect(samples.join('')).not.toBe('');
-    const project = scratch();
-    mkdirSync(join(project, 'node_modules'));
-    symlinkSync(root, join(project, 'node_modules/tensorkeep'));
-    // Each is a block within the one before, so that it sees its names and may use them anew.
-    const program = samples.reduceRight((later, sample) => `{\n${sample}\n${later}}`, '');
-    writeFileSync(join(project, 'samples.mjs'), prelude + program);
-    expect(await startNode([join(project, 'samples.mjs')]).ended).toMatchObject({
-      code: 0,
-      stderr: '',
-    });
-  },
-);
+test.each([
+  'README.md',
+  'docs/api.md',
+  'docs/cli.md',
+  'docs/migrating.md',
+  'docs/other-formats.md',
+])('the samples of %s run in order', async (page) => {
+  const samples = [
+    ...readFileSync(join(root, page), 'utf8').matchAll(/^```(js|sh|console)\n([\s\S]*?)^```/gm),
+  ].map(([, language, code]) => (language === 'js' ? fromJs(code) : fromShell(code)));
+  expect(samples.join('')).not.toBe('');
+  const project = scratch();
+  mkdirSync(join(project, 'node_modules'));
+  symlinkSync(root, join(project, 'node_modules/tensorkeep'));
+  // Each is a block within the one before, so that it sees its names and may use them anew.
+  const program = samples.reduceRight((later, sample) => `{\n${sample}\n${later}}`, '');
+  writeFileSync(join(project, 'samples.mjs'), prelude + program);
+  expect(await startNode([join(project, 'samples.mjs')]).ended).toMatchObject({
+    code: 0,
+    stderr: '',
+  });
+});
