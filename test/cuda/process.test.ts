@@ -115,12 +115,12 @@ test('an owner lives as long as its tensor and the work on that, and no longer',
     const survives = async () => { await sleep(1); gc(); return held.weak.deref() !== undefined; };
     assert.ok(await survives());
     framework.fill(buffer, 8, 3);
-    const committed = save(directory + '/a', { w: held.w }, { snapshot: 'borrow' }).then(() => {});
+    const commit = save(directory + '/a', { w: held.w }, { snapshot: 'borrow' });
     held.w.dispose();
     held.w = undefined;
     assert.ok(await survives());
     endKernels();
-    await committed;
+    await commit;
     assert.ok(!(await survives()));`);
 });
 
