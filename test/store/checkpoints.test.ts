@@ -2,6 +2,7 @@ import { cpSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import {
   CheckpointManager,
+  configureS3,
   convert,
   exportSafetensors,
   inspect,
@@ -12,7 +13,6 @@ import {
   verify,
 } from 'tensorkeep';
 import { describe, expect, test } from 'vitest';
-import { configureS3 } from '../../dist/lib/storage/s3.js';
 import { describe as digest, python } from '../orbax/python.js';
 import { outputOf, root } from '../support/child.js';
 import { expectFailure, expectSame, MiB, noise, weights } from '../support/data.js';

@@ -1,7 +1,6 @@
 import { inspect as show } from 'node:util';
-import { CheckpointManager, latestN, restore, save } from 'tensorkeep';
+import { CheckpointManager, configureS3, latestN, restore, save } from 'tensorkeep';
 import { describe, expect, test } from 'vitest';
-import { configureS3 } from '../../dist/lib/storage/s3.js';
 import { runScript, startScript } from '../support/child.js';
 import { expectFailure, expectSame, MiB, noise } from '../support/data.js';
 import { freshPath } from '../support/files.js';

@@ -1,5 +1,5 @@
+import { configureS3 } from 'tensorkeep';
 import { afterAll, afterEach, beforeAll } from 'vitest';
-import { configureS3 } from '../../dist/lib/storage/s3.js';
 import { environmentFor, startMinio } from './minio.js';
 import { startProxy } from './proxy.js';
 

@@ -1,9 +1,8 @@
 import { existsSync, readdirSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { bestN, CheckpointManager, latestN } from 'tensorkeep';
+import { bestN, CheckpointManager, configureS3, latestN } from 'tensorkeep';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
-import { configureS3 } from '../../dist/lib/storage/s3.js';
 import { outputOf, startScript } from '../support/child.js';
 import { expectFailure, expectSame, noise } from '../support/data.js';
 import { dataFilesIn, flipBit, freshPath } from '../support/files.js';
@@ -17,7 +16,6 @@ const stepsOf = (names) =>
   );
 const inStore = async (url) => stepsOf(await minio.filesIn(url));
 const onDisk = (path) => stepsOf(readdirSync(path).sort());
-const configuring = "const { configureS3 } = await import('./dist/lib/storage/s3.js');";
 
 function catchWarnings() {
   const spy = vi.spyOn(process, 'emitWarning').mockImplementation(() => {});
@@ -71,7 +69,7 @@ describe('a run on a store', () => {
     const url = minio.freshUrl();
     const { child, ended } = startScript(
       { url },
-      `${configuring}
+      `
       configureS3({ leaseMs: 2000 });
       const manager = await CheckpointManager.open(url, { keep: [latestN(1)] });
       await manager.save(1, 1);
