@@ -3,7 +3,7 @@
 #include <array>
 
 #if defined(__x86_64__)
-#include <nmmintrin.h>
+#include <immintrin.h>
 #define TENSORKEEP_CRC_TARGET __attribute__((target("sse4.2")))
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_CRC32)
 #include <arm_acle.h>
@@ -17,11 +17,12 @@
 namespace tensorkeep {
 namespace {
 
+constexpr uint32_t kReflectedPolynomial = 0x82f63b78;
+
 using Table = std::array<uint32_t, 256>;
 
 // kTables[n][b] is the register after the byte b and then n zero bytes.
 constexpr std::array<Table, 8> kTables = [] {
-  constexpr uint32_t kReflectedPolynomial = 0x82f63b78;
   std::array<Table, 8> tables{};
   for (uint32_t byte = 0; byte < 256; ++byte) {
     uint32_t state = byte;
@@ -94,6 +95,42 @@ TENSORKEEP_CRC_TARGET uint32_t Crc32cHardware(Bytes bytes, uint32_t before) {
   return Crc32cPortable(bytes, ~static_cast<uint32_t>(state));
 }
 
+#ifdef __x86_64__
+
+constexpr size_t kFoldBytes = 256;
+
+// x to a power, modulo the polynomial, as the register has it.
+constexpr int64_t PowerOfX(size_t power) {
+  uint32_t state = 0x80000000;
+  for (; power > 0; --power) state = (state >> 1) ^ ((state & 1) * kReflectedPolynomial);
+  return state;
+}
+
+// Carry-less multiplication moves a block kFoldBytes on, where it is added to the one that is
+// there, until only the last block is left. Unlike the stripes, that reads memory in order.
+__attribute__((target("avx2,vpclmulqdq"))) uint32_t Crc32cFolded(Bytes bytes, uint32_t before) {
+  constexpr size_t kVectors = kFoldBytes / sizeof(__m256i);
+  constexpr int64_t kForLow = PowerOfX(8 * kFoldBytes + 31);
+  constexpr int64_t kForHigh = PowerOfX(8 * kFoldBytes - 33);
+  const __m256i factors = _mm256_set_epi64x(kForHigh, kForLow, kForHigh, kForLow);
+  __m256i sums[kVectors];
+  std::memcpy(sums, bytes.data(), kFoldBytes);
+  sums[0] ^= _mm256_set_epi64x(0, 0, 0, ~before);
+  for (bytes = bytes.subspan(kFoldBytes); bytes.size() >= kFoldBytes;
+       bytes = bytes.subspan(kFoldBytes)) {
+    for (size_t i = 0; i < kVectors; ++i) {
+      sums[i] = _mm256_clmulepi64_epi128(sums[i], factors, 0x00) ^
+                _mm256_clmulepi64_epi128(sums[i], factors, 0x11) ^
+                _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes.data()) + i);
+    }
+  }
+  std::array<uint8_t, kFoldBytes> last;
+  std::memcpy(last.data(), sums, kFoldBytes);
+  return Crc32cHardware(bytes, Crc32cHardware(last, ~uint32_t{0}));
+}
+
+#endif
+
 #endif
 
 }  // namespace
@@ -120,6 +157,11 @@ uint32_t Crc32cPortable(Bytes bytes, uint32_t before) {
 }
 
 uint32_t Crc32c(Bytes bytes, uint32_t before) {
+#ifdef __x86_64__
+  static const bool folds =
+      __builtin_cpu_supports("vpclmulqdq") != 0 && __builtin_cpu_supports("avx2") != 0;
+  if (folds && bytes.size() >= 4 * kFoldBytes) return Crc32cFolded(bytes, before);
+#endif
 #ifdef TENSORKEEP_CRC_TARGET
   static const bool hardware = HasHardwareCrc32c();
   if (hardware) return Crc32cHardware(bytes, before);

@@ -12,13 +12,21 @@ PlaneSample SamplePlane(Bytes block, size_t width, size_t plane) {
   const size_t runs = std::min(count / kRunLength, std::clamp<size_t>(count / 256, 16, 64));
   const size_t stride = count / runs;
 
+  // An uneven start keeps the runs from falling on the same columns of every row.
+  const auto start_of = [&](size_t run) {
+    return block.data() + (run * stride + (run * 7919) % (stride - kRunLength + 1)) * width + plane;
+  };
+  // The block may be far from the cache, and these loads can all wait at once.
+  for (size_t run = 0; plane == 0 && run < runs; ++run) {
+    __builtin_prefetch(start_of(run));
+    __builtin_prefetch(start_of(run) + (kRunLength - 1) * width);
+  }
+
   std::array<uint16_t, 256> seen{};
   size_t equal_pairs = 0;
   PlaneSample sample;
   for (size_t run = 0; run < runs; ++run) {
-    // An uneven start keeps the runs from falling on the same columns of every row.
-    const size_t first = run * stride + (run * 7919) % (stride - kRunLength + 1);
-    const uint8_t* bytes = block.data() + first * width + plane;
+    const uint8_t* bytes = start_of(run);
     unsigned differences = 0;
     for (size_t i = 0; i < kRunLength; ++i) {
       equal_pairs += seen[bytes[i * width]]++;

@@ -9,6 +9,7 @@
 #include <new>
 
 #include "base/error.h"
+#include "codec/huffman.h"
 
 namespace tensorkeep {
 namespace {
@@ -55,6 +56,7 @@ std::optional<size_t> ZstdCompress(Bytes in, MutableBytes out, int level) {
 }
 
 std::optional<size_t> ZstdCompressEntropyOnly(Bytes in, MutableBytes out) {
+  if (const std::optional<size_t> size = huffman::Encode(in, out)) return size;
   // The fast strategy steps through its input by targetLength, so the largest one skips it all.
   thread_local const Compressor context = NewCompressor({
       {ZSTD_c_strategy, ZSTD_fast},
@@ -74,6 +76,7 @@ std::optional<size_t> ZstdCompressMatchesOnly(Bytes in, MutableBytes out) {
 }
 
 void ZstdDecompress(Bytes in, MutableBytes out) {
+  if (huffman::Decode(in, out)) return;
   const size_t size = CheckDecoded(
       ZSTD_decompressDCtx(Decompressor(), out.data(), out.size(), in.data(), in.size()));
   if (size != out.size()) throw Corrupt("a zstd frame holds ", size, " bytes, not ", out.size());
