@@ -2,6 +2,8 @@
 export interface Sample {
   /** Until the caller may go on. */
   readonly blockedMs?: number;
+  /** The same for a first save, after `configure({ reserveBytes })`. */
+  readonly announcedMs?: number;
   /** Until the checkpoint is synced to the disk. */
   readonly durableMs?: number;
   /** Until all tensors are in new memory, from a cold page cache. */

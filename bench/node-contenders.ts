@@ -2,7 +2,16 @@ import { mkdir, open, readFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { deserialize, serialize } from 'node:v8';
 import { engine } from '../lib/engine/engine.js';
-import { cpuDevices, deviceGet, devicePut, dispose, Mesh, restore, save } from '../lib/index.js';
+import {
+  configure,
+  cpuDevices,
+  deviceGet,
+  devicePut,
+  dispose,
+  Mesh,
+  restore,
+  save,
+} from '../lib/index.js';
 import { type Contender, type Sample, timed } from './contender.js';
 import { settleMemory, watchPeakMemory } from './memory.js';
 import type { State } from './workloads.js';
@@ -81,6 +90,16 @@ export function shardedContender(state: State): Contender {
   };
 }
 
+/** It leaves no pooled memory, so another first save has to follow. */
+async function timeAnnounced(path: string, state: State): Promise<number> {
+  configure({
+    reserveBytes: Object.values(state).reduce((sum, { data }) => sum + data.byteLength, 0),
+  });
+  const { blockedMs } = await save(path, state, { overwrite: true });
+  configure({ reserveBytes: 0 });
+  return blockedMs;
+}
+
 export function tensorkeepContender(state: State, snapshot: 'copy' | 'borrow'): Contender {
   const name = `tensorkeep, ${snapshot}`;
   return {
@@ -94,7 +113,12 @@ export function tensorkeepContender(state: State, snapshot: 'copy' | 'borrow'): 
       const [restoreIntoMs] = await timeColdRestore(path, state, () =>
         restore(path, { into: back }),
       );
-      return { ...saved, restoreMs, restoreIntoMs };
+      return {
+        ...saved,
+        restoreMs,
+        restoreIntoMs,
+        ...(isFirst && { announcedMs: await timeAnnounced(path, state) }),
+      };
     },
   };
 }

@@ -24,6 +24,7 @@ export function formatWorkload({ workload, bytes, leaves, contenders }: Workload
     ...[
       median.blockedMs,
       first.blockedMs,
+      first.announcedMs,
       median.durableMs,
       median.restoreMs,
       median.restoreIntoMs,
@@ -36,7 +37,7 @@ export function formatWorkload({ workload, bytes, leaves, contenders }: Workload
   return [
     `${workload}: ${formatBytes(bytes)} in ${leaves} ${leaves === 1 ? 'leaf' : 'leaves'}`,
     formatTable([
-      ['', 'blocked', '1st time', 'durable', 'restore', 'into', 'stored', 'memory'],
+      ['', 'blocked', '1st time', 'reserved', 'durable', 'restore', 'into', 'stored', 'memory'],
       ...rows,
     ]),
     `Blocked for ${ratio(copy.blockedMs, limit.blockedMs)} a parallel memcpy (${ratio(borrow.blockedMs, limit.blockedMs, 3)} with borrow); ` +

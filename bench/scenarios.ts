@@ -1,6 +1,19 @@
+import { cluster } from './cluster.js';
 import { codec } from './codec.js';
 import { dispatch } from './dispatch.js';
+import { loop } from './loop.js';
 import { incremental, steps, sweep } from './manager-scenarios.js';
 import { safetensors } from './safetensors.js';
+import { threads } from './threads.js';
 
-export const scenarios = { codec, dispatch, incremental, sweep, steps, safetensors };
+export const scenarios = {
+  loop,
+  codec,
+  threads,
+  dispatch,
+  incremental,
+  sweep,
+  steps,
+  cluster,
+  safetensors,
+};

@@ -79,3 +79,17 @@ test('the defaults follow the tightest control group of either version', () => {
     }),
   ).toEqual({ cores: 3, memory: 2000 });
 });
+
+test('reserved memory is ready before the first save, suffices for it, and is never given back', async () => {
+  const output = await outputOf(
+    { path: freshPath() },
+    `
+    const state = Array.from({ length: 20 }, (_, i) => noise(2 * MiB + i, i));
+    configure({ reserveBytes: 40 * MiB, idleTimeoutMs: 0 });
+    const { pooled, used } = memoryStats();
+    await save(path, state);
+    await sleep(100);
+    console.log(pooled > 40 * MiB, used, memoryStats().pooled - pooled);`,
+  );
+  expect(output).toBe('true 0 0');
+});

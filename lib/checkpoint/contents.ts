@@ -26,6 +26,7 @@ export interface Contents {
 
 export function ownContents(opened: Opened): Contents {
   const types = opened.documents.map(parseArrayType);
+  for (const { shape } of types) Object.freeze(shape); // So that their tensors can share them.
   const names = opened.names.split('\0').slice(0, -1);
   if (names.length !== opened.documentOf.length)
     throw new CheckpointError('CORRUPT', 'The index has a key with a NUL in it');

@@ -26,6 +26,8 @@ export class Plan {
   /** Of the tensors. */
   readonly bytes: number;
   readonly bytesByDevice: Readonly<Record<string, number>>;
+  /** The room that its snapshot takes. */
+  readonly stagedBytes: number;
   readonly usesDevices: boolean;
   readonly leafCount: number;
   readonly root: Node;
@@ -65,10 +67,11 @@ export class Plan {
       ...options,
       documents,
     };
-    const { handle, bytesByDevice } = callEngine('Cannot save the tree', (addon) =>
+    const { handle, stagedBytes, bytesByDevice } = callEngine('Cannot save the tree', (addon) =>
       addon.createPlan(spec),
     );
     this.handle = handle;
+    this.stagedBytes = stagedBytes;
 
     const hostBytes = bytesByDevice.reduce((rest, [, bytes]) => rest - bytes, this.bytes);
     this.usesDevices = devices.length > 0;

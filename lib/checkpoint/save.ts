@@ -1,12 +1,21 @@
 import { factsOf } from '../cluster/facts.js';
 import type { GpuMemory } from '../device/gpu-queue.js';
 import type { Saved, SaveStep } from '../engine/binding.js';
-import { blockUntil, canLend } from '../engine/engine.js';
+import {
+  ACTIVE_JOBS,
+  blockUntil,
+  canLend,
+  engine,
+  listeners,
+  needsEventLoop,
+  refuseToBlockOn,
+} from '../engine/engine.js';
 import type { Start } from '../engine/operation.js';
 import { type StepFacts, stepDocument } from '../format/orbax.js';
 import { castTrees } from '../reshape/cast.js';
 import { DeviceTensor } from '../sharding/device-tensor.js';
 import { CheckpointError } from '../support/error.js';
+import { limits } from '../support/limits.js';
 import { checkOptions } from '../support/options.js';
 import type { DType } from '../tensor/dtype.js';
 import { type FlatTree, flatten } from '../tree/flatten.js';
@@ -92,6 +101,7 @@ export function startSave({ path, trees, step, options, calledAt }: SaveCall): R
     const borrow = options.snapshot === 'borrow' && planned.every(canBorrow);
     // Devices may be busy with dispatched calls, which need looking after while this one waits.
     const waitHere = !borrow && planned.some(({ plan }) => plan.usesDevices);
+    if (!borrow) checkCanBlock(planned, step !== undefined);
     const request = {
       ...{ path, overwrite, checkReplicas, pinnedTransfer, items },
       borrow: borrow || waitHere,
@@ -164,6 +174,15 @@ function dtypesOf(root: Node): DType[] {
 
 function canBorrow({ flat }: Item): boolean {
   return flat.contents.every((contents) => contents instanceof DeviceTensor || canLend(contents));
+}
+
+/** A snapshot that does not fit is encoded at once, and that may have to wait for earlier saves. */
+function checkCanBlock(items: readonly Item[], isStep: boolean): void {
+  if (!needsEventLoop() || !(isStep || listeners.size >= ACTIVE_JOBS)) return;
+  const { used, stagingRoom } = engine().memoryStats();
+  const slack = used > 0 ? limits.chunkBytes : 0; // The room may be in pieces.
+  if (items.reduce((sum, { plan }) => sum + plan.stagedBytes, slack) > stagingRoom)
+    refuseToBlockOn();
 }
 
 function totalsOf(items: readonly Item[]): Pick<SaveFacts, 'bytes' | 'bytesByDevice' | 'roots'> {

@@ -1,7 +1,8 @@
-import { mkdirSync, mkdtempSync, rmSync } from 'node:fs';
+import { appendFileSync, mkdirSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { cpus, tmpdir } from 'node:os';
 import { join, resolve } from 'node:path';
 import { Argument, type Command, Option } from 'commander';
+import { drawChart } from '../../bench/chart.js';
 import { type PeerName, peerNames, pythonOf } from '../../bench/peer-contenders.js';
 import { formatWorkload, type WorkloadResult } from '../../bench/report.js';
 import { runWorkload } from '../../bench/run.js';
@@ -24,6 +25,7 @@ interface BenchFlags {
   readonly runs: number;
   readonly peers?: true | PeerName[];
   readonly baselines: boolean;
+  readonly svg?: string;
   readonly json?: true;
 }
 
@@ -33,7 +35,9 @@ export function benchCommand(): Command {
     "time saves and restores, beside the machine's limits and other ways to save",
     ['adam --size 500MB --dir /mnt/checkpoints'],
   )
-    .addArgument(new Argument('[workloads...]', 'all by default').choices(cases))
+    .addArgument(
+      new Argument('[workloads...]', 'by default adam, bf16, one and many').choices(cases),
+    )
     .option('--size <bytes>', 'scale each workload to this size, such as 200MB', parseSize)
     .option('--dir <path>', 'a directory on the disk to measure', '.')
     .option('--threads <count>', "the engine's threads", parseCount)
@@ -44,6 +48,7 @@ export function benchCommand(): Command {
         peerNames,
       ),
     )
+    .option('--svg <file>', 'draw the comparison')
     .option('--no-baselines', 'leave out v8.serialize')
     .action(bench);
 }
@@ -72,6 +77,7 @@ async function bench(chosen: (typeof cases)[number][], flags: BenchFlags): Promi
       pythonOf(peer, peersDirectory),
     ]),
   );
+  if (flags.svg !== undefined) appendFileSync(flags.svg, ''); // Fails now, and not after minutes.
   const directory = scratchDirectory(flags.dir);
   const note = (text: string): void => console.error(`Note: ${text}.`);
   if (!engine().dropFromPageCache(directory))
@@ -88,11 +94,11 @@ async function bench(chosen: (typeof cases)[number][], flags: BenchFlags): Promi
   if (!flags.json) {
     console.log(
       `${setup.cpu}, Node ${setup.node}, ${threads} threads, a budget of ${formatBytes(memoryBudget)}, in ${printable(setup.dir)}\n` +
-        `Medians of ${flags.runs} rounds; "1st time" and "memory" are from the round before them.`,
+        `Medians of ${flags.runs} rounds; "1st time", "reserved" and "memory" are from the round before them.`,
     );
   }
   const workloads: WorkloadResult[] = [];
-  const wanted: readonly (typeof cases)[number][] = chosen.length > 0 ? chosen : cases;
+  const wanted: readonly (typeof cases)[number][] = chosen.length > 0 ? chosen : workloadNames;
   for (const workload of workloadNames.filter((name) => wanted.includes(name))) {
     const specs = leafSpecs(workload, flags.size);
     const contenders = await runWorkload(specs, {
@@ -107,6 +113,14 @@ async function bench(chosen: (typeof cases)[number][], flags: BenchFlags): Promi
     workloads.push(result);
     if (!flags.json) console.log(`\n${formatWorkload(result)}`);
   }
+  if (flags.svg !== undefined)
+    writeFileSync(
+      flags.svg,
+      drawChart(
+        workloads,
+        `Shorter is better. Medians of ${flags.runs} rounds, all synced; ${threads} threads on ${setup.cpu}.`,
+      ),
+    );
   const others: Record<string, object> = {};
   for (const [name, run] of Object.entries(scenarios).filter(([name]) =>
     wanted.some((one) => one === name),

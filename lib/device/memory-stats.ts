@@ -30,9 +30,12 @@ export function memoryStats(): MemoryStats {
       ),
     ];
   });
+  const { used, peak, pooled } = engine().memoryStats();
   return {
     budget: engine().settings().memoryBudget,
-    ...engine().memoryStats(),
+    used,
+    peak,
+    pooled,
     devices: Object.fromEntries(devices),
   };
 }

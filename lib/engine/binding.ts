@@ -36,6 +36,7 @@ export interface Settings {
   readonly threads: number;
   readonly cores: readonly number[];
   readonly memoryBudget: number;
+  readonly reserveBytes: number;
   readonly idleTimeoutMs?: number;
 }
 
@@ -112,7 +113,7 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
   /** Blocks until the engine is idle. */
   configure(settings: Settings): void;
   settings(): Settings;
-  memoryStats(): { used: number; peak: number; pooled: number };
+  memoryStats(): { used: number; peak: number; pooled: number; stagingRoom: number };
   /** Empty where threads cannot be pinned. */
   allowedCores(): number[];
 
@@ -136,7 +137,7 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
     readonly ranks: readonly number[];
     readonly rank: number;
     readonly documents: readonly Document[];
-  }): { handle: number; bytesByDevice: [device: number, bytes: number][] };
+  }): { handle: number; stagedBytes: number; bytesByDevice: [device: number, bytes: number][] };
   /** Saves that use the plan go on. */
   dropPlan(plan: number): void;
   /** Unless `borrow` is set, blocks until the sources are released. */
@@ -171,6 +172,7 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
     elements: ArrayBufferView,
     width: number,
   ): { encodeMs: number; decodeMs: number; storedBytes: number };
+  timeMerge(plan: number, directory: string): number;
   warmFreeMemory(size: number): void;
   dropFromPageCache(path: string): boolean;
 }

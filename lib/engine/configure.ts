@@ -19,6 +19,11 @@ export interface EngineOptions {
   /** The most bytes for snapshots and buffers: at least 16 MiB, by default a quarter of memory. */
   readonly memoryBudget?: number;
   /**
+   * The size of the state to come. Memory for its snapshot is made ready now, as far as the budget
+   * allows, and is kept; so the first save blocks no longer than later ones. By default 0.
+   */
+  readonly reserveBytes?: number;
+  /**
    * How long an idle engine keeps its memory for the next save. By default twice the usual pause
    * between saves, from 30 seconds to an hour.
    */
@@ -34,6 +39,7 @@ const rules = {
   threads: anInteger(1, 1024),
   cores: aCoreList,
   memoryBudget: anInteger(LEAST_MEMORY_BUDGET),
+  reserveBytes: anInteger(0),
   idleTimeoutMs: anInteger(0, 2 ** 40),
 };
 

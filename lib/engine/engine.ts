@@ -6,6 +6,9 @@ import { machineLimits } from './machine.js';
 
 export const LEAST_MEMORY_BUDGET = 16 * 2 ** 20;
 
+/** How many operations use files at a time, as in native/engine/engine.cc. */
+export const ACTIVE_JOBS = 16;
+
 /** What to call when an operation's status has changed, by its handle. */
 export const listeners = new Map<number, () => void>();
 
@@ -16,6 +19,7 @@ function defaultSettings(): Settings {
   return {
     threads: Math.min(cores, 32), // More would outrun any disk.
     cores: [],
+    reserveBytes: 0,
     memoryBudget: Math.max(Math.floor(memory / 4), LEAST_MEMORY_BUDGET),
   };
 }

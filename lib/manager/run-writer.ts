@@ -80,7 +80,7 @@ export class RunWriter {
     let save: RunningSave;
     this.#ledger.add(info);
     try {
-      pruning = this.#ledger.pruning();
+      pruning = this.#pruning(options);
       save = startSave({ path: info.path, trees, step, options, calledAt });
     } catch (error) {
       this.#ledger.remove([info]);
@@ -90,6 +90,16 @@ export class RunWriter {
     const { handle } = save.operation; // None if it was aborted before it began.
     if (handle !== undefined) this.caretaker?.follow(info, handle, pruning);
     return new CommitFuture(save);
+  }
+
+  /** It calls the caller's functions. If one throws, the other processes must not wait for this save. */
+  #pruning({ cluster }: SaveOptions): Pruning {
+    try {
+      return this.#ledger.pruning();
+    } catch (error) {
+      cluster?.enlist().giveUp(error);
+      throw error;
+    }
   }
 
   /** Gives up the newest save, which has not begun to write unless it is also the oldest. */

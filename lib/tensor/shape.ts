@@ -32,7 +32,11 @@ export function checkShape(name: string, shape: unknown): asserts shape is Shape
 }
 
 export function elementCount(shape: Shape): number {
-  return shape.includes(0) ? 0 : shape.reduce((count, length) => count * length, 1);
+  let count = 1;
+  // Array methods are slow on frozen arrays. The test keeps an overflow from making 0 a NaN.
+  for (let axis = 0; axis < shape.length; axis++)
+    count = shape[axis] === 0 ? 0 : count * shape[axis];
+  return count;
 }
 
 export function byteSize({ shape, dtype }: TensorSpec): number {

@@ -21,7 +21,7 @@ export class Tensor<D extends DType = DType> {
 
   /** @internal Checks nothing. */
   constructor(data: DataOf<D>, shape: Shape, dtype: D) {
-    this.shape = Object.freeze([...shape]);
+    this.shape = Object.isFrozen(shape) ? shape : Object.freeze([...shape]);
     this.dtype = dtype;
     this.data = data;
     Object.freeze(this);

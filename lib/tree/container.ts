@@ -89,9 +89,13 @@ export function makeContainer(node: KeyedNode | ListNode, items: unknown[]): obj
     case 'Map':
       return new Map(node.keys.map((key, i) => [key, items[i]]));
     default: {
-      // fromEntries defines properties, so a key such as `__proto__` is a key like any other.
-      const object = Object.fromEntries(node.keys.map((key, i) => [key, items[i]]));
-      return node.kind === 'BareObject' ? Object.setPrototypeOf(object, null) : object;
+      // Either way, a key such as `__proto__` is a key like any other. The second is faster to fill,
+      // and the first to use.
+      if (node.kind === 'Object' && items.length <= 128)
+        return Object.fromEntries(node.keys.map((key, i) => [key, items[i]]));
+      const object = Object.create(null);
+      for (let i = 0; i < items.length; i++) object[node.keys[i] as string] = items[i];
+      return node.kind === 'Object' ? Object.setPrototypeOf(object, Object.prototype) : object;
     }
   }
 }

@@ -131,11 +131,11 @@ export function walk(root: Node, visit: (node: Node, path: readonly Primitive[])
     visit(node, path);
     if (node.type === 'instance') descend(node.child);
     if (node.type !== 'keyed' && node.type !== 'list') return;
-    node.children.forEach((child, i) => {
+    for (let i = 0; i < node.children.length; i++) {
       path.push(node.type === 'keyed' ? node.keys[i] : i);
-      descend(child);
+      descend(node.children[i]);
       path.pop();
-    });
+    }
   };
   descend(root);
 }

@@ -46,6 +46,14 @@ void Store(uint8_t* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// For a loop that goes through more memory than the cache holds. The processor's own prefetching
+// does not look as far, and stops at each page. The address need not be valid.
+inline void PrefetchBeyond(const void* place) {
+  constexpr uintptr_t kDistance = 4 * kKiB;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside the array.
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(place) + kDistance));
+}
+
 constexpr size_t DivideRoundingUp(size_t value, size_t unit) {
   return value / unit + (value % unit == 0 ? 0 : 1);
 }

@@ -10,7 +10,8 @@ Settings ToSettings(Napi::Value value) {
   const auto object = value.As<Napi::Object>();
   Settings settings{.threads = ToSize(object["threads"]),
                     .cores = ToSizes(object["cores"]),
-                    .memory_budget = ToSize(object["memoryBudget"])};
+                    .memory_budget = ToSize(object["memoryBudget"]),
+                    .reserved_bytes = ToSize(object["reserveBytes"])};
   const Napi::Value idle_timeout = object["idleTimeoutMs"];
   if (!idle_timeout.IsUndefined())
     settings.idle_timeout = std::chrono::milliseconds(ToSize(idle_timeout));
@@ -37,6 +38,7 @@ Napi::Value GetSettings(const Napi::CallbackInfo& info) {
   object["threads"] = FromSize(env, settings.threads);
   object["cores"] = FromSizes(env, settings.cores);
   object["memoryBudget"] = FromSize(env, settings.memory_budget);
+  object["reserveBytes"] = FromSize(env, settings.reserved_bytes);
   if (settings.idle_timeout) object["idleTimeoutMs"] = settings.idle_timeout->count();
   return object;
 }
@@ -47,6 +49,7 @@ Napi::Value GetMemoryStats(const Napi::CallbackInfo& info) {
   Napi::Object object = Napi::Object::New(env);
   object["used"] = FromSize(env, stats.used);
   object["peak"] = FromSize(env, stats.peak);
+  object["stagingRoom"] = FromSize(env, stats.staging_room);
   object["pooled"] = FromSize(env, stats.pooled);
   return object;
 }

@@ -1,3 +1,4 @@
+#include "binding/client.h"
 #include "binding/convert.h"
 #include "binding/exports.h"
 #include "probe/probes.h"
@@ -32,6 +33,11 @@ Napi::Value TimeCodec(const Napi::CallbackInfo& info) {
   return object;
 }
 
+Napi::Value TimeMerge(const Napi::CallbackInfo& info) {
+  return Napi::Number::New(
+      info.Env(), probe::TimeMerge(Client::Of(info.Env()).plans.At(info[0]), ToText(info[1])));
+}
+
 Napi::Value WarmFreeMemory(const Napi::CallbackInfo& info) {
   probe::WarmFreeMemory(ToSize(info[0]));
   return {};
@@ -48,6 +54,7 @@ void ExportProbes(Napi::Object exports) {
   Export(exports, "timeDurableWrite", TimeDurableWrite);
   Export(exports, "timeColdRead", TimeColdRead);
   Export(exports, "timeCodec", TimeCodec);
+  Export(exports, "timeMerge", TimeMerge);
   Export(exports, "warmFreeMemory", WarmFreeMemory);
   Export(exports, "dropFromPageCache", DropFromPageCache);
 }

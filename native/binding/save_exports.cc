@@ -64,6 +64,10 @@ Napi::Value CreatePlan(const Napi::CallbackInfo& info) {
   result["bytesByDevice"] = FromVector(env, plan->bytes_by_device(), [&](const auto& entry) {
     return FromSizes(env, {entry.first, entry.second});
   });
+  size_t staged = 0;
+  for (const Batch& batch : plan->batches())
+    staged += batch.held ? 0 : RoundUp(batch.staged_bytes, Arena::kGranule);
+  result["stagedBytes"] = FromSize(env, staged);
   result["handle"] = Client::Of(env).plans.Add(plan);
   return result;
 }

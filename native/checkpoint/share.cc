@@ -4,8 +4,10 @@
 #include <unordered_map>
 
 #include "base/error.h"
+#include "checkpoint/layout.h"
 #include "checkpoint/seal.h"
 #include "codec/crc32c.h"
+#include "storage/files.h"
 
 namespace tensorkeep {
 namespace {
@@ -60,6 +62,10 @@ void Visit(auto& share, auto& coder) {
 }
 
 }  // namespace
+
+std::string SharePath(const std::string& checkpoint_directory, size_t rank) {
+  return JoinPath(checkpoint_directory, Concat(kDataDirectory, "/rank-", rank, ".share"));
+}
 
 std::string EncodeShare(const Share& share) {
   Encoder encoder;

@@ -29,6 +29,8 @@ struct Share {
   std::vector<uint64_t> digests;
 };
 
+std::string SharePath(const std::string& checkpoint_directory, size_t rank);
+
 // A passing format, between processes of one release. Decoding throws kCorrupt.
 std::string EncodeShare(const Share& share);
 Share DecodeShare(Bytes bytes);

@@ -30,6 +30,22 @@ Leftover Describe(const Survey& survey, const StagedSave& save, Leftover::State 
   return leftover;
 }
 
+// The prefixes within the target at which other checkpoints lie, or are being saved.
+std::set<std::string> NestedTargets(ObjectStore& store, const Survey& survey) {
+  std::set<std::string> nested;
+  for (const ObjectInfo& file : survey.files) {
+    if (const std::optional<Staging> save = Staging::Of(file.url)) {
+      nested.insert(save->target + "/");
+    } else if (NameOf(file.url) == kMarkerFile && ParentOf(file.url) != survey.target &&
+               !store.Head(file.url)
+                    .value_or(ObjectInfo())
+                    .writer.ends_with(Staging::kCopierSuffix)) {
+      nested.insert(ParentOf(file.url) + "/");
+    }
+  }
+  return nested;
+}
+
 // The files that no checkpoint has, where no save lives.
 std::vector<std::string> Orphans(ObjectStore& store, const Survey& survey) {
   const StagedSave* const committed = survey.committed();
@@ -37,8 +53,13 @@ std::vector<std::string> Orphans(ObjectStore& store, const Survey& survey) {
   // Its notes were all listed only if its copy of the marker, which goes first, is there still.
   const bool knows_data =
       committed != nullptr && store.Head(JoinPath(committed->names.directory(), kMarkerFile));
+  const std::set<std::string> nested =
+      gone ? std::set<std::string>() : NestedTargets(store, survey);
   std::vector<std::string> orphans;
   for (const ObjectInfo& file : survey.files) {
+    if (std::ranges::any_of(
+            nested, [&](const std::string& prefix) { return file.url.starts_with(prefix); }))
+      continue;
     bool is_orphan = gone;
     if (knows_data) {
       is_orphan = HasUniqueName(file.url) && !std::ranges::binary_search(committed->data, file.url);

@@ -121,6 +121,11 @@ void DropCopies(ObjectStore& store, const Survey& survey, std::chrono::milliseco
   const StagedSave* const save = survey.committed();
   const auto is_live = [&](const StagedSave& other) { return other.IsLive(lease); };
   if (save == nullptr || std::ranges::any_of(survey.saves, is_live)) return;
+  // Its notes are what spares its files when an earlier try with the same names is removed.
+  const auto is_other = [&](const StagedSave& other) { return &other != save; };
+  if (std::ranges::any_of(save->data,
+                          [&](const std::string& url) { return survey.NotedBy(url, is_other); }))
+    return;
   if (!save->sealed || Unsettled(store, *save).empty()) RemoveStaging(store, *save, false);
 }
 

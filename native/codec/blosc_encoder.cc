@@ -35,7 +35,8 @@ class Encoder {
   }
 
   size_t Run() {
-    const bool repeats = ProbeRepeats();
+    // In a small chunk the probe would take as long as the encoding. Runs are noticed without it.
+    const bool repeats = in_.size() > 8 * kKiB && ProbeRepeats();
     size_t size = WritePlanes(repeats);
     // Shuffling cuts each repeat into one short piece per plane, so data that is made of repeats
     // can be smaller without it.

@@ -119,6 +119,7 @@ __attribute__((target("avx2,vpclmulqdq"))) uint32_t Crc32cFolded(Bytes bytes, ui
   for (bytes = bytes.subspan(kFoldBytes); bytes.size() >= kFoldBytes;
        bytes = bytes.subspan(kFoldBytes)) {
     for (size_t i = 0; i < kVectors; ++i) {
+      if (i % 2 == 0) PrefetchBeyond(&bytes[i * sizeof(__m256i)]);
       sums[i] = _mm256_clmulepi64_epi128(sums[i], factors, 0x00) ^
                 _mm256_clmulepi64_epi128(sums[i], factors, 0x11) ^
                 _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes.data()) + i);

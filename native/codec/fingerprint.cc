@@ -49,6 +49,7 @@ __attribute__((target("avx2"))) Fingerprint HashAvx2(Bytes block, const Key& key
   const auto* words = reinterpret_cast<const __m256i*>(block.data());
   __m256i sums[kLanes] = {};
   for (size_t i = 0; i < block.size() / kStep; ++i) {
+    PrefetchBeyond(words + i);
     const __m256i input = _mm256_loadu_si256(words + i);
     for (size_t lane = 0; lane < kLanes; ++lane) {
       const __m256i keyed = _mm256_add_epi32(input, _mm256_load_si256(keys + i + lane));

@@ -7,11 +7,11 @@
 
 // zstd frames (RFC 8878) of one block that has only Huffman-coded literals, in four streams. Any
 // zstd reads them. A float's exponents have few values and short codes, so coding several at a
-// step is about twice as fast as libzstd, which has to suit all data. Thread-safe.
+// step is about twice as fast as libzstd, which has to suit all data. Each thread keeps its
+// last tables, since small tensors are often alike and tables cost more than coding one.
 namespace tensorkeep::huffman {
 
-inline constexpr size_t kLeastBytes =
-    16 * kKiB;  // Below this, the tables cost more than they save.
+inline constexpr size_t kLeastBytes = 512;
 inline constexpr size_t kMostBytes = 128 * kKiB;
 
 // Returns the frame's size, or nothing for data that is better left to libzstd.

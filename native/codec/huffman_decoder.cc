@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <bit>
+#include <memory>
+#include <vector>
 
 #include "codec/huffman.h"
 
@@ -21,9 +23,12 @@ struct Table {
   // For each number of bits n, 2^n entries from the index 2^n on, with all the whole codes in them.
   std::array<uint64_t, size_t{2} << kMaxBits> entries;
   Codes codes;
+  std::vector<uint8_t> description;  // Empty until there has been a tree.
 
   // Reads a tree's description, and returns its size.
   std::optional<size_t> Read(Bytes in) {
+    if (!description.empty() && AsText(in).starts_with(AsText(description)))
+      return description.size();
     std::array<uint8_t, 256> weights;
     std::array<uint32_t, HUF_TABLELOG_MAX + 1> ranks;
     uint32_t symbols = 0;
@@ -31,6 +36,7 @@ struct Table {
     const size_t size = HUF_readStats(weights.data(), weights.size(), ranks.data(), &symbols,
                                       &depth, in.data(), in.size());
     if (HUF_isError(size) != 0 || depth > kMaxBits || ranks[depth] > 0) return std::nullopt;
+    description.assign(in.data(), in.data() + size);
     codes = {};
     for (size_t byte = 0; byte < symbols; ++byte) {
       if (weights[byte] > 0) codes[byte].length = static_cast<uint16_t>(depth + 1 - weights[byte]);
@@ -43,10 +49,15 @@ struct Table {
   void Fill() {
     std::fill_n(entries.begin(), size_t{1} << kMaxBits,
                 0);  // The tree is complete, so the rest is all set.
+    std::array<uint8_t, 256> symbols;
+    size_t symbol_count = 0;
+    for (size_t byte = 0; byte < 256; ++byte) {
+      if (codes[byte].length > 0) symbols[symbol_count++] = static_cast<uint8_t>(byte);
+    }
     for (size_t bits = 1; bits <= kMaxBits; ++bits) {
-      for (uint64_t byte = 0; byte < 256; ++byte) {
+      for (const uint64_t byte : std::span(symbols).first(symbol_count)) {
         const auto [code, length] = codes[byte];
-        if (length == 0 || length > bits) continue;
+        if (length > bits) continue;
         const size_t count = size_t{1} << (bits - length);
         const uint64_t* const rest = &entries[count];
         uint64_t* const to = &entries[(size_t{1} << bits) + code * count];
@@ -79,54 +90,57 @@ struct Stream {
     return Load<uint64_t>(in + lowest / 8) << (7 - lowest % 8);
   }
 
-  // One code at a time, to the end.
-  bool Finish(const Table& table) {
-    for (; out < end; ++out) {
-      uint64_t word = 0;
-      if (bits >= kWordBits) {
-        word = Word();
-      } else if (bits > 0) {
-        std::copy_n(in, DivideRoundingUp(bits, 8), reinterpret_cast<uint8_t*>(&word));
-        word <<= 64 - bits;
+  // Goes to the end, and checks both ranges at each lookup.
+  TENSORKEEP_INLINE bool Finish(const Table& table) {
+    uint64_t first = 0;  // The stream's first bytes.
+    for (size_t i = 0; i < 8 && 8 * i < bits; ++i) first |= uint64_t{in[i]} << (8 * i);
+    while (out < end && bits > 0) {
+      const uint64_t entry =
+          table.full()[(bits >= kWordBits ? Word() : first << (64 - bits)) >> (64 - kMaxBits)];
+      const bool takes_all = end - out >= 8;
+      const size_t length = takes_all ? entry & 0xff : table.codes[(entry >> 16) & 0xff].length;
+      if (length > bits) return false;
+      bits -= length;
+      if (takes_all) {
+        Store(out, entry >> 16);
+        out += (entry >> 8) & 0xff;
+      } else {
+        *out++ = static_cast<uint8_t>(entry >> 16);
       }
-      *out = static_cast<uint8_t>(table.full()[word >> (64 - kMaxBits)] >> 16);
-      if (table.codes[*out].length > bits) return false;
-      bits -= table.codes[*out].length;
     }
-    return bits == 0;
+    return out == end && bits == 0;
   }
 };
 
 // Several streams take turns, since each lookup has to wait for the one before it.
-template <size_t kCount>
-TENSORKEEP_INLINE inline void DecodeWhileSafe(std::span<Stream, kCount> streams,
+TENSORKEEP_INLINE inline void DecodeWhileSafe(std::span<Stream, kStreams> streams,
                                               const uint64_t* entries) {
   for (;;) {
     size_t steps = SIZE_MAX;
-    std::array<uint8_t*, kCount> out;
-    for (size_t i = 0; i < kCount; ++i) {
+    std::array<uint8_t*, kStreams> out;
+    for (size_t i = 0; i < kStreams; ++i) {
       steps = std::min(steps, streams[i].SafeSteps());
       out[i] = streams[i].out;
     }
     if (steps == 0) return;
     for (; steps > 0; --steps) {
-      std::array<uint64_t, kCount> words;
+      std::array<uint64_t, kStreams> words;
 #pragma GCC unroll 4
-      for (size_t i = 0; i < kCount; ++i)
+      for (size_t i = 0; i < kStreams; ++i)
         words[i] = streams[i].Word() | 1;  // It counts the shifts.
 #pragma GCC unroll 20
-      for (size_t lookup = 0; lookup < kLookups * kCount; ++lookup) {
-        const size_t i = lookup % kCount;
+      for (size_t lookup = 0; lookup < kLookups * kStreams; ++lookup) {
+        const size_t i = lookup % kStreams;
         const uint64_t entry = entries[words[i] >> (64 - kMaxBits)];
         words[i] <<= entry & 63;
         Store(out[i], entry >> 16);
         out[i] += (entry >> 8) & 0xff;
       }
 #pragma GCC unroll 4
-      for (size_t i = 0; i < kCount; ++i)
+      for (size_t i = 0; i < kStreams; ++i)
         streams[i].bits -= static_cast<size_t>(std::countr_zero(words[i]));
     }
-    for (size_t i = 0; i < kCount; ++i) streams[i].out = out[i];
+    for (size_t i = 0; i < kStreams; ++i) streams[i].out = out[i];
   }
 }
 
@@ -140,7 +154,8 @@ bool Decode(Bytes in, MutableBytes out) {
     return false;
   }
   in = in.subspan(sizeof(Header), in.size() - sizeof(Header) - 1);
-  Table table;
+  thread_local const auto kept = std::make_unique<Table>();
+  Table& table = *kept;
   const std::optional<size_t> tree_size = table.Read(in);
   if (!tree_size || in.size() < *tree_size + kJumpTableSize) return false;
   const uint8_t* const jump_table = &in[*tree_size];
@@ -158,7 +173,6 @@ bool Decode(Bytes in, MutableBytes out) {
   return WithFastShifts([&]() TENSORKEEP_INLINE {
     DecodeWhileSafe(std::span(streams), table.full());
     for (Stream& stream : streams) {
-      DecodeWhileSafe(std::span<Stream, 1>(&stream, 1), table.full());
       if (!stream.Finish(table)) return false;
     }
     return true;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 namespace tensorkeep {
 
@@ -27,12 +28,14 @@ PlaneSample SamplePlane(Bytes block, size_t width, size_t plane) {
   PlaneSample sample;
   for (size_t run = 0; run < runs; ++run) {
     const uint8_t* bytes = start_of(run);
-    unsigned differences = 0;
-    for (size_t i = 0; i < kRunLength; ++i) {
-      equal_pairs += seen[bytes[i * width]]++;
-      differences |= bytes[i * width] ^ bytes[0];
-    }
-    sample.has_runs |= differences == 0;
+    // Loading all first lets the counting overlap where loads may not pass stores, as in many
+    // clouds.
+    std::array<uint64_t, 2> words{};
+    for (size_t i = 0; i < kRunLength; ++i)
+      words[i / 8] |= uint64_t{bytes[i * width]} << (i % 8 * 8);
+    for (size_t i = 0; i < kRunLength; ++i)
+      equal_pairs += seen[(words[i / 8] >> (i % 8 * 8)) & 0xff]++;
+    sample.has_runs |= words[0] == words[1] && words[0] == std::rotl(words[0], 8);
   }
 
   // Two uniform bytes are equal once in 256 times. A fifth more than that is worth about 1.6% of

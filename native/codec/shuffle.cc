@@ -78,6 +78,8 @@ TENSORKEEP_VECTOR_TARGET size_t SplitVectors(const uint8_t* elements, size_t cou
   for (size_t at = 0; at < whole; at += sizeof(Vector)) {
     Vector now[kWidth];
     for (size_t i = 0; i < kWidth; ++i) {
+      PrefetchBeyond(elements + at * kWidth + i * sizeof(Vector));
+      PrefetchBeyond(to[i] + at);
       now[i] = LoadVector(elements + at * kWidth + i * sizeof(Vector));
     }
     for (size_t round = 1; round < kWidth; round *= 2) {
@@ -99,7 +101,11 @@ TENSORKEEP_VECTOR_TARGET size_t JoinVectors(ConstPlanes planes, size_t count, ui
   const size_t whole = RoundDown(count, sizeof(Vector));
   for (size_t at = 0; at < whole; at += sizeof(Vector)) {
     Vector now[kWidth];
-    for (size_t i = 0; i < kWidth; ++i) now[i] = LoadVector(from[i] + at);
+    for (size_t i = 0; i < kWidth; ++i) {
+      PrefetchBeyond(elements + at * kWidth + i * sizeof(Vector));
+      PrefetchBeyond(from[i] + at);
+      now[i] = LoadVector(from[i] + at);
+    }
     for (size_t round = 1; round < kWidth; round *= 2) {
       Vector next[kWidth];
       for (size_t i = 0; i < kWidth / 2; ++i) {

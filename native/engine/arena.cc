@@ -47,6 +47,12 @@ void Arena::Give(MutableBytes& piece) {
   if (run != free_.begin()) absorb_next(std::prev(run));
 }
 
+void Arena::Touch(size_t size) {
+  MutableBytes piece = TryTake(std::min(size, capacity_)).value_or(MutableBytes());
+  for (size_t at = 0; at < piece.size(); at += kGranule) piece[at] = 0;
+  Give(piece);
+}
+
 Pages Arena::Trim() {
   free_.clear();
   touched_ = 0;

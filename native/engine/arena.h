@@ -23,6 +23,9 @@ class Arena {
   // Takes back what TryTake returned, and empties the caller's span. An empty span is ignored.
   void Give(MutableBytes& piece);
 
+  // Has the system provide the first pages now. Nothing may be lent.
+  void Touch(size_t size);
+
   // Gives up all pages; the system gets them when the result is destroyed. Nothing may be lent.
   Pages Trim();
 

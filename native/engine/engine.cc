@@ -34,6 +34,10 @@ void Engine::Configure(Settings settings) {
   resources_.staging = Arena(std::max(settings.memory_budget, transfer) - transfer);
   settings_ = std::move(settings);
   peak_ = 0;
+  if (settings_.reserved_bytes == 0) return;
+  // Padding takes a little more than the tensors.
+  resources_.staging.Touch(settings_.reserved_bytes + settings_.reserved_bytes / 64);
+  resources_.transfer.Touch(transfer);
 }
 
 Settings Engine::settings() {
@@ -45,7 +49,8 @@ MemoryStats Engine::memory_stats() {
   const Lock lock(mutex_);
   return {.used = resources_.staging.lent() + resources_.transfer.lent(),
           .peak = peak_,
-          .pooled = resources_.staging.touched() + resources_.transfer.touched()};
+          .pooled = resources_.staging.touched() + resources_.transfer.touched(),
+          .staging_room = resources_.staging.capacity() - resources_.staging.lent()};
 }
 
 void Engine::Submit(const std::shared_ptr<Job>& job) {
@@ -238,7 +243,8 @@ void Engine::WakeWorkers() {
 }
 
 void Engine::SleepOrTrim(Lock& lock) {
-  if (!idle_since_ || resources_.staging.touched() + resources_.transfer.touched() == 0) {
+  if (!idle_since_ || settings_.reserved_bytes > 0 ||
+      resources_.staging.touched() + resources_.transfer.touched() == 0) {
     compute_wanted_.wait(lock);
     return;
   }

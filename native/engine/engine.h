@@ -22,6 +22,8 @@ struct Settings {
   // How long idle memory is kept. By default it follows the pauses between saves.
   std::optional<std::chrono::milliseconds> idle_timeout;
 
+  size_t reserved_bytes = 0;  // Of staging, made ready at once and never trimmed.
+
   size_t io_threads() const;
   bool operator==(const Settings&) const = default;
 };
@@ -30,6 +32,7 @@ struct MemoryStats {
   size_t used = 0;
   size_t peak = 0;
   size_t pooled = 0;
+  size_t staging_room = 0;
 };
 
 // Runs jobs on threads of its own, within a memory budget. Thread-safe.

@@ -5,6 +5,7 @@
 #include "checkpoint/layout.h"
 #include "codec/crc32c.h"
 #include "storage/files.h"
+#include "storage/object_store.h"
 
 namespace tensorkeep {
 
@@ -112,35 +113,41 @@ ItemSave::Work ItemSave::WriteMetadata() {
   return work;
 }
 
-std::string ItemSave::SharePath(size_t rank) const {
-  return JoinPath(directory_->path(), Concat(kDataDirectory, "/rank-", rank, ".share"));
-}
-
 void ItemSave::LeaveShare() {
   sharing_.Settle(records_, *writer_);
   Share share{.records = std::move(records_), .parts = std::move(parts_), .digests = Digests()};
   for (uint32_t file = 0; file < file_count_; ++file)
     share.files.push_back({writer_->NameOf(file), writer_->SizeOf(file)});
-  WriteDurably(storage_, SharePath(plan_->rank()), AsBytes(EncodeShare(share)));
+  WriteDurably(storage_, SharePath(directory_->path(), plan_->rank()), AsBytes(EncodeShare(share)));
+}
+
+Share ItemSave::TakeShare(size_t rank) const {
+  try {
+    const std::string path = SharePath(directory_->path(), rank);
+    const std::optional<std::string> text = ReadTextFile(storage_, path, kMaxMetadataFileBytes);
+    if (!text)
+      throw Error(Code::kIo, "it is missing; all processes must save to storage that they share");
+    storage_.Remove(path, FileInfo::Kind::kOther);
+    return DecodeShare(AsBytes(*text));
+  } catch (const Error& error) {
+    throw error.In(Concat("the share of rank ", rank));
+  }
 }
 
 void ItemSave::MergeShares(int level) {
   ShareMerger merger(plan_->arrays(), Digests(), *writer_);
   merger.Add({.parts = std::move(parts_)}, level, records_);
-  for (const size_t rank : plan_->ranks()) {
-    if (rank == plan_->rank()) continue;
-    try {
-      const std::optional<std::string> text =
-          ReadTextFile(storage_, SharePath(rank), kMaxMetadataFileBytes);
-      if (!text)
-        throw Error(Code::kIo, "it is missing; all processes must save to storage that they share");
-      const Share share = DecodeShare(AsBytes(*text));
-      merger.Compare(rank, share.digests);
-      merger.Add(share, level, records_);
-    } catch (const Error& error) {
-      throw error.code() == Code::kMismatch ? error : error.In(Concat("the share of rank ", rank));
+  std::vector<size_t> others(plan_->ranks().begin(), plan_->ranks().end());
+  std::erase(others, plan_->rank());
+  // Several at a time, since shared storage takes long to answer; not all, since they can be large.
+  constexpr size_t kGroup = 64;
+  for (size_t first = 0; first < others.size(); first += kGroup) {
+    std::vector<Share> shares(std::min(kGroup, others.size() - first));
+    SeveralAtOnce(shares.size(), [&](size_t i) { shares[i] = TakeShare(others[first + i]); });
+    for (size_t i = 0; i < shares.size(); ++i) {
+      merger.Compare(others[first + i], shares[i].digests);
+      merger.Add(shares[i], level, records_);
     }
-    storage_.Remove(SharePath(rank), FileInfo::Kind::kOther);
   }
   merger.CheckComplete(records_);
 }

@@ -61,7 +61,7 @@ class ItemSave {
 
  private:
   Bytes BytesOf(const SavePlan::Chunk& chunk, Bytes staged, MutableBytes scratch);
-  std::string SharePath(size_t rank) const;
+  Share TakeShare(size_t rank) const;
   std::vector<uint64_t> Digests() const { return {digests_.begin(), digests_.end()}; }
 
   Storage& storage_;

@@ -8,8 +8,10 @@
 #include <random>
 
 #include "base/error.h"
+#include "base/random_id.h"
 #include "codec/blosc.h"
 #include "codec/chunk_codec.h"
+#include "engine/item_save.h"
 #include "storage/files.h"
 #include "storage/posix_file.h"
 #include "system/pages.h"
@@ -100,6 +102,32 @@ CodecTimes TimeCodec(Bytes elements, size_t width) {
   if (!std::ranges::equal(elements, decoded.bytes()))
     throw Corrupt("the codec has changed the data");
   return times;
+}
+
+double TimeMerge(const std::shared_ptr<const SavePlan>& plan, const std::string& directory) {
+  std::vector<Share> shares(
+      plan->ranks().size() - 1,
+      {.files = {{}}, .digests = std::vector<uint64_t>(plan->arrays().size())});
+  for (uint32_t next = 0, array = 0; array < plan->arrays().size(); ++array) {
+    const ChunkGrid& grid = plan->arrays()[array].type->grid;
+    const auto length = static_cast<uint32_t>(grid.chunk_bytes());
+    for (uint64_t chunk = 0; chunk < grid.chunk_count(); ++chunk) {
+      Share& share = shares[next++ % shares.size()];
+      share.records.push_back({array, chunk, {0, share.files[0].size, length}});
+      share.files[0].size += length;
+    }
+  }
+  ItemSave item(LocalStorage(), {.plan = plan}, WriteSlots(1, 0, 0), false);
+  item.Begin(directory, nullptr);
+  for (size_t rank = 0; rank < shares.size(); ++rank) {
+    shares[rank].files[0].name = Concat("d/", RandomId(), ".0");
+    WriteDurably(LocalStorage(), SharePath(directory, rank), AsBytes(EncodeShare(shares[rank])));
+  }
+  return TimeInParallel(1, [&](size_t) {
+    item.MergeShares(blosc::kAutoLevel);
+    const ItemSave::Work work = item.WriteMetadata();
+    TimeInParallel(work.size(), [&](size_t i) { work[i](); });
+  });
 }
 
 void WarmFreeMemory(size_t size) {

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "base/bytes.h"
+#include "engine/save_plan.h"
 
 // Measures what the machine can do with no checkpointing in the way, for the benchmark to compare
 // with. Times are in milliseconds.
@@ -25,6 +26,10 @@ struct CodecTimes {
   size_t stored_bytes = 0;
 };
 CodecTimes TimeCodec(Bytes elements, size_t width);
+
+// A primary merges made-up shares of the plan, and writes the metadata. No tensor data exists. The
+// ranks must count from 0, and the plan's own must be the last and have no chunks.
+double TimeMerge(const std::shared_ptr<const SavePlan>& plan, const std::string& directory);
 
 // Takes `size` bytes from the system, touches them and gives them back. A hypervisor may reclaim
 // memory that has been free for a while, and the next to touch it then waits many times longer

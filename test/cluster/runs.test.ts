@@ -144,3 +144,18 @@ test('damage that one rank finds makes all fall back, and a second writer is ref
   );
   expect(said).toEqual(fromEach(2, expect.stringMatching(/^ALREADY_EXISTS/), 1));
 });
+
+test('a keep function that throws in one rank costs that step alone', async () => {
+  const path = freshPath();
+  const said = await runRanks(
+    2,
+    {},
+    { path },
+    `
+    const keep = [(_, all) => assert(rank === 0 || all.at(-1).step !== 2) ?? true];
+    const manager = await CheckpointManager.open(path, { cluster, keep });
+    for (const step of [1, 2, 3]) say((await attempt(() => manager.save(step, { step }))).split(':')[0]);
+    await manager.close();`,
+  );
+  expect(said).toEqual(fromEach(2, 'ok', 'INVALID_ARGUMENT', 'ok'));
+});

@@ -59,8 +59,8 @@ TEST_CASE("bytes that the sample has missed are coded right, or left to libzstd"
 }
 
 TEST_CASE("of a damaged Huffman frame, we accept nothing but what libzstd gives") {
-  const Data frame = FrameOf(Skewed(huffman::kLeastBytes, 0.5)).value();
-  Data out(huffman::kLeastBytes);
+  const Data frame = FrameOf(Skewed(5000, 0.5)).value();
+  Data out(5000);
   for (size_t bit = 0; bit < frame.size() * 8; bit += bit < 800 ? 1 : 97) {
     Data flipped = frame;
     flipped[bit / 8] ^= 1 << (bit % 8);

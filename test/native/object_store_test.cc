@@ -319,6 +319,25 @@ TEST_CASE("a step on a store is whole or absent, wherever its save or its remova
   });
 }
 
+TEST_CASE("a sweep after a dead save spares a checkpoint that lies within its prefix") {
+  Process process;
+  for (size_t request = 0;; ++request) {
+    SimulatedBucket bucket;
+    SimulatedStore dying(bucket);
+    dying.fate = DieAt(request);
+    process.SaveTo(dying, kOld);
+    SimulatedStore store(bucket);
+    const State state(kNew, 2 * kKiB);
+    REQUIRE(!process.Finish(*process.Start(*store.storage, state.Request(kPath + "/eval", false))));
+    const int before = process.Look(bucket, kPath + "/eval");
+    bucket.PassTime();
+    SweepPrefixes(store, kRun, store.lease(), false);
+    REQUIRE(before != kBroken);
+    REQUIRE(process.Look(bucket, kPath + "/eval") == kNew);
+    if (dying.requests <= request) break;
+  }
+}
+
 TEST_CASE("files that other processes add to a save go with it, however late they come") {
   SimulatedBucket bucket;
   SimulatedStore primary(bucket);

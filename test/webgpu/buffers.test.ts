@@ -229,6 +229,17 @@ test.each([
     gpu.destroy();`,
   ],
   [
+    'a step whose host tensors would have to wait for the one before is refused',
+    0,
+    `
+    configure({ memoryBudget: 32 * MiB });
+    const manager = await CheckpointManager.open(path);
+    manager.save(1, { w });
+    assert.throws(() => manager.save(2, { w, host: noise(32 * MiB) }), /needs the event loop/);
+    await manager.close();
+    gpu.destroy();`,
+  ],
+  [
     'an exit in mid-save is prompt',
     7,
     'save(path, w, { onProgress: ({ bytes }) => bytes > 0 && process.exit(7) });',

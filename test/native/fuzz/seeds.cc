@@ -5,6 +5,7 @@
 #include "../data.h"
 #include "checkpoint/seal.h"
 #include "codec/blosc.h"
+#include "codec/huffman.h"
 #include "ocdbt/ocdbt.h"
 #include "ocdbt/wire.h"
 
@@ -51,6 +52,11 @@ void WriteSeeds(const std::filesystem::path& root) {
       Write(root / "blosc", AsText(chunk));
     }
   }
+  Data frame(huffman::kLeastBytes);
+  const Data skewed = Elements<uint8_t>(frame.size(), [](size_t i) { return 60 + i * i % 7; });
+  frame.resize(huffman::Encode(skewed, frame).value());
+  frame[sizeof(huffman::Header) - 1] = 0;  // The fuzzer takes the size from here.
+  Write(root / "huffman", AsText(frame).substr(sizeof(huffman::Header) - 1));
   WriteOcdbtSeeds(root / "ocdbt");
   const std::string seal =
       EncodeSeal({{"_METADATA", 10, 0xabc}, {"d/x.0", 4096}, {"d/y.0", 1, std::nullopt, true}});

@@ -1,0 +1,62 @@
+import { rm } from 'node:fs/promises';
+import { join } from 'node:path';
+import { type CommitFuture, save } from '../lib/index.js';
+import { median, type Scenario, timed } from './contender.js';
+import { milliseconds } from './report.js';
+import { generate, leafSpecs, perturb, type State } from './workloads.js';
+
+const STEPS = 30;
+const SAVE_EVERY = 10;
+
+const modes = ['none', 'awaited', 'copy', 'borrow'] as const;
+
+/** Stands for a forward and a backward pass: it reads the state, on one core. */
+function pass(state: State): number {
+  let sum = 0;
+  for (const { data } of Object.values(state))
+    for (let i = 0; i < data.length; i += 4) sum += data[i] * data[i];
+  return sum;
+}
+
+async function train(state: State, mode: (typeof modes)[number], directory: string): Promise<void> {
+  const commits: CommitFuture[] = [];
+  for (let step = 0; step < STEPS; step++) {
+    if (mode !== 'none' && step % SAVE_EVERY === 0) {
+      commits.push(
+        save(join(directory, `${step}`), state, { snapshot: mode === 'copy' ? 'copy' : 'borrow' }),
+      );
+      if (mode === 'awaited') await commits.at(-1);
+    }
+    if (Number.isNaN(pass(state))) throw new Error('The state has been spoilt');
+    await commits.at(-1)?.released;
+    perturb(state);
+  }
+  await Promise.all(commits);
+}
+
+/** How much slower a training loop over `adam` runs with a save every few steps. */
+export const loop: Scenario = async ({ directory, runs, size }) => {
+  const state = generate(leafSpecs('adam', size));
+  const place = join(directory, 'loop');
+  await save(place, state); // The first save pays for its memory.
+  pass(state);
+  const times = modes.map((): number[] => []);
+  for (let round = 0; round < runs; round++) {
+    for (const [i, mode] of modes.entries()) {
+      await rm(place, { recursive: true, force: true });
+      times[i].push((await timed(() => train(state, mode, place)))[0]);
+    }
+  }
+  await rm(place, { recursive: true, force: true });
+  const medians = times.map(median);
+  const slower = modes
+    .slice(1)
+    .map(
+      (mode, i) =>
+        `${(100 * (medians[i + 1] / medians[0] - 1)).toFixed(1)}% ${mode === 'awaited' ? 'if each is awaited' : `with ${mode}`}`,
+    );
+  return {
+    figures: Object.fromEntries(modes.map((mode, i) => [`${mode}Ms`, medians[i]])),
+    summary: `steps of ${milliseconds(medians[0] / STEPS)} with a save every ${SAVE_EVERY} are slower by ${slower.join(', ')}.`,
+  };
+};
