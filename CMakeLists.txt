@@ -38,6 +38,10 @@ list(REMOVE_ITEM core_sources ${binding_sources})
 
 add_library(core STATIC ${core_sources})
 target_include_directories(core PUBLIC native)
+# Parsing these would take half of the build.
+set(common_headers <algorithm> <chrono> <condition_variable> <deque> <functional> <future> <map>
+                   <memory> <optional> <random> <span> <sstream> <string> <unordered_map> <vector>)
+target_precompile_headers(core PRIVATE ${common_headers})
 target_link_libraries(core PUBLIC zstd Threads::Threads ${CMAKE_DL_LIBS})
 
 if(CMAKE_JS_VERSION)
@@ -46,6 +50,7 @@ if(CMAKE_JS_VERSION)
   target_include_directories(tensorkeep SYSTEM PRIVATE ${CMAKE_JS_INC})
   target_compile_definitions(tensorkeep PRIVATE NAPI_VERSION=8 NAPI_CPP_EXCEPTIONS
                                                 NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS)
+  target_precompile_headers(tensorkeep PRIVATE ${common_headers} <napi.h>)
   target_link_libraries(tensorkeep PRIVATE core)
 endif()
 
@@ -60,6 +65,7 @@ foreach(tests native_tests codec_tests)
   target_include_directories(${tests} PRIVATE native)
   target_include_directories(${tests} SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/include)
 endforeach()
+target_precompile_headers(native_tests PRIVATE ${common_headers})
 target_link_libraries(native_tests PRIVATE core)
 
 if(TENSORKEEP_FUZZ)

@@ -1,6 +1,7 @@
 import { configure, memoryStats, restore, save } from 'tensorkeep';
 import { expect, test, vi } from 'vitest';
 import { cgroupLimits } from '../dist/lib/engine/machine.js';
+import { outputOf } from './support/child.js';
 import { expectFailure, expectSame, MiB, noise } from './support/data.js';
 import { freshPath } from './support/files.js';
 

@@ -1,4 +1,4 @@
-import { readdirSync } from 'node:fs';
+import { readdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import * as tensorkeep from 'tensorkeep';
 import { expect, test } from 'vitest';
@@ -117,9 +117,23 @@ test('the example resumes, and ends as an unbroken run does', async () => {
 });
 
 test('the benchmark measures every contender on every workload, and cleans up', async () => {
-  const directory = scratch();
+  const [directory, chart] = [scratch(), join(scratch(), 'chart.svg')];
   const { stdout } = await cli(
     'bench',
+    ...[
+      'adam',
+      'bf16',
+      'one',
+      'many',
+      'loop',
+      'codec',
+      'dispatch',
+      'incremental',
+      'sweep',
+      'steps',
+    ],
+    '--svg',
+    chart,
     '--size',
     '2MB',
     '--runs',
@@ -130,7 +144,8 @@ test('the benchmark measures every contender on every workload, and cleans up', 
     directory,
     '--json',
   );
-  const { threads, workloads, dispatch, incremental, sweep, steps } = JSON.parse(stdout);
+  const { threads, workloads, loop, codec, dispatch, incremental, sweep, steps } =
+    JSON.parse(stdout);
   expect([threads, ...workloads.map(({ workload }) => workload)]).toEqual([
     3,
     'adam',
@@ -147,12 +162,15 @@ test('the benchmark measures every contender on every workload, and cleans up', 
     (await cli('bench', 'one', '--size', '1MiB', '--runs', '1', '--dir', directory)).stdout,
   ).toMatch(/tensorkeep, copy .* ms/);
   for (const figure of [
+    loop.borrowMs,
+    codec.float32DecodeGBps,
     dispatch.twoDevicesMs,
     incremental.frozenMs,
     sweep.sweepMs,
     steps.manyOpenMs,
   ])
     expect(figure).toBeGreaterThan(0);
+  expect(readFileSync(chart, 'utf8').match(/>tensorkeep</g)).toHaveLength(4);
   expect(readdirSync(directory)).toEqual([]);
 });
 
