@@ -1,10 +1,15 @@
-export type { SavePhases } from './checkpoint/commit-future.js';
-export { CommitFuture, type CommitState, type SaveReport } from './checkpoint/commit-future.js';
+export {
+  CommitFuture,
+  type CommitState,
+  type SavePhases,
+  type SaveReport,
+} from './checkpoint/commit-future.js';
 export type { Format } from './checkpoint/contents.js';
 export { type CheckpointInfo, inspect, type TensorInfo, verify } from './checkpoint/inspect.js';
 export { type RestoreOptions, restore } from './checkpoint/restore.js';
 export { type Range, restoreSlice } from './checkpoint/restore-slice.js';
-export { type SaveOptions, save } from './checkpoint/save.js';
+export { save } from './checkpoint/save.js';
+export type { SaveOptions } from './checkpoint/save-options.js';
 export type { Cluster } from './cluster/cluster.js';
 export { type ClusterOptions, joinCluster } from './cluster/join.js';
 export type { PerRank } from './cluster/per-rank.js';

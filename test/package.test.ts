@@ -2,7 +2,7 @@ import { readdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import * as tensorkeep from 'tensorkeep';
 import { expect, test } from 'vitest';
-import { metadata, runState, shardedState, state } from './golden/state.js';
+import { clusterState, metadata, ownState, runState, shardedState, state } from './golden/state.js';
 import { root, startNode } from './support/child.js';
 import { expectSame } from './support/data.js';
 import { scratch } from './support/files.js';
@@ -78,6 +78,25 @@ test('the golden checkpoint of sharded tensors opens whole, with no devices', as
     axes: { data: 2, model: 2 },
     spec: [null, 'model'],
   });
+});
+
+test('the golden checkpoint of a cluster opens whole, in one process', async () => {
+  const { own, ...rest } = await tensorkeep.restore(join(root, 'test/golden/v1-cluster'));
+  expectSame(
+    [rest, own.saved],
+    [clusterState, new Map([0, 1].map((rank) => [rank, ownState(rank)]))],
+  );
+});
+
+test.each(
+  Object.entries({
+    jax: ['jaxAdapter'],
+    onnx: ['onnxAdapter'],
+    tfjs: ['TrainState', 'tfjsAdapter'],
+    webgpu: ['gpuBuffersOf', 'gpuTensor', 'webgpuDevice'],
+  }),
+)('tensorkeep/%s exports the promised names', async (name, promised) => {
+  expect(Object.keys(await import(`tensorkeep/${name}`)).sort()).toEqual(promised);
 });
 
 test('the offloading example gives identical results in 45% less device memory', async () => {

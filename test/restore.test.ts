@@ -138,7 +138,7 @@ test('what is no checkpoint is named as such', async () => {
     await expectFailure(read(directory), 'NOT_FOUND', /holds no checkpoint/);
   }
   writeFileSync(join(directory, 'file'), '');
-  await expectFailure(restore(join(directory, 'file')), 'NOT_FOUND', /not a directory/);
+  await expectFailure(restore(join(directory, 'file')), 'CORRUPT', /the file is empty/);
 });
 
 test('bad options reject', async () => {

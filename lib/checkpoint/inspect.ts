@@ -1,12 +1,12 @@
 import type { Watch } from '../engine/operation.js';
 import type { ShardingInfo } from '../sharding/sharding.js';
+import type { Location } from '../storage/location.js';
 import { aFunction, aSignal, checkOptions } from '../support/options.js';
 import { byteSize, type TensorSpec } from '../tensor/shape.js';
 import { type ArrayKind, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
 import { unflatten } from '../tree/unflatten.js';
 import type { Format } from './contents.js';
-import type { Location } from './location.js';
 import { CheckpointReader } from './reader.js';
 
 /** A stored tensor. It also serves as a leaf of a `like` template. */

@@ -3,6 +3,7 @@ import { errorFromFailure } from '../engine/engine.js';
 import type { Watch } from '../engine/operation.js';
 import type { Damage } from '../engine/read-binding.js';
 import type { ArrayType } from '../format/zarr.js';
+import { type Location, resolveLocation } from '../storage/location.js';
 import { CheckpointError, listProblems, type Problem } from '../support/error.js';
 import type { DType } from '../tensor/dtype.js';
 import { byteSize, type Shape } from '../tensor/shape.js';
@@ -10,7 +11,6 @@ import { type Tree, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
 import { type ArrayStore, readArrays, type Target } from './array-store.js';
 import type { Contents, Format } from './contents.js';
-import { type Location, resolveLocation } from './location.js';
 import { Opener } from './open.js';
 import { savesTo } from './running-save.js';
 

@@ -1,5 +1,6 @@
 import type { Watch } from '../engine/operation.js';
 import { checkFitsInMemory } from '../sharding/device-tensor.js';
+import type { Location } from '../storage/location.js';
 import { CheckpointError, invalidArgument } from '../support/error.js';
 import { aFunction, aSignal, checkOptions, isIntegerIn } from '../support/options.js';
 import type { DType } from '../tensor/dtype.js';
@@ -8,7 +9,6 @@ import type { Tensor } from '../tensor/tensor.js';
 import { allocateLeaf } from '../tree/array-leaf.js';
 import { type ArrayNode, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
-import type { Location } from './location.js';
 import { CheckpointReader } from './reader.js';
 
 /** Part of a dimension, from `start` up to but not including `stop`; or `null` for all of it. */

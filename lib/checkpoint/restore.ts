@@ -7,6 +7,7 @@ import { aSelection } from '../reshape/select.js';
 import type { DeviceTensor } from '../sharding/device-tensor.js';
 import { reserveForRestore } from '../sharding/device-tensor.js';
 import type { Sharding } from '../sharding/sharding.js';
+import type { Location } from '../storage/location.js';
 import { CheckpointError, callerError, listProblems, type Problem } from '../support/error.js';
 import {
   aBoolean,
@@ -27,7 +28,6 @@ import { unflatten } from '../tree/unflatten.js';
 import { Destinations } from './destinations.js';
 import { events } from './events.js';
 import { checkFitOptions, type Fit, type FitOptions, fitTree } from './fit.js';
-import type { Location } from './location.js';
 import { CheckpointReader } from './reader.js';
 
 export interface RestoreOptions extends Watch, FitOptions {

@@ -14,6 +14,7 @@ import type { Start } from '../engine/operation.js';
 import { type StepFacts, stepDocument } from '../format/orbax.js';
 import { castTrees } from '../reshape/cast.js';
 import { DeviceTensor } from '../sharding/device-tensor.js';
+import { type Location, resolveLocation } from '../storage/location.js';
 import { CheckpointError } from '../support/error.js';
 import { limits } from '../support/limits.js';
 import { checkOptions } from '../support/options.js';
@@ -26,13 +27,10 @@ import { unflatten } from '../tree/unflatten.js';
 import { CommitFuture } from './commit-future.js';
 import { events } from './events.js';
 import { GpuSources } from './gpu-sources.js';
-import { type Location, resolveLocation } from './location.js';
 import { type Plan, planFor, trimPlans } from './plan.js';
 import { checkShardings, replicaPolicy } from './replica-options.js';
 import { catchUpWithSaves, RunningSave, type SaveFacts } from './running-save.js';
 import { type SaveOptions, saveRules } from './save-options.js';
-
-export { type SaveOptions, saveRules };
 
 /**
  * Saves a tree as a checkpoint directory. The snapshot is taken before this returns, so the tree

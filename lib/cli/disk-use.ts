@@ -1,8 +1,8 @@
 import { lstatSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
-import { childOf, isRemote } from '../checkpoint/location.js';
 import { CheckpointReader } from '../checkpoint/reader.js';
 import type { StepInfo } from '../manager/step-directory.js';
+import { childOf, isRemote } from '../storage/location.js';
 import type { CheckpointError } from '../support/error.js';
 
 const STEPS_AT_ONCE = 16;

@@ -1,12 +1,12 @@
 import { basename } from 'node:path';
 import { type Command, InvalidArgumentError, Option } from 'commander';
-import { isRemote, resolveLocation } from '../checkpoint/location.js';
 import { runOperation } from '../engine/operation.js';
 import type { Leftover } from '../engine/run-binding.js';
 import { Ledger, type Pruning } from '../manager/ledger.js';
 import { CheckpointManager } from '../manager/manager.js';
 import { atSteps, bestN, everyNSteps, latestN, type Policy, scoreOf } from '../manager/policies.js';
 import { listNames, type StepInfo } from '../manager/step-directory.js';
+import { isRemote, resolveLocation } from '../storage/location.js';
 import { CheckpointError } from '../support/error.js';
 import { formatTable } from '../support/table.js';
 import { formatBytes } from '../support/text.js';

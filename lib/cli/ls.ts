@@ -1,6 +1,6 @@
 import type { Command } from 'commander';
-import { isRemote, resolveLocation } from '../checkpoint/location.js';
 import { DEFAULT_ITEM, type StepInfo } from '../manager/step-directory.js';
+import { isRemote, resolveLocation } from '../storage/location.js';
 import { formatTable } from '../support/table.js';
 import { formatBytes } from '../support/text.js';
 import type { Value } from '../tree/node.js';

@@ -1,8 +1,8 @@
 #!/usr/bin/env node
-import { createRequire } from 'node:module';
 import { Command, CommanderError } from 'commander';
 import { CheckpointError } from '../support/error.js';
 import { printable } from '../support/text.js';
+import { version } from '../support/version.js';
 import { benchCommand } from './bench.js';
 import { convertCommand } from './convert.js';
 import { diffCommand } from './diff.js';
@@ -13,7 +13,6 @@ import { lsCommand } from './ls.js';
 import { printJson } from './terminal.js';
 import { verifyCommand } from './verify.js';
 
-const { version } = createRequire(import.meta.url)('../../../package.json');
 const program = new Command('tensorkeep')
   .description('Look into, check, compare and convert checkpoints of tensor trees')
   .version(version)

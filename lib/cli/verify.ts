@@ -1,8 +1,8 @@
 import type { Command } from 'commander';
 import { verify } from '../checkpoint/inspect.js';
-import { resolveLocation } from '../checkpoint/location.js';
 import { configure } from '../engine/configure.js';
 import type { StepInfo } from '../manager/step-directory.js';
+import { resolveLocation } from '../storage/location.js';
 import { CheckpointError, listProblems } from '../support/error.js';
 import { formatBytes, printable } from '../support/text.js';
 import { budgetOption, subcommand } from './arguments.js';

@@ -1,6 +1,6 @@
 import { createHash } from 'node:crypto';
-import { resolveLocation } from '../checkpoint/location.js';
 import { cpuDevices, Device } from '../device/device.js';
+import { resolveLocation } from '../storage/location.js';
 import { CheckpointError } from '../support/error.js';
 import {
   anInteger,

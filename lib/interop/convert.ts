@@ -1,10 +1,10 @@
-import { type Location, resolveLocation } from '../checkpoint/location.js';
 import { CheckpointReader } from '../checkpoint/reader.js';
-import { type SaveOptions, saveRules } from '../checkpoint/save.js';
+import { type SaveOptions, saveRules } from '../checkpoint/save-options.js';
 import { aCast } from '../reshape/cast.js';
 import { aRenaming } from '../reshape/rename.js';
 import { type Reshaping, reshape } from '../reshape/reshape.js';
 import { aSelection, dropOmitted } from '../reshape/select.js';
+import { type Location, resolveLocation } from '../storage/location.js';
 import { CheckpointError } from '../support/error.js';
 import { checkOptions, oneOf } from '../support/options.js';
 import { unflatten } from '../tree/unflatten.js';

@@ -1,8 +1,8 @@
-import { type Location, resolveLocation } from '../checkpoint/location.js';
 import { runOperation, type Watch } from '../engine/operation.js';
 import { shardsOf, startMoves } from '../placement/native-transfer.js';
 import { transfer } from '../placement/transfer.js';
 import { DeviceTensor } from '../sharding/device-tensor.js';
+import { type Location, resolveLocation } from '../storage/location.js';
 import { CheckpointError } from '../support/error.js';
 import {
   aBoolean,

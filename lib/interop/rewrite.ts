@@ -1,13 +1,14 @@
 import { tmpdir } from 'node:os';
 import { dirname } from 'node:path';
-import { isRemote } from '../checkpoint/location.js';
 import type { CheckpointReader } from '../checkpoint/reader.js';
-import { type SaveOptions, save } from '../checkpoint/save.js';
+import { save } from '../checkpoint/save.js';
+import type { SaveOptions } from '../checkpoint/save-options.js';
 import { deviceAt } from '../device/device.js';
 import { engine } from '../engine/engine.js';
 import { runOperation, type Watch } from '../engine/operation.js';
 import { DeviceTensor } from '../sharding/device-tensor.js';
 import { Mesh } from '../sharding/mesh.js';
+import { isRemote } from '../storage/location.js';
 import { byteSize } from '../tensor/shape.js';
 import type { Tensor } from '../tensor/tensor.js';
 import { allocateLeaf, toArrayLeaf, toNativeArray } from '../tree/array-leaf.js';

@@ -1,7 +1,7 @@
-import { isRemote } from '../checkpoint/location.js';
 import type { NativeShard } from '../engine/binding.js';
 import { engine } from '../engine/engine.js';
 import { runOperation } from '../engine/operation.js';
+import { isRemote } from '../storage/location.js';
 import { CheckpointError } from '../support/error.js';
 import { byteSize, type TensorSpec } from '../tensor/shape.js';
 import type { ArrayNode, Tree } from '../tree/node.js';
@@ -24,7 +24,7 @@ export interface Part {
   readonly to: readonly NativeShard[];
 }
 
-export function wholeIn({ shape }: TensorSpec, memory: NativeShard['memory']): NativeShard[] {
+function wholeIn({ shape }: TensorSpec, memory: NativeShard['memory']): NativeShard[] {
   return [{ start: shape.map(() => 0), shape, memory }];
 }
 

@@ -1,6 +1,6 @@
 import type { CommitFuture } from '../checkpoint/commit-future.js';
-import { type Location, resolveLocation } from '../checkpoint/location.js';
 import type { Restored } from '../checkpoint/restore.js';
+import { type Location, resolveLocation } from '../storage/location.js';
 import { CheckpointError } from '../support/error.js';
 import { anInteger, checkArgument, isIntegerIn } from '../support/options.js';
 import { Ledger } from './ledger.js';

@@ -1,7 +1,7 @@
-import { isRemote, type Location, resolveLocation } from '../checkpoint/location.js';
 import type { RestoreOptions } from '../checkpoint/restore.js';
-import { type SaveOptions, saveRules } from '../checkpoint/save.js';
+import { type SaveOptions, saveRules } from '../checkpoint/save-options.js';
 import type { Metrics } from '../format/metrics.js';
+import { isRemote, type Location, resolveLocation } from '../storage/location.js';
 import { CheckpointError } from '../support/error.js';
 import { aBoolean, anInteger, checkOptions, oneOf, type Rule } from '../support/options.js';
 import { isPrimitive } from '../tree/container.js';

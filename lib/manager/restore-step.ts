@@ -1,5 +1,5 @@
-import { childOf } from '../checkpoint/location.js';
 import { restore, restoreRules } from '../checkpoint/restore.js';
+import { childOf } from '../storage/location.js';
 import { CheckpointError } from '../support/error.js';
 import { aBoolean, checkOptions } from '../support/options.js';
 import type { StepRestoreOptions } from './options.js';

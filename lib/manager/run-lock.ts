@@ -1,6 +1,6 @@
-import { isRemote, resolveLocation } from '../checkpoint/location.js';
 import { engine, listeners } from '../engine/engine.js';
 import { runOperation } from '../engine/operation.js';
+import { isRemote, resolveLocation } from '../storage/location.js';
 
 /** Locks on a store, which do not end with their process. */
 const leased = new Set<number>();

@@ -1,6 +1,7 @@
 import { CommitFuture } from '../checkpoint/commit-future.js';
 import type { RunningSave } from '../checkpoint/running-save.js';
-import { type SaveOptions, startSave } from '../checkpoint/save.js';
+import { startSave } from '../checkpoint/save.js';
+import type { SaveOptions } from '../checkpoint/save-options.js';
 import { metricsDocument } from '../format/metrics.js';
 import { Caretaker } from './caretaker.js';
 import type { Ledger, Pruning } from './ledger.js';

@@ -1,8 +1,8 @@
-import { childOf, isRemote } from '../checkpoint/location.js';
 import { runOperation } from '../engine/operation.js';
 import type { StepFiles } from '../engine/run-binding.js';
 import { type Metrics, parseMetrics } from '../format/metrics.js';
 import { parseTime } from '../format/orbax.js';
+import { childOf, isRemote } from '../storage/location.js';
 import { CheckpointError } from '../support/error.js';
 
 /** A saved step of a run. */

@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { engine } from '../engine/engine.js';
 import { ServiceWorker } from '../engine/service.js';
 import { CheckpointError } from '../support/error.js';
-import { aBoolean, anInteger, anything, checkOptions, type Rule } from '../support/options.js';
+import { aBoolean, aName, anInteger, anything, checkOptions } from '../support/options.js';
 
 export interface S3Options {
   /** These four are as in the AWS SDK, and by default come from its environment and files. */
@@ -25,8 +25,6 @@ export interface S3Options {
   /** How long this process may be silent before others take it for dead. By default 30,000. */
   readonly leaseMs?: number;
 }
-
-const aName: Rule = ['a string that is not empty', (value) => isText(value)];
 
 function isText(value: unknown): value is string {
   return typeof value === 'string' && value !== '';

@@ -15,12 +15,6 @@ namespace {
 // Orbax's tree file starts so when we wrote it: the last sign of that if our own files are lost.
 constexpr std::string_view kOrbaxTreeStart = R"({"writer":"tensorkeep")";
 
-std::string ReadStart(File& file, size_t size) {
-  std::string text(std::min<uint64_t>(size, file.size()), '\0');
-  text.resize(ReadAll(file, 0, AsMutableBytes(text)));
-  return text;
-}
-
 class Loader {
  public:
   Loader(Storage& storage, std::string directory)

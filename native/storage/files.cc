@@ -38,8 +38,12 @@ std::optional<std::string> ReadTextFile(Storage& storage, const std::string& pat
   if (!file) return std::nullopt;
   if (file->size() > limit)
     throw Error(Code::kLimit, Concat(path, " is larger than the limit of ", limit, " bytes"));
-  std::string text(file->size(), '\0');
-  text.resize(ReadAll(*file, 0, AsMutableBytes(text)));
+  return ReadStart(*file, file->size());
+}
+
+std::string ReadStart(File& file, size_t size) {
+  std::string text(std::min<uint64_t>(size, file.size()), '\0');
+  text.resize(ReadAll(file, 0, AsMutableBytes(text)));
   return text;
 }
 

@@ -20,6 +20,9 @@ size_t ReadAll(File& file, uint64_t offset, MutableBytes into);
 // Nothing if there is no such file. Throws kLimit if it is larger than `limit`.
 std::optional<std::string> ReadTextFile(Storage& storage, const std::string& path, size_t limit);
 
+// The first `size` bytes, or all if there are fewer.
+std::string ReadStart(File& file, size_t size);
+
 // Creates a file with durable contents.
 void WriteDurably(Storage& storage, const std::string& path, Bytes bytes);
 

@@ -81,3 +81,19 @@ export function runState(step) {
   const frozen = noise(6000);
   return { hot: noise(1500, 1 + step), frozen, tied: frozen, equal: noise(6000) };
 }
+
+/** Two processes saved it, with `w` cut in two. Its top bytes are skewed, as exponents are. */
+export const clusterState = {
+  w: tensor(
+    new Uint32Array(noise(4 * 4001).buffer).map(
+      (word) => (word & 0x80ffffff) | ((60 - Math.clz32(Math.imul(word, 0x9e3779b1))) << 24),
+    ),
+  ),
+  step: 3,
+};
+
+export const ownState = (rank) => ({
+  key: Uint32Array.of(rank, 7),
+  files: Array(rank).fill('a'),
+  counter: new Counter(rank),
+});

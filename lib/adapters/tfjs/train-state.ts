@@ -1,9 +1,10 @@
 import type { CommitFuture } from '../../checkpoint/commit-future.js';
-import type { Location } from '../../checkpoint/location.js';
 import { type RestoreOptions, restore } from '../../checkpoint/restore.js';
-import { type SaveOptions, save } from '../../checkpoint/save.js';
+import { save } from '../../checkpoint/save.js';
+import type { SaveOptions } from '../../checkpoint/save-options.js';
 import type { CheckpointManager } from '../../manager/manager.js';
 import type { StepRestoreOptions } from '../../manager/options.js';
+import type { Location } from '../../storage/location.js';
 import {
   CheckpointError,
   invalidArgument,
