@@ -221,7 +221,7 @@ describe('convert', () => {
     );
     expect(await json('convert', source, file, ...flags)).toMatchObject({
       format: 'safetensors',
-      tensors: 1,
+      tensorCount: 1,
       bytes: 4,
     });
     expect(await cli('convert', file, back)).toMatchObject({ code: 0 });

@@ -87,7 +87,11 @@ test('each rank gets its own back, and what differs undeclared is refused', asyn
     await save(path, await devicePut({ own: cluster.perRank(own), step: 3 }, cpuDevices(1)[0]), { cluster });
     const back = await restore(path, { into: { own: cluster.perRank(null), step: 0 } });
     assert.deepEqual(back.own.value, own);
-    await save(path, back, { cluster, overwrite: true });
+    await save(path, back, { cluster, overwrite: true, cast: 'uint32' });
+    class Key { constructor(data) { this.data = data; } }
+    registerAdapter({ name: 'key', owns: (value) => value instanceof Key, specOf: () => ({ shape: [2], dtype: 'uint32' }), lend: (key) => key, create: ({ data }) => new Key(data) });
+    await save(path + '-key', cluster.perRank({ keys: [new Key(own.key)] }), { cluster });
+    assert.deepEqual((await restore(path + '-key', { like: cluster.perRank({ keys: [new Key()] }) })).value, { keys: [new Key(own.key)] });
     for (const tree of [{ key: own.key }, { seed: rank }, { a: { w: new Float32Array(2 + rank) } }, rank ? { b: 1 } : {}])
       say(await attempt(() => save(other, tree, { cluster })));
     say(await attempt(() => save(other + rank, {}, { cluster })));
@@ -111,6 +115,8 @@ test('each rank gets its own back, and what differs undeclared is refused', asyn
   const alone = await restore(path);
   expect([alone.own.value, alone.own.saved.get(1).files]).toEqual([undefined, ['x']]);
   await save(other, alone);
+  alone.own.value = 1;
+  await expectFailure(() => save(freshPath(), alone), 'INVALID_ARGUMENT', /belongs to no cluster/);
   const grown = await runRanks(
     3,
     {},

@@ -56,7 +56,7 @@ describe.each(Object.entries(exporters))('%s', (_, write) => {
     expect(report).toMatchObject({
       path: file,
       format: 'safetensors',
-      tensors: dtypes.length + 3,
+      tensorCount: dtypes.length + 3,
       storedBytes: statSync(file).size,
     });
     const { start, entries } = headerOf(file);
@@ -178,7 +178,7 @@ test('convert selects, renames and casts, to either format', async () => {
   );
   for (const destination of [freshFile(), freshPath()]) {
     const options = { select: 'params', rename: { 'params.kernel': 'w' }, cast: 'bfloat16' };
-    expect(await convert(source, destination, options)).toMatchObject({ tensors: 1, bytes: 4 });
+    expect(await convert(source, destination, options)).toMatchObject({ tensorCount: 1, bytes: 4 });
     expectSame(await restore(destination), { w: fromNumbers([1, 256], { dtype: 'bfloat16' }) });
     expect((await inspect(destination)).metadata).toEqual({ run: 'a' });
   }

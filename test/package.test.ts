@@ -93,7 +93,7 @@ test.each(
     jax: ['jaxAdapter'],
     onnx: ['onnxAdapter'],
     tfjs: ['TrainState', 'tfjsAdapter'],
-    webgpu: ['gpuBuffersOf', 'gpuTensor', 'webgpuDevice'],
+    webgpu: ['gpuBuffersOf', 'tensorFromWebGpu', 'webgpuDevice'],
   }),
 )('tensorkeep/%s exports the promised names', async (name, promised) => {
   expect(Object.keys(await import(`tensorkeep/${name}`)).sort()).toEqual(promised);

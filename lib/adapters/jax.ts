@@ -4,7 +4,7 @@ import { elementCount, type TensorSpec } from '../tensor/shape.js';
 import type { Tensor } from '../tensor/tensor.js';
 import type { Adapter, Loan } from '../tree/adapters.js';
 import type { GpuBuffer, GpuDevice } from '../webgpu/api.js';
-import { gpuTensor } from '../webgpu/index.js';
+import { tensorFromWebGpu, webgpuDevice } from '../webgpu/index.js';
 
 /** What the adapter uses of a jax-js array. Reading one consumes a reference. */
 export interface JaxArray {
@@ -76,7 +76,8 @@ function withReference<T>(array: JaxArray, consume: (array: JaxArray) => T): T {
 /** The reference keeps jax-js from recycling the buffer before its copy is submitted. */
 function lendBuffer(jax: Jax, array: JaxArray): Loan {
   const buffer = withReference(array, (own) => own.gpuBufferSync()) as GpuBuffer;
-  const data = gpuTensor(jax.getWebGPUDevice() as GpuDevice, buffer, {
+  const data = tensorFromWebGpu([buffer], {
+    sharding: webgpuDevice(jax.getWebGPUDevice() as GpuDevice),
     ...specOf(array),
     wideBools: true,
   });

@@ -1,7 +1,12 @@
 import type { NativeArray } from '../engine/binding.js';
 import { canLend } from '../engine/engine.js';
 import { transfer } from '../placement/transfer.js';
-import { checkFitsInMemory, DeviceTensor, residentBytes } from '../sharding/device-tensor.js';
+import {
+  checkFitsInMemory,
+  DeviceTensor,
+  reserveForRestore,
+  residentBytes,
+} from '../sharding/device-tensor.js';
 import { byteLengthOf, copyBytes, sameBytes } from '../support/bytes.js';
 import { CheckpointError, callerError, listProblems } from '../support/error.js';
 import type { DType } from '../tensor/dtype.js';
@@ -40,6 +45,8 @@ export class Destinations {
   readonly #places = new Map<number, Place>();
   /** Only errors need them. */
   #paths: Map<Node, string> | undefined;
+  /** GPU queues get their values only at the end, and must have no other work until then. */
+  #endReservation = (): void => {};
 
   constructor(root: Node, targets: ReadonlyMap<number, ArrayLeaf>, context: string) {
     this.#root = root;
@@ -74,10 +81,14 @@ export class Destinations {
       this.discard();
       throw error;
     }
+    this.#endReservation = reserveForRestore(
+      [...targets.values()].map(({ contents }) => contents).filter(isOnGpuQueues),
+    );
   }
 
   /** Frees the new tensors that the caller is not going to get: by default, all. */
   discard(isLost: (node: ArrayNode) => boolean = () => true): void {
+    this.#endReservation();
     for (const place of this.#places.values()) {
       if (!place.isNew || !isLost(place.node)) continue;
       place.isNew = false;
@@ -95,6 +106,7 @@ export class Destinations {
    * With `assign`, frameworks' tensors are changed in place where they can be.
    */
   async finish(damaged: ReadonlyMap<number, unknown>, assign: boolean): Promise<void> {
+    this.#endReservation();
     const isDamaged = (node: ArrayNode): boolean => damaged.has(node.source ?? node.index);
     if (damaged.size > 0) this.discard(isDamaged);
     const whole = [...this.#places.values()].filter(({ node }) => !isDamaged(node));
@@ -116,7 +128,8 @@ export class Destinations {
     for (const { from, to } of copies) copyBytes(from, to);
     const untied = copies.filter(({ from, to }) => !sameBytes(from, to)).map(({ spec }) => spec);
     const uploads = detours.filter(({ to }) => isOnGpuQueues(to));
-    if (uploads.length > 0) await transfer(uploads);
+    if (uploads.length > 0)
+      await transfer(uploads).finally(reserveForRestore(uploads.map(({ to }) => to)));
     untied.push(...(await this.#adapt(whole, assign)));
     if (untied.length === 0) return;
     const problems = untied.map((node) => ({

@@ -13,10 +13,14 @@ import {
 } from '../foreign/orbax-step.js';
 import { readDirectory, readFile } from '../foreign/recognise.js';
 import { type Parsed, toTree } from '../foreign/stored-tree.js';
+import { TREE_FILE } from '../format/tree-file-writer.js';
 import { CheckpointError, listProblems } from '../support/error.js';
+import { limits } from '../support/limits.js';
 import { printable } from '../support/text.js';
 import { arrayClassOf } from '../tensor/dtype.js';
 import { elementCount } from '../tensor/shape.js';
+import { tooManyNodes } from '../tree/container.js';
+import { walk } from '../tree/node.js';
 import { type ArrayStore, readArrays } from './array-store.js';
 import { type Contents, joinItems, type OpenItem, ownContents } from './contents.js';
 import { NativeFiles } from './native-files.js';
@@ -65,7 +69,7 @@ export class Opener {
   async #openForeign(path: string, isItem: boolean, notFound: unknown): Promise<Contents> {
     const catalog = new Catalog();
     let files = this.#files(path);
-    const [self, ourTree] = await files.find(['', '_TENSORKEEP']);
+    const [self, ourTree] = await files.find(['', TREE_FILE]);
     // One of ours that was committed just now must not be read as Orbax's, without its checksums.
     if (self.kind === 'absent' || ourTree.kind !== 'absent') throw notFound;
     const slash = path.lastIndexOf('/');
@@ -132,8 +136,12 @@ export class Opener {
     damage: readonly Damage[],
   ): Promise<Contents> {
     const items: OpenItem[] = [];
-    for (const item of await listItems(this.#files(path), notes))
+    let nodes = 0;
+    for (const item of await listItems(this.#files(path), notes)) {
       items.push(await this.#openItem(path, item));
+      walk(items[items.length - 1].tree.root, () => nodes++);
+      if (nodes > limits.nodes) throw tooManyNodes();
+    }
     if (items.length === 0) throw new CheckpointError('CORRUPT', 'it is a step with no items');
     const { committedAt, metadata } = notes;
     return joinItems(items, { committedAt, metadata: fieldsOf(metadata), storedBytes, damage });

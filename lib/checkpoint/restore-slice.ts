@@ -12,7 +12,7 @@ import { formatPath } from '../tree/path.js';
 import { CheckpointReader } from './reader.js';
 
 /** Part of a dimension, from `start` up to but not including `stop`; or `null` for all of it. */
-export type Range = readonly [start: number, stop: number] | null;
+export type SliceRange = readonly [start: number, stop: number] | null;
 
 function findLeaf({ tree, context }: CheckpointReader, leafPath: string): ArrayNode {
   let found: ArrayNode | undefined;
@@ -27,7 +27,7 @@ function findLeaf({ tree, context }: CheckpointReader, leafPath: string): ArrayN
   );
 }
 
-function boxOf(node: ArrayNode, ranges: readonly Range[]): Box {
+function boxOf(node: ArrayNode, ranges: readonly SliceRange[]): Box {
   if (!Array.isArray(ranges) || ranges.length > node.shape.length) {
     throw invalidArgument(
       `The ranges for ${formatSpec(node)}`,
@@ -66,7 +66,7 @@ function boxOf(node: ArrayNode, ranges: readonly Range[]): Box {
 export async function restoreSlice<D extends DType = DType>(
   location: Location,
   leafPath: string,
-  ranges: readonly Range[] = [],
+  ranges: readonly SliceRange[] = [],
   options: Watch = {},
 ): Promise<Tensor<D>> {
   if (typeof leafPath !== 'string')

@@ -98,9 +98,7 @@ export async function restore(location: Location, options: RestoreOptions = {}):
   const calledAt = performance.now();
   // A restore takes its place in a device's order only once the checkpoint is open.
   const release = reserveForRestore(
-    into !== undefined && knownDevices.size > 0
-      ? flatten(into, 'Cannot use the template', true).objects
-      : [],
+    into !== undefined && knownDevices.size > 0 ? leavesOf(into) : [],
   );
   const use = async (reader: CheckpointReader): Promise<unknown> => {
     release();
@@ -112,6 +110,14 @@ export async function restore(location: Location, options: RestoreOptions = {}):
     return tree;
   };
   return CheckpointReader.use(location, 'restore', signal, use).finally(release);
+}
+
+function leavesOf(template: unknown): readonly object[] {
+  try {
+    return flatten(template, '', true).objects;
+  } catch {
+    return []; // A partial restore takes anything in a template, and any other says what is wrong.
+  }
 }
 
 /** As they are stored, before any cast. */

@@ -105,6 +105,6 @@ async function run(source: string, destination: string, flags: ConvertFlags): Pr
     return;
   }
   console.log(
-    `Wrote ${oneLine(report.path)} (${report.format}): ${plural(report.tensors, 'tensor')}, ${formatBytes(report.bytes)}; ${formatBytes(report.storedBytes)} stored.`,
+    `Wrote ${oneLine(report.path)} (${report.format}): ${plural(report.tensorCount, 'tensor')}, ${formatBytes(report.bytes)}; ${formatBytes(report.storedBytes)} stored.`,
   );
 }

@@ -1,4 +1,3 @@
-import { cutIntoPieces } from '../checkpoint/pieces.js';
 import type { CheckpointReader } from '../checkpoint/reader.js';
 import { engine } from '../engine/engine.js';
 import type { Progress } from '../engine/operation.js';
@@ -6,6 +5,7 @@ import { castView } from '../reshape/numbers.js';
 import { type DType, itemSizeOf, partsOf } from '../tensor/dtype.js';
 import { type Box, byteSize, elementCount } from '../tensor/shape.js';
 import type { ArrayNode } from '../tree/node.js';
+import { cutIntoPieces } from './pieces.js';
 
 /** Enough to keep the disk and the engine's threads busy. */
 const MOST_WINDOW_BYTES = 64 * 2 ** 20;

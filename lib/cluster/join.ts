@@ -8,6 +8,7 @@ import {
   checkArgument,
   checkOptions,
   isIntegerIn,
+  isRecord,
   type Rule,
 } from '../support/options.js';
 import { version } from '../support/version.js';
@@ -69,7 +70,7 @@ const rules: Record<keyof ClusterOptions, Rule> = {
   primary: anInteger(0),
   timeoutMs: anInteger(100, LONGEST_WAIT_MS),
   leaseMs: anInteger(1000, LONGEST_WAIT_MS),
-  etcd: ['an object', (value) => typeof value === 'object' && value !== null],
+  etcd: anything,
 };
 
 /** No value is shown, since it may be a secret. */
@@ -78,6 +79,7 @@ function refuse(message: string): never {
 }
 
 function etcdAddress(url: string, options: EtcdOptions): EtcdAddress {
+  if (!isRecord(options)) refuse('The option etcd of joinCluster() must be an object');
   checkOptions('etcd', options, {
     ca: anything,
     cert: anything,

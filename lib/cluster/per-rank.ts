@@ -2,8 +2,9 @@ import { tensorFromShards } from '../sharding/assemble.js';
 import type { Sharding } from '../sharding/sharding.js';
 import { CheckpointError } from '../support/error.js';
 import { Tensor } from '../tensor/tensor.js';
-import { registerAdapter } from '../tree/adapters.js';
+import { adapt, registerAdapter } from '../tree/adapters.js';
 import { setCodec } from '../tree/classes.js';
+import { isObject, kindOf } from '../tree/template.js';
 import { decodeRow, encodeRow } from './row.js';
 
 /** A process's place in its cluster. */
@@ -35,6 +36,10 @@ export class PerRank<T = unknown> {
       save(instance) {
         const { value } = instance as PerRank;
         const origin = (instance as PerRank).#origin;
+        if (origin instanceof Tensor && value !== undefined)
+          throw new Error(
+            'its value has been set, but it belongs to no cluster; make a new one with cluster.perRank()',
+          );
         return origin instanceof Tensor
           ? origin
           : new OwnRow(encodeRow(origin.rank, value, origin.maxBytes), origin.rows);
@@ -44,8 +49,9 @@ export class PerRank<T = unknown> {
         const seat = template && (template as PerRank).#origin;
         if (!seat || seat instanceof Tensor) return new PerRank(undefined, rows as Tensor, saved);
         warnOfOtherRanks(saved, seat);
+        const like = (template as PerRank).value;
         return new PerRank(
-          saved.has(seat.rank) ? saved.get(seat.rank) : (template as PerRank).value,
+          saved.has(seat.rank) ? toFrameworks(saved.get(seat.rank), like) : like,
           seat,
           saved,
         );
@@ -94,6 +100,24 @@ function decodeRows(rows: unknown): Map<number, unknown> {
   for (let i = 0; i < count; i++)
     saved.set(...decodeRow(Buffer.from(buffer, byteOffset + i * width, width)));
   return saved;
+}
+
+/** The tree with a framework's tensors, such as random keys, wherever `like` has some. */
+function toFrameworks(tree: unknown, like: unknown): unknown {
+  if (!isObject(like)) return tree;
+  if (tree instanceof Tensor) {
+    const created = adapt(like)?.adapter.create(tree, like) ?? tree;
+    if (created instanceof Promise) throw new Error('perRank() cannot wait for an adapter');
+    return created;
+  }
+  const convert = (item: unknown, key: PropertyKey): unknown =>
+    toFrameworks(item, Reflect.get(like, key));
+  if (Array.isArray(tree)) return tree.map(convert);
+  return kindOf(tree) === 'Object'
+    ? Object.fromEntries(
+        Object.entries(tree as object).map(([key, item]) => [key, convert(item, key)]),
+      )
+    : tree;
 }
 
 function warnOfOtherRanks(saved: ReadonlyMap<number, unknown>, { rank, rows }: Seat): void {

@@ -15,6 +15,8 @@ export interface GpuQueue {
 
 export interface GpuMemory {
   readonly queue: GpuQueue;
+  /** Where its bytes are. */
+  readonly facts: { readonly buffer: object; readonly offset: number; readonly size: number };
   /** Throws if it is known that it cannot be used so. */
   check(use: 'read' | 'write'): void;
   /** Work that was submitted goes on. */

@@ -80,7 +80,7 @@ export function decodeText(bytes: Buffer): string {
 /** Where JSON.parse stopped, and why. */
 function explainSyntax(text: string, { message }: Error): string {
   const position = /at position (\d+)/.exec(message)?.[1];
-  if (position === undefined) return message.replace(/\s+/g, ' ');
+  if (position === undefined) return message.replace(/, (\.\.\.)?".*/s, '').replace(/\s+/g, ' '); // Without its quote.
   const line = text.slice(0, Number(position)).replace(/[^\n]+/g, '').length + 1;
   return message.replace(/(in JSON )?at position.*/, `on line ${line}`);
 }

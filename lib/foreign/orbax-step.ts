@@ -56,6 +56,8 @@ export async function readStepNotes(files: Files, catalog: Catalog): Promise<Ste
   return notes;
 }
 
+const MOST_ITEMS = 10_000;
+
 /** An item of a step, and where its contents are. */
 export interface Item {
   readonly name: string;
@@ -66,6 +68,14 @@ export interface Item {
 
 /** The items that a step's notes name; or if they are too old for that, its directories. */
 export async function listItems(files: Files, { handlers }: StepNotes): Promise<Item[]> {
+  // Otherwise a small file could have one directory opened under any number of names.
+  if ([...handlers.keys()].some((name) => /^\.?$|\//.test(name)))
+    throw new CheckpointError(
+      'CORRUPT',
+      `${STEP_FILE} names an item that is no directory of the step`,
+    );
+  if (handlers.size > MOST_ITEMS)
+    throw new CheckpointError('LIMIT', `The step has more than ${MOST_ITEMS} items`);
   const found = await files.find(handlers.size > 0 ? [...handlers.keys()] : await files.list(''));
   const names = found
     .filter(

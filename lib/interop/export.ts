@@ -10,6 +10,7 @@ import {
   anInteger,
   aSignal,
   checkOptions,
+  isRecord,
   type Rule,
 } from '../support/options.js';
 import { byteSize } from '../tensor/shape.js';
@@ -32,9 +33,7 @@ export const exportRules: Record<keyof ExportOptions, Rule> = {
   maxShardBytes: anInteger(1),
   metadata: [
     'an object of strings',
-    (value) =>
-      Object.prototype.toString.call(value) === '[object Object]' &&
-      Object.values(value as object).every((text) => typeof text === 'string'),
+    (value) => isRecord(value) && Object.values(value).every((text) => typeof text === 'string'),
   ],
   signal: aSignal,
   onProgress: aFunction,

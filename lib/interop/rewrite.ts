@@ -75,7 +75,7 @@ export async function rewrite(
       snapshot: 'borrow',
       warnAfterMs: false,
     });
-    return { path, format: 'tensorkeep', tensors: nodes.length, bytes, storedBytes };
+    return { path, format: 'tensorkeep', tensorCount: nodes.length, bytes, storedBytes };
   } finally {
     for (const tensor of tensors) if (tensor instanceof DeviceTensor) tensor.dispose();
   }

@@ -11,7 +11,7 @@ import { layOutSafetensors } from './safetensors-layout.js';
 export interface ConvertReport {
   readonly path: string;
   readonly format: 'tensorkeep' | 'safetensors';
-  readonly tensors: number;
+  readonly tensorCount: number;
   /** The size of the tensors in memory. */
   readonly bytes: number;
   /** The size of the files. */
@@ -68,5 +68,5 @@ export async function writeSafetensors(
     await runOperation({ context }, (addon) => addon.endOutput(handle, isFilled));
   }
   const storedBytes = files.reduce((sum, { header }) => sum + header.length, bytes);
-  return { path, format: 'safetensors', tensors: nodes.length, bytes, storedBytes };
+  return { path, format: 'safetensors', tensorCount: nodes.length, bytes, storedBytes };
 }

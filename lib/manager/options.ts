@@ -3,7 +3,14 @@ import { type SaveOptions, saveRules } from '../checkpoint/save-options.js';
 import type { Metrics } from '../format/metrics.js';
 import { isRemote, type Location, resolveLocation } from '../storage/location.js';
 import { CheckpointError } from '../support/error.js';
-import { aBoolean, anInteger, checkOptions, oneOf, type Rule } from '../support/options.js';
+import {
+  aBoolean,
+  anInteger,
+  checkOptions,
+  isRecord,
+  oneOf,
+  type Rule,
+} from '../support/options.js';
 import { isPrimitive } from '../tree/container.js';
 import type { KeepRule, SaveRule } from './ledger.js';
 import { checkRanking, Policy, type Ranking } from './policies.js';
@@ -65,9 +72,6 @@ function aListOfRules(use: 'wantsSave' | 'keep'): Rule {
     (value) => Array.isArray(value) && [...value].every(fits),
   ];
 }
-
-const isRecord = (value: unknown): value is object =>
-  Object.prototype.toString.call(value) === '[object Object]';
 
 export function checkManagerOptions(options: ManagerOptions): void {
   checkOptions('CheckpointManager.open()', options, {

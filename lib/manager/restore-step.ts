@@ -68,18 +68,18 @@ export async function restoreFirstWhole(
   options: StepRestoreOptions,
   attempt: Attempt,
 ): Promise<{ step: number; state: unknown }> {
-  const problems: { path: string; message: string }[] = [];
+  const problems: { file: string; message: string }[] = [];
   for (const info of steps) {
     try {
       const state = await attempt(() => restoreFromEitherTier(info, options));
       if (problems.length > 0) {
-        const message = `Restored step ${info.step}, since these are damaged: ${problems.map(({ path }) => path).join(', ')}. Call rewind(${info.step}) to save their steps again`;
+        const message = `Restored step ${info.step}, since these are damaged: ${problems.map(({ file }) => file).join(', ')}. Call rewind(${info.step}) to save their steps again`;
         process.emitWarning(new CheckpointError('CORRUPT', message, { problems }));
       }
       return { step: info.step, state };
     } catch (error) {
       if (!options.fallback || (error as CheckpointError).code !== 'CORRUPT') throw error;
-      problems.push({ path: info.path, message: (error as Error).message });
+      problems.push({ file: info.path, message: (error as Error).message });
     }
   }
   throw new CheckpointError(

@@ -1,8 +1,9 @@
 import { CheckpointError, callerError, invalidArgument } from '../support/error.js';
-import { oneOf, type Rule } from '../support/options.js';
+import { isRecord, oneOf, type Rule } from '../support/options.js';
 import { castHindrance, type DType, dtypeNames, dtypeOfClass, isDType } from '../tensor/dtype.js';
 import type { TensorSpec } from '../tensor/shape.js';
 import { kindFits } from '../tree/array-leaf.js';
+import { codecNamed } from '../tree/classes.js';
 import type { ArrayKind, ArrayNode, Node, Primitive } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
 import { mapTree, walkEveryPath } from './paths.js';
@@ -26,8 +27,7 @@ export const aCast: Rule = [
   (value) =>
     isDType(value) ||
     typeof value === 'function' ||
-    (Object.prototype.toString.call(value) === '[object Object]' &&
-      Object.values(value as object).every(isDType)),
+    (isRecord(value) && Object.values(value).every(isDType)),
 ];
 
 const familyOf = (dtype: DType): string => /float|u?int|complex|bool/.exec(dtype)?.[0] as string;
@@ -76,8 +76,11 @@ export function castTrees(roots: readonly Node[], cast: Cast): Node[] {
 
   const results = roots.map((root) => {
     const changed = new Map<Node, Node>();
+    const encoded = new Set<Node>(); // Arrays that hold no numbers.
     walkEveryPath(root, (node, keys) => {
-      const dtype = node.type === 'array' ? choose(node, keys) : undefined;
+      if (node.type === 'instance' && codecNamed(node.name)?.opaque)
+        encoded.add(node.child.type === 'ref' ? node.child.target : node.child);
+      const dtype = node.type === 'array' && !encoded.has(node) ? choose(node, keys) : undefined;
       if (node.type !== 'array' || dtype === undefined || changed.has(node)) return;
       const hindrance = castHindrance(node.dtype, dtype);
       if (hindrance)

@@ -1,6 +1,6 @@
 import { CheckpointError, callerError, invalidArgument } from '../support/error.js';
 import { limits } from '../support/limits.js';
-import type { Rule } from '../support/options.js';
+import { isRecord, type Rule } from '../support/options.js';
 import { isPrimitive } from '../tree/container.js';
 import type { Node, Primitive } from '../tree/node.js';
 import { gap, leftOut } from '../tree/omitted.js';
@@ -24,8 +24,7 @@ export const aRenaming: Rule = [
   'an object of new paths by old path, or a function',
   (value) =>
     typeof value === 'function' ||
-    (Object.prototype.toString.call(value) === '[object Object]' &&
-      Object.values(value as object).every((path) => typeof path === 'string')),
+    (isRecord(value) && Object.values(value).every((path) => typeof path === 'string')),
 ];
 
 /** Asked about each node, parents first, until it gives new keys. */

@@ -16,7 +16,7 @@ export type ErrorCode =
 export interface Problem {
   /** The place in the tree, such as `params.layers[3].w`. Absent if no leaf is affected. */
   readonly path?: string;
-  /** The damaged file, relative to the checkpoint. */
+  /** The damaged file, relative to the checkpoint; or the directory of a damaged step. */
   readonly file?: string;
   readonly message: string;
 }

@@ -12,6 +12,11 @@ export const aName: Rule = [
 ];
 export const anything: Rule = ['anything', () => true];
 
+/** An object with keys, of any realm; not an array, a Map or the like. */
+export function isRecord(value: unknown): value is object {
+  return Object.prototype.toString.call(value) === '[object Object]';
+}
+
 export function isIntegerIn(
   value: unknown,
   least: number,
@@ -44,7 +49,7 @@ export function checkOptions<T extends object>(
   options: T,
   rules: { readonly [Name in keyof T]-?: Rule },
 ): void {
-  if (Object.prototype.toString.call(options) !== '[object Object]') {
+  if (!isRecord(options)) {
     throw invalidArgument(`The options of ${functionName}`, 'an object', options);
   }
   for (const [name, value] of Object.entries(options)) {

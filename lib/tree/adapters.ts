@@ -91,7 +91,7 @@ const signs: readonly [properties: readonly string[], advice: string][] = [
   ],
   [
     ['mapAsync', 'usage'],
-    "give a GPUBuffer a shape and a dtype with gpuTensor() from 'tensorkeep/webgpu'",
+    "give a GPUBuffer a shape and a dtype with tensorFromWebGpu() from 'tensorkeep/webgpu'",
   ],
 ];
 

@@ -1,4 +1,4 @@
-import { type Device, deviceAt, MOST_DEVICES_PER_PLATFORM } from '../device/device.js';
+import { Device, deviceAt, MOST_DEVICES_PER_PLATFORM } from '../device/device.js';
 import { DeviceTensor } from '../sharding/device-tensor.js';
 import { shardingOn } from '../sharding/mesh.js';
 import { Sharding } from '../sharding/sharding.js';
@@ -22,21 +22,26 @@ export interface WebGpuDeviceOptions {
   readonly stagingBudget?: number;
 }
 
-const known = new WeakMap<GpuDevice, Sharding>();
+const known = new WeakMap<GpuDevice, Device>();
 let count = 0;
 
-function wholeOn(gpu: GpuDevice): Sharding {
+/** Adapters wrap every tensor at every save, so each device's is made once. */
+const shardings = new WeakMap<Device, Sharding>();
+
+function shardingOf(device: Device): Sharding {
+  if (!shardings.has(device)) shardings.set(device, shardingOn(device));
+  return shardings.get(device) as Sharding;
+}
+
+function deviceOf(gpu: GpuDevice): Device {
   if (!known.has(gpu)) {
     if (typeof gpu?.createCommandEncoder !== 'function')
       throw invalidArgument('The device', 'a GPUDevice, as from adapter.requestDevice()', gpu);
     if (count === MOST_DEVICES_PER_PLATFORM)
       throw new CheckpointError('LIMIT', `A thread can use at most ${count} WebGPU devices`);
-    known.set(
-      gpu,
-      shardingOn(Object.assign(deviceAt('webgpu', count++), { gpu: new WebGpuQueue(gpu) })),
-    );
+    known.set(gpu, Object.assign(deviceAt('webgpu', count++), { gpu: new WebGpuQueue(gpu) }));
   }
-  return known.get(gpu) as Sharding;
+  return known.get(gpu) as Device;
 }
 
 /**
@@ -45,13 +50,15 @@ function wholeOn(gpu: GpuDevice): Sharding {
  */
 export function webgpuDevice(gpu: GpuDevice, options: WebGpuDeviceOptions = {}): Device {
   checkOptions('webgpuDevice()', options, { stagingBudget: anInteger(0) });
-  const [device] = wholeOn(gpu).mesh.devices;
+  const device = deviceOf(gpu);
   if (options.stagingBudget !== undefined)
     (device.gpu as WebGpuQueue).staging.budget = options.stagingBudget;
   return device;
 }
 
-export interface GpuTensorOptions<D extends DType = DType> {
+export interface FromWebGpuOptions<D extends DType = DType> {
+  /** A device from `webgpuDevice`, or a sharding over such devices. */
+  readonly sharding: Sharding | Device;
   /** Of the whole tensor. */
   readonly shape: Shape;
   readonly dtype: D;
@@ -62,49 +69,43 @@ export interface GpuTensorOptions<D extends DType = DType> {
 }
 
 /**
- * A tensor over the caller's own GPUBuffer, or over one for each device of a sharding. Nothing is
- * copied, and disposing of the tensor leaves the buffers alone.
+ * A tensor over the caller's own GPUBuffers, one for each device of the mesh, in its order. Nothing
+ * is copied, and disposing of the tensor leaves the buffers alone.
  *
  * @example
- * save(path, { w: gpuTensor(device, buffer, { shape: [768, 768], dtype: 'float32' }) });
+ * const w = tensorFromWebGpu([buffer], { shape: [8, 4], dtype: 'float32', sharding: webgpuDevice(gpu) });
  */
-export function gpuTensor<D extends DType>(
-  device: GpuDevice,
-  buffer: GpuBuffer,
-  options: GpuTensorOptions<D>,
-): DeviceTensor<D>;
-export function gpuTensor<D extends DType>(
-  sharding: Sharding,
+export function tensorFromWebGpu<D extends DType>(
   buffers: readonly GpuBuffer[],
-  options: GpuTensorOptions<D>,
-): DeviceTensor<D>;
-export function gpuTensor(
-  place: GpuDevice | Sharding,
-  given: GpuBuffer | readonly GpuBuffer[],
-  options: GpuTensorOptions,
-): DeviceTensor {
-  checkOptions('gpuTensor()', options, {
+  options: FromWebGpuOptions<D>,
+): DeviceTensor<D> {
+  checkOptions('tensorFromWebGpu()', options, {
     shape: anything,
     dtype: anything,
+    sharding: anything,
     offset: anInteger(0),
     wideBools: aBoolean,
   });
-  const { shape, dtype, offset = 0 } = options;
-  checkShape('The shape of gpuTensor()', shape);
-  checkArgument('The dtype of gpuTensor()', dtype, oneOf(...dtypeNames));
-  const sharding = place instanceof Sharding ? place : wholeOn(place);
-  if (!sharding.isOnGpuQueues)
-    throw invalidArgument('The sharding of gpuTensor()', 'on WebGPU devices', sharding);
+  const { shape, dtype, sharding: place, offset = 0 } = options;
+  checkShape('The shape of tensorFromWebGpu()', shape);
+  checkArgument('The dtype of tensorFromWebGpu()', dtype, oneOf(...dtypeNames));
+  const sharding = place instanceof Device ? shardingOf(place) : place;
+  if (!(sharding instanceof Sharding && sharding.isOnGpuQueues))
+    throw invalidArgument(
+      'The sharding of tensorFromWebGpu()',
+      'a device from webgpuDevice(), or a sharding over such devices',
+      place,
+    );
   const { devices } = sharding.mesh;
-  const buffers = [given].flat();
   if (
+    !Array.isArray(buffers) ||
     buffers.length !== devices.length ||
     buffers.some((buffer) => typeof buffer?.mapAsync !== 'function')
   )
     throw invalidArgument(
-      'The buffers of gpuTensor()',
+      'The buffers of tensorFromWebGpu()',
       `one GPUBuffer for each of ${devices.length} devices`,
-      given,
+      buffers,
     );
 
   const wideBools = options.wideBools && dtype === 'bool';
@@ -123,7 +124,7 @@ export function gpuTensor(
         `it needs ${range.end}, since WebGPU copies multiples of ${WORD} bytes`,
     );
   });
-  return new DeviceTensor({ shape, dtype }, sharding, ranges);
+  return new DeviceTensor<D>({ shape, dtype }, sharding, ranges);
 }
 
 /** The GPUBuffer of each shard of a tensor, in the order of its mesh, until it is disposed. */

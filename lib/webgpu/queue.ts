@@ -36,6 +36,7 @@ export class WebGpuQueue implements GpuQueue {
   readonly #device: GpuDevice;
   /** For each readback that has not been released, what ends its use. */
   readonly #readers = new Map<Readback, () => void>();
+  #lastWrite = Promise.resolve();
   #used = 0;
   #peak = 0;
 
@@ -88,7 +89,14 @@ export class WebGpuQueue implements GpuQueue {
     };
   }
 
-  async write(given: readonly (readonly [GpuMemory, ArrayBufferView])[]): Promise<void> {
+  /** One at a time, since two may patch the same word. */
+  write(given: readonly (readonly [GpuMemory, ArrayBufferView])[]): Promise<void> {
+    const written = this.#lastWrite.then(() => this.#write(given));
+    this.#lastWrite = written.catch(() => {});
+    return written;
+  }
+
+  async #write(given: readonly (readonly [GpuMemory, ArrayBufferView])[]): Promise<void> {
     const writes = given.map(
       ([to, view]): Write => [to as BufferRange, bytesFor(to as BufferRange, view)],
     );

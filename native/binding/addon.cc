@@ -13,6 +13,8 @@ Napi::Object Initialize(Napi::Env /*env*/, Napi::Object exports) {
   tensorkeep::binding::ExportEngine(exports);
   tensorkeep::binding::ExportSaves(exports);
   tensorkeep::binding::ExportReads(exports);
+  tensorkeep::binding::ExportForeignFiles(exports);
+  tensorkeep::binding::ExportOutputs(exports);
   tensorkeep::binding::ExportServices(exports);
   tensorkeep::binding::ExportDevices(exports);
   tensorkeep::binding::ExportDispatch(exports);

@@ -1,4 +1,4 @@
-#include "binding/foreign_exports.h"
+#include "binding/exports.h"
 
 #include <array>
 

@@ -1,6 +1,6 @@
 #include "binding/client.h"
 #include "binding/convert.h"
-#include "binding/foreign_exports.h"
+#include "binding/exports.h"
 #include "checkpoint/safetensors_output.h"
 #include "device/cpu_device.h"
 #include "device/spill_file.h"

@@ -2,7 +2,6 @@
 #include "binding/convert.h"
 #include "binding/devices.h"
 #include "binding/exports.h"
-#include "binding/foreign_exports.h"
 #include "engine/read_job.h"
 
 namespace tensorkeep::binding {
@@ -119,8 +118,6 @@ Napi::Value CastView(const Napi::CallbackInfo& info) {
 }  // namespace
 
 void ExportReads(Napi::Object exports) {
-  ExportForeignFiles(exports);
-  ExportOutputs(exports);
   Export(exports, "open", Open);
   Export(exports, "close", Close);
   Export(exports, "read", Read);

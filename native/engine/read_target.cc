@@ -103,13 +103,17 @@ void DeliverBox(const ChunkGrid& grid, const Box& box, const uint8_t* bytes,
 }  // namespace
 
 ChunkPart WantedOf(const ChunkPart& part, const ReadTarget& target) {
-  if (target.shards.empty()) return part;
   const ArrayType& type = *part.type;
+  // Another program's chunk can be any amount larger than its array.
+  const bool overhangs =
+      type.foreign && type.grid.BytesInside(part.chunk) < type.grid.chunk_bytes();
+  if (target.shards.empty() && !overhangs) return part;
+  const std::vector<Shard> whole(target.shards.empty() ? 1 : 0, {.box = type.grid.whole()});
   size_t first = SIZE_MAX;
   size_t end = 0;
   for (size_t at = part.first; const Box& box : BoxesOf(part)) {
     const Box stored = InStoredOrder(type, box);
-    for (const Shard& shard : target.shards) {
+    for (const Shard& shard : whole.empty() ? target.shards : whole) {
       const std::optional<Region> region =
           Overlap(stored, InStoredOrder(type, shard.box), type.grid.item_size());
       if (!region) continue;

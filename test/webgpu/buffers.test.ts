@@ -12,7 +12,7 @@ import {
   save,
   tensor,
 } from 'tensorkeep';
-import { gpuBuffersOf, gpuTensor, webgpuDevice } from 'tensorkeep/webgpu';
+import { gpuBuffersOf, tensorFromWebGpu, webgpuDevice } from 'tensorkeep/webgpu';
 import { expect, onTestFinished, test } from 'vitest';
 import { runScript } from '../support/child.js';
 import {
@@ -32,6 +32,9 @@ async function deviceForTest() {
   onTestFinished(() => device.destroy());
   return device;
 }
+
+const gpuTensor = (gpu, buffer, options) =>
+  tensorFromWebGpu([buffer], { ...options, sharding: webgpuDevice(gpu) });
 
 const bytesOn = (device, bytes, usage) =>
   gpuTensor(device, bufferWith(device, bytes, usage), { shape: [bytes.length], dtype: 'uint8' });
@@ -81,6 +84,31 @@ test('tensors that share words of one buffer are filled without touching their n
     255, 1, 2, 3, 4, 5, 6, 7, 8, 9, 255, 255, 255, 10, 255, 255,
   ]);
   expectSame(await restore((await save(freshPath(), into)).path), values);
+});
+
+test('restores into neighbours may overlap in time; those into the same bytes, or a save meanwhile, are refused', async () => {
+  const gpu = await deviceForTest();
+  const buffer = bufferWith(gpu, new Uint8Array(4));
+  const at = (offset) => gpuTensor(gpu, buffer, { shape: [1], dtype: 'uint8', offset });
+  const paths = await Promise.all(
+    [1, 2, 3, 4].map(async (value) => (await save(freshPath(), tensor(Uint8Array.of(value)))).path),
+  );
+  await Promise.all(paths.map((path, offset) => restore(path, { into: at(offset) })));
+  expect([...(await bytesIn(gpu, buffer))]).toEqual([1, 2, 3, 4]);
+
+  const { path } = await save(freshPath(), [at(0), at(1)]);
+  await expectFailure(restore(path, { into: [at(0), at(0)] }), 'INVALID_ARGUMENT', /shares memory/);
+  const into = [at(2), at(3)];
+  const refusals = [];
+  await restore(path, {
+    into,
+    onProgress: () =>
+      refusals.push(
+        expectFailure(() => save(freshPath(), into), 'INVALID_ARGUMENT', /being restored into/),
+      ),
+  });
+  expect(await Promise.all(refusals)).not.toEqual([]);
+  expect([...(await bytesIn(gpu, buffer))]).toEqual([1, 2, 1, 2]);
 });
 
 test('a mesh of WebGPU devices shards, replicates, casts and reshards', async () => {
@@ -160,7 +188,7 @@ test('a buffer that cannot be used is an error, never zeros', async () => {
     'INVALID_ARGUMENT',
     /is mapped/,
   );
-  await expectFailure(() => save(path, mapped), 'INVALID_ARGUMENT', /gpuTensor\(\)/);
+  await expectFailure(() => save(path, mapped), 'INVALID_ARGUMENT', /tensorFromWebGpu\(\)/);
   await expectFailure(
     () => gpuTensor(gpu, mapped, { ...spec, offset: 1 }),
     'INVALID_ARGUMENT',

@@ -1,7 +1,7 @@
 import type { TensorSpec } from '../../tensor/shape.js';
 import type { Loan } from '../../tree/adapters.js';
 import type { GpuBuffer, GpuDevice } from '../../webgpu/api.js';
-import { gpuTensor } from '../../webgpu/index.js';
+import { tensorFromWebGpu, webgpuDevice } from '../../webgpu/index.js';
 import type { Tf, TfTensor } from './types.js';
 
 /** What is used of TensorFlow.js's WebGPU back end. Its `dataToGPU()` would make one more copy. */
@@ -30,7 +30,11 @@ export function lendFromGpu(
     backend.endComputePassEncoder();
     backend.submitQueue();
   }
-  const data = gpuTensor(backend.device, resource as GpuBuffer, { ...spec, wideBools: true });
+  const data = tensorFromWebGpu([resource as GpuBuffer], {
+    sharding: webgpuDevice(backend.device),
+    ...spec,
+    wideBools: true,
+  });
   return { data, release: () => data.dispose() };
 }
 
