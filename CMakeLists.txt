@@ -26,22 +26,22 @@ add_library(zstd STATIC ${zstd_sources})
 target_include_directories(zstd SYSTEM PUBLIC ${zstd_root})
 target_compile_definitions(zstd PRIVATE ZSTDLIB_VISIBLE= ZSTDERRORLIB_VISIBLE= ZSTD_NO_TRACE
                                         XXH_NAMESPACE=ZSTD_ ZSTD_NO_INLINE)
-# Instrumenting its inner loops for undefined behaviour would triple the time of the build.
-target_compile_options(zstd PRIVATE -fno-sanitize=undefined)
+# Instrumenting its inner loops for undefined behaviour would triple the time of the build, and its
+# contexts are each one thread's.
+target_compile_options(zstd PRIVATE -fno-sanitize=undefined,thread)
 
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 add_compile_definitions(_GLIBCXX_ASSERTIONS)
 
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS native/*.cc)
-file(GLOB binding_sources CONFIGURE_DEPENDS native/binding/*.cc)
+file(GLOB_RECURSE watched_sources CONFIGURE_DEPENDS native/*.cc)
+execute_process(COMMAND node ${PROJECT_SOURCE_DIR}/scripts/addon.js units ${PROJECT_BINARY_DIR}/units
+                OUTPUT_QUIET COMMAND_ERROR_IS_FATAL ANY)
+file(GLOB core_sources ${PROJECT_BINARY_DIR}/units/*.cc)
+file(GLOB binding_sources ${PROJECT_BINARY_DIR}/units/*-binding.cc)
 list(REMOVE_ITEM core_sources ${binding_sources})
 
 add_library(core STATIC ${core_sources})
 target_include_directories(core PUBLIC native)
-# Parsing these would take half of the build.
-set(common_headers <algorithm> <chrono> <condition_variable> <deque> <functional> <future> <map>
-                   <memory> <optional> <random> <span> <sstream> <string> <unordered_map> <vector>)
-target_precompile_headers(core PRIVATE ${common_headers})
 target_link_libraries(core PUBLIC zstd Threads::Threads ${CMAKE_DL_LIBS})
 
 if(CMAKE_JS_VERSION)
@@ -50,7 +50,6 @@ if(CMAKE_JS_VERSION)
   target_include_directories(tensorkeep SYSTEM PRIVATE ${CMAKE_JS_INC})
   target_compile_definitions(tensorkeep PRIVATE NAPI_VERSION=8 NAPI_CPP_EXCEPTIONS
                                                 NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS)
-  target_precompile_headers(tensorkeep PRIVATE ${common_headers} <napi.h>)
   target_link_libraries(tensorkeep PRIVATE core)
 endif()
 
@@ -65,7 +64,8 @@ foreach(tests native_tests codec_tests)
   target_include_directories(${tests} PRIVATE native)
   target_include_directories(${tests} SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/include)
 endforeach()
-target_precompile_headers(native_tests PRIVATE ${common_headers})
+set_target_properties(native_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+set_source_files_properties(test/native/main.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(native_tests PRIVATE core)
 
 if(TENSORKEEP_FUZZ)

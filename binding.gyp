@@ -3,7 +3,7 @@
   'targets': [
     {
       'target_name': 'tensorkeep',
-      'sources': ['<!@(find native -name "*.cc" | sort)'],
+      'sources': ['<!@(node scripts/addon.js units build/units)'],
       'include_dirs': ['native', 'vendor/node-addon-api'],
       # Built with hidden symbols, so the zstd that newer versions of Node export cannot replace it.
       'dependencies': ['vendor/zstd-napi/deps/zstd.gyp:libzstd'],

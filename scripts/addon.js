@@ -2,9 +2,18 @@
 //
 //   build     compiles the addon in a checkout
 //   prepare   also compiles the TypeScript, and lays out all that a tarball carries
+//   units     writes the translation units into a directory, and prints their paths
 //   install   in an installed package, compiles the addon unless there is one that loads
 import { spawnSync } from 'node:child_process';
-import { cpSync, existsSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
+import {
+  cpSync,
+  existsSync,
+  mkdirSync,
+  readdirSync,
+  readFileSync,
+  rmSync,
+  writeFileSync,
+} from 'node:fs';
 import { fileURLToPath } from 'node:url';
 
 process.chdir(fileURLToPath(new URL('..', import.meta.url)));
@@ -24,6 +33,27 @@ function run(command, ...args) {
   const { status, error } = spawnSync(command, args, { stdio: 'inherit' });
   if (error) console.error(`Cannot run ${command}: ${error.message}`);
   return status === 0;
+}
+
+/**
+ * Each directory of native/ is compiled as one unit, in a third of the time that its files take one
+ * by one. Clang's analyzer looks into included sources only if the unit has this name.
+ */
+function units(directory) {
+  mkdirSync(directory, { recursive: true });
+  for (const part of readdirSync('native').sort()) {
+    const sources = readdirSync(`native/${part}`, { recursive: true }).filter((name) =>
+      name.endsWith('.cc'),
+    );
+    if (sources.length === 0) continue;
+    const text = sources
+      .sort()
+      .map((name) => `#include "${part}/${name}"  // NOLINT\n`)
+      .join('');
+    const path = `${directory}/UnifiedSource-${part}.cc`;
+    if (!existsSync(path) || readFileSync(path, 'utf8') !== text) writeFileSync(path, text);
+    console.log(path);
+  }
 }
 
 function compile() {
@@ -78,4 +108,4 @@ function install() {
   if (fromSource || !addonLoads()) compile();
 }
 
-({ build, prepare, install })[process.argv[2]]();
+({ build, prepare, units, install })[process.argv[2]](process.argv[3]);

@@ -84,7 +84,7 @@ describe('steps', () => {
       [stateAt(5), { position: 0 }],
     );
     expectSame(await restore(join(info.path, 'default')), stateAt(5));
-    expectSame(await restore(info.path), { data: { position: 0 }, default: stateAt(5) });
+    expectSame(await restore(info.path), { data: { position: 5 }, default: stateAt(5) });
     await expectFailure(second.restore(4), 'NOT_FOUND', /no step 4; the latest are 0, 5, 12/);
     await expectFailure(second.restore(5, { item: 'config' }), 'NOT_FOUND', /data, default/);
   });

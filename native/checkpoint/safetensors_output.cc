@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "checkpoint/transaction.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
@@ -28,10 +29,6 @@ bool IsSafetensors(Storage& storage, const std::string& path) {
 bool MayBeLostWithShards(std::string_view name) {
   return (name.starts_with("model-") && name.ends_with(".safetensors")) ||
          name == "model.safetensors.index.json" || name == ".DS_Store";
-}
-
-Error Taken(const std::string& path, std::string_view why) {
-  return {Code::kAlreadyExists, Concat(path, " ", why)};
 }
 
 }  // namespace

@@ -11,24 +11,24 @@
 namespace tensorkeep {
 namespace {
 
-constexpr std::string_view kMark = ".tensorkeep-";
+constexpr std::string_view kScratchMark = ".tensorkeep-";
 
 std::string StemWithoutId(const std::string& target) {
   constexpr size_t kLongestName = 200;  // Leaves room for the rest within 255 bytes.
   std::string name = NameOf(target);
   if (name.size() > kLongestName) name = Hex(Crc32c(AsBytes(name)));
-  return JoinPath(ParentOf(target), Concat(".", name, kMark));
+  return JoinPath(ParentOf(target), Concat(".", name, kScratchMark));
 }
 
 // The stem of a scratch name, or "" for any other name.
 std::string_view StemOf(std::string_view name) {
-  const size_t mark = name.rfind(kMark);
+  const size_t mark = name.rfind(kScratchMark);
   if (!name.starts_with('.') || mark == std::string_view::npos) return "";
-  std::string_view role = name.substr(mark + kMark.size());
+  std::string_view role = name.substr(mark + kScratchMark.size());
   const std::string_view id = TakeUntil(role, '.');
   if (id.size() != kRandomIdLength || !ParseNumber(id, 16)) return "";
   if (role != "lock" && role != "new" && role != "old" && role != "gone") return "";
-  return name.substr(0, mark + kMark.size() + id.size());
+  return name.substr(0, mark + kScratchMark.size() + id.size());
 }
 
 // Removes what a save has left, if it is dead. A checkpoint that it has displaced goes only if that
@@ -85,7 +85,7 @@ bool Scratch::IsFor(const std::string& target) const {
 std::string Scratch::Target() const {
   const std::string name = NameOf(stem_);
   return JoinPath(ParentOf(stem_),
-                  name.substr(1, name.size() - 1 - kMark.size() - kRandomIdLength));
+                  name.substr(1, name.size() - 1 - kScratchMark.size() - kRandomIdLength));
 }
 
 bool Scratch::IsMidSwap(Storage& storage) const {

@@ -15,7 +15,7 @@ namespace {
 static_assert(kMarkerFile == kSealFile && kUniqueDirectory == kDataDirectory);
 
 // Each retry means that another save to the same path has just committed.
-constexpr int kAttempts = 100;
+constexpr int kCommitAttempts = 100;
 
 // The first part of an object's name within `target`.
 std::string_view TopOf(std::string_view url, const std::string& target) {
@@ -71,7 +71,7 @@ Survey StoreTransaction::Check() const {
 void StoreTransaction::Commit() {
   const std::optional<std::string> seal = ReadObject(store_, JoinPath(directory_, kSealFile));
   for (int attempt = 1; !TryToCommit(seal.value_or("")); ++attempt) {
-    if (attempt == kAttempts) throw SystemError(EBUSY, "replace", target());
+    if (attempt == kCommitAttempts) throw SystemError(EBUSY, "replace", target());
   }
   bool removed = true;
   try {

@@ -17,10 +17,6 @@ bool MarksCheckpoint(std::string_view name) {
   return std::ranges::find(kNames, name) != kNames.end();
 }
 
-Error Taken(const std::string& path, std::string_view why) {
-  return {Code::kAlreadyExists, Concat(path, " ", why)};
-}
-
 }  // namespace
 
 std::unique_ptr<Transaction> Transaction::For(Storage& storage, std::string path, Options options) {

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "base/error.h"
 #include "storage/storage.h"
 
 namespace tensorkeep {
@@ -39,6 +40,10 @@ class Transaction {
   // however far the others got. What it cannot remove, a later save sweeps up.
   virtual void End() noexcept = 0;
 };
+
+inline Error Taken(const std::string& path, std::string_view why) {
+  return {Code::kAlreadyExists, Concat(path, " ", why)};
+}
 
 // Whether a name in a checkpoint was written by us, by Orbax, or by a file browser that looked in.
 bool MayBeLostWithCheckpoint(std::string_view name);

@@ -13,8 +13,8 @@ namespace {
 
 using Fate = SimulatedStore::Fate;
 
-const std::string kRun = "s3://bucket/run";
-const std::string kPath = kRun + "/7";
+const std::string kStoreRun = "s3://bucket/run";
+const std::string kStorePath = kStoreRun + "/7";
 
 // What a reader finds, if not the seed of a state.
 constexpr int kNothing = 0;
@@ -33,7 +33,7 @@ struct Process : Rig {
 
   std::optional<Error> SaveTo(SimulatedStore& store, int seed, bool overwrite = true) {
     const State state(seed, 2 * kKiB);
-    return Finish(*Start(*store.storage, state.Request(kPath, overwrite)));
+    return Finish(*Start(*store.storage, state.Request(kStorePath, overwrite)));
   }
 
   std::optional<Error> SaveTo(SimulatedBucket& bucket, int seed) {
@@ -41,7 +41,7 @@ struct Process : Rig {
     return SaveTo(store, seed);
   }
 
-  int Look(SimulatedStore& store, const std::string& path = kPath) {
+  int Look(SimulatedStore& store, const std::string& path = kStorePath) {
     try {
       const std::vector<Data> arrays = Restore(*store.storage, path, State(1, 2 * kKiB));
       return arrays == State(arrays[0][0], 2 * kKiB).arrays() ? arrays[0][0] : kBroken;
@@ -50,7 +50,7 @@ struct Process : Rig {
     }
   }
 
-  int Look(SimulatedBucket& bucket, const std::string& path = kPath) {
+  int Look(SimulatedBucket& bucket, const std::string& path = kStorePath) {
     SimulatedStore store(bucket);
     return Look(store, path);
   }
@@ -75,7 +75,7 @@ struct Process : Rig {
     const int found = Look(bucket);
     bucket.PassTime();
     SimulatedStore store(bucket);
-    SweepPrefixes(store, kRun, store.lease(), false);
+    SweepPrefixes(store, kStoreRun, store.lease(), false);
     REQUIRE(LookAtDownload(bucket) == found);
     REQUIRE(bucket.objects.size() == (found == kNothing ? 0 : kFiles));
     REQUIRE(bucket.uploads.empty());
@@ -265,7 +265,7 @@ TEST_CASE("a step on a store is whole or absent, wherever its save or its remova
   Process process;
   const auto save = [&](SimulatedStore& store, const std::shared_ptr<Run>& run, int seed) {
     const State state(seed, 2 * kKiB);
-    SaveRequest request = state.Request(kPath, false);
+    SaveRequest request = state.Request(kStorePath, false);
     request.items[0].name = "d";  // Like the directory of data files.
     request.run = run;
     request.step_documents = {{std::string(kOrbaxStepFile), Concat("{", seed, "}")}};
@@ -273,16 +273,16 @@ TEST_CASE("a step on a store is whole or absent, wherever its save or its remova
   };
   const auto look = [&](SimulatedBucket& bucket) {
     SimulatedStore store(bucket);
-    const StepFiles step = ReadStep(*store.storage, kPath);
-    const int found = process.Look(bucket, kPath + "/d");
+    const StepFiles step = ReadStep(*store.storage, kStorePath);
+    const int found = process.Look(bucket, kStorePath + "/d");
     REQUIRE(step.damage.empty());
     REQUIRE(step.step_text == (found == kNothing ? "" : Concat("{", found, "}")));
-    REQUIRE(HoldsStep(*store.storage, kPath) == step.is_step);
+    REQUIRE(HoldsStep(*store.storage, kStorePath) == step.is_step);
     return found;
   };
   SimulatedBucket elsewhere;
   SimulatedStore locker(elsewhere);
-  const auto run = std::make_shared<Run>(*locker.storage, kRun);
+  const auto run = std::make_shared<Run>(*locker.storage, kStoreRun);
   ForEachRequest([&](size_t request) -> size_t {
     SimulatedBucket bucket;
     SimulatedStore store(bucket);
@@ -293,7 +293,8 @@ TEST_CASE("a step on a store is whole or absent, wherever its save or its remova
       SimulatedStore again(bucket);
       again.fate = [&](size_t /*number*/) {
         const std::lock_guard lock(bucket.mutex);
-        return bucket.objects.contains(JoinPath(kPath, kSealFile)) ? Fate::kRefused : Fate::kServed;
+        return bucket.objects.contains(JoinPath(kStorePath, kSealFile)) ? Fate::kRefused
+                                                                        : Fate::kServed;
       };
       save(again, run, kNew);
       REQUIRE(look(bucket) == kNew);
@@ -307,12 +308,12 @@ TEST_CASE("a step on a store is whole or absent, wherever its save or its remova
     SimulatedStore pruner(bucket);
     pruner.fate = DieAt(request);
     try {
-      RemovePrefix(pruner, kPath);
+      RemovePrefix(pruner, kStorePath);
     } catch (const Error&) {
       CHECK(pruner.requests > request);
     }
     const int found = look(bucket);
-    SweepPrefixes(store, kRun, store.lease(), false);
+    SweepPrefixes(store, kStoreRun, store.lease(), false);
     REQUIRE(look(bucket) == found);
     REQUIRE(bucket.objects.empty() == (found == kNothing));
     return pruner.requests;
@@ -328,12 +329,13 @@ TEST_CASE("a sweep after a dead save spares a checkpoint that lies within its pr
     process.SaveTo(dying, kOld);
     SimulatedStore store(bucket);
     const State state(kNew, 2 * kKiB);
-    REQUIRE(!process.Finish(*process.Start(*store.storage, state.Request(kPath + "/eval", false))));
-    const int before = process.Look(bucket, kPath + "/eval");
+    REQUIRE(!process.Finish(
+        *process.Start(*store.storage, state.Request(kStorePath + "/eval", false))));
+    const int before = process.Look(bucket, kStorePath + "/eval");
     bucket.PassTime();
-    SweepPrefixes(store, kRun, store.lease(), false);
+    SweepPrefixes(store, kStoreRun, store.lease(), false);
     REQUIRE(before != kBroken);
-    REQUIRE(process.Look(bucket, kPath + "/eval") == kNew);
+    REQUIRE(process.Look(bucket, kStorePath + "/eval") == kNew);
     if (dying.requests <= request) break;
   }
 }
@@ -342,7 +344,7 @@ TEST_CASE("files that other processes add to a save go with it, however late the
   SimulatedBucket bucket;
   SimulatedStore primary(bucket);
   SimulatedStore other(bucket);
-  const auto transaction = Transaction::For(*primary.storage, kPath, {});
+  const auto transaction = Transaction::For(*primary.storage, kStorePath, {});
   transaction->Begin();
   const auto start = [&](size_t size) {
     auto file = other.storage->Create(Concat(transaction->directory(), "/d/", RandomId(), ".0"),

@@ -90,6 +90,7 @@ describe('a run on a store', () => {
       child.stdin.write('go');
     });
     proxy.rule = () => undefined;
+    await sleep(2100); // The save's own lease is younger than the run's, and ages come in seconds.
     await using manager = await CheckpointManager.open(url);
     expect([manager.steps, await inStore(url), await minio.uploadsIn(url)]).toEqual([
       [1],
