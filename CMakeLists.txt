@@ -50,6 +50,7 @@ if(CMAKE_JS_VERSION)
   target_include_directories(tensorkeep SYSTEM PRIVATE ${CMAKE_JS_INC})
   target_compile_definitions(tensorkeep PRIVATE NAPI_VERSION=8 NAPI_CPP_EXCEPTIONS
                                                 NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS)
+  target_compile_options(tensorkeep PRIVATE $<$<BOOL:${TENSORKEEP_SANITIZE}>:-O0>)  # It compiles faster.
   target_link_libraries(tensorkeep PRIVATE core)
 endif()
 
@@ -65,7 +66,7 @@ foreach(tests native_tests codec_tests)
   target_include_directories(${tests} SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/include)
 endforeach()
 set_target_properties(native_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
-set_source_files_properties(test/native/main.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(test/native/main.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O0)
 target_link_libraries(native_tests PRIVATE core)
 
 if(TENSORKEEP_FUZZ)

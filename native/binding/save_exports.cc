@@ -192,12 +192,13 @@ Napi::Value Supply(const Napi::CallbackInfo& info) {
 
 Napi::Value Ask(const Napi::CallbackInfo& info) {
   const auto texts = std::make_shared<std::vector<std::string>>();
-  const ServiceRequest request{
+  ServiceRequest request{
       ToText(info[1]), ToVector(info[2], ToText),
       ToVector(info[3], [](Napi::Value value) { return static_cast<double>(ToSize(value)); })};
   Operation operation;
   operation.job = std::make_shared<CallJob>(ServiceTask(
-      Service::Named(ToText(info[0])), [request] { return request; },
+      Service::Named(ToText(info[0])),
+      [request = std::move(request)] { return ServiceRequest(request); },
       [texts](ServiceOutcome outcome) {
         *texts = std::move(outcome.reply.texts);
         return outcome.error;

@@ -7,7 +7,7 @@ namespace tensorkeep {
 namespace {
 
 // Each retry means that another process changed the same path in the last few microseconds.
-constexpr int kAttempts = 100;
+constexpr int kPlacingAttempts = 100;
 
 }  // namespace
 
@@ -29,7 +29,7 @@ void DiskTransaction::Begin() {
   CheckTarget();
   // A sweep by someone else can take the lock between the file's creation and our own attempt.
   for (int attempt = 0; !lock_; ++attempt) {
-    if (attempt == kAttempts) throw SystemError(EWOULDBLOCK, "lock a file beside", target_);
+    if (attempt == kPlacingAttempts) throw SystemError(EWOULDBLOCK, "lock a file beside", target_);
     scratch_ = Scratch::For(target_);
     lock_ = storage_.TryLock(scratch_->lock());
     directory_ = scratch_->fresh();
@@ -82,7 +82,7 @@ void DiskTransaction::Commit() {
         throw Error(Code::kIo, Concat(directory_, " was removed while it was being written"),
                     ENOENT);
       }
-      if (++attempt > kAttempts) throw SystemError(EBUSY, "replace", target_);
+      if (++attempt > kPlacingAttempts) throw SystemError(EBUSY, "replace", target_);
     } while (!TryToPlace(scratch));
     storage_.SyncDirectory(ParentOf(target_));
     unsettled_ = false;

@@ -121,6 +121,7 @@ class Encoder {
   }
 
   void AppendSplitBlock(Bytes block, bool repeats) {
+    const size_t count = block.size() / width_;
     std::array<Trials, kMaxWidth> trials{};
     bool has_runs = false;
     for (size_t p = 0; p < width_; ++p) {
@@ -133,7 +134,6 @@ class Encoder {
     for (Trials& plane : trials) plane.matches = repeats || has_runs || !sampling_;
 
     // Leading planes that stay as they are (a float's mantissa) go straight to their place.
-    const size_t count = block.size() / width_;
     std::array<uint8_t*, kMaxWidth> planes{};
     size_t placed = 0;
     for (; placed < width_ && !trials[placed].entropy && !trials[placed].matches; ++placed) {

@@ -131,7 +131,7 @@ class Follower : public Publisher {
       save_.items.clear();
     })};
     if (reported_ || !failure) return stages;
-    const auto hear = [this](ServiceOutcome outcome) {
+    const auto hear = [this](const ServiceOutcome& outcome) {
       const std::vector<std::string>& texts = outcome.reply.texts;
       if (texts.size() == 2) verdict_ = Error(CodeNamed(texts[0]), texts[1]);
       return std::nullopt;

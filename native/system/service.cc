@@ -20,6 +20,7 @@ Service& Service::Named(const std::string& name) {
 }
 
 Service::Service(const std::string& name)
+    // NOLINTNEXTLINE(bugprone-throw-keyword-missing): it is kept for later.
     : why_none_(Code::kIo, Concat("no worker thread has been started for ", name)) {}
 
 void Service::Send(ServiceRequest request, Done done) {
