@@ -50,7 +50,9 @@ if(CMAKE_JS_VERSION)
   target_include_directories(tensorkeep SYSTEM PRIVATE ${CMAKE_JS_INC})
   target_compile_definitions(tensorkeep PRIVATE NAPI_VERSION=8 NAPI_CPP_EXCEPTIONS
                                                 NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS)
-  target_compile_options(tensorkeep PRIVATE $<$<BOOL:${TENSORKEEP_SANITIZE}>:-O0>)  # It compiles faster.
+  if(TENSORKEEP_SANITIZE)
+    target_compile_options(tensorkeep PRIVATE -O0)  # It compiles faster.
+  endif()
   target_link_libraries(tensorkeep PRIVATE core)
 endif()
 

@@ -49,7 +49,7 @@ std::vector<uint32_t> Placement::ShardsNear(const Box& box) const {
       return;
     }
     const std::vector<size_t>& starts = starts_[axis];
-    auto start = std::upper_bound(starts.begin(), starts.end(), box.start[axis]);
+    auto start = std::lower_bound(starts.begin(), starts.end(), box.start[axis]);
     if (start != starts.begin()) --start;
     for (; start != starts.end() && *start < box.start[axis] + box.shape[axis]; ++start) {
       corner[axis] = *start;

@@ -33,7 +33,7 @@ std::optional<Data> DecodedByLibzstd(const Data& frame, size_t size) {
 }  // namespace
 
 TEST_CASE("our Huffman frames are what libzstd reads, at every length of the last word") {
-  for (const double odds : {0.25, 0.5, 0.7}) {
+  for (const double odds : {0.45, 0.6, 0.7}) {
     for (size_t step = 0; step < 40; ++step) {
       const Data data = Skewed(
           step % 2 == 0 ? huffman::kLeastBytes + step / 2 : huffman::kMostBytes - step / 2, odds);

@@ -22,7 +22,10 @@ struct SimulatedBucket {
       : objects(other.objects), uploads(other.uploads), now(other.now) {}
 
   // Lets every lease lapse.
-  void PassTime() { ++now; }
+  void PassTime() {
+    const std::lock_guard lock(mutex);
+    ++now;
+  }
 
   std::mutex mutex;  // Guards all below, while there are clients at work.
   std::map<std::string, Object> objects;

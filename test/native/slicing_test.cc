@@ -62,7 +62,7 @@ TEST_CASE("only Zarr's own spelling of coordinates names a chunk") {
 
 TEST_CASE("sizes that overflow are refused") {
   CHECK(CodeOf([] { ChunkGrid({size_t{1} << 40, size_t{1} << 40}, {1, 1}, 1); }) == Code::kLimit);
-  CHECK(CodeOf([] { ChunkGrid({kGiB}, {kGiB}, 8); }) == Code::kLimit);
+  CHECK(CodeOf([] { ChunkGrid({1, 1}, {kGiB, kGiB}, 8); }) == Code::kLimit);
 }
 
 TEST_CASE("a streaming copy is exact at any alignment") {
