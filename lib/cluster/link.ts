@@ -1,5 +1,5 @@
 import { randomUUID } from 'node:crypto';
-import { engine, whileBlocked } from '../engine/engine.js';
+import { blockOnIndependent, engine } from '../engine/engine.js';
 import { Operation, type Outcome, runOperation } from '../engine/operation.js';
 import { ServiceWorker } from '../engine/service.js';
 import { CheckpointError } from '../support/error.js';
@@ -71,8 +71,7 @@ export class Link {
         outcome = ended;
       },
     );
-    while (!engine().block(operation.handle as number, 'done', 50))
-      for (const look of whileBlocked) look();
+    blockOnIndependent(operation.handle as number, 'done');
     operation.update();
     if (outcome.error) throw outcome.error;
     return outcome.result;

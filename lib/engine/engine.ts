@@ -65,6 +65,11 @@ export function refuseToBlockOn(operation?: number): void {
 
 export function blockUntil(operation: number, until: 'released' | 'done'): void {
   if (until === 'done') refuseToBlockOn(operation);
+  blockOnIndependent(operation, until);
+}
+
+/** For an operation that never waits for an earlier one, and so never for the event loop. */
+export function blockOnIndependent(operation: number, until: 'released' | 'done'): void {
   while (!engine().block(operation, until, 50)) for (const look of whileBlocked) look();
 }
 
