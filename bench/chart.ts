@@ -1,4 +1,4 @@
-import { formatBytes } from '../lib/support/text.js';
+import { formatBytes } from '../lib/base/text.js';
 import { peerNames } from './peer-contenders.js';
 import type { WorkloadResult } from './report.js';
 

@@ -1,7 +1,7 @@
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
+import { formatBytes } from '../lib/base/text.js';
 import { CheckpointManager, everyNSteps, latestN, type SaveReport, save } from '../lib/index.js';
-import { formatBytes } from '../lib/support/text.js';
 import { median, type Scenario, timed } from './contender.js';
 import { milliseconds, ratio } from './report.js';
 import { generate, leafSpecs, perturb, type State, totalBytes } from './workloads.js';

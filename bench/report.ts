@@ -1,5 +1,5 @@
-import { formatTable } from '../lib/support/table.js';
-import { formatBytes } from '../lib/support/text.js';
+import { formatTable } from '../lib/base/table.js';
+import { formatBytes } from '../lib/base/text.js';
 import type { Sample } from './contender.js';
 import type { ContenderResult } from './run.js';
 

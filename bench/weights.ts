@@ -4,9 +4,9 @@ import { mkdtempSync, readFileSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { dirname, join } from 'node:path';
 import { compress } from 'zstd-napi';
+import { elementCount } from '../lib/base/shape.js';
+import { formatBytes, printable } from '../lib/base/text.js';
 import { restore, save, type Tensor, tensor } from '../lib/index.js';
-import { formatBytes, printable } from '../lib/support/text.js';
-import { elementCount } from '../lib/tensor/shape.js';
 
 interface Group {
   readonly paths: string[];

@@ -1,5 +1,5 @@
+import { byteSize, elementCount, type Shape } from '../lib/base/shape.js';
 import { type Tensor, tensor } from '../lib/index.js';
-import { byteSize, elementCount, type Shape } from '../lib/tensor/shape.js';
 
 export const workloadNames = ['adam', 'bf16', 'one', 'many'] as const;
 export type WorkloadName = (typeof workloadNames)[number];

@@ -39,7 +39,7 @@ test('memory is counted by device and kind, and spill files have no names', asyn
 
 test('a loop that never yields to the event loop frees what it disposes', async () => {
   const source = noise(MiB);
-  const { allocateOnDevices } = await import('../dist/lib/sharding/device-tensor.js');
+  const { allocateOnDevices } = await import('../dist/lib/device/device-tensor.js');
   const sharding = new Mesh([devices[2]], { data: 1 }).sharding();
   for (let i = 0; i < 1000; i++) {
     using w = allocateOnDevices({ shape: [MiB], dtype: 'uint8' }, sharding);

@@ -2,7 +2,7 @@ import { truncateSync } from 'node:fs';
 import { join } from 'node:path';
 import { restore, save, tensor } from 'tensorkeep';
 import { describe, expect, test } from 'vitest';
-import { parseArrayType, planArrayType } from '../dist/lib/format/zarr.js';
+import { parseArrayType, planArrayType } from '../dist/lib/formats/zarr/plan.js';
 import { expectFailure, expectSame, noise } from './support/data.js';
 import { forge, forgeSeal, freshPath } from './support/files.js';
 

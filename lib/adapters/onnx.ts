@@ -1,5 +1,5 @@
-import { arrayClassOf, isDType, type TypedArray } from '../tensor/dtype.js';
-import type { TensorSpec } from '../tensor/shape.js';
+import { arrayClassOf, isDType, type TypedArray } from '../base/dtype.js';
+import type { TensorSpec } from '../base/shape.js';
 import type { Adapter } from '../tree/adapters.js';
 
 /** What the tensors of ONNX Runtime and of Transformers.js have in common. */

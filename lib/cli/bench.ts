@@ -8,11 +8,11 @@ import { formatWorkload, type WorkloadResult } from '../../bench/report.js';
 import { runWorkload } from '../../bench/run.js';
 import { scenarios } from '../../bench/scenarios.js';
 import { leafSpecs, totalBytes, workloadNames } from '../../bench/workloads.js';
+import { CheckpointError } from '../base/error.js';
+import { formatBytes, printable } from '../base/text.js';
 import { configure } from '../engine/configure.js';
 import { engine } from '../engine/engine.js';
 import { machineLimits } from '../engine/machine.js';
-import { CheckpointError } from '../support/error.js';
-import { formatBytes, printable } from '../support/text.js';
 import { budgetOption, parseCount, parseSize, subcommand } from './arguments.js';
 
 const cases = [...workloadNames, ...(Object.keys(scenarios) as (keyof typeof scenarios)[])];

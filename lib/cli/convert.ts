@@ -1,8 +1,8 @@
 import { type Command, InvalidArgumentError, Option } from 'commander';
+import { type DType, dtypeNames, isDType } from '../base/dtype.js';
+import { formatBytes } from '../base/text.js';
+import { type ConvertOptions, convert } from '../convert/convert.js';
 import { configure } from '../engine/configure.js';
-import { type ConvertOptions, convert } from '../interop/convert.js';
-import { formatBytes } from '../support/text.js';
-import { type DType, dtypeNames, isDType } from '../tensor/dtype.js';
 import { budgetOption, parseSize, selectOption, subcommand } from './arguments.js';
 import { untilInterrupted } from './exit.js';
 import { withProgress } from './progress.js';

@@ -1,10 +1,10 @@
 import { isDeepStrictEqual } from 'node:util';
 import { type Command, InvalidArgumentError } from 'commander';
-import { CheckpointReader } from '../checkpoint/reader.js';
+import { partsOf } from '../base/dtype.js';
+import { elementCount, formatSpec, sameShape } from '../base/shape.js';
+import { formatTable } from '../base/table.js';
 import { configure } from '../engine/configure.js';
-import { formatTable } from '../support/table.js';
-import { partsOf } from '../tensor/dtype.js';
-import { elementCount, formatSpec, sameShape } from '../tensor/shape.js';
+import { CheckpointReader } from '../restore/reader.js';
 import { budgetOption, selectOption, subcommand } from './arguments.js';
 import { Distance, type Tolerance } from './distance.js';
 import { exitCodes } from './exit.js';

@@ -1,9 +1,9 @@
 import { lstatSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
-import { CheckpointReader } from '../checkpoint/reader.js';
+import type { CheckpointError } from '../base/error.js';
 import type { StepInfo } from '../manager/step-directory.js';
+import { CheckpointReader } from '../restore/reader.js';
 import { childOf, isRemote } from '../storage/location.js';
-import type { CheckpointError } from '../support/error.js';
 
 const STEPS_AT_ONCE = 16;
 

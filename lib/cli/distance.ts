@@ -1,4 +1,4 @@
-import { sameBytes } from '../support/bytes.js';
+import { sameBytes } from '../base/bytes.js';
 import type { ArrayNode } from '../tree/node.js';
 import { blocksOf, type Piece, type Reading } from './read-pieces.js';
 

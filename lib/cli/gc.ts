@@ -1,5 +1,8 @@
 import { basename } from 'node:path';
 import { type Command, InvalidArgumentError, Option } from 'commander';
+import { CheckpointError } from '../base/error.js';
+import { formatTable } from '../base/table.js';
+import { formatBytes } from '../base/text.js';
 import { runOperation } from '../engine/operation.js';
 import type { Leftover } from '../engine/run-binding.js';
 import { Ledger, type Pruning } from '../manager/ledger.js';
@@ -7,9 +10,6 @@ import { CheckpointManager } from '../manager/manager.js';
 import { atSteps, bestN, everyNSteps, latestN, type Policy, scoreOf } from '../manager/policies.js';
 import { listNames, type StepInfo } from '../manager/step-directory.js';
 import { isRemote, resolveLocation } from '../storage/location.js';
-import { CheckpointError } from '../support/error.js';
-import { formatTable } from '../support/table.js';
-import { formatBytes } from '../support/text.js';
 import { parseCount, subcommand } from './arguments.js';
 import { diskUse, measureSteps } from './disk-use.js';
 import { untilInterrupted } from './exit.js';
@@ -87,7 +87,7 @@ function planPruning(steps: readonly StepInfo[], flags: GcFlags): Pruning {
   return ledger.pruning();
 }
 
-async function prune(path: string, run: Run, { doomed, needed }: Pruning): Promise<void> {
+async function prune(path: string, run: Run, { expired, needed }: Pruning): Promise<void> {
   const manager = await CheckpointManager.open(path, run.naming).catch((error: CheckpointError) => {
     if (error.code !== 'ALREADY_EXISTS') throw error;
     throw new CheckpointError(
@@ -107,7 +107,7 @@ async function prune(path: string, run: Run, { doomed, needed }: Pruning): Promi
       );
     }
     await untilInterrupted(async (signal) => {
-      for (const { step } of doomed) if (!signal.aborted) await manager.delete(step);
+      for (const { step } of expired) if (!signal.aborted) await manager.delete(step);
     });
   } finally {
     await manager.close();
@@ -127,7 +127,7 @@ async function gc(directory: string, flags: GcFlags): Promise<void> {
   const hasRule = flags.keepLatest ?? flags.keepEvery ?? flags.keepStep ?? flags.keepBest;
   const run = hasRule === undefined ? undefined : await findRun(path, flags.prefix);
   const pruning = run && planPruning(run.steps, flags);
-  const steps = (await measureSteps(pruning?.doomed ?? [])).map(({ step, path, ownBytes }) => ({
+  const steps = (await measureSteps(pruning?.expired ?? [])).map(({ step, path, ownBytes }) => ({
     step,
     path,
     bytes: ownBytes,
@@ -137,7 +137,7 @@ async function gc(directory: string, flags: GcFlags): Promise<void> {
     bytes: isRemote(path) ? (leftover.bytes ?? 0) : diskUse(leftover.paths).ownBytes,
   }));
   const dead = leftovers.filter(({ state }) => state === 'dead');
-  // On a disk, files that only the doomed steps share are freed too.
+  // On a disk, files that only the expired steps share are freed too.
   const freedBytes = isRemote(path)
     ? [...steps, ...dead].reduce((sum, { bytes }) => sum + bytes, 0)
     : diskUse([...steps.map((step) => step.path), ...dead.flatMap(({ paths }) => paths)]).ownBytes;

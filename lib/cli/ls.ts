@@ -1,8 +1,8 @@
 import type { Command } from 'commander';
+import { formatTable } from '../base/table.js';
+import { formatBytes } from '../base/text.js';
 import { DEFAULT_ITEM, type StepInfo } from '../manager/step-directory.js';
 import { isRemote, resolveLocation } from '../storage/location.js';
-import { formatTable } from '../support/table.js';
-import { formatBytes } from '../support/text.js';
 import type { Value } from '../tree/node.js';
 import { subcommand } from './arguments.js';
 import { type DiskUse, diskUse, measureSteps } from './disk-use.js';

@@ -1,8 +1,8 @@
 #!/usr/bin/env node
 import { Command, CommanderError } from 'commander';
-import { CheckpointError } from '../support/error.js';
-import { printable } from '../support/text.js';
-import { version } from '../support/version.js';
+import { CheckpointError } from '../base/error.js';
+import { printable } from '../base/text.js';
+import { version } from '../base/version.js';
 import { benchCommand } from './bench.js';
 import { convertCommand } from './convert.js';
 import { diffCommand } from './diff.js';

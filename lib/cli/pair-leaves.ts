@@ -1,8 +1,8 @@
-import { walkEveryPath } from '../reshape/paths.js';
-import { textOfKey } from '../reshape/pattern.js';
-import { Selection } from '../reshape/select.js';
 import type { ArrayNode, Tree, Value } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
+import { walkEveryPath } from '../tree/paths.js';
+import { textOfKey } from '../tree/reshape/pattern.js';
+import { Selection } from '../tree/reshape/select.js';
 
 export interface Leaf {
   readonly path: string;

@@ -1,4 +1,4 @@
-import { type Box, elementCount, type Shape } from '../tensor/shape.js';
+import { type Box, elementCount, type Shape } from '../base/shape.js';
 
 /**
  * Cuts an array into boxes of whole chunks, so that reading them in turn reads no chunk twice. Each

@@ -1,5 +1,5 @@
+import { formatBytes } from '../base/text.js';
 import type { Progress } from '../engine/operation.js';
-import { formatBytes } from '../support/text.js';
 
 /** Work that ends sooner shows no bar. */
 const QUIET_MS = 300;

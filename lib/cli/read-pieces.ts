@@ -1,14 +1,14 @@
-import type { CheckpointReader } from '../checkpoint/reader.js';
+import { type DType, itemSizeOf, partsOf } from '../base/dtype.js';
+import { type Box, byteSize, elementCount } from '../base/shape.js';
 import { engine } from '../engine/engine.js';
 import type { Progress } from '../engine/operation.js';
-import { castView } from '../reshape/numbers.js';
-import { type DType, itemSizeOf, partsOf } from '../tensor/dtype.js';
-import { type Box, byteSize, elementCount } from '../tensor/shape.js';
+import type { CheckpointReader } from '../restore/reader.js';
 import type { ArrayNode } from '../tree/node.js';
+import { castView } from '../tree/reshape/numbers.js';
 import { cutIntoPieces } from './pieces.js';
 
 /** Enough to keep the disk and the engine's threads busy. */
-const MOST_WINDOW_BYTES = 64 * 2 ** 20;
+const MAX_WINDOW_BYTES = 64 * 2 ** 20;
 /** So that a block of doubles stays in the cache. */
 const BLOCK_LENGTH = 16_384;
 
@@ -39,7 +39,7 @@ function* planBatches(
   readers: readonly CheckpointReader[],
   readings: readonly Reading[],
 ): Generator<{ parts: Part[]; size: number }> {
-  const window = Math.min(engine().settings().memoryBudget / 4, MOST_WINDOW_BYTES);
+  const window = Math.min(engine().settings().memoryBudget / 4, MAX_WINDOW_BYTES);
   let batch = { parts: [] as Part[], size: 0 };
   for (const reading of readings) {
     const { nodes } = reading;

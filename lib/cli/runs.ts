@@ -1,7 +1,7 @@
 import { Option } from 'commander';
+import { CheckpointError } from '../base/error.js';
 import type { ManagerOptions } from '../manager/options.js';
 import { listNames, StepDirectory, type StepInfo } from '../manager/step-directory.js';
-import { CheckpointError } from '../support/error.js';
 
 export type Naming = Pick<ManagerOptions, 'stepPrefix' | 'stepDigits'>;
 

@@ -1,5 +1,5 @@
 import { styleText } from 'node:util';
-import { printable } from '../support/text.js';
+import { printable } from '../base/text.js';
 
 type Style = 'bold' | 'dim' | 'red' | 'green' | 'yellow';
 

@@ -1,8 +1,8 @@
 import { inspect } from 'node:util';
-import type { CheckpointReader } from '../checkpoint/reader.js';
-import type { ShardingInfo } from '../sharding/sharding.js';
-import { formatBytes } from '../support/text.js';
-import { byteSize, formatSpec } from '../tensor/shape.js';
+import { byteSize, formatSpec } from '../base/shape.js';
+import { formatBytes } from '../base/text.js';
+import type { ShardingInfo } from '../device/sharding.js';
+import type { CheckpointReader } from '../restore/reader.js';
 import { type ArrayNode, hole, type Node, type Primitive, type Value, walk } from '../tree/node.js';
 import { isOmitted } from '../tree/omitted.js';
 import { formatPath } from '../tree/path.js';
@@ -10,7 +10,7 @@ import type { Statistics } from './statistics.js';
 import { formatNumber, oneLine, paint, plural } from './terminal.js';
 
 /** An array with more values than this, and nothing else, takes one line. */
-const MOST_LISTED_VALUES = 8;
+const MAX_LISTED_VALUES = 8;
 
 export function formatValue(value: Value): string {
   if (value === hole) return '<empty>';
@@ -112,5 +112,5 @@ function childrenToShow(node: Node): [Primitive, Node][] {
     .map((child, i): [Primitive, Node] => [node.type === 'keyed' ? node.keys[i] : i, child])
     .filter(([, child]) => !isOmitted(child));
   const isSeries = node.type === 'list' && children.every(([, { type }]) => type === 'value');
-  return isSeries && children.length > MOST_LISTED_VALUES ? [] : children;
+  return isSeries && children.length > MAX_LISTED_VALUES ? [] : children;
 }

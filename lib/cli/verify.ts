@@ -1,10 +1,10 @@
 import type { Command } from 'commander';
-import { verify } from '../checkpoint/inspect.js';
+import { CheckpointError, listProblems } from '../base/error.js';
+import { formatBytes, printable } from '../base/text.js';
 import { configure } from '../engine/configure.js';
 import type { StepInfo } from '../manager/step-directory.js';
+import { verify } from '../restore/inspect.js';
 import { resolveLocation } from '../storage/location.js';
-import { CheckpointError, listProblems } from '../support/error.js';
-import { formatBytes, printable } from '../support/text.js';
 import { budgetOption, subcommand } from './arguments.js';
 import { exitCodes } from './exit.js';
 import { withProgress } from './progress.js';

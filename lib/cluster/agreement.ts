@@ -1,6 +1,6 @@
-import { CheckpointError } from '../support/error.js';
+import { CheckpointError } from '../base/error.js';
 import type { Cluster } from './cluster.js';
-import { type Decision, MOST_MANAGERS, OFFERED, POLLS, type Reason, SLOT_LENGTH } from './setup.js';
+import { type Decision, MAX_MANAGERS, OFFERED, POLLS, type Reason, SLOT_LENGTH } from './setup.js';
 
 const CONTEXT = 'Cannot agree on a step to save';
 
@@ -24,8 +24,8 @@ export class Agreement {
   /** Every process must have made its own before any calls `wish`. */
   constructor(cluster: Cluster) {
     const used = slotsInUse.get(cluster) ?? new Set<number>();
-    if (used.size === MOST_MANAGERS)
-      throw new CheckpointError('LIMIT', `A cluster can have ${MOST_MANAGERS} open managers`);
+    if (used.size === MAX_MANAGERS)
+      throw new CheckpointError('LIMIT', `A cluster can have ${MAX_MANAGERS} open managers`);
     let slot = 0;
     while (used.has(slot)) slot += SLOT_LENGTH;
     this.#cluster = cluster;

@@ -1,16 +1,16 @@
+import { anInteger, checkOptions, type Rule } from '../base/options.js';
 import { cpuDevices, type Device, deviceInCluster } from '../device/device.js';
-import type { SaveTeam } from '../engine/binding.js';
+import { Mesh } from '../device/mesh.js';
+import type { Sharding } from '../device/sharding.js';
+import type { ClusterRequest } from '../engine/binding.js';
 import { failureOf } from '../engine/service.js';
-import { Mesh } from '../sharding/mesh.js';
-import type { Sharding } from '../sharding/sharding.js';
-import { anInteger, checkOptions, type Rule } from '../support/options.js';
 import type { Link } from './link.js';
 import { PerRank } from './per-rank.js';
 import type { ClusterSetup } from './setup.js';
 
 /** One process's part in one save. */
 export interface Turn {
-  readonly request: Omit<SaveTeam, 'facts'>;
+  readonly request: Omit<ClusterRequest, 'facts'>;
   /** Call one of these. The second tells the others of a save that the engine never got. */
   follow(outcome: Promise<unknown>): void;
   giveUp(error: unknown): void;

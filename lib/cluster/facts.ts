@@ -1,9 +1,9 @@
 import { createHash } from 'node:crypto';
-import { TextParts } from '../format/json.js';
-import type { Sharding } from '../sharding/sharding.js';
-import { limits } from '../support/limits.js';
-import { describe } from '../support/text.js';
-import { formatSpec } from '../tensor/shape.js';
+import { limits } from '../base/limits.js';
+import { formatSpec } from '../base/shape.js';
+import { describe } from '../base/text.js';
+import type { Sharding } from '../device/sharding.js';
+import { TextParts } from '../formats/json.js';
 import { type Node, type Value, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
 

@@ -1,7 +1,5 @@
 import { createHash } from 'node:crypto';
-import { cpuDevices, Device } from '../device/device.js';
-import { resolveLocation } from '../storage/location.js';
-import { CheckpointError } from '../support/error.js';
+import { CheckpointError } from '../base/error.js';
 import {
   anInteger,
   anything,
@@ -10,8 +8,10 @@ import {
   isIntegerIn,
   isRecord,
   type Rule,
-} from '../support/options.js';
-import { version } from '../support/version.js';
+} from '../base/options.js';
+import { version } from '../base/version.js';
+import { cpuDevices, Device } from '../device/device.js';
+import { resolveLocation } from '../storage/location.js';
 import { Cluster } from './cluster.js';
 import { rankAndSize } from './launcher.js';
 import { Link } from './link.js';
@@ -19,7 +19,7 @@ import {
   type ClusterSetup,
   type EtcdAddress,
   type EtcdOptions,
-  MOST_MANAGERS,
+  MAX_MANAGERS,
   SLOT_LENGTH,
 } from './setup.js';
 
@@ -45,7 +45,7 @@ export interface ClusterOptions {
   readonly etcd?: EtcdOptions;
 }
 
-const MOST_RANKS = 16_384;
+const MAX_RANKS = 16_384;
 const LONGEST_WAIT_MS = 7 * 24 * 3_600_000;
 
 const isSetOf = (value: unknown, fits: (item: unknown) => boolean): boolean =>
@@ -135,8 +135,8 @@ export async function joinCluster(options: ClusterOptions): Promise<Cluster> {
   checkOptions('joinCluster()', options, rules);
   const coordinator = coordinatorOf(options);
   const { rank, size } = rankAndSize(options);
-  if ((options.ranks?.length ?? size) > MOST_RANKS)
-    throw new CheckpointError('LIMIT', `A cluster has at most ${MOST_RANKS} processes`);
+  if ((options.ranks?.length ?? size) > MAX_RANKS)
+    throw new CheckpointError('LIMIT', `A cluster has at most ${MAX_RANKS} processes`);
   const ranks = options.ranks?.toSorted((a, b) => a - b) ?? [...Array(size).keys()];
   const { primary = ranks[0], timeoutMs = 600_000, leaseMs = 30_000 } = options;
   checkArgument(
@@ -159,7 +159,7 @@ export async function joinCluster(options: ClusterOptions): Promise<Cluster> {
     ...{ coordinator, rank, primary, ranks, timeoutMs, leaseMs },
     devices: devices.map(({ id }) => id),
     terms: `tensorkeep ${version}, the ranks ${members}, and a leaseMs of ${leaseMs}`,
-    slots: new BigInt64Array(new SharedArrayBuffer(8 * SLOT_LENGTH * MOST_MANAGERS)),
+    slots: new BigInt64Array(new SharedArrayBuffer(8 * SLOT_LENGTH * MAX_MANAGERS)),
   };
   const link = new Link(setup);
   try {

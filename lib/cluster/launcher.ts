@@ -1,4 +1,4 @@
-import { CheckpointError } from '../support/error.js';
+import { CheckpointError } from '../base/error.js';
 
 /** The variables for rank and size. A launcher that runs within another comes first. */
 const launchers = [

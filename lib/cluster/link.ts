@@ -1,8 +1,8 @@
 import { randomUUID } from 'node:crypto';
+import { CheckpointError } from '../base/error.js';
 import { blockOnIndependent, engine } from '../engine/engine.js';
 import { Operation, type Outcome, runOperation } from '../engine/operation.js';
 import { ServiceWorker } from '../engine/service.js';
-import { CheckpointError } from '../support/error.js';
 import type { ClusterSetup } from './setup.js';
 
 /** The way to the worker thread that talks to the other processes: worker/service.ts. */

@@ -1,7 +1,7 @@
-import { tensorFromShards } from '../sharding/assemble.js';
-import type { Sharding } from '../sharding/sharding.js';
-import { CheckpointError } from '../support/error.js';
-import { Tensor } from '../tensor/tensor.js';
+import { CheckpointError } from '../base/error.js';
+import { Tensor } from '../base/tensor.js';
+import { tensorFromShards } from '../device/assemble.js';
+import type { Sharding } from '../device/sharding.js';
 import { adapt, registerAdapter } from '../tree/adapters.js';
 import { setCodec } from '../tree/classes.js';
 import { isObject, kindOf } from '../tree/template.js';

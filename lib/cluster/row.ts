@@ -1,10 +1,11 @@
 // A small tree in one row of bytes. docs/format.md specifies it.
-import { parseTreeFile } from '../format/tree-file-reader.js';
-import { encodeStructure, treeDocument } from '../format/tree-file-writer.js';
-import { copyBytes } from '../support/bytes.js';
-import { CheckpointError } from '../support/error.js';
-import { isDType } from '../tensor/dtype.js';
-import { byteSize, checkShape } from '../tensor/shape.js';
+
+import { copyBytes } from '../base/bytes.js';
+import { isDType } from '../base/dtype.js';
+import { CheckpointError } from '../base/error.js';
+import { byteSize, checkShape } from '../base/shape.js';
+import { parseTreeFile } from '../formats/tensorkeep/tree-file-reader.js';
+import { encodeStructure, treeDocument } from '../formats/tensorkeep/tree-file-writer.js';
 import { allocateLeaf } from '../tree/array-leaf.js';
 import { codecNamed } from '../tree/classes.js';
 import { flatten } from '../tree/flatten.js';

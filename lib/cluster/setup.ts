@@ -33,7 +33,7 @@ export interface ClusterSetup {
   readonly slots: BigInt64Array;
 }
 
-export const MOST_MANAGERS = 1024;
+export const MAX_MANAGERS = 1024;
 export const SLOT_LENGTH = 2;
 /** The last step that the loop has offered. */
 export const OFFERED = 0;

@@ -1,7 +1,7 @@
 import { tmpdir } from 'node:os';
 import { resolve } from 'node:path';
+import { checkOptions } from '../base/options.js';
 import { engine, refuseOnDeviceThread } from '../engine/engine.js';
-import { checkOptions } from '../support/options.js';
 import { type Device, deviceAt } from './device.js';
 
 interface CudaDeviceOptions {

@@ -1,10 +1,10 @@
 import { tmpdir } from 'node:os';
 import { resolve } from 'node:path';
+import { CheckpointError } from '../base/error.js';
+import { anInteger, checkArgument, checkOptions, type Rule } from '../base/options.js';
 import { aCoreList, checkCores } from '../engine/configure.js';
 import { engine, refuseOnDeviceThread } from '../engine/engine.js';
 import { machineLimits } from '../engine/machine.js';
-import { CheckpointError } from '../support/error.js';
-import { anInteger, checkArgument, checkOptions, type Rule } from '../support/options.js';
 import type { GpuQueue } from './gpu-queue.js';
 
 /** In the order of the engine's own numbering. */
@@ -19,7 +19,7 @@ const platforms = ['cpu', 'cuda', 'webgpu'] as const;
 export type Platform = (typeof platforms)[number];
 
 /** The engine numbers the devices of one platform after those of the one before. */
-export const MOST_DEVICES_PER_PLATFORM = 1024;
+export const MAX_DEVICES_PER_PLATFORM = 1024;
 
 /** Something that holds tensors and works on them, in the order in which the work was given. */
 export class Device {
@@ -46,7 +46,7 @@ export class Device {
     this.id = `${platform}:${ordinal}`;
     this.platform = platform;
     this.ordinal = ordinal;
-    this.index = platforms.indexOf(platform) * MOST_DEVICES_PER_PLATFORM + ordinal;
+    this.index = platforms.indexOf(platform) * MAX_DEVICES_PER_PLATFORM + ordinal;
   }
 }
 
@@ -121,7 +121,7 @@ function dealCores(
  * const [first, second] = cpuDevices(2, { cores: [[0, 1], [2, 3]] });
  */
 export function cpuDevices(count: number, options: CpuDeviceOptions = {}): Device[] {
-  checkArgument('The count of cpuDevices()', count, anInteger(1, MOST_DEVICES_PER_PLATFORM));
+  checkArgument('The count of cpuDevices()', count, anInteger(1, MAX_DEVICES_PER_PLATFORM));
   checkOptions('cpuDevices()', options, rules);
   refuseOnDeviceThread('cpuDevices()');
   const dealt = options.cores && dealCores(count, options.cores);

@@ -4,10 +4,10 @@ import {
   receiveMessageOnPort,
   Worker,
 } from 'node:worker_threads';
+import { CheckpointError } from '../base/error.js';
+import { describe } from '../base/text.js';
 import { callEngine, engine, whileBlocked } from '../engine/engine.js';
 import { runOperation } from '../engine/operation.js';
-import { CheckpointError } from '../support/error.js';
-import { describe } from '../support/text.js';
 import type { Device } from './device.js';
 import {
   BEGUN,

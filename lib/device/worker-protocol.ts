@@ -1,6 +1,6 @@
 import type { MessagePort } from 'node:worker_threads';
-import type { DType } from '../tensor/dtype.js';
-import type { Shape } from '../tensor/shape.js';
+import type { DType } from '../base/dtype.js';
+import type { Shape } from '../base/shape.js';
 
 /** A device's shard of a tensor, as a dispatched function gets it. */
 export interface LocalShard<Data = ArrayBufferView> {

@@ -2,9 +2,9 @@
 import { on } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { workerData } from 'node:worker_threads';
+import { arrayClassOf, partsOf } from '../base/dtype.js';
+import { elementCount } from '../base/shape.js';
 import { callEngine, engine, listeners, thisThread } from '../engine/engine.js';
-import { arrayClassOf, partsOf } from '../tensor/dtype.js';
-import { elementCount } from '../tensor/shape.js';
 import { BEGUN, type Reply, type Request, type WorkerSetup } from './worker-protocol.js';
 
 const { port, state } = workerData as WorkerSetup;

@@ -1,8 +1,8 @@
-import type { Document } from '../format/orbax.js';
-import type { ArrayType } from '../format/zarr.js';
-import type { ErrorCode } from '../support/error.js';
-import type { DType } from '../tensor/dtype.js';
-import type { Box } from '../tensor/shape.js';
+import type { DType } from '../base/dtype.js';
+import type { ErrorCode } from '../base/error.js';
+import type { Box } from '../base/shape.js';
+import type { Document } from '../formats/orbax/layout.js';
+import type { ArrayType } from '../formats/zarr/plan.js';
 import type { DeviceBinding } from './device-binding.js';
 import type { ReadBinding } from './read-binding.js';
 import type { RunBinding } from './run-binding.js';
@@ -69,8 +69,8 @@ export interface Slot extends Box {
   readonly rank?: number;
 }
 
-/** What makes a save one of a cluster: native/engine/save_request.h. */
-export interface SaveTeam {
+/** What makes a save one of a cluster: native/save/save_request.h. */
+export interface ClusterRequest {
   readonly service: string;
   readonly number: number;
   readonly isPrimary: boolean;
@@ -151,7 +151,7 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
     readonly pinnedTransfer: boolean;
     readonly items: readonly SaveItem[];
     readonly step?: SaveStep;
-    readonly team?: SaveTeam;
+    readonly cluster?: ClusterRequest;
   }): Handle<Saved>;
   /** Gives a save the memory of each slot of its held arrays, in order; or says why there is none. */
   supply(save: number, views: readonly ArrayBufferView[]): void;

@@ -1,12 +1,12 @@
 import { isDeepStrictEqual } from 'node:util';
-import { CheckpointError } from '../support/error.js';
-import { anInteger, checkOptions, isIntegerIn, type Rule } from '../support/options.js';
+import { CheckpointError } from '../base/error.js';
+import { anInteger, checkOptions, isIntegerIn, type Rule } from '../base/options.js';
 import {
   blockUntil,
   callEngine,
   engine,
-  LEAST_MEMORY_BUDGET,
   listeners,
+  MIN_MEMORY_BUDGET,
   refuseOnDeviceThread,
   refuseToBlockOn,
 } from './engine.js';
@@ -38,7 +38,7 @@ export const aCoreList: Rule = [
 const rules = {
   threads: anInteger(1, 1024),
   cores: aCoreList,
-  memoryBudget: anInteger(LEAST_MEMORY_BUDGET),
+  memoryBudget: anInteger(MIN_MEMORY_BUDGET),
   reserveBytes: anInteger(0),
   idleTimeoutMs: anInteger(0, 2 ** 40),
 };

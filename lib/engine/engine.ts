@@ -1,12 +1,12 @@
 import { getSystemErrorName, types } from 'node:util';
-import { CheckpointError } from '../support/error.js';
+import { CheckpointError } from '../base/error.js';
 import type { Binding, Failure, Settings } from './binding.js';
 import { loadAddon } from './load.js';
 import { machineLimits } from './machine.js';
 
-export const LEAST_MEMORY_BUDGET = 16 * 2 ** 20;
+export const MIN_MEMORY_BUDGET = 16 * 2 ** 20;
 
-/** How many operations use files at a time, as in native/engine/engine.cc. */
+/** How many operations use files at a time, as in native/scheduler/engine.cc. */
 export const ACTIVE_JOBS = 16;
 
 /** What to call when an operation's status has changed, by its handle. */
@@ -20,7 +20,7 @@ function defaultSettings(): Settings {
     threads: Math.min(cores, 32), // More would outrun any disk.
     cores: [],
     reserveBytes: 0,
-    memoryBudget: Math.max(Math.floor(memory / 4), LEAST_MEMORY_BUDGET),
+    memoryBudget: Math.max(Math.floor(memory / 4), MIN_MEMORY_BUDGET),
   };
 }
 

@@ -1,6 +1,6 @@
 import { existsSync } from 'node:fs';
 import { fileURLToPath } from 'node:url';
-import { CheckpointError } from '../support/error.js';
+import { CheckpointError } from '../base/error.js';
 import type { Binding } from './binding.js';
 
 const platform = `${process.platform}-${process.arch}`;

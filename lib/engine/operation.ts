@@ -1,4 +1,4 @@
-import { CheckpointError, callerError } from '../support/error.js';
+import { CheckpointError, callerError } from '../base/error.js';
 import type { Binding, Handle, Status } from './binding.js';
 import { blockUntil, callEngine, engine, errorFromFailure, listeners } from './engine.js';
 

@@ -1,6 +1,6 @@
-import type { FoundFile } from '../foreign/files.js';
-import type { ArrayType } from '../format/zarr.js';
-import type { DType } from '../tensor/dtype.js';
+import type { DType } from '../base/dtype.js';
+import type { FoundFile } from '../formats/files.js';
+import type { ArrayType } from '../formats/zarr/plan.js';
 import type { Failure, Handle, NativeArray } from './binding.js';
 import type { OutputBinding } from './output-binding.js';
 
@@ -52,7 +52,7 @@ export interface ReadBinding extends OutputBinding {
     readonly freshTargets: boolean;
   }): Handle<Damage[]>;
 
-  /** Begins to open another program's checkpoint. `Files` in lib/foreign/files.ts says what the next four do. */
+  /** Begins to open another program's checkpoint. `Files` in lib/formats/files.ts says what the next four do. */
   openFiles(directory: string): number;
   findFiles(checkpoint: number, names: readonly string[]): Handle<FoundFile[]>;
   listFiles(checkpoint: number, directory: string): Handle<string[]>;

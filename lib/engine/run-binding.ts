@@ -11,12 +11,12 @@ export interface StepFiles {
 
 /** The paths of steps to remove, provided that those that were counted on all exist. */
 export interface CarePlan {
-  readonly doomed: readonly string[];
+  readonly expired: readonly string[];
   readonly needed: readonly string[];
 }
 
 export interface Aftercare {
-  /** Of the doomed, those that are gone now; and of the needed. */
+  /** Of the expired, those that are gone now; and of the needed. */
   readonly removed: readonly string[];
   readonly missing: readonly string[];
   readonly damage: readonly Failure[];

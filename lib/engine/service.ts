@@ -1,6 +1,6 @@
 import { SHARE_ENV, Worker } from 'node:worker_threads';
-import { CheckpointError } from '../support/error.js';
-import { describe } from '../support/text.js';
+import { CheckpointError } from '../base/error.js';
+import { describe } from '../base/text.js';
 import { callEngine, engine } from './engine.js';
 import type { RequestFields, ServiceFailure } from './service-binding.js';
 

@@ -1,4 +1,4 @@
-import { callerError } from '../support/error.js';
+import { callerError } from '../base/error.js';
 import { Policy, type SaveMoment, scoreOf, type Tracker } from './policies.js';
 import type { StepInfo } from './step-directory.js';
 
@@ -15,7 +15,7 @@ function basisOf(rule: SaveRule): Basis {
 }
 
 export interface Pruning {
-  readonly doomed: readonly StepInfo[];
+  readonly expired: readonly StepInfo[];
   /** Steps whose being kept is why the others need not be. */
   readonly needed: readonly StepInfo[];
 }
@@ -96,7 +96,7 @@ export class Ledger {
     if (set.size > 0) this.reset(this.all().filter((info) => !set.has(info)));
   }
 
-  /** For steps that {@link pruning} had doomed. */
+  /** For steps that {@link pruning} had expired. */
   forget(pruned: readonly StepInfo[]): void {
     for (const info of pruned) {
       if (!this.#candidates.delete(info)) continue;
@@ -142,6 +142,6 @@ export class Ledger {
       if (!kept.has(info) && custom.some((rule) => ask('keep', () => rule(info, all))))
         kept.add(info);
     }
-    return { doomed: [...this.#candidates].filter((info) => !kept.has(info)), needed: [...kept] };
+    return { expired: [...this.#candidates].filter((info) => !kept.has(info)), needed: [...kept] };
   }
 }

@@ -1,8 +1,9 @@
-import type { CommitFuture } from '../checkpoint/commit-future.js';
-import type { Restored } from '../checkpoint/restore.js';
+import { CheckpointError } from '../base/error.js';
+import { anInteger, checkArgument, isIntegerIn } from '../base/options.js';
+import type { Restored } from '../restore/restore.js';
+import type { CommitFuture } from '../save/commit-future.js';
 import { type Location, resolveLocation } from '../storage/location.js';
-import { CheckpointError } from '../support/error.js';
-import { anInteger, checkArgument, isIntegerIn } from '../support/options.js';
+import { clusterDecider, localDecider, type SaveDecider } from './decision.js';
 import { Ledger } from './ledger.js';
 import {
   checkManagerOptions,
@@ -17,7 +18,6 @@ import { type Attempt, checkRestoreOptions, restoreFirstWhole } from './restore-
 import { RunWriter } from './run-writer.js';
 import { Scheduler } from './scheduler.js';
 import { StepDirectory, type StepInfo } from './step-directory.js';
-import { clusterJudge, type Judge, loneJudge } from './verdict.js';
 import { type WatchOptions, watchSteps } from './watch.js';
 
 type Which = number | 'latest' | 'best';
@@ -39,7 +39,7 @@ export class CheckpointManager implements AsyncDisposable {
   readonly #ledger: Ledger;
   readonly #ranking: Ranking | undefined;
   readonly #closing = new AbortController();
-  readonly #judge: Judge;
+  readonly #decider: SaveDecider;
   #writer: RunWriter | undefined;
   #scheduler: Scheduler | undefined;
   #closed: Promise<void> | undefined;
@@ -63,7 +63,7 @@ export class CheckpointManager implements AsyncDisposable {
       });
       await manager.#together('CheckpointManager.open()', () => manager.reload());
     } catch (error) {
-      await Promise.all([manager.#writer?.close(), manager.#judge.close?.()]);
+      await Promise.all([manager.#writer?.close(), manager.#decider.close?.()]);
       throw error;
     }
     if (manager.#writer) {
@@ -73,7 +73,7 @@ export class CheckpointManager implements AsyncDisposable {
         manager.#directory,
         manager.#ledger,
         manager.#writer,
-        manager.#judge,
+        manager.#decider,
         signals,
       );
     }
@@ -90,9 +90,9 @@ export class CheckpointManager implements AsyncDisposable {
     );
     this.#ledger = new Ledger(options.saveWhen ?? [everyNSteps(1)], options.keep);
     this.#ranking = options.best ?? this.#policies().find(({ ranking }) => ranking)?.ranking;
-    this.#judge = options.cluster
-      ? clusterJudge(this.#ledger, options.cluster)
-      : loneJudge(this.#ledger);
+    this.#decider = options.cluster
+      ? clusterDecider(this.#ledger, options.cluster)
+      : localDecider(this.#ledger);
   }
 
   /** The run's absolute path. */
@@ -241,7 +241,7 @@ export class CheckpointManager implements AsyncDisposable {
     if (this.#closed) return this.wait();
     this.#closing.abort();
     this.#closed = this.wait().finally(async () => {
-      await Promise.all([this.#writer?.close(), this.#judge.close?.()]);
+      await Promise.all([this.#writer?.close(), this.#decider.close?.()]);
       this.#scheduler?.close();
     });
     await this.#closed;

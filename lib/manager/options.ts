@@ -1,16 +1,9 @@
-import type { RestoreOptions } from '../checkpoint/restore.js';
-import { type SaveOptions, saveRules } from '../checkpoint/save-options.js';
-import type { Metrics } from '../format/metrics.js';
+import { CheckpointError } from '../base/error.js';
+import { aBoolean, anInteger, checkOptions, isRecord, oneOf, type Rule } from '../base/options.js';
+import type { Metrics } from '../formats/metrics.js';
+import type { RestoreOptions } from '../restore/restore.js';
+import { type SaveOptions, saveRules } from '../save/save-options.js';
 import { isRemote, type Location, resolveLocation } from '../storage/location.js';
-import { CheckpointError } from '../support/error.js';
-import {
-  aBoolean,
-  anInteger,
-  checkOptions,
-  isRecord,
-  oneOf,
-  type Rule,
-} from '../support/options.js';
 import { isPrimitive } from '../tree/container.js';
 import type { KeepRule, SaveRule } from './ledger.js';
 import { checkRanking, Policy, type Ranking } from './policies.js';

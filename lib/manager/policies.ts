@@ -1,4 +1,3 @@
-import type { Metrics } from '../format/metrics.js';
 import {
   anInteger,
   checkArgument,
@@ -6,7 +5,8 @@ import {
   isIntegerIn,
   oneOf,
   type Rule,
-} from '../support/options.js';
+} from '../base/options.js';
+import type { Metrics } from '../formats/metrics.js';
 import type { StepInfo } from './step-directory.js';
 
 /** What a policy knows when it is asked whether to save. */

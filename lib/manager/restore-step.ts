@@ -1,7 +1,7 @@
-import { restore, restoreRules } from '../checkpoint/restore.js';
+import { CheckpointError } from '../base/error.js';
+import { aBoolean, checkOptions } from '../base/options.js';
+import { restore, restoreRules } from '../restore/restore.js';
 import { childOf } from '../storage/location.js';
-import { CheckpointError } from '../support/error.js';
-import { aBoolean, checkOptions } from '../support/options.js';
 import type { StepRestoreOptions } from './options.js';
 import { DEFAULT_ITEM, isItemName, type StepInfo, stepExists } from './step-directory.js';
 

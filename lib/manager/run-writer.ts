@@ -1,10 +1,10 @@
-import { CommitFuture } from '../checkpoint/commit-future.js';
-import type { RunningSave } from '../checkpoint/running-save.js';
-import { startSave } from '../checkpoint/save.js';
-import type { SaveOptions } from '../checkpoint/save-options.js';
-import { metricsDocument } from '../format/metrics.js';
-import { Caretaker } from './caretaker.js';
+import { metricsDocument } from '../formats/metrics.js';
+import { CommitFuture } from '../save/commit-future.js';
+import type { RunningSave } from '../save/running-save.js';
+import { startSave } from '../save/save.js';
+import type { SaveOptions } from '../save/save-options.js';
 import type { Ledger, Pruning } from './ledger.js';
+import { Caretaker } from './retention.js';
 import { RunLock } from './run-lock.js';
 import type { StepDirectory, StepInfo } from './step-directory.js';
 
@@ -149,7 +149,7 @@ export class RunWriter {
   /** Brings the ledger up to date, without waiting for the event loop. */
   catchUp(): void {
     if (this.caretaker) this.caretaker.catchUp(() => this.#takeEnded());
-    else for (const { pruning } of this.#takeEnded()) this.#ledger.forget(pruning.doomed);
+    else for (const { pruning } of this.#takeEnded()) this.#ledger.forget(pruning.expired);
   }
 
   /** Gives those that have ended, if all of them have committed. */

@@ -1,13 +1,13 @@
-import type { CommitFuture } from '../checkpoint/commit-future.js';
+import { CheckpointError } from '../base/error.js';
 import { needsEventLoop } from '../engine/engine.js';
-import { CheckpointError } from '../support/error.js';
+import type { CommitFuture } from '../save/commit-future.js';
 import { flatten } from '../tree/flatten.js';
+import type { SaveDecider } from './decision.js';
 import type { Ledger } from './ledger.js';
 import { type ManagerOptions, type StepOptions, saveDefaultsOf } from './options.js';
 import { Preemption } from './preemption.js';
 import type { RunWriter } from './run-writer.js';
 import { DEFAULT_ITEM, type StepDirectory, type StepInfo } from './step-directory.js';
-import type { Judge } from './verdict.js';
 
 /** Decides which of the steps that a loop offers are saved, and when the loop has to wait. */
 export class Scheduler {
@@ -15,7 +15,7 @@ export class Scheduler {
   readonly #directory: StepDirectory;
   readonly #ledger: Ledger;
   readonly #writer: RunWriter;
-  readonly #judge: Judge;
+  readonly #decider: SaveDecider;
   readonly #preemption: Preemption;
   readonly #maxPending: number;
   #lastSave = { at: performance.now(), blockedMs: 0, step: -1 };
@@ -31,14 +31,14 @@ export class Scheduler {
     directory: StepDirectory,
     ledger: Ledger,
     writer: RunWriter,
-    judge: Judge,
+    decider: SaveDecider,
     signals: readonly NodeJS.Signals[],
   ) {
     this.#options = options;
     this.#directory = directory;
     this.#ledger = ledger;
     this.#writer = writer;
-    this.#judge = judge;
+    this.#decider = decider;
     this.#preemption = new Preemption(signals);
     this.#maxPending = options.maxPending ?? 2;
   }
@@ -57,7 +57,7 @@ export class Scheduler {
   noteRewound(): void {
     this.#lastSave.step = -1;
     if (this.shouldStop) this.#lastStep = -1;
-    this.#judge.noteRewound?.();
+    this.#decider.noteRewound?.();
   }
 
   close(): void {
@@ -70,13 +70,13 @@ export class Scheduler {
     const msSinceSave = performance.now() - at;
     const isStopping =
       this.#lastStep !== undefined && (this.#ledger.newest?.step ?? -1) >= this.#lastStep;
-    const verdict = this.#judge.decide(
+    const decision = this.#decider.decide(
       { step, metrics, final, msSinceSave, lastBlockedMs },
       !isStopping && this.#preemption.happened,
     );
-    if (verdict === 'last') return this.#saveLast(step, state, options);
+    if (decision === 'last') return this.#saveLast(step, state, options);
     // A loop may begin by offering the step that it has just resumed from.
-    if (verdict === 'skip' || this.#isResumed(step)) return undefined;
+    if (decision === 'skip' || this.#isResumed(step)) return undefined;
     if (this.#writer.pending.length >= this.#maxPending) {
       if (this.#options.whenBusy === 'skip' && !final) return undefined;
       if (this.#options.whenBusy === 'replace') this.#replaceQueued(step, state, options);

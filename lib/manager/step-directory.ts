@@ -1,9 +1,9 @@
+import { CheckpointError } from '../base/error.js';
 import { runOperation } from '../engine/operation.js';
 import type { StepFiles } from '../engine/run-binding.js';
-import { type Metrics, parseMetrics } from '../format/metrics.js';
-import { parseTime } from '../format/orbax.js';
+import { type Metrics, parseMetrics } from '../formats/metrics.js';
+import { parseTime } from '../formats/orbax/layout.js';
 import { childOf, isRemote } from '../storage/location.js';
-import { CheckpointError } from '../support/error.js';
 
 /** A saved step of a run. */
 export interface StepInfo {

@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { anInteger, aSignal, checkOptions } from '../support/options.js';
+import { anInteger, aSignal, checkOptions } from '../base/options.js';
 import type { Ledger } from './ledger.js';
 import { type StepDirectory, stepExists } from './step-directory.js';
 

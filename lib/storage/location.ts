@@ -1,6 +1,6 @@
 import { resolve } from 'node:path';
 import { fileURLToPath } from 'node:url';
-import { CheckpointError, callerError, invalidArgument } from '../support/error.js';
+import { CheckpointError, callerError, invalidArgument } from '../base/error.js';
 import { parseS3Url, startS3 } from './s3.js';
 
 /** Where a checkpoint is: the path of its directory, a `file:` URL, or `s3://bucket/prefix`. */

@@ -2,7 +2,7 @@ import { Agent as HttpAgent } from 'node:http';
 import { Agent as HttpsAgent } from 'node:https';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type * as Sdk from '@aws-sdk/client-s3';
-import { CheckpointError } from '../support/error.js';
+import { CheckpointError } from '../base/error.js';
 import type { S3Options } from './s3.js';
 import { explain, isTransient, mayHaveHappened, type SdkError, Stalled } from './s3-errors.js';
 
@@ -16,7 +16,7 @@ export interface Attempt {
   progress(): void;
 }
 
-const MOST_STALLS = 3;
+const MAX_STALLS = 3;
 
 /**
  * A client, with bounds on its connections, retries and time. The SDK's own retries are off: they
@@ -63,7 +63,7 @@ export class Connection {
   /** Tries `work` until it succeeds or is given up. `what` continues "cannot ...". */
   async run<T>(what: string, work: (attempt: Attempt) => Promise<T>, patience = 1): Promise<T> {
     let repeated = false;
-    let stalls = this.#silent ? MOST_STALLS - 1 : 0;
+    let stalls = this.#silent ? MAX_STALLS - 1 : 0;
     for (let tries = 1; ; tries++) {
       try {
         const result = await this.#try(work, repeated, patience * this.#timeoutMs);
@@ -73,7 +73,7 @@ export class Connection {
         if (thrown instanceof CheckpointError) throw thrown;
         const error = thrown as SdkError;
         if (error instanceof Stalled) stalls++;
-        if (!isTransient(error) || tries >= this.#maxAttempts || stalls >= MOST_STALLS) {
+        if (!isTransient(error) || tries >= this.#maxAttempts || stalls >= MAX_STALLS) {
           this.#silent = error instanceof Stalled;
           throw explain(error, what, tries, this.#secrets);
         }

@@ -1,4 +1,4 @@
-import { CheckpointError, type ErrorCode } from '../support/error.js';
+import { CheckpointError, type ErrorCode } from '../base/error.js';
 
 /** What the SDK, or the network below it, throws. */
 export interface SdkError extends Error {

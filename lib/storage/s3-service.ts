@@ -1,8 +1,8 @@
 // The requests of native/storage/s3_store.cc, on a worker thread.
 import { Readable } from 'node:stream';
 import type * as Sdk from '@aws-sdk/client-s3';
+import { CheckpointError } from '../base/error.js';
 import type { Serve, ServiceReply, ServiceRequest } from '../engine/service.js';
-import { CheckpointError } from '../support/error.js';
 import { type Attempt, Connection } from './s3-connection.js';
 import { CutShort, type SdkError, statusOf } from './s3-errors.js';
 

@@ -1,8 +1,8 @@
 import { randomUUID } from 'node:crypto';
+import { CheckpointError } from '../base/error.js';
+import { aBoolean, aName, anInteger, anything, checkOptions } from '../base/options.js';
 import { engine } from '../engine/engine.js';
 import { ServiceWorker } from '../engine/service.js';
-import { CheckpointError } from '../support/error.js';
-import { aBoolean, aName, anInteger, anything, checkOptions } from '../support/options.js';
 
 export interface S3Options {
   /** These four are as in the AWS SDK, and by default come from its environment and files. */

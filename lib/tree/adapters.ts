@@ -1,9 +1,9 @@
-import type { DeviceTensor } from '../sharding/device-tensor.js';
-import { invalidArgument } from '../support/error.js';
-import { aFunction, aName, checkArgument, oneOf } from '../support/options.js';
-import { dtypeNames, type TypedArray } from '../tensor/dtype.js';
-import { checkShape, type TensorSpec } from '../tensor/shape.js';
-import type { Tensor } from '../tensor/tensor.js';
+import { dtypeNames, type TypedArray } from '../base/dtype.js';
+import { invalidArgument } from '../base/error.js';
+import { aFunction, aName, checkArgument, oneOf } from '../base/options.js';
+import { checkShape, type TensorSpec } from '../base/shape.js';
+import type { Tensor } from '../base/tensor.js';
+import type { DeviceTensor } from '../device/device-tensor.js';
 
 /** The values of a framework's tensor, for as long as a save needs them. */
 export interface Loan {

@@ -1,8 +1,3 @@
-import type { NativeArray } from '../engine/binding.js';
-import { allocateOnDevices, DeviceTensor } from '../sharding/device-tensor.js';
-import type { Sharding } from '../sharding/sharding.js';
-import { CheckpointError } from '../support/error.js';
-import { formatBytes } from '../support/text.js';
 import {
   arrayClassOf,
   type DataOf,
@@ -11,9 +6,14 @@ import {
   partsOf,
   type TypedArray,
   type TypedArrayClass,
-} from '../tensor/dtype.js';
-import { byteSize, elementCount, formatSpec, type TensorSpec } from '../tensor/shape.js';
-import { hasLostBuffer, Tensor } from '../tensor/tensor.js';
+} from '../base/dtype.js';
+import { CheckpointError } from '../base/error.js';
+import { byteSize, elementCount, formatSpec, type TensorSpec } from '../base/shape.js';
+import { hasLostBuffer, Tensor } from '../base/tensor.js';
+import { formatBytes } from '../base/text.js';
+import { allocateOnDevices, DeviceTensor } from '../device/device-tensor.js';
+import type { Sharding } from '../device/sharding.js';
+import type { NativeArray } from '../engine/binding.js';
 import type { ArrayKind } from './node.js';
 
 /** A tensor's bytes: in a view that the addon takes, or on devices. */

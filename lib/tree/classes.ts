@@ -1,5 +1,5 @@
-import { CheckpointError, invalidArgument } from '../support/error.js';
-import { aFunction, aName, checkArgument, checkOptions } from '../support/options.js';
+import { CheckpointError, invalidArgument } from '../base/error.js';
+import { aFunction, aName, checkArgument, checkOptions } from '../base/options.js';
 import { builtInKindOf } from './kinds.js';
 
 /** How the instances of a class are saved and restored. */

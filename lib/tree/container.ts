@@ -1,5 +1,5 @@
-import { CheckpointError } from '../support/error.js';
-import { limits } from '../support/limits.js';
+import { CheckpointError } from '../base/error.js';
+import { limits } from '../base/limits.js';
 import type { BuiltInKind } from './kinds.js';
 import { hole, type KeyedNode, type ListNode, type Primitive } from './node.js';
 

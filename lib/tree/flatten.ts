@@ -1,6 +1,6 @@
-import { CheckpointError, callerError } from '../support/error.js';
-import { limits } from '../support/limits.js';
-import { describe } from '../support/text.js';
+import { CheckpointError, callerError } from '../base/error.js';
+import { limits } from '../base/limits.js';
+import { describe } from '../base/text.js';
 import { type Adapted, adapt, adviceOnForeign } from './adapters.js';
 import { type ArrayLeaf, type Contents, isArrayKind, toArrayLeaf } from './array-leaf.js';
 import { codecOf } from './classes.js';

@@ -1,6 +1,6 @@
-import { DeviceTensor } from '../sharding/device-tensor.js';
-import { dtypeOfClass } from '../tensor/dtype.js';
-import { Tensor } from '../tensor/tensor.js';
+import { dtypeOfClass } from '../base/dtype.js';
+import { Tensor } from '../base/tensor.js';
+import { DeviceTensor } from '../device/device-tensor.js';
 import type { ArrayKind } from './node.js';
 
 /** The classes that are saved without being registered. */

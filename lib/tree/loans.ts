@@ -1,8 +1,8 @@
+import { callerError } from '../base/error.js';
+import { byteSize, formatSpec } from '../base/shape.js';
+import { tensor } from '../base/tensor.js';
+import { DeviceTensor } from '../device/device-tensor.js';
 import { canLend, engine } from '../engine/engine.js';
-import { DeviceTensor } from '../sharding/device-tensor.js';
-import { callerError } from '../support/error.js';
-import { byteSize, formatSpec } from '../tensor/shape.js';
-import { tensor } from '../tensor/tensor.js';
 import type { Adapted, Loan } from './adapters.js';
 import { type ArrayLeaf, toArrayLeaf } from './array-leaf.js';
 

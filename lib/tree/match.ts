@@ -1,8 +1,8 @@
-import { DeviceTensor } from '../sharding/device-tensor.js';
-import { callerError, type Problem } from '../support/error.js';
-import { describe } from '../support/text.js';
-import { castHindrance } from '../tensor/dtype.js';
-import { formatSpec, sameShape, type TensorSpec } from '../tensor/shape.js';
+import { castHindrance } from '../base/dtype.js';
+import { callerError, type Problem } from '../base/error.js';
+import { formatSpec, sameShape, type TensorSpec } from '../base/shape.js';
+import { describe } from '../base/text.js';
+import { DeviceTensor } from '../device/device-tensor.js';
 import { adapt, adviceOnForeign } from './adapters.js';
 import { type ArrayLeaf, isArrayKind, toArrayLeaf } from './array-leaf.js';
 import { codecOf } from './classes.js';

@@ -1,6 +1,6 @@
-import type { Sharding, ShardingInfo } from '../sharding/sharding.js';
-import type { TypedArrayName } from '../tensor/dtype.js';
-import { sameShape, type TensorSpec } from '../tensor/shape.js';
+import type { TypedArrayName } from '../base/dtype.js';
+import { sameShape, type TensorSpec } from '../base/shape.js';
+import type { Sharding, ShardingInfo } from '../device/sharding.js';
 import type { Adapted } from './adapters.js';
 
 export type Primitive = string | number | bigint | boolean | null | undefined;

@@ -1,4 +1,4 @@
-import { printable } from '../support/text.js';
+import { printable } from '../base/text.js';
 import type { Primitive } from './node.js';
 
 /** A place in a tree as JavaScript would spell it, such as `params.layers[3]["a.b"]`. */

@@ -1,5 +1,5 @@
-import type { DeviceTensor } from '../sharding/device-tensor.js';
-import type { Tensor } from '../tensor/tensor.js';
+import type { Tensor } from '../base/tensor.js';
+import type { DeviceTensor } from '../device/device-tensor.js';
 import type { ArrayKind } from './node.js';
 
 // These let a checkpoint be written anew without being restored.

@@ -1,9 +1,9 @@
+import { isDType } from '../base/dtype.js';
+import { formatSpec, isShape, type TensorSpec } from '../base/shape.js';
+import { describe } from '../base/text.js';
 import { Device } from '../device/device.js';
-import { shardingOn } from '../sharding/mesh.js';
-import { Sharding } from '../sharding/sharding.js';
-import { describe } from '../support/text.js';
-import { isDType } from '../tensor/dtype.js';
-import { formatSpec, isShape, type TensorSpec } from '../tensor/shape.js';
+import { shardingOn } from '../device/mesh.js';
+import { Sharding } from '../device/sharding.js';
 import type { Container } from './container.js';
 import { type BuiltInKind, builtInKindOf } from './kinds.js';
 import type { Node } from './node.js';

@@ -8,13 +8,13 @@
 #include "binding/buffer_pin.h"
 #include "binding/device_memory.h"
 #include "binding/mailbox.h"
-#include "checkpoint/reader.h"
-#include "checkpoint/run.h"
-#include "checkpoint/safetensors_output.h"
-#include "engine/call_job.h"
-#include "engine/engine.h"
-#include "engine/late_memory.h"
-#include "engine/save_plan.h"
+#include "commit/safetensors_output.h"
+#include "format/reader.h"
+#include "run/run.h"
+#include "save/late_memory.h"
+#include "save/save_plan.h"
+#include "scheduler/call_job.h"
+#include "scheduler/engine.h"
 
 namespace tensorkeep::binding {
 

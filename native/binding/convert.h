@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "base/error.h"
-#include "checkpoint/writer.h"
 #include "codec/cast.h"
+#include "format/writer.h"
 
 // Between JavaScript values and the engine's plain structs. lib/engine/binding.ts has the shapes.
 namespace tensorkeep::binding {

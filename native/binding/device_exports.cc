@@ -2,7 +2,7 @@
 #include "binding/devices.h"
 #include "binding/exports.h"
 #include "device/host_memory.h"
-#include "engine/device_job.h"
+#include "scheduler/device_job.h"
 
 namespace tensorkeep::binding {
 namespace {

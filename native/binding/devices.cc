@@ -7,7 +7,7 @@
 namespace tensorkeep::binding {
 namespace {
 
-constexpr size_t kMostDevicesPerPlatform = 1024;
+constexpr size_t kMaxDevicesPerPlatform = 1024;
 
 struct DeviceTable {
   std::mutex mutex;
@@ -43,8 +43,8 @@ cuda::CudaDevice& CudaDeviceAt(size_t ordinal) {
 }
 
 Device& DeviceAt(size_t index) {
-  if (index < kMostDevicesPerPlatform) return CpuDeviceAt(index);
-  return CudaDeviceAt(index - kMostDevicesPerPlatform);
+  if (index < kMaxDevicesPerPlatform) return CpuDeviceAt(index);
+  return CudaDeviceAt(index - kMaxDevicesPerPlatform);
 }
 
 void SetCudaSpillDirectory(std::string directory, bool only_if_unset) {

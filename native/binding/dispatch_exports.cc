@@ -1,7 +1,7 @@
 #include "binding/convert.h"
 #include "binding/devices.h"
 #include "binding/exports.h"
-#include "engine/device_job.h"
+#include "scheduler/device_job.h"
 #include "system/thread.h"
 
 namespace tensorkeep::binding {

@@ -1,7 +1,7 @@
 #include "binding/client.h"
 #include "binding/convert.h"
 #include "binding/exports.h"
-#include "checkpoint/safetensors_output.h"
+#include "commit/safetensors_output.h"
 #include "device/cpu_device.h"
 #include "device/spill_file.h"
 #include "storage/files.h"

@@ -2,7 +2,7 @@
 #include "binding/convert.h"
 #include "binding/devices.h"
 #include "binding/exports.h"
-#include "engine/read_job.h"
+#include "restore/read_job.h"
 
 namespace tensorkeep::binding {
 namespace {

@@ -3,12 +3,12 @@
 #include "binding/client.h"
 #include "binding/convert.h"
 #include "binding/exports.h"
-#include "checkpoint/scratch.h"
-#include "checkpoint/step_reader.h"
-#include "checkpoint/store_upkeep.h"
-#include "engine/call_job.h"
-#include "engine/mirror_job.h"
-#include "engine/save_job.h"
+#include "commit/disk_scratch.h"
+#include "commit/store_upkeep.h"
+#include "format/step_reader.h"
+#include "run/retention_job.h"
+#include "save/save_job.h"
+#include "scheduler/call_job.h"
 #include "storage/s3_store.h"
 #include "system/signals.h"
 
@@ -26,7 +26,7 @@ Napi::Array FromTexts(Napi::Env env, const std::vector<std::string>& texts) {
   return FromVector(env, texts, std::identity());
 }
 
-Napi::Object FromAftercare(Napi::Env env, const AftercareResult& result) {
+Napi::Object FromAftercare(Napi::Env env, const RetentionResult& result) {
   Napi::Object object = Napi::Object::New(env);
   object["removed"] = FromTexts(env, result.removed);
   object["missing"] = FromTexts(env, result.missing);
@@ -44,7 +44,7 @@ std::shared_ptr<SaveJob> ToSave(Napi::Value handle) {
 
 Aftercare ToAftercare(Napi::Value value) {
   const auto object = value.As<Napi::Object>();
-  return {ToVector(object["doomed"], ToText), ToVector(object["needed"], ToText)};
+  return {ToVector(object["expired"], ToText), ToVector(object["needed"], ToText)};
 }
 
 Napi::Value OpenRun(const Napi::CallbackInfo& info) {
@@ -101,7 +101,7 @@ Napi::Value TakeCareAfter(const Napi::CallbackInfo& info) {
   Client& client = Client::Of(info.Env());
   const std::shared_ptr<SaveJob> save = ToSave(info[1]);
   const auto work = [run = client.runs.At(info[0]), save, aftercare = ToAftercare(info[2])] {
-    return save->result().committed ? TakeCare(*run, aftercare) : AftercareResult{};
+    return save->result().committed ? TakeCare(*run, aftercare) : RetentionResult{};
   };
   return client.StartCall(info.Env(), work, FromAftercare, save);
 }

@@ -4,8 +4,8 @@
 #include "binding/convert.h"
 #include "binding/devices.h"
 #include "binding/exports.h"
-#include "engine/save_job.h"
-#include "engine/service_task.h"
+#include "save/save_job.h"
+#include "scheduler/service_task.h"
 
 namespace tensorkeep::binding {
 namespace {
@@ -122,11 +122,11 @@ ItemRequest ToItem(Napi::Object item, Napi::Object save, Operation& operation) {
   return request;
 }
 
-TeamRequest ToTeam(Napi::Object team) {
-  TeamRequest request{.coordinator = &Service::Named(ToText(team["service"])),
-                      .number = ToSize(team["number"]),
-                      .is_primary = ToBool(team["isPrimary"])};
-  for (const View& part : ToVector(team["facts"], ToView)) request.facts += AsText(part.bytes);
+ClusterRequest ToCluster(Napi::Object cluster) {
+  ClusterRequest request{.coordinator = &Service::Named(ToText(cluster["service"])),
+                         .number = ToSize(cluster["number"]),
+                         .is_primary = ToBool(cluster["isPrimary"])};
+  for (const View& part : ToVector(cluster["facts"], ToView)) request.facts += AsText(part.bytes);
   return request;
 }
 
@@ -160,8 +160,8 @@ Napi::Value Save(const Napi::CallbackInfo& info) {
     request.incremental = ToBool(step["incremental"]);
     request.step_documents = ToDocuments(step["documents"]);
   }
-  if (const auto team = spec.Get("team").As<Napi::Object>(); !team.IsUndefined())
-    request.team = ToTeam(team);
+  if (const auto cluster = spec.Get("cluster").As<Napi::Object>(); !cluster.IsUndefined())
+    request.cluster = ToCluster(cluster);
   request.late = operation.late;
   Storage& storage = StorageFor(request.path);
   const auto job =

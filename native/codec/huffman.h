@@ -11,8 +11,8 @@
 // last tables, since small tensors are often alike and tables cost more than coding one.
 namespace tensorkeep::huffman {
 
-inline constexpr size_t kLeastBytes = 512;
-inline constexpr size_t kMostBytes = 128 * kKiB;
+inline constexpr size_t kMinBytes = 512;
+inline constexpr size_t kMaxBytes = 128 * kKiB;
 
 // Returns the frame's size, or nothing for data that is better left to libzstd.
 std::optional<size_t> Encode(Bytes in, MutableBytes out);

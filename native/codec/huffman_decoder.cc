@@ -12,9 +12,9 @@ extern "C" {
 namespace tensorkeep::huffman {
 namespace {
 
-constexpr size_t kLookups = 5;        // For each word that is loaded.
-constexpr size_t kWordBits = 57;      // That a load from any byte is sure to have.
-constexpr size_t kMostPerLookup = 5;  // Since no code is shorter than two bits.
+constexpr size_t kLookups = 5;       // For each word that is loaded.
+constexpr size_t kWordBits = 57;     // That a load from any byte is sure to have.
+constexpr size_t kMaxPerLookup = 5;  // Since no code is shorter than two bits.
 static_assert(kLookups * kMaxBits <= kWordBits);
 
 // What the next bits of a stream stand for. An entry has the number of bits that it uses in its
@@ -81,7 +81,7 @@ struct Stream {
   size_t SafeSteps() const {
     const auto room = static_cast<size_t>(end - out);
     return std::min(bits / kWordBits,
-                    (room - std::min<size_t>(room, 8)) / (kLookups * kMostPerLookup));
+                    (room - std::min<size_t>(room, 8)) / (kLookups * kMaxPerLookup));
   }
 
   // The next bits, at the top.
@@ -147,7 +147,7 @@ TENSORKEEP_INLINE inline void DecodeWhileSafe(std::span<Stream, kStreams> stream
 }  // namespace
 
 bool Decode(Bytes in, MutableBytes out) {
-  if (out.size() < kLeastBytes || out.size() > kMostBytes || in.size() <= sizeof(Header) + 1 ||
+  if (out.size() < kMinBytes || out.size() > kMaxBytes || in.size() <= sizeof(Header) + 1 ||
       in.size() > out.size() ||
       !std::ranges::equal(in.first(sizeof(Header)), HeaderFor(out.size(), in.size())) ||
       in.back() != 0) {

@@ -12,8 +12,8 @@ extern "C" {
 namespace tensorkeep::huffman {
 namespace {
 
-constexpr size_t kMostSymbols = 64;
-constexpr size_t kMostTreeSize = 129;
+constexpr size_t kMaxSymbols = 64;
+constexpr size_t kMaxTreeSize = 129;
 
 using Counts = std::array<unsigned, 256>;
 
@@ -63,13 +63,13 @@ class Tree {
     for (unsigned byte = 0; byte < 256; ++byte) {
       if (counts[byte] > 0) symbols.push_back(static_cast<uint8_t>(byte));
     }
-    if (symbols.size() < 2 || symbols.size() > kMostSymbols) return false;
+    if (symbols.size() < 2 || symbols.size() > kMaxSymbols) return false;
     std::array<HUF_CElt, HUF_CTABLE_SIZE_ST(255)> tree;
     std::array<uint64_t, HUF_WORKSPACE_SIZE_U64> workspace;
     const size_t depth = HUF_buildCTable_wksp(tree.data(), counts.data(), symbols.back(), kMaxBits,
                                               workspace.data(), sizeof workspace);
     if (HUF_isError(depth) != 0) return false;
-    std::vector<uint8_t> description(kMostTreeSize);
+    std::vector<uint8_t> description(kMaxTreeSize);
     const size_t size =
         HUF_writeCTable_wksp(description.data(), description.size(), tree.data(), symbols.back(),
                              static_cast<unsigned>(depth), workspace.data(), sizeof workspace);
@@ -206,9 +206,9 @@ std::optional<size_t> EncodeWith(const Tree& tree, Bytes in, uint8_t* out) {
 }  // namespace
 
 std::optional<size_t> Encode(Bytes in, MutableBytes out) {
-  if (in.size() < kLeastBytes || in.size() > kMostBytes) return std::nullopt;
-  thread_local std::vector<uint8_t> frame(sizeof(Header) + kMostTreeSize + kJumpTableSize +
-                                          kStreams * StreamBound(kMostBytes / kStreams));
+  if (in.size() < kMinBytes || in.size() > kMaxBytes) return std::nullopt;
+  thread_local std::vector<uint8_t> frame(sizeof(Header) + kMaxTreeSize + kJumpTableSize +
+                                          kStreams * StreamBound(kMaxBytes / kStreams));
   thread_local Tree tree;
   const Counts sample = Sample(in);
   if (!tree.Suits(sample) && !tree.Rebuild(sample)) return std::nullopt;

@@ -14,7 +14,7 @@ struct SmallFloat {
 
   static constexpr int kSignAt = ExponentBits + MantissaBits;
   static constexpr int kBias = (1 << (ExponentBits - 1)) - 1;
-  static constexpr int kLeastExponent = 1 - kBias;
+  static constexpr int kMinExponent = 1 - kBias;
   static constexpr uint32_t kAllOnes = (1U << kSignAt) - 1;
   // What a number that is too large becomes: infinity, or NaN where there is none.
   static constexpr uint32_t kOverflow =
@@ -32,7 +32,7 @@ struct SmallFloat {
         wide = HasInfinity && magnitude == kOverflow ? 0x7f800000 : 0x7fc00000;
       } else if (magnitude >> MantissaBits == 0) {
         constexpr auto kUnit =
-            std::bit_cast<float>(uint32_t{127 + kLeastExponent - MantissaBits} << 23);
+            std::bit_cast<float>(uint32_t{127 + kMinExponent - MantissaBits} << 23);
         wide = std::bit_cast<uint32_t>(static_cast<float>(magnitude) * kUnit);
       }
       return std::bit_cast<float>(wide | uint32_t{bits} >> kSignAt << 31);
@@ -46,14 +46,14 @@ struct SmallFloat {
     const uint64_t sign = wide >> 63 << kSignAt;
     if (value != value) return static_cast<Bits>(sign | kNan);
     const int exponent = static_cast<int>(wide >> 52 & 0x7ff) - 1023;
-    const int kept_exponent = std::max(exponent, kLeastExponent);
+    const int kept_exponent = std::max(exponent, kMinExponent);
     const int dropped = std::min(52 - MantissaBits + kept_exponent - exponent, 63);
     const uint64_t mantissa = (wide & ((kOne << 52) - 1)) | kOne << 52;
     const uint64_t rounded =
         (mantissa + (kOne << (dropped - 1)) - 1 + (mantissa >> dropped & 1)) >> dropped;
     // The mantissa's leading one, and any carry out of it, count into the exponent.
     const uint64_t magnitude =
-        (static_cast<uint64_t>(kept_exponent - kLeastExponent) << MantissaBits) + rounded;
+        (static_cast<uint64_t>(kept_exponent - kMinExponent) << MantissaBits) + rounded;
     return static_cast<Bits>(sign | std::min<uint64_t>(magnitude, kOverflow));
   }
 

@@ -41,8 +41,8 @@ class FilePart : public Memory {
   void CopyFromHost(const Region& region, const uint8_t* host) override {
     std::vector<Run> runs;
     region.ForEachRun([&](size_t from, size_t to) {
-      if (!runs.empty() && (to < runs.back().to || to - runs.back().to > kMostStride ||
-                            to - runs.front().to > kMostSpan)) {
+      if (!runs.empty() && (to < runs.back().to || to - runs.back().to > kMaxStride ||
+                            to - runs.front().to > kMaxSpan)) {
         Write(runs, region.run_bytes);
         runs.clear();
       }
@@ -58,8 +58,8 @@ class FilePart : public Memory {
   };
 
   // Short runs that lie this close are cheaper to write together, with whatever is between them.
-  static constexpr size_t kMostStride = 8 * kKiB;
-  static constexpr size_t kMostSpan = 256 * kKiB;
+  static constexpr size_t kMaxStride = 8 * kKiB;
+  static constexpr size_t kMaxSpan = 256 * kKiB;
 
   void Write(std::span<const Run> runs, size_t run_bytes) {
     const size_t first = runs.front().to;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/device.h"
-#include "storage/storage.h"
+#include "storage/file_system.h"
 
 namespace tensorkeep {
 

@@ -11,7 +11,7 @@
 #include "base/random_id.h"
 #include "codec/blosc.h"
 #include "codec/chunk_codec.h"
-#include "engine/item_save.h"
+#include "save/item_save.h"
 #include "storage/files.h"
 #include "storage/posix_file.h"
 #include "system/pages.h"
@@ -105,26 +105,27 @@ CodecTimes TimeCodec(Bytes elements, size_t width) {
 }
 
 double TimeMerge(const std::shared_ptr<const SavePlan>& plan, const std::string& directory) {
-  std::vector<Share> shares(
+  std::vector<RankIndex> shares(
       plan->ranks().size() - 1,
       {.files = {{}}, .digests = std::vector<uint64_t>(plan->arrays().size())});
   for (uint32_t next = 0, array = 0; array < plan->arrays().size(); ++array) {
     const ChunkGrid& grid = plan->arrays()[array].type->grid;
     const auto length = static_cast<uint32_t>(grid.chunk_bytes());
     for (uint64_t chunk = 0; chunk < grid.chunk_count(); ++chunk) {
-      Share& share = shares[next++ % shares.size()];
+      RankIndex& share = shares[next++ % shares.size()];
       share.records.push_back({array, chunk, {0, share.files[0].size, length}});
       share.files[0].size += length;
     }
   }
-  ItemSave item(LocalStorage(), {.plan = plan}, WriteSlots(1, 0, 0), false);
+  ItemSave item(LocalStorage(), {.plan = plan}, OutputFiles(1, 0, 0), false);
   item.Begin(directory, nullptr);
   for (size_t rank = 0; rank < shares.size(); ++rank) {
     shares[rank].files[0].name = Concat("d/", RandomId(), ".0");
-    WriteDurably(LocalStorage(), SharePath(directory, rank), AsBytes(EncodeShare(shares[rank])));
+    WriteDurably(LocalStorage(), RankIndexPath(directory, rank),
+                 AsBytes(EncodeRankIndex(shares[rank])));
   }
   return TimeInParallel(1, [&](size_t) {
-    item.MergeShares(blosc::kAutoLevel);
+    item.MergeRankIndexes(blosc::kAutoLevel);
     const ItemSave::Work work = item.WriteMetadata();
     TimeInParallel(work.size(), [&](size_t i) { work[i](); });
   });

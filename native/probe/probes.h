@@ -3,7 +3,7 @@
 #include <string>
 
 #include "base/bytes.h"
-#include "engine/save_plan.h"
+#include "save/save_plan.h"
 
 // Measures what the machine can do with no checkpointing in the way, for the benchmark to compare
 // with. Times are in milliseconds.

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "storage/storage.h"
+#include "storage/file_system.h"
 
 // Whole operations, made of the seam's single calls.
 namespace tensorkeep {

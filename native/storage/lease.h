@@ -2,8 +2,8 @@
 
 #include <memory>
 
+#include "storage/file_system.h"
 #include "storage/object_store.h"
-#include "storage/storage.h"
 
 namespace tensorkeep {
 

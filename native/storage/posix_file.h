@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "storage/storage.h"
+#include "storage/file_system.h"
 
 namespace tensorkeep {
 

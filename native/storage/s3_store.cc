@@ -100,11 +100,11 @@ class S3 : public ObjectStore {
       request.texts.insert(request.texts.begin(), settings_);
     }
     // A worker ends with the thread that started it, which need not be the one that is saving.
-    constexpr int kMostInterruptions = 8;
+    constexpr int kMaxInterruptions = 8;
     for (int interruptions = 0;; ++interruptions) {
       ServiceOutcome outcome = service_.Await(request);
       if (!outcome.error) return std::move(outcome.reply);
-      if (!outcome.interrupted || interruptions == kMostInterruptions) throw Error(*outcome.error);
+      if (!outcome.interrupted || interruptions == kMaxInterruptions) throw Error(*outcome.error);
       if (resent != nullptr) *resent = true;
     }
   }

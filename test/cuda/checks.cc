@@ -1,6 +1,6 @@
 #include "../native/data.h"
-#include "engine/arena.h"
 #include "gpu_rig.h"
+#include "scheduler/arena.h"
 
 namespace tensorkeep::cuda {
 namespace {

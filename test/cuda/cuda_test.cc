@@ -6,8 +6,8 @@
 #include "../native/replicated.h"
 #include "../native/simulated_disk.h"
 #include "double/controls.h"
-#include "engine/device_job.h"
 #include "gpu_rig.h"
+#include "scheduler/device_job.h"
 
 namespace tensorkeep::cuda {
 namespace {

@@ -1,12 +1,12 @@
 // The libFuzzer target for other programs' files. Any input gives a tree or a CheckpointError.
 import { ok } from 'node:assert';
-import { Catalog } from '../../dist/lib/foreign/catalog.js';
-import { listItems } from '../../dist/lib/foreign/orbax-step.js';
-import { readDirectory, readFile } from '../../dist/lib/foreign/recognise.js';
-import { toTree } from '../../dist/lib/foreign/stored-tree.js';
-import { CheckpointError } from '../../dist/lib/support/error.js';
-import { arrayClassOf } from '../../dist/lib/tensor/dtype.js';
-import { elementCount } from '../../dist/lib/tensor/shape.js';
+import { arrayClassOf } from '../../dist/lib/base/dtype.js';
+import { CheckpointError } from '../../dist/lib/base/error.js';
+import { elementCount } from '../../dist/lib/base/shape.js';
+import { Catalog } from '../../dist/lib/formats/catalog.js';
+import { listItems } from '../../dist/lib/formats/orbax/step.js';
+import { readDirectory, readFile } from '../../dist/lib/formats/recognise.js';
+import { toTree } from '../../dist/lib/formats/stored-tree.js';
 import { unflatten } from '../../dist/lib/tree/unflatten.js';
 
 /** An input that starts with this is a directory. Each file is this, a name, a line break and bytes. */

@@ -1,8 +1,9 @@
 // The libFuzzer target for the JSON metadata. Any input gives a tree or a CheckpointError.
-import { parseMetrics } from '../../dist/lib/format/metrics.js';
-import { parseTreeFile } from '../../dist/lib/format/tree-file-reader.js';
-import { chunkCountOf, parseArrayType } from '../../dist/lib/format/zarr.js';
-import { CheckpointError } from '../../dist/lib/support/error.js';
+
+import { CheckpointError } from '../../dist/lib/base/error.js';
+import { parseMetrics } from '../../dist/lib/formats/metrics.js';
+import { parseTreeFile } from '../../dist/lib/formats/tensorkeep/tree-file-reader.js';
+import { chunkCountOf, parseArrayType } from '../../dist/lib/formats/zarr/plan.js';
 import { walk } from '../../dist/lib/tree/node.js';
 import { formatPath } from '../../dist/lib/tree/path.js';
 import { unflatten } from '../../dist/lib/tree/unflatten.js';

@@ -2,8 +2,11 @@
 import { mkdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { cpuDevices, devicePut } from 'tensorkeep';
-import { encodeStructure, treeDocument } from '../../dist/lib/format/tree-file-writer.js';
-import { planArrayType } from '../../dist/lib/format/zarr.js';
+import {
+  encodeStructure,
+  treeDocument,
+} from '../../dist/lib/formats/tensorkeep/tree-file-writer.js';
+import { planArrayType } from '../../dist/lib/formats/zarr/plan.js';
 import { flatten } from '../../dist/lib/tree/flatten.js';
 import { state } from '../golden/state.js';
 

@@ -3,8 +3,8 @@
 #include <future>
 
 #include "device/cpu_device.h"
-#include "engine/device_job.h"
 #include "replicated.h"
+#include "scheduler/device_job.h"
 #include "simulated_disk.h"
 
 namespace tensorkeep {

@@ -126,14 +126,14 @@ TEST_CASE("threads may save, restore, abort and reconfigure one engine at once")
     const State state(seed);
     const std::string path = Concat("/", seed);
     for (size_t i = 0; i < 20; ++i) {
-      const auto doomed = rig.Start(disk, state.Request(path));
+      const auto expired = rig.Start(disk, state.Request(path));
       const auto kept = rig.Start(disk, state.Request(path));
-      rig.engine.Abort(*doomed);
+      rig.engine.Abort(*expired);
       rig.engine.WaitUntilReleased(kept);
       if (i % 5 == seed) {
         rig.engine.Configure({.threads = 1 + i % 4, .idle_timeout = std::chrono::milliseconds(0)});
       }
-      rig.Finish(*doomed);
+      rig.Finish(*expired);
       whole += !rig.Finish(*kept) && rig.Restore(disk, path, state) == state.arrays();
     }
   };

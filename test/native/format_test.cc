@@ -1,9 +1,9 @@
 #include <doctest/doctest.h>
 
-#include "checkpoint/array_index.h"
-#include "checkpoint/seal.h"
 #include "codec/crc32c.h"
 #include "data.h"
+#include "format/array_index.h"
+#include "format/seal.h"
 #include "ocdbt/ocdbt.h"
 
 namespace tensorkeep {

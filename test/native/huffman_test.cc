@@ -36,7 +36,7 @@ TEST_CASE("our Huffman frames are what libzstd reads, at every length of the las
   for (const double odds : {0.45, 0.6, 0.7}) {
     for (size_t step = 0; step < 40; ++step) {
       const Data data = Skewed(
-          step % 2 == 0 ? huffman::kLeastBytes + step / 2 : huffman::kMostBytes - step / 2, odds);
+          step % 2 == 0 ? huffman::kMinBytes + step / 2 : huffman::kMaxBytes - step / 2, odds);
       const Data frame = FrameOf(data).value();
       REQUIRE(DecodedByLibzstd(frame, data.size()) == data);
       Data out(data.size());
@@ -47,7 +47,7 @@ TEST_CASE("our Huffman frames are what libzstd reads, at every length of the las
 }
 
 TEST_CASE("bytes that the sample has missed are coded right, or left to libzstd") {
-  Data data = Skewed(huffman::kMostBytes, 0.25);
+  Data data = Skewed(huffman::kMaxBytes, 0.25);
   std::fill_n(&data[100], 500, 50);  // Eight of these do not fit in a word.
   CHECK(DecodedByLibzstd(FrameOf(data).value(), data.size()) == data);
   for (size_t at = 700; at < 708; ++at) {
@@ -55,7 +55,7 @@ TEST_CASE("bytes that the sample has missed are coded right, or left to libzstd"
     odd[at] = 100;
     CHECK(!FrameOf(odd));
   }
-  CHECK(!FrameOf(Noise(huffman::kMostBytes)));
+  CHECK(!FrameOf(Noise(huffman::kMaxBytes)));
 }
 
 TEST_CASE("of a damaged Huffman frame, we accept nothing but what libzstd gives") {

@@ -1,9 +1,9 @@
 #include <doctest/doctest.h>
 
 #include "base/random_id.h"
-#include "checkpoint/layout.h"
-#include "checkpoint/step_reader.h"
-#include "checkpoint/store_upkeep.h"
+#include "commit/store_upkeep.h"
+#include "format/layout.h"
+#include "format/step_reader.h"
 #include "rig.h"
 #include "simulated_store.h"
 #include "storage/files.h"
@@ -59,7 +59,7 @@ struct Process : Rig {
   int LookAtDownload(const SimulatedBucket& bucket) {
     SimulatedBucket plain;
     for (const auto& [url, object] : bucket.objects) {
-      if (!Staging::Of(url)) plain.objects[url] = {object.bytes};
+      if (!StoreScratch::Of(url)) plain.objects[url] = {object.bytes};
     }
     return Look(plain);
   }

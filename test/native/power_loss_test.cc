@@ -1,6 +1,6 @@
 #include <doctest/doctest.h>
 
-#include "checkpoint/scratch.h"
+#include "commit/disk_scratch.h"
 #include "crash_rig.h"
 
 namespace tensorkeep {
@@ -43,7 +43,7 @@ Tally CutPowerWhileSweeping(CrashRig& rig, bool sweep_syncs) {
     // Before this, what is unsynced is inside the new directory, which nothing leads to.
     if (Leftovers(*killed, kTarget).size() < 2) continue;
     bool sealed = false;
-    for (const Scratch& scratch : Scratch::In(*killed, "/runs/a")) {
+    for (const DiskScratch& scratch : DiskScratch::In(*killed, "/runs/a")) {
       sealed |= killed->Stat(scratch.fresh() + "/commit_success.txt").exists() ||
                 killed->Stat(scratch.displaced()).exists();
     }

@@ -2,7 +2,7 @@
 
 #include <doctest/doctest.h>
 
-#include "engine/read_job.h"
+#include "restore/read_job.h"
 #include "rig.h"
 
 namespace tensorkeep {

@@ -1,7 +1,7 @@
 #include "rig.h"
 
-#include "checkpoint/layout.h"
-#include "engine/read_job.h"
+#include "format/layout.h"
+#include "restore/read_job.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
@@ -31,7 +31,7 @@ SaveRequest State::Request(const std::string& path, bool overwrite) const {
                     {std::string(kOrbaxStepFile), std::string(19, '0'), 0}},
   };
   for (const Data& array : arrays_) item.sources.host.push_back(array.data());
-  SaveRequest request{.path = path, .overwrite = overwrite, .least_bytes_per_file = 128 * kKiB};
+  SaveRequest request{.path = path, .overwrite = overwrite, .min_bytes_per_file = 128 * kKiB};
   request.items.push_back(std::move(item));
   return request;
 }

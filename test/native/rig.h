@@ -1,9 +1,9 @@
 #pragma once
 
 #include "data.h"
-#include "engine/engine.h"
-#include "engine/save_job.h"
-#include "storage/storage.h"
+#include "save/save_job.h"
+#include "scheduler/engine.h"
+#include "storage/file_system.h"
 
 namespace tensorkeep {
 

@@ -1,7 +1,7 @@
 #include <doctest/doctest.h>
 
-#include "checkpoint/step_reader.h"
 #include "crash_rig.h"
+#include "format/step_reader.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
@@ -39,7 +39,7 @@ class RunRig : public Rig {
     return job->result();
   }
 
-  AftercareResult TakeCareOf(size_t step) {
+  RetentionResult TakeCareOf(size_t step) {
     return TakeCare(*run, {{PathOf(step - 1)}, {PathOf(step)}});
   }
 
@@ -122,11 +122,11 @@ TEST_CASE(
   }
 }
 
-TEST_CASE("a step that linked a file before it was found spoilt prunes nothing") {
+TEST_CASE("a step that linked a file before it was found corrupt prunes nothing") {
   RunRig rig({});
   rig.SaveStep(1);
   rig.SaveStep(2);
-  rig.run->MarkSpoilt(rig.run->AncestorOf("default")->files[0].name);
+  rig.run->MarkCorrupt(rig.run->DedupIndexOf("default")->files[0].name);
   CHECK(rig.TakeCareOf(2).removed.empty());
   CHECK(rig.IsWhole(rig.disk, 1));
 }
@@ -151,7 +151,7 @@ TEST_CASE(
   rig.RotEveryFileOf(step);
   size_t reports = 0;
   for (size_t i = 0; i < Run::kScrubPeriod; ++i) {
-    const AftercareResult care = rig.TakeCareOf(step);
+    const RetentionResult care = rig.TakeCareOf(step);
     CHECK(care.removed.empty() != care.damage.empty());
     reports += care.damage.size();
     std::optional<Error> error;

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "data.h"
-#include "storage/storage.h"
+#include "storage/file_system.h"
 
 namespace tensorkeep {
 

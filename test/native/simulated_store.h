@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "storage/object_storage.h"
+#include "commit/store_repository.h"
 
 namespace tensorkeep {
 

@@ -8,8 +8,8 @@ namespace tensorkeep {
 namespace {
 
 std::unique_ptr<SimulatedDisk> KilledInMidSwap(CrashRig& rig, SimulatedDisk& disk) {
-  const State doomed(9);
-  auto moments = CrashRig::Moments(disk, [&] { REQUIRE(!rig.Save(disk, doomed, kTarget)); });
+  const State expired(9);
+  auto moments = CrashRig::Moments(disk, [&] { REQUIRE(!rig.Save(disk, expired, kTarget)); });
   for (size_t i = moments.size(); i-- > 0;) {
     if (!moments[i]->Stat(kTarget).exists()) return std::move(moments[i]);
   }

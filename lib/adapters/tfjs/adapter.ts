@@ -1,7 +1,7 @@
-import { invalidArgument } from '../../support/error.js';
-import { arrayClassOf, isDType, type TypedArray } from '../../tensor/dtype.js';
-import type { TensorSpec } from '../../tensor/shape.js';
-import type { Tensor } from '../../tensor/tensor.js';
+import { arrayClassOf, isDType, type TypedArray } from '../../base/dtype.js';
+import { invalidArgument } from '../../base/error.js';
+import type { TensorSpec } from '../../base/shape.js';
+import type { Tensor } from '../../base/tensor.js';
 import type { Adapter, Loan } from '../../tree/adapters.js';
 import type { Tf, TfTensor, TfVariable } from './types.js';
 import { lendFromGpu, type WebGpuBackend } from './webgpu.js';

@@ -1,8 +1,8 @@
 // An optimizer's own getWeights() will not do: it is asynchronous, Adamax has none, and setWeights()
 // works Adam's powers of beta out anew, to other bits. So this goes to the fields.
-import { CheckpointError } from '../../support/error.js';
-import type { TensorSpec } from '../../tensor/shape.js';
-import type { Tensor } from '../../tensor/tensor.js';
+import { CheckpointError } from '../../base/error.js';
+import type { TensorSpec } from '../../base/shape.js';
+import type { Tensor } from '../../base/tensor.js';
 import { assignVariable, createVariable, specOf } from './adapter.js';
 import type { Tf, TfOptimizer, TfVariable } from './types.js';
 

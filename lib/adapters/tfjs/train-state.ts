@@ -1,17 +1,12 @@
-import type { CommitFuture } from '../../checkpoint/commit-future.js';
-import { type RestoreOptions, restore } from '../../checkpoint/restore.js';
-import { save } from '../../checkpoint/save.js';
-import type { SaveOptions } from '../../checkpoint/save-options.js';
+import { CheckpointError, invalidArgument, listProblems, type Problem } from '../../base/error.js';
+import { Tensor } from '../../base/tensor.js';
 import type { CheckpointManager } from '../../manager/manager.js';
 import type { StepRestoreOptions } from '../../manager/options.js';
+import { type RestoreOptions, restore } from '../../restore/restore.js';
+import type { CommitFuture } from '../../save/commit-future.js';
+import { save } from '../../save/save.js';
+import type { SaveOptions } from '../../save/save-options.js';
 import type { Location } from '../../storage/location.js';
-import {
-  CheckpointError,
-  invalidArgument,
-  listProblems,
-  type Problem,
-} from '../../support/error.js';
-import { Tensor } from '../../tensor/tensor.js';
 import { registerAdapter } from '../../tree/adapters.js';
 import { flatten } from '../../tree/flatten.js';
 import { matchTemplate } from '../../tree/match.js';

@@ -1,7 +1,7 @@
-import type { TensorSpec } from '../../tensor/shape.js';
+import type { TensorSpec } from '../../base/shape.js';
+import type { GpuBuffer, GpuDevice } from '../../device/webgpu/api.js';
+import { tensorFromWebGpu, webgpuDevice } from '../../device/webgpu/index.js';
 import type { Loan } from '../../tree/adapters.js';
-import type { GpuBuffer, GpuDevice } from '../../webgpu/api.js';
-import { tensorFromWebGpu, webgpuDevice } from '../../webgpu/index.js';
 import type { Tf, TfTensor } from './types.js';
 
 /** What is used of TensorFlow.js's WebGPU back end. Its `dataToGPU()` would make one more copy. */

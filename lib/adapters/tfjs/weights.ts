@@ -1,4 +1,4 @@
-import { invalidArgument } from '../../support/error.js';
+import { invalidArgument } from '../../base/error.js';
 import type { Primitive } from '../../tree/node.js';
 import { isVariable } from './adapter.js';
 import type { TfLayer, TfVariable } from './types.js';

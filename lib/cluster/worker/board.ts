@@ -1,5 +1,5 @@
 import { randomUUID } from 'node:crypto';
-import { CheckpointError } from '../../support/error.js';
+import { CheckpointError } from '../../base/error.js';
 import type { ClusterSetup } from '../setup.js';
 import type { Coordinator } from './coordinator.js';
 import { type Fault, type Notice, parseNotice } from './notice.js';

@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { type FSWatcher, watch } from 'node:fs';
 import { mkdir, readdir, readFile, rename, rm, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
-import { CheckpointError } from '../../support/error.js';
+import { CheckpointError } from '../../base/error.js';
 import type { ClusterSetup } from '../setup.js';
 import type { Coordinator, Listener } from './coordinator.js';
 

@@ -1,6 +1,6 @@
 import { rootCertificates } from 'node:tls';
 import type * as Etcd from 'etcd3';
-import { CheckpointError } from '../../support/error.js';
+import { CheckpointError } from '../../base/error.js';
 import type { ClusterSetup, EtcdAddress } from '../setup.js';
 import type { Coordinator, Listener } from './coordinator.js';
 

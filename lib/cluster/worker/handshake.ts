@@ -1,7 +1,8 @@
 // The primary posts a new id, the others answer to it with theirs, and the primary's roster repeats
 // those. So neither side can take what an earlier attempt has left for this one's.
+
+import { CheckpointError } from '../../base/error.js';
 import { failureOf } from '../../engine/service.js';
-import { CheckpointError } from '../../support/error.js';
 import type { Board } from './board.js';
 import type { Notice } from './notice.js';
 

@@ -1,6 +1,6 @@
 // All that a process has to say, as one JSON text that it replaces. The primary reads everyone's,
 // and the others read the primary's. Whatever it says stays until its readers have taken note.
-import type { ErrorCode } from '../../support/error.js';
+import type { ErrorCode } from '../../base/error.js';
 import type { Decision, Reason } from '../setup.js';
 
 export interface Fault {

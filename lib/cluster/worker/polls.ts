@@ -5,7 +5,7 @@ import type { Fault, Notice, Wish } from './notice.js';
 
 type Poll = NonNullable<Notice['poll']>;
 
-const MOST_CLOSED_RUNS = 64;
+const MAX_CLOSED_RUNS = 64;
 
 const lastStepIn = (notice: Notice | undefined, run: number): number =>
   notice?.closedRuns?.find(([number]) => number === run)?.[1] ?? -1;
@@ -43,7 +43,7 @@ export class Polls {
   closeRun(run: number): void {
     const { own } = this.#board;
     own.closedRuns = [...(own.closedRuns ?? []), [run, this.#offered(run)] as const].slice(
-      -MOST_CLOSED_RUNS,
+      -MAX_CLOSED_RUNS,
     );
     this.#runs.delete(run);
   }

@@ -1,8 +1,8 @@
-import { CheckpointError } from '../../support/error.js';
+import { CheckpointError } from '../../base/error.js';
 import type { Board, Wait } from './board.js';
 import type { Entry, Fault } from './notice.js';
 
-const MOST_MESSAGE_LENGTH = 4000;
+const MAX_MESSAGE_LENGTH = 4000;
 
 /** The calls that all processes make, numbered in their order, and when they can be forgotten. */
 export class Rounds {
@@ -55,7 +55,7 @@ export class Rounds {
       /^rank (\d+) reports: (.*)/s.exec(message) ?? [];
     return {
       code: code as Fault['code'],
-      message: rest.slice(0, MOST_MESSAGE_LENGTH),
+      message: rest.slice(0, MAX_MESSAGE_LENGTH),
       rank: Number(rank),
     };
   }

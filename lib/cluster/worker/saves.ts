@@ -1,7 +1,8 @@
-// What native/engine/team_publisher.cc asks in the course of a save. Each takes the save's round and
+// What native/save/cluster_publisher.cc asks in the course of a save. Each takes the save's round and
 // the request's texts, and gives the reply's.
+
+import { CheckpointError } from '../../base/error.js';
 import { failureOf } from '../../engine/service.js';
-import { CheckpointError } from '../../support/error.js';
 import type { Entry } from './notice.js';
 import type { Rounds } from './rounds.js';
 

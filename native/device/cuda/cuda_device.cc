@@ -39,7 +39,7 @@ void CudaDevice::Enqueue(std::function<void()> copies, Fence fence) {
       });
 }
 
-std::shared_ptr<Memory> CudaDevice::Wrap(const ForeignBuffer& buffer) {
+std::shared_ptr<Memory> CudaDevice::Wrap(const ExternalBuffer& buffer) {
   return WrapGpuMemory(*this, Open(), buffer);
 }
 

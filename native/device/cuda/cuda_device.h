@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/cuda/foreign_memory.h"
+#include "device/cuda/external_memory.h"
 
 namespace tensorkeep::cuda {
 
@@ -18,7 +18,7 @@ class CudaDevice : public Device {
   void Enqueue(std::function<void()> copies, Fence fence) override;
 
   // See WrapGpuMemory.
-  std::shared_ptr<Memory> Wrap(const ForeignBuffer& buffer);
+  std::shared_ptr<Memory> Wrap(const ExternalBuffer& buffer);
 
  private:
   Gpu& Open();

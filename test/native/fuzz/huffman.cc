@@ -10,7 +10,7 @@
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace tensorkeep;
   if (size < 2) return 0;
-  std::vector<uint8_t> out(huffman::kLeastBytes + size_t{data[0]} * 41);
+  std::vector<uint8_t> out(huffman::kMinBytes + size_t{data[0]} * 41);
   std::vector<uint8_t> other(out.size());
   std::vector<uint8_t> frame(sizeof(huffman::Header) + size);
   const auto libzstd_agrees = [&] {

@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "device/host_memory.h"
-#include "engine/read_plan.h"
+#include "restore/read_plan.h"
 
 namespace tensorkeep {
 namespace {

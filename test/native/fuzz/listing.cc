@@ -7,8 +7,8 @@
 
 #include "base/error.h"
 #include "base/random_id.h"
-#include "checkpoint/ocdbt_listing.h"
 #include "codec/crc32c.h"
+#include "format/ocdbt_listing.h"
 
 namespace tensorkeep {
 namespace {

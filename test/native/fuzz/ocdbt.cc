@@ -6,8 +6,8 @@
 #include <deque>
 
 #include "base/error.h"
-#include "checkpoint/array_index.h"
 #include "codec/crc32c.h"
+#include "format/array_index.h"
 #include "ocdbt/wire.h"
 #include "slicing/chunk_grid.h"
 

@@ -1,5 +1,5 @@
 // The input is read as a seal, both as it is and with a valid checksum after it.
-#include "checkpoint/seal.h"
+#include "format/seal.h"
 
 #include <cstdlib>
 

@@ -3,9 +3,9 @@
 #include <fstream>
 
 #include "../data.h"
-#include "checkpoint/seal.h"
 #include "codec/blosc.h"
 #include "codec/huffman.h"
+#include "format/seal.h"
 #include "ocdbt/ocdbt.h"
 #include "ocdbt/wire.h"
 
@@ -52,7 +52,7 @@ void WriteSeeds(const std::filesystem::path& root) {
       Write(root / "blosc", AsText(chunk));
     }
   }
-  Data frame(huffman::kLeastBytes);
+  Data frame(huffman::kMinBytes);
   const Data skewed = Elements<uint8_t>(frame.size(), [](size_t i) { return 60 + i * i % 7; });
   frame.resize(huffman::Encode(skewed, frame).value());
   frame[sizeof(huffman::Header) - 1] = 0;  // The fuzzer takes the size from here.

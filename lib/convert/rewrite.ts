@@ -1,0 +1,82 @@
+import { tmpdir } from 'node:os';
+import { dirname } from 'node:path';
+import { byteSize } from '../base/shape.js';
+import type { Tensor } from '../base/tensor.js';
+import { deviceAt } from '../device/device.js';
+import { DeviceTensor } from '../device/device-tensor.js';
+import { Mesh } from '../device/mesh.js';
+import { engine } from '../engine/engine.js';
+import { runOperation, type Watch } from '../engine/operation.js';
+import type { CheckpointReader } from '../restore/reader.js';
+import { save } from '../save/save.js';
+import type { SaveOptions } from '../save/save-options.js';
+import { isRemote } from '../storage/location.js';
+import { allocateLeaf, toArrayLeaf, toNativeArray } from '../tree/array-leaf.js';
+import { type ArrayNode, type Tree, walk } from '../tree/node.js';
+import { ArrayStandIn, InstanceStandIn } from '../tree/stand-ins.js';
+import { unflatten } from '../tree/unflatten.js';
+import { readInto } from './read-into.js';
+import type { ConvertReport } from './safetensors-writer.js';
+
+/** Room for arrays between reading and saving them: in memory if they are few, or else in a file. */
+async function makeRoom(
+  path: string,
+  nodes: readonly ArrayNode[],
+): Promise<(Tensor | DeviceTensor)[]> {
+  const sizes = nodes.map(byteSize);
+  if (sizes.reduce((sum, size) => sum + size, 0) <= engine().settings().memoryBudget / 4)
+    return nodes.map((node) => allocateLeaf('Tensor', node).object as Tensor);
+  // The temporary directory is often in memory, so it serves only for an object store.
+  const directory = isRemote(path) ? tmpdir() : dirname(path);
+  const parts = await runOperation({ context: `Cannot save ${path}` }, (addon) =>
+    addon.spill(directory, sizes),
+  );
+  // The engine goes by each part's own device, so this one is only a name.
+  const sharding = new Mesh([deviceAt('cpu', 0)], { 'stand-in': 1 })
+    .sharding()
+    .withMemoryKind('disk');
+  return nodes.map((node, i) => new DeviceTensor(node, sharding, [parts[i]]));
+}
+
+/** Saves a tree whose arrays are a reader's. Reading is the first half of the progress. */
+export async function rewrite(
+  reader: CheckpointReader,
+  tree: Tree,
+  path: string,
+  options: Pick<SaveOptions, 'overwrite' | 'compression' | 'metadata' | 'signal' | 'onProgress'>,
+): Promise<ConvertReport> {
+  const { overwrite, compression, metadata, signal, onProgress } = options;
+  const nodes: ArrayNode[] = [];
+  walk(tree.root, (node) => node.type === 'array' && nodes.push(node));
+  const half =
+    (halvesDone: number): Watch['onProgress'] =>
+    (progress) => {
+      const { bytes, totalBytes } = progress;
+      onProgress?.({ bytes: Math.floor((halvesDone * totalBytes + bytes) / 2), totalBytes });
+    };
+
+  const tensors = await makeRoom(path, nodes);
+  try {
+    const parts = nodes.map((node, i) => ({
+      node,
+      to: toNativeArray(toArrayLeaf('Tensor', tensors[i]).contents),
+    }));
+    await readInto(reader, parts, { signal, onProgress: half(0) });
+    const standIns = new Map(
+      nodes.map((node, i) => [node, new ArrayStandIn(node.kind, tensors[i])]),
+    );
+    const state = unflatten(tree, {
+      array: (node) => standIns.get(node),
+      instance: ({ name }, inner) => new InstanceStandIn(name, inner),
+    });
+    const { bytes, storedBytes } = await save(path, state, {
+      ...{ overwrite, compression, metadata, signal },
+      onProgress: half(1),
+      snapshot: 'borrow',
+      warnAfterMs: false,
+    });
+    return { path, format: 'tensorkeep', tensorCount: nodes.length, bytes, storedBytes };
+  } finally {
+    for (const tensor of tensors) if (tensor instanceof DeviceTensor) tensor.dispose();
+  }
+}

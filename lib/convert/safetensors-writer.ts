@@ -1,0 +1,72 @@
+import { CheckpointError } from '../base/error.js';
+import { byteSize, type TensorSpec } from '../base/shape.js';
+import type { NativeShard } from '../engine/binding.js';
+import { engine } from '../engine/engine.js';
+import { runOperation } from '../engine/operation.js';
+import { layOutSafetensors } from '../formats/safetensors/layout.js';
+import { isRemote } from '../storage/location.js';
+import type { ArrayNode, Tree } from '../tree/node.js';
+
+/** What a conversion or an export wrote. */
+export interface ConvertReport {
+  readonly path: string;
+  readonly format: 'tensorkeep' | 'safetensors';
+  readonly tensorCount: number;
+  /** The size of the tensors in memory. */
+  readonly bytes: number;
+  /** The size of the files. */
+  readonly storedBytes: number;
+}
+
+/** An array, and the place in a file for all of it. */
+export interface Part {
+  readonly node: ArrayNode;
+  readonly to: readonly NativeShard[];
+}
+
+function wholeIn({ shape }: TensorSpec, memory: NativeShard['memory']): NativeShard[] {
+  return [{ start: shape.map(() => 0), shape, memory }];
+}
+
+interface WriteOptions {
+  readonly metadata: object;
+  readonly overwrite?: boolean;
+  readonly maxShardBytes?: number;
+  readonly signal?: AbortSignal;
+}
+
+/** Creates the files, lets `fill` put the tensors into them, and publishes them durably and atomically. */
+export async function writeSafetensors(
+  path: string,
+  tree: Tree,
+  { metadata, overwrite = false, maxShardBytes, signal }: WriteOptions,
+  fill: (parts: readonly Part[], context: string) => Promise<void>,
+): Promise<ConvertReport> {
+  const context = `Cannot export to ${path}`;
+  if (isRemote(path))
+    throw new CheckpointError(
+      'UNSUPPORTED',
+      `${context}: export to a file system, and upload the result`,
+    );
+  const { files, nodes, bytes } = layOutSafetensors(tree, metadata, maxShardBytes, context);
+  const isDirectory = maxShardBytes !== undefined;
+  const { handle, parts } = await runOperation({ context }, (addon) =>
+    addon.beginOutput({ path, overwrite, isDirectory, files }),
+  );
+  let isFilled = false;
+  try {
+    const all = nodes.map((node, i) => ({ node, to: wholeIn(node, parts[i]) }));
+    await fill(
+      all.filter(({ node }) => byteSize(node) > 0),
+      context,
+    );
+    if (signal?.aborted)
+      throw new CheckpointError('ABORTED', `${context}: it was aborted`, { cause: signal.reason });
+    isFilled = true;
+  } finally {
+    for (const part of parts) engine().free(part, false);
+    await runOperation({ context }, (addon) => addon.endOutput(handle, isFilled));
+  }
+  const storedBytes = files.reduce((sum, { header }) => sum + header.length, bytes);
+  return { path, format: 'safetensors', tensorCount: nodes.length, bytes, storedBytes };
+}

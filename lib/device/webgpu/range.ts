@@ -1,0 +1,57 @@
+import { CheckpointError } from '../../base/error.js';
+import type { GpuMemory, GpuQueue } from '../gpu-queue.js';
+import { type GpuBuffer, roundDown, roundUp, usage, WORD } from './api.js';
+
+export interface RangeFacts {
+  readonly buffer: GpuBuffer;
+  readonly offset: number;
+  /** In the buffer. */
+  readonly size: number;
+  /** Each word stands for one bool. */
+  readonly wideBools?: boolean;
+  /** For a buffer that was allocated for this range alone. */
+  readonly own?: { readonly allocated: Promise<void>; free(): void };
+}
+
+/** One shard's bytes in a GPUBuffer. */
+export class BufferRange implements GpuMemory {
+  readonly queue: GpuQueue;
+  readonly facts: RangeFacts;
+  /** The whole words that hold it. */
+  readonly start: number;
+  readonly end: number;
+
+  constructor(queue: GpuQueue, facts: RangeFacts) {
+    this.queue = queue;
+    this.facts = facts;
+    this.start = roundDown(facts.offset, WORD);
+    this.end = facts.size === 0 ? this.start : roundUp(facts.offset + facts.size, WORD);
+  }
+
+  /** Whether its first or last word also holds bytes that are someone else's. */
+  get sharesWords(): boolean {
+    return !this.facts.own && this.end - this.start > this.facts.size;
+  }
+
+  check(use: 'read' | 'write'): void {
+    const { buffer } = this.facts;
+    const needed =
+      use === 'read'
+        ? (['COPY_SRC'] as const)
+        : this.sharesWords
+          ? (['COPY_DST', 'COPY_SRC'] as const)
+          : (['COPY_DST'] as const);
+    const missing = needed.find((flag) => (buffer.usage & usage[flag]) === 0);
+    if (missing)
+      throw new CheckpointError(
+        'INVALID_ARGUMENT',
+        `Its GPUBuffer must be created with GPUBufferUsage.${missing}`,
+      );
+    if (buffer.mapState !== 'unmapped')
+      throw new CheckpointError('INVALID_ARGUMENT', 'Its GPUBuffer is mapped; unmap it first');
+  }
+
+  free(): void {
+    this.facts.own?.free();
+  }
+}

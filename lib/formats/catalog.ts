@@ -1,0 +1,174 @@
+import { arrayClassOf, itemSizeOf } from '../base/dtype.js';
+import { CheckpointError } from '../base/error.js';
+import { limits } from '../base/limits.js';
+import { byteSize, type Shape, type TensorSpec } from '../base/shape.js';
+import type { Damage } from '../engine/read-binding.js';
+import { tooManyNodes } from '../tree/container.js';
+import { describeCut, type FoundFile, isInItsFile, type Span } from './files.js';
+import { StoredArray } from './stored-tree.js';
+import type { ArrayType, ForeignCodec } from './zarr/plan.js';
+
+/** How an array is stored. By default as one chunk, just as it lies in memory. */
+export interface Layout extends TensorSpec {
+  readonly chunkShape?: Shape;
+  readonly compression?: ForeignCodec['compression'];
+  readonly isBigEndian?: boolean;
+  /** Its axes from the slowest to the fastest. */
+  readonly order?: readonly number[];
+  readonly hasCrc32?: boolean;
+  readonly headerBytes?: number;
+}
+
+export const columnMajor = (shape: Shape): number[] =>
+  shape.map((_, axis) => shape.length - 1 - axis);
+
+/** Where a chunk belongs in its array. */
+export interface ChunkPlace {
+  /** In row-major order of the grid. */
+  readonly number?: number;
+  /** For part of a chunk that is not compressed, the byte at which it starts. */
+  readonly first?: number;
+  readonly crc32?: number;
+}
+
+const MAX_CHUNKS = 4_000_000;
+/** Stands for a file in the row of a chunk that is all zeros. */
+const ZEROS = 2 ** 32 - 1;
+
+export function checkSize(spec: TensorSpec): void {
+  const lengths = { ...spec, shape: spec.shape.map((length) => Math.max(length, 1)) };
+  if (spec.shape.length > limits.rank || byteSize(lengths) > Number.MAX_SAFE_INTEGER) {
+    throw new CheckpointError(
+      'LIMIT',
+      `An array is past the limits of rank ${limits.rank} or 2^53 bytes`,
+    );
+  }
+}
+
+/** The arrays of another program's checkpoint, as the engine is told of them. */
+export class Catalog {
+  readonly types: ArrayType[] = [];
+  /** These two have an entry for each array. */
+  readonly typeOf: number[] = [];
+  readonly storedSizes: number[] = [];
+  /** As `setArrays` takes them. */
+  readonly chunkRows: number[] = [];
+  readonly damage: Damage[] = [];
+  readonly #typeNumbers = new Map<string, number>();
+  readonly #fileSizes = new Map<string, number>();
+  readonly #lost = new Set<number>();
+  readonly #cutFiles = new Set<string>();
+  #expectedChunks = 0;
+  #zeroBytes = 0;
+
+  /** Of the files that were counted, or hold a chunk. */
+  get storedBytes(): number {
+    return [...this.#fileSizes.values()].reduce((sum, size) => sum + size, 0);
+  }
+
+  countFile({ name, size }: FoundFile): void {
+    this.#fileSizes.set(name, size);
+  }
+
+  /** Call before work that grows with the number of chunks that a file declares. */
+  expectChunks(count: number): void {
+    this.#expectedChunks += count;
+    if (this.#expectedChunks > MAX_CHUNKS)
+      throw new CheckpointError('LIMIT', `It has more than ${MAX_CHUNKS} chunks`);
+  }
+
+  /** The caller then adds each of its chunks, or loses it. */
+  addArray(layout: Layout): StoredArray {
+    if (this.typeOf.length === limits.nodes) throw tooManyNodes();
+    // Most layouts are a shape and a dtype alone, and thousands of those should be quick.
+    const isPlain = Object.keys(layout).length === 2;
+    const key = isPlain ? `${layout.dtype} ${layout.shape.join()}` : JSON.stringify(layout);
+    const type = this.#typeNumbers.get(key) ?? this.types.push(typeOf(layout)) - 1;
+    this.#typeNumbers.set(key, type);
+    this.storedSizes.push(0);
+    return new StoredArray(layout, this.typeOf.push(type) - 1);
+  }
+
+  addChunk(
+    array: StoredArray,
+    span: Span,
+    { number = 0, first = 0, crc32 = 0 }: ChunkPlace = {},
+  ): void {
+    if (!this.check(array, span)) return;
+    this.storedSizes[array.index] += span.length;
+    if (byteSize(array) > 0)
+      this.chunkRows.push(
+        array.index,
+        number,
+        first,
+        span.file.number,
+        span.offset,
+        span.length,
+        crc32,
+      );
+  }
+
+  addZeros(array: StoredArray, number: number): void {
+    const { chunkShape: shape, dtype } = this.types[this.typeOf[array.index]];
+    const size = byteSize({ shape, dtype });
+    this.#zeroBytes += size;
+    if (this.#zeroBytes > 2 ** 40)
+      throw new CheckpointError('LIMIT', 'It leaves out more than 1 TiB of chunks as zeros');
+    this.chunkRows.push(array.index, number, 0, ZEROS, 0, size, 0);
+  }
+
+  /** Whether the bytes are there. If not, the array is lost. */
+  check(array: StoredArray, span: Span): boolean {
+    const { file } = span;
+    this.countFile(file);
+    if (isInItsFile(span)) return true;
+    if (file.kind === 'file' && !this.#cutFiles.has(file.name)) {
+      this.#cutFiles.add(file.name);
+      this.lose(array, file.name, describeCut(file));
+    }
+    this.lose(
+      array,
+      file.name,
+      file.kind === 'file' ? 'the file is cut short' : 'the file is missing',
+    );
+    return false;
+  }
+
+  /** Damage that costs one array, and leaves the others to be rescued. */
+  lose({ index }: StoredArray, file: string, message: string): void {
+    if (this.#lost.has(index)) return;
+    this.#lost.add(index);
+    this.damage.push({ file, array: index, failure: { code: 'CORRUPT', message, errno: 0 } });
+  }
+}
+
+function typeOf(layout: Layout): ArrayType {
+  const {
+    shape,
+    dtype,
+    compression = 'none',
+    hasCrc32 = false,
+    headerBytes = 0,
+    order = [],
+  } = layout;
+  const { chunkShape = shape.map((length) => Math.max(length, 1)) } = layout;
+  checkSize(layout);
+  checkSize({ shape: chunkShape, dtype });
+  const width = arrayClassOf(dtype).BYTES_PER_ELEMENT;
+  const foreign = {
+    compression,
+    hasCrc32,
+    headerBytes,
+    swapWidth: layout.isBigEndian && width > 1 ? width : 0,
+    order: order.every((axis, place) => axis === place) ? [] : order,
+  };
+  return {
+    shape,
+    dtype,
+    chunkShape,
+    itemSize: itemSizeOf(dtype),
+    shuffleWidth: 0,
+    document: '',
+    foreign,
+  };
+}

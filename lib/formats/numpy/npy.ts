@@ -1,0 +1,132 @@
+import type { TypedArray } from '../../base/dtype.js';
+import { CheckpointError } from '../../base/error.js';
+import { limits } from '../../base/limits.js';
+import { byteSize, elementCount, isShape, type Shape } from '../../base/shape.js';
+import { describe } from '../../base/text.js';
+import { type Catalog, columnMajor, type Layout } from '../catalog.js';
+import { parseNumpyDtype, unknownDtype } from '../dtypes.js';
+import { cutShort, type Files, type FoundFile, startOf } from '../files.js';
+import { malformed } from '../json.js';
+import type { Parsed, StoredArray } from '../stored-tree.js';
+
+/** Room for the header of any array whose dtype is read. */
+export const MAX_NPY_HEADER_BYTES = 4096;
+
+export interface NpyHeader {
+  readonly length: number;
+  readonly layout: Layout;
+  /** For an array of text, which is laid out as numbers with one more axis. */
+  readonly isText: boolean;
+}
+
+/** Nothing if `head` ends within the header. That is a Python literal, and is never evaluated. */
+export function parseNpyHeader(name: string, head: Buffer): NpyHeader | undefined {
+  if (head.length < 12) return undefined;
+  if (head[6] < 1 || head[6] > 3)
+    throw new CheckpointError(
+      'UNSUPPORTED',
+      `${name} is of version ${head[6]} of the .npy format; 1 to 3 are read`,
+    );
+  const start = head[6] === 1 ? 10 : 12;
+  const length = start + head.readUIntLE(8, start - 8);
+  const text = head.toString('latin1', start, length);
+  if (/['"]descr['"]\s*:\s*\[/.test(text)) {
+    throw new CheckpointError(
+      'UNSUPPORTED',
+      `${describe(name)} is a structured array; save each of its fields as an array`,
+    );
+  }
+  if (length > MAX_NPY_HEADER_BYTES) {
+    throw new CheckpointError(
+      'LIMIT',
+      `${name} has a header of ${length} bytes; the limit is ${MAX_NPY_HEADER_BYTES}`,
+    );
+  }
+  if (length > head.length) return undefined;
+
+  const code = /['"]descr['"]\s*:\s*['"]([^'"]*)['"]/.exec(text)?.[1];
+  const isFortran = /['"]fortran_order['"]\s*:\s*(True|False)/.exec(text)?.[1];
+  const lengths = /['"]shape['"]\s*:\s*\(([\dL,\s]*)\)/.exec(text)?.[1];
+  const shape = lengths?.match(/\d+/g)?.map(Number) ?? [];
+  if (code === undefined || isFortran === undefined || lengths === undefined || !isShape(shape))
+    throw malformed(name, 'its header lacks a dtype, an order or a shape');
+  const order = isFortran === 'True' ? columnMajor(shape) : shape.map((_, axis) => axis);
+
+  const [, endian, letter, width] = /^([<>|=]?)([US])(\d{1,9})$/.exec(code) ?? [];
+  if (letter !== undefined) {
+    const layout: Layout = {
+      shape: [...shape, Number(width)],
+      dtype: letter === 'U' ? 'uint32' : 'uint8',
+      isBigEndian: endian === '>',
+      order: [...order, shape.length],
+    };
+    return { length, layout, isText: true };
+  }
+  if (/^\|?O\d*$/.test(code)) {
+    throw new CheckpointError(
+      'UNSUPPORTED',
+      `${describe(name)} holds pickled Python objects, and pickles are never run; save it again with arrays of numbers only`,
+    );
+  }
+  // NumPy stores bfloat16 as two bytes of no type, and JAX reads those as bfloat16.
+  const type = parseNumpyDtype(/^[<|]V2$/.test(code) ? 'bfloat16' : code);
+  if (type === undefined) throw unknownDtype(name, code);
+  return { length, layout: { shape, ...type, order }, isText: false };
+}
+
+/** Nested arrays of strings. The last axis runs along one string, which is padded with zeros. */
+function toStrings(name: string, shape: Shape, elements: TypedArray): unknown {
+  if (shape.length > 1) {
+    const step = elementCount(shape.slice(1));
+    return Array.from({ length: shape[0] }, (_, i) =>
+      toStrings(name, shape.slice(1), elements.subarray(i * step, (i + 1) * step)),
+    );
+  }
+  const units = elements as Uint8Array | Uint32Array;
+  const used = units.subarray(0, units.findLastIndex((unit) => unit !== 0) + 1);
+  if (used instanceof Uint8Array) return Buffer.from(used).toString();
+  if (used.some((unit) => unit > 0x10ffff)) throw malformed(name, 'its text is not Unicode');
+  return Array.from(used, (unit) => String.fromCodePoint(unit)).join('');
+}
+
+/** Adds the arrays that .npy files hold, alone or in a zip. */
+export class NpyArrays {
+  readonly dataArrays: StoredArray[] = [];
+  readonly #catalog: Catalog;
+  #textUnits = 0;
+
+  constructor(catalog: Catalog) {
+    this.#catalog = catalog;
+  }
+
+  add(name: string, { layout, isText }: NpyHeader, storage: Partial<Layout> = {}): StoredArray {
+    const array = this.#catalog.addArray({ ...layout, ...storage });
+    if (!isText) return array;
+    this.#textUnits += elementCount(layout.shape.map((length) => Math.max(length, 1)));
+    if (this.#textUnits > limits.nodes)
+      throw new CheckpointError(
+        'LIMIT',
+        `Its arrays of text have more than ${limits.nodes} characters`,
+      );
+    array.toData = (elements) => toStrings(name, layout.shape, elements);
+    this.dataArrays.push(array);
+    return array;
+  }
+}
+
+export async function readNpy(files: Files, file: FoundFile, catalog: Catalog): Promise<Parsed> {
+  const [head] = await files.read([startOf(file, MAX_NPY_HEADER_BYTES)]);
+  const header = parseNpyHeader(file.name, head);
+  if (header === undefined) throw cutShort(file);
+  const arrays = new NpyArrays(catalog);
+  const array = arrays.add(file.name, header);
+  const length = byteSize(array);
+  if (header.length + length < file.size) {
+    throw malformed(
+      file.name,
+      `${file.size - header.length - length} bytes follow its array; if several arrays were saved to it, use numpy.savez`,
+    );
+  }
+  catalog.addChunk(array, { file, offset: header.length, length });
+  return { format: 'npy', tree: array, dataArrays: arrays.dataArrays };
+}

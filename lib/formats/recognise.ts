@@ -1,0 +1,87 @@
+import { CheckpointError } from '../base/error.js';
+import type { Catalog } from './catalog.js';
+import { chooseFile } from './directory.js';
+import { type Files, type FoundFile, fieldsOf, startOf } from './files.js';
+import { readFlax } from './flax/flax.js';
+import { readNpy } from './numpy/npy.js';
+import { readNpz } from './numpy/npz.js';
+import {
+  isJsonItem,
+  readLooseItem,
+  readStepNotes,
+  STEP_FILE,
+  type StepNotes,
+} from './orbax/step.js';
+import { ORBAX_TREE_FILE, readOrbaxTree } from './orbax/tree.js';
+import { readSafetensors, readSafetensorsIndex } from './safetensors/reader.js';
+import { SNIFFED_BYTES, sniffFile, unreadable } from './sniff.js';
+import type { Parsed } from './stored-tree.js';
+
+const readers = new Map<
+  string,
+  (files: Files, file: FoundFile, catalog: Catalog) => Promise<Parsed>
+>([
+  ['safetensors', readSafetensors],
+  ['index', readSafetensorsIndex],
+  ['npy', readNpy],
+  ['zip', readNpz],
+  ['msgpack', readFlax],
+]);
+
+/** Reads a file by what it holds, whatever its name. */
+export async function readFile(files: Files, file: FoundFile, catalog: Catalog): Promise<Parsed> {
+  const content = sniffFile((await files.read([startOf(file, SNIFFED_BYTES)]))[0], file);
+  const read = readers.get(content);
+  if (read === undefined) throw unreadable(file, content);
+  return read(files, file, catalog);
+}
+
+async function holdsZarrArray(files: Files, entries: readonly FoundFile[]): Promise<boolean> {
+  const directories = entries.filter(({ kind }) => kind === 'directory');
+  const documents = directories.flatMap(({ name }) => [`${name}/.zarray`, `${name}/zarr.json`]);
+  return (await files.find(documents)).some(({ kind }) => kind === 'file');
+}
+
+/** Reads a directory, unless it is a step: the caller then opens each of its items. */
+export async function readDirectory(
+  files: Files,
+  catalog: Catalog,
+  isItem: boolean,
+): Promise<Parsed | StepNotes> {
+  const [treeFile, stepFile, defaultItem, manifest] = await files.find([
+    ORBAX_TREE_FILE,
+    STEP_FILE,
+    `default/${ORBAX_TREE_FILE}`,
+    'manifest.ocdbt',
+  ]);
+  const notes = await readStepNotes(files, catalog);
+  if (treeFile.kind === 'file') {
+    const parsed = await readOrbaxTree(files, catalog);
+    const metadata = { ...fieldsOf(notes.metadata), ...fieldsOf(parsed.metadata) };
+    return { ...parsed, metadata, committedAt: notes.committedAt };
+  }
+  if (!isItem && (notes.handlers.size > 0 || defaultItem.kind === 'file')) return notes;
+
+  const names = (await files.list('')).filter(
+    (name) => !name.startsWith('.') && name !== STEP_FILE && name !== 'commit_success.txt',
+  );
+  const entries = await files.find(names);
+  // Early versions of Orbax kept the tree in this file.
+  const aggregate = entries.find(({ name, kind }) => name === 'checkpoint' && kind === 'file');
+  if (aggregate && (isItem || manifest.kind === 'file')) return readFile(files, aggregate, catalog);
+  const isOfTree =
+    manifest.kind === 'file' ||
+    names.includes('_sharding') ||
+    names.includes('_strings.json') ||
+    ((isItem || stepFile.kind === 'file') && (await holdsZarrArray(files, entries)));
+  if (isOfTree)
+    throw new CheckpointError(
+      'CORRUPT',
+      `${ORBAX_TREE_FILE}: the file is missing, so the save did not finish or the copy is not whole`,
+    );
+  if ((isItem && names.length > 0) || (isJsonItem(names) && entries[0].kind === 'file'))
+    return readLooseItem(files, entries, catalog);
+  if (!isItem && stepFile.kind === 'file' && entries.some(({ kind }) => kind === 'directory'))
+    return notes;
+  return readFile(files, await chooseFile(files, entries), catalog);
+}

@@ -1,0 +1,75 @@
+import type { DType, TypedArray } from '../base/dtype.js';
+import { CheckpointError } from '../base/error.js';
+import { limits } from '../base/limits.js';
+import type { Shape, TensorSpec } from '../base/shape.js';
+import { isPrimitive, tooManyNodes } from '../tree/container.js';
+import type { ArrayKind, Node, Tree, Value } from '../tree/node.js';
+
+export type ForeignFormat = 'orbax' | 'safetensors' | 'flax' | 'npy' | 'npz';
+
+/** An array of a catalog. */
+export class StoredArray implements TensorSpec {
+  readonly shape: Shape;
+  readonly dtype: DType;
+  readonly index: number;
+  kind: ArrayKind = 'Tensor';
+  /** Set if it stands in the tree as plain data, such as a number. It is then read on opening. */
+  toData: ((elements: TypedArray) => unknown) | undefined;
+
+  constructor({ shape, dtype }: TensorSpec, index: number) {
+    this.shape = shape;
+    this.dtype = dtype;
+    this.index = index;
+  }
+}
+
+/** What a parser found. */
+export interface Parsed {
+  readonly format: ForeignFormat;
+  /** Of primitives, arrays, objects, Maps that stand for objects, and StoredArrays. */
+  readonly tree: unknown;
+  /** The arrays in it that have `toData`. */
+  readonly dataArrays?: readonly StoredArray[];
+  readonly metadata?: unknown;
+  readonly committedAt?: Date;
+}
+
+export function tooDeep(): CheckpointError {
+  return new CheckpointError('LIMIT', `The tree is more than ${limits.depth} levels deep`);
+}
+
+/** A number if that holds it exactly. */
+export function toSafeNumber(value: number | bigint): number | bigint {
+  return Number.isSafeInteger(Number(value)) ? Number(value) : value;
+}
+
+/** `data` has what stands for each of the `dataArrays`. */
+export function toTree(parsed: unknown, data?: ReadonlyMap<StoredArray, unknown>): Tree {
+  const values: Value[] = [];
+  let nodes = 0;
+  const visit = (item: unknown, depth: number): Node => {
+    if (item instanceof StoredArray && data?.has(item)) return visit(data.get(item), depth);
+    if (++nodes > limits.nodes) throw tooManyNodes();
+    if (isPrimitive(item)) return { type: 'value', index: values.push(item) - 1 };
+    if (item instanceof StoredArray) {
+      const { kind, shape, dtype, index } = item;
+      return { type: 'array', kind, shape, dtype, index };
+    }
+    if (depth === limits.depth) throw tooDeep();
+    if (Array.isArray(item))
+      return {
+        type: 'list',
+        kind: 'Array',
+        children: item.map((child) => visit(child, depth + 1)),
+      };
+    const isMap = item instanceof Map;
+    const children = isMap ? [...item.values()] : Object.values(item as object);
+    return {
+      type: 'keyed',
+      kind: 'Object',
+      keys: isMap ? [...item.keys()] : Object.keys(item as object),
+      children: children.map((child) => visit(child, depth + 1)),
+    };
+  };
+  return { root: visit(parsed, 0), values };
+}

@@ -1,0 +1,177 @@
+import { isDType } from '../../base/dtype.js';
+import { CheckpointError } from '../../base/error.js';
+import { isShape, type Shape } from '../../base/shape.js';
+import { describe } from '../../base/text.js';
+import { checkSize, columnMajor, type Layout } from '../catalog.js';
+import { parseNumpyDtype, unknownDtype } from '../dtypes.js';
+import { fieldsOf } from '../files.js';
+import { malformed } from '../json.js';
+
+/** What a .zarray or a zarr.json says. */
+export interface ZarrArray {
+  /** Its chunks are the subchunks, if there are any. */
+  readonly layout: Layout & { readonly chunkShape: Shape };
+  /** The part of the array that one key holds. */
+  readonly keyShape: Shape;
+  /** Set if a key holds subchunks, and an index of them. */
+  readonly index?: { readonly isAtStart: boolean; readonly hasChecksum: boolean };
+  readonly fillsWithZeros: boolean;
+  /** The key of the part at some coordinates, after the array's name and a slash. */
+  keyOf(coordinates: readonly number[]): string;
+}
+
+function unsupported(name: string, what: string): CheckpointError {
+  return new CheckpointError(
+    'UNSUPPORTED',
+    `${describe(name)} is stored with ${what}, which Orbax does not write; restore it in Python and save it again`,
+  );
+}
+
+function checkChunkShape(
+  name: string,
+  shape: Shape,
+  chunkShape: unknown,
+): asserts chunkShape is Shape {
+  if (!isShape(chunkShape) || chunkShape.length !== shape.length || chunkShape.includes(0))
+    throw malformed(name, 'its chunk shape is invalid');
+}
+
+const isZero = (fill: unknown): boolean =>
+  Array.isArray(fill)
+    ? fill.every((part) => Object.is(part, 0))
+    : fill === false || Object.is(fill, 0) || /^0x0+$/.test(typeof fill === 'string' ? fill : '');
+
+function plainKeys(separator: unknown): ZarrArray['keyOf'] {
+  return (coordinates) => coordinates.join(separator === '/' ? '/' : '.') || '0';
+}
+
+function parseVersion2(
+  name: string,
+  json: Readonly<Record<string, unknown>>,
+  shape: Shape,
+): ZarrArray {
+  const { chunks: chunkShape, compressor, filters, order } = json;
+  checkChunkShape(name, shape, chunkShape);
+  const type = parseNumpyDtype(json.dtype);
+  if (type === undefined) throw unknownDtype(name, json.dtype);
+  if (order !== 'C' && order !== 'F') throw malformed(name, 'its order is invalid');
+  if (filters !== null && !(Array.isArray(filters) && filters.length === 0))
+    throw unsupported(name, 'filters');
+  const { id } = fieldsOf(compressor);
+  if (compressor !== null && id !== 'zstd')
+    throw unsupported(name, `the compressor ${describe(id)}`);
+  return {
+    layout: {
+      shape,
+      ...type,
+      chunkShape,
+      compression: compressor === null ? 'none' : 'zstd',
+      order: order === 'F' ? columnMajor(shape) : [],
+    },
+    keyShape: chunkShape,
+    fillsWithZeros: isZero(json.fill_value),
+    keyOf: plainKeys(json.dimension_separator),
+  };
+}
+
+interface Named {
+  readonly name: unknown;
+  readonly options: Readonly<Record<string, unknown>>;
+}
+
+const toNamed = (json: unknown): Named => ({
+  name: typeof json === 'string' ? json : fieldsOf(json).name,
+  options: fieldsOf(fieldsOf(json).configuration),
+});
+
+/** Takes the codecs of a chain in their order. */
+class Chain {
+  readonly #name: string;
+  readonly #rest: Named[];
+
+  constructor(name: string, json: unknown) {
+    if (!Array.isArray(json)) throw malformed(name, 'it lists no codecs');
+    this.#name = name;
+    this.#rest = json.map(toNamed);
+  }
+
+  take(codec: string): Named['options'] | undefined {
+    return this.#rest[0]?.name === codec ? this.#rest.shift()?.options : undefined;
+  }
+
+  end(): void {
+    if (this.#rest.length > 0)
+      throw unsupported(this.#name, `the codec ${describe(this.#rest[0].name)}`);
+  }
+}
+
+function parseElementCodecs(name: string, shape: Shape, chain: Chain): Partial<Layout> {
+  const order = chain.take('transpose')?.order ?? shape.map((_, axis) => axis);
+  if (
+    !isShape(order) ||
+    order.length !== shape.length ||
+    !shape.every((_, axis) => order.includes(axis))
+  )
+    throw malformed(name, 'its order is invalid');
+  const bytes = chain.take('bytes');
+  const compression = chain.take('zstd') ? 'zstd' : 'none';
+  chain.end();
+  if (bytes === undefined) throw malformed(name, 'it lacks the codec "bytes"');
+  return { order, compression, isBigEndian: bytes.endian === 'big' };
+}
+
+function parseIndex(name: string, sharding: Named['options']): ZarrArray['index'] {
+  const chain = new Chain(name, sharding.index_codecs);
+  if (chain.take('bytes')?.endian !== 'little')
+    throw unsupported(name, 'an index that is not little-endian');
+  const hasChecksum = chain.take('crc32c') !== undefined;
+  chain.end();
+  return { isAtStart: sharding.index_location === 'start', hasChecksum };
+}
+
+function parseVersion3(
+  name: string,
+  json: Readonly<Record<string, unknown>>,
+  shape: Shape,
+): ZarrArray {
+  const { data_type: dtype } = json;
+  if (!isDType(dtype)) throw unknownDtype(name, dtype);
+  const grid = toNamed(json.chunk_grid);
+  const keys = toNamed(json.chunk_key_encoding);
+  if (grid.name !== 'regular' || (keys.name !== 'default' && keys.name !== 'v2'))
+    throw unsupported(name, 'another grid or other keys');
+  const keyShape = grid.options.chunk_shape;
+  checkChunkShape(name, shape, keyShape);
+
+  let chain = new Chain(name, json.codecs);
+  const sharding = chain.take('sharding_indexed');
+  if (sharding) {
+    chain.end();
+    chain = new Chain(name, sharding.codecs);
+  }
+  const chunkShape = sharding ? sharding.chunk_shape : keyShape;
+  checkChunkShape(name, shape, chunkShape);
+  if (keyShape.some((length, axis) => length % chunkShape[axis] !== 0))
+    throw malformed(name, 'its subchunks do not fill its chunks');
+  const { separator } = keys.options;
+  return {
+    layout: { shape, dtype, chunkShape, ...parseElementCodecs(name, shape, chain) },
+    keyShape,
+    index: sharding && parseIndex(name, sharding),
+    fillsWithZeros: isZero(json.fill_value),
+    keyOf:
+      keys.name === 'v2'
+        ? plainKeys(separator)
+        : (coordinates) => ['c', ...coordinates].join(separator === '.' ? '.' : '/'),
+  };
+}
+
+/** `name` is the document's key. */
+export function parseZarrDocument(name: string, document: unknown): ZarrArray {
+  const json = fieldsOf(document);
+  const { shape, zarr_format: version } = json;
+  if (!isShape(shape) || (version !== 2 && version !== 3))
+    throw malformed(name, 'its shape or version is invalid');
+  checkSize({ shape, dtype: 'uint8' });
+  return (version === 2 ? parseVersion2 : parseVersion3)(name, json, shape);
+}

@@ -1,0 +1,210 @@
+import { byteLengthOf, copyBytes, sameBytes } from '../base/bytes.js';
+import type { DType } from '../base/dtype.js';
+import { CheckpointError, callerError, listProblems } from '../base/error.js';
+import { byteSize } from '../base/shape.js';
+import type { Tensor } from '../base/tensor.js';
+import {
+  checkFitsInMemory,
+  DeviceTensor,
+  reserveForRestore,
+  residentBytes,
+} from '../device/device-tensor.js';
+import { transfer } from '../device/transfer.js';
+import type { NativeArray } from '../engine/binding.js';
+import { canLend } from '../engine/engine.js';
+import {
+  type ArrayLeaf,
+  allocateLeaf,
+  type Contents,
+  isOnGpuQueues,
+  toNativeArray,
+} from '../tree/array-leaf.js';
+import { type ArrayNode, type Node, walk } from '../tree/node.js';
+import { formatPath } from '../tree/path.js';
+import { findOverlapping } from './overlap.js';
+
+interface Place {
+  readonly node: ArrayNode;
+  /** What the result holds. For a framework's tensor, that is known only at the end. */
+  object?: object;
+  /** Where the bytes belong, unless that is up to an adapter. */
+  contents?: Contents;
+  /** Where they go first, if the engine cannot write there. */
+  bounce?: ArrayLeaf;
+  /** Whether `object` was made here. */
+  isNew: boolean;
+}
+
+/** Where the arrays of one restore go: into the caller's leaves, or new ones. */
+export class Destinations {
+  /** What the engine writes to, each with the index of its stored array and the dtype to give it. */
+  readonly arrays: [number, NativeArray, DType][] = [];
+  readonly #root: Node;
+  readonly #context: string;
+  /** By the index of their node. */
+  readonly #places = new Map<number, Place>();
+  /** Only errors need them. */
+  #paths: Map<Node, string> | undefined;
+  /** GPU queues get their values only at the end, and must have no other work until then. */
+  #endReservation = (): void => {};
+
+  constructor(root: Node, targets: ReadonlyMap<number, ArrayLeaf>, context: string) {
+    this.#root = root;
+    this.#context = context;
+    const overlapping = findOverlapping(targets);
+    const bounced = new Set<Place>();
+    let bytes = 0;
+    walk(root, (node, path) => {
+      if (node.type !== 'array') return;
+      const { object, contents } = targets.get(node.index) ?? {};
+      if (contents instanceof DeviceTensor && overlapping.has(node.index)) {
+        throw new CheckpointError(
+          'INVALID_ARGUMENT',
+          `${context}: the device tensor at ${formatPath(path)} shares memory with another target`,
+        );
+      }
+      const place = { node, object, contents, isNew: false };
+      this.#places.set(node.index, place);
+      const isUnsafe =
+        ArrayBuffer.isView(contents) && (!canLend(contents) || overlapping.has(node.index));
+      if (isUnsafe || node.adapted || node.sharding?.isOnGpuQueues) {
+        bounced.add(place);
+        bytes += byteSize(node);
+      } else if (contents === undefined) {
+        bytes += residentBytes(node, node.sharding);
+      }
+    });
+    checkFitsInMemory(bytes, context);
+    try {
+      for (const place of this.#places.values()) this.#prepare(place, bounced.has(place));
+    } catch (error) {
+      this.discard();
+      throw error;
+    }
+    this.#endReservation = reserveForRestore(
+      [...targets.values()].map(({ contents }) => contents).filter(isOnGpuQueues),
+    );
+  }
+
+  /** Frees the new tensors that the caller is not going to get: by default, all. */
+  discard(isLost: (node: ArrayNode) => boolean = () => true): void {
+    this.#endReservation();
+    for (const place of this.#places.values()) {
+      if (!place.isNew || !isLost(place.node)) continue;
+      place.isNew = false;
+      if (place.object instanceof DeviceTensor) place.object.dispose();
+      else place.node.adapted?.adapter.dispose?.(place.object as object);
+    }
+  }
+
+  leafOf({ index }: ArrayNode): object | undefined {
+    return this.#places.get(index)?.object;
+  }
+
+  /**
+   * Call when the engine is done. Ends the bounces, and checks that each target holds its bytes.
+   * With `assign`, frameworks' tensors are changed in place where they can be.
+   */
+  async finish(damaged: ReadonlyMap<number, unknown>, assign: boolean): Promise<void> {
+    this.#endReservation();
+    const isDamaged = (node: ArrayNode): boolean => damaged.has(node.source ?? node.index);
+    if (damaged.size > 0) this.discard(isDamaged);
+    const whole = [...this.#places.values()].filter(({ node }) => !isDamaged(node));
+    for (const { node, contents, isNew } of whole) {
+      if (contents instanceof DeviceTensor) contents.check('write');
+      else if (contents && !isNew && byteLengthOf(contents) !== byteSize(node)) {
+        throw new CheckpointError(
+          'INVALID_ARGUMENT',
+          `${this.#context}: the buffer of ${this.#pathOf(node)} was transferred or resized meanwhile`,
+        );
+      }
+    }
+    const bounces = whole.flatMap(({ node, contents: to, bounce }) =>
+      to && bounce ? { spec: node, from: bounce.contents as ArrayBufferView, to } : [],
+    );
+    const copies = bounces.flatMap(({ to, ...move }) =>
+      ArrayBuffer.isView(to) ? { ...move, to } : [],
+    );
+    for (const { from, to } of copies) copyBytes(from, to);
+    const untied = copies.filter(({ from, to }) => !sameBytes(from, to)).map(({ spec }) => spec);
+    const uploads = bounces.filter(({ to }) => isOnGpuQueues(to));
+    if (uploads.length > 0)
+      await transfer(uploads).finally(reserveForRestore(uploads.map(({ to }) => to)));
+    untied.push(...(await this.#adapt(whole, assign)));
+    if (untied.length === 0) return;
+    const problems = untied.map((node) => ({
+      path: this.#pathOf(node),
+      message: 'shares memory with another target, but was saved with other values',
+    }));
+    throw new CheckpointError(
+      'MISMATCH',
+      `${this.#context}: the template does not fit.${listProblems(problems)}`,
+      { problems },
+    );
+  }
+
+  /** Call last, when nothing can fail any more. */
+  countReferences(): void {
+    walk(this.#root, (node) => {
+      const target = node.type === 'ref' && node.target.type === 'array' && node.target;
+      const place = target ? this.#places.get(target.index) : undefined;
+      if (place?.isNew) place.node.adapted?.adapter.retain?.(place.object as object);
+    });
+  }
+
+  #prepare(place: Place, needsBounce: boolean): void {
+    const { node } = place;
+    if (place.contents === undefined && !node.adapted) {
+      const { object, contents } = allocateLeaf(node.kind, node, node.sharding);
+      Object.assign(place, { object, contents, isNew: true });
+    }
+    if (needsBounce) place.bounce = allocateLeaf('Tensor', node);
+    const target = toNativeArray((place.bounce?.contents ?? place.contents) as Contents);
+    // With no shards at all, the engine would read the array to check it.
+    const origin = node.shape.map(() => 0);
+    const isElsewhere = Array.isArray(target) && target.length === 0 && origin.length > 0;
+    this.arrays.push([
+      node.source ?? node.index,
+      isElsewhere ? [{ start: origin, shape: origin, memory: new Uint8Array(0) }] : target,
+      node.dtype,
+    ]);
+  }
+
+  /** Gives the frameworks their values. Returns the targets that were assigned other ones too. */
+  async #adapt(places: readonly Place[], assign: boolean): Promise<ArrayNode[]> {
+    const assigned = new Map<object, Tensor>();
+    const untied: ArrayNode[] = [];
+    for (const place of places) {
+      if (!place.node.adapted) continue;
+      const { adapter, object } = place.node.adapted;
+      const values = place.bounce?.object as Tensor;
+      try {
+        const earlier = assigned.get(object);
+        if (earlier && !sameBytes(earlier.data, values.data)) untied.push(place.node);
+        if (earlier || (assign && adapter.assign?.(object, values))) {
+          assigned.set(object, earlier ?? values);
+          place.object = object;
+        } else {
+          const created = adapter.create(values, object);
+          place.object = created instanceof Promise ? await created : created;
+          place.isNew = true;
+        }
+      } catch (error) {
+        throw callerError(
+          `${this.#context}: the adapter ${adapter.name} failed at ${this.#pathOf(place.node)}`,
+          error,
+        );
+      }
+    }
+    return untied;
+  }
+
+  #pathOf(wanted: ArrayNode): string {
+    if (this.#paths === undefined) {
+      const paths = new Map<Node, string>();
+      walk(this.#root, (node, keys) => paths.set(node, formatPath(keys)));
+      this.#paths = paths;
+    }
+    return this.#paths.get(wanted) as string;
+  }
+}

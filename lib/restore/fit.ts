@@ -1,0 +1,120 @@
+import { CheckpointError, callerError, listProblems, type Problem } from '../base/error.js';
+import type { ArrayLeaf } from '../tree/array-leaf.js';
+import { type Match, matchTemplate, type PartialReport } from '../tree/match.js';
+import { someNode, type Tree } from '../tree/node.js';
+import type { Cast } from '../tree/reshape/cast.js';
+import { type Reshaping, reshape } from '../tree/reshape/reshape.js';
+import { dropOmitted } from '../tree/reshape/select.js';
+import type { CheckpointReader } from './reader.js';
+
+/** The options of `restore` that decide what tree it gives. */
+export interface FitOptions extends Omit<Reshaping, 'cast'> {
+  /**
+   * A tree of the saved structure whose tensors are filled in place. Its containers and primitives
+   * are not changed: the saved ones are in the result.
+   */
+  readonly into?: unknown;
+  /**
+   * A tree of the saved structure that says what kind of leaf to make. `{ shape, dtype }` makes a
+   * Tensor, and with a `sharding`, a DeviceTensor.
+   */
+  readonly like?: unknown;
+  /**
+   * Lets the template and the checkpoint have different paths. A function gets them before anything
+   * is read, and may throw to refuse; with `true`, they are listed in a warning.
+   */
+  readonly partial?: boolean | ((report: PartialReport) => void);
+  /** Which tensors change their dtype; or `true`, for the dtypes of the template. */
+  readonly cast?: Cast | boolean;
+}
+
+/** What is to be restored. Array nodes index the stored arrays, and may have other dtypes. */
+export interface Fit {
+  readonly tree: Tree;
+  /** For `into`, the template's leaves by array index. */
+  readonly targets: ReadonlyMap<number, ArrayLeaf>;
+}
+
+export function checkFitOptions({ into, like, partial, cast }: FitOptions): void {
+  const refuse = (message: string) => new CheckpointError('INVALID_ARGUMENT', message);
+  if (into !== undefined && like !== undefined)
+    throw refuse('restore() takes either into or like, not both');
+  if (into !== undefined || like !== undefined) return;
+  if (partial) throw refuse('partial needs a template, into or like; without one, use select');
+  if (cast === true)
+    throw refuse(
+      "cast: true needs a template, into or like; without one, give a dtype such as 'float32'",
+    );
+}
+
+/** Reshapes the saved tree, and compares that with the template. Touches neither. */
+export function fitTree(reader: CheckpointReader, options: FitOptions): Fit {
+  const { tree: saved, context } = reader;
+  const { into, like, select, rename, partial, cast } = options;
+  const template = into === undefined ? like : into;
+  const reshaping = { select, rename, cast: typeof cast === 'boolean' ? undefined : cast };
+  let tree: Tree;
+  try {
+    tree = { ...saved, root: reshape(saved.root, reshaping, template !== undefined) };
+  } catch (error) {
+    throw callerError(context, error);
+  }
+  let targets: Fit['targets'] = new Map();
+  if (template !== undefined) {
+    const match = matchTemplate(tree.root, template, into === undefined ? 'like' : 'into', {
+      values: tree.values,
+      partial: Boolean(partial),
+      casts: cast === true,
+    });
+    checkMatch(match, tree, context);
+    if (partial) report(match, partial, reader);
+    ({ tree, targets } = match);
+  }
+  return { tree: select === undefined && rename === undefined ? tree : dropOmitted(tree), targets };
+}
+
+function onOneSide({ missing, unused }: PartialReport): Problem[] {
+  return [
+    ...missing.map((path) => ({ path, message: 'is missing, and stays as the template has it' })),
+    ...unused.map((path) => ({ path, message: 'is unused' })),
+  ];
+}
+
+function checkMatch(match: Match, saved: Tree, context: string): void {
+  const { problems, remedies } = match;
+  if (problems.length > 0) {
+    throw new CheckpointError(
+      'MISMATCH',
+      `${context}: the template does not fit, and was not touched.${listProblems(problems)}${[...remedies].map((line) => `\n${line}`).join('')}`,
+      { problems },
+    );
+  }
+  // A wrong prefix would otherwise give a model that has learnt nothing.
+  const hasArrays = ({ root }: Tree): boolean => someNode(root, ({ type }) => type === 'array');
+  if (match.missing.length > 0 && hasArrays(saved) && !hasArrays(match.tree)) {
+    const problems = onOneSide(match);
+    throw new CheckpointError(
+      'MISMATCH',
+      `${context}: it has no tensor in common with the template.${listProblems(problems)}\nUse rename if they go by other names.`,
+      { problems },
+    );
+  }
+}
+
+function report(
+  { missing, unused }: Match,
+  partial: FitOptions['partial'],
+  { path, context }: CheckpointReader,
+): void {
+  if (typeof partial === 'function') {
+    try {
+      partial({ missing, unused });
+    } catch (error) {
+      throw callerError(`${context}: the function in partial refused`, error);
+    }
+  } else if (missing.length + unused.length > 0) {
+    const problems = onOneSide({ missing, unused });
+    const message = `${path} is restored in part.${listProblems(problems)}`;
+    process.emitWarning(new CheckpointError('MISMATCH', message, { problems }));
+  }
+}

@@ -1,0 +1,95 @@
+import { aFunction, aSignal, checkOptions } from '../base/options.js';
+import { byteSize, type TensorSpec } from '../base/shape.js';
+import type { ShardingInfo } from '../device/sharding.js';
+import type { Watch } from '../engine/operation.js';
+import type { Location } from '../storage/location.js';
+import { type ArrayKind, walk } from '../tree/node.js';
+import { formatPath } from '../tree/path.js';
+import { unflatten } from '../tree/unflatten.js';
+import type { Format } from './contents.js';
+import { CheckpointReader } from './reader.js';
+
+/** A stored tensor. It also serves as a leaf of a `like` template. */
+export interface TensorInfo extends TensorSpec {
+  /** Such as `params.layers[3].w`. */
+  readonly path: string;
+  /** The class that it was saved as, such as `Tensor` or `Float32Array`. */
+  readonly kind: ArrayKind;
+  /** How it lay on devices, if it did. */
+  readonly savedSharding?: ShardingInfo;
+  readonly bytes: number;
+  readonly storedBytes: number;
+}
+
+export interface CheckpointInfo {
+  /** The checkpoint's absolute path. */
+  readonly path: string;
+  /** What it is stored as, which is told by its contents. */
+  readonly format: Format;
+  readonly committedAt: Date | undefined;
+  /** The size of the tensors in memory. */
+  readonly bytes: number;
+  /** The size of the checkpoint's files. */
+  readonly storedBytes: number;
+  /** True for ours and for .npz. Otherwise `verify` can only check that all data is there and decodes. */
+  readonly hasChecksums: boolean;
+  /** The `metadata` option of the save, or another format's notes. */
+  readonly metadata: Record<string, unknown>;
+  /** The saved tree, with a TensorInfo for each tensor and plain data for each instance of a class. */
+  readonly tree: unknown;
+  /** The same TensorInfos, as a list. */
+  readonly tensors: readonly TensorInfo[];
+}
+
+/** Describes a checkpoint without reading its tensors. Its metadata files are checked. */
+export async function inspect(
+  location: Location,
+  options: Pick<Watch, 'signal'> = {},
+): Promise<CheckpointInfo> {
+  checkOptions('inspect()', options, { signal: aSignal });
+  return CheckpointReader.use(location, 'inspect', options.signal, (reader) => {
+    reader.checkWhole();
+    return describeCheckpoint(reader);
+  });
+}
+
+/**
+ * Reads every byte of a checkpoint, within the memory budget, and resolves like {@link inspect} if
+ * all is well. Otherwise it rejects with `CORRUPT`, whose `problems` list every damaged leaf.
+ */
+export async function verify(location: Location, options: Watch = {}): Promise<CheckpointInfo> {
+  checkOptions('verify()', options, { signal: aSignal, onProgress: aFunction });
+  return CheckpointReader.use(location, 'verify', options.signal, async (reader) => {
+    await reader.read({ ...options, pastDamage: true });
+    reader.checkWhole();
+    return describeCheckpoint(reader);
+  });
+}
+
+export function describeCheckpoint(reader: CheckpointReader): CheckpointInfo {
+  const tensors = new Map<number, TensorInfo>();
+  walk(reader.tree.root, (node, keys) => {
+    if (node.type !== 'array') return;
+    const { kind, dtype, shape, savedSharding, index } = node;
+    const sizes = { bytes: byteSize(node), storedBytes: reader.storedSizeOf(index) };
+    tensors.set(index, {
+      path: formatPath(keys),
+      kind,
+      dtype,
+      shape: [...shape],
+      ...sizes,
+      ...(savedSharding && { savedSharding }),
+    });
+  });
+  return {
+    path: reader.path,
+    format: reader.format,
+    committedAt: reader.committedAt,
+    bytes: reader.bytes,
+    storedBytes: reader.storedBytes,
+    hasChecksums: reader.hasChecksums,
+    metadata: unflatten(reader.metadata) as Record<string, unknown>,
+    tree: unflatten(reader.tree, { array: ({ index }) => tensors.get(index) }),
+    tensors: [...tensors.values()],
+  };
+}

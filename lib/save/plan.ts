@@ -1,0 +1,143 @@
+import { isDeepStrictEqual } from 'node:util';
+import { callerError } from '../base/error.js';
+import { limits } from '../base/limits.js';
+import { byteSize } from '../base/shape.js';
+import type { GpuMemory } from '../device/gpu-queue.js';
+import type { NativeArray } from '../engine/binding.js';
+import { callEngine, engine } from '../engine/engine.js';
+import { TextParts } from '../formats/json.js';
+import {
+  type Document,
+  layOutForOrbax,
+  type OrbaxLayout,
+  stringsDocument,
+} from '../formats/orbax/layout.js';
+import { type OrbaxValueType, orbaxScalars, orbaxValueType } from '../formats/orbax/value.js';
+import { encodeStructure, treeDocument } from '../formats/tensorkeep/tree-file-writer.js';
+import { isOnGpuQueues, toNativeArray } from '../tree/array-leaf.js';
+import type { FlatTree } from '../tree/flatten.js';
+import { type Node, sameStructure, type Tree, walk } from '../tree/node.js';
+import { formatPath } from '../tree/path.js';
+import { type ArrayTypes, type PlanOptions, planArrayTypes } from './array-types.js';
+
+/** All about a save that follows from the tree's structure. It holds none of the caller's data. */
+export class Plan {
+  readonly handle: number;
+  /** Of the tensors. */
+  readonly bytes: number;
+  readonly bytesByDevice: Readonly<Record<string, number>>;
+  /** The room that its snapshot takes. */
+  readonly stagedBytes: number;
+  readonly usesDevices: boolean;
+  readonly leafCount: number;
+  readonly root: Node;
+  readonly options: PlanOptions;
+  readonly #valueTypes: readonly OrbaxValueType[];
+  readonly #layout: Pick<OrbaxLayout, 'scalars' | 'strings' | 'notes'>;
+  readonly #structure: readonly Buffer[];
+  readonly #gpuSlots: ArrayTypes['gpuSlots'];
+
+  constructor(root: Node, valueTypes: readonly OrbaxValueType[], options: PlanOptions) {
+    const { arrays, aliases, notes, scalars, strings, documents } = layOutForOrbax(
+      root,
+      valueTypes,
+    );
+    this.root = root;
+    this.#valueTypes = valueTypes;
+    this.options = options;
+    this.#layout = { scalars, strings, notes };
+    this.#structure = encodeStructure(root, arrays);
+    this.bytes = arrays.reduce(
+      (sum, { shape, dtype }, i) =>
+        sum + byteSize({ shape, dtype: options.castFrom?.[i] ?? dtype }),
+      0,
+    );
+    this.leafCount = arrays.length + aliases.length + valueTypes.length;
+
+    const stored = [...arrays, ...scalars];
+    const text = new TextParts("The tree's paths", limits.treeFileBytes);
+    for (const { name } of [...stored, ...aliases]) text.add(`${name}\0`);
+    const names = Buffer.concat(text.finish());
+    const { devices, gpuSlots, ...types } = planArrayTypes(stored, options);
+    this.#gpuSlots = gpuSlots;
+    const spec = {
+      names,
+      aliasOf: Uint32Array.from(aliases, ({ index }) => index),
+      ...types,
+      ...options,
+      documents,
+    };
+    const { handle, stagedBytes, bytesByDevice } = callEngine('Cannot save the tree', (addon) =>
+      addon.createPlan(spec),
+    );
+    this.handle = handle;
+    this.stagedBytes = stagedBytes;
+
+    const hostBytes = bytesByDevice.reduce((rest, [, bytes]) => rest - bytes, this.bytes);
+    this.usesDevices = devices.length > 0;
+    this.bytesByDevice = Object.fromEntries([
+      ...(hostBytes > 0 || !this.usesDevices ? [['host', hostBytes]] : []),
+      ...devices.map(({ id }) => [id, 0]),
+      ...bytesByDevice.map(([index, bytes]) => [devices[index].id, bytes]),
+    ]);
+  }
+
+  fits(root: Node, valueTypes: readonly OrbaxValueType[], options: PlanOptions): boolean {
+    return (
+      isDeepStrictEqual(options, this.options) &&
+      sameStructure(root, this.root) &&
+      valueTypes.every((type, i) => type === this.#valueTypes[i])
+    );
+  }
+
+  /** The bytes of each array of the plan. What has to be read from GPUs is appended to `late`. */
+  sourcesOf({ root, contents, values }: FlatTree, late: GpuMemory[]): NativeArray[] {
+    const sources = [...contents] as NativeArray[];
+    if (this.usesDevices) {
+      walk(root, (node, path) => {
+        try {
+          if (node.type !== 'array') return;
+          const leaf = contents[node.index];
+          sources[node.index] = toNativeArray(leaf);
+          if (!isOnGpuQueues(leaf)) return;
+          const shards = leaf.gpuShards();
+          for (const slot of this.#gpuSlots.get(node.index) ?? []) late.push(shards[slot].memory);
+        } catch (error) {
+          throw callerError(`Cannot save the tree at ${formatPath(path)}`, error);
+        }
+      });
+    }
+    return sources.concat(orbaxScalars(this.#layout.scalars.map(({ index }) => values[index])));
+  }
+
+  /** The files that depend on the tree's values. */
+  documentsOf({ values }: Tree, metadata: Tree): Document[] {
+    const { strings, notes } = this.#layout;
+    const tree = treeDocument(this.#structure, values, metadata);
+    return strings.length === 0 ? [tree] : [tree, stringsDocument(strings, values.concat(notes))];
+  }
+}
+
+const MAX_CACHED_PLANS = 8;
+const MAX_CACHED_LEAVES = 200_000;
+
+/** Newest first. A training run saves one structure over and over, and planning blocks it. */
+const cache: Plan[] = [];
+
+/** A plan for the tree, valid until {@link trimPlans}. */
+export function planFor({ root, values }: Tree, options: PlanOptions): Plan {
+  const valueTypes = values.map(orbaxValueType);
+  const at = cache.findIndex((cached) => cached.fits(root, valueTypes, options));
+  cache.unshift(at === -1 ? new Plan(root, valueTypes, options) : cache.splice(at, 1)[0]);
+  return cache[0];
+}
+
+export function trimPlans(): void {
+  let leaves = 0;
+  const firstExcess = cache.findIndex(({ leafCount }, i) => {
+    leaves += leafCount;
+    return i === MAX_CACHED_PLANS || leaves > MAX_CACHED_LEAVES;
+  });
+  if (firstExcess !== -1)
+    for (const { handle } of cache.splice(firstExcess)) engine().dropPlan(handle);
+}

@@ -1,0 +1,49 @@
+import { aBoolean, aFunction, aSignal, isIntegerIn, oneOf, type Rule } from '../base/options.js';
+import { aCluster, type Cluster } from '../cluster/cluster.js';
+import type { Watch } from '../engine/operation.js';
+import { builtInKindOf } from '../tree/kinds.js';
+import { aCast, type Cast } from '../tree/reshape/cast.js';
+import { type ReplicaOptions, replicaRules } from './replica-options.js';
+
+export interface SaveOptions extends Watch, ReplicaOptions {
+  /** Replace a checkpoint that is already there, atomically. Nothing else is ever replaced. */
+  readonly overwrite?: boolean;
+  /**
+   * `'copy'` (the default) takes a snapshot before `save` returns. `'borrow'` returns at once, and
+   * the caller leaves the tensors alone until `await commit.released`.
+   */
+  readonly snapshot?: 'copy' | 'borrow';
+  /** `'auto'` (the default) compresses what is worth it. A zstd level from 1 to 22 tries harder. */
+  readonly compression?: 'auto' | 'none' | number;
+  /** Stores tensors in another dtype. The engine's threads convert them, after the snapshot. */
+  readonly cast?: Cast;
+  /** Saves together with the other processes, which must all make the same call. */
+  readonly cluster?: Cluster;
+  /** Notes that `inspect` returns and Orbax shows. Like a tree, but with no tensors or classes. */
+  readonly metadata?: Readonly<Record<string, unknown>>;
+  /** The first save that takes longer warns, and says why. By default 30,000; `false` for never. */
+  readonly warnAfterMs?: number | false;
+}
+
+export const saveRules: Record<keyof SaveOptions, Rule> = {
+  overwrite: aBoolean,
+  snapshot: oneOf('copy', 'borrow'),
+  compression: [
+    "'auto', 'none' or a zstd level from 1 to 22",
+    (value) => value === 'auto' || value === 'none' || isIntegerIn(value, 1, 22),
+  ],
+  metadata: [
+    'a plain object',
+    (value) =>
+      value !== null && /^(Bare)?Object$/.test(builtInKindOf(Object.getPrototypeOf(value)) ?? ''),
+  ],
+  warnAfterMs: [
+    'a number of milliseconds, or false',
+    (value) => value === false || (typeof value === 'number' && value >= 0),
+  ],
+  cast: aCast,
+  cluster: aCluster,
+  signal: aSignal,
+  onProgress: aFunction,
+  ...replicaRules,
+};

@@ -1,0 +1,93 @@
+import { types } from 'node:util';
+import { arrayClassOf, type DataOf, type DType, dtypeNames, partsOf } from '../../base/dtype.js';
+import { CheckpointError, invalidArgument } from '../../base/error.js';
+import { anInteger, anything, checkArgument, checkOptions, oneOf } from '../../base/options.js';
+import type { Shape } from '../../base/shape.js';
+import { Tensor, tensor } from '../../base/tensor.js';
+import { callEngine } from '../../engine/engine.js';
+
+type RealDType = Exclude<DType, 'complex64' | 'complex128'>;
+type SmallFloat = 'float8_e4m3fn' | 'float8_e5m2' | 'float16' | 'bfloat16' | 'float32';
+
+const aRealDType = oneOf(...dtypeNames.filter((dtype) => partsOf(dtype) === 1));
+
+/** Both views hold equally many elements. */
+export function castView(
+  from: DType,
+  source: ArrayBufferView,
+  to: DType,
+  target: ArrayBufferView,
+): void {
+  callEngine('Cannot cast', (addon) => addon.cast({ from, to }, source, target));
+}
+
+function checkTensor(functionName: string, given: Tensor): void {
+  if (!(given instanceof Tensor))
+    throw invalidArgument(`The tensor of ${functionName}`, 'a Tensor in ordinary memory', given);
+  checkArgument(`The dtype of the tensor of ${functionName}`, given.dtype, aRealDType);
+  tensor(given.data, { shape: given.shape, dtype: given.dtype }); // Its buffer may be lost.
+}
+
+function asFloats(functionName: string, numbers: ArrayLike<number>): Float32Array | Float64Array {
+  if (types.isFloat32Array(numbers) || types.isFloat64Array(numbers)) return numbers;
+  const isList = Array.isArray(numbers) || types.isTypedArray(numbers);
+  if (isList && (numbers as unknown[]).findIndex((one) => typeof one !== 'number') === -1)
+    return Float64Array.from(numbers);
+  throw invalidArgument(
+    `The numbers of ${functionName}`,
+    'a flat array or typed array of numbers',
+    numbers,
+  );
+}
+
+/**
+ * A copy of a tensor's elements as numbers: a Float32Array for floats of up to 32 bits, which is
+ * exact, and a Float64Array for the other real dtypes.
+ *
+ * @example
+ * toNumbers(tensor(new Uint16Array([0x3f80]), { dtype: 'bfloat16' })); // Float32Array [1]
+ */
+export function toNumbers<D extends DType>(
+  source: Tensor<D>,
+): D extends SmallFloat ? Float32Array : Float64Array;
+export function toNumbers(source: Tensor): Float32Array | Float64Array {
+  checkTensor('toNumbers()', source);
+  const dtype =
+    source.dtype.includes('float') && source.dtype !== 'float64' ? 'float32' : 'float64';
+  const numbers = new (arrayClassOf(dtype))(source.data.length);
+  castView(source.dtype, source.data, dtype, numbers);
+  return numbers as Float32Array | Float64Array;
+}
+
+/** Writes numbers into a tensor, from the element at `offset` on, rounding to nearest even. */
+export function setNumbers(target: Tensor, numbers: ArrayLike<number>, offset = 0): void {
+  checkTensor('setNumbers()', target);
+  checkArgument('The offset of setNumbers()', offset, anInteger(0));
+  const floats = asFloats('setNumbers()', numbers);
+  if (offset + floats.length > target.data.length) {
+    throw new CheckpointError(
+      'INVALID_ARGUMENT',
+      `${floats.length} numbers at offset ${offset} do not fit a tensor of ${target.data.length} elements`,
+    );
+  }
+  const from = types.isFloat32Array(floats) ? 'float32' : 'float64';
+  castView(from, floats, target.dtype, target.data.subarray(offset, offset + floats.length));
+}
+
+/**
+ * A new tensor that holds these numbers, rounded to nearest even.
+ *
+ * @example
+ * fromNumbers([1, 0.5, -2, 0], { dtype: 'bfloat16', shape: [2, 2] });
+ */
+export function fromNumbers<D extends RealDType>(
+  numbers: ArrayLike<number>,
+  options: { readonly dtype: D; readonly shape?: Shape },
+): Tensor<D> {
+  checkOptions('fromNumbers()', options, { dtype: anything, shape: anything });
+  checkArgument('The option dtype of fromNumbers()', options.dtype, aRealDType);
+  const floats = asFloats('fromNumbers()', numbers);
+  const made = tensor(new (arrayClassOf(options.dtype))(floats.length) as DataOf<D>, options);
+  setNumbers(made, floats);
+  return made;
+}

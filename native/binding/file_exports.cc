@@ -1,0 +1,136 @@
+#include "binding/exports.h"
+
+#include <array>
+
+#include "binding/client.h"
+#include "binding/convert.h"
+#include "format/ocdbt_listing.h"
+
+namespace tensorkeep::binding {
+namespace {
+
+std::shared_ptr<FileSet> FilesOf(Napi::Value handle) {
+  std::shared_ptr<FileSet> files = Client::Of(handle.Env()).checkpoints.At(handle)->foreign_files;
+  if (!files) throw Error(Code::kInvalidArgument, "the checkpoint is not another program's");
+  return files;
+}
+
+// The rows of a table that comes as a Float64Array.
+template <size_t Columns>
+std::vector<std::array<uint64_t, Columns>> ToRows(Napi::Value value) {
+  const auto numbers = value.As<Napi::Float64Array>();
+  std::vector<std::array<uint64_t, Columns>> rows(numbers.ElementLength() / Columns);
+  for (size_t i = 0; i < rows.size() * Columns; ++i) {
+    if (!(numbers[i] >= 0 && numbers[i] <= 0x1p53)) throw Corrupt("a size is out of range");
+    rows[i / Columns][i % Columns] = static_cast<uint64_t>(numbers[i]);
+  }
+  return rows;
+}
+
+Napi::Object FromFound(Napi::Env env, std::string_view name, const FileSet::Found& found) {
+  constexpr std::array kKinds = {"absent", "directory", "file"};
+  Napi::Object object = Napi::Object::New(env);
+  object["name"] = Napi::String::New(env, name.data(), name.size());
+  object["kind"] = kKinds.at(static_cast<size_t>(found.info.kind));
+  object["number"] = found.number;
+  object["size"] = FromSize(env, found.info.kind == FileInfo::Kind::kOther ? found.info.size : 0);
+  return object;
+}
+
+Napi::Value OpenFiles(const Napi::CallbackInfo& info) {
+  const std::string directory = ToText(info[0]);
+  const auto checkpoint = std::make_shared<OpenCheckpoint>();
+  checkpoint->foreign_files = std::make_shared<FileSet>(StorageFor(directory), directory);
+  return FromSize(info.Env(), Client::Of(info.Env()).checkpoints.Add(checkpoint));
+}
+
+Napi::Value FindFiles(const Napi::CallbackInfo& info) {
+  const auto find = [files = FilesOf(info[0]), names = ToVector(info[1], ToText)] {
+    std::vector<OcdbtListing::DataFile> all;
+    all.reserve(names.size());
+    for (const std::string& name : names) all.push_back({name, files->Add(name)});
+    return all;
+  };
+  return Client::Of(info.Env()).StartCall(info.Env(), find, [](Napi::Env env, const auto& all) {
+    return FromVector(env, all,
+                      [&](const auto& file) { return FromFound(env, file.name, file.found); });
+  });
+}
+
+Napi::Value ListFiles(const Napi::CallbackInfo& info) {
+  const auto list = [files = FilesOf(info[0]), name = ToText(info[1])] {
+    return files->List(name);
+  };
+  return Client::Of(info.Env()).StartCall(info.Env(), list, [](Napi::Env env, const auto& names) {
+    return FromVector(env, names, std::identity());
+  });
+}
+
+Napi::Value ReadFiles(const Napi::CallbackInfo& info) {
+  const auto read = [files = FilesOf(info[0]), rows = ToRows<3>(info[1])] {
+    std::vector<std::string> all;
+    for (const auto& [file, offset, length] : rows) {
+      const auto number = static_cast<uint32_t>(file);
+      try {
+        all.push_back(files->Read(number, offset, length));
+        if (all.back().size() != length) throw Corrupt("the file is cut short");
+      } catch (const Error& error) {
+        throw error.code() == Code::kCorrupt ? error.In(files->NameOf(number)) : error;
+      }
+    }
+    return all;
+  };
+  return Client::Of(info.Env()).StartCall(info.Env(), read, [](Napi::Env env, const auto& all) {
+    return FromVector(env, all, [&](const std::string& bytes) { return FromBytes(env, bytes); });
+  });
+}
+
+Napi::Value FromListing(Napi::Env env, const OcdbtListing& listing) {
+  auto values = Napi::Float64Array::New(env, 3 * listing.values.size());
+  for (size_t next = 0; const auto& [file, offset, length] : listing.values) {
+    for (const uint64_t number : {uint64_t{file}, offset, length})
+      values[next++] = static_cast<double>(number);
+  }
+  Napi::Object object = Napi::Object::New(env);
+  object["keys"] = listing.keys;
+  object["values"] = values;
+  object["files"] = FromVector(
+      env, listing.files, [&](const auto& file) { return FromFound(env, file.name, file.found); });
+  return object;
+}
+
+Napi::Value ListStore(const Napi::CallbackInfo& info) {
+  return Client::Of(info.Env())
+      .StartCall(
+          info.Env(), [files = FilesOf(info[0])] { return ListOcdbt(*files); }, FromListing);
+}
+
+Napi::Value SetArrays(const Napi::CallbackInfo& info) {
+  const auto checkpoint = std::make_shared<OpenCheckpoint>();
+  checkpoint->foreign_files = FilesOf(info[0]);
+  std::vector<StoredArray>& arrays = checkpoint->index.arrays;
+  for (const uint32_t type : ToUint32s(info[1])) arrays.push_back({"a tensor", type});
+  for (const auto& [array, number, first, file, offset, length, checksum] : ToRows<7>(info[2])) {
+    arrays.at(array).chunks.push_back({.file = static_cast<uint32_t>(file),
+                                       .checksum = static_cast<uint32_t>(checksum),
+                                       .offset = offset,
+                                       .length = length,
+                                       .number = number,
+                                       .first = first});
+  }
+  Client::Of(info.Env()).checkpoints.At(info[0]) = checkpoint;
+  return {};
+}
+
+}  // namespace
+
+void ExportForeignFiles(Napi::Object exports) {
+  Export(exports, "openFiles", OpenFiles);
+  Export(exports, "findFiles", FindFiles);
+  Export(exports, "listFiles", ListFiles);
+  Export(exports, "readFiles", ReadFiles);
+  Export(exports, "listOcdbt", ListStore);
+  Export(exports, "setArrays", SetArrays);
+}
+
+}  // namespace tensorkeep::binding

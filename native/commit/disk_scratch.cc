@@ -1,0 +1,143 @@
+#include "commit/disk_scratch.h"
+
+#include <set>
+
+#include "base/error.h"
+#include "base/random_id.h"
+#include "codec/crc32c.h"
+#include "format/layout.h"
+#include "storage/files.h"
+
+namespace tensorkeep {
+namespace {
+
+constexpr std::string_view kScratchMark = ".tensorkeep-";
+
+std::string StemWithoutId(const std::string& target) {
+  constexpr size_t kLongestName = 200;  // Leaves room for the rest within 255 bytes.
+  std::string name = NameOf(target);
+  if (name.size() > kLongestName) name = Hex(Crc32c(AsBytes(name)));
+  return JoinPath(ParentOf(target), Concat(".", name, kScratchMark));
+}
+
+// The stem of a scratch name, or "" for any other name.
+std::string_view StemOf(std::string_view name) {
+  const size_t mark = name.rfind(kScratchMark);
+  if (!name.starts_with('.') || mark == std::string_view::npos) return "";
+  std::string_view role = name.substr(mark + kScratchMark.size());
+  const std::string_view id = TakeUntil(role, '.');
+  if (id.size() != kRandomIdLength || !ParseNumber(id, 16)) return "";
+  if (role != "lock" && role != "new" && role != "old" && role != "gone") return "";
+  return name.substr(0, mark + kScratchMark.size() + id.size());
+}
+
+// Removes what a save has left, if it is dead. A checkpoint that it has displaced goes only if that
+// was `target`'s, and `target` has another.
+Leftover::State SweepScratch(Storage& storage, const DiskScratch& scratch,
+                             const std::string& target, bool dry_run) {
+  std::unique_ptr<FileLock> lock;
+  if (!dry_run || storage.Stat(scratch.lock()).exists()) {
+    try {
+      lock = storage.TryLock(scratch.lock());
+    } catch (const Error&) {
+      return Leftover::State::kUnknown;
+    }
+    if (!lock) return Leftover::State::kLive;
+    if (!lock->enforced()) return Leftover::State::kUnknown;
+  }
+  const bool has_displaced = storage.Stat(scratch.displaced()).exists();
+  // A displaced checkpoint is its path's only one until another has been committed there.
+  if (has_displaced && storage.Stat(scratch.fresh()).exists() &&
+      !(scratch.IsFor(target) && HoldsSeal(storage, target))) {
+    return Leftover::State::kDisplaced;
+  }
+  if (dry_run) return Leftover::State::kDead;
+  // The dead save's last rename may not be durable, and if power failed now, the directory
+  // being emptied could turn out to be the checkpoint again.
+  storage.SyncDirectory(ParentOf(target));
+  scratch.Discard(storage, scratch.fresh());
+  if (has_displaced) scratch.Discard(storage, scratch.displaced());
+  storage.Remove(scratch.lock(), FileInfo::Kind::kOther);
+  return Leftover::State::kDead;
+}
+
+}  // namespace
+
+DiskScratch DiskScratch::For(const std::string& target) {
+  return DiskScratch(StemWithoutId(target) + RandomId());
+}
+
+std::vector<DiskScratch> DiskScratch::In(Storage& storage, const std::string& directory) {
+  std::set<std::string> stems;
+  for (const std::string& name : storage.List(directory)) {
+    if (const std::string_view stem = StemOf(name); !stem.empty()) stems.emplace(stem);
+  }
+  std::vector<DiskScratch> all;
+  all.reserve(stems.size());
+  for (const std::string& stem : stems) all.push_back(DiskScratch(JoinPath(directory, stem)));
+  return all;
+}
+
+bool DiskScratch::IsFor(const std::string& target) const {
+  return stem_.substr(0, stem_.size() - kRandomIdLength) == StemWithoutId(target);
+}
+
+std::string DiskScratch::Target() const {
+  const std::string name = NameOf(stem_);
+  return JoinPath(ParentOf(stem_),
+                  name.substr(1, name.size() - 1 - kScratchMark.size() - kRandomIdLength));
+}
+
+bool DiskScratch::IsMidSwap(Storage& storage) const {
+  return storage.Stat(displaced()).exists() && storage.Stat(fresh()).exists();
+}
+
+void DiskScratch::Discard(Storage& storage, const std::string& directory) const {
+  // Should the owner be alive after all (locks that other hosts cannot see), the rename makes its
+  // commit fail, where removing file by file could let it publish half a checkpoint.
+  RemoveTree(storage, gone());
+  if (storage.Stat(directory).kind == FileInfo::Kind::kDirectory) storage.Rename(directory, gone());
+  RemoveTree(storage, gone());
+}
+
+std::string FindDisplaced(Storage& storage, const std::string& target) {
+  if (storage.objects() != nullptr) return "";
+  for (const DiskScratch& scratch : DiskScratch::In(storage, ParentOf(target))) {
+    if (scratch.IsFor(target) && scratch.IsMidSwap(storage)) return scratch.displaced();
+  }
+  return "";
+}
+
+bool PutBackDisplaced(Storage& storage, const std::string& target) {
+  const std::string displaced = FindDisplaced(storage, target);
+  return !displaced.empty() && storage.Rename(displaced, target);
+}
+
+bool HoldsSeal(Storage& storage, const std::string& directory) {
+  return storage.Stat(JoinPath(directory, kSealFile)).exists();
+}
+
+void SweepBeside(Storage& storage, const std::string& target) {
+  for (const DiskScratch& scratch : DiskScratch::In(storage, ParentOf(target))) {
+    try {
+      SweepScratch(storage, scratch, target, false);
+    } catch (const Error&) {
+      continue;  // Another user's, perhaps. That is no reason to fail this save.
+    }
+  }
+}
+
+std::vector<Leftover> SweepDirectory(Storage& storage, const std::string& directory, bool dry_run) {
+  std::vector<Leftover> leftovers;
+  for (const DiskScratch& scratch : DiskScratch::In(storage, directory)) {
+    Leftover& leftover = leftovers.emplace_back();
+    for (const std::string& path :
+         {scratch.fresh(), scratch.displaced(), scratch.gone(), scratch.lock()}) {
+      if (storage.Stat(path).exists()) leftover.paths.push_back(path);
+    }
+    leftover.state = SweepScratch(storage, scratch, scratch.Target(), dry_run);
+  }
+  return leftovers;
+}
+
+}  // namespace tensorkeep

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <string>
+
+#include "commit/repository.h"
+#include "storage/file_system.h"
+
+namespace tensorkeep {
+
+// The hidden names that one save uses beside its target: `.<name>.tensorkeep-<random>.<role>`.
+class DiskScratch {
+ public:
+  // New names for a save to `target`.
+  static DiskScratch For(const std::string& target);
+
+  // The names of all saves, live or dead, that have anything in `directory`.
+  static std::vector<DiskScratch> In(Storage& storage, const std::string& directory);
+
+  bool IsFor(const std::string& target) const;
+
+  // What it is for, unless that had a name too long to repeat.
+  std::string Target() const;
+
+  // Locked for as long as the save lives.
+  std::string lock() const { return stem_ + ".lock"; }
+  // The checkpoint being written; after an exchange, the one that it replaced.
+  std::string fresh() const { return stem_ + ".new"; }
+  // Where there is no exchange, the checkpoint that was moved out of the way.
+  std::string displaced() const { return stem_ + ".old"; }
+
+  // A directory that is being emptied.
+  std::string gone() const { return stem_ + ".gone"; }
+
+  // Whether the old checkpoint was moved away and the new one has not taken its place. Until it
+  // does, displaced() is the target's checkpoint.
+  bool IsMidSwap(Storage& storage) const;
+
+  // Removes a directory of this save, after a rename that takes all of it away at once.
+  void Discard(Storage& storage, const std::string& directory) const;
+
+ private:
+  explicit DiskScratch(std::string stem) : stem_(std::move(stem)) {}
+
+  std::string stem_;
+};
+
+// Where the checkpoint of `target` is while a swap is under way or was cut off, or "".
+std::string FindDisplaced(Storage& storage, const std::string& target);
+
+// Moves that checkpoint back to `target`, if there is one and the place is free. A save that is
+// still in mid-swap then finds the place taken, and starts its swap again.
+bool PutBackDisplaced(Storage& storage, const std::string& target);
+
+bool HoldsSeal(Storage& storage, const std::string& directory);
+
+// Removes what dead saves left beside `target`. What it cannot remove is left for the next save.
+void SweepBeside(Storage& storage, const std::string& target);
+
+// The same for all targets in a directory, with a report. Throws if a removal fails.
+std::vector<Leftover> SweepDirectory(Storage& storage, const std::string& directory, bool dry_run);
+
+}  // namespace tensorkeep

@@ -1,0 +1,160 @@
+#include "commit/object_file.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "base/error.h"
+#include "commit/store_scratch.h"
+#include "system/pages.h"
+
+namespace tensorkeep {
+namespace {
+
+class Download : public File {
+ public:
+  Download(ObjectStore& store, ObjectInfo info, std::string start)
+      : store_(store), info_(std::move(info)), start_(std::move(start)) {}
+
+  size_t ReadSome(uint64_t offset, MutableBytes into) override {
+    if (offset >= info_.size || into.empty()) return 0;
+    if (offset < start_.size())
+      return start_.copy(reinterpret_cast<char*>(into.data()), into.size(), offset);
+    into = into.first(std::min<uint64_t>(into.size(), info_.size - offset));
+    // A reader that goes on past errors must not wait out the retries for each of its ranges.
+    if (const std::lock_guard lock(mutex_); failure_) throw Error(*failure_);
+    try {
+      const std::optional<ObjectInfo> now = store_.Get(info_.url, offset, into);
+      if (now && now->etag == info_.etag) return into.size();
+      throw Error(Code::kNotFound,
+                  Concat(info_.url, " was replaced or removed while it was being read; try again"));
+    } catch (const Error& error) {
+      const std::lock_guard lock(mutex_);
+      failure_ = error;
+      throw;
+    }
+  }
+
+  size_t WriteSome(uint64_t /*offset*/, Bytes /*bytes*/) override {
+    throw Error(Code::kIo, Concat(info_.url, " is open for reading"));
+  }
+  uint64_t size() const override { return info_.size; }
+  void SyncAndClose() override {}
+
+ private:
+  ObjectStore& store_;
+  const ObjectInfo info_;
+  const std::string start_;
+  std::mutex mutex_;
+  std::optional<Error> failure_;
+};
+
+class Upload : public File {
+ public:
+  Upload(ObjectStore& store, const std::string& path)
+      : store_(store), path_(path), url_(ObjectOf(path)) {
+    // The note comes first, so that whoever cleans up after the save finds the file.
+    if (url_ != path_) store_.Put(path_, {}, {});
+  }
+
+  ~Upload() override {
+    try {
+      if (!closed_) Withdraw();
+    } catch (const std::exception&) {
+      return;  // Its note stays, for a later sweep.
+    }
+  }
+
+  size_t ReadSome(uint64_t /*offset*/, MutableBytes /*into*/) override {
+    throw Error(Code::kIo, Concat(url_, " is open for writing"));
+  }
+
+  size_t WriteSome(uint64_t offset, Bytes bytes) override {
+    if (offset != size_)
+      throw Error(Code::kUnsupported, Concat(url_, " can only be written from start to end"));
+    if (filled_ == PartBytes()) SendPart();
+    if (buffer_.size() < PartBytes()) {
+      own_memory_ = Pages(PartBytes());
+      buffer_ = own_memory_.bytes();
+      if (buffer_.empty()) throw std::bad_alloc();
+    }
+    bytes = bytes.first(std::min(bytes.size(), PartBytes() - filled_));
+    std::ranges::copy(bytes, &buffer_[filled_]);
+    filled_ += bytes.size();
+    size_ += bytes.size();
+    return bytes.size();
+  }
+
+  void UseBuffer(MutableBytes buffer) override { buffer_ = buffer; }
+  uint64_t size() const override { return 0; }
+
+  void SyncAndClose() override {
+    sent_ = true;
+    if (upload_.empty()) {
+      store_.Put(url_, buffer_.first(filled_), {});
+    } else {
+      SendPart();
+      if (!store_.FinishUpload(url_, upload_, receipts_) &&
+          store_.Head(url_).value_or(ObjectInfo()).size != size_) {
+        throw Error(Code::kIo, Concat("the upload of ", url_, " was cancelled by someone else"));
+      }
+    }
+    // The process that began the save may have cleaned up already, without this file.
+    if (const auto staging = StoreScratch::Of(path_); staging && url_ != path_) {
+      if (!store_.Head(staging->lock()))
+        throw Error(Code::kIo, Concat("the save that ", url_, " belongs to has been given up"));
+    }
+    closed_ = true;
+    own_memory_ = Pages();
+  }
+
+ private:
+  // S3 takes 10,000 parts, which at these sizes make the 5 TB that it takes for an object.
+  size_t PartBytes() const { return kPartBytes << (receipts_.size() / 1000); }
+
+  void SendPart() {
+    if (receipts_.size() == 10'000)
+      throw Error(Code::kLimit, Concat(url_, " would be past the limit of 5 TB for an object"));
+    sent_ = true;
+    if (upload_.empty()) upload_ = store_.BeginUpload(url_);
+    receipts_.push_back(
+        store_.UploadPart(url_, upload_, receipts_.size() + 1, buffer_.first(filled_)));
+    filled_ = 0;
+  }
+
+  void Withdraw() {
+    if (sent_ && size_ >= kPartBytes) store_.AbortUploads(url_);
+    if (url_ == path_) return;
+    if (sent_) store_.Delete(url_, "");
+    store_.Delete(path_, "");
+  }
+
+  ObjectStore& store_;
+  const std::string path_;
+  const std::string url_;
+  Pages own_memory_;
+  MutableBytes buffer_;
+  size_t filled_ = 0;
+  uint64_t size_ = 0;
+  std::string upload_;
+  std::vector<std::string> receipts_;
+  bool sent_ = false;
+  bool closed_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<File> OpenObject(ObjectStore& store, const std::string& url, Caching caching) {
+  std::string start(caching == Caching::kCached ? 64 * kKiB : 0, '\0');
+  std::optional<ObjectInfo> info =
+      start.empty() ? store.Head(url) : store.Get(url, 0, AsMutableBytes(start));
+  if (!info) return nullptr;
+  start.resize(std::min<uint64_t>(start.size(), info->size));
+  start.shrink_to_fit();
+  return std::make_unique<Download>(store, std::move(*info), std::move(start));
+}
+
+std::unique_ptr<File> CreateObject(ObjectStore& store, const std::string& path) {
+  return std::make_unique<Upload>(store, path);
+}
+
+}  // namespace tensorkeep

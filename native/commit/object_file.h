@@ -1,0 +1,19 @@
+#pragma once
+
+#include "storage/file_system.h"
+#include "storage/object_store.h"
+
+namespace tensorkeep {
+
+// The least that S3 takes as a part.
+inline constexpr size_t kPartBytes = 5 * kMiB;
+
+// Null if there is no such object. A read fails once the object has been replaced or removed. With
+// kCached, its start is fetched at once, which is all of most documents.
+std::unique_ptr<File> OpenObject(ObjectStore& store, const std::string& url, Caching caching);
+
+// A file that is written from start to end, one call at a time, and holds one part in memory. It
+// appears with SyncAndClose.
+std::unique_ptr<File> CreateObject(ObjectStore& store, const std::string& path);
+
+}  // namespace tensorkeep

@@ -1,0 +1,62 @@
+#pragma once
+
+#include "format/layout.h"
+#include "storage/object_store.h"
+
+// A store cannot rename, so a directory is built where it will stand. Files in a directory `d` have
+// names that no other save uses, and go straight to their place. The others have fixed names, and
+// are staged first. The marker's writer says whose staged files count; docs/object-stores.md has
+// the whole protocol.
+namespace tensorkeep {
+
+// The names that one save uses inside its target: `.tensorkeep-<random>.<role>`.
+struct StoreScratch {
+  // The save that a URL belongs to, if any.
+  static std::optional<StoreScratch> Of(std::string_view url);
+
+  // Leased for as long as the save lives.
+  std::string lock() const { return Name(".lock"); }
+  // What it writes to. For a file that goes straight to its place, this holds an empty note.
+  std::string directory() const { return Name(".new"); }
+  // While there is no marker, these say that the files with fixed names are no checkpoint: not yet,
+  // or not any more.
+  std::string early() const { return Name(".early"); }
+  std::string gone() const { return Name(".gone"); }
+
+  // The marker's writer is the id. This is that of the other files with fixed names.
+  std::string copier() const { return id + std::string(kCopierSuffix); }
+  static constexpr std::string_view kCopierSuffix = ".copy";
+
+  std::string Name(std::string_view role) const;
+
+  std::string target;
+  std::string id;
+};
+
+// Whether it lies in a directory `d` and has a RandomId in its name.
+bool HasUniqueName(std::string_view url);
+
+// The object that holds the contents of a file.
+std::string ObjectOf(const std::string& path);
+
+// What one save has in the store, as one listing found it.
+struct StagedSave {
+  bool IsLive(std::chrono::milliseconds lease) const { return lock_age && *lock_age <= lease; }
+  bool hides() const { return early || gone; }
+
+  StoreScratch names;
+  std::optional<std::chrono::milliseconds> lock_age;
+  bool early = false;
+  bool gone = false;
+  bool sealed = false;                 // Its own copy of the marker is there.
+  std::vector<std::string> documents;  // The other staged files, relative to the target.
+  std::vector<std::string> data;       // The URLs that it has notes for, sorted.
+  std::vector<std::string> staged;     // The URLs of all in its directory.
+};
+
+std::vector<StagedSave> FindStagedSaves(ObjectStore& store, const std::string& target);
+
+// Null if there is none.
+const StagedSave* SaveWithId(const std::vector<StagedSave>& saves, std::string_view id);
+
+}  // namespace tensorkeep

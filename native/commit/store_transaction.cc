@@ -1,0 +1,193 @@
+#include "commit/store_transaction.h"
+
+#include <algorithm>
+#include <atomic>
+#include <set>
+
+#include "base/error.h"
+#include "base/random_id.h"
+#include "format/layout.h"
+#include "storage/files.h"
+
+namespace tensorkeep {
+namespace {
+
+// Each retry means that another save to the same path has just committed.
+constexpr int kCommitAttempts = 100;
+
+// The first part of an object's name within `target`.
+std::string_view TopOf(std::string_view url, const std::string& target) {
+  url.remove_prefix(target.size() + 1);
+  return TakeUntil(url, '/');
+}
+
+}  // namespace
+
+StoreTransaction::StoreTransaction(ObjectStore& store, std::string path, Options options)
+    : store_(store),
+      names_{std::move(path), RandomId()},
+      directory_(names_.directory()),
+      options_(options) {}
+
+void StoreTransaction::Begin() {
+  Check();
+  try {
+    if (store_.Head(target()))
+      throw Error(Code::kAlreadyExists, Concat(target(), " is an object; choose another path"));
+  } catch (const Error& error) {
+    // Access may be limited to what lies below it, and such an object would come to no harm.
+    if (error.code() != Code::kIo) throw;
+  }
+  lease_ = Lease::Create(store_, names_.lock());
+}
+
+Survey StoreTransaction::Check() const {
+  // One stranger's file settles it, however many more there are.
+  const auto is_foreign = [&](const ObjectInfo& object) {
+    return !options_.sole_writer && !StoreScratch::Of(object.url) && !object.url.ends_with('/') &&
+           !MayBeLostWithCheckpoint(TopOf(object.url, target()));
+  };
+  for (;;) {
+    Survey survey = Survey::Of(store_, target(), is_foreign);
+    std::set<std::string> found;
+    for (const ObjectInfo& file : survey.files) {
+      // Data files alone are what saves leave that have not committed.
+      if (survey.marker || !HasUniqueName(file.url)) found.emplace(TopOf(file.url, target()));
+    }
+    const std::vector<std::string> names(found.begin(), found.end());
+    survey.vacant = !survey.marker && (names.empty() || survey.hidden());
+    try {
+      if (!survey.vacant) CheckMayReplace(target(), names, options_.overwrite);
+      if (survey.vacant && !options_.sole_writer) CheckNothingIsLost(target(), names);
+      return survey;
+    } catch (const Error&) {
+      if (survey.IsCurrent(store_)) throw;
+    }
+  }
+}
+
+void StoreTransaction::Commit() {
+  const std::optional<std::string> seal = ReadObject(store_, JoinPath(directory_, kSealFile));
+  for (int attempt = 1; !TryToCommit(seal.value_or("")); ++attempt) {
+    if (attempt == kCommitAttempts) throw SystemError(EBUSY, "replace", target());
+  }
+  bool removed = true;
+  try {
+    RemoveReplaced();
+  } catch (const Error&) {
+    removed = false;  // Only room is wasted.
+  }
+  try {
+    if (!placed_early_) Settle(store_, target());
+  } catch (const Error& error) {
+    throw error.In(
+        "the checkpoint is committed and tensorkeep restores it, but other programs "
+        "cannot until it is saved again or `tensorkeep gc` has run");
+  }
+  finished_ = removed;
+}
+
+bool StoreTransaction::TryToCommit(const std::string& seal) {
+  Survey survey = Check();
+  const StagedSave* const own = SaveWithId(survey.saves, names_.id);
+  const auto is_stored = [&](const std::string& url) {
+    return std::ranges::find(survey.files, url, &ObjectInfo::url) != survey.files.end();
+  };
+  if (own == nullptr || !own->lock_age || seal.empty() ||
+      !std::ranges::all_of(own->data, is_stored)) {
+    throw Error(Code::kIo, Concat(directory_,
+                                  " was removed while it was being written, as "
+                                  "happens to a save that is silent for too long"));
+  }
+  // Should such a save be alive after all, it can no longer commit on top of this one.
+  for (StagedSave& save : survey.saves) {
+    if (&save != own && save.lock_age && !save.IsLive(store_.lease())) {
+      store_.Delete(save.names.lock(), "");
+      save.lock_age.reset();
+    }
+  }
+  // With nothing to protect, the marker can be the very last, as other programs expect. These
+  // writes replace nothing, so one that comes late does not spoil a rival's checkpoint.
+  std::atomic<bool> placed = survey.vacant;
+  if (survey.vacant) {
+    store_.Put(names_.early(), {}, {});
+    SeveralAtOnce(own->documents.size(), [&](size_t i) {
+      if (!PlaceDocument(store_, names_, own->documents[i], "")) placed = false;
+    });
+  }
+  if (!WriteMarker(seal, survey)) return false;
+  placed_early_ = placed;
+  replaced_ = std::move(survey);
+  return true;
+}
+
+bool StoreTransaction::WriteMarker(const std::string& seal, const Survey& survey) {
+  const std::string url = JoinPath(target(), kSealFile);
+  const auto is_ours = [&] { return store_.Head(url).value_or(ObjectInfo()).writer == names_.id; };
+  in_doubt_ = true;
+  ObjectStore::PutResult result;
+  try {
+    result = store_.Put(url, AsBytes(seal), {names_.id, survey.marker ? survey.marker->etag : ""});
+  } catch (const Error&) {
+    if (!is_ours()) throw;
+    result.written = true;
+  }
+  const bool committed = result.written || (result.repeated && is_ours());
+  in_doubt_ = false;
+  // It may have been committed and replaced already, and then its files are being removed.
+  if (!committed && result.repeated)
+    throw Error(Code::kAlreadyExists,
+                Concat("another save to ", target(), " has overtaken this one"));
+  return committed;
+}
+
+void StoreTransaction::RemoveReplaced() {
+  const Survey& before = *replaced_;
+  const StagedSave& own = *SaveWithId(before.saves, names_.id);
+  const auto may_commit = [&](const StagedSave& save) {
+    return save.lock_age && !before.IsCommitted(save);
+  };
+  std::vector<const ObjectInfo*> obsolete;
+  for (const ObjectInfo& file : before.files) {
+    const std::string name = file.url.substr(target().size() + 1);
+    if (name != kSealFile && !before.NotedBy(file.url, may_commit) &&
+        std::ranges::find(own.documents, name) == own.documents.end()) {
+      obsolete.push_back(&file);
+    }
+  }
+  SeveralAtOnce(obsolete.size(), [&](size_t i) {
+    store_.Delete(obsolete[i]->url, HasUniqueName(obsolete[i]->url) ? "" : obsolete[i]->etag);
+  });
+  for (const StagedSave& save : before.saves) {
+    if (!save.lock_age) RemoveSave(store_, save, &own);
+  }
+}
+
+void StoreTransaction::End() noexcept {
+  try {
+    // Left to lapse, which is what keeps a sweep away from a marker that is still on its way.
+    if (lease_ && !in_doubt_) Withdraw();
+  } catch (const std::exception&) {
+    in_doubt_ = true;  // A later save or sweep removes the rest.
+  }
+  lease_.reset();
+}
+
+void StoreTransaction::Withdraw() {
+  lease_->Stop();
+  store_.Delete(names_.lock(), "");
+  if (replaced_ && !finished_) return;  // Its staging stays, and makes a sweep look here.
+  const Survey now = Survey::WithoutFiles(store_, target());
+  const StagedSave* const committed = now.committed();
+  for (const StagedSave& save : now.saves) {
+    const bool is_own = save.names.id == names_.id;
+    const bool is_replaced = replaced_ && replaced_->IsCommitted(save) && !save.lock_age;
+    if (&save == committed || !(is_own || is_replaced)) continue;
+    // Early files cannot be removed safely, since a rival may be about to count on them.
+    RemoveSave(store_, save, committed,
+               /*keep_flags=*/!now.marker);
+  }
+  DropCopies(store_, now, store_.lease());
+}
+
+}  // namespace tensorkeep

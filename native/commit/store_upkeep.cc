@@ -1,0 +1,151 @@
+#include "commit/store_upkeep.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "base/error.h"
+#include "base/random_id.h"
+#include "commit/object_file.h"
+#include "storage/files.h"
+
+namespace tensorkeep {
+namespace {
+
+std::optional<ObjectInfo> MarkerOf(ObjectStore& store, const std::string& target) {
+  return store.Head(JoinPath(target, kSealFile));
+}
+
+// The fixed names that lack a save's files, each with the ETag of what it has, or "".
+std::vector<std::pair<std::string, std::string>> Unsettled(ObjectStore& store,
+                                                           const StagedSave& save) {
+  std::vector<ObjectInfo> found(save.documents.size());
+  SeveralAtOnce(found.size(), [&](size_t i) {
+    found[i] = store.Head(JoinPath(save.names.target, save.documents[i])).value_or(ObjectInfo());
+  });
+  std::vector<std::pair<std::string, std::string>> unsettled;
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (found[i].writer != save.names.copier())
+      unsettled.emplace_back(save.documents[i], found[i].etag);
+  }
+  return unsettled;
+}
+
+void RemoveScratch(ObjectStore& store, const StagedSave& save, bool keep_flags) {
+  // First, since readers follow the marker into the directory for as long as this is there.
+  const std::string seal = JoinPath(save.names.directory(), kSealFile);
+  if (save.sealed) store.Delete(seal, "");
+  std::vector<std::string> urls = save.staged;
+  std::erase(urls, seal);
+  if (save.lock_age) urls.push_back(save.names.lock());
+  if (save.early && !keep_flags) urls.push_back(save.names.early());
+  if (save.gone && !keep_flags) urls.push_back(save.names.gone());
+  DeleteObjects(store, urls);
+}
+
+}  // namespace
+
+Survey Survey::Of(ObjectStore& store, const std::string& target,
+                  const std::function<bool(const ObjectInfo&)>& enough) {
+  Survey survey{target, MarkerOf(store, target)};
+  for (ObjectInfo& object : ListObjects(store, target + "/", false, enough)) {
+    if (object.url.ends_with('/')) continue;  // A console's folder.
+    const std::optional<StoreScratch> save = StoreScratch::Of(object.url);
+    (save && save->target == target ? survey.staged : survey.files).push_back(std::move(object));
+  }
+  survey.saves = FindStagedSaves(store, target);
+  return survey;
+}
+
+Survey Survey::WithoutFiles(ObjectStore& store, const std::string& target) {
+  Survey survey{.target = target, .saves = FindStagedSaves(store, target)};
+  survey.marker = MarkerOf(store, target);
+  return survey;
+}
+
+bool Survey::IsCurrent(ObjectStore& store) const {
+  return MarkerOf(store, target).value_or(ObjectInfo()).etag == marker.value_or(ObjectInfo()).etag;
+}
+
+bool Survey::hidden() const { return !marker && std::ranges::any_of(saves, &StagedSave::hides); }
+
+bool Survey::NotedBy(const std::string& url,
+                     const std::function<bool(const StagedSave&)>& which) const {
+  return std::ranges::any_of(saves, [&](const StagedSave& save) {
+    return which(save) && std::ranges::binary_search(save.data, url);
+  });
+}
+
+std::optional<std::string> ReadObject(ObjectStore& store, const std::string& url) {
+  const std::unique_ptr<File> file = OpenObject(store, url, Caching::kCached);
+  if (!file) return std::nullopt;
+  std::string contents(file->size(), '\0');
+  try {
+    ReadAll(*file, 0, AsMutableBytes(contents));
+  } catch (const Error& error) {
+    if (error.code() != Code::kNotFound) throw;
+    return std::nullopt;
+  }
+  return contents;
+}
+
+bool PlaceDocument(ObjectStore& store, const StoreScratch& save, const std::string& name,
+                   const std::string& if_etag) {
+  const std::optional<std::string> contents = ReadObject(store, JoinPath(save.directory(), name));
+  return contents &&
+         store.Put(JoinPath(save.target, name), AsBytes(*contents), {save.copier(), if_etag})
+             .written;
+}
+
+void Settle(ObjectStore& store, const std::string& target) {
+  constexpr int kAttempts = 100;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    Survey survey{target, MarkerOf(store, target)};
+    survey.saves = FindStagedSaves(store, target);
+    const StagedSave* const save = survey.committed();
+    std::atomic<bool> placed = true;
+    if (save != nullptr && save->sealed) {
+      const auto unsettled = Unsettled(store, *save);
+      // What was seen there is older than the marker only if that has not changed since.
+      if (!unsettled.empty() && !survey.IsCurrent(store)) continue;
+      SeveralAtOnce(unsettled.size(), [&](size_t i) {
+        if (!PlaceDocument(store, save->names, unsettled[i].first, unsettled[i].second))
+          placed = false;
+      });
+    }
+    if (placed && survey.IsCurrent(store)) return;
+  }
+  throw SystemError(EBUSY, "put the files in place at", target);
+}
+
+void DropCopies(ObjectStore& store, const Survey& survey, std::chrono::milliseconds lease) {
+  const StagedSave* const save = survey.committed();
+  const auto is_live = [&](const StagedSave& other) { return other.IsLive(lease); };
+  if (save == nullptr || std::ranges::any_of(survey.saves, is_live)) return;
+  // Its notes are what spares its files when an earlier try with the same names is removed.
+  const auto is_other = [&](const StagedSave& other) { return &other != save; };
+  if (std::ranges::any_of(save->data,
+                          [&](const std::string& url) { return survey.NotedBy(url, is_other); }))
+    return;
+  if (!save->sealed || Unsettled(store, *save).empty()) RemoveScratch(store, *save, false);
+}
+
+void RemoveSave(ObjectStore& store, const StagedSave& save, const StagedSave* spared,
+                bool keep_flags) {
+  SeveralAtOnce(save.data.size(), [&](size_t i) {
+    store.AbortUploads(save.data[i]);
+    if (spared == nullptr || !std::ranges::binary_search(spared->data, save.data[i]))
+      store.Delete(save.data[i], "");
+  });
+  RemoveScratch(store, save, keep_flags);
+}
+
+void RemovePrefix(ObjectStore& store, const std::string& target) {
+  const std::string flag = StoreScratch{target, RandomId()}.gone();
+  store.Put(flag, {}, {});
+  store.Delete(JoinPath(target, kSealFile), "");
+  const Survey survey = Survey::Of(store, target);
+  SeveralAtOnce(survey.files.size(), [&](size_t i) { store.Delete(survey.files[i].url, ""); });
+  for (const StagedSave& save : survey.saves) RemoveSave(store, save, nullptr);
+}
+
+}  // namespace tensorkeep

@@ -1,0 +1,106 @@
+#include "format/file_set.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "storage/files.h"
+
+namespace tensorkeep {
+namespace {
+
+constexpr size_t kMaxOpenFiles = 32;
+// Reading the header of a smaller file may well have brought all of it into the cache.
+constexpr uint64_t kMinDirectBytes = kMiB;
+
+class FileInMemory : public File {
+ public:
+  explicit FileInMemory(std::string bytes) : bytes_(std::move(bytes)) {}
+
+  size_t ReadSome(uint64_t offset, MutableBytes into) override {
+    return bytes_.copy(reinterpret_cast<char*>(into.data()), into.size(), offset);
+  }
+  size_t WriteSome(uint64_t /*offset*/, Bytes /*bytes*/) override {
+    throw Error(Code::kIo, "it is read-only");
+  }
+  uint64_t size() const override { return bytes_.size(); }
+  void SyncAndClose() override {}
+
+ private:
+  std::string bytes_;
+};
+
+}  // namespace
+
+std::string FileSet::PathOf(const std::string& name) const {
+  if (name.starts_with('/') || name.find('\0') != std::string::npos ||
+      Concat("/", name, "/").find("/../") != std::string::npos) {
+    throw Corrupt("it names a file outside the checkpoint");
+  }
+  return name.empty() ? directory_ : JoinPath(directory_, name);
+}
+
+FileInfo FileSet::Look(const std::string& name) {
+  const std::string real = storage_.RealPath(PathOf(name));
+  return real.empty() ? FileInfo() : storage_.Stat(real);
+}
+
+FileSet::Found FileSet::Add(const std::string& name) {
+  const FileInfo info = Look(name);
+  const std::lock_guard lock(mutex_);
+  entries_.push_back({name, info});
+  return {info, static_cast<uint32_t>(entries_.size() - 1)};
+}
+
+std::vector<std::string> FileSet::List(const std::string& name) {
+  return storage_.List(PathOf(name));
+}
+
+uint32_t FileSet::AddContents(const std::string& name, std::string contents) {
+  const std::lock_guard lock(mutex_);
+  entries_.push_back({.name = name, .file = std::make_shared<FileInMemory>(std::move(contents))});
+  return static_cast<uint32_t>(entries_.size() - 1);
+}
+
+std::shared_ptr<File> FileSet::Open(uint32_t number, Caching wanted) {
+  std::unique_lock lock(mutex_);
+  Entry& entry = entries_.at(number);  // Stays where it is, and only its open files ever change.
+  const bool is_direct = wanted == Caching::kDirect && entry.info.size >= kMinDirectBytes;
+  std::shared_ptr<File>& kept = is_direct ? entry.direct_file : entry.file;
+  if (kept) return kept;
+  lock.unlock();
+  std::shared_ptr<File> file =
+      storage_.Open(PathOf(entry.name), is_direct ? Caching::kDirect : Caching::kCached);
+  if (!file) throw Corrupt("the file is missing");
+  const FileInfo now = Look(entry.name);
+  if (now.id != entry.info.id || now.size != entry.info.size ||
+      now.modified_ns != entry.info.modified_ns) {
+    throw Error(Code::kIo, Concat(entry.name, " changed while it was being read; try again"));
+  }
+  std::shared_ptr<File> closed;
+  lock.lock();
+  if (!kept) {
+    kept = file;
+    open_.push_back(&kept);
+  }
+  if (open_.size() > kMaxOpenFiles) {
+    closed = std::move(*open_.front());
+    open_.pop_front();
+  }
+  lock.unlock();
+  return file;
+}
+
+std::string FileSet::NameOf(uint32_t number) {
+  const std::lock_guard lock(mutex_);
+  return entries_.at(number).name;
+}
+
+std::string FileSet::Read(uint32_t number, uint64_t offset, size_t length) {
+  const std::shared_ptr<File> file = Open(number, Caching::kCached);
+  std::string bytes(std::min<uint64_t>(length, file->size() - std::min(offset, file->size())),
+                    '\0');
+  bytes.resize(ReadAll(*file, offset, AsMutableBytes(bytes)));
+  return bytes;
+}
+
+}  // namespace tensorkeep

@@ -1,0 +1,203 @@
+#include "format/reader.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "codec/crc32c.h"
+#include "commit/disk_scratch.h"
+#include "format/layout.h"
+#include "storage/files.h"
+
+namespace tensorkeep {
+namespace {
+
+// Orbax's tree file starts so when we wrote it: the last sign of that if our own files are lost.
+constexpr std::string_view kOrbaxTreeStart = R"({"writer":"tensorkeep")";
+
+class Loader {
+ public:
+  Loader(Storage& storage, std::string directory)
+      : storage_(storage), directory_(std::move(directory)) {}
+
+  OpenCheckpoint Load() {
+    const std::unique_ptr<File> seal = Open(kSealFile);
+    const std::string seal_text = seal ? ReadStart(*seal, kMaxSealBytes) : "";
+    if (!WithoutEditorMarks(seal_text).starts_with(kSealMagic) && !HasFilesOfOurs()) {
+      throw Error(Code::kNotFound, "the directory holds no checkpoint");
+    }
+    if (!seal) throw Corrupt(kSealFile, ": the file is missing");
+
+    std::vector<SealedFile> data_files;
+    for (const SealedFile& file : ParseSeal(seal_text)) {
+      checkpoint_.stored_bytes += file.size;
+      if (file.checksum) {
+        ReadDocument(file);
+      } else {
+        OpenDataFile(file);
+        data_files.push_back(file);
+      }
+    }
+    checkpoint_.step_text = std::move(kept_[std::string(kOrbaxStepFile)]);
+    if (!kept_.contains(kTreeFile) && !kept_.contains(kManifestFile)) return std::move(checkpoint_);
+    checkpoint_.tree = std::move(Needed(kTreeFile));
+    if (checkpoint_.tree.empty()) throw Corrupt(kTreeFile, " is empty");
+    const auto read_node = [&](const ocdbt::Location& at) {
+      const Bytes nodes = AsBytes(Needed(at.file));
+      if (at.offset > nodes.size() || at.length > nodes.size() - at.offset) {
+        throw Corrupt("an OCDBT node lies outside its file");
+      }
+      return nodes.subspan(at.offset, at.length);
+    };
+    checkpoint_.index = DecodeArrayIndex(AsBytes(Needed(kManifestFile)), read_node,
+                                         AsBytes(Needed(kChecksumsFile)), data_files);
+    return std::move(checkpoint_);
+  }
+
+ private:
+  std::unique_ptr<File> Open(std::string_view name, Caching caching = Caching::kCached) {
+    return storage_.Open(JoinPath(directory_, name), caching);
+  }
+
+  std::vector<SealedFile> ParseSeal(const std::string& text) {
+    checkpoint_.stored_bytes = text.size();
+    try {
+      return DecodeSeal(text);
+    } catch (const Error& error) {
+      throw error.code() == Code::kCorrupt ? error.In(kSealFile) : error;
+    }
+  }
+
+  bool HasFilesOfOurs() {
+    if (Open(kTreeFile) || Open(kChecksumsFile)) return true;
+    const std::unique_ptr<File> orbax_tree = Open(kOrbaxTreeFile);
+    return orbax_tree &&
+           WithoutEditorMarks(ReadStart(*orbax_tree, 64)).starts_with(kOrbaxTreeStart);
+  }
+
+  void ReadDocument(const SealedFile& sealed) {
+    const bool needed = sealed.name == kTreeFile || sealed.name == kManifestFile ||
+                        sealed.name == kChecksumsFile || sealed.name.ends_with(kIndexSuffix);
+    metadata_bytes_ += std::min(sealed.size, 2 * kMaxMetadataFileBytes);
+    const size_t limit = sealed.name == kTreeFile ? kMaxTreeFileBytes : kMaxMetadataFileBytes;
+    if (sealed.size > limit || metadata_bytes_ > 2 * kMaxMetadataFileBytes) {
+      throw Error(Code::kLimit,
+                  Concat(sealed.name, " has ", sealed.size, " bytes; the limit is ", limit,
+                         ", and ", 2 * kMaxMetadataFileBytes, " for all metadata"));
+    }
+    try {
+      std::string contents = ReadChecked(sealed);
+      if (needed || sealed.name == kOrbaxStepFile) kept_[sealed.name] = std::move(contents);
+    } catch (const Error& error) {
+      if (needed) throw error.code() == Code::kCorrupt ? error.In(sealed.name) : error;
+      checkpoint_.damage.push_back({sealed.name, error});
+    }
+  }
+
+  std::string ReadChecked(const SealedFile& sealed) {
+    const std::unique_ptr<File> file = Open(sealed.name);
+    if (!file) throw Corrupt("the file is missing");
+    const auto wrong_size = [&] {
+      return Corrupt("it should have ", sealed.size, " bytes but has ", file->size());
+    };
+    if (file->size() < sealed.size || file->size() > sealed.size + kMaxEditorMarks)
+      throw wrong_size();
+    std::string contents = ReadStart(*file, file->size());
+    if (contents.size() > sealed.size && contents.find('{') <= 3) {
+      contents = std::string(WithoutEditorMarks(contents));
+    }
+    if (contents.size() != sealed.size) throw wrong_size();
+    if (Crc32c(AsBytes(contents)) != sealed.checksum) {
+      throw Corrupt("it does not match its checksum");
+    }
+    return contents;
+  }
+
+  void OpenDataFile(const SealedFile& sealed) {
+    std::unique_ptr<File> file = Open(sealed.name, Caching::kDirect);
+    if (!file) {
+      checkpoint_.damage.push_back({sealed.name, Corrupt("the file is missing")});
+    } else if (file->size() != sealed.size) {
+      checkpoint_.damage.push_back(
+          {sealed.name, Corrupt("it should have ", sealed.size, " bytes but has ", file->size())});
+    }
+    checkpoint_.data_files.push_back({sealed.name, std::move(file)});
+  }
+
+  std::string& Needed(std::string_view name) {
+    const auto found = kept_.find(name);
+    if (found == kept_.end()) throw Corrupt(kSealFile, " does not list ", name.substr(0, 100));
+    return found->second;
+  }
+
+  Storage& storage_;
+  const std::string directory_;
+  OpenCheckpoint checkpoint_;
+  std::map<std::string, std::string, std::less<>> kept_;
+  size_t metadata_bytes_ = 0;
+};
+
+// Which directory a path stands for at one moment.
+struct Sighting {
+  std::string directory;
+  FileInfo info;
+
+  bool operator==(const Sighting&) const = default;
+};
+
+Sighting Find(Storage& storage, const std::string& path) {
+  const std::string target = storage.RealPath(path);
+  if (target.empty()) return {};
+  // A swap can end, and the next begin, between any two looks. So absence is not believed at once.
+  Sighting sighting;
+  for (int look = 0; look < 4 && !sighting.info.exists(); ++look) {
+    std::string directory = HoldsSeal(storage, target) ? target : FindDisplaced(storage, target);
+    if (directory.empty()) directory = target;
+    sighting = {directory, storage.Stat(directory)};
+  }
+  return sighting;
+}
+
+}  // namespace
+
+size_t OpenCheckpoint::ReadData(uint32_t file, uint64_t offset, MutableBytes into) const {
+  if (file == StoredChunk::kZeros) {
+    std::ranges::fill(into, 0);
+    return into.size();
+  }
+  if (foreign_files) return ReadAll(*foreign_files->Open(file, Caching::kDirect), offset, into);
+  if (!data_files[file].file) throw Corrupt("the file is missing");
+  return ReadAll(*data_files[file].file, offset, into);
+}
+
+std::string OpenCheckpoint::NameOfData(uint32_t file) const {
+  return foreign_files ? foreign_files->NameOf(file) : data_files[file].name;
+}
+
+OpenCheckpoint ReadCheckpoint(Storage& storage, const std::string& path) {
+  // Files that were read while a save replaced the directory look like damage, since they do not
+  // match one seal. So a verdict stands only if the directory is still the same.
+  constexpr int kAttempts = 1000;
+  Sighting seen = Find(storage, path);
+  const auto unchanged = [&] {
+    const Sighting before = std::exchange(seen, Find(storage, path));
+    return seen == before;
+  };
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    std::optional<OpenCheckpoint> checkpoint;
+    try {
+      if (!seen.info.exists()) throw Error(Code::kNotFound, "there is no such directory or file");
+      if (seen.info.kind != FileInfo::Kind::kDirectory) {
+        throw Error(Code::kNotFound, "it is not a directory, as a checkpoint is");
+      }
+      checkpoint = Loader(storage, seen.directory).Load();
+    } catch (const Error&) {
+      if (unchanged()) throw;
+      continue;
+    }
+    if (checkpoint->damage.empty() || unchanged()) return std::move(*checkpoint);
+  }
+  throw Error(Code::kIo, "it is replaced faster than it can be opened");
+}
+
+}  // namespace tensorkeep

@@ -1,0 +1,62 @@
+#include "format/sealed_directory.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "base/error.h"
+#include "codec/crc32c.h"
+#include "format/layout.h"
+#include "storage/files.h"
+
+namespace tensorkeep {
+
+uint64_t NowNs() {
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return static_cast<uint64_t>(std::chrono::nanoseconds(now).count());
+}
+
+std::string SealedDirectory::Prepare(std::string_view name) {
+  std::string path = JoinPath(path_, name);
+  const std::string directory = ParentOf(path);
+  const std::lock_guard lock(mutex_);
+  if (directory != path_ &&
+      std::ranges::find(subdirectories_, directory) == subdirectories_.end()) {
+    storage_.MakeDirectory(directory, 0777);
+    subdirectories_.push_back(directory);
+  }
+  return path;
+}
+
+void SealedDirectory::Write(std::string_view name, std::string_view contents) {
+  if (contents.size() > (name == kTreeFile ? kMaxTreeFileBytes : kMaxMetadataFileBytes)) {
+    throw Error(Code::kLimit, Concat(name, " would be too large to read back"));
+  }
+  WriteDurably(storage_, Prepare(name), AsBytes(contents));
+  Record({std::string(name), contents.size(), Crc32c(AsBytes(contents))});
+}
+
+void SealedDirectory::Write(const Document& document) {
+  if (!document.timestamp_at) return Write(document.name, document.text);
+  constexpr size_t kDigits = 19;
+  std::string now = Concat(NowNs());
+  now.resize(kDigits, ' ');
+  Write(document.name, std::string(document.text).replace(*document.timestamp_at, kDigits, now));
+}
+
+void SealedDirectory::Record(SealedFile file) {
+  const std::lock_guard lock(mutex_);
+  files_.push_back(std::move(file));
+}
+
+uint64_t SealedDirectory::Seal() {
+  std::ranges::sort(files_, {}, &SealedFile::name);
+  const std::string seal = EncodeSeal(files_);
+  WriteDurably(storage_, JoinPath(path_, kSealFile), AsBytes(seal));
+  for (const std::string& directory : subdirectories_) storage_.SyncDirectory(directory);
+  storage_.SyncDirectory(path_);
+  uint64_t total = seal.size();
+  for (const SealedFile& file : files_) total += file.size;
+  return total;
+}
+
+}  // namespace tensorkeep

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <compare>
+
+#include "format/array_type.h"
+#include "format/sealed_directory.h"
+
+namespace tensorkeep {
+
+struct NamedArray {
+  std::string name;
+  const ArrayType* type;
+  std::vector<std::string> aliases;  // Further names under which the index lists the same chunks.
+};
+
+// Where an encoded chunk is.
+struct ChunkPlace {
+  uint32_t file = 0;
+  uint64_t offset = 0;
+  uint32_t length = 0;
+  uint32_t checksum = 0;
+
+  auto operator<=>(const ChunkPlace&) const = default;
+};
+
+struct ChunkRecord {
+  uint32_t array = 0;
+  uint64_t chunk = 0;
+  ChunkPlace place;
+};
+
+// Writes the data files and the index of a checkpoint. Data files are numbered: first those for new
+// chunks, then copies_file(), then linked and adopted ones. Links are made before anything else;
+// after that, calls may run concurrently, but not two on the same data file.
+class CheckpointWriter {
+ public:
+  CheckpointWriter(Storage& storage, SealedDirectory& directory, uint32_t new_files);
+
+  // Takes chunks of any size, where the others take only what is aligned for direct I/O.
+  uint32_t copies_file() const { return copies_file_; }
+
+  // Returns the offset at which the bytes were written. `buffer` is for File::UseBuffer.
+  uint64_t Append(uint32_t file, Bytes bytes, MutableBytes buffer = {});
+  void FinishDataFile(uint32_t file);
+
+  // Adds another checkpoint's data file by a hard link, if that can be made.
+  std::optional<uint32_t> Link(const std::string& from, const std::string& name, uint64_t size);
+  void SettleLink(uint32_t file, bool keep);
+
+  // Adds a durable data file that another process has written here. Not beside any other call.
+  uint32_t Adopt(const std::string& name, uint64_t size);
+
+  // Removes the files for new chunks, as far as that can be done.
+  void RemoveDataFiles() noexcept;
+
+  const std::string& NameOf(uint32_t file) const { return data_files_[file].name; }
+  std::string PathOf(uint32_t file) const;
+  uint64_t SizeOf(uint32_t file) const { return data_files_[file].size; }
+  uint64_t bytes_not_written() const { return bytes_not_written_; }  // Linked or adopted.
+
+  void WriteIndex(std::span<const NamedArray> arrays, std::span<const ChunkRecord> chunks);
+
+ private:
+  struct DataFile {
+    std::string name;
+    std::unique_ptr<File> file;
+    uint64_t size = 0;
+  };
+
+  Storage& storage_;
+  SealedDirectory& directory_;
+  // Random, so that files from two checkpoints cannot be mistaken for each other.
+  const std::string data_stem_;
+  const uint32_t copies_file_;
+  std::vector<DataFile> data_files_;
+  uint64_t bytes_not_written_ = 0;
+};
+
+}  // namespace tensorkeep

@@ -1,0 +1,138 @@
+#include "restore/extent.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace tensorkeep {
+namespace {
+
+// How much of a streamed chunk is read at a time, and how much is decoded.
+constexpr size_t kWindowBytes = 2 * kMiB;
+
+uint64_t EndOf(const Piece& piece) { return piece.offset + piece.length + piece.stored->padding; }
+
+}  // namespace
+
+Extent::Extent(const OpenCheckpoint& checkpoint, const Piece& first)
+    : checkpoint_(&checkpoint),
+      pieces_(&first, 0),
+      offset_(RoundDown(first.offset, kDirectAlignment)) {
+  Include(first);
+}
+
+bool Extent::TryToAdd(const Piece& piece, size_t size_limit) {
+  // Both limits keep a task short: the first for reading, the second for decoding.
+  if (RoundUp(EndOf(piece), kDirectAlignment) - offset_ > size_limit ||
+      decoded_bytes_ + piece.part.size > 2 * kMaxChunkBytes ||
+      piece.stored->file != pieces_[0].stored->file ||
+      piece.offset > offset_ + size_ + kDirectAlignment || piece.kind == Piece::Kind::kStreamed ||
+      pieces_[0].kind == Piece::Kind::kStreamed) {
+    return false;
+  }
+  Include(piece);
+  return true;
+}
+
+void Extent::Include(const Piece& piece) {
+  pieces_ = {pieces_.data(), pieces_.size() + 1};
+  decoded_bytes_ += piece.part.size;
+  size_ = std::max(size_, RoundUp(EndOf(piece), kDirectAlignment) - offset_);
+  const bool streamed = piece.kind == Piece::Kind::kStreamed;
+  if (streamed) size_ = std::min(size_, kWindowBytes);
+  size_ = std::max(size_, kDirectAlignment);
+  if (piece.place == nullptr && piece.kind != Piece::Kind::kVerbatim) {
+    scratch_bytes_ = std::max(scratch_bytes_, streamed ? kWindowBytes : piece.part.size);
+  }
+}
+
+void Extent::Read() {
+  next_ = Step::kDecode;
+  try {
+    size_read_ = checkpoint_->ReadData(pieces_[0].stored->file, offset_, memory.first(size_));
+  } catch (const Error& error) {
+    read_error_ = error;  // A bad sector costs these arrays, not the others.
+  }
+}
+
+void Extent::Decode() {
+  next_ = Step::kDone;
+  for (const Piece& piece : pieces_) {
+    std::optional<Decoded> decoded;
+    try {
+      if (read_error_) throw Error(*read_error_);
+      if (std::min(piece.offset + piece.length, offset_ + size_) > offset_ + size_read_)
+        throw Corrupt("the file ends before it does");
+      decoded = piece.kind == Piece::Kind::kStreamed ? DecodeWindow(piece) : DecodePiece(piece);
+    } catch (const Error& error) {
+      const StoredChunk& chunk = *piece.stored;
+      const std::string name =
+          piece.part.type->foreign ? "the data" : "chunk c" + chunk.coordinates;
+      damage.push_back({checkpoint_->NameOfData(chunk.file),
+                        error.In(Concat(name, " at byte ", chunk.offset)), piece.target->array});
+      bytes_done += piece.part.size;
+    }
+    if (!decoded) continue;
+    const auto& [part, bytes] = *decoded;
+    if (piece.place == nullptr || piece.target->data == nullptr)
+      Deliver(part, bytes, *piece.target);
+    bytes_done += part.IsWhole() ? part.type->grid.BytesInside(part.chunk) : part.size;
+    if (piece.stored->padding > 0) CheckPadding(piece);
+  }
+  if (next_ == Step::kDone) stream_.reset();
+}
+
+Extent::Decoded Extent::DecodePiece(const Piece& piece) const {
+  Bytes encoded = memory.subspan(piece.offset - offset_, piece.length);
+  if (piece.kind == Piece::Kind::kVerbatim) return {piece.part, encoded.data()};
+  const MutableBytes chunk(piece.place != nullptr ? piece.place : &memory[size_], piece.part.size);
+  const ArrayType& type = *piece.part.type;
+  if (type.foreign) {
+    ChunkStream stream(*type.foreign, chunk.size(), piece.stored->checksum);
+    stream.Expand(encoded, chunk);
+    stream.Finish();
+  } else {
+    type.codec.Decode(encoded, piece.stored->checksum, chunk);
+  }
+  return {piece.part, chunk.data()};
+}
+
+std::optional<Extent::Decoded> Extent::DecodeWindow(const Piece& piece) {
+  if (!stream_) stream_ = std::make_unique<Stream>(piece);
+  Stream& stream = *stream_;
+  const uint64_t end = piece.offset + piece.length;
+  Bytes input =
+      memory.first(std::min<uint64_t>(size_, end - offset_)).subspan(stream.position - offset_);
+  ChunkPart part = piece.part;
+  part.first = stream.delivered;
+  part.size = std::min(kWindowBytes, piece.part.size - part.first);
+  const MutableBytes window(piece.place != nullptr ? piece.place + part.first : &memory[size_],
+                            part.size);
+
+  const size_t offered = input.size();
+  stream.filled += stream.expander.Expand(input, window.subspan(stream.filled));
+  stream.position += offered - input.size();
+  const bool is_full = part.size > 0 && stream.filled == part.size;
+  if (is_full) {
+    stream.delivered += std::exchange(stream.filled, 0);
+    next_ = Step::kDecode;
+    return Decoded{part, window.data()};
+  }
+  if (stream.position == end) {
+    stream.expander.Finish();
+  } else {
+    offset_ = stream.position;
+    next_ = Step::kRead;
+  }
+  return std::nullopt;
+}
+
+void Extent::CheckPadding(const Piece& piece) {
+  const Bytes rest = memory.first(size_read_).subspan(piece.offset + piece.length - offset_);
+  const Bytes padding = rest.first(std::min<size_t>(rest.size(), piece.stored->padding));
+  if (std::ranges::any_of(padding, [](uint8_t byte) { return byte != 0; })) {
+    damage.push_back({checkpoint_->NameOfData(piece.stored->file),
+                      Corrupt("the padding before byte ", EndOf(piece), " is not zero")});
+  }
+}
+
+}  // namespace tensorkeep

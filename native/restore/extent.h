@@ -1,0 +1,83 @@
+#pragma once
+
+#include "format/reader.h"
+#include "restore/read_target.h"
+
+namespace tensorkeep {
+
+// A range of a file that decodes to a chunk or a part of one.
+struct Piece {
+  enum class Kind {
+    kVerbatim,  // Its bytes are the elements.
+    kEncoded,   // It is decoded in one go.
+    kStreamed,  // It is too large for that.
+  };
+
+  Kind kind;
+  const StoredChunk* stored;
+  const ReadTarget* target;
+  ChunkPart part;
+  uint64_t offset;
+  uint64_t length;
+  uint8_t* place = nullptr;  // Where the chunk is decoded straight into its target, if anywhere.
+};
+
+// Pieces that lie side by side in one file, or a single streamed one, on their way to their
+// targets. Lend it memory, and then call Read and Decode as it asks. Not thread-safe.
+class Extent {
+ public:
+  enum class Step { kRead, kDecode, kDone };
+
+  Extent(const OpenCheckpoint& checkpoint, const Piece& first);
+
+  // Takes the piece that follows its last in their list, unless that is too far away or too much.
+  bool TryToAdd(const Piece& piece, size_t size_limit);
+
+  uint64_t offset() const { return offset_; }
+  size_t memory_needed() const { return size_ + scratch_bytes_; }
+
+  Step next() const { return next_; }
+  void Read();
+  void Decode();
+
+  MutableBytes memory;  // Aligned for direct reads.
+  // What Decode has found and done. The caller takes these away.
+  std::vector<Damage> damage;
+  uint64_t bytes_done = 0;
+
+ private:
+  struct Decoded {
+    ChunkPart part;
+    const uint8_t* bytes;
+  };
+
+  struct Stream {
+    explicit Stream(const Piece& piece)
+        : expander(piece.part.type->foreign.value_or(ForeignCodec()), piece.part.size,
+                   piece.stored->checksum),
+          position(piece.offset) {}
+
+    ChunkStream expander;
+    uint64_t position;     // In the file, of the first byte that it has not taken.
+    size_t delivered = 0;  // Of the chunk's bytes.
+    size_t filled = 0;     // Of the window that follows those.
+  };
+
+  void Include(const Piece& piece);
+  Decoded DecodePiece(const Piece& piece) const;
+  std::optional<Decoded> DecodeWindow(const Piece& piece);
+  void CheckPadding(const Piece& piece);
+
+  const OpenCheckpoint* checkpoint_;
+  std::span<const Piece> pieces_;
+  uint64_t offset_;  // Of the next or the last read.
+  size_t size_ = 0;
+  size_t scratch_bytes_ = 0;  // Room to decode what is not one range of its target.
+  size_t decoded_bytes_ = 0;
+  Step next_ = Step::kRead;
+  size_t size_read_ = 0;
+  std::optional<Error> read_error_;
+  std::unique_ptr<Stream> stream_;
+};
+
+}  // namespace tensorkeep

@@ -1,0 +1,163 @@
+#include "restore/read_target.h"
+
+#include <algorithm>
+#include <array>
+
+#include "restore/cast_copy.h"
+
+namespace tensorkeep {
+namespace {
+
+bool IsPlain(const ArrayType& type) { return !type.foreign || type.foreign->IsPlain(); }
+
+// Which of the array's axes comes at a place in the stored order.
+size_t AxisAt(const ArrayType& type, size_t place) {
+  return type.foreign && !type.foreign->order.empty() ? type.foreign->order[place] : place;
+}
+
+Box InStoredOrder(const ArrayType& type, const Box& box) {
+  Box stored = box;
+  for (size_t place = 0; place < box.shape.size(); ++place) {
+    stored.start[place] = box.start[AxisAt(type, place)];
+    stored.shape[place] = box.shape[AxisAt(type, place)];
+  }
+  return stored;
+}
+
+// The boxes of the array that a part holds, one after the other.
+std::vector<Box> BoxesOf(const ChunkPart& part) {
+  const ArrayType& type = *part.type;
+  const Box chunk = type.grid.BoxOf(part.chunk);
+  if (part.IsWhole()) return {chunk};
+  const size_t item_size = type.grid.item_size();
+  std::vector<Box> boxes =
+      BoxesOfRange(InStoredOrder(type, chunk).shape, part.first / item_size, part.size / item_size);
+  for (Box& box : boxes) {
+    const Box stored = box;
+    for (size_t place = 0; place < box.shape.size(); ++place) {
+      const size_t axis = AxisAt(type, place);
+      box.start[axis] = chunk.start[axis] + stored.start[place];
+      box.shape[axis] = stored.shape[place];
+    }
+  }
+  return boxes;
+}
+
+template <size_t Size>
+void CopyItems(const Region& region, const uint8_t* from, uint8_t* to) {
+  region.ForEachRun(
+      [&](size_t from_at, size_t to_at) { std::memcpy(to + to_at, from + from_at, Size); });
+}
+
+void Transpose(const ArrayType& type, const Box& box, const uint8_t* from, uint8_t* to) {
+  Region region{.run_bytes = type.grid.item_size()};
+  const size_t rank = box.shape.size();
+  region.axes.resize(rank);
+  for (size_t place = rank, from_stride = region.run_bytes, to_stride = from_stride; place-- > 0;) {
+    const size_t axis = AxisAt(type, place);
+    region.axes[rank - 1 - axis].from_stride = from_stride;
+    region.axes[rank - 1 - place].count = box.shape[place];
+    region.axes[rank - 1 - place].to_stride = to_stride;
+    from_stride *= box.shape[axis];
+    to_stride *= box.shape[place];
+  }
+  std::erase_if(region.axes, [](const Region::Axis& axis) { return axis.count == 1; });
+  constexpr std::array kBySize = {CopyItems<1>, CopyItems<2>, CopyItems<4>, CopyItems<8>,
+                                  CopyItems<16>};
+  kBySize.at(static_cast<size_t>(std::countr_zero(region.run_bytes)))(region, from, to);
+}
+
+template <size_t Width>
+void SwapBytes(MutableBytes bytes) {
+  for (size_t at = 0; at + Width <= bytes.size(); at += Width) {
+    std::reverse(bytes.data() + at, bytes.data() + at + Width);
+  }
+}
+
+// The elements of a box as they would lie in memory: row-major and little-endian.
+std::vector<uint8_t> MakePlain(const ArrayType& type, const ForeignCodec& codec, const Box& box,
+                               const uint8_t* bytes) {
+  std::vector<uint8_t> plain(bytes, bytes + box.Elements() * type.grid.item_size());
+  if (!codec.order.empty()) Transpose(type, box, bytes, plain.data());
+  if (codec.swap_width == 2) SwapBytes<2>(plain);
+  if (codec.swap_width == 4) SwapBytes<4>(plain);
+  if (codec.swap_width == 8) SwapBytes<8>(plain);
+  return plain;
+}
+
+void DeliverBox(const ChunkGrid& grid, const Box& box, const uint8_t* bytes,
+                const ReadTarget& target) {
+  const size_t unit = target.cast ? 1 : grid.item_size();
+  if (target.data != nullptr) {
+    const std::optional<Region> region = Overlap(box, grid.whole(), unit);
+    if (region && target.cast) CastRegion(*target.cast, *region, bytes, target.data);
+    if (region && !target.cast) CopyRegion(*region, bytes, target.data);
+  }
+  for (const Shard& shard : target.shards) {
+    const std::optional<Region> region = Overlap(box, shard.box, unit);
+    if (region && target.cast) CastRegion(*target.cast, *region, bytes, *shard.memory);
+    if (region && !target.cast) shard.memory->CopyFromHost(*region, bytes);
+  }
+}
+
+}  // namespace
+
+ChunkPart WantedOf(const ChunkPart& part, const ReadTarget& target) {
+  const ArrayType& type = *part.type;
+  // Another program's chunk can be any amount larger than its array.
+  const bool overhangs =
+      type.foreign && type.grid.BytesInside(part.chunk) < type.grid.chunk_bytes();
+  if (target.shards.empty() && !overhangs) return part;
+  const std::vector<Shard> whole(target.shards.empty() ? 1 : 0, {.box = type.grid.whole()});
+  size_t first = SIZE_MAX;
+  size_t end = 0;
+  for (size_t at = part.first; const Box& box : BoxesOf(part)) {
+    const Box stored = InStoredOrder(type, box);
+    for (const Shard& shard : whole.empty() ? target.shards : whole) {
+      const std::optional<Region> region =
+          Overlap(stored, InStoredOrder(type, shard.box), type.grid.item_size());
+      if (!region) continue;
+      size_t span = region->run_bytes;
+      for (const Region::Axis& axis : region->axes) span += (axis.count - 1) * axis.from_stride;
+      first = std::min(first, at + region->from_offset);
+      end = std::max(end, at + region->from_offset + span);
+    }
+    at += box.Elements() * type.grid.item_size();
+  }
+  return {&type, part.chunk, first, end == 0 ? 0 : end - first};
+}
+
+uint8_t* PlaceOf(const ChunkPart& part, const ReadTarget& target) {
+  const ChunkGrid& grid = part.type->grid;
+  if (target.cast || !IsPlain(*part.type)) return nullptr;
+  if (target.data != nullptr) {
+    const std::optional<size_t> offset = grid.OffsetIfContiguous(part.chunk);
+    return offset ? target.data + *offset : nullptr;
+  }
+  for (const Shard& shard : target.shards) {
+    const std::optional<Region> region =
+        Overlap(grid.BoxOf(part.chunk), shard.box, grid.item_size());
+    if (region && region->run_bytes == grid.chunk_bytes() && shard.memory->address() != nullptr) {
+      return shard.memory->address() + region->to_offset;
+    }
+  }
+  return nullptr;
+}
+
+void Deliver(const ChunkPart& part, const uint8_t* bytes, const ReadTarget& target) {
+  const ArrayType& type = *part.type;
+  if (target.data == nullptr && target.shards.empty()) return;
+  if (target.data != nullptr && !target.cast && part.IsWhole() && IsPlain(type)) {
+    return type.grid.Scatter(bytes, part.chunk, target.data);
+  }
+  for (const Box& box : BoxesOf(part)) {
+    if (type.foreign && !type.foreign->IsPlain()) {
+      DeliverBox(type.grid, box, MakePlain(type, *type.foreign, box, bytes).data(), target);
+    } else {
+      DeliverBox(type.grid, box, bytes, target);
+    }
+    bytes += box.Elements() * type.grid.item_size();
+  }
+}
+
+}  // namespace tensorkeep

@@ -1,0 +1,173 @@
+#include "save/item_save.h"
+
+#include <algorithm>
+
+#include "codec/crc32c.h"
+#include "format/layout.h"
+#include "storage/files.h"
+#include "storage/object_store.h"
+
+namespace tensorkeep {
+
+ItemSave::ItemSave(Storage& storage, ItemRequest request, OutputFiles output_files, bool share)
+    : outputs(std::move(output_files)),
+      snapshot(std::make_unique<Snapshot>(request.plan, std::move(request.sources))),
+      batches_with_caller(request.plan->batches().size()),
+      storage_(storage),
+      name_(std::move(request.name)),
+      plan_(std::move(request.plan)),
+      documents_(std::move(request.documents)),
+      file_count_(outputs.file_count()),
+      share_(share),
+      deduplicator_(storage),
+      records_(plan_->written_chunks()),
+      digests_(plan_->ranks().size() > 1 ? plan_->arrays().size() : 0) {}
+
+void ItemSave::Begin(const std::string& save_directory, Run* run) {
+  directory_ = std::make_unique<SealedDirectory>(
+      storage_, name_.empty() ? save_directory : JoinPath(save_directory, name_));
+  if (!name_.empty()) storage_.MakeDirectory(directory_->path(), 0777);
+  writer_ = std::make_unique<CheckpointWriter>(storage_, *directory_, file_count_);
+  if (share_ && run != nullptr) deduplicator_.Inherit(*run, name_, *writer_);
+}
+
+// Every chunk comes through here once.
+Bytes ItemSave::BytesOf(const SavePlan::Chunk& chunk, Bytes staged, MutableBytes scratch) {
+  const Bytes bytes(
+      staged.empty() ? snapshot->ChunkInPlace(chunk, scratch) : &staged[chunk.staged_at],
+      plan_->SourceGridOf(chunk.array).chunk_bytes());
+  // A sum, so that the chunks can come in any order.
+  if (plan_->IsCommon(chunk.array)) digests_[chunk.array] += Crc32c(bytes) * (2 * chunk.index + 1);
+  return bytes;
+}
+
+void ItemSave::Check(const Batch& batch) {
+  std::vector<uint8_t> scratch(batch.scratch_bytes);
+  for (const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) BytesOf(chunk, {}, scratch);
+}
+
+size_t ItemSave::Encode(const Batch& batch, Bytes staged, MutableBytes out, int level) {
+  const MutableBytes scratch = staged.empty() ? out.last(batch.scratch_bytes) : MutableBytes();
+  size_t size = 0;
+  for (size_t next = batch.first; const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) {
+    const size_t record = next++;
+    const ArrayType& type = plan_->TypeOf(chunk);
+    Bytes bytes = BytesOf(chunk, staged, scratch);
+    if (batch.role == ChunkRole::kCheck) continue;
+    const size_t bound = type.codec.EncodedBound(type.grid.chunk_bytes());
+    if (const auto& conversion = plan_->SourceOf(chunk.array).conversion) {
+      const MutableBytes cast = out.subspan(size + bound, type.grid.chunk_bytes());
+      conversion->cast.Run(bytes.data(), cast.data(), cast.size() / type.grid.item_size());
+      bytes = cast;
+    }
+    if (batch.role == ChunkRole::kSendPart) {
+      const size_t elements =
+          plan_->BytesInSlices(chunk) / plan_->SourceGridOf(chunk.array).item_size();
+      std::string encoded(AsText(type.codec.Encode(bytes, level, out.first(bound))));
+      const std::lock_guard lock(parts_mutex_);
+      parts_.push_back({chunk.array, chunk.index, elements, std::move(encoded)});
+      continue;
+    }
+    records_[record] = {chunk.array, chunk.index};
+    if (share_ && bytes.size() >= Deduplicator::kMinBytes &&
+        deduplicator_.Reuse(record,
+                            {FingerprintOf(bytes), bytes.size(), type.codec.shuffle_width()})) {
+      continue;
+    }
+    const Bytes encoded = type.codec.Encode(bytes, level, out.subspan(size, bound));
+    records_[record].place = {.offset = size,
+                              .length = static_cast<uint32_t>(encoded.size()),
+                              .checksum = ChunkCodec::Checksum(encoded)};
+    size += encoded.size();
+  }
+  const size_t padded = RoundUp(size, kDirectAlignment);
+  std::fill(out.data() + size, out.data() + padded, 0);
+  return padded;
+}
+
+void ItemSave::Write(const Batch& batch, Bytes encoded, OutputFiles::Output output) {
+  const uint64_t offset = writer_->Append(output.file, encoded, output.buffer);
+  // The places of shared chunks are settled later.
+  for (ChunkRecord& record : std::span(records_).subspan(batch.first, batch.count)) {
+    record.place.file = output.file;
+    record.place.offset += offset;
+  }
+}
+
+ItemSave::Work ItemSave::FinishDataFiles() {
+  Work work;
+  for (uint32_t file = 0; file < file_count_; ++file) {
+    work.emplace_back([this, file] { writer_->FinishDataFile(file); });
+  }
+  return work;
+}
+
+ItemSave::Work ItemSave::WriteMetadata() {
+  Work work{[this] {
+    deduplicator_.Settle(records_, *writer_);
+    writer_->WriteIndex(plan_->arrays(), records_);
+  }};
+  for (const auto documents : {plan_->documents(), std::span(documents_)}) {
+    for (const Document& document : documents)
+      work.emplace_back([this, &document] { directory_->Write(document); });
+  }
+  return work;
+}
+
+void ItemSave::LeaveRankIndex() {
+  deduplicator_.Settle(records_, *writer_);
+  RankIndex share{.records = std::move(records_), .parts = std::move(parts_), .digests = Digests()};
+  for (uint32_t file = 0; file < file_count_; ++file)
+    share.files.push_back({writer_->NameOf(file), writer_->SizeOf(file)});
+  WriteDurably(storage_, RankIndexPath(directory_->path(), plan_->rank()),
+               AsBytes(EncodeRankIndex(share)));
+}
+
+RankIndex ItemSave::TakeRankIndex(size_t rank) const {
+  try {
+    const std::string path = RankIndexPath(directory_->path(), rank);
+    const std::optional<std::string> text = ReadTextFile(storage_, path, kMaxMetadataFileBytes);
+    if (!text)
+      throw Error(Code::kIo, "it is missing; all processes must save to storage that they share");
+    storage_.Remove(path, FileInfo::Kind::kOther);
+    return DecodeRankIndex(AsBytes(*text));
+  } catch (const Error& error) {
+    throw error.In(Concat("the share of rank ", rank));
+  }
+}
+
+void ItemSave::MergeRankIndexes(int level) {
+  RankIndexMerger merger(plan_->arrays(), Digests(), *writer_);
+  merger.Add({.parts = std::move(parts_)}, level, records_);
+  std::vector<size_t> others(plan_->ranks().begin(), plan_->ranks().end());
+  std::erase(others, plan_->rank());
+  // Several at a time, since shared storage takes long to answer; not all, since they can be large.
+  constexpr size_t kGroup = 64;
+  for (size_t first = 0; first < others.size(); first += kGroup) {
+    std::vector<RankIndex> shares(std::min(kGroup, others.size() - first));
+    SeveralAtOnce(shares.size(), [&](size_t i) { shares[i] = TakeRankIndex(others[first + i]); });
+    for (size_t i = 0; i < shares.size(); ++i) {
+      merger.Compare(others[first + i], shares[i].digests);
+      merger.Add(shares[i], level, records_);
+    }
+  }
+  merger.CheckComplete(records_);
+}
+
+uint64_t ItemSave::data_bytes() const {
+  uint64_t bytes = 0;
+  for (uint32_t file = 0; file < file_count_; ++file) bytes += writer_->SizeOf(file);
+  return bytes;
+}
+
+void ItemSave::Withdraw() noexcept {
+  if (writer_) writer_->RemoveDataFiles();
+}
+
+uint64_t ItemSave::Seal(const std::string& target, bool bequeath) {
+  if (bequeath)
+    dedup_index_ = deduplicator_.BuildIndex(records_, *writer_, JoinPath(target, name_));
+  return directory_->Seal();
+}
+
+}  // namespace tensorkeep

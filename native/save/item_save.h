@@ -1,0 +1,83 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+
+#include "run/deduplicator.h"
+#include "save/output_files.h"
+#include "save/rank_index.h"
+#include "save/snapshot.h"
+
+namespace tensorkeep {
+
+struct ItemRequest {
+  std::string name;  // Its directory within the save's, or "" for that directory itself.
+  std::shared_ptr<const SavePlan> plan;
+  Snapshot::Sources sources;        // Valid and unchanged until the job has released them.
+  std::vector<Document> documents;  // Besides the plan's.
+};
+
+// One tree on its way into one checkpoint directory: the bodies of a SaveJob's tasks. The job
+// decides when each runs, and two that run at once touch different batches and files.
+class ItemSave {
+ public:
+  // With `share`, equal chunks are written once.
+  ItemSave(Storage& storage, ItemRequest request, OutputFiles output_files, bool share);
+
+  const SavePlan& plan() const { return *plan_; }
+
+  // With a run, and if it shares, unchanged chunks are taken over from the item's last save.
+  void Begin(const std::string& save_directory, Run* run);
+
+  // `staged` is empty for a batch that is still in the caller's memory. Returns the padded size.
+  size_t Encode(const Batch& batch, Bytes staged, MutableBytes out, int level);
+  void Write(const Batch& batch, Bytes encoded, OutputFiles::Output output);
+
+  // In place of Encode, for a batch of the host's that is only to be compared.
+  void Check(const Batch& batch);
+
+  // The parts of each list can go side by side, and beside those of the other.
+  using Work = std::vector<std::function<void()>>;
+  Work FinishDataFiles();
+  Work WriteMetadata();
+
+  // In a cluster, once all batches are written. Each other process leaves its share in the
+  // directory after finishing its data files, and the primary takes those in before its metadata.
+  void LeaveRankIndex();
+  void MergeRankIndexes(int level);
+  void Withdraw() noexcept;  // Removes what this process has written.
+
+  // Returns the size of its files.
+  uint64_t Seal(const std::string& target, bool bequeath);
+  uint64_t bytes_not_written() const { return writer_->bytes_not_written(); }
+  uint64_t data_bytes() const;  // In its own data files.
+  void Committed(Run& run) { run.SetDedupIndex(name_, std::move(dedup_index_)); }
+
+  // The job's own bookkeeping, under the engine's lock.
+  OutputFiles outputs;
+  // Dropped as soon as the last batch has left the caller, since it keeps device memory allocated.
+  std::unique_ptr<Snapshot> snapshot;
+  size_t batches_with_caller;
+
+ private:
+  Bytes BytesOf(const SavePlan::Chunk& chunk, Bytes staged, MutableBytes scratch);
+  RankIndex TakeRankIndex(size_t rank) const;
+  std::vector<uint64_t> Digests() const { return {digests_.begin(), digests_.end()}; }
+
+  Storage& storage_;
+  const std::string name_;
+  const std::shared_ptr<const SavePlan> plan_;
+  const std::vector<Document> documents_;
+  const uint32_t file_count_;
+  const bool share_;
+  std::unique_ptr<SealedDirectory> directory_;
+  std::unique_ptr<CheckpointWriter> writer_;
+  Deduplicator deduplicator_;
+  std::vector<ChunkRecord> records_;            // One per chunk that is written.
+  std::vector<std::atomic<uint64_t>> digests_;  // One per array, in a cluster.
+  std::mutex parts_mutex_;
+  std::vector<RankIndex::Part> parts_;
+  std::shared_ptr<const DedupIndex> dedup_index_;
+};
+
+}  // namespace tensorkeep

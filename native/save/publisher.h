@@ -1,0 +1,63 @@
+#pragma once
+
+#include <deque>
+
+#include "commit/transaction.h"
+#include "save/save_request.h"
+
+namespace tensorkeep {
+
+// All of a save but its chunks: where they go, and how they become a checkpoint. The job asks for
+// each part once, in this order, when the one before is done, and skips to End when a task fails.
+class Publisher {
+ public:
+  // The tasks of a stage run side by side, and stages one after the other. None is empty.
+  using Stage = std::deque<Task>;
+  using Stages = std::deque<Stage>;
+
+  // The job's, which outlives this.
+  struct Save {
+    Storage& storage;
+    const SaveRequest& request;
+    std::vector<std::unique_ptr<ItemSave>>& items;
+    SaveResult& result;
+  };
+
+  virtual ~Publisher() = default;
+
+  // Leaves the items ready for their chunks.
+  virtual Stages Open() = 0;
+  virtual const std::string& target() const = 0;  // Valid from then on.
+  // After the last chunk, all that can still be undone.
+  virtual Stages Close() = 0;
+  virtual Stages Commit() = 0;
+  virtual Stages End(const std::optional<Error>& failure) = 0;
+
+  // A better account of the failure than the job's own, if End has learnt of one.
+  virtual std::optional<Error> verdict() const { return std::nullopt; }
+
+ protected:
+  static Stage Do(std::function<void()> work) { return {Task{.run = std::move(work)}}; }
+  static void Append(const ItemSave::Work& work, Stage& stage);
+};
+
+// For a process that saves alone, and the base of a cluster's primary.
+class LocalPublisher : public Publisher {
+ public:
+  explicit LocalPublisher(const Save& save);
+
+  Stages Open() override;
+  const std::string& target() const override { return transaction_->target(); }
+  Stages Close() override;
+  Stages Commit() override;
+  Stages End(const std::optional<Error>& failure) override;
+
+ protected:
+  const Save save_;
+  const std::unique_ptr<Transaction> transaction_;
+
+ private:
+  void Seal();
+};
+
+}  // namespace tensorkeep

@@ -1,0 +1,204 @@
+#include "save/save_plan.h"
+
+#include <algorithm>
+#include <queue>
+#include <tuple>
+
+#include "base/error.h"
+#include "format/layout.h"
+#include "ocdbt/ocdbt.h"
+
+namespace tensorkeep {
+namespace {
+
+// Refuses what the reader would refuse, before anything is written.
+void CheckIndexSize(std::span<const NamedArray> arrays, std::span<const ArrayType> types) {
+  size_t keys = 0;
+  size_t name_bytes = 0;
+  size_t index_bytes = 0;
+  const auto count = [&](const std::string& name, const ArrayType& type) {
+    const size_t own_keys = 1 + type.grid.chunk_count();
+    keys += own_keys;
+    if (keys > ocdbt::kMaxKeys) {
+      throw Error(Code::kLimit, Concat("it has over ", ocdbt::kMaxKeys, " arrays and chunks"));
+    }
+    name_bytes += name.size();
+    index_bytes += type.document.size() + own_keys * 2 * (name.size() + 32);
+  };
+  for (const NamedArray& array : arrays) {
+    count(array.name, *array.type);
+    for (const std::string& alias : array.aliases) count(alias, *array.type);
+  }
+  size_t document_bytes = 0;
+  for (const ArrayType& type : types) document_bytes += type.document.size();
+  if (std::max(name_bytes, document_bytes) > kMaxTreeFileBytes ||
+      index_bytes > ocdbt::kMaxSpeltOutBytes / 4 * 3) {
+    throw Error(Code::kLimit, "its paths and shapes are too many or too long for one index");
+  }
+}
+
+}  // namespace
+
+SavePlan::SavePlan(Spec spec) : spec_(std::move(spec)) {
+  spec_.sources.resize(spec_.types.size());
+  arrays_.reserve(spec_.names.size());
+  for (size_t i = 0; i < spec_.type_of.size(); ++i) {
+    const ArrayType& type = spec_.types.at(spec_.type_of.at(i));
+    arrays_.push_back({std::move(spec_.names.at(i)), &type});
+    // A chunk that is cast needs room for one more copy of it.
+    const size_t most = SourceOf(i).conversion ? kMaxChunkBytes / 2 : kMaxChunkBytes;
+    if (std::max(type.grid.chunk_bytes(), SourceGridOf(i).chunk_bytes()) > most) {
+      throw Error(Code::kLimit, "a chunk is too large");
+    }
+    bytes_ += SourceGridOf(i).array_bytes();
+  }
+  for (size_t i = arrays_.size(); const uint32_t array : spec_.alias_of) {
+    arrays_.at(array).aliases.push_back(std::move(spec_.names.at(i++)));
+  }
+  spec_.names = std::vector<std::string>();
+  CheckIndexSize(arrays_, spec_.types);
+  CutIntoChunks();
+  DealSlices(slices_, spec_.replicas);
+  for (const Slice& slice : slices_) bytes_by_device_[slice.device()] += slice.region.bytes();
+  if (spec_.ranks.size() > 1) DealAmongRanks();
+  GroupIntoBatches();
+}
+
+const Placement* SavePlan::PlacementOf(uint32_t array) const {
+  const auto found = spec_.placements.find(spec_.type_of[array]);
+  return found == spec_.placements.end() ? nullptr : &found->second;
+}
+
+bool SavePlan::IsCommon(uint32_t array) const {
+  const Placement* placement = PlacementOf(array);
+  return spec_.ranks.size() > 1 &&
+         (placement == nullptr || placement->slots()[0].rank == kEveryRank);
+}
+
+const ChunkGrid& SavePlan::SourceGridOf(uint32_t array) const {
+  const std::optional<Source::Conversion>& conversion = SourceOf(array).conversion;
+  return conversion ? conversion->grid : arrays_[array].type->grid;
+}
+
+size_t SavePlan::BytesInSlices(const Chunk& chunk) const {
+  size_t bytes = 0;
+  for (const Slice& slice : SlicesOf(chunk)) bytes += slice.region.bytes();
+  return bytes;
+}
+
+void SavePlan::CutIntoChunks() {
+  // Arrays of one type are cut alike, so only the first is worked out.
+  std::map<uint32_t, size_t> first_chunk_of_type;
+  for (uint32_t array = 0; array < arrays_.size(); ++array) {
+    const ChunkGrid& grid = SourceGridOf(array);
+    const Placement* placement = PlacementOf(array);
+    const auto [model, is_first] =
+        first_chunk_of_type.try_emplace(spec_.type_of[array], chunks_.size());
+    for (uint64_t index = 0; index < grid.chunk_count(); ++index) {
+      const auto first = static_cast<uint32_t>(slices_.size());
+      if (is_first) {
+        if (placement != nullptr) AppendSlices(*placement, grid, index, slices_);
+      } else {
+        const Chunk& twin = chunks_[model->second + index];
+        for (uint32_t i = 0; i < twin.slice_count; ++i)
+          slices_.push_back(slices_[twin.first_slice + i]);
+      }
+      chunks_.push_back({array, 0, index, first, static_cast<uint32_t>(slices_.size() - first)});
+    }
+  }
+}
+
+// Leaves only what this process has to do with. Every process comes to the same division.
+void SavePlan::DealAmongRanks() {
+  std::map<size_t, size_t> loads;
+  for (const size_t rank : spec_.ranks) loads[rank] = 0;
+  std::vector<Chunk> common;
+  std::vector<Chunk> chunks;
+  std::vector<Slice> slices;
+  const auto keep = [&](Chunk chunk) {
+    const size_t first = slices.size();
+    for (const Slice& slice : SlicesOf(chunk)) {
+      if (slice.rank() == spec_.rank || slice.rank() == kEveryRank) slices.push_back(slice);
+    }
+    if (slices.size() - first < chunk.slice_count) chunk.role = ChunkRole::kSendPart;
+    if (slices.size() == first && chunk.slice_count > 0) return;
+    chunk.first_slice = static_cast<uint32_t>(first);
+    chunk.slice_count = static_cast<uint32_t>(slices.size() - first);
+    chunks.push_back(chunk);
+  };
+  for (const Chunk& chunk : chunks_) {
+    if (chunk.slice_count == 0 || SlicesOf(chunk)[0].rank() == kEveryRank) {
+      common.push_back(chunk);
+      continue;
+    }
+    for (const Slice& slice : SlicesOf(chunk)) loads.at(slice.rank()) += slice.region.bytes();
+    keep(chunk);
+  }
+
+  // The largest first, each to whoever has least so far.
+  const auto size_of = [&](const Chunk& chunk) { return TypeOf(chunk).grid.chunk_bytes(); };
+  std::ranges::stable_sort(common, std::greater(), size_of);
+  using Load = std::pair<size_t, size_t>;  // And its rank.
+  std::priority_queue<Load, std::vector<Load>, std::greater<>> least;
+  for (const auto& [rank, load] : loads) least.emplace(load, rank);
+  for (Chunk chunk : common) {
+    const auto [load, rank] = least.top();
+    least.pop();
+    least.emplace(load + size_of(chunk), rank);
+    if (rank != spec_.rank) chunk.role = ChunkRole::kCheck;
+    keep(chunk);
+  }
+  chunks_ = std::move(chunks);
+  slices_ = std::move(slices);
+}
+
+void SavePlan::GroupIntoBatches() {
+  constexpr size_t kHost = SIZE_MAX;
+  const auto group_of = [&](const Chunk& chunk) {
+    const bool held = SourceOf(chunk.array).held;
+    const size_t owner =
+        held || chunk.slice_count == 0 ? kHost : slices_[chunk.first_slice].device();
+    return std::tuple(chunk.role, held, owner);
+  };
+  if (!std::ranges::is_sorted(chunks_, {}, group_of))
+    std::ranges::stable_sort(chunks_, {}, group_of);
+
+  // Large batches make large writes, but a small state must still spread over the threads.
+  const size_t share = bytes_ / spec_.ranks.size();
+  const size_t limit = std::clamp(share / (spec_.threads * 16), 256 * kKiB, kMaxChunkBytes);
+  std::vector<std::pair<size_t, Batch>> numbered;  // From 0 for each group.
+  for (size_t i = 0; i < chunks_.size(); ++i) {
+    Chunk& chunk = chunks_[i];
+    const ChunkGrid& grid = SourceGridOf(chunk.array);
+    const size_t stored = TypeOf(chunk).grid.chunk_bytes();
+    const size_t staged = RoundUp(grid.chunk_bytes(), 64);  // Whole cache lines.
+    const size_t encoded =
+        TypeOf(chunk).codec.EncodedBound(stored) + (SourceOf(chunk.array).conversion ? stored : 0);
+    const bool same_group = i > 0 && group_of(chunks_[i - 1]) == group_of(chunk);
+    if (!same_group || numbered.back().second.staged_bytes + staged > limit ||
+        numbered.back().second.encoded_bytes + encoded > limit) {
+      const auto [role, held, owner] = group_of(chunk);
+      const size_t number = same_group ? numbered.back().first + 1 : 0;
+      numbered.emplace_back(
+          number, Batch{.first = i, .role = role, .on_devices = owner != kHost, .held = held});
+    }
+    Batch& batch = numbered.back().second;
+    chunk.staged_at = static_cast<uint32_t>(batch.staged_bytes);
+    ++batch.count;
+    batch.array_bytes += grid.BytesInside(chunk.index);
+    batch.staged_bytes += staged;
+    batch.encoded_bytes += encoded;
+    if (chunk.slice_count > 0 || !grid.OffsetIfContiguous(chunk.index)) {
+      batch.scratch_bytes = std::max(batch.scratch_bytes, grid.chunk_bytes());
+    }
+    if (chunk.role == ChunkRole::kWrite) {
+      ++written_chunks_;
+      written_bytes_ += stored;
+    }
+  }
+  // Owners take turns, so that all devices have work also when only a few batches fit at a time.
+  std::ranges::stable_sort(numbered, {}, &std::pair<size_t, Batch>::first);
+  for (const auto& [number, batch] : numbered) batches_.push_back(batch);
+}
+
+}  // namespace tensorkeep

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "save/item_save.h"
+#include "save/late_memory.h"
+#include "scheduler/job.h"
+#include "system/service.h"
+
+namespace tensorkeep {
+
+// What makes a save one that all processes of a cluster take part in.
+struct ClusterRequest {
+  Service* coordinator = nullptr;  // lib/cluster/worker/saves.ts serves it.
+  size_t number = 0;               // Of the save, in the order of the calls.
+  bool is_primary = false;
+  std::string facts;  // All that the processes must agree on, for DescribeDifferences.
+};
+
+struct SaveRequest {
+  std::string path;
+  bool overwrite = false;
+  int level = 0;
+  // One without a name, or for a step of a run, any number with names.
+  std::vector<ItemRequest> items;
+  // The saves of one run go to the disk one after the other, in the order of their calls.
+  std::shared_ptr<Run> run;
+  bool incremental = false;  // Without it, a step shares no chunks, not even within itself.
+  std::vector<Document> step_documents;
+  std::optional<ClusterRequest> cluster;
+  std::shared_ptr<LateMemory> late;  // If held arrays lie in any.
+  // A file takes one write at a time, since file systems serialise writes that extend it. So there
+  // are as many files as writing threads, unless they would be smaller than this.
+  size_t min_bytes_per_file = 16 * kMiB;
+};
+
+struct SaveResult {
+  bool committed = false;
+  uint64_t stored_bytes = 0;
+  uint64_t written_bytes = 0;  // Without those that were linked, or are other processes'.
+  bool pinning_refused = false;
+  // From the job's creation until it was first to use the disk, and until its last chunk was
+  // written.
+  Clock::duration until_begun{};
+  Clock::duration until_written{};
+};
+
+}  // namespace tensorkeep

@@ -1,0 +1,96 @@
+#include "save/snapshot.h"
+
+#include <algorithm>
+
+#include "slicing/stream_copy.h"
+#include "system/pages.h"
+
+namespace tensorkeep {
+
+void Snapshot::CopyFromHost(const Batch& batch, MutableBytes to) const {
+  for (const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) {
+    plan_->SourceGridOf(chunk.array)
+        .Gather(sources_.host[chunk.array], chunk.index, &to[chunk.staged_at]);
+  }
+  FinishStreamCopies();
+}
+
+const uint8_t* Snapshot::ChunkInPlace(const SavePlan::Chunk& chunk, MutableBytes scratch) const {
+  const ChunkGrid& grid = plan_->SourceGridOf(chunk.array);
+  if (chunk.slice_count > 0) {
+    const std::vector<std::shared_ptr<Memory>>& shards = sources_.shards.at(chunk.array);
+    if (const Slice& slice = plan_->SlicesOf(chunk)[0];
+        slice.region.run_bytes == grid.chunk_bytes())
+      return shards[slice.slot]->address() + slice.region.from_offset;
+    ClearGaps(chunk, scratch.data());
+    for (const Slice& slice : plan_->SlicesOf(chunk))
+      shards[slice.slot]->CopyToHost(slice.region, scratch.data());
+    return scratch.data();
+  }
+  const uint8_t* array = sources_.host[chunk.array];
+  if (const std::optional<size_t> offset = grid.OffsetIfContiguous(chunk.index))
+    return array + *offset;
+  grid.Gather(array, chunk.index, scratch.data());
+  FinishStreamCopies();
+  return scratch.data();
+}
+
+void Snapshot::ClearGaps(const SavePlan::Chunk& chunk, uint8_t* place) const {
+  const size_t size = plan_->SourceGridOf(chunk.array).chunk_bytes();
+  if (plan_->BytesInSlices(chunk) < size) std::fill_n(place, size, 0);
+}
+
+void Snapshot::StartCopyFromDevices(const Batch& batch, MutableBytes to, const Fence& fence) {
+  std::vector<DeviceWork> work;
+  for (const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) {
+    uint8_t* const place = &to[chunk.staged_at];
+    ClearGaps(chunk, place);
+    for (const Slice& slice : plan_->SlicesOf(chunk)) {
+      const Memory* memory = sources_.shards.at(chunk.array)[slice.slot].get();
+      work.push_back({memory->device(),
+                      [memory, &slice, place] { memory->StartCopyToHost(slice.region, place); }});
+    }
+  }
+  const bool pinned = sources_.pin_buffers && PinPages(to);
+  if (sources_.pin_buffers && !pinned) pinning_refused_ = true;
+  EnqueueAll(std::move(work),
+             [pinned, to, fence, comparisons = Comparisons(batch, to)](std::optional<Error> error) {
+               if (pinned) UnpinPages(to);
+               if (error) return fence(std::move(error));
+               EnqueueAll(comparisons, fence);
+             });
+}
+
+bool Snapshot::CopiesByDma(const Batch& batch) const {
+  if (!batch.on_devices) return false;
+  const SavePlan::Chunk& chunk = plan_->ChunksOf(batch).front();
+  return sources_.shards.at(chunk.array)[plan_->SlicesOf(chunk)[0].slot]->copies_by_dma();
+}
+
+std::vector<DeviceWork> Snapshot::Comparisons(const Batch& batch, MutableBytes copied) const {
+  std::vector<DeviceWork> work;
+  if (!sources_.compare_replicas) return work;
+  for (const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) {
+    const Bytes expected =
+        copied.subspan(chunk.staged_at, plan_->SourceGridOf(chunk.array).chunk_bytes());
+    const std::vector<std::shared_ptr<Memory>>& shards = sources_.shards.at(chunk.array);
+    const std::string& name = plan_->arrays()[chunk.array].name;
+    for (const Slice& slice : plan_->SlicesOf(chunk)) {
+      for (const uint32_t slot : slice.placement->shards()[slice.shard]) {
+        if (slot == slice.slot || !shards[slot]) continue;
+        const auto compare = [expected, &shards, &name, &slice, slot] {
+          std::vector<uint8_t> found(expected.begin(), expected.end());
+          shards[slot]->CopyToHost(slice.region, found.data());
+          if (std::ranges::equal(found, expected)) return;
+          throw Error(Code::kMismatch,
+                      Concat("the replicas of ", name, " on ", shards[slice.slot]->device()->name(),
+                             " and ", shards[slot]->device()->name(), " differ"));
+        };
+        work.push_back({shards[slot]->device(), compare});
+      }
+    }
+  }
+  return work;
+}
+
+}  // namespace tensorkeep

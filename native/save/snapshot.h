@@ -1,0 +1,48 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+
+#include "device/device.h"
+#include "save/save_plan.h"
+
+namespace tensorkeep {
+
+// Where the bytes of a save are, and how batches of them reach the host's buffers. Thread-safe.
+// It must outlive the copies that it starts.
+class Snapshot {
+ public:
+  struct Sources {
+    // One for each of the plan's arrays; null for one that is on devices.
+    std::vector<const uint8_t*> host;
+    // For each array that is, one for each slot of its placement; null in other processes'.
+    std::map<uint32_t, std::vector<std::shared_ptr<Memory>>> shards;
+    bool compare_replicas = false;
+    bool pin_buffers = false;
+  };
+
+  Snapshot(std::shared_ptr<const SavePlan> plan, Sources sources)
+      : plan_(std::move(plan)), sources_(std::move(sources)) {}
+
+  // Lays out a batch's chunks in `to`, as the plan has them.
+  void CopyFromHost(const Batch& batch, MutableBytes to) const;
+  void StartCopyFromDevices(const Batch& batch, MutableBytes to, const Fence& fence);
+  bool CopiesByDma(const Batch& batch) const;
+
+  // One chunk of a host or held array where it is, or assembled in `scratch` if it is not in one
+  // piece.
+  const uint8_t* ChunkInPlace(const SavePlan::Chunk& chunk, MutableBytes scratch) const;
+
+  bool pinning_refused() const { return pinning_refused_; }
+
+ private:
+  // Zeroes what no slice of the chunk is going to fill.
+  void ClearGaps(const SavePlan::Chunk& chunk, uint8_t* place) const;
+  std::vector<DeviceWork> Comparisons(const Batch& batch, MutableBytes copied) const;
+
+  const std::shared_ptr<const SavePlan> plan_;
+  Sources sources_;
+  std::atomic<bool> pinning_refused_ = false;
+};
+
+}  // namespace tensorkeep

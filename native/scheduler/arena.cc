@@ -1,0 +1,62 @@
+#include "scheduler/arena.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+
+namespace tensorkeep {
+
+std::optional<MutableBytes> Arena::TryTake(size_t size) {
+  size = RoundUp(std::max<size_t>(size, 1), kGranule);
+  if (size > capacity_) return std::nullopt;
+  // Under `ulimit -v` or strict overcommit, less will do: saves stream through what there is.
+  while (pages_.bytes().empty()) {
+    pages_ = Pages(capacity_);
+    if (!pages_.bytes().empty()) {
+      free_ = {{0, capacity_}};
+      OfferPages(pages_.bytes());
+    } else if (capacity_ >= 32 * kMiB) {
+      capacity_ = RoundDown(capacity_ / 2, kGranule);
+    } else {
+      throw Error(Code::kLimit, "the system has no memory for the engine's buffers");
+    }
+  }
+  const auto fit = std::ranges::find_if(free_, [&](const auto& run) { return run.second >= size; });
+  if (fit == free_.end()) return std::nullopt;
+  const auto [offset, room] = *fit;
+  if (room > size) free_.emplace(offset + size, room - size);
+  free_.erase(fit);
+  lent_ += size;
+  touched_ = std::max(touched_, offset + size);
+  return pages_.bytes().subspan(offset, size);
+}
+
+void Arena::Give(MutableBytes& piece) {
+  if (piece.empty()) return;
+  lent_ -= piece.size();
+  auto run = free_.emplace(piece.data() - pages_.bytes().data(), piece.size()).first;
+  piece = {};
+  const auto absorb_next = [&](auto first) {
+    const auto next = std::next(first);
+    if (next == free_.end() || first->first + first->second != next->first) return;
+    first->second += next->second;
+    free_.erase(next);
+  };
+  absorb_next(run);
+  if (run != free_.begin()) absorb_next(std::prev(run));
+}
+
+void Arena::Touch(size_t size) {
+  MutableBytes piece = TryTake(std::min(size, capacity_)).value_or(MutableBytes());
+  for (size_t at = 0; at < piece.size(); at += kGranule) piece[at] = 0;
+  Give(piece);
+}
+
+Pages Arena::Trim() {
+  free_.clear();
+  touched_ = 0;
+  return std::exchange(pages_, Pages());
+}
+
+}  // namespace tensorkeep
