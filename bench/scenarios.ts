@@ -3,6 +3,7 @@ import { codec } from './codec.js';
 import { dispatch } from './dispatch.js';
 import { loop } from './loop.js';
 import { incremental, steps, sweep } from './manager-scenarios.js';
+import { rules } from './rules.js';
 import { safetensors } from './safetensors.js';
 import { threads } from './threads.js';
 
@@ -16,4 +17,5 @@ export const scenarios = {
   steps,
   cluster,
   safetensors,
+  rules,
 };

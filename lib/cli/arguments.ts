@@ -19,8 +19,9 @@ export function parseCount(text: string): number {
 }
 
 /** For an option that may be given several times. */
-export function collect(text: string, earlier: readonly string[] = []): string[] {
-  return [...earlier, text];
+export function collect(text: string, earlier: string[] = []): string[] {
+  earlier.push(text);
+  return earlier;
 }
 
 /** A subcommand with what all of them have: `--json`, and examples in its help. */

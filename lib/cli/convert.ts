@@ -10,31 +10,29 @@ import { oneLine, plural, printJson } from './terminal.js';
 
 interface ConvertFlags extends Pick<ConvertOptions, 'format' | 'overwrite' | 'compression'> {
   readonly select?: string[];
-  readonly rename?: [from: string, to: string][];
-  readonly cast?: [path: string, dtype: DType][];
+  readonly rename?: Map<string, string>;
+  readonly cast?: Map<string, DType>;
   readonly shardSize?: number;
   readonly budget?: number;
   readonly json?: true;
 }
 
-function collectRename(text: string, earlier: ConvertFlags['rename'] = []): ConvertFlags['rename'] {
+function collectRename(text: string, earlier = new Map<string, string>()): ConvertFlags['rename'] {
   // A quoted key may have an equals sign in it.
   const [, from, to] = /^((?:"(?:[^"\\]|\\.)*"|[^="])*)=(.*)$/s.exec(text) ?? [];
   if (from === undefined)
     throw new InvalidArgumentError('Give old=new, such as "**.kernel=**.weight".');
-  if (earlier.some(([path]) => path === from))
-    throw new InvalidArgumentError('That path is renamed already.');
-  return [...earlier, [from, to]];
+  if (earlier.has(from)) throw new InvalidArgumentError('That path is renamed already.');
+  return earlier.set(from, to);
 }
 
-function collectCast(text: string, earlier: ConvertFlags['cast'] = []): ConvertFlags['cast'] {
+function collectCast(text: string, earlier = new Map<string, DType>()): ConvertFlags['cast'] {
   const at = text.lastIndexOf('=');
   const dtype = text.slice(at + 1);
   if (!isDType(dtype)) throw new InvalidArgumentError(`The dtypes are ${dtypeNames.join(', ')}.`);
   const path = text.slice(0, Math.max(at, 0));
-  if (earlier.some(([other]) => other === path))
-    throw new InvalidArgumentError('That path is cast already.');
-  return [...earlier, [path, dtype]];
+  if (earlier.has(path)) throw new InvalidArgumentError('That path is cast already.');
+  return earlier.set(path, dtype);
 }
 
 function parseCompression(text: string): ConvertOptions['compression'] {
@@ -83,7 +81,7 @@ async function run(source: string, destination: string, flags: ConvertFlags): Pr
   const rename = flags.rename && Object.fromEntries(flags.rename);
   const casts = flags.cast && Object.fromEntries(flags.cast);
   // As a path, '' would spell out a lone tensor, and cast it whatever its family.
-  const cast = flags.cast?.length === 1 ? (casts?.[''] ?? casts) : casts;
+  const cast = flags.cast?.size === 1 ? (casts?.[''] ?? casts) : casts;
   configure({ memoryBudget: flags.budget });
   const report = await untilInterrupted((signal) =>
     withProgress('Converting', (onProgress) =>

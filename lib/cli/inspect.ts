@@ -93,13 +93,13 @@ async function inspect(reader: CheckpointReader, flags: InspectFlags): Promise<v
     sections.push(`${paint('bold', 'Heaviest')}\n${formatTable(lines)}`);
   }
   if (statistics) {
-    const spoilt = tensors.filter(({ stats }) => stats && stats.nans + stats.infinities > 0);
-    const [first] = spoilt;
+    const nonFinite = tensors.filter(({ stats }) => stats && stats.nans + stats.infinities > 0);
+    const [first] = nonFinite;
     sections.push(
       first
         ? paint(
             'red',
-            `NaN or infinity in ${plural(spoilt.length, 'tensor')}, first in ${first.path}`,
+            `NaN or infinity in ${plural(nonFinite.length, 'tensor')}, first in ${first.path}`,
           )
         : paint('green', 'No NaN and no infinity.'),
     );

@@ -7,7 +7,7 @@ import { codecNamed } from '../classes.js';
 import type { ArrayKind, ArrayNode, Node, Primitive } from '../node.js';
 import { formatPath } from '../path.js';
 import { mapTree, walkEveryPath } from '../paths.js';
-import { Pattern } from './pattern.js';
+import { PatternSet } from './pattern.js';
 
 /**
  * Which tensors change their dtype.
@@ -61,16 +61,14 @@ function askCaller(cast: Extract<Cast, (leaf: never) => unknown>): Chooser {
  * dtype. Throws if a path in `cast` names no tensor in any of the trees.
  */
 export function castTrees(roots: readonly Node[], cast: Cast): Node[] {
-  const rules = Object.entries(typeof cast === 'string' ? { '': cast } : cast).map(
-    ([text, dtype]) => ({ pattern: new Pattern(text), dtype, isUsed: text === '' }),
-  );
+  const rules = Object.entries(typeof cast === 'string' ? { '': cast } : cast);
+  const paths = new PatternSet(rules.map(([path]) => path));
   const byRules: Chooser = (node, keys) => {
-    const matching = rules.filter(({ pattern }) => pattern.match(keys));
-    for (const rule of matching) rule.isUsed = true;
-    return matching.find(
-      ({ pattern, dtype }) =>
-        familyOf(dtype) === familyOf(node.dtype) || (keys.length > 0 && pattern.names(keys)),
-    )?.dtype;
+    const applies = (index: number): boolean =>
+      familyOf(rules[index][1]) === familyOf(node.dtype) ||
+      (keys.length > 0 && paths.patterns[index].names(keys));
+    const first = paths.matching(keys).find(applies);
+    return first === undefined ? undefined : rules[first][1];
   };
   const choose = typeof cast === 'function' ? askCaller(cast) : byRules;
 
@@ -90,7 +88,8 @@ export function castTrees(roots: readonly Node[], cast: Cast): Node[] {
     });
     return mapTree(root, (node) => changed.get(node) ?? node);
   });
-  const unused = rules.find(({ isUsed }) => !isUsed);
-  if (unused) throw unused.pattern.notFound('cast', roots[0]);
+  // A bare dtype is no mistake in a tree without tensors.
+  const unused = paths.firstUnused(({ text }) => text !== '');
+  if (unused) throw unused.notFound('cast', roots[0]);
   return results;
 }

@@ -10,7 +10,7 @@ export type Segment =
 
 export interface PatternMatch {
   /** What each `*` and `**` stood for, in order. */
-  readonly captures: readonly (readonly Primitive[])[];
+  readonly captures: (readonly Primitive[])[];
   /** How many keys of the path it took, the last perhaps in part. */
   readonly keyCount: number;
   /** If that last key has dots and was matched word by word: its words that are left. */
@@ -30,7 +30,7 @@ export function parseSegments(text: string): Segment[] {
   const step = /\[("(?:[^"\\]|\\.)*")\]|\[([^\]["]+)\]|(?:^|(?<!^)\.)([^.[\]]+)/y;
   try {
     while (text !== '(root)' && step.lastIndex < text.length) {
-      const [, quoted, index, word] = step.exec(text) as RegExpExecArray;
+      const { 1: quoted, 2: index, 3: word } = step.exec(text) as RegExpExecArray;
       if (quoted) segments.push({ type: 'key', text: JSON.parse(quoted) });
       else if (index) segments.push({ type: 'index', text: index });
       else segments.push(word === '**' ? { type: 'deep' } : { type: 'word', text: word });
@@ -48,20 +48,27 @@ export const textOfKey = (key: Primitive): string =>
   typeof key === 'bigint' ? `${key}n` : String(key);
 
 function wordsOf(keys: readonly Primitive[]): Word[] {
-  return keys.flatMap((key, keyIndex): Word[] =>
-    typeof key === 'string' && key.includes('.')
-      ? key.split('.').map((value) => ({ value, keyIndex, isDotted: true }))
-      : [{ value: key, keyIndex, isDotted: false }],
-  );
+  const words: Word[] = [];
+  for (let keyIndex = 0; keyIndex < keys.length; keyIndex++) {
+    const key = keys[keyIndex];
+    if (typeof key !== 'string' || !key.includes('.'))
+      words.push({ value: key, keyIndex, isDotted: false });
+    else for (const value of key.split('.')) words.push({ value, keyIndex, isDotted: true });
+  }
+  return words;
 }
 
 /** The reverse of {@link wordsOf}. */
 function keysOf(words: readonly Word[]): Primitive[] {
-  const keys = new Map<number, Primitive>();
-  for (const { value, keyIndex } of words)
-    keys.set(keyIndex, keys.has(keyIndex) ? `${keys.get(keyIndex)}.${value}` : value);
-  return [...keys.values()];
+  const keys: Primitive[] = [];
+  words.forEach(({ value, keyIndex }, i) => {
+    keys.push(i > 0 && words[i - 1].keyIndex === keyIndex ? `${keys.pop()}.${value}` : value);
+  });
+  return keys;
 }
+
+const isGlob = (segment: Segment): segment is Segment & { text: string } =>
+  (segment.type === 'word' || segment.type === 'index') && segment.text.includes('*');
 
 function compileGlob(text: string): RegExp {
   const literals = text.split('*').map((part) => part.replace(/[^\w]/g, '\\$&'));
@@ -84,7 +91,7 @@ export class Pattern {
     this.segments = parseSegments(text);
     this.wildcards = countWildcards(this.segments);
     this.#globs = this.segments.map((segment) =>
-      segment.type === 'word' || segment.type === 'index' ? compileGlob(segment.text) : undefined,
+      isGlob(segment) && segment.text !== '*' ? compileGlob(segment.text) : undefined,
     );
   }
 
@@ -94,13 +101,11 @@ export class Pattern {
     const from = (position: number, at: number): PatternMatch | undefined => {
       const segment = this.segments[position];
       if (segment === undefined) return this.#end(words, at);
-      const goOn = (next: number, captured: Primitive[][]): PatternMatch | undefined => {
-        const rest = from(position + 1, next);
-        return rest && { ...rest, captures: [...captured, ...rest.captures] };
-      };
       if (segment.type === 'deep') {
         for (let next = at; next <= words.length; next++) {
-          if (from(position + 1, next)) return goOn(next, [keysOf(words.slice(at, next))]);
+          const rest = from(position + 1, next);
+          rest?.captures.unshift(keysOf(words.slice(at, next)));
+          if (rest) return rest;
         }
         return undefined;
       }
@@ -109,17 +114,15 @@ export class Pattern {
       if (segment.type === 'key') {
         if (keys[keyIndex] !== segment.text || words[at - 1]?.keyIndex === keyIndex)
           return undefined;
-        return goOn(at + segment.text.split('.').length, []);
+        return from(position + 1, at + segment.text.split('.').length);
       }
-      if (segment.text === '*') return goOn(at + 1, [[value]]);
-      const parts = this.#globs[position]?.exec(textOfKey(value))?.slice(1);
-      return (
-        parts &&
-        goOn(
-          at + 1,
-          parts.map((part) => [part]),
-        )
-      );
+      if (!segment.text.includes('*'))
+        return textOfKey(value) === segment.text ? from(position + 1, at + 1) : undefined;
+      const glob = this.#globs[position];
+      const parts = glob ? glob.exec(textOfKey(value))?.slice(1) : [value];
+      const rest = parts && from(position + 1, at + 1);
+      rest?.captures.unshift(...(parts ?? []).map((part) => [part]));
+      return rest;
     };
     return from(0, 0);
   }
@@ -147,7 +150,9 @@ export class Pattern {
     const { keyIndex, isDotted } = words[at - 1];
     const restOfKey =
       isDotted && this.segments.at(-1)?.type !== 'key'
-        ? words.slice(at).flatMap((word) => (word.keyIndex === keyIndex ? String(word.value) : []))
+        ? words
+            .filter((word, i) => i >= at && word.keyIndex === keyIndex)
+            .map(({ value }) => String(value))
         : undefined;
     return { captures: [], keyCount: keyIndex + 1, restOfKey };
   }
@@ -156,6 +161,114 @@ export class Pattern {
 export function countWildcards(segments: readonly Segment[]): number {
   return segments.reduce((count, segment) => {
     if (segment.type === 'deep') return count + 1;
-    return segment.type === 'key' ? count : count + segment.text.split('*').length - 1;
+    return isGlob(segment) ? count + segment.text.split('*').length - 1 : count;
   }, 0);
+}
+
+/**
+ * A node of a trie of patterns, which is run as a nondeterministic automaton. The symbols are words
+ * and the wildcard is `**`; below `globs`, they are the characters of one word, and it is `*`.
+ */
+class State {
+  literals?: Map<string, State>;
+  /** Entered without a symbol, and stays active on any symbol. */
+  wildcard?: State;
+  isWildcard = false;
+  /** The edge for a word that is just `*`. */
+  anyWord?: State;
+  globs?: State;
+  /** Where the words go on, if a glob ends here. */
+  afterGlob?: State;
+  /** The indices of the patterns that end here. */
+  patterns?: number[];
+  /** The last list of active states that it was added to. */
+  #activeIn?: State[];
+
+  /** Adds the edge if it is new. No symbol means the wildcard. */
+  extend(symbol?: string): State {
+    if (symbol === undefined) {
+      this.wildcard ??= new State();
+      this.wildcard.isWildcard = true;
+      return this.wildcard;
+    }
+    this.literals ??= new Map();
+    if (!this.literals.has(symbol)) this.literals.set(symbol, new State());
+    return this.literals.get(symbol) as State;
+  }
+
+  /** The states that are active after the symbols. `visit` sees every state on the way. */
+  run(symbols: readonly string[], visit?: (state: State) => void): State[] {
+    let active: State[] = [];
+    const enter = (first: State | undefined): void => {
+      for (let state = first; state && state.#activeIn !== active; state = state.wildcard) {
+        state.#activeIn = active;
+        active.push(state);
+        visit?.(state);
+      }
+    };
+    enter(this);
+    for (const symbol of symbols) {
+      if (active.length === 0) break;
+      const before = active;
+      active = [];
+      for (const state of before) {
+        if (state.isWildcard) enter(state);
+        enter(state.literals?.get(symbol));
+        enter(state.anyWord);
+        if (state.globs) for (const end of state.globs.run(symbol.split(''))) enter(end.afterGlob);
+      }
+    }
+    return active;
+  }
+}
+
+/** Finds the patterns that match a path, without trying those that share no beginning with it. */
+export class PatternSet {
+  readonly patterns: readonly Pattern[];
+  readonly #root = new State();
+  readonly #used = new Set<number>();
+
+  constructor(texts: readonly string[]) {
+    this.patterns = texts.map((text) => new Pattern(text));
+    this.patterns.forEach(({ segments }, index) => {
+      let state = this.#root;
+      for (const segment of segments) {
+        if (segment.type === 'deep') state = state.extend();
+        else if (segment.type === 'key')
+          for (const word of segment.text.split('.')) state = state.extend(word);
+        else if (!segment.text.includes('*')) state = state.extend(segment.text);
+        else if (segment.text === '*') state = state.anyWord ??= new State();
+        else {
+          state = state.globs ??= new State();
+          for (const one of segment.text.split(''))
+            state = state.extend(one === '*' ? undefined : one);
+          state = state.afterGlob ??= new State();
+        }
+      }
+      if (state.patterns) state.patterns.push(index);
+      else state.patterns = [index];
+    });
+  }
+
+  /** The indices of the patterns that match the path or a beginning of it, in ascending order. */
+  matching(keys: readonly Primitive[]): number[] {
+    const ends = new Set<readonly number[]>();
+    const words = wordsOf(keys).map(({ value }) => textOfKey(value));
+    this.#root.run(words, ({ patterns }) => patterns && ends.add(patterns));
+    const indices: number[] = [];
+    for (const patterns of ends) {
+      for (const index of patterns) {
+        // The trie does not tell the quoted key ["a.b"] from a.b.
+        const pattern = this.patterns[index];
+        if (!pattern.text.includes('"') || pattern.match(keys)) indices.push(index);
+      }
+    }
+    for (const index of indices) this.#used.add(index);
+    return indices.sort((a, b) => a - b);
+  }
+
+  /** The first pattern that `matching` has never given. It is most likely misspelt. */
+  firstUnused(counts = (_: Pattern) => true): Pattern | undefined {
+    return this.patterns.find((pattern, index) => !this.#used.has(index) && counts(pattern));
+  }
 }

@@ -2,7 +2,7 @@ import type { Rule } from '../../base/options.js';
 import { hole, type Node, type Primitive, type Tree } from '../node.js';
 import { isOmitted, leftOut } from '../omitted.js';
 import { contentOf, entriesOf, mapTree, pathCounter, withContent } from '../paths.js';
-import { Pattern } from './pattern.js';
+import { PatternSet } from './pattern.js';
 
 /** Paths or globs of the subtrees to take. One that begins with `!` is left out. */
 export type Select = string | readonly string[];
@@ -18,26 +18,27 @@ export const aSelection: Rule = [
 
 /** Tells the leaves that are selected, and remembers which paths named any. */
 export class Selection {
-  readonly #rules: { pattern: Pattern; excludes: boolean; isUsed: boolean }[];
+  readonly #patterns: PatternSet;
+  readonly #excludes: readonly boolean[];
+  readonly #onlyExcludes: boolean;
 
   constructor(select: Select) {
-    this.#rules = [select].flat().map((text) => {
-      const excludes = text.startsWith('!');
-      return { pattern: new Pattern(excludes ? text.slice(1) : text), excludes, isUsed: false };
-    });
+    const texts = [select].flat();
+    this.#patterns = new PatternSet(texts.map((text) => text.replace(/^!/, '')));
+    this.#excludes = texts.map((text) => text.startsWith('!'));
+    this.#onlyExcludes = !this.#excludes.includes(false);
   }
 
   takes(keys: readonly Primitive[]): boolean {
-    const matching = this.#rules.filter(({ pattern }) => pattern.match(keys));
-    for (const rule of matching) rule.isUsed = true;
-    if (matching.some(({ excludes }) => excludes)) return false;
-    return matching.length > 0 || this.#rules.every(({ excludes }) => excludes);
+    const matching = this.#patterns.matching(keys);
+    if (matching.some((index) => this.#excludes[index])) return false;
+    return matching.length > 0 || this.#onlyExcludes;
   }
 
   /** Throws if a path has named nothing so far: it is most likely misspelt. */
   checkUsed(root: Node): void {
-    const unused = this.#rules.find(({ isUsed }) => !isUsed);
-    if (unused) throw unused.pattern.notFound('select', root);
+    const unused = this.#patterns.firstUnused();
+    if (unused) throw unused.notFound('select', root);
   }
 
   /** The tree with `leftOut` in place of what is not selected. Its refs need mending. */
