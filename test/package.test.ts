@@ -1,5 +1,6 @@
 import { readdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import * as tensorkeep from 'tensorkeep';
 import { expect, test } from 'vitest';
 import { clusterState, metadata, ownState, runState, shardedState, state } from './golden/state.js';
@@ -203,4 +204,26 @@ test.each([
     code: 2,
     stderr: expect.stringMatching(message),
   });
+});
+
+test('the benchmark reports a failure in its JSON, and ends with 3', async () => {
+  const { code, stdout } = await cli('bench', '--json', '--dir', join(root, 'package.json/below'));
+  expect([code, JSON.parse(stdout).error.code]).toEqual([3, 'IO']);
+});
+
+test.each(['SIGINT', 'SIGTERM'])('the benchmark cleans up and dies by %s', async (signal) => {
+  const directory = scratch();
+  const flags = ['--size', '1MB', '--runs', '100000', '--dir', directory];
+  const { child, ended } = startNode(['dist/lib/cli/main.js', 'bench', 'dispatch', ...flags]);
+  while (readdirSync(directory).length === 0 && child.exitCode === null) await sleep(5);
+  child.kill(signal);
+  expect(await ended).toMatchObject({ signal, stderr: '' });
+  expect(readdirSync(directory)).toEqual([]);
+});
+
+test('the benchmark of path rules gives a ratio for each option', async () => {
+  const flags = ['--size', '10kB', '--runs', '1', '--dir', scratch(), '--json'];
+  const { rules } = JSON.parse((await cli('bench', 'rules', ...flags)).stdout);
+  for (const figure of [rules.flatSelect, rules.nestedRename, rules.globsCast])
+    expect(figure).toBeGreaterThan(0);
 });

@@ -1,5 +1,9 @@
 import { Command, InvalidArgumentError, Option } from 'commander';
 
+/** Shown both in the list of commands and in the benchmark's own help. */
+export const benchSummary =
+  "time saves and restores, beside the machine's limits and other ways to save";
+
 /** Reads a size such as `500MB` or `1.5 GiB`. A bare number is bytes. */
 export function parseSize(text: string): number {
   const [, number, prefix = '', binary] =

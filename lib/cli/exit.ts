@@ -8,16 +8,24 @@ export const exitCodes = {
 
 let stoppable: AbortController | undefined;
 
-/** Ends the process cleanly on Ctrl-C, on SIGTERM, and when nobody reads its output any more. */
+/** Only death by the signal makes a shell stop the loop or script that ran this process. */
+export function dieBy(signal: NodeJS.Signals): void {
+  process.removeAllListeners(signal).kill(process.pid, signal);
+}
+
+/** Ends the process cleanly on Ctrl-C and on SIGTERM. */
 export function handleInterruptions(): void {
   for (const signal of ['SIGINT', 'SIGTERM'] as const) {
     process.on(signal, () => {
-      // Only death by the signal makes a shell stop the loop or script that ran this.
-      process.once('exit', () => process.removeAllListeners(signal).kill(process.pid, signal));
+      process.once('exit', () => dieBy(signal));
       if (stoppable?.signal.aborted === false) stoppable.abort();
       else process.exit(); // Through exit(), so that temporary files are removed.
     });
   }
+}
+
+/** Ends the process when nobody reads its output any more. */
+export function handleClosedOutput(): void {
   // A verdict is set before it is printed, so `diff a b | head` keeps its code.
   process.stdout.on('error', (error: NodeJS.ErrnoException) => {
     if (error.code === 'EPIPE') process.exit();

@@ -1,19 +1,27 @@
+// The program that `tensorkeep bench` starts.
 import { appendFileSync, mkdirSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { cpus, tmpdir } from 'node:os';
 import { join, resolve } from 'node:path';
 import { Argument, type Command, Option } from 'commander';
-import { drawChart } from '../../bench/chart.js';
-import { type PeerName, peerNames, pythonOf } from '../../bench/peer-contenders.js';
-import { formatWorkload, type WorkloadResult } from '../../bench/report.js';
-import { runWorkload } from '../../bench/run.js';
-import { scenarios } from '../../bench/scenarios.js';
-import { leafSpecs, totalBytes, workloadNames } from '../../bench/workloads.js';
-import { CheckpointError } from '../base/error.js';
-import { formatBytes, printable } from '../base/text.js';
-import { configure } from '../engine/configure.js';
-import { engine } from '../engine/engine.js';
-import { machineLimits } from '../engine/machine.js';
-import { budgetOption, parseCount, parseSize, subcommand } from './arguments.js';
+import { CheckpointError } from '../lib/base/error.js';
+import { formatBytes, printable } from '../lib/base/text.js';
+import {
+  benchSummary,
+  budgetOption,
+  parseCount,
+  parseSize,
+  subcommand,
+} from '../lib/cli/arguments.js';
+import { runProgram } from '../lib/cli/program.js';
+import { configure } from '../lib/engine/configure.js';
+import { engine } from '../lib/engine/engine.js';
+import { machineLimits } from '../lib/engine/machine.js';
+import { drawChart } from './chart.js';
+import { type PeerName, peerNames, pythonOf } from './peer-contenders.js';
+import { formatWorkload, type WorkloadResult } from './report.js';
+import { runWorkload } from './run.js';
+import { scenarios } from './scenarios.js';
+import { leafSpecs, totalBytes, workloadNames } from './workloads.js';
 
 const cases = [...workloadNames, ...(Object.keys(scenarios) as (keyof typeof scenarios)[])];
 
@@ -29,12 +37,9 @@ interface BenchFlags {
   readonly json?: true;
 }
 
-export function benchCommand(): Command {
-  return subcommand(
-    'bench',
-    "time saves and restores, beside the machine's limits and other ways to save",
-    ['adam --size 500MB --dir /mnt/checkpoints'],
-  )
+function benchCommand(): Command {
+  return subcommand('bench', benchSummary, ['adam --size 500MB --dir /mnt/checkpoints'])
+    .name('tensorkeep bench')
     .addArgument(
       new Argument('[workloads...]', 'by default adam, bf16, one and many').choices(cases),
     )
@@ -131,3 +136,5 @@ async function bench(chosen: (typeof cases)[number][], flags: BenchFlags): Promi
   }
   if (flags.json) console.log(JSON.stringify({ ...setup, workloads, ...others }, null, 2));
 }
+
+await runProgram(benchCommand());
