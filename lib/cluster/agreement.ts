@@ -4,67 +4,70 @@ import { type Decision, MAX_MANAGERS, OFFERED, POLLS, type Reason, SLOT_LENGTH }
 
 const CONTEXT = 'Cannot agree on a step to save';
 
-const slotsInUse = new WeakMap<Cluster, Set<number>>();
+const offsetsInUse = new WeakMap<Cluster, Set<number>>();
 
 /**
- * Lets one process have all save the same step, without their meeting at every step. Each one's
- * worker thread votes with the last step that its loop has offered, and the step after the highest
- * is chosen: worker/polls.ts.
+ * Lets one process make all save the same step, without a barrier at every step. In a poll, each
+ * process's worker thread votes with the last step that its training loop has offered, and the step
+ * after the highest vote is chosen: see worker/polls.ts.
  *
  * The loop writes its step and then reads the count of polls; the worker writes that count and then
- * reads the step. So a loop gets past the step in its vote only by waiting for the decision.
+ * reads the step. So either the vote includes a step, or the loop sees the poll at that step and
+ * waits for the decision. No loop can pass the chosen step unaware.
  */
 export class Agreement {
   readonly #cluster: Cluster;
   readonly #run: number;
-  readonly #slot: number;
+  /** Where this run's counters begin in shared memory. */
+  readonly #offset: number;
   #pollsSeen = 0n;
   #decisions: Decision[] = [];
 
-  /** Every process must have made its own before any calls `wish`. */
+  /** Every process must have made its Agreement before any process calls `requestSave`. */
   constructor(cluster: Cluster) {
-    const used = slotsInUse.get(cluster) ?? new Set<number>();
+    const used = offsetsInUse.get(cluster) ?? new Set<number>();
     if (used.size === MAX_MANAGERS)
       throw new CheckpointError('LIMIT', `A cluster can have ${MAX_MANAGERS} open managers`);
-    let slot = 0;
-    while (used.has(slot)) slot += SLOT_LENGTH;
+    let offset = 0;
+    while (used.has(offset)) offset += SLOT_LENGTH;
     this.#cluster = cluster;
-    this.#slot = slot;
+    this.#offset = offset;
     this.#run = cluster.link.nextRound();
-    cluster.link.askAndBlock(CONTEXT, 'openRun', [this.#run, slot]);
-    slotsInUse.set(cluster, used.add(slot));
+    cluster.link.askAndBlock(CONTEXT, 'openRun', [this.#run, offset]);
+    offsetsInUse.set(cluster, used.add(offset));
   }
 
-  /** Blocks until a step is chosen, unless one is already. Call it before offering the step. */
-  wish(reason: Reason): void {
+  /** Blocks until a step has been chosen for this reason. Call it before `offer`. */
+  requestSave(reason: Reason): void {
     this.#catchUp();
     if (!this.#decisions.some((decision) => decision.reason === reason))
-      this.#cluster.link.askAndBlock(CONTEXT, 'wish', [this.#run], [reason]);
+      this.#cluster.link.askAndBlock(CONTEXT, 'requestSave', [this.#run], [reason]);
   }
 
-  /** Why all processes save this step, if they do. */
+  /** Gives the reasons for which all processes save this step; none if they do not. */
   offer(step: number): Reason[] {
-    Atomics.store(this.#cluster.slots, this.#slot + OFFERED, BigInt(step));
+    Atomics.store(this.#cluster.slots, this.#offset + OFFERED, BigInt(step));
     this.#catchUp();
     const due = this.#decisions.filter(({ from }) => from <= step);
     this.#decisions = this.#decisions.filter(({ from }) => from > step);
     return due.map(({ reason }) => reason);
   }
 
-  /** Call it in every process, and have them meet before they go on. */
+  /** Call it in every process after a rewind, and then pass a barrier before the next `offer`. */
   noteRewound(): void {
-    Atomics.store(this.#cluster.slots, this.#slot + OFFERED, -1n);
+    Atomics.store(this.#cluster.slots, this.#offset + OFFERED, -1n);
     this.#catchUp();
     this.#decisions = this.#decisions.map(({ reason }) => ({ reason, from: 0 }));
   }
 
   async close(): Promise<void> {
     await this.#cluster.link.ask(CONTEXT, 'closeRun', [this.#run]).catch(() => {});
-    slotsInUse.get(this.#cluster)?.delete(this.#slot);
+    offsetsInUse.get(this.#cluster)?.delete(this.#offset);
   }
 
+  /** Blocks for the decisions of all polls that this process has voted in. */
   #catchUp(): void {
-    const polls = Atomics.load(this.#cluster.slots, this.#slot + POLLS);
+    const polls = Atomics.load(this.#cluster.slots, this.#offset + POLLS);
     if (polls === this.#pollsSeen) return;
     const texts = this.#cluster.link.askAndBlock(CONTEXT, 'decisions', [
       this.#run,

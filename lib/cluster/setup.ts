@@ -29,21 +29,21 @@ export interface ClusterSetup {
   readonly terms: string;
   readonly timeoutMs: number;
   readonly leaseMs: number;
-  /** For each open manager, at {@link OFFERED} and {@link POLLS} of its slot. */
+  /** Shared memory, with the counters {@link OFFERED} and {@link POLLS} for each open manager. */
   readonly slots: BigInt64Array;
 }
 
 export const MAX_MANAGERS = 1024;
 export const SLOT_LENGTH = 2;
-/** The last step that the loop has offered. */
+/** The last step that the training loop has offered. */
 export const OFFERED = 0;
 /** How many polls this process has voted in. */
 export const POLLS = 1;
 
-/** Why one process wants all to save. */
+/** Why one process asks all processes to save. */
 export type Reason = 'time' | 'preemption';
 
-/** All save the first step that is offered from `from` on. */
+/** All processes save the first step that they offer at or after `from`. */
 export interface Decision {
   readonly reason: Reason;
   readonly from: number;

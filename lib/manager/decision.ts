@@ -3,12 +3,12 @@ import type { Cluster } from '../cluster/cluster.js';
 import type { Ledger } from './ledger.js';
 import type { SaveMoment } from './policies.js';
 
-/** What becomes of a step that the loop offers. The `last` is saved because of a preemption. */
+/** What becomes of a step that the loop offers. `last` saves it because of a preemption. */
 export type Decision = 'skip' | 'save' | 'last';
 
 export interface SaveDecider {
   decide(moment: SaveMoment, isPreempted: boolean): Decision;
-  /** In a cluster, call it while no process is in its loop. */
+  /** In a cluster, call it only while no process is offering steps. */
   noteRewound?(): void;
   close?(): Promise<void>;
 }
@@ -20,13 +20,13 @@ export function localDecider(ledger: Ledger): SaveDecider {
   };
 }
 
-/** Gives the same decisions in all processes. They must meet before the first. */
+/** Gives the same decisions in all processes. They must pass a barrier before the first decision. */
 export function clusterDecider(ledger: Ledger, cluster: Cluster): SaveDecider {
   const agreement = new Agreement(cluster);
   return {
     decide(moment, isPreempted) {
-      if (isPreempted) agreement.wish('preemption');
-      else if (cluster.isPrimary && ledger.wantsSave(moment, 'time')) agreement.wish('time');
+      if (isPreempted) agreement.requestSave('preemption');
+      else if (cluster.isPrimary && ledger.wantsSave(moment, 'time')) agreement.requestSave('time');
       const reasons = agreement.offer(moment.step);
       if (reasons.includes('preemption')) return 'last';
       const isWanted =

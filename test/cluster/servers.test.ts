@@ -162,5 +162,6 @@ test('etcd with TLS, client certificates and passwords', async () => {
     /authentication failed/,
   );
   expect(error.message).not.toContain('wrong-password');
+  await expectFailure(join(etcd.pems), 'IO', /do not accept each other/);
   await expectFailure(join({ ...login, ca: undefined }), 'TIMEOUT', /do etcd.ca and etcd.cert fit/);
 });

@@ -1,19 +1,19 @@
-/** Gets a rank's text when it is first found or has changed, and `undefined` when it has lapsed. */
+/** Gets a rank's text when the text is first found or changes, and `undefined` when its lease expires. */
 export type Listener = (rank: number, text: string | undefined) => void;
 
 /**
- * Where each process keeps one text for the others to read. A text lapses when its process has been
+ * Where each process keeps one text for the others to read. A text expires when its process has been
  * silent for the lease. Readers may miss a text that is soon replaced, and may find old ones.
  */
 export interface Coordinator {
-  /** For messages. */
+  /** Names the coordinator in error messages. */
   readonly name: string;
-  /** Comes first. Throws a CheckpointError if trying again would not help. */
+  /** Must be called first. Throws a CheckpointError if trying again would not help. */
   watch(ranks: readonly number[], listener: Listener): Promise<void>;
   /** Replaces this process's text. Calls never overlap. */
   publish(text: string): Promise<void>;
-  /** The heartbeat: keeps the text from lapsing, or puts it back. */
+  /** The heartbeat: renews the lease, and publishes the text again if it has expired. */
   renew(text: string): Promise<void>;
-  /** Leaves the text to lapse. */
+  /** Disconnects, and leaves the text to expire. */
   close(): void;
 }

@@ -13,13 +13,13 @@ interface Peer {
   text?: string;
   /** On this process's clock, so that no two clocks need agree. */
   changedAt: number;
-  /** Reads of one file take turns, so that an old one never ends after a new one. */
+  /** Reads of one file run in sequence, so that older contents never replace newer ones. */
   reading?: Promise<void>;
 }
 
 const fileOf = (rank: number): string => `rank-${rank}`;
 
-/** A file for each process, replaced by renaming. Nothing is synced, since none outlives its job. */
+/** A file for each process, replaced by renaming. Nothing is synced, since the files matter only while the job runs. */
 export class DirectoryCoordinator implements Coordinator {
   readonly name: string;
   readonly #setup: ClusterSetup;
@@ -47,7 +47,7 @@ export class DirectoryCoordinator implements Coordinator {
         () => {},
       );
     } catch {
-      // It only hurries things for processes of one machine.
+      // Polling finds every change. The watcher only makes that faster within one machine.
     }
     this.#timer = setTimeout(() => void this.#poll(), Math.max(50, ranks.length));
   }
@@ -60,7 +60,7 @@ export class DirectoryCoordinator implements Coordinator {
       await rename(draft, file);
     } catch (error) {
       await rm(draft, { force: true }).catch(() => {});
-      await mkdir(this.name, { recursive: true }); // For the next try, if someone has tidied up.
+      await mkdir(this.name, { recursive: true }); // For the next try, in case the directory was removed.
       throw error;
     }
   }

@@ -21,9 +21,10 @@ export class EtcdCoordinator implements Coordinator {
   readonly name: string;
   readonly #address: EtcdAddress;
   readonly #setup: ClusterSetup;
+  readonly #library: typeof Etcd;
   readonly #client: Etcd.Etcd3;
   #lease: string | undefined;
-  /** Starts a new watch, if the last has broken. */
+  /** Starts a new watch, if the last watch has broken. */
   #rewatch: (() => Promise<void>) | undefined;
   #cancelWatch = (): void => {};
 
@@ -31,7 +32,7 @@ export class EtcdCoordinator implements Coordinator {
     return new EtcdCoordinator(await loadClient(), address, setup);
   }
 
-  private constructor({ Etcd3 }: typeof Etcd, address: EtcdAddress, setup: ClusterSetup) {
+  private constructor(library: typeof Etcd, address: EtcdAddress, setup: ClusterSetup) {
     const {
       hosts,
       tls,
@@ -47,7 +48,8 @@ export class EtcdCoordinator implements Coordinator {
     this.name = `etcd at ${hosts.join(', ')}`;
     this.#address = address;
     this.#setup = setup;
-    this.#client = new Etcd3({
+    this.#library = library;
+    this.#client = new library.Etcd3({
       hosts: hosts.map((host) => `${tls ? 'https' : 'http'}://${host}`),
       credentials: tls
         ? { rootCertificate: bytes(ca) as Buffer, certChain: bytes(cert), privateKey: bytes(key) }
@@ -64,7 +66,7 @@ export class EtcdCoordinator implements Coordinator {
 
   async watch(ranks: readonly number[], listener: Listener): Promise<void> {
     const rankOf = new Map(ranks.map((rank) => [this.#keyOf(rank), rank]));
-    // All of the prefix, or one key.
+    // The primary watches the keys of all ranks, and a follower only the primary's.
     const key = Buffer.from(
       ranks.length === 1 ? this.#keyOf(ranks[0]) : `${this.#address.prefix}rank-`,
     );
@@ -107,7 +109,7 @@ export class EtcdCoordinator implements Coordinator {
       lease: this.#lease,
     };
     await this.#call(() => this.#client.kv.put(entry)).catch((error) => {
-      if (/lease not found/.test(error.message)) this.#lease = undefined;
+      if (error instanceof this.#library.EtcdLeaseInvalidError) this.#lease = undefined;
       throw error;
     });
   }
@@ -126,7 +128,7 @@ export class EtcdCoordinator implements Coordinator {
     return `${this.#address.prefix}rank-${rank}`;
   }
 
-  /** Whether the lease was still there. */
+  /** Renews a lease. Gives false if the lease has already expired. */
   async #keepAlive(ID: string): Promise<boolean> {
     const stream = await this.#client.leaseClient.leaseKeepAlive({
       deadline: Date.now() + this.#callMs,
@@ -146,13 +148,20 @@ export class EtcdCoordinator implements Coordinator {
       return await call();
     } catch (error) {
       const { message } = error as Error;
-      // gRPC does not say why a handshake has failed.
-      if (this.#address.tls && /No connection established/.test(message))
+      const library = this.#library;
+      // gRPC reports a failed TLS handshake like a server that is down.
+      if (this.#address.tls && error instanceof library.GRPCUnavailableError)
         throw new Error(
           `no connection; is it running, and do etcd.ca and etcd.cert fit it? ${message}`,
         );
-      if (!/authentication failed|permission denied|user name is empty|certificate/i.test(message))
-        throw error;
+      const isRefused =
+        error instanceof library.EtcdAuthenticationFailedError ||
+        error instanceof library.EtcdPermissionDeniedError ||
+        // A server that wants a user name answers so to the first request without one.
+        (error instanceof library.GRPCInvalidArgumentError &&
+          this.#address.username === undefined &&
+          this.#lease === undefined);
+      if (!isRefused) throw error;
       throw new CheckpointError(
         'IO',
         `${this.name} and this process do not accept each other; check the option etcd: ${message}`,

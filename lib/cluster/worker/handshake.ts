@@ -1,34 +1,36 @@
-// The primary posts a new id, the others answer to it with theirs, and the primary's roster repeats
-// those. So neither side can take what an earlier attempt has left for this one's.
+// The primary publishes a fresh id. Each follower answers with that id and its own, and the primary's
+// roster repeats the followers' ids. So neither side can mistake a status that an earlier attempt
+// has left behind for a current one.
 
 import { CheckpointError } from '../../base/error.js';
-import { failureOf } from '../../engine/service.js';
-import type { Board } from './board.js';
-import type { Notice } from './notice.js';
+import type { Membership } from './membership.js';
+import type { Status } from './status.js';
 
-type Roster = NonNullable<Notice['roster']>;
+type Roster = NonNullable<Status['roster']>;
 
-async function admit(board: Board): Promise<Roster> {
-  const { own, peers, setup } = board;
-  const answerOf = (rank: number): Notice | undefined => {
-    const notice = board.noticeOf(rank);
-    return notice?.follows === own.id ? notice : undefined;
+async function admit(membership: Membership): Promise<Roster> {
+  const { own, peers, setup } = membership;
+  const answerOf = (rank: number): Status | undefined => {
+    const status = membership.statusOf(rank);
+    return status?.primaryId === own.id ? status : undefined;
   };
-  board.publish();
+  membership.publish();
   try {
-    await board.until({
+    await membership.until({
       test() {
-        const odd = peers.find((rank) => (answerOf(rank)?.terms ?? setup.terms) !== setup.terms);
-        if (odd === undefined) return peers.every(answerOf) || undefined;
+        const differing = peers.find(
+          (rank) => (answerOf(rank)?.terms ?? setup.terms) !== setup.terms,
+        );
+        if (differing === undefined) return peers.every(answerOf) || undefined;
         throw new CheckpointError(
           'MISMATCH',
-          `the primary has ${setup.terms}, but rank ${odd} has ${answerOf(odd)?.terms}`,
+          `the primary has ${setup.terms}, but rank ${differing} has ${answerOf(differing)?.terms}`,
         );
       },
       late: () => peers.filter((rank) => !answerOf(rank)).map((rank) => [rank, 'joined']),
     });
   } catch (error) {
-    own.refusal = { ...failureOf(error), rank: setup.rank };
+    own.joinFailure = membership.failureOf(error);
     throw error;
   } finally {
     own.roster = setup.ranks.map((rank) =>
@@ -36,32 +38,33 @@ async function admit(board: Board): Promise<Roster> {
         ? [own.id, setup.devices]
         : [answerOf(rank)?.id ?? '', answerOf(rank)?.devices ?? []],
     );
-    board.publish();
+    membership.publish();
   }
-  board.fixPeers();
-  const shorten = (): void => {
-    if (peers.some((rank) => board.noticeOf(rank)?.devices)) return;
+  membership.pinPeers();
+  // The roster is large, so it goes once every follower has read it and withdrawn its devices.
+  const dropRoster = (): void => {
+    if (peers.some((rank) => membership.statusOf(rank)?.devices)) return;
     own.roster = undefined;
-    board.observers.delete(shorten);
+    membership.observers.delete(dropRoster);
   };
-  board.observers.add(shorten);
+  membership.observers.add(dropRoster);
   return own.roster;
 }
 
-async function apply(board: Board): Promise<Roster> {
-  const { own, setup } = board;
+async function requestAdmission(membership: Membership): Promise<Roster> {
+  const { own, setup } = membership;
   Object.assign(own, { terms: setup.terms, devices: setup.devices });
-  board.publish();
-  const roster = await board.until({
+  membership.publish();
+  const roster = await membership.until({
     test() {
-      const notice = board.noticeOf(setup.primary);
-      if (notice?.id !== own.follows) {
-        own.follows = notice?.id;
-        board.publish();
+      const status = membership.statusOf(setup.primary);
+      if (status?.id !== own.primaryId) {
+        own.primaryId = status?.id;
+        membership.publish();
       }
-      if (!notice?.roster?.some(([id]) => id === own.id)) return undefined;
-      if (notice.refusal) throw board.errorOf(notice.refusal);
-      return notice.roster;
+      if (!status?.roster?.some(([id]) => id === own.id)) return undefined;
+      if (status.joinFailure) throw membership.errorOf(status.joinFailure);
+      return status.roster;
     },
     late: () => [
       [
@@ -71,13 +74,15 @@ async function apply(board: Board): Promise<Roster> {
     ],
     ms: setup.timeoutMs + setup.leaseMs, // The primary's own deadline says who is missing.
   });
-  board.fixPeers();
+  membership.pinPeers();
   Object.assign(own, { terms: undefined, devices: undefined });
-  board.publish();
+  membership.publish();
   return roster;
 }
 
-/** Gives the ids of each rank's devices. */
-export async function shakeHands(board: Board): Promise<(readonly string[])[]> {
-  return (await (board.isPrimary ? admit(board) : apply(board))).map(([, devices]) => devices);
+/** Waits until all ranks have joined, and gives the ids of each rank's devices. */
+export async function handshake(membership: Membership): Promise<(readonly string[])[]> {
+  return (await (membership.isPrimary ? admit(membership) : requestAdmission(membership))).map(
+    ([, devices]) => devices,
+  );
 }

@@ -1,47 +1,49 @@
-import { failureOf } from '../../engine/service.js';
 import { type Decision, OFFERED, POLLS, type Reason } from '../setup.js';
-import type { Board } from './board.js';
-import type { Fault, Notice, Wish } from './notice.js';
+import type { Membership } from './membership.js';
+import type { Failure, SaveRequest, Status } from './status.js';
 
-type Poll = NonNullable<Notice['poll']>;
+type Poll = NonNullable<Status['poll']>;
 
 const MAX_CLOSED_RUNS = 64;
 
-const lastStepIn = (notice: Notice | undefined, run: number): number =>
-  notice?.closedRuns?.find(([number]) => number === run)?.[1] ?? -1;
+const lastStepIn = (status: Status | undefined, run: number): number =>
+  status?.closedRuns?.find(([number]) => number === run)?.[1] ?? -1;
 
 interface Run {
-  readonly slot: number;
-  /** One for each poll that has ended and that the loop has not taken. */
-  readonly outcomes: (Decision | Fault)[];
+  /** Where the run's counters begin in shared memory. */
+  readonly offset: number;
+  /** The results of the polls that the training loop has not yet fetched. */
+  readonly outcomes: (Decision | Failure)[];
 }
 
 /**
- * Chooses the step that all processes save when one wishes it: see ../agreement.ts. The primary
- * holds one poll at a time, and begins the next when all have heard the decision.
+ * Chooses the step that all processes save when one of them asks: see ../agreement.ts. The primary
+ * holds one poll at a time, and begins the next when all have acknowledged the decision.
  */
 export class Polls {
-  readonly #board: Board;
+  readonly #membership: Membership;
   readonly #runs = new Map<number, Run>();
   /** The number of the last poll for each run and reason. */
-  readonly #granted = new Map<string, number>();
+  readonly #lastPolls = new Map<string, number>();
   #isPolling = false;
 
-  constructor(board: Board) {
-    this.#board = board;
-    board.observers.add(() =>
-      board.isPrimary ? void this.#lead() : this.#follow(board.noticeOf(board.setup.primary)?.poll),
+  constructor(membership: Membership) {
+    this.#membership = membership;
+    membership.observers.add(() =>
+      membership.isPrimary
+        ? void this.#lead()
+        : this.#follow(membership.statusOf(membership.setup.primary)?.poll),
     );
   }
 
-  openRun(run: number, slot: number): void {
-    Atomics.store(this.#board.setup.slots, slot + OFFERED, -1n);
-    Atomics.store(this.#board.setup.slots, slot + POLLS, 0n);
-    this.#runs.set(run, { slot, outcomes: [] });
+  openRun(run: number, offset: number): void {
+    Atomics.store(this.#membership.setup.slots, offset + OFFERED, -1n);
+    Atomics.store(this.#membership.setup.slots, offset + POLLS, 0n);
+    this.#runs.set(run, { offset, outcomes: [] });
   }
 
   closeRun(run: number): void {
-    const { own } = this.#board;
+    const { own } = this.#membership;
     own.closedRuns = [...(own.closedRuns ?? []), [run, this.#offered(run)] as const].slice(
       -MAX_CLOSED_RUNS,
     );
@@ -52,18 +54,18 @@ export class Polls {
     for (const run of this.#runs.keys()) this.closeRun(run);
   }
 
-  /** Until a poll for that reason has ended. */
-  async wish(run: number, reason: Reason): Promise<void> {
-    const board = this.#board;
+  /** Asks the primary for a poll, and waits until a poll for that reason has ended. */
+  async requestSave(run: number, reason: Reason): Promise<void> {
+    const membership = this.#membership;
     const { outcomes } = this.#runs.get(run) as Run;
-    const isAnswer = (outcome: Decision | Fault): boolean =>
+    const isAnswer = (outcome: Decision | Failure): boolean =>
       !('reason' in outcome) || outcome.reason === reason;
-    board.own.wish = { run, reason, afterPoll: board.own.vote?.number ?? 0 };
-    board.publish();
+    membership.own.saveRequest = { run, reason, afterPoll: membership.own.vote?.number ?? 0 };
+    membership.publish();
     try {
       await this.#awaitPrimary(() => outcomes.some(isAnswer));
     } finally {
-      board.own.wish = undefined;
+      membership.own.saveRequest = undefined;
     }
   }
 
@@ -73,13 +75,13 @@ export class Polls {
     await this.#awaitPrimary(() => outcomes.length >= count);
     return outcomes.slice(0, count).map((outcome) => {
       if ('from' in outcome) return outcomes.shift() as Decision;
-      throw this.#board.errorOf(outcome); // It stays, since the others may have gone on without it.
+      throw this.#membership.errorOf(outcome); // A failure is never consumed, since the peers may have gone on without this process.
     });
   }
 
   async #awaitPrimary(test: () => boolean): Promise<void> {
-    const { primary, timeoutMs, leaseMs } = this.#board.setup;
-    await this.#board.until({
+    const { primary, timeoutMs, leaseMs } = this.#membership.setup;
+    await this.#membership.until({
       test: () => test() || undefined,
       late: () => [[primary, 'chosen a step']],
       ms: timeoutMs + leaseMs,
@@ -87,71 +89,79 @@ export class Polls {
   }
 
   #offered(run: number): number {
-    const { own, setup } = this.#board;
+    const { own, setup } = this.#membership;
     const open = this.#runs.get(run);
-    return open ? Number(Atomics.load(setup.slots, open.slot + OFFERED)) : lastStepIn(own, run);
+    return open ? Number(Atomics.load(setup.slots, open.offset + OFFERED)) : lastStepIn(own, run);
   }
 
+  /** Votes in a new poll, and acknowledges its outcome. The count of polls goes up before the step is read. */
   #follow(poll: Poll | undefined): void {
-    const { own, setup } = this.#board;
+    const { own, setup } = this.#membership;
     if (poll === undefined) return;
     const run = this.#runs.get(poll.run);
     if (own.vote?.number !== poll.number) {
-      if (run) Atomics.add(setup.slots, run.slot + POLLS, 1n);
+      if (run) Atomics.add(setup.slots, run.offset + POLLS, 1n);
       own.vote = { number: poll.number, offered: this.#offered(poll.run) };
-      this.#board.publish();
+      this.#membership.publish();
     }
-    const outcome = poll.decision ?? poll.fault;
-    if (outcome === undefined || own.vote.heard) return;
+    const outcome = poll.decision ?? poll.failure;
+    if (outcome === undefined || own.vote.acknowledged) return;
     run?.outcomes.push(outcome);
-    own.vote = { ...own.vote, heard: true };
-    this.#board.publish();
+    own.vote = { ...own.vote, acknowledged: true };
+    this.#membership.publish();
   }
 
+  /** On the primary: holds a poll for a request that no earlier poll has answered. */
   async #lead(): Promise<void> {
-    const board = this.#board;
+    const membership = this.#membership;
     if (this.#isPolling) return;
-    const keyOf = ({ run, reason }: Wish): string => `${run} ${reason}`;
-    const wish = [board.own, ...board.peers.map((rank) => board.noticeOf(rank))]
-      .map((notice) => notice?.wish)
-      .find((each) => each && each.afterPoll >= (this.#granted.get(keyOf(each)) ?? 0));
-    if (!wish) return;
+    const keyOf = ({ run, reason }: SaveRequest): string => `${run} ${reason}`;
+    const request = [membership.own, ...membership.peers.map((rank) => membership.statusOf(rank))]
+      .map((status) => status?.saveRequest)
+      .find((each) => each && each.afterPoll >= (this.#lastPolls.get(keyOf(each)) ?? 0));
+    if (!request) return;
     this.#isPolling = true;
-    const poll = { run: wish.run, reason: wish.reason, number: (board.own.poll?.number ?? 0) + 1 };
-    this.#granted.set(keyOf(wish), poll.number);
-    const post = (now: Poll): void => {
-      board.own.poll = now;
+    const poll = {
+      run: request.run,
+      reason: request.reason,
+      number: (membership.own.poll?.number ?? 0) + 1,
+    };
+    this.#lastPolls.set(keyOf(request), poll.number);
+    const publish = (now: Poll): void => {
+      membership.own.poll = now;
       this.#follow(now);
     };
-    const voteOf = (rank: number): Notice['vote'] => {
-      const vote = board.noticeOf(rank)?.vote;
+    const voteOf = (rank: number): Status['vote'] => {
+      const vote = membership.statusOf(rank)?.vote;
       return vote?.number === poll.number ? vote : undefined;
     };
     const untilAll = (test: (rank: number) => unknown, phase: string): Promise<unknown> =>
-      board.until({
-        test: () => board.peers.every(test) || undefined,
-        late: () => board.peers.filter((rank) => !test(rank)).map((rank) => [rank, phase]),
+      membership.until({
+        test: () => membership.peers.every(test) || undefined,
+        late: () => membership.peers.filter((rank) => !test(rank)).map((rank) => [rank, phase]),
       });
-    post(poll);
+    publish(poll);
     try {
       await untilAll(
-        (rank) => voteOf(rank) || board.noticeOf(rank)?.left,
+        (rank) => voteOf(rank) || membership.statusOf(rank)?.left,
         'voted on a step to save',
       );
-      const votes = board.peers.map(
-        (rank) => voteOf(rank)?.offered ?? lastStepIn(board.noticeOf(rank), poll.run),
+      const votes = membership.peers.map(
+        (rank) => voteOf(rank)?.offered ?? lastStepIn(membership.statusOf(rank), poll.run),
       );
-      post({
+      publish({
         ...poll,
         decision: {
           reason: poll.reason,
-          from: Math.max(board.own.vote?.offered ?? -1, ...votes) + 1,
+          from: Math.max(membership.own.vote?.offered ?? -1, ...votes) + 1,
         },
       });
     } catch (error) {
-      post({ ...poll, fault: { ...failureOf(error), rank: board.setup.rank } });
+      publish({ ...poll, failure: membership.failureOf(error) });
     }
-    await untilAll((rank) => voteOf(rank)?.heard || !board.isPresent(rank), '').catch(() => {});
+    await untilAll((rank) => voteOf(rank)?.acknowledged || !membership.isPresent(rank), '').catch(
+      () => {},
+    );
     this.#isPolling = false;
     void this.#lead();
   }

@@ -1,29 +1,30 @@
 import { CheckpointError } from '../../base/error.js';
-import type { Board, Wait } from './board.js';
-import type { Entry, Fault } from './notice.js';
+import type { Membership, Wait } from './membership.js';
+import { type Failure, RankError, type RoundState } from './status.js';
 
-const MAX_MESSAGE_LENGTH = 4000;
-
-/** The calls that all processes make, numbered in their order, and when they can be forgotten. */
+/** A round is a call that all processes make. Rounds are numbered in the order of the calls. */
 export class Rounds {
-  readonly board: Board;
-  /** This process is done with all rounds below this, and with those in the set. */
+  readonly membership: Membership;
+  /** This process has ended all rounds below `#next`, and those in `#ended`. */
   #next = 0;
   readonly #ended = new Set<number>();
+  /** For rounds that have not ended, the failures that were thrown to the engine. */
+  readonly #failures = new Map<number, Failure>();
 
-  constructor(board: Board) {
-    this.board = board;
-    board.observers.add(() => this.#forget());
+  constructor(membership: Membership) {
+    this.membership = membership;
+    membership.observers.add(() => this.#forget());
   }
 
-  post(round: number, entry: Entry): void {
-    this.board.own.rounds[round] = entry;
-    this.board.publish();
+  publish(round: number, state: RoundState): void {
+    this.membership.own.rounds[round] = state;
+    this.membership.publish();
   }
 
-  /** This process will not look at the round again. */
+  /** Marks a round that this process will not look at again. */
   end(round: number): void {
     this.#ended.add(round);
+    this.#failures.delete(round);
     while (this.#ended.delete(this.#next)) this.#next++;
     this.#forget();
   }
@@ -32,80 +33,82 @@ export class Rounds {
     return this.#next < round;
   }
 
-  /** Throws if the rank has made another call in this round. */
-  entryOf(rank: number, round: number, call: string): Entry | undefined {
-    const notice = this.board.noticeOf(rank);
-    const entry = notice?.rounds[round];
-    if (entry === undefined && !this.board.isPrimary && round < (notice?.finished ?? 0))
+  /** A peer's state in a round. Throws if the peer has made another call in that round. */
+  stateOf(rank: number, round: number, call: string): RoundState | undefined {
+    const status = this.membership.statusOf(rank);
+    const state = status?.rounds[round];
+    if (state === undefined && !this.membership.isPrimary && round < (status?.finished ?? 0))
       throw new CheckpointError(
         'TIMEOUT',
         `rank ${rank} has taken this process for dead, and gone on`,
       );
-    if (entry === undefined || entry.call === call || (entry.fault && !this.board.isPrimary))
-      return entry;
+    if (state === undefined || state.call === call || (state.failure && !this.membership.isPrimary))
+      return state;
     throw new CheckpointError(
       'MISMATCH',
-      `rank ${rank} has called ${entry.call} where rank ${this.board.setup.rank} has called ${call}; all must make the same calls in the same order`,
+      `rank ${rank} has called ${state.call} where rank ${this.membership.setup.rank} has called ${call}; all must make the same calls in the same order`,
     );
   }
 
-  /** `texts` are a code and a message. One that another rank has reported stays that rank's. */
-  faultOf([code, message]: readonly string[]): Fault {
-    const [, rank = this.board.setup.rank, rest = message] =
-      /^rank (\d+) reports: (.*)/s.exec(message) ?? [];
-    return {
-      code: code as Fault['code'],
-      message: rest.slice(0, MAX_MESSAGE_LENGTH),
-      rank: Number(rank),
-    };
+  /** Keeps the error of a request, which the engine will pass back as only a code and a message. */
+  noteError(round: number, error: unknown): void {
+    if (error instanceof RankError && round >= this.#next && !this.#ended.has(round))
+      this.#failures.set(round, error.failure);
   }
 
-  /** On the primary: until all others are ready, or one has failed. Gives one that disagrees. */
+  /** The failure that a request reports for a round, under the rank in which it arose. */
+  reportedFailure(round: number, [code, message]: readonly string[]): Failure {
+    const noted = this.#failures.get(round);
+    if (noted?.code === code) return noted;
+    return this.membership.failureOf(new CheckpointError(code as Failure['code'], message));
+  }
+
+  /** On the primary: waits until all followers are ready, or one fails or disagrees. */
   gather(round: number, call: string): Promise<{ disagreeing?: number }> {
-    const { board } = this;
-    const entries = (): [number, Entry | undefined][] =>
-      board.peers.map((rank) => [rank, this.entryOf(rank, round, call)]);
-    return board.until({
+    const { membership } = this;
+    const states = (): [number, RoundState | undefined][] =>
+      membership.peers.map((rank) => [rank, this.stateOf(rank, round, call)]);
+    return membership.until({
       test() {
-        const all = entries();
-        const [rank, { fault, disagrees } = {} as Entry] =
-          all.find(([, entry]) => entry?.fault) ?? [];
+        const all = states();
+        const [rank, { failure, disagrees } = {} as RoundState] =
+          all.find(([, state]) => state?.failure) ?? [];
         if (disagrees) return { disagreeing: rank };
-        if (fault) throw board.errorOf(fault);
-        return all.every(([, entry]) => entry?.stage === 'ready') ? {} : undefined;
+        if (failure) throw membership.errorOf(failure);
+        return all.every(([, state]) => state?.stage === 'ready') ? {} : undefined;
       },
       late: () =>
-        entries().flatMap(([rank, entry]) =>
-          entry?.stage === 'ready'
+        states().flatMap(([rank, state]) =>
+          state?.stage === 'ready'
             ? []
-            : [[rank, entry ? 'finished writing' : `called ${call}`] as const],
+            : [[rank, state ? 'finished writing' : `called ${call}`] as const],
         ),
     });
   }
 
-  /** On the others: until the primary's entry passes the test. Throws its failure. */
+  /** On a follower: waits until the primary's state passes the test, or throws the primary's failure. */
   awaitPrimary(
     round: number,
     call: string,
     phase: string,
-    test: (entry: Entry) => boolean,
-    rest: Pick<Wait<Entry>, 'ms' | 'excused'> = {},
-  ): Promise<Entry> {
-    const { board } = this;
-    return board.until({
+    test: (state: RoundState) => boolean,
+    rest: Pick<Wait<RoundState>, 'ms' | 'extendsDeadline'> = {},
+  ): Promise<RoundState> {
+    const { membership } = this;
+    return membership.until({
       test: () => {
-        const entry = this.entryOf(board.setup.primary, round, call);
-        if (entry?.fault) throw board.errorOf(entry.fault);
-        return entry && test(entry) ? entry : undefined;
+        const state = this.stateOf(membership.setup.primary, round, call);
+        if (state?.failure) throw membership.errorOf(state.failure);
+        return state && test(state) ? state : undefined;
       },
-      late: () => [[board.setup.primary, phase]],
+      late: () => [[membership.setup.primary, phase]],
       ...rest,
     });
   }
 
-  /** On the others, while the primary gathers. Its own deadline comes first, and names the late rank. */
-  awaitGathering(round: number, call: string): Promise<Entry> {
-    const { timeoutMs, leaseMs } = this.board.setup;
+  /** On a follower: waits out the gathering. The primary times out first, since it can name the late rank. */
+  awaitGathering(round: number, call: string): Promise<RoundState> {
+    const { timeoutMs, leaseMs } = this.membership.setup;
     return this.awaitPrimary(
       round,
       call,
@@ -115,31 +118,34 @@ export class Rounds {
     );
   }
 
-  /** On the primary: until all that are alive have heard all that it had to say. */
+  /** On the primary: waits until all live followers have read the roster and the end of every round. */
   async drain(): Promise<void> {
-    const { board } = this;
+    const { membership } = this;
     const test = (): true | undefined =>
-      (board.own.finished >= this.#next && board.own.roster === undefined) || undefined;
-    await board
-      .until({ test, late: () => [], ms: Math.min(board.setup.leaseMs, 5000) })
+      (membership.own.finished >= this.#next && membership.own.roster === undefined) || undefined;
+    await membership
+      .until({ test, late: () => [], ms: Math.min(membership.setup.leaseMs, 5000) })
       .catch(() => {});
   }
 
+  /** Advances `finished`, and drops the rounds that no reader needs any more. */
   #forget(): void {
-    const { board } = this;
-    const { own, peers } = board;
-    const finishedBy = (rank: number): number => board.noticeOf(rank)?.finished ?? 0;
-    if (board.isPrimary) {
+    const { membership } = this;
+    const { own, peers } = membership;
+    const finishedBy = (rank: number): number => membership.statusOf(rank)?.finished ?? 0;
+    if (membership.isPrimary) {
       own.finished = Math.max(
         own.finished,
-        Math.min(this.#next, ...peers.filter((rank) => board.isPresent(rank)).map(finishedBy)),
+        Math.min(this.#next, ...peers.filter((rank) => membership.isPresent(rank)).map(finishedBy)),
       );
     } else if (own.finished < this.#next) {
       own.finished = this.#next;
-      board.publish();
+      membership.publish();
     }
-    // What a process has said stays until the primary has dropped the round.
-    const floor = board.isPrimary ? own.finished : Math.min(own.finished, finishedBy(peers[0]));
+    // A follower keeps a round until the primary has dropped it, since the primary may still read it.
+    const floor = membership.isPrimary
+      ? own.finished
+      : Math.min(own.finished, finishedBy(peers[0]));
     for (const round of Object.keys(own.rounds).map(Number))
       if (round < floor) delete own.rounds[round];
   }

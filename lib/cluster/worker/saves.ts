@@ -1,10 +1,9 @@
-// What native/save/cluster_publisher.cc asks in the course of a save. Each takes the save's round and
-// the request's texts, and gives the reply's.
+// The requests that native/save/cluster_publisher.cc makes during a save. Each handler takes the save's
+// round and the texts of the request, and gives the texts of the reply.
 
 import { CheckpointError } from '../../base/error.js';
-import { failureOf } from '../../engine/service.js';
-import type { Entry } from './notice.js';
 import type { Rounds } from './rounds.js';
+import type { RoundState } from './status.js';
 
 type Step = (
   rounds: Rounds,
@@ -15,69 +14,71 @@ type Step = (
 const call = 'save()';
 
 /** How long a process whose save has failed waits to hear whether the primary knows a deeper cause. */
-const VERDICT_MS = 1000;
+const CAUSE_WAIT_MS = 1000;
 
-const stageOf = (rounds: Rounds, rank: number, round: number): Entry['stage'] | undefined =>
-  rounds.board.noticeOf(rank)?.rounds[round]?.stage;
+const stageOf = (rounds: Rounds, rank: number, round: number): RoundState['stage'] | undefined =>
+  rounds.membership.statusOf(rank)?.rounds[round]?.stage;
 
 async function conclude(
   rounds: Rounds,
   round: number,
-  outcome: Partial<Entry>,
+  outcome: Partial<RoundState>,
 ): Promise<undefined> {
-  rounds.post(round, { call, stage: 'ended', ...outcome });
+  rounds.publish(round, { call, stage: 'ended', ...outcome });
   rounds.end(round);
-  await rounds.board.flush(); // The process may exit next.
+  await rounds.membership.flush(); // The process may exit next, and its peers still need this status.
 }
 
-/** Leaves a save, and gives the primary's account of its failure if that is another's. */
+/** Withdraws a follower from a failed save. If the primary traces the failure to another rank, gives that cause. */
 async function leave(
   rounds: Rounds,
   round: number,
   texts: readonly string[],
   disagrees: boolean,
 ): ReturnType<Step> {
-  const { board } = rounds;
-  const fault = rounds.faultOf(texts);
-  rounds.post(round, { call, stage: 'ended', fault, disagrees });
-  const verdict = await rounds
-    .awaitPrimary(round, call, 'answered', () => false, { ms: disagrees ? undefined : VERDICT_MS })
-    .catch(() => board.noticeOf(board.setup.primary)?.rounds[round]?.fault);
-  await conclude(rounds, round, { fault, disagrees });
-  if (!verdict || !('rank' in verdict) || verdict.rank === board.setup.rank) return undefined;
-  const { code, message } = board.errorOf(verdict);
+  const { membership } = rounds;
+  const failure = rounds.reportedFailure(round, texts);
+  rounds.publish(round, { call, stage: 'ended', failure, disagrees });
+  const cause = await rounds
+    .awaitPrimary(round, call, 'answered', () => false, {
+      ms: disagrees ? undefined : CAUSE_WAIT_MS,
+    })
+    .catch(() => membership.statusOf(membership.setup.primary)?.rounds[round]?.failure);
+  await conclude(rounds, round, { failure, disagrees });
+  if (!cause || !('rank' in cause) || cause.rank === membership.setup.rank) return undefined;
+  const { code, message } = membership.errorOf(cause);
   return [code, message];
 }
 
 export const primarySteps: Record<string, Step> = {
   async invite(rounds, round, texts) {
-    rounds.post(round, { call, stage: 'writing', texts });
+    rounds.publish(round, { call, stage: 'writing', texts });
     return undefined;
   },
 
   async gather(rounds, round) {
-    const entry = rounds.board.own.rounds[round];
-    rounds.post(round, { ...entry, stage: 'gathering' });
+    const state = rounds.membership.own.rounds[round];
+    rounds.publish(round, { ...state, stage: 'gathering' });
     const { disagreeing } = await rounds.gather(round, call);
-    rounds.post(round, { ...entry, stage: 'committing' });
+    rounds.publish(round, { ...state, stage: 'committing' });
     return disagreeing === undefined ? [] : [String(disagreeing)];
   },
 
   committed: (rounds, round, texts) => conclude(rounds, round, { texts }),
 
   async failed(rounds, round, texts) {
-    const { board } = rounds;
-    const fault = rounds.faultOf(texts);
-    await conclude(rounds, round, { fault });
-    if (fault.code === 'TIMEOUT') return undefined;
-    // The directory is removed next, which is complete only if nobody still writes to it.
+    const { membership } = rounds;
+    const failure = rounds.reportedFailure(round, texts);
+    await conclude(rounds, round, { failure });
+    if (failure.code === 'TIMEOUT') return undefined;
+    // The engine removes the save's directory next. A follower that still writes would leave files behind.
     const writers = (): number[] =>
-      board.peers.filter((rank) => stageOf(rounds, rank, round) === 'writing');
-    await board
+      membership.peers.filter((rank) => stageOf(rounds, rank, round) === 'writing');
+    await membership
       .until({
         test: () => writers().length === 0 || undefined,
         late: () => writers().map((rank) => [rank, '']),
-        ms: board.setup.leaseMs,
+        ms: membership.setup.leaseMs,
       })
       .catch(() => {});
     return undefined;
@@ -86,15 +87,16 @@ export const primarySteps: Record<string, Step> = {
 
 export const followerSteps: Record<string, Step> = {
   async attend(rounds, round) {
-    rounds.post(round, { call, stage: 'writing' });
-    // The primary begins a run's step only once the one before has ended.
-    const excused = (): boolean => rounds.hasEarlier(round);
-    return (await rounds.awaitPrimary(round, call, `called ${call}`, () => true, { excused }))
-      .texts;
+    rounds.publish(round, { call, stage: 'writing' });
+    // The primary begins a run's step only once the previous step has ended, however long that takes.
+    const extendsDeadline = (): boolean => rounds.hasEarlier(round);
+    return (
+      await rounds.awaitPrimary(round, call, `called ${call}`, () => true, { extendsDeadline })
+    ).texts;
   },
 
   async report(rounds, round) {
-    rounds.post(round, { call, stage: 'ready' });
+    rounds.publish(round, { call, stage: 'ready' });
     try {
       await rounds.awaitPrimary(
         round,
@@ -103,21 +105,22 @@ export const followerSteps: Record<string, Step> = {
         ({ stage }) => stage !== 'writing',
       );
       await rounds.awaitGathering(round, call);
-      const excused = (): boolean => rounds.hasEarlier(round);
+      const extendsDeadline = (): boolean => rounds.hasEarlier(round);
       const { texts } = await rounds.awaitPrimary(
         round,
         call,
         'committed',
         ({ stage }) => stage === 'ended',
-        { excused },
+        { extendsDeadline },
       );
       rounds.end(round);
       return texts;
     } catch (error) {
-      const { code, message } = failureOf(error);
-      const isVerdict = stageOf(rounds, rounds.board.setup.primary, round) === 'ended';
-      await conclude(rounds, round, { fault: rounds.faultOf([code, message]) });
-      if (isVerdict) throw error;
+      const failure = rounds.membership.failureOf(error);
+      const primaryHasEnded = stageOf(rounds, rounds.membership.setup.primary, round) === 'ended';
+      await conclude(rounds, round, { failure });
+      if (primaryHasEnded) throw error;
+      const { code, message } = rounds.membership.errorOf(failure);
       throw new CheckpointError(
         code,
         `${message}. This process has written its share, so the primary may have committed; the path then holds the whole new checkpoint`,

@@ -2,24 +2,24 @@
 // caller's thread is doing.
 import type { Serve } from '../../engine/service.js';
 import type { ClusterSetup, Reason } from '../setup.js';
-import { Board } from './board.js';
+import { barrier, broadcast } from './collectives.js';
 import { DirectoryCoordinator } from './directory.js';
 import { EtcdCoordinator } from './etcd.js';
-import { shakeHands } from './handshake.js';
-import { announce, meet } from './meetings.js';
+import { handshake } from './handshake.js';
+import { Membership } from './membership.js';
 import { Polls } from './polls.js';
 import { Rounds } from './rounds.js';
 import { followerSteps, primarySteps } from './saves.js';
 
 export default async function start(setup: ClusterSetup): Promise<Serve> {
   const { coordinator: where } = setup;
-  const board = new Board(
+  const membership = new Membership(
     typeof where === 'string'
       ? new DirectoryCoordinator(where, setup)
       : await EtcdCoordinator.connect(where, setup),
     setup,
   );
-  const rounds = new Rounds(board);
+  const rounds = new Rounds(membership);
   let polls: Polls;
 
   async function answer(
@@ -29,39 +29,44 @@ export default async function start(setup: ClusterSetup): Promise<Serve> {
   ): Promise<readonly string[] | undefined> {
     switch (verb) {
       case 'join': {
-        const roster = await shakeHands(board);
-        polls = new Polls(board);
-        await board.flush();
+        const roster = await handshake(membership);
+        polls = new Polls(membership);
+        await membership.flush();
         return [JSON.stringify(roster)];
       }
       case 'leave':
       case 'exit':
-        if (verb === 'leave' && board.isPrimary && polls) await rounds.drain();
+        if (verb === 'leave' && membership.isPrimary && polls) await rounds.drain();
         polls?.closeAll();
-        board.own.left = true;
-        board.publish();
-        await board.flush();
-        return void board.stop();
+        membership.own.left = true;
+        membership.publish();
+        await membership.flush();
+        return void membership.stop();
       case 'meet':
-        return void (await meet(
+        return void (await barrier(
           rounds,
           number,
           texts[0],
-          texts.length > 1 ? rounds.faultOf(texts.slice(1)) : undefined,
+          texts.length > 1 ? rounds.reportedFailure(number, texts.slice(1)) : undefined,
         ));
       case 'announce':
-        return announce(rounds, number, texts[0], texts[1]);
+        return broadcast(rounds, number, texts[0], texts[1]);
       case 'openRun':
         rounds.end(number);
         return void polls.openRun(number, more);
       case 'closeRun':
         return void polls.closeRun(number);
-      case 'wish':
-        return void (await polls.wish(number, texts[0] as Reason));
+      case 'requestSave':
+        return void (await polls.requestSave(number, texts[0] as Reason));
       case 'decisions':
         return (await polls.decisions(number, more)).map((decision) => JSON.stringify(decision));
       default:
-        return (board.isPrimary ? primarySteps : followerSteps)[verb](rounds, number, texts);
+        return (membership.isPrimary ? primarySteps : followerSteps)
+          [verb](rounds, number, texts)
+          .catch((error) => {
+            rounds.noteError(number, error);
+            throw error;
+          });
     }
   }
   return async ({ verb, numbers, texts }) => ({ texts: await answer(verb, numbers, texts) });

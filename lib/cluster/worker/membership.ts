@@ -2,20 +2,23 @@ import { randomUUID } from 'node:crypto';
 import { CheckpointError } from '../../base/error.js';
 import type { ClusterSetup } from '../setup.js';
 import type { Coordinator } from './coordinator.js';
-import { type Fault, type Notice, parseNotice } from './notice.js';
+import { type Failure, parseStatus, RankError, type Status, toFailure } from './status.js';
 
 const RETRY_MS = 200;
 
 export interface Wait<T> {
-  /** Gives the result once there is one. It may throw. */
+  /** Gives the result once there is one. Throwing ends the wait with that error. */
   test(): T | undefined;
-  /** The ranks that hold it up, and what they have not done, such as "called save()". */
+  /** The ranks that hold up the wait, and what they have not done, such as "called save()". */
   late(): readonly (readonly [rank: number, phase: string])[];
   /** By default the cluster's `timeoutMs`. */
   readonly ms?: number;
-  /** Whether the clock starts again when it has run out. */
-  excused?(): boolean;
+  /** Asked at the deadline: whether to wait as long again. */
+  extendsDeadline?(): boolean;
 }
+
+/** Why a peer is gone: its lease has run out, a newer process has its rank, or it has closed the cluster. */
+type Absence = 'expired' | 'replaced' | 'left';
 
 const seconds = (ms: number): string => `${ms / 1000} s`;
 
@@ -31,28 +34,28 @@ function describeLate(late: ReturnType<Wait<unknown>['late']>): string {
     .join('; ');
 }
 
-/** This process's notice, those that it reads, and waiting for them with a deadline. */
-export class Board {
+/** Publishes this process's status, tracks its peers' statuses, and waits on them with deadlines. */
+export class Membership {
   readonly setup: ClusterSetup;
-  /** Call `publish` after changing it. */
-  readonly own: Notice = { id: randomUUID(), rounds: {}, finished: 0 };
-  /** The ranks whose notices this process reads. */
+  /** This process's status. Call `publish` after each change. */
+  readonly own: Status = { id: randomUUID(), rounds: {}, finished: 0 };
+  /** The ranks whose statuses this process reads. */
   readonly peers: readonly number[];
-  /** Each is called when anything may have changed. */
+  /** Called whenever any status may have changed. */
   readonly observers = new Set<() => void>();
   readonly #coordinator: Coordinator;
-  readonly #notices = new Map<number, Notice>();
-  /** Once the processes know each other, no other notice counts. */
+  readonly #statuses = new Map<number, Status>();
+  /** The peers' ids, from the handshake on. A status with another id is a newer process's. */
   readonly #ids = new Map<number, string>();
-  readonly #absences = new Map<number, string>();
+  readonly #absences = new Map<number, Absence>();
   #isWatching = false;
   #isStale = true;
   #isSending = false;
-  #isTelling = false;
+  #isNotifying = false;
   #isStopped = false;
   #sentAt = performance.now();
   #renewedAt = performance.now();
-  #trouble: Error | undefined;
+  #sendError: Error | undefined;
   readonly #heartbeat: NodeJS.Timeout;
 
   constructor(coordinator: Coordinator, setup: ClusterSetup) {
@@ -64,7 +67,7 @@ export class Board {
     this.#heartbeat = setInterval(
       () => {
         void this.#send();
-        this.#tell();
+        this.#notify();
       },
       Math.min(setup.leaseMs / 5, 5000),
     );
@@ -74,27 +77,27 @@ export class Board {
     return this.setup.rank === this.setup.primary;
   }
 
-  /** The last that it has said, even if it is gone. */
-  noticeOf(rank: number): Notice | undefined {
-    return this.#notices.get(rank);
+  /** A peer's last known status, even if the peer is gone. */
+  statusOf(rank: number): Status | undefined {
+    return this.#statuses.get(rank);
   }
 
   isPresent(rank: number): boolean {
-    return this.#notices.has(rank) && !this.#absences.has(rank);
+    return this.#statuses.has(rank) && !this.#absences.has(rank);
   }
 
-  /** From now on, the peers are the processes whose notices are here. */
-  fixPeers(): void {
-    for (const [rank, { id }] of this.#notices) this.#ids.set(rank, id);
+  /** Ends the handshake: from now on, only the processes seen so far count as peers. */
+  pinPeers(): void {
+    for (const [rank, { id }] of this.#statuses) this.#ids.set(rank, id);
   }
 
   publish(): void {
     this.#isStale = true;
     queueMicrotask(() => this.#isStale && void this.#send());
-    this.#tell();
+    this.#notify();
   }
 
-  /** Until the coordinator has the notice, or that has failed. */
+  /** Waits until the coordinator has this process's status, or sending has failed. */
   async flush(): Promise<void> {
     await this.until({
       test: () => (this.#isStale || this.#isSending ? undefined : true),
@@ -108,55 +111,64 @@ export class Board {
     this.#coordinator.close();
   }
 
-  /** An error for this process, which says whose it first was. */
-  errorOf({ code, message, rank }: Fault): CheckpointError {
-    return new CheckpointError(
-      code,
-      rank === this.setup.rank ? message : `rank ${rank} reports: ${message}`,
-    );
+  errorOf(failure: Failure): RankError {
+    return new RankError(failure, this.setup.rank);
   }
 
-  /** Fails at once if a rank that it waits for is gone. */
+  failureOf(error: unknown): Failure {
+    return toFailure(error, this.setup.rank);
+  }
+
+  /** Resolves with the result of `wait.test`. Fails before the deadline if a late rank is gone. */
   until<T>(wait: Wait<T>): Promise<T> {
     const { ms = this.setup.timeoutMs } = wait;
     return new Promise<T>((resolve, reject) => {
-      const look = (isOverdue = false): void => {
+      const check = (isOverdue = false): void => {
         try {
           const result = wait.test();
-          if (result === undefined) this.#checkHope(wait, isOverdue ? ms : undefined);
+          if (result === undefined) this.#throwIfStuck(wait, isOverdue ? ms : undefined);
           if (result === undefined) return;
           resolve(result);
         } catch (error) {
           reject(error);
         }
         clearTimeout(timer);
-        this.observers.delete(look);
+        this.observers.delete(check);
       };
-      const timer = setTimeout(() => (wait.excused?.() ? timer.refresh() : look(true)), ms);
-      this.observers.add(look);
-      look();
+      const timer = setTimeout(
+        () => (wait.extendsDeadline?.() ? timer.refresh() : check(true)),
+        ms,
+      );
+      this.observers.add(check);
+      check();
     });
   }
 
-  #checkHope(wait: Wait<unknown>, overdueMs: number | undefined): void {
-    if (this.#trouble instanceof CheckpointError) throw this.#trouble;
+  #throwIfStuck(wait: Wait<unknown>, overdueMs: number | undefined): void {
+    if (this.#sendError instanceof CheckpointError) throw this.#sendError;
     const isCutOff =
-      this.#trouble &&
+      this.#sendError &&
       (overdueMs !== undefined || performance.now() - this.#sentAt > this.setup.leaseMs);
     if (isCutOff) {
       throw new CheckpointError(
         'TIMEOUT',
-        `the coordinator, ${this.#coordinator.name}, has not answered for ${seconds(Math.round(performance.now() - this.#sentAt))}: ${this.#trouble?.message}`,
+        `the coordinator, ${this.#coordinator.name}, has not answered for ${seconds(Math.round(performance.now() - this.#sentAt))}: ${this.#sendError?.message}`,
       );
     }
     if (overdueMs === undefined && (this.#absences.size === 0 || this.#ids.size === 0)) return;
     const late = wait.late();
     const gone = this.#ids.size > 0 && late.find(([rank]) => this.#absences.has(rank));
-    if (gone)
+    if (gone) {
+      const reasons = {
+        expired: `has been silent for ${seconds(this.setup.leaseMs)}, so it is taken for dead`,
+        replaced: `another process has taken its place at ${this.#coordinator.name}`,
+        left: 'has left the cluster',
+      };
       throw new CheckpointError(
         'TIMEOUT',
-        `${describeLate([gone])}, and ${this.#absences.get(gone[0])}`,
+        `${describeLate([gone])}, and ${reasons[this.#absences.get(gone[0]) as Absence]}`,
       );
+    }
     if (overdueMs !== undefined)
       throw new CheckpointError(
         'TIMEOUT',
@@ -164,38 +176,34 @@ export class Board {
       );
   }
 
-  #hear(rank: number, text: string | undefined): void {
-    const notice = text === undefined ? undefined : parseNotice(text);
-    if (notice === undefined) {
-      this.#absences.set(
-        rank,
-        `has been silent for ${seconds(this.setup.leaseMs)}, so it is taken for dead`,
-      );
-    } else if ((this.#ids.get(rank) ?? notice.id) !== notice.id) {
-      this.#absences.set(rank, `another process has taken its place at ${this.#coordinator.name}`);
+  #receive(rank: number, text: string | undefined): void {
+    const status = text === undefined ? undefined : parseStatus(text);
+    if (status === undefined) {
+      this.#absences.set(rank, 'expired');
+    } else if ((this.#ids.get(rank) ?? status.id) !== status.id) {
+      this.#absences.set(rank, 'replaced');
     } else {
-      this.#notices.set(rank, notice);
-      if (notice.left) this.#absences.set(rank, 'has left the cluster');
+      this.#statuses.set(rank, status);
+      if (status.left) this.#absences.set(rank, 'left');
       else this.#absences.delete(rank);
     }
-    this.#tell();
+    this.#notify();
   }
 
-  /** Once for any number of changes. */
-  #tell(): void {
-    if (this.#isTelling) return;
-    this.#isTelling = true;
+  /** Calls the observers soon, once for any number of changes. */
+  #notify(): void {
+    if (this.#isNotifying) return;
+    this.#isNotifying = true;
     setImmediate(() => {
-      this.#isTelling = false;
+      this.#isNotifying = false;
       for (const observer of [...this.observers]) if (this.observers.has(observer)) observer();
     });
   }
 
-  /** What is left of an earlier job must not overwrite the notices of the one that replaced it. */
+  /** Whether a newer job has replaced all peers. This process must then not overwrite its successor's status. */
   get #isSuperseded(): boolean {
     return (
-      this.#ids.size > 0 &&
-      this.peers.every((rank) => this.#absences.get(rank)?.startsWith('another'))
+      this.#ids.size > 0 && this.peers.every((rank) => this.#absences.get(rank) === 'replaced')
     );
   }
 
@@ -204,7 +212,7 @@ export class Board {
     this.#isSending = true;
     try {
       if (!this.#isWatching)
-        await this.#coordinator.watch(this.peers, (rank, text) => this.#hear(rank, text));
+        await this.#coordinator.watch(this.peers, (rank, text) => this.#receive(rank, text));
       this.#isWatching = true;
       do {
         const verb =
@@ -216,13 +224,13 @@ export class Board {
         this.#sentAt = performance.now();
         if (verb === 'renew') this.#renewedAt = this.#sentAt;
       } while (this.#isStale);
-      this.#trouble = undefined;
+      this.#sendError = undefined;
     } catch (error) {
-      this.#trouble = error as Error;
+      this.#sendError = error as Error;
       this.#isStale = true;
       setTimeout(() => void this.#send(), RETRY_MS);
     }
     this.#isSending = false;
-    this.#tell();
+    this.#notify();
   }
 }

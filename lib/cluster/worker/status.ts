@@ -1,0 +1,93 @@
+// Each process publishes its whole state as one JSON text, which it replaces on every change. The
+// primary reads every rank's status, and the followers read the primary's. A reader may miss a
+// version, so each fact stays in the status until its readers have acknowledged it.
+import { CheckpointError, type ErrorCode } from '../../base/error.js';
+import { failureOf } from '../../engine/service.js';
+import type { Decision, Reason } from '../setup.js';
+
+const MAX_MESSAGE_LENGTH = 4000;
+
+export interface Failure {
+  readonly code: ErrorCode;
+  readonly message: string;
+  /** The process in which the failure arose. */
+  readonly rank: number;
+}
+
+/** A failure as the process `ownRank` throws it. */
+export class RankError extends CheckpointError {
+  readonly failure: Failure;
+
+  constructor(failure: Failure, ownRank: number) {
+    const { code, message, rank } = failure;
+    super(code, rank === ownRank ? message : `rank ${rank} reports: ${message}`);
+    this.failure = failure;
+  }
+}
+
+/** A failure to publish. An error that another rank has reported stays that rank's. */
+export function toFailure(error: unknown, ownRank: number): Failure {
+  if (error instanceof RankError) return error.failure;
+  const { code, message } = failureOf(error);
+  return { code, message: message.slice(0, MAX_MESSAGE_LENGTH), rank: ownRank };
+}
+
+/** How far a process has got with one round, which is a call that all processes make. */
+export interface RoundState {
+  /** Such as `save()`. */
+  readonly call: string;
+  /** Only the primary is ever `gathering` or `committing`, and only followers are `ready`. */
+  readonly stage: 'writing' | 'ready' | 'gathering' | 'committing' | 'ended';
+  readonly texts?: readonly string[];
+  readonly failure?: Failure;
+  /** The follower's tree or options differ from the primary's. */
+  readonly disagrees?: boolean;
+}
+
+/** One process asks that all save a step of a run. */
+export interface SaveRequest {
+  readonly run: number;
+  readonly reason: Reason;
+}
+
+export interface Status {
+  /** Random, and new with each `joinCluster`, so no status of an earlier attempt can refer to it. */
+  readonly id: string;
+  /** The settings that all processes must have in common. */
+  terms?: string;
+  /** By round. */
+  readonly rounds: Record<number, RoundState>;
+  /** The process has ended all rounds below this. On the primary, so have all live followers. */
+  finished: number;
+  left?: boolean;
+  /** For the most recently closed runs, the last step that the process offered. */
+  closedRuns?: readonly (readonly [run: number, step: number])[];
+  /** `afterPoll` is the last poll that the process had voted in. Only a later one answers it. */
+  saveRequest?: SaveRequest & { readonly afterPoll: number };
+  vote?: { readonly number: number; readonly offered: number; readonly acknowledged?: boolean };
+
+  // Only on the primary.
+  /** The id and the devices of each rank, until all have joined. */
+  roster?: readonly (readonly [id: string, devices: readonly string[]])[];
+  joinFailure?: Failure;
+  poll?: SaveRequest & {
+    readonly number: number;
+    readonly decision?: Decision;
+    readonly failure?: Failure;
+  };
+
+  // Only on followers.
+  primaryId?: string;
+  /** The ids of the process's devices, until it has joined. */
+  devices?: readonly string[];
+}
+
+/** Gives `undefined` for a text that tensorkeep did not write. */
+export function parseStatus(text: string): Status | undefined {
+  try {
+    const status = JSON.parse(text);
+    return typeof status.id === 'string' && status.rounds instanceof Object ? status : undefined;
+  } catch {
+    return undefined;
+  }
+}
