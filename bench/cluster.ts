@@ -50,16 +50,17 @@ async function simulate(
     }),
   );
   const root: Node = { type: 'list', kind: 'Array', children };
-  const options = { compress: true, replicas: replicaPolicy({}), ranks, rank: 0 };
+  const { threads } = engine().status().settings;
+  const options = { threads, compress: true, replicas: replicaPolicy({}), ranks, rank: 0 };
   const [planMs] = await timed(() => {
     const plan = new Plan(root, [], options);
     factsOf(directory, [{ name: '', flat: { values: [] }, plan }]);
-    engine().dropPlan(plan.handle);
+    engine().release(plan.handle);
   });
   const { handle } = new Plan(root, [], { ...options, ranks: [...ranks, size], rank: size });
   await mkdir(directory);
-  const mergeMs = engine().timeMerge(handle, directory);
-  engine().dropPlan(handle);
+  const mergeMs = engine().probes.timeMerge(handle, directory);
+  engine().release(handle);
   await rm(directory, { recursive: true });
   return { planMs, mergeMs };
 }

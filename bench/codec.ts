@@ -10,7 +10,7 @@ export const codec: Scenario = async ({ runs, size = 2 ** 28 }) => {
     const { data } = generate([
       { name: 'w', shape: [Math.ceil(size / width)], dtype, deviation: 0.02 },
     ]).w;
-    const rounds = Array.from({ length: runs }, () => engine().timeCodec(data, width));
+    const rounds = Array.from({ length: runs }, () => engine().probes.timeCodec(data, width));
     const [into, out] = (['encodeMs', 'decodeMs'] as const).map(
       (key) => data.byteLength / 1e6 / median(rounds.map((round) => round[key])),
     );

@@ -74,7 +74,7 @@ async function bench(chosen: (typeof cases)[number][], flags: BenchFlags): Promi
     );
   }
   configure({ threads: flags.threads, memoryBudget: flags.budget, idleTimeoutMs: 3_600_000 });
-  const { threads, memoryBudget } = engine().settings();
+  const { threads, memoryBudget } = engine().status().settings;
   const peersDirectory = process.env.TENSORKEEP_PEERS ?? join(tmpdir(), 'tensorkeep-peers');
   const peers = new Map(
     (flags.peers === true ? peerNames : (flags.peers ?? [])).map((peer) => [
@@ -85,7 +85,7 @@ async function bench(chosen: (typeof cases)[number][], flags: BenchFlags): Promi
   if (flags.svg !== undefined) appendFileSync(flags.svg, ''); // Fails now, and not after minutes.
   const directory = scratchDirectory(flags.dir);
   const note = (text: string): void => console.error(`Note: ${text}.`);
-  if (!engine().dropFromPageCache(directory))
+  if (!engine().probes.dropFromPageCache(directory))
     note('this system cannot drop its page cache, so restores are not cold');
 
   const setup = {

@@ -15,7 +15,7 @@ export async function settleMemory(state: State): Promise<void> {
   collect();
   await sleep(10); // Buffers are freed on another thread, which the second collection waits for.
   collect();
-  engine().warmFreeMemory(
+  engine().probes.warmFreeMemory(
     2 * Object.values(state).reduce((sum, { data }) => sum + data.byteLength, 0),
   );
 }

@@ -39,7 +39,7 @@ async function timeColdRestore<T>(
   state: State,
   work: () => Promise<T>,
 ): Promise<[number, T]> {
-  engine().dropFromPageCache(path);
+  engine().probes.dropFromPageCache(path);
   await settleMemory(state);
   return timed(work);
 }
@@ -50,7 +50,7 @@ async function timeSave(
   snapshot: 'copy' | 'borrow',
   isFirst: boolean,
 ): Promise<Sample> {
-  if (isFirst) engine().configure(engine().settings()); // Gives back the pooled memory.
+  if (isFirst) engine().configure(engine().status().settings); // Gives back the pooled memory.
   const peakMemory = watchPeakMemory();
   const start = performance.now();
   const commit = save(path, tree, { snapshot });
@@ -166,7 +166,7 @@ export function serializeContender(state: State, zstd?: Compressor): Contender {
 /** A parallel memcpy of the state, and a raw write and read of as many bytes as tensorkeep stored. */
 export function limitsContender(state: State, storedBytes: () => number): Contender {
   const views = Object.values(arraysOf(state));
-  const { threads } = engine().settings();
+  const { threads } = engine().status().settings;
   const target = new DataView(
     new ArrayBuffer(views.reduce((sum, view) => sum + view.byteLength, 0)),
   );
@@ -174,15 +174,15 @@ export function limitsContender(state: State, storedBytes: () => number): Conten
     name: 'limit of the machine',
     async round(path, isFirst) {
       await mkdir(path);
-      if (isFirst) engine().timeMemcpy(views, target, threads); // Faults the target in.
+      if (isFirst) engine().probes.timeMemcpy(views, target, threads); // Faults the target in.
       return {
-        blockedMs: engine().timeMemcpy(views, target, threads),
-        durableMs: engine().timeDurableWrite(
+        blockedMs: engine().probes.timeMemcpy(views, target, threads),
+        durableMs: engine().probes.timeDurableWrite(
           path,
           storedBytes(),
           Math.min(Math.max(threads, 4), 16),
         ),
-        restoreMs: engine().timeColdRead(path),
+        restoreMs: engine().probes.timeColdRead(path),
       };
     },
   };

@@ -59,7 +59,7 @@ export const safetensors: Scenario = async ({ directory, runs, size }) => {
       await exportSafetensors(file, state);
       const [ours, theirs]: number[][] = [[], []];
       for (let round = 0; round <= runs; round++) {
-        engine().dropFromPageCache(directory);
+        engine().probes.dropFromPageCache(directory);
         await settleMemory(state);
         ours.push((await timed(() => restore(file)))[0]);
         if (python) theirs.push(await python.load(file));

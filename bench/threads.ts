@@ -8,7 +8,7 @@ import { generate, leafSpecs, totalBytes } from './workloads.js';
 
 /** Saves and restores with one thread on one core, and with all. Meant for a tmpfs. */
 export const threads: Scenario = async ({ directory, runs, size }) => {
-  const before = engine().settings();
+  const before = engine().status().settings;
   const path = join(directory, 'threads');
   const figures: Record<string, number> = {};
   const lines = [`${before.threads} threads against one that has one core`];
@@ -19,11 +19,11 @@ export const threads: Scenario = async ({ directory, runs, size }) => {
     for (let round = 0; round < runs; round++) {
       // Otherwise the I/O threads, which on a tmpfs copy, would use the other cores.
       for (const [i, settings] of [
-        { threads: 1, cores: engine().allowedCores().slice(0, 1) },
+        { threads: 1, cores: engine().status().allowedCores.slice(0, 1) },
         before,
       ].entries()) {
         configure({ ...settings, reserveBytes: totalBytes(specs) });
-        engine().warmFreeMemory(totalBytes(specs));
+        engine().probes.warmFreeMemory(totalBytes(specs));
         times[i].push((await save(path, state)).totalMs);
         times[2 + i].push((await timed(() => restore(path, { into: state })))[0]);
         await rm(path, { recursive: true });

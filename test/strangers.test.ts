@@ -2,7 +2,8 @@ import { truncateSync } from 'node:fs';
 import { join } from 'node:path';
 import { restore, save, tensor } from 'tensorkeep';
 import { describe, expect, test } from 'vitest';
-import { parseArrayType, planArrayType } from '../dist/lib/formats/zarr/plan.js';
+import { parseOwnArrayType } from '../dist/lib/formats/zarr/document.js';
+import { planArrayType } from '../dist/lib/formats/zarr/plan.js';
 import { expectFailure, expectSame, noise } from './support/data.js';
 import { forge, forgeSeal, freshPath } from './support/files.js';
 
@@ -80,7 +81,11 @@ describe('a checkpoint with valid checksums and hostile contents', () => {
     [{ codecs: [{ name: 'transpose' }, { name: 'bytes' }, { name: 'crc32c' }] }, 'UNSUPPORTED'],
   ])('has its array descriptions checked: %j', (change, code) => {
     const valid = JSON.parse(planArrayType({ shape: [4], dtype: 'int16' }, false).document);
-    return expectFailure(() => parseArrayType(JSON.stringify({ ...valid, ...change })), code, /./);
+    return expectFailure(
+      () => parseOwnArrayType(JSON.stringify({ ...valid, ...change })),
+      code,
+      /./,
+    );
   });
 
   test('of a later format version asks for an upgrade', async () => {

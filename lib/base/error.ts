@@ -39,6 +39,14 @@ export class CheckpointError extends Error {
   }
 }
 
+/**
+ * For an error that may be kept. Until its stack has been read, an error holds every function that
+ * was running, and through their closures perhaps a whole training state.
+ */
+export function withoutFrames<E extends Error>(error: E): E {
+  return Object.assign(error, { stack: error.stack });
+}
+
 /** "`name` must be `expected`, but is ...". */
 export function invalidArgument(
   name: string,

@@ -1,13 +1,11 @@
-/** The limits that docs/durability.md states. Saving and reading enforce the same ones. */
+/** The limits that docs/durability.md states, but for those that the addon exports. Saving and reading enforce the same ones. */
 export const limits = {
   /** Containers around a leaf. */
   depth: 256,
   /** Leaves and containers together. */
   nodes: 4_000_000,
   rank: 32,
-  chunkBytes: 4 * 2 ** 20,
-  /** Keys, strings and other primitives, as JSON. */
-  treeFileBytes: 256 * 2 ** 20,
+
   /** Orbax's description of the tree, which spells out the whole path of every leaf. */
   orbaxTreeBytes: 2 * 2 ** 30,
   /** The `metadata` option, as JSON. */

@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import type { CheckpointError } from '../base/error.js';
 import type { StepInfo } from '../manager/step-directory.js';
 import { CheckpointReader } from '../restore/reader.js';
-import { childOf, isRemote } from '../storage/location.js';
+import { childOf, localPathOf } from '../storage/location.js';
 
 const STEPS_AT_ONCE = 16;
 
@@ -55,7 +55,7 @@ async function storeUse({ path, items }: StepInfo): Promise<DiskUse> {
 export async function measureSteps(steps: readonly StepInfo[]): Promise<(StepInfo & DiskUse)[]> {
   const measure = async (step: StepInfo) => ({
     ...step,
-    ...(isRemote(step.path) ? await storeUse(step) : diskUse([step.path])),
+    ...(!localPathOf(step.path) ? await storeUse(step) : diskUse([step.path])),
   });
   const measured: (StepInfo & DiskUse)[] = [];
   for (let i = 0; i < steps.length; i += STEPS_AT_ONCE)

@@ -9,7 +9,7 @@ import { Ledger, type Pruning } from '../manager/ledger.js';
 import { CheckpointManager } from '../manager/manager.js';
 import { atSteps, bestN, everyNSteps, latestN, type Policy, scoreOf } from '../manager/policies.js';
 import { listNames, type StepInfo } from '../manager/step-directory.js';
-import { isRemote, resolveLocation } from '../storage/location.js';
+import { localPathOf, resolveLocation } from '../storage/location.js';
 import { parseCount, subcommand } from './arguments.js';
 import { diskUse, measureSteps } from './disk-use.js';
 import { untilInterrupted } from './exit.js';
@@ -134,11 +134,11 @@ async function gc(directory: string, flags: GcFlags): Promise<void> {
   }));
   const leftovers = (await sweep(true)).map((leftover) => ({
     ...leftover,
-    bytes: isRemote(path) ? (leftover.bytes ?? 0) : diskUse(leftover.paths).ownBytes,
+    bytes: !localPathOf(path) ? (leftover.bytes ?? 0) : diskUse(leftover.paths).ownBytes,
   }));
   const dead = leftovers.filter(({ state }) => state === 'dead');
   // On a disk, files that only the expired steps share are freed too.
-  const freedBytes = isRemote(path)
+  const freedBytes = !localPathOf(path)
     ? [...steps, ...dead].reduce((sum, { bytes }) => sum + bytes, 0)
     : diskUse([...steps.map((step) => step.path), ...dead.flatMap(({ paths }) => paths)]).ownBytes;
 

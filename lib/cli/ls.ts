@@ -2,7 +2,7 @@ import type { Command } from 'commander';
 import { formatTable } from '../base/table.js';
 import { formatBytes } from '../base/text.js';
 import { DEFAULT_ITEM, type StepInfo } from '../manager/step-directory.js';
-import { isRemote, resolveLocation } from '../storage/location.js';
+import { localPathOf, resolveLocation } from '../storage/location.js';
 import type { Value } from '../tree/node.js';
 import { subcommand } from './arguments.js';
 import { type DiskUse, diskUse, measureSteps } from './disk-use.js';
@@ -54,7 +54,7 @@ async function ls(directory: string, flags: LsFlags): Promise<void> {
   const run = await findRun(path, flags.prefix);
   const steps = await measureSteps(run.steps);
   const asCopies = steps.reduce((sum, step) => sum + step.bytes, 0);
-  const bytes = isRemote(path) ? asCopies : diskUse(steps.map((step) => step.path)).bytes;
+  const bytes = !localPathOf(path) ? asCopies : diskUse(steps.map((step) => step.path)).bytes;
   if (flags.json) {
     printJson({ path, bytes, steps });
   } else if (steps.length === 0) {

@@ -39,7 +39,7 @@ function* planBatches(
   readers: readonly CheckpointReader[],
   readings: readonly Reading[],
 ): Generator<{ parts: Part[]; size: number }> {
-  const window = Math.min(engine().settings().memoryBudget / 4, MAX_WINDOW_BYTES);
+  const window = Math.min(engine().status().settings.memoryBudget / 4, MAX_WINDOW_BYTES);
   let batch = { parts: [] as Part[], size: 0 };
   for (const reading of readings) {
     const { nodes } = reading;

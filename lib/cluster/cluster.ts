@@ -1,18 +1,20 @@
+import { CheckpointError } from '../base/error.js';
 import { anInteger, checkOptions, type Rule } from '../base/options.js';
 import { cpuDevices, type Device, deviceInCluster } from '../device/device.js';
 import { Mesh } from '../device/mesh.js';
 import type { Sharding } from '../device/sharding.js';
 import type { ClusterRequest } from '../engine/binding.js';
+import type { Operation } from '../engine/operation.js';
 import { failureOf } from '../engine/service.js';
 import type { Link } from './link.js';
 import { PerRank } from './per-rank.js';
 import type { ClusterSetup } from './setup.js';
 
 /** One process's part in one save. */
-export interface Turn {
+export interface SaveRound {
   readonly request: Omit<ClusterRequest, 'facts'>;
   /** Call one of these. The second tells the others of a save that the engine never got. */
-  follow(outcome: Promise<unknown>): void;
+  follow(save: Operation<unknown>): void;
   giveUp(error: unknown): void;
 }
 
@@ -135,21 +137,24 @@ export class Cluster implements AsyncDisposable {
   }
 
   /** @internal */
-  enlist(): Turn {
+  enlist(): SaveRound {
     const { link, isPrimary } = this;
     const number = link.nextRound();
+    const giveUp = (error: unknown): void => {
+      const { code, message } = failureOf(error);
+      link.start(
+        'Cannot give up a save',
+        isPrimary ? 'failed' : 'withdraw',
+        [number],
+        [code, message],
+      );
+    };
     return {
       request: { service: link.service, number, isPrimary },
-      follow: (outcome) => link.follow(outcome),
-      giveUp(error) {
-        const { code, message } = failureOf(error);
-        void link.ask(
-          'Cannot give up a save',
-          isPrimary ? 'failed' : 'withdraw',
-          [number],
-          [code, message],
-        );
-      },
+      // One that is done already was aborted before the engine got it.
+      follow: (save) =>
+        save.outcome ? giveUp(new CheckpointError('ABORTED', 'it was aborted')) : link.follow(save),
+      giveUp,
     };
   }
 }

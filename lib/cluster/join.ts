@@ -61,7 +61,7 @@ const rules: Record<keyof ClusterOptions, Rule> = {
     (value) =>
       isSetOf(
         value,
-        (device) => device instanceof Device && !device.gpu && device.rank === undefined,
+        (device) => device instanceof Device && !device.backend.relay && device.rank === undefined,
       ),
   ],
   rank: anInteger(0),

@@ -1,15 +1,22 @@
 import { randomUUID } from 'node:crypto';
 import { CheckpointError } from '../base/error.js';
-import { blockOnIndependent, engine } from '../engine/engine.js';
-import { Operation, type Outcome, runOperation } from '../engine/operation.js';
+import { engine } from '../engine/engine.js';
+import { Operation, type Outcome, resultOf } from '../engine/operation.js';
 import { ServiceWorker } from '../engine/service.js';
 import type { ClusterSetup } from './setup.js';
+
+type Question = [
+  context: string,
+  verb: string,
+  numbers: readonly number[],
+  texts?: readonly string[],
+];
 
 /** The way to the worker thread that talks to the other processes: worker/service.ts. */
 export class Link {
   readonly service = `cluster-${randomUUID()}`;
   readonly #worker: ServiceWorker;
-  readonly #unfinished = new Set<Promise<unknown>>();
+  readonly #unfinished = new Set<Operation<unknown>>();
   #nextRound = 0;
   #closed: Promise<void> | undefined;
 
@@ -37,48 +44,33 @@ export class Link {
   }
 
   /** Keeps the worker until the work has ended. */
-  follow(work: Promise<unknown>): void {
-    const ended = work.catch(() => {}).finally(() => this.#unfinished.delete(ended));
-    this.#unfinished.add(ended);
+  follow(work: Operation<unknown>): void {
+    this.#unfinished.add(work);
+    work.whenDone(() => this.#unfinished.delete(work));
   }
 
-  ask(
-    context: string,
-    verb: string,
-    numbers: readonly number[],
-    texts: readonly string[] = [],
-  ): Promise<string[]> {
-    const reply = runOperation({ context }, (addon) =>
+  start(...[context, verb, numbers, texts = []]: Question): Operation<string[]> {
+    const operation = new Operation({ context }, (addon) =>
       addon.ask(this.service, verb, texts, numbers),
     );
-    this.follow(reply);
-    return reply;
+    this.follow(operation);
+    return operation;
+  }
+
+  async ask(...question: Question): Promise<string[]> {
+    return resultOf(await this.start(...question).ended());
   }
 
   /** For a loop that never yields. No request waits for this thread, or past its deadline. */
-  askAndBlock(
-    context: string,
-    verb: string,
-    numbers: readonly number[],
-    texts: readonly string[] = [],
-  ): string[] {
+  askAndBlock(...question: Question): string[] {
     this.checkOpen();
-    let outcome!: Outcome<string[]>;
-    const operation = new Operation<string[]>(
-      { context },
-      (addon) => addon.ask(this.service, verb, texts, numbers),
-      (ended) => {
-        outcome = ended;
-      },
-    );
-    blockOnIndependent(operation.handle as number, 'done');
-    operation.update();
-    if (outcome.error) throw outcome.error;
-    return outcome.result;
+    const operation = this.start(...question);
+    operation.blockUntil('done');
+    return resultOf(operation.outcome as Outcome<string[]>);
   }
 
   close(): Promise<void> {
-    this.#closed ??= Promise.all(this.#unfinished)
+    this.#closed ??= Promise.all([...this.#unfinished].map((work) => work.ended()))
       .then(() => this.ask('Cannot leave the cluster', 'leave', []))
       .catch(() => {}) // The others then notice the silence.
       .then(() => {

@@ -10,8 +10,7 @@ import {
 } from '../base/options.js';
 import { byteSize } from '../base/shape.js';
 import { DeviceTensor } from '../device/device-tensor.js';
-import { shardsOf, startMoves } from '../device/native-transfer.js';
-import { transfer } from '../device/transfer.js';
+import { shardsOf, startMoves, transfer } from '../device/transfer.js';
 import { runOperation, type Watch } from '../engine/operation.js';
 import { type Location, resolveLocation } from '../storage/location.js';
 import { allocateLeaf, type Contents } from '../tree/array-leaf.js';

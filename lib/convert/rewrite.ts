@@ -1,7 +1,6 @@
-import { tmpdir } from 'node:os';
-import { dirname } from 'node:path';
 import { byteSize } from '../base/shape.js';
 import type { Tensor } from '../base/tensor.js';
+import { EngineMemory } from '../device/backend.js';
 import { deviceAt } from '../device/device.js';
 import { DeviceTensor } from '../device/device-tensor.js';
 import { Mesh } from '../device/mesh.js';
@@ -10,7 +9,7 @@ import { runOperation, type Watch } from '../engine/operation.js';
 import type { CheckpointReader } from '../restore/reader.js';
 import { save } from '../save/save.js';
 import type { SaveOptions } from '../save/save-options.js';
-import { isRemote } from '../storage/location.js';
+import { spoolDirectoryFor } from '../storage/location.js';
 import { allocateLeaf, toArrayLeaf, toNativeArray } from '../tree/array-leaf.js';
 import { type ArrayNode, type Tree, walk } from '../tree/node.js';
 import { ArrayStandIn, InstanceStandIn } from '../tree/stand-ins.js';
@@ -24,18 +23,16 @@ async function makeRoom(
   nodes: readonly ArrayNode[],
 ): Promise<(Tensor | DeviceTensor)[]> {
   const sizes = nodes.map(byteSize);
-  if (sizes.reduce((sum, size) => sum + size, 0) <= engine().settings().memoryBudget / 4)
+  if (sizes.reduce((sum, size) => sum + size, 0) <= engine().status().settings.memoryBudget / 4)
     return nodes.map((node) => allocateLeaf('Tensor', node).object as Tensor);
-  // The temporary directory is often in memory, so it serves only for an object store.
-  const directory = isRemote(path) ? tmpdir() : dirname(path);
   const parts = await runOperation({ context: `Cannot save ${path}` }, (addon) =>
-    addon.spill(directory, sizes),
+    addon.spill(spoolDirectoryFor(path), sizes),
   );
   // The engine goes by each part's own device, so this one is only a name.
   const sharding = new Mesh([deviceAt('cpu', 0)], { 'stand-in': 1 })
     .sharding()
     .withMemoryKind('disk');
-  return nodes.map((node, i) => new DeviceTensor(node, sharding, [parts[i]]));
+  return nodes.map((node, i) => new DeviceTensor(node, sharding, [new EngineMemory(parts[i])]));
 }
 
 /** Saves a tree whose arrays are a reader's. Reading is the first half of the progress. */

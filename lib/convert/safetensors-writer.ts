@@ -1,10 +1,9 @@
-import { CheckpointError } from '../base/error.js';
 import { byteSize, type TensorSpec } from '../base/shape.js';
 import type { NativeShard } from '../engine/binding.js';
 import { engine } from '../engine/engine.js';
-import { runOperation } from '../engine/operation.js';
+import { abortedError, runOperation } from '../engine/operation.js';
 import { layOutSafetensors } from '../formats/safetensors/layout.js';
-import { isRemote } from '../storage/location.js';
+import { spoolDirectoryFor } from '../storage/location.js';
 import type { ArrayNode, Tree } from '../tree/node.js';
 
 /** What a conversion or an export wrote. */
@@ -43,15 +42,16 @@ export async function writeSafetensors(
   fill: (parts: readonly Part[], context: string) => Promise<void>,
 ): Promise<ConvertReport> {
   const context = `Cannot export to ${path}`;
-  if (isRemote(path))
-    throw new CheckpointError(
-      'UNSUPPORTED',
-      `${context}: export to a file system, and upload the result`,
-    );
   const { files, nodes, bytes } = layOutSafetensors(tree, metadata, maxShardBytes, context);
   const isDirectory = maxShardBytes !== undefined;
   const { handle, parts } = await runOperation({ context }, (addon) =>
-    addon.beginOutput({ path, overwrite, isDirectory, files }),
+    addon.beginOutput({
+      path,
+      overwrite,
+      isDirectory,
+      files,
+      spoolDirectory: spoolDirectoryFor(path),
+    }),
   );
   let isFilled = false;
   try {
@@ -60,11 +60,10 @@ export async function writeSafetensors(
       all.filter(({ node }) => byteSize(node) > 0),
       context,
     );
-    if (signal?.aborted)
-      throw new CheckpointError('ABORTED', `${context}: it was aborted`, { cause: signal.reason });
+    if (signal?.aborted) throw abortedError(context, signal);
     isFilled = true;
   } finally {
-    for (const part of parts) engine().free(part, false);
+    for (const part of parts) engine().release(part);
     await runOperation({ context }, (addon) => addon.endOutput(handle, isFilled));
   }
   const storedBytes = files.reduce((sum, { header }) => sum + header.length, bytes);

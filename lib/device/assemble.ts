@@ -4,6 +4,7 @@ import { anything, checkOptions } from '../base/options.js';
 import { checkShape, type Shape } from '../base/shape.js';
 import { tensor } from '../base/tensor.js';
 import { canLend, engine } from '../engine/engine.js';
+import { EngineMemory } from './backend.js';
 import { DeviceTensor } from './device-tensor.js';
 import { Sharding } from './sharding.js';
 
@@ -66,6 +67,8 @@ export function tensorFromShards<D extends DType>(
   });
   if (dtype === undefined)
     throw invalidArgument('With no shard in this process, the option dtype', 'given', dtype);
-  const memories = views.map((view, i) => view && engine().wrap(devices[i].index, view));
+  const memories = views.map(
+    (view, i) => view && new EngineMemory(engine().wrap(devices[i].localId, view)),
+  );
   return new DeviceTensor({ shape, dtype }, sharding, memories, views);
 }

@@ -10,10 +10,10 @@ import {
 } from '../base/shape.js';
 import { formatBytes } from '../base/text.js';
 import type { NativeShard } from '../engine/binding.js';
-import { callEngine, engine } from '../engine/engine.js';
+import { callEngine } from '../engine/engine.js';
 import { machineLimits } from '../engine/machine.js';
-import { type Device, type MemoryKind, memoryKinds, warnThatPinningWasRefused } from './device.js';
-import type { GpuMemory } from './gpu-queue.js';
+import type { Memory, MemoryShard, Relay } from './backend.js';
+import { type Device, type MemoryKind, warnThatPinningWasRefused } from './device.js';
 import type { Sharding } from './sharding.js';
 
 /** One device's part of a tensor. */
@@ -26,14 +26,11 @@ export interface Shard<D extends DType = DType> extends Box {
   readonly data: DataOf<D>;
 }
 
-/** The engine's handle, a GPU's buffer, or nothing for a shard of another process. */
-export type ShardMemory = number | GpuMemory | undefined;
+/** Nothing for a shard of another process. */
+type ShardMemory = Memory | undefined;
 
 function free(memories: readonly ShardMemory[], revoke: boolean): void {
-  for (const memory of memories) {
-    if (typeof memory === 'number') engine().free(memory, revoke);
-    else memory?.free();
-  }
+  for (const memory of memories) memory?.free(revoke);
 }
 
 /** Frees what was never disposed. Views of its shards keep their own memory. */
@@ -96,7 +93,7 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
     this.#shards ??= this.#boxes.flatMap(({ start, shape }, i) => {
       if (memories[i] === undefined) return [];
       const data = (): DataOf<D> => {
-        const memory = this.#liveMemories()[i] as number;
+        const memory = this.#liveMemories()[i]?.handle as number;
         this.#views[i] ??= this.#viewOf(memory, shape);
         return this.#views[i];
       };
@@ -127,8 +124,7 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
         `The tensor of ${formatSpec(this)} is being restored into; await that first`,
       );
     }
-    if (this.sharding.isOnGpuQueues)
-      for (const memory of memories) (memory as GpuMemory).check(use);
+    for (const memory of memories) memory?.check?.(use);
     this.#views.forEach((view, i) => {
       if (view && view.byteLength !== byteSize({ ...this.#boxes[i], dtype: this.dtype })) {
         throw new CheckpointError(
@@ -144,17 +140,16 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
     this.check();
     const shards: NativeShard[] = [];
     this.#liveMemories().forEach((memory, i) => {
-      if (typeof memory === 'number') shards.push({ ...this.#boxes[i], memory });
+      if (memory?.handle !== undefined) shards.push({ ...this.#boxes[i], memory: memory.handle });
     });
     return shards;
   }
 
-  /** @internal Its shards, if it is on GPU queues. */
-  gpuShards(): (Box & { readonly memory: GpuMemory })[] {
-    return this.#liveMemories().map((memory, i) => ({
-      ...this.#boxes[i],
-      memory: memory as GpuMemory,
-    }));
+  /** @internal This process's shards, whatever their backend. */
+  memoryShards(): MemoryShard[] {
+    return this.#liveMemories().flatMap((memory, i) =>
+      memory ? { ...this.#boxes[i], memory } : [],
+    );
   }
 
   /** @internal The typed arrays through which its memory can be reached. */
@@ -192,6 +187,14 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
   }
 }
 
+/** A tensor's bytes: in a view that the addon takes, or on devices. */
+export type Contents = ArrayBufferView | DeviceTensor;
+
+/** What carries the bytes, if the engine cannot reach them. */
+export function relayOf(contents: Contents | undefined): Relay | undefined {
+  return contents instanceof DeviceTensor ? contents.sharding.backend.relay : undefined;
+}
+
 /** The bytes of this process's main memory that a tensor takes with all its replicas. */
 export function residentBytes(spec: TensorSpec, sharding: Sharding | undefined): number {
   if (sharding === undefined) return byteSize(spec);
@@ -213,22 +216,17 @@ export function checkFitsInMemory(bytes: number, context: string): void {
 
 /** A tensor that is yet to be filled. */
 export function allocateOnDevices(spec: TensorSpec, sharding: Sharding): DeviceTensor {
-  const kind = memoryKinds.indexOf(sharding.memoryKind);
   const memories: ShardMemory[] = [];
   let placed = sharding;
   try {
     sharding.boxes(spec.shape).forEach(({ shape }, i) => {
       const device = sharding.mesh.devices[i];
       const size = byteSize({ shape, dtype: spec.dtype });
-      if (device.isRemote || device.gpu) {
-        memories.push(device.gpu?.allocate(size));
-        return;
-      }
-      const { handle, asAsked } = callEngine(`Cannot allocate on ${device.id}`, (addon) =>
-        addon.allocate(device.index, size, kind),
-      );
-      memories.push(handle);
-      if (!asAsked) placed = sharding.withMemoryKind('unpinned_host');
+      const given = device.isRemote
+        ? undefined
+        : device.backend.allocate(device, size, sharding.memoryKind);
+      memories.push(given?.memory);
+      if (given && !given.asAsked) placed = sharding.withMemoryKind('unpinned_host');
     });
   } catch (error) {
     free(memories, true);

@@ -5,20 +5,12 @@ import { anInteger, checkArgument, checkOptions, type Rule } from '../base/optio
 import { aCoreList, checkCores } from '../engine/configure.js';
 import { engine, refuseOnDeviceThread } from '../engine/engine.js';
 import { machineLimits } from '../engine/machine.js';
-import type { GpuQueue } from './gpu-queue.js';
+import { type Backend, engineBackend } from './backend.js';
 
-/** In the order of the engine's own numbering. */
-export const memoryKinds = ['device', 'pinned_host', 'unpinned_host', 'disk'] as const;
+export { type MemoryKind, memoryKinds } from './backend.js';
 
-/** Where a device keeps a tensor. `disk` is a file that goes away with the tensor or the process. */
-export type MemoryKind = (typeof memoryKinds)[number];
+export type Platform = 'cpu' | 'cuda' | 'webgpu';
 
-/** In the order of the engine's own numbering. */
-const platforms = ['cpu', 'cuda', 'webgpu'] as const;
-
-export type Platform = (typeof platforms)[number];
-
-/** The engine numbers the devices of one platform after those of the one before. */
 export const MAX_DEVICES_PER_PLATFORM = 1024;
 
 /** Something that holds tensors and works on them, in the order in which the work was given. */
@@ -28,25 +20,26 @@ export class Device {
   readonly platform: Platform;
   /** @internal Its number among the devices of its platform. */
   readonly ordinal: number;
-  /** @internal The engine's number for it. */
-  readonly index: number;
+  /** @internal Its id within its own process. */
+  readonly localId: string;
   /** For one of `cluster.devices`, the process that has it. */
   readonly rank?: number;
   /** @internal Whether that is another process. */
   readonly isRemote?: boolean;
   /** @internal If it is not, the device that this one stands for. */
   readonly local?: Device;
-  /** @internal Set for a device that the engine cannot reach by itself. */
-  gpu?: GpuQueue;
+  /** @internal */
+  readonly backend: Backend;
   /** The cores that its work is kept on, or none for any. */
   readonly cores: readonly number[] = [];
 
   /** @internal */
-  constructor(platform: Platform, ordinal: number) {
+  constructor(platform: Platform, ordinal: number, backend = engineBackend) {
     this.id = `${platform}:${ordinal}`;
     this.platform = platform;
     this.ordinal = ordinal;
-    this.index = platforms.indexOf(platform) * MAX_DEVICES_PER_PLATFORM + ordinal;
+    this.localId = this.id;
+    this.backend = backend;
   }
 }
 
@@ -68,14 +61,14 @@ const rules: Record<keyof CpuDeviceOptions, Rule> = {
   ],
 };
 
-/** Those that have been asked for, by index. */
-export const knownDevices = new Map<number, Device>();
+/** Those that have been asked for, by id. */
+export const knownDevices = new Map<string, Device>();
 
 /** The same object each time. */
-export function deviceAt(platform: Platform, ordinal: number): Device {
-  const device = new Device(platform, ordinal);
-  if (!knownDevices.has(device.index)) knownDevices.set(device.index, device);
-  return knownDevices.get(device.index) as Device;
+export function deviceAt(platform: Platform, ordinal: number, backend?: Backend): Device {
+  const device = new Device(platform, ordinal, backend);
+  if (!knownDevices.has(device.id)) knownDevices.set(device.id, device);
+  return knownDevices.get(device.id) as Device;
 }
 
 /** One of `cluster.devices`. Its `position` among them is what JAX would call its id. */
@@ -88,8 +81,8 @@ export function deviceInCluster(
   const device = new Device(id.split(':')[0] as Platform, position);
   return Object.assign(
     device,
-    { id: `${id}@${rank}`, rank, isRemote: !local, local },
-    local && { index: local.index, cores: local.cores },
+    { id: `${id}@${rank}`, localId: id, rank, isRemote: !local, local },
+    local && { cores: local.cores },
   );
 }
 
@@ -131,7 +124,7 @@ export function cpuDevices(count: number, options: CpuDeviceOptions = {}): Devic
       deviceAt('cpu', index),
       dealt && { cores: Object.freeze([...dealt[index]]) },
     );
-    engine().configureDevice(index, {
+    engine().configureDevice(device.id, {
       cores: dealt?.[index],
       spillDirectory: options.spillDirectory && resolve(options.spillDirectory),
       defaultThreads: Math.ceil(machineLimits().cores / count),

@@ -2,12 +2,13 @@ import {
   MessageChannel,
   type MessagePort,
   receiveMessageOnPort,
-  Worker,
+  type Worker,
 } from 'node:worker_threads';
 import { CheckpointError } from '../base/error.js';
 import { describe } from '../base/text.js';
 import { callEngine, engine, whileBlocked } from '../engine/engine.js';
 import { runOperation } from '../engine/operation.js';
+import { startWorker } from '../engine/service.js';
 import type { Device } from './device.js';
 import {
   BEGUN,
@@ -61,7 +62,7 @@ export class Dispatcher {
     const context = `Cannot run ${request.exportName} on ${this.#device.id}`;
     const running = this.#running ?? this.#start();
     const { token, handle } = callEngine(context, (addon) =>
-      addon.reserveTurn(this.#device.index, memories),
+      addon.reserveTurn(this.#device.localId, memories, running.worker.threadId),
     );
     const turnEnded = runOperation({ context }, () => handle);
     const answered = new Promise((resolve, reject) => {
@@ -79,9 +80,7 @@ export class Dispatcher {
       port: port2,
       state: new Int32Array(new SharedArrayBuffer(8)),
     };
-    // Through a data: URL, since a worker given a file refuses an inherited --input-type.
-    const source = `import ${JSON.stringify(new URL('worker.js', import.meta.url).href)};`;
-    const worker = new Worker(new URL(`data:text/javascript,${encodeURIComponent(source)}`), {
+    const worker = startWorker(new URL('worker.js', import.meta.url), {
       workerData,
       transferList: [port2],
     });

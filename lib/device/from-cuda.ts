@@ -2,7 +2,8 @@ import { type DType, dtypeNames } from '../base/dtype.js';
 import { CheckpointError, callerError, invalidArgument } from '../base/error.js';
 import { anything, checkArgument, checkOptions, oneOf, type Rule } from '../base/options.js';
 import { byteSize, checkShape, formatSpec, type Shape } from '../base/shape.js';
-import { callEngine, engine } from '../engine/engine.js';
+import { callEngine } from '../engine/engine.js';
+import { EngineMemory } from './backend.js';
 import { Device } from './device.js';
 import { DeviceTensor } from './device-tensor.js';
 import { shardingOn } from './mesh.js';
@@ -96,21 +97,23 @@ export function tensorFromCuda<D extends DType>(
   }
 
   const checked = devices.map((device, i) => checkedCopy(buffers[i], device));
-  const memories: (number | undefined)[] = [];
+  const memories: (EngineMemory | undefined)[] = [];
   try {
     for (const [i, box] of sharding.boxes(shape).entries()) {
       const device = sharding.mesh.devices[i];
-      const wrap = (): number => {
-        const { pointer, stream, owner } = checked[devices.indexOf(device)];
-        const buffer = { pointer, stream, size: byteSize({ shape: box.shape, dtype }) };
-        return callEngine(cannotUse(device), (addon) =>
-          addon.wrapCuda((device.local ?? device).ordinal, buffer, owner),
+      const wrap = (): EngineMemory => {
+        const buffer = {
+          ...checked[devices.indexOf(device)],
+          size: byteSize({ shape: box.shape, dtype }),
+        };
+        return new EngineMemory(
+          callEngine(cannotUse(device), (addon) => addon.wrap(device.localId, buffer)),
         );
       };
       memories.push(device.isRemote ? undefined : wrap());
     }
   } catch (error) {
-    for (const memory of memories) if (memory !== undefined) engine().free(memory, true);
+    for (const memory of memories) memory?.free(true);
     throw error;
   }
   const tensor = new DeviceTensor<D>({ shape, dtype }, sharding, memories);

@@ -1,10 +1,6 @@
+import type { MemoryUse } from '../engine/binding.js';
 import { engine } from '../engine/engine.js';
-import { knownDevices, type MemoryKind, memoryKinds } from './device.js';
-
-export interface MemoryUse {
-  readonly used: number;
-  readonly peak: number;
-}
+import { knownDevices, type MemoryKind } from './device.js';
 
 /** Native memory in bytes, over all threads of the process. */
 export interface MemoryStats {
@@ -21,18 +17,10 @@ export interface MemoryStats {
 }
 
 export function memoryStats(): MemoryStats {
-  const devices = [...knownDevices.values()].map(({ id, index, gpu }) => {
-    const numbers = gpu?.usage() ?? engine().deviceUsage(index);
-    return [
-      id,
-      Object.fromEntries(
-        memoryKinds.map((kind, i) => [kind, { used: numbers[2 * i], peak: numbers[2 * i + 1] }]),
-      ),
-    ];
-  });
-  const { used, peak, pooled } = engine().memoryStats();
+  const devices = [...knownDevices].map(([id, device]) => [id, device.backend.usage(device)]);
+  const { settings, used, peak, pooled } = engine().status();
   return {
-    budget: engine().settings().memoryBudget,
+    budget: settings.memoryBudget,
     used,
     peak,
     pooled,

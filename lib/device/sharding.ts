@@ -1,6 +1,7 @@
 import { CheckpointError, invalidArgument } from '../base/error.js';
 import { checkArgument, oneOf } from '../base/options.js';
 import { type Box, elementCount, type Shape } from '../base/shape.js';
+import type { Backend } from './backend.js';
 import { type MemoryKind, memoryKinds } from './device.js';
 import type { Mesh } from './mesh.js';
 
@@ -60,10 +61,10 @@ export class Sharding {
 
   withMemoryKind(kind: MemoryKind): Sharding {
     checkArgument('The memory kind', kind, oneOf(...memoryKinds));
-    if (kind !== 'device' && this.isOnGpuQueues) {
+    if (!this.backend.memoryKinds.includes(kind)) {
       throw new CheckpointError(
         'UNSUPPORTED',
-        `A WebGPU device has no memory of the kind '${kind}'; park tensors on cpuDevices()`,
+        `A ${this.backend.name} device has no memory of the kind '${kind}'; park tensors on cpuDevices()`,
       );
     }
     return new Sharding(this.mesh, this.spec, kind);
@@ -79,9 +80,9 @@ export class Sharding {
     return this.mesh.devices[0].rank !== undefined;
   }
 
-  /** @internal Whether only JavaScript can reach its memory. */
-  get isOnGpuQueues(): boolean {
-    return this.mesh.devices[0].gpu !== undefined;
+  /** @internal */
+  get backend(): Backend {
+    return this.mesh.devices[0].backend;
   }
 
   /** @internal Whether the host can use its memory in place. */

@@ -1,10 +1,43 @@
+import { itemSizeOf } from '../base/dtype.js';
 import { CheckpointError } from '../base/error.js';
-import { type Box, elementCount, formatSpec } from '../base/shape.js';
-import { runOperation } from '../engine/operation.js';
-import { type Contents, isOnGpuQueues } from '../tree/array-leaf.js';
-import { allocateOnDevices, DeviceTensor } from './device-tensor.js';
-import { type Move, shardsOf, startMoves } from './native-transfer.js';
-import { transferWithGpus } from './webgpu/transfer.js';
+import { type Box, elementCount, formatSpec, type TensorSpec } from '../base/shape.js';
+import type { NativeShard } from '../engine/binding.js';
+import { canLend } from '../engine/engine.js';
+import { type OperationOptions, runOperation, type Start } from '../engine/operation.js';
+import { allocateOnDevices, type Contents, DeviceTensor, relayOf } from './device-tensor.js';
+
+/** One tensor's bytes, to be copied. At least one side is on devices. */
+export interface Move {
+  readonly spec: TensorSpec;
+  readonly from: Contents;
+  readonly to: Contents;
+}
+
+export interface ShardMove {
+  readonly spec: TensorSpec;
+  readonly from: readonly NativeShard[];
+  readonly to: readonly NativeShard[];
+}
+
+export function shardsOf(contents: Contents, { shape }: TensorSpec): NativeShard[] {
+  if (contents instanceof DeviceTensor) return contents.nativeShards();
+  const { buffer, byteOffset, byteLength } = contents;
+  const memory = canLend(contents)
+    ? contents
+    : new DataView(buffer.slice(byteOffset, byteOffset + byteLength));
+  return [{ start: shape.map(() => 0), shape, memory }];
+}
+
+/** The arguments of the operation that makes the copies. */
+export function startMoves(moves: readonly ShardMove[]): [OperationOptions, Start<void>] {
+  const native = moves.map(({ spec, from, to }) => ({
+    rank: spec.shape.length,
+    itemSize: itemSizeOf(spec.dtype),
+    from,
+    to,
+  }));
+  return [{ context: 'Cannot move the tensors' }, (addon) => addon.transfer(native)];
+}
 
 const isOutOfReach = (contents: Contents): boolean =>
   contents instanceof DeviceTensor && !contents.sharding.isAddressable;
@@ -27,7 +60,7 @@ function checkIsHere({ spec, from, to }: Move): void {
   const held = [
     ...new Map(from.nativeShards().map((box) => [`${box.start}:${box.shape}`, box])).values(),
   ];
-  const wanted = isOnGpuQueues(to) ? to.gpuShards() : shardsOf(to, spec);
+  const wanted = to instanceof DeviceTensor ? to.memoryShards() : shardsOf(to, spec);
   const shared = (a: Box, b: Box): number =>
     elementCount(
       a.start.map((start, axis) =>
@@ -53,11 +86,12 @@ function checkIsHere({ spec, from, to }: Move): void {
 /** Queues the copies on their devices before it returns. */
 export async function transfer(all: readonly Move[]): Promise<void> {
   for (const move of all) checkIsHere(move);
-  const usesGpu = ({ from, to }: Move): boolean => isOnGpuQueues(from) || isOnGpuQueues(to);
-  const moves = all.filter((move) => !usesGpu(move));
+  const relayFor = ({ from, to }: Move) => relayOf(from) ?? relayOf(to);
+  const moves = all.filter((move) => !relayFor(move));
   const needsStop = (move: Move): boolean => isOutOfReach(move.from) && isOutOfReach(move.to);
   const started = [start(moves.filter((move) => !needsStop(move)))];
-  if (moves.length < all.length) started.push(transferWithGpus(all.filter(usesGpu)));
+  for (const relay of new Set(all.map(relayFor)))
+    if (relay) started.push(relay.transfer(all.filter((move) => relayFor(move) === relay)));
   try {
     for (const { spec, from, to } of moves.filter(needsStop)) {
       // Its pages are taken when the first copy runs, and freed when the second has.

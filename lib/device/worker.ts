@@ -4,17 +4,19 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { workerData } from 'node:worker_threads';
 import { arrayClassOf, partsOf } from '../base/dtype.js';
 import { elementCount } from '../base/shape.js';
-import { callEngine, engine, listeners, thisThread } from '../engine/engine.js';
+import { attach, callEngine, engine, listeners, thisThread } from '../engine/engine.js';
 import { BEGUN, type Reply, type Request, type WorkerSetup } from './worker-protocol.js';
 
 const { port, state } = workerData as WorkerSetup;
-engine().raiseAtExit(state);
+attach(state);
 thisThread.servesDevice = true;
 
 /** In short waits, between which the worker can be terminated. */
-function awaitTurn(token: number): number[] {
+function awaitTurn(token: number, cores: readonly number[]): number[] {
   for (;;) {
-    const memories = callEngine('Cannot use the device', (addon) => addon.awaitTurn(token, 50));
+    const memories = callEngine('Cannot use the device', (addon) =>
+      addon.awaitTurn(token, cores, 50),
+    );
     if (memories) return memories;
   }
 }
@@ -34,10 +36,9 @@ async function serve({ token, module, exportName, args, shards, cores }: Request
   let memories: number[] = [];
   let loading = true;
   try {
-    engine().keepThreadOn(cores);
     const run: unknown = (await import(module))[exportName];
     if (typeof run !== 'function') throw new Error(`${module} exports no function of that name`);
-    memories = awaitTurn(token);
+    memories = awaitTurn(token, cores);
     shards.forEach((shard, i) => {
       const length = elementCount(shard.shape) * partsOf(shard.dtype);
       const buffer =
@@ -52,7 +53,7 @@ async function serve({ token, module, exportName, args, shards, cores }: Request
   } catch (error) {
     return { error: cloneable(error), loading };
   } finally {
-    for (const memory of memories) engine().free(memory, true);
+    for (const memory of memories) engine().release(memory, true);
     engine().endTurn(token);
   }
 }

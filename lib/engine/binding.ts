@@ -1,8 +1,6 @@
 import type { DType } from '../base/dtype.js';
 import type { ErrorCode } from '../base/error.js';
-import type { Box } from '../base/shape.js';
-import type { Document } from '../formats/orbax/layout.js';
-import type { ArrayType } from '../formats/zarr/plan.js';
+import type { Box, Shape, TensorSpec } from '../base/shape.js';
 import type { DeviceBinding } from './device-binding.js';
 import type { ReadBinding } from './read-binding.js';
 import type { RunBinding } from './run-binding.js';
@@ -19,10 +17,14 @@ export interface Failure {
   readonly errno: number;
 }
 
+export type ServiceFailure = Omit<Failure, 'errno'>;
+
 export interface Status<T> {
   /** The engine will not touch the caller's memory again. */
   readonly released: boolean;
   readonly done: boolean;
+  /** The failure came from `abort`, and not from another process. */
+  readonly aborted: boolean;
   readonly bytesDone: number;
   readonly failure?: Failure;
   /** From the start. Present once done. */
@@ -30,6 +32,13 @@ export interface Status<T> {
   readonly elapsedMs?: number;
   /** Present once done, unless it failed. */
   readonly result?: T;
+}
+
+export type Milestone = 'released' | 'done';
+
+export interface MemoryUse {
+  readonly used: number;
+  readonly peak: number;
 }
 
 export interface Settings {
@@ -55,10 +64,37 @@ export interface ReplicaPolicy {
   readonly maxReplicas: number;
 }
 
-/** An array's type in a checkpoint, and how it lies in memory. */
+/** A metadata file of a checkpoint. */
+export interface Document {
+  readonly name: string;
+  readonly parts: readonly Uint8Array[];
+  /** The offset of 19 digits that the engine replaces by the time of the commit. */
+  readonly timestampAt?: number;
+}
+
+/** How the chunks of an array are stored. native/codec/chunk_codec.h explains the fields. */
+export interface Codec {
+  readonly compression: 'none' | 'blosc' | 'zstd' | 'deflate';
+  readonly check: 'none' | 'crc32c' | 'crc32';
+  readonly width: number;
+  readonly isBigEndian: boolean;
+  readonly headerBytes: number;
+  readonly order: readonly number[];
+}
+
+/** How an array is cut and encoded, whichever program wrote it. */
+export interface ArrayType extends TensorSpec {
+  readonly chunkShape: Shape;
+  readonly itemSize: number;
+  readonly codec: Codec;
+}
+
+/** An array's type in a save, and how it lies in memory. */
 export interface SavedType extends ArrayType {
-  /** It cannot change until the save has ended. With a placement, its memory comes by `supply`. */
-  readonly held: boolean;
+  /** Its zarr.json. */
+  readonly document: string;
+  /** By a snapshot; in place, since it cannot change; or in place once it has come by `supply`. */
+  readonly access: 'copy' | 'inPlace' | 'late';
   readonly cast?: { readonly from: DType; readonly to: DType };
 }
 
@@ -108,20 +144,53 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
   /** Whether memory can be kept alive when its buffer is transferred away. */
   readonly canPinBuffers: boolean;
 
-  /** Comes first. `defaults` count only in the first thread of the process to attach. */
-  attach(onChange: (operation: number) => void, defaults: Settings): void;
-  /** Blocks until the engine is idle. */
+  /** Limits and names that both sides go by. */
+  readonly minMemoryBudget: number;
+  readonly maxChunkBytes: number;
+  /** In either dtype. */
+  readonly maxCastChunkBytes: number;
+  readonly maxTreeFileBytes: number;
+  readonly sealFile: string;
+
+  /**
+   * Comes first. `defaults` count only in the first thread of the process to attach. The first
+   * element of `exitFlag` becomes 1 when this thread has run its last JavaScript, however it ends.
+   */
+  attach(
+    onChange: (operation: number) => void,
+    defaults: Settings,
+    threadId: number,
+    exitFlag?: Int32Array,
+  ): void;
+  /** Jobs that are running go on in the old memory, so wait for a `barrier` first. */
   configure(settings: Settings): void;
-  settings(): Settings;
-  memoryStats(): { used: number; peak: number; pooled: number; stagingRoom: number };
-  /** Empty where threads cannot be pinned. */
-  allowedCores(): number[];
+  status(device?: string): MemoryUse & {
+    settings: Settings;
+    /** Empty where threads cannot be pinned. */
+    allowedCores: number[];
+    pooled: number;
+    /** By memory kind, if a device was named. */
+    device: Record<string, MemoryUse>;
+  };
+  /** Ends when all that any thread has started so far has ended. Nothing if the engine is idle. */
+  barrier(): Handle<void> | undefined;
 
   /** A handle is gone once its status is `done`. */
   poll<T>(operation: Handle<T>): Status<T>;
-  /** Blocks for at most `ms`, and tells whether the operation has got that far. */
-  block(operation: number, until: 'released' | 'done', ms: number): boolean;
-  abort(operation: number): void;
+  /**
+   * Blocks for at most `ms`, and tells whether the operation has got that far. Throws if it would
+   * be waiting for this thread itself.
+   */
+  block(operation: number, until: Milestone, ms: number): boolean;
+  abort(operation: number, why?: ServiceFailure): void;
+  /**
+   * Drops a plan, a checkpoint, a device's memory or a count of signals. Work that uses it goes on.
+   * With `revoke`, the memory's buffer is detached.
+   */
+  release(handle: number, revoke?: boolean): void;
+
+  countSignal(signal: number, forward: boolean): number;
+  signalCount(signal: number): number;
 
   createPlan(plan: {
     /** Each ends with a NUL. */
@@ -133,14 +202,13 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
     /** For each type whose arrays are on devices, the box and the device of each shard. */
     readonly placements: readonly (readonly Slot[] | undefined)[];
     readonly replicas: ReplicaPolicy;
+    readonly threads: number;
     /** The processes that save together, and this one. */
     readonly ranks: readonly number[];
     readonly rank: number;
     readonly documents: readonly Document[];
-  }): { handle: number; stagedBytes: number; bytesByDevice: [device: number, bytes: number][] };
-  /** Saves that use the plan go on. */
-  dropPlan(plan: number): void;
-  /** Unless `borrow` is set, blocks until the sources are released. */
+  }): { handle: number; bytesByDevice: [device: number, bytes: number][] };
+  /** Returns at once. Unless `borrow` is set, none of the caller's code may run until it is released. */
   save(request: {
     readonly path: string;
     readonly overwrite: boolean;
@@ -153,18 +221,14 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
     readonly step?: SaveStep;
     readonly cluster?: ClusterRequest;
   }): Handle<Saved>;
-  /** Gives a save the memory of each slot of its held arrays, in order; or says why there is none. */
+  /** Gives a save the memory of each slot of its late arrays, in order. */
   supply(save: number, views: readonly ArrayBufferView[]): void;
-  supply(save: number, code: ErrorCode, message: string): void;
-  /** Sends a request to a service, and gives the texts of its reply. */
-  ask(
-    service: string,
-    verb: string,
-    texts: readonly string[],
-    numbers: readonly number[],
-  ): Handle<string[]>;
 
-  /** For the benchmark: see native/probe/probes.h. */
+  readonly probes: Probes;
+}
+
+/** For the benchmark: see native/probe/probes.h. */
+interface Probes {
   timeMemcpy(sources: readonly ArrayBufferView[], to: ArrayBufferView, threads: number): number;
   timeDurableWrite(directory: string, size: number, files: number): number;
   timeColdRead(directory: string): number;

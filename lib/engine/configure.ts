@@ -1,15 +1,8 @@
 import { isDeepStrictEqual } from 'node:util';
 import { CheckpointError } from '../base/error.js';
 import { anInteger, checkOptions, isIntegerIn, type Rule } from '../base/options.js';
-import {
-  blockUntil,
-  callEngine,
-  engine,
-  listeners,
-  MIN_MEMORY_BUDGET,
-  refuseOnDeviceThread,
-  refuseToBlockOn,
-} from './engine.js';
+import { callEngine, engine } from './engine.js';
+import { Operation } from './operation.js';
 
 export interface EngineOptions {
   /** How many threads copy and compress. By default one per core that the process may use, up to 32. */
@@ -35,16 +28,8 @@ export const aCoreList: Rule = [
   (value) => Array.isArray(value) && [...value].every((core) => isIntegerIn(core, 0)),
 ];
 
-const rules = {
-  threads: anInteger(1, 1024),
-  cores: aCoreList,
-  memoryBudget: anInteger(MIN_MEMORY_BUDGET),
-  reserveBytes: anInteger(0),
-  idleTimeoutMs: anInteger(0, 2 ** 40),
-};
-
 export function checkCores(cores: readonly number[]): void {
-  const allowed = engine().allowedCores();
+  const allowed = engine().status().allowedCores;
   const refused = cores.find((core) => !allowed.includes(core));
   if (refused === undefined) return;
   throw allowed.length === 0
@@ -60,16 +45,27 @@ export function checkCores(cores: readonly number[]): void {
  * they are. A change first blocks until running saves and restores have ended.
  */
 export function configure(options: EngineOptions): void {
-  checkOptions('configure()', options, rules);
+  checkOptions('configure()', options, {
+    threads: anInteger(1, 1024),
+    cores: aCoreList,
+    memoryBudget: anInteger(engine().minMemoryBudget),
+    reserveBytes: anInteger(0),
+    idleTimeoutMs: anInteger(0, 2 ** 40),
+  });
   checkCores(options.cores ?? []);
-  const current = engine().settings();
+  const current = engine().status().settings;
   const given = Object.entries(options).filter(([, value]) => value !== undefined);
   const wanted = { ...current, ...Object.fromEntries(given) };
   if (options.cores?.length && options.threads === undefined)
     wanted.threads = new Set(options.cores).size;
   if (isDeepStrictEqual(wanted, current)) return;
-  refuseOnDeviceThread('configure()');
-  refuseToBlockOn();
-  for (const operation of listeners.keys()) blockUntil(operation, 'released');
-  callEngine('Cannot configure the engine', (addon) => addon.configure(wanted));
+  const context = 'Cannot configure the engine';
+  const handle = callEngine(context, (addon) => addon.barrier());
+  const barrier = handle === undefined ? undefined : new Operation({ context }, () => handle);
+  try {
+    barrier?.blockUntil('done');
+  } finally {
+    barrier?.abort();
+  }
+  callEngine(context, (addon) => addon.configure(wanted));
 }

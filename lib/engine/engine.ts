@@ -1,37 +1,41 @@
 import { getSystemErrorName, types } from 'node:util';
-import { CheckpointError } from '../base/error.js';
-import type { Binding, Failure, Settings } from './binding.js';
+import { threadId } from 'node:worker_threads';
+import { CheckpointError, withoutFrames } from '../base/error.js';
+import type { Binding, Failure, Milestone, Settings } from './binding.js';
 import { loadAddon } from './load.js';
 import { machineLimits } from './machine.js';
-
-export const MIN_MEMORY_BUDGET = 16 * 2 ** 20;
-
-/** How many operations use files at a time, as in native/scheduler/engine.cc. */
-export const ACTIVE_JOBS = 16;
 
 /** What to call when an operation's status has changed, by its handle. */
 export const listeners = new Map<number, () => void>();
 
 let binding: Binding | undefined;
 
-function defaultSettings(): Settings {
+function defaultSettings({ minMemoryBudget }: Binding): Settings {
   const { cores, memory } = machineLimits();
   return {
     threads: Math.min(cores, 32), // More would outrun any disk.
     cores: [],
     reserveBytes: 0,
-    memoryBudget: Math.max(Math.floor(memory / 4), MIN_MEMORY_BUDGET),
+    memoryBudget: Math.max(Math.floor(memory / 4), minMemoryBudget),
   };
+}
+
+/** Loads the addon. A thread that wants an `exitFlag` calls this first of all. */
+export function attach(exitFlag?: Int32Array): Binding {
+  const addon = loadAddon();
+  addon.attach(
+    (operation) => listeners.get(operation)?.(),
+    defaultSettings(addon),
+    threadId,
+    exitFlag,
+  );
+  binding = addon;
+  return addon;
 }
 
 /** The addon, loaded on first use. */
 export function engine(): Binding {
-  if (binding === undefined) {
-    const addon = loadAddon();
-    addon.attach((operation) => listeners.get(operation)?.(), defaultSettings());
-    binding = addon;
-  }
-  return binding;
+  return binding ?? attach();
 }
 
 /**
@@ -47,36 +51,16 @@ export function canLend({ buffer }: ArrayBufferView): boolean {
 /** What cannot wait for the event loop, since a blocked call may depend on it. */
 export const whileBlocked = new Set<() => void>();
 
-/** Saves that cannot end until the event loop has mapped their GPU buffers. */
-export const awaitingEventLoop = new Set<number>();
-
-/** Whether blocking until an operation is done could take for ever. It may follow any earlier one. */
-export function needsEventLoop(operation = Infinity): boolean {
-  return [...awaitingEventLoop].some((save) => save <= operation);
-}
-
-export function refuseToBlockOn(operation?: number): void {
-  if (!needsEventLoop(operation)) return;
-  throw new CheckpointError(
-    'INVALID_ARGUMENT',
-    'This call would have to wait for a save of WebGPU tensors, and that needs the event loop; await the earlier save first',
-  );
-}
-
-export function blockUntil(operation: number, until: 'released' | 'done'): void {
-  if (until === 'done') refuseToBlockOn(operation);
-  blockOnIndependent(operation, until);
-}
-
-/** For an operation that never waits for an earlier one, and so never for the event loop. */
-export function blockOnIndependent(operation: number, until: 'released' | 'done'): void {
-  while (!engine().block(operation, until, 50)) for (const look of whileBlocked) look();
+/** Throws `INVALID_ARGUMENT` if the engine finds that the operation waits for this very thread. */
+export function blockUntil(operation: number, until: Milestone, context: string): void {
+  while (!callEngine(context, (addon) => addon.block(operation, until, 50)))
+    for (const look of whileBlocked) look();
 }
 
 /** Set on a device's worker thread, which holds that device's turn while it runs a function. */
 export const thisThread = { servesDevice: false };
 
-/** For what would wait for that turn to end. */
+/** Devices belong to the thread that dispatches to them. */
 export function refuseOnDeviceThread(functionName: string): void {
   if (!thisThread.servesDevice) return;
   throw new CheckpointError(
@@ -85,15 +69,16 @@ export function refuseOnDeviceThread(functionName: string): void {
   );
 }
 
-/** `context` says what was being done, such as "Cannot save /runs/a". */
+/** `context` says what was being done, such as "Cannot save /runs/a". It may be empty. */
 export function errorFromFailure(
   { code, message, errno }: Failure,
   context: string,
 ): CheckpointError {
-  if (errno === 0) return new CheckpointError(code, `${context}: ${message}`);
+  const text = context === '' ? message : `${context}: ${message}`;
+  if (errno === 0) return withoutFrames(new CheckpointError(code, text));
   const name = getSystemErrorName(-errno);
-  const cause = Object.assign(new Error(message), { code: name, errno: -errno });
-  return new CheckpointError(code, `${context}: ${message} (${name})`, { cause });
+  const cause = withoutFrames(Object.assign(new Error(message), { code: name, errno: -errno }));
+  return withoutFrames(new CheckpointError(code, `${text} (${name})`, { cause }));
 }
 
 /** Calls the addon, and turns what it throws into a CheckpointError. */

@@ -1,5 +1,5 @@
-import { CheckpointError, callerError } from '../base/error.js';
-import type { Binding, Handle, Status } from './binding.js';
+import { CheckpointError, callerError, withoutFrames } from '../base/error.js';
+import type { Binding, Handle, Milestone, ServiceFailure, Status } from './binding.js';
 import { blockUntil, callEngine, engine, errorFromFailure, listeners } from './engine.js';
 
 /** How far a save, a restore or a verification has got, in bytes of tensors. */
@@ -34,29 +34,36 @@ export interface OperationOptions extends Watch {
 
 export type Start<T> = (addon: Binding) => Handle<T>;
 
-function abortedError(context: string, signal: AbortSignal | undefined): CheckpointError {
-  return new CheckpointError('ABORTED', `${context}: it was aborted`, { cause: signal?.reason });
+export function abortedError(context: string, signal: AbortSignal | undefined): CheckpointError {
+  const { message } = errorFromFailure(
+    { code: 'ABORTED', message: 'it was aborted', errno: 0 },
+    context,
+  );
+  return withoutFrames(new CheckpointError('ABORTED', message, { cause: signal?.reason }));
 }
 
-/** Work that runs in the engine. The engine never waits for this side. */
+/**
+ * Work that runs in the engine. The engine never waits for this side. It makes no promise until one
+ * is asked for: in a loop that never yields, each reaction to a promise would stay queued.
+ */
 export class Operation<T> {
+  /** Set once it is known to be done. */
+  outcome: Outcome<T> | undefined;
   #options: OperationOptions;
-  readonly #onDone: (outcome: Outcome<T>) => void;
   #handle: Handle<T> | undefined;
+  readonly #onDone: (() => void)[] = [];
   #reportedBytes = -1;
 
-  /** Throws if the engine refuses the request. Otherwise `onDone` is called once, perhaps at once. */
-  constructor(options: OperationOptions, start: Start<T>, onDone: (outcome: Outcome<T>) => void) {
+  /** Throws if the engine refuses the request. If the signal is aborted already, it is done at once. */
+  constructor(options: OperationOptions, start: Start<T>) {
     this.#options = options;
-    this.#onDone = onDone;
     if (options.signal?.aborted) {
-      options.onReleased?.();
-      onDone({ error: abortedError(options.context, options.signal) });
+      this.outcome = { error: abortedError(options.context, options.signal) };
       return;
     }
     this.#handle = callEngine(options.context, start);
     listeners.set(this.#handle, () => this.update());
-    options.signal?.addEventListener('abort', this.abort);
+    options.signal?.addEventListener('abort', this.#onAbort);
   }
 
   /** Until it is known to be done. */
@@ -64,8 +71,20 @@ export class Operation<T> {
     return this.#handle;
   }
 
-  blockUntilDone(): void {
-    if (this.#handle !== undefined) blockUntil(this.#handle, 'done');
+  /** Calls back once, as soon as the outcome is known: perhaps at once. */
+  whenDone(callback: (outcome: Outcome<T>) => void): void {
+    if (this.outcome) callback(this.outcome);
+    else this.#onDone.push(() => this.whenDone(callback));
+  }
+
+  /** Never rejects. */
+  ended(): Promise<Outcome<T>> {
+    return new Promise((resolve) => this.whenDone(resolve));
+  }
+
+  /** Throws, and leaves the operation running, if it waits for this very thread. */
+  blockUntil(milestone: Milestone): void {
+    if (this.#handle !== undefined) blockUntil(this.#handle, milestone, this.#options.context);
     this.update();
   }
 
@@ -77,26 +96,25 @@ export class Operation<T> {
     if (status.done) {
       this.#handle = undefined;
       listeners.delete(handle);
-      this.#options.signal?.removeEventListener('abort', this.abort);
+      this.#options.signal?.removeEventListener('abort', this.#onAbort);
+      this.outcome = this.#outcomeOf(status);
     }
     if (status.released) this.#options.onReleased?.();
     if (status.failure === undefined) this.#reportProgress(status);
-    if (status.done) this.#onDone(this.#outcomeOf(status));
+    if (this.outcome) for (const callback of this.#onDone.splice(0)) callback();
   }
 
-  readonly abort = (): void => {
-    if (this.#handle !== undefined) engine().abort(this.#handle);
-  };
+  /** Fails it, unless it is too late for that. By default with `ABORTED`. */
+  abort(why?: ServiceFailure): void {
+    if (this.#handle !== undefined) engine().abort(this.#handle, why);
+  }
 
-  #outcomeOf({ failure, result, releasedMs = 0, elapsedMs = 0 }: Status<T>): Outcome<T> {
+  readonly #onAbort = (): void => this.abort();
+
+  #outcomeOf({ failure, aborted, result, releasedMs = 0, elapsedMs = 0 }: Status<T>): Outcome<T> {
     const { context, signal } = this.#options;
     if (failure === undefined) return { result: result as T, releasedMs, elapsedMs };
-    return {
-      error:
-        failure.code === 'ABORTED' && failure.message === 'it was aborted' // And not by another process.
-          ? abortedError(context, signal)
-          : errorFromFailure(failure, context),
-    };
+    return { error: aborted ? abortedError(context, signal) : errorFromFailure(failure, context) };
   }
 
   #reportProgress({ bytesDone }: Status<T>): void {
@@ -114,10 +132,11 @@ export class Operation<T> {
   }
 }
 
-export function runOperation<T>(options: OperationOptions, start: Start<T>): Promise<T> {
-  return new Promise((resolve, reject) => {
-    new Operation(options, start, (outcome) =>
-      outcome.error ? reject(outcome.error) : resolve(outcome.result),
-    );
-  });
+export function resultOf<T>(outcome: Outcome<T>): T {
+  if (outcome.error) throw outcome.error;
+  return outcome.result;
+}
+
+export async function runOperation<T>(options: OperationOptions, start: Start<T>): Promise<T> {
+  return resultOf(await new Operation(options, start).ended());
 }

@@ -1,8 +1,14 @@
 import type { DType } from '../base/dtype.js';
-import type { FoundFile } from '../formats/files.js';
-import type { ArrayType } from '../formats/zarr/plan.js';
-import type { Failure, Handle, NativeArray } from './binding.js';
-import type { OutputBinding } from './output-binding.js';
+import type { ArrayType, Failure, Handle, NativeArray } from './binding.js';
+
+export interface FoundFile {
+  readonly name: string;
+  readonly kind: 'absent' | 'directory' | 'file';
+  /** What the engine knows it by. */
+  readonly number: number;
+  /** 0 unless it is a file. */
+  readonly size: number;
+}
 
 /** native/codec/cast.h has the rules. Complex dtypes go only to each other. */
 export interface Cast {
@@ -17,9 +23,11 @@ export interface Damage {
   readonly array?: number;
 }
 
-/** An open checkpoint. `names`, `documentOf`, `chunkCounts` and `storedSizes` have an entry per array. */
+/** What is at a path. `names`, `documentOf` and `storedSizes` have an entry for each array. */
 export interface Opened {
   readonly handle: number;
+  /** Unless it is tensorkeep's `own`, the rest is empty. A `file` is found in the directory above it. */
+  readonly kind: 'own' | 'directory' | 'file';
   /** Empty for a step of a run. */
   readonly tree: Buffer;
   readonly stepText: Buffer;
@@ -28,7 +36,7 @@ export interface Opened {
   /** Each distinct zarr.json. */
   readonly documents: readonly string[];
   readonly documentOf: Uint32Array;
-  readonly chunkCounts: Uint32Array;
+
   readonly storedSizes: Float64Array;
   readonly storedBytes: number;
   readonly damage: readonly Damage[];
@@ -36,13 +44,11 @@ export interface Opened {
 
 /** The part of the addon that reads checkpoints, and converts them. */
 export interface ReadBinding extends OutputBinding {
-  /** Fails with `NOT_FOUND` unless tensorkeep wrote it. */
+  /** Comes after this thread's saves to the path. Fails with `NOT_FOUND` if nothing is there. */
   open(path: string): Handle<Opened>;
-  close(checkpoint: number): void;
   read(request: {
     readonly checkpoint: number;
-    /** One for each of the checkpoint's documents. */
-    readonly types: readonly ArrayType[];
+
     /** Which arrays to read, and where each goes, none overlapping: `undefined` to only check it. */
     readonly arrays: Uint32Array;
     readonly targets: readonly (NativeArray | undefined)[];
@@ -52,8 +58,7 @@ export interface ReadBinding extends OutputBinding {
     readonly freshTargets: boolean;
   }): Handle<Damage[]>;
 
-  /** Begins to open another program's checkpoint. `Files` in lib/formats/files.ts says what the next four do. */
-  openFiles(directory: string): number;
+  /** `Files` in lib/formats/files.ts says what the next four do. */
   findFiles(checkpoint: number, names: readonly string[]): Handle<FoundFile[]>;
   listFiles(checkpoint: number, directory: string): Handle<string[]>;
   /** In rows of a file's number, an offset and a length. */
@@ -61,11 +66,40 @@ export interface ReadBinding extends OutputBinding {
   /** Each key ends with a NUL, and has a row: which of `files`, an offset and a length. */
   listOcdbt(checkpoint: number): Handle<{ keys: string; values: Float64Array; files: FoundFile[] }>;
   /**
-   * Makes it ready for `read`. Each chunk has a row: its array, its number in the grid, its first
-   * byte, its file's number, its offset, its length and its CRC-32.
+   * Makes it ready for `read`. Our own checkpoint takes a type for each of its documents. Another
+   * program's also takes each array's type, and a row for each chunk: its array, its number in the
+   * grid, its first byte, its file's number, its offset, its length and its CRC-32 or 0.
    */
-  setArrays(checkpoint: number, typeOf: Uint32Array, chunks: Float64Array): void;
-
+  setArrays(
+    checkpoint: number,
+    types: readonly ArrayType[],
+    typeOf?: Uint32Array,
+    chunks?: Float64Array,
+  ): void;
   /** On the calling thread. The views hold equally many elements, and may overlap. */
   cast(cast: Cast, from: ArrayBufferView, to: ArrayBufferView): void;
+}
+
+/** A file to write: its first bytes, and the sizes of the parts that follow those. */
+export interface PlannedFile {
+  readonly name: string;
+  readonly header: Buffer;
+  readonly sizes: readonly number[];
+}
+
+/** The part of the addon that offers parts of files as device memory. The caller releases each part. */
+interface OutputBinding {
+  /** Creates safetensors files beside a path. `parts` has those of one file after the other. */
+  beginOutput(request: {
+    readonly path: string;
+    readonly overwrite: boolean;
+    readonly isDirectory: boolean;
+    /** Where the files wait if the storage takes them only from start to end. */
+    readonly spoolDirectory: string;
+    readonly files: readonly PlannedFile[];
+  }): Handle<{ handle: number; parts: number[] }>;
+  /** Publishes the files durably, or removes them. */
+  endOutput(output: number, commit: boolean): Handle<void>;
+  /** Parts of a file with no name, which goes away with the last of them. */
+  spill(directory: string, sizes: readonly number[]): Handle<number[]>;
 }

@@ -9,20 +9,23 @@ export interface StepFiles {
   readonly names: readonly string[];
 }
 
-/** The paths of steps to remove, provided that those that were counted on all exist. */
-export interface CarePlan {
+/** native/run/retention_job.h explains these two. */
+export interface RetentionRequest {
+  readonly run: number;
+  readonly mirror: number | undefined;
+  readonly step: string;
+  /** The step's save, unless that has ended. */
+  readonly after: number | undefined;
   readonly expired: readonly string[];
   readonly needed: readonly string[];
 }
 
-export interface Aftercare {
-  /** Of the expired, those that are gone now; and of the needed. */
+export interface RetentionResult {
+  readonly mirrored: boolean;
   readonly removed: readonly string[];
   readonly missing: readonly string[];
   readonly damage: readonly Failure[];
-  /** After a mirror: whether the step is there now, and what kept the pruning from ending. */
-  readonly mirrored?: boolean;
-  readonly failure?: Failure;
+  readonly pruneFailure?: Failure;
 }
 
 /** What one save, or one removal, has lying about. */
@@ -41,22 +44,13 @@ export interface Leftover {
 export interface RunBinding {
   /** Locks a run's directory. */
   openRun(path: string): Handle<number>;
-  closeRun(run: number): Handle<unknown>;
-  listNames(directory: string): Handle<string[]>;
+  closeRun(run: number): Handle<void>;
+  listRun(directory: string): Handle<string[]>;
   stepExists(path: string): Handle<boolean>;
-  readSteps(paths: readonly string[]): Handle<StepFiles[]>;
-  removeSteps(run: number, paths: readonly string[]): Handle<number>;
-  /** Once the save has committed: scrubs and prunes. */
-  takeCareAfter(run: number, save: number, plan: CarePlan): Handle<Aftercare>;
-  /** Once the save `after` has committed: copies a step, and then scrubs and prunes both runs. */
-  mirrorStep(
-    request: CarePlan & { run: number; mirror: number; step: string; after: number | undefined },
-  ): Handle<Aftercare>;
+  readSteps(directory: string, paths: readonly string[]): Handle<StepFiles[]>;
+  removeSteps(run: number, paths: readonly string[]): Handle<void>;
+  /** Copies a step to the mirror if there is one, scrubs, and prunes. */
+  retain(request: RetentionRequest): Handle<RetentionResult>;
   /** The leftovers of saves to paths directly in `directory`. */
   sweep(directory: string, dryRun: boolean): Handle<Leftover[]>;
-  /** For the whole process. The settings come back with each request to the service `s3`. */
-  configureS3(settings: string, leaseMs: number): void;
-  countSignal(signal: number, forward: boolean): number;
-  stopCounting(handle: number): void;
-  signalCount(signal: number): number;
 }

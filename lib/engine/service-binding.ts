@@ -1,6 +1,4 @@
-import type { Failure } from './binding.js';
-
-export type ServiceFailure = Omit<Failure, 'errno'>;
+import type { Handle, ServiceFailure } from './binding.js';
 
 export interface RequestFields {
   readonly verb: string;
@@ -16,21 +14,26 @@ export interface ServiceBinding {
   /** On the parent's thread. Requests wait for the worker from now on. */
   expectWorker(service: string): number;
   /** On the worker's thread, first of all: it is retired when that ends. */
-  watchWorker(service: string, worker: number): void;
   attachWorker(service: string, worker: number, onRequest: (request: number) => void): void;
   retireWorker(service: string, worker: number, why: ServiceFailure): void;
   hasWorker(service: string, worker: number): boolean;
 
-  /** These three give nothing, or false, once the request has ended. */
+  /** These two give nothing, or false, once the request has ended. */
   takeRequest(service: string, worker: number, request: number): RequestFields | undefined;
-  readInput(service: string, request: number, offset: number, into: Uint8Array): boolean;
-  writeOutput(service: string, request: number, offset: number, from: Uint8Array): boolean;
+  /** From the request's input if it has one, or else to its output. */
+  copyRequestBytes(service: string, request: number, offset: number, bytes: Uint8Array): boolean;
   answerRequest(
     service: string,
     request: number,
+    answer: ServiceFailure | { texts: readonly string[]; numbers: readonly number[] },
+  ): void;
+  /** Sends a request to a service, and gives the texts of its reply. */
+  ask(
+    service: string,
+    verb: string,
     texts: readonly string[],
     numbers: readonly number[],
-    bytes: Uint8Array | undefined,
-  ): void;
-  failRequest(service: string, request: number, failure: ServiceFailure): void;
+  ): Handle<string[]>;
+  /** For the whole process. The settings come back with each request to the service `s3`. */
+  configureS3(settings: string, leaseMs: number): void;
 }

@@ -4,34 +4,36 @@ import { callEngine, engine } from './engine.js';
 import { failureOf, type Serve, type ServiceSetup } from './service.js';
 
 const { name, worker, module, data } = workerData as ServiceSetup;
-engine().watchWorker(name, worker);
+const serving: Promise<Serve> = import(module).then((loaded) => loaded.default(data));
+engine().attachWorker(name, worker, (number) => void answer(number));
 // The parent would hear of it too, but only on its event loop.
 process.on('uncaughtExceptionMonitor', (error) =>
   engine().retireWorker(name, worker, failureOf(error)),
 );
 
-async function answer(serve: Serve, number: number): Promise<void> {
+async function answer(number: number): Promise<void> {
+  const serve = await serving;
   const fields = engine().takeRequest(name, worker, number);
   if (fields === undefined) return;
-  const copy = (verb: 'readInput' | 'writeOutput', offset: number, bytes: Uint8Array): void => {
-    if (!callEngine('Cannot copy', (addon) => addon[verb](name, number, offset, bytes)))
+  const copy = (offset: number, bytes: Uint8Array): void => {
+    if (!callEngine('Cannot copy', (addon) => addon.copyRequestBytes(name, number, offset, bytes)))
       throw new Error('the request has ended');
   };
   try {
-    const reply = await serve({
+    const { texts = [], numbers = [] } = await serve({
       ...fields,
       read(offset = 0, size = fields.inputSize - offset) {
         const bytes = Buffer.allocUnsafeSlow(size);
-        copy('readInput', offset, bytes);
+        copy(offset, bytes);
         return bytes;
       },
-      write: (offset, bytes) => copy('writeOutput', offset, bytes),
+      write: copy,
     });
-    engine().answerRequest(name, number, reply.texts ?? [], reply.numbers ?? [], reply.bytes);
+    engine().answerRequest(name, number, { texts, numbers });
   } catch (error) {
-    engine().failRequest(name, number, failureOf(error));
+    engine().answerRequest(name, number, failureOf(error));
   }
 }
 
-const serve: Serve = await (await import(module)).default(data);
-engine().attachWorker(name, worker, (number) => void answer(serve, number));
+// A failure to start is then an uncaught exception, which retires the worker.
+await serving;

@@ -1,8 +1,9 @@
-import { SHARE_ENV, Worker } from 'node:worker_threads';
+import { SHARE_ENV, Worker, type WorkerOptions } from 'node:worker_threads';
 import { CheckpointError } from '../base/error.js';
 import { describe } from '../base/text.js';
+import type { ServiceFailure } from './binding.js';
 import { callEngine, engine } from './engine.js';
-import type { RequestFields, ServiceFailure } from './service-binding.js';
+import type { RequestFields } from './service-binding.js';
 
 /** What a native thread asks of a service. Its bytes can be reached until it is answered. */
 export interface ServiceRequest extends RequestFields {
@@ -14,7 +15,6 @@ export interface ServiceRequest extends RequestFields {
 export interface ServiceReply {
   readonly texts?: readonly string[];
   readonly numbers?: readonly number[];
-  readonly bytes?: Uint8Array;
 }
 
 /** Requests overlap. A CheckpointError that it throws keeps its code; any other error is `IO`. */
@@ -34,6 +34,12 @@ export function failureOf(error: unknown): ServiceFailure {
   };
 }
 
+export function startWorker(module: URL, options: WorkerOptions): Worker {
+  // Through a data: URL, since a worker given a file refuses an inherited --input-type.
+  const source = `import ${JSON.stringify(module.href)};`;
+  return new Worker(new URL(`data:text/javascript,${encodeURIComponent(source)}`), options);
+}
+
 /**
  * A worker thread that serves native threads under a name, whatever this thread is doing. It never
  * keeps the process alive: the operation that waits for it does.
@@ -51,10 +57,8 @@ export class ServiceWorker {
     this.#name = name;
     this.#number = callEngine(`Cannot start ${name}`, (addon) => addon.expectWorker(name));
     const workerData: ServiceSetup = { name, worker: this.#number, module: module.href, data };
-    // Through a data: URL, since a worker given a file refuses an inherited --input-type.
-    const source = `import ${JSON.stringify(new URL('service-thread.js', import.meta.url).href)};`;
     try {
-      this.#worker = new Worker(new URL(`data:text/javascript,${encodeURIComponent(source)}`), {
+      this.#worker = startWorker(new URL('service-thread.js', import.meta.url), {
         workerData,
         env: SHARE_ENV,
         // Buffers that have passed through a socket are freed only when this space is full.

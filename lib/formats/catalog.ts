@@ -1,26 +1,12 @@
-import { arrayClassOf, itemSizeOf } from '../base/dtype.js';
 import { CheckpointError } from '../base/error.js';
 import { limits } from '../base/limits.js';
-import { byteSize, type Shape, type TensorSpec } from '../base/shape.js';
+import { byteSize } from '../base/shape.js';
+import type { ArrayType } from '../engine/binding.js';
 import type { Damage } from '../engine/read-binding.js';
 import { tooManyNodes } from '../tree/container.js';
+import { arrayTypeOf, type Layout } from './array-type.js';
 import { describeCut, type FoundFile, isInItsFile, type Span } from './files.js';
 import { StoredArray } from './stored-tree.js';
-import type { ArrayType, ForeignCodec } from './zarr/plan.js';
-
-/** How an array is stored. By default as one chunk, just as it lies in memory. */
-export interface Layout extends TensorSpec {
-  readonly chunkShape?: Shape;
-  readonly compression?: ForeignCodec['compression'];
-  readonly isBigEndian?: boolean;
-  /** Its axes from the slowest to the fastest. */
-  readonly order?: readonly number[];
-  readonly hasCrc32?: boolean;
-  readonly headerBytes?: number;
-}
-
-export const columnMajor = (shape: Shape): number[] =>
-  shape.map((_, axis) => shape.length - 1 - axis);
 
 /** Where a chunk belongs in its array. */
 export interface ChunkPlace {
@@ -34,16 +20,6 @@ export interface ChunkPlace {
 const MAX_CHUNKS = 4_000_000;
 /** Stands for a file in the row of a chunk that is all zeros. */
 const ZEROS = 2 ** 32 - 1;
-
-export function checkSize(spec: TensorSpec): void {
-  const lengths = { ...spec, shape: spec.shape.map((length) => Math.max(length, 1)) };
-  if (spec.shape.length > limits.rank || byteSize(lengths) > Number.MAX_SAFE_INTEGER) {
-    throw new CheckpointError(
-      'LIMIT',
-      `An array is past the limits of rank ${limits.rank} or 2^53 bytes`,
-    );
-  }
-}
 
 /** The arrays of another program's checkpoint, as the engine is told of them. */
 export class Catalog {
@@ -83,7 +59,7 @@ export class Catalog {
     // Most layouts are a shape and a dtype alone, and thousands of those should be quick.
     const isPlain = Object.keys(layout).length === 2;
     const key = isPlain ? `${layout.dtype} ${layout.shape.join()}` : JSON.stringify(layout);
-    const type = this.#typeNumbers.get(key) ?? this.types.push(typeOf(layout)) - 1;
+    const type = this.#typeNumbers.get(key) ?? this.types.push(arrayTypeOf(layout)) - 1;
     this.#typeNumbers.set(key, type);
     this.storedSizes.push(0);
     return new StoredArray(layout, this.typeOf.push(type) - 1);
@@ -140,35 +116,4 @@ export class Catalog {
     this.#lost.add(index);
     this.damage.push({ file, array: index, failure: { code: 'CORRUPT', message, errno: 0 } });
   }
-}
-
-function typeOf(layout: Layout): ArrayType {
-  const {
-    shape,
-    dtype,
-    compression = 'none',
-    hasCrc32 = false,
-    headerBytes = 0,
-    order = [],
-  } = layout;
-  const { chunkShape = shape.map((length) => Math.max(length, 1)) } = layout;
-  checkSize(layout);
-  checkSize({ shape: chunkShape, dtype });
-  const width = arrayClassOf(dtype).BYTES_PER_ELEMENT;
-  const foreign = {
-    compression,
-    hasCrc32,
-    headerBytes,
-    swapWidth: layout.isBigEndian && width > 1 ? width : 0,
-    order: order.every((axis, place) => axis === place) ? [] : order,
-  };
-  return {
-    shape,
-    dtype,
-    chunkShape,
-    itemSize: itemSizeOf(dtype),
-    shuffleWidth: 0,
-    document: '',
-    foreign,
-  };
 }

@@ -1,17 +1,12 @@
 import { CheckpointError } from '../base/error.js';
 import { limits } from '../base/limits.js';
+import { engine } from '../engine/engine.js';
+import type { FoundFile } from '../engine/read-binding.js';
 import { tooManyNodes } from '../tree/container.js';
 import { hasMoreItemsThan, malformed } from './json.js';
 import { parsePythonJson } from './metrics.js';
 
-export interface FoundFile {
-  readonly name: string;
-  readonly kind: 'absent' | 'directory' | 'file';
-  /** What the engine knows it by. */
-  readonly number: number;
-  /** 0 unless it is a file. */
-  readonly size: number;
-}
+export type { FoundFile };
 
 /** Bytes of a file. */
 export interface Span {
@@ -106,10 +101,10 @@ export function decodeJson(name: string, bytes: Buffer): unknown {
 export async function readJson(files: Files, file: FoundFile): Promise<unknown> {
   if (file.kind !== 'file')
     throw new CheckpointError('CORRUPT', `${file.name}: the file is missing`);
-  if (file.size > limits.treeFileBytes) {
+  if (file.size > engine().maxTreeFileBytes) {
     throw new CheckpointError(
       'LIMIT',
-      `${file.name} has ${file.size} bytes; the limit is ${limits.treeFileBytes}`,
+      `${file.name} has ${file.size} bytes; the limit is ${engine().maxTreeFileBytes}`,
     );
   }
   return decodeJson(file.name, (await files.read([wholeOf(file)]))[0]);

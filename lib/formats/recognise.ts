@@ -1,4 +1,5 @@
 import { CheckpointError } from '../base/error.js';
+import { engine } from '../engine/engine.js';
 import type { Catalog } from './catalog.js';
 import { chooseFile } from './directory.js';
 import { type Files, type FoundFile, fieldsOf, startOf } from './files.js';
@@ -63,7 +64,7 @@ export async function readDirectory(
   if (!isItem && (notes.handlers.size > 0 || defaultItem.kind === 'file')) return notes;
 
   const names = (await files.list('')).filter(
-    (name) => !name.startsWith('.') && name !== STEP_FILE && name !== 'commit_success.txt',
+    (name) => !name.startsWith('.') && name !== STEP_FILE && name !== engine().sealFile,
   );
   const entries = await files.find(names);
   // Early versions of Orbax kept the tree in this file.

@@ -216,13 +216,13 @@ export class CheckpointManager implements AsyncDisposable {
 
   /** Resolves once a step is in the mirror too, and rejects if the present try at that fails. */
   async mirrored(step: number): Promise<void> {
-    if (!this.#writer?.caretaker || !this.#directory.mirror) {
+    if (!this.#writer?.retention || !this.#directory.mirror) {
       throw new CheckpointError(
         'INVALID_ARGUMENT',
         `The manager of ${this.path} mirrors nothing; open it with { mirror }, not read-only, and in a cluster ask the primary`,
       );
     }
-    await this.#writer.caretaker.mirrored(this.info(step));
+    await this.#writer.retention.mirrored(this.info(step));
   }
 
   /** Until all saves, copies and pruning have ended. Throws a failure that nobody has heard of. */
@@ -230,7 +230,7 @@ export class CheckpointManager implements AsyncDisposable {
     if (this.#closed) return this.#closed.catch(() => {});
     await this.#writer?.settle();
     try {
-      await this.#writer?.caretaker?.finishMirroring();
+      await this.#writer?.retention?.finishMirroring();
     } finally {
       this.#writer?.throwFailure();
     }
@@ -364,8 +364,8 @@ export class CheckpointManager implements AsyncDisposable {
 
   async #read(): Promise<void> {
     const { steps, unmirrored } = await this.#directory.readTiers();
-    this.#writer?.caretaker?.giveUp(this.#ledger.all());
+    this.#writer?.retention?.giveUp(this.#ledger.all());
     this.#ledger.reset(steps);
-    this.#writer?.caretaker?.mirror(unmirrored);
+    this.#writer?.retention?.mirror(unmirrored);
   }
 }

@@ -3,7 +3,7 @@ import { aBoolean, anInteger, checkOptions, isRecord, oneOf, type Rule } from '.
 import type { Metrics } from '../formats/metrics.js';
 import type { RestoreOptions } from '../restore/restore.js';
 import { type SaveOptions, saveRules } from '../save/save-options.js';
-import { isRemote, type Location, resolveLocation } from '../storage/location.js';
+import { type Location, localPathOf, resolveLocation } from '../storage/location.js';
 import { isPrimitive } from '../tree/container.js';
 import type { KeepRule, SaveRule } from './ledger.js';
 import { checkRanking, Policy, type Ranking } from './policies.js';
@@ -101,7 +101,7 @@ export function checkManagerOptions(options: ManagerOptions): void {
 export function mirrorOf(path: string, { mirror }: ManagerOptions): string | undefined {
   if (mirror === undefined) return undefined;
   const resolved = resolveLocation(mirror);
-  if (!isRemote(path) && resolved !== path) return resolved;
+  if (localPathOf(path) && resolved !== path) return resolved;
   throw new CheckpointError(
     'INVALID_ARGUMENT',
     `Cannot mirror ${path} to ${resolved}: open a directory on a disk, and give another place as its mirror`,

@@ -29,7 +29,7 @@ export class Preemption {
 
   close(): void {
     for (const { name, handle } of this.#watches.splice(0)) {
-      engine().stopCounting(handle);
+      engine().release(handle);
       process.off(name, this.#listener);
     }
   }

@@ -1,66 +1,65 @@
 import { CheckpointError } from '../base/error.js';
 import { events } from '../base/events.js';
 import { errorFromFailure } from '../engine/engine.js';
-import { Operation, type Outcome, type Start } from '../engine/operation.js';
-import type { Aftercare, CarePlan } from '../engine/run-binding.js';
+import { Operation, type Outcome } from '../engine/operation.js';
+import type { RetentionResult } from '../engine/run-binding.js';
 import type { Ledger, Pruning } from './ledger.js';
 import type { RunLock } from './run-lock.js';
 import { type StepInfo, stepExists } from './step-directory.js';
 
-interface Care extends Pruning {
+interface Job extends Pruning {
   readonly info: StepInfo;
-  readonly operation: Operation<Aftercare>;
-  /** Once this is set, `ended` resolves. */
-  readonly outcome: () => Outcome<Aftercare> | undefined;
-  readonly ended: Promise<Outcome<Aftercare>>;
+  readonly operation: Operation<RetentionResult>;
 }
 
-/** What a caretaker needs of the run's writer. */
-export interface Saves {
-  readonly pending: readonly StepInfo[];
-  catchUp(): void;
-}
+const NO_PRUNING: Pruning = { expired: [], needed: [] };
 
 /**
- * Follows what comes after each save: the copy to the mirror, the scrub and the pruning. All of that
- * is handed to the engine with the save, so none of it waits for this thread.
+ * Follows the retention job after each step: the copy to the mirror, the scrub and the pruning. The
+ * engine gets it with the save, so none of it waits for this thread.
  */
-export class Caretaker {
+export class Retention {
   /** Of pruning. Whoever takes one out reports it. */
   readonly failures: CheckpointError[] = [];
   readonly #ledger: Ledger;
-  readonly #saves: Saves;
+  /** The steps that are still being saved. The run's writer keeps it up to date. */
+  readonly #pending: ReadonlyMap<StepInfo, Operation<unknown>>;
   readonly #run: RunLock;
   readonly #mirror: RunLock | undefined;
-  #cares: Care[] = [];
+  readonly #jobs = new Set<Job>();
   /** Steps whose last try at the mirror has failed. */
   readonly #unmirrored = new Map<StepInfo, CheckpointError>();
   #lookingForMissing: Promise<unknown> | undefined;
 
-  constructor(ledger: Ledger, saves: Saves, run: RunLock, mirror: RunLock | undefined) {
+  constructor(
+    ledger: Ledger,
+    pending: ReadonlyMap<StepInfo, Operation<unknown>>,
+    run: RunLock,
+    mirror: RunLock | undefined,
+  ) {
     this.#ledger = ledger;
-    this.#saves = saves;
+    this.#pending = pending;
     this.#run = run;
     this.#mirror = mirror;
   }
 
   /** For a save that has just begun. */
-  follow(info: StepInfo, save: number, pruning: Pruning): void {
+  follow(info: StepInfo, save: Operation<unknown>, pruning: Pruning): void {
     this.mirror([...this.#unmirrored.keys()]);
-    this.#start(info, save, pruning);
+    this.#start(info, pruning, save);
   }
 
   /** Copies durable steps to the mirror, and prunes after the last. */
-  mirror(steps: readonly StepInfo[], pruning: Pruning = { expired: [], needed: [] }): void {
+  mirror(steps: readonly StepInfo[], pruning = NO_PRUNING): void {
     for (const info of steps) {
       this.#unmirrored.delete(info);
-      this.#start(info, undefined, info === steps.at(-1) ? pruning : { expired: [], needed: [] });
+      this.#start(info, info === steps.at(-1) ? pruning : NO_PRUNING);
     }
   }
 
   /** Until the step's present try at the mirror has ended. */
   async mirrored(info: StepInfo): Promise<void> {
-    const outcome = await this.#cares.find((care) => care.info === info)?.ended;
+    const outcome = await [...this.#jobs].find((job) => job.info === info)?.operation.ended();
     const error = outcome ? outcome.error : this.#unmirrored.get(info);
     if (error) throw error;
     if (outcome?.error === undefined && outcome?.result.mirrored === false)
@@ -75,18 +74,14 @@ export class Caretaker {
     for (const error of this.#unmirrored.values()) throw error;
   }
 
-  /** Takes those that have ended. Each implies that its save has, which `between` then sees too. */
-  catchUp(between: () => void): void {
-    for (const { operation } of this.#cares) operation.update();
-    const ended = this.#cares.filter(({ outcome }) => outcome() !== undefined);
-    this.#cares = this.#cares.filter(({ outcome }) => outcome() === undefined);
-    between();
-    for (const care of ended) this.#conclude(care);
+  /** Concludes the jobs that have ended, without waiting for the event loop. */
+  catchUp(): void {
+    for (const { operation } of this.#jobs) operation.update();
   }
 
   async settle(): Promise<void> {
-    for (this.#saves.catchUp(); this.#cares.length > 0; this.#saves.catchUp())
-      await Promise.all(this.#cares.map(({ ended }) => ended));
+    while (this.#jobs.size > 0)
+      await Promise.all([...this.#jobs].map(({ operation }) => operation.ended()));
     await this.#lookingForMissing;
   }
 
@@ -101,45 +96,45 @@ export class Caretaker {
     this.#forget(steps.filter((_, i) => !exists[i]));
   }
 
-  #start(info: StepInfo, save: number | undefined, { expired, needed: kept }: Pruning): void {
-    // If an earlier save fails, what was expired for its sake has to stay.
-    const earlier = this.#saves.pending.filter((pending) => !expired.includes(pending));
-    const needed = expired.length === 0 ? [] : [...new Set([...kept, ...earlier])];
-    const plan: CarePlan = {
+  #start(info: StepInfo, { expired, needed: kept }: Pruning, save?: Operation<unknown>): void {
+    const needed = expired.length === 0 ? [] : [...new Set(kept)];
+    const request = {
+      ...{
+        run: this.#run.handle,
+        mirror: this.#mirror?.handle,
+        step: info.path,
+        after: save?.handle,
+      },
       expired: expired.map(({ path }) => path),
       needed: needed.map(({ path }) => path),
     };
-    const [run, mirror] = [this.#run.handle, this.#mirror?.handle];
-    const start: Start<Aftercare> = (addon) =>
-      mirror === undefined
-        ? addon.takeCareAfter(run, save as number, plan)
-        : addon.mirrorStep({ ...plan, run, mirror, step: info.path, after: save });
-    const context = `Cannot ${mirror === undefined ? 'prune after saving' : 'mirror'} ${info.path}`;
-    let outcome: Outcome<Aftercare> | undefined;
-    let resolve = (_outcome: Outcome<Aftercare>): void => {};
-    const ended = new Promise<Outcome<Aftercare>>((given) => {
-      resolve = given;
+    const context = `Cannot ${this.#mirror ? 'mirror' : 'prune after saving'} ${info.path}`;
+    const job = {
+      info,
+      expired,
+      needed,
+      operation: new Operation({ context }, (addon) => addon.retain(request)),
+    };
+    this.#jobs.add(job);
+    job.operation.whenDone((outcome) => {
+      this.#jobs.delete(job);
+      // Its save and all earlier ones have ended too, and the ledger must know that first.
+      for (const pending of [...this.#pending.values()]) pending.update();
+      this.#conclude(job, outcome);
     });
-    const operation = new Operation({ context }, start, (result) => {
-      outcome = result;
-      resolve(result);
-    });
-    this.#cares.push({ info, expired, needed, operation, ended, outcome: () => outcome });
-    void ended.then(() => this.#saves.catchUp());
   }
 
-  #conclude({ info, expired, needed, outcome: outcomeOf }: Care): void {
-    const outcome = outcomeOf() as Outcome<Aftercare>;
+  #conclude({ info, expired, needed }: Job, outcome: Outcome<RetentionResult>): void {
     if (outcome.error) {
       if (this.#mirror) this.#failMirroring(info, outcome.error);
       else this.#failPruning(expired, outcome.error);
       return;
     }
-    const { removed, missing, damage, failure } = outcome.result;
-    if (failure)
+    const { removed, missing, damage, pruneFailure } = outcome.result;
+    if (pruneFailure)
       this.#failPruning(
         expired,
-        errorFromFailure(failure, `Cannot prune after saving ${info.path}`),
+        errorFromFailure(pruneFailure, `Cannot prune after saving ${info.path}`),
       );
     const gone = new Set(removed);
     this.#ledger.forget(expired.filter(({ path }) => gone.has(path)));
@@ -173,9 +168,8 @@ export class Caretaker {
   }
 
   #forget(steps: readonly StepInfo[]): void {
-    const { pending } = this.#saves;
     const gone = steps.filter(
-      (info) => this.#ledger.get(info.step) === info && !pending.includes(info),
+      (info) => this.#ledger.get(info.step) === info && !this.#pending.has(info),
     );
     this.giveUp(gone);
     this.#ledger.remove(gone);

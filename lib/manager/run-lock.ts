@@ -1,6 +1,6 @@
 import { engine, listeners } from '../engine/engine.js';
 import { runOperation } from '../engine/operation.js';
-import { isRemote, resolveLocation } from '../storage/location.js';
+import { connectTo, localPathOf } from '../storage/location.js';
 
 /** Locks on a store, which do not end with their process. */
 const leased = new Set<number>();
@@ -24,12 +24,12 @@ export class RunLock {
   private constructor(path: string, handle: number) {
     this.#path = path;
     this.#handle = handle;
-    if (isRemote(path) && leased.add(handle).size === 1) process.on('exit', releaseAtExit);
+    if (!localPathOf(path) && leased.add(handle).size === 1) process.on('exit', releaseAtExit);
   }
 
   /** For the engine. */
   get handle(): number {
-    if (isRemote(this.#path)) resolveLocation(this.#path); // Replaces a worker that has died.
+    connectTo(this.#path);
     return this.#handle;
   }
 

@@ -1,33 +1,30 @@
+import type { Saved } from '../engine/binding.js';
+import type { Operation } from '../engine/operation.js';
 import { metricsDocument } from '../formats/metrics.js';
 import { CommitFuture } from '../save/commit-future.js';
 import type { RunningSave } from '../save/running-save.js';
 import { startSave } from '../save/save.js';
 import type { SaveOptions } from '../save/save-options.js';
 import type { Ledger, Pruning } from './ledger.js';
-import { Caretaker } from './retention.js';
+import { Retention } from './retention.js';
 import { RunLock } from './run-lock.js';
 import type { StepDirectory, StepInfo } from './step-directory.js';
 
-interface Pending {
-  readonly info: StepInfo;
-  readonly save: RunningSave;
-  readonly pruning: Pruning;
-}
-
 /**
  * Holds a run's lock, and that of its mirror, and follows its saves. In a cluster, only the
- * primary's has the locks and a caretaker.
+ * primary's has the locks and runs retention.
  */
 export class RunWriter {
-  readonly caretaker: Caretaker | undefined;
+  readonly retention: Retention | undefined;
   readonly #run: RunLock | undefined;
   readonly #mirror: RunLock | undefined;
   readonly #ledger: Ledger;
   readonly #incremental: boolean;
   /** Oldest first. */
-  #pending: Pending[] = [];
+  readonly #pending = new Map<StepInfo, Operation<Saved>>();
   /** The caller may have heard of them in another way. */
   readonly #failed: RunningSave[] = [];
+  #failures = 0;
 
   static async open(
     { path, mirror }: StepDirectory,
@@ -50,7 +47,7 @@ export class RunWriter {
     ledger: Ledger,
     incremental: boolean,
   ) {
-    this.caretaker = run && new Caretaker(ledger, this, run, mirror);
+    this.retention = run && new Retention(ledger, this.#pending, run, mirror);
     this.#run = run;
     this.#mirror = mirror;
     this.#ledger = ledger;
@@ -59,7 +56,7 @@ export class RunWriter {
 
   /** The steps in the ledger that are not durable yet. */
   get pending(): readonly StepInfo[] {
-    return this.#pending.map(({ info }) => info);
+    return [...this.#pending.keys()];
   }
 
   save(
@@ -87,16 +84,35 @@ export class RunWriter {
       this.#ledger.remove([info]);
       throw error;
     }
-    this.#pending.push({ info, save, pruning });
-    const { handle } = save.operation; // None if it was aborted before it began.
-    if (handle !== undefined) this.caretaker?.follow(info, handle, pruning);
+    const { operation } = save;
+    const failuresBefore = this.#failures;
+    this.#pending.set(info, operation);
+    // It is done already if it was aborted before it began.
+    if (!operation.outcome) this.retention?.follow(info, operation, pruning);
+    operation.whenDone(({ error }) => {
+      // What has expired stays if an earlier step has failed, so those are heard first.
+      for (const [step, earlier] of this.#pending) if (step.step < info.step) earlier.update();
+      this.#pending.delete(info);
+      if (error) {
+        this.#failed.push(save);
+        this.#failures++;
+        this.#ledger.remove([info]);
+      } else if (!this.retention && failuresBefore === this.#failures) {
+        this.#ledger.forget(pruning.expired); // The primary removes them.
+      }
+    });
     return new CommitFuture(save);
   }
 
   /** It calls the caller's functions. If one throws, the other processes must not wait for this save. */
   #pruning({ cluster }: SaveOptions): Pruning {
     try {
-      return this.#ledger.pruning();
+      // If an earlier save fails, what has expired for its sake has to stay.
+      const { expired, needed } = this.#ledger.pruning();
+      return {
+        expired,
+        needed: [...needed, ...this.pending.filter((info) => !expired.includes(info))],
+      };
     } catch (error) {
       cluster?.enlist().giveUp(error);
       throw error;
@@ -105,32 +121,33 @@ export class RunWriter {
 
   /** Gives up the newest save, which has not begun to write unless it is also the oldest. */
   dropNewest(): void {
-    const dropped = this.#pending.at(-1);
-    dropped?.save.operation.abort();
-    dropped?.save.operation.blockUntilDone();
-    this.catchUp();
+    const dropped = [...this.#pending.values()].at(-1);
+    dropped?.abort();
+    dropped?.blockUntil('done');
   }
 
+  /** Throws if that takes the event loop. */
   blockUntilPendingAtMost(count: number): void {
-    for (this.catchUp(); this.#pending.length > count; this.catchUp())
-      this.#pending[0].save.operation.blockUntilDone();
+    this.catchUp();
+    for (const oldest of this.#pending.values())
+      if (this.#pending.size > count) oldest.blockUntil('done');
+    this.catchUp();
   }
 
   /** Until all saves have ended, however they end; and unless that takes a mirror, all pruning. */
   async settleSaves(): Promise<void> {
     do {
-      await Promise.allSettled(this.#pending.map(({ save }) => save.outcome));
-      if (!this.#mirror) await this.caretaker?.settle();
-      this.catchUp();
-    } while (this.#pending.length > 0);
+      await Promise.all([...this.#pending.values()].map((save) => save.ended()));
+      if (!this.#mirror) await this.retention?.settle();
+    } while (this.#pending.size > 0);
   }
 
   /** Until all saves and all that follows them have ended, however they end. */
   async settle(): Promise<void> {
     do {
       await this.settleSaves();
-      await this.caretaker?.settle();
-    } while (this.#pending.length > 0);
+      await this.retention?.settle();
+    } while (this.#pending.size > 0);
   }
 
   /** Removes steps in the order given. */
@@ -139,27 +156,17 @@ export class RunWriter {
       await this.#run?.remove(steps.map(({ path }) => path));
       await this.#mirror?.remove(steps.flatMap(({ mirrorPath }) => mirrorPath ?? []));
     } catch (error) {
-      await this.caretaker?.forgetMissing(steps);
+      await this.retention?.forgetMissing(steps);
       throw error;
     }
-    this.caretaker?.giveUp(steps);
+    this.retention?.giveUp(steps);
     this.#ledger.remove(steps);
   }
 
   /** Brings the ledger up to date, without waiting for the event loop. */
   catchUp(): void {
-    if (this.caretaker) this.caretaker.catchUp(() => this.#takeEnded());
-    else for (const { pruning } of this.#takeEnded()) this.#ledger.forget(pruning.expired);
-  }
-
-  /** Gives those that have ended, if all of them have committed. */
-  #takeEnded(): Pending[] {
-    const ended = this.#pending.filter(({ save }) => save.state() !== 'pending');
-    this.#pending = this.#pending.filter((pending) => !ended.includes(pending));
-    const failed = ended.filter(({ save }) => save.state() === 'failed');
-    this.#failed.push(...failed.map(({ save }) => save));
-    this.#ledger.remove(failed.map(({ info }) => info));
-    return failed.length > 0 ? [] : ended;
+    for (const save of this.#pending.values()) save.update();
+    this.retention?.catchUp();
   }
 
   /** Throws the oldest background failure that the caller has not heard of; those of saves first. */
@@ -169,7 +176,7 @@ export class RunWriter {
       const error = this.#failed.shift()?.takeUnobservedError();
       if (error) throw error;
     }
-    const failure = this.caretaker?.failures.shift();
+    const failure = this.retention?.failures.shift();
     if (failure) throw failure;
   }
 

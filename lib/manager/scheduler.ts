@@ -1,5 +1,5 @@
 import { CheckpointError } from '../base/error.js';
-import { needsEventLoop } from '../engine/engine.js';
+
 import type { CommitFuture } from '../save/commit-future.js';
 import { flatten } from '../tree/flatten.js';
 import type { SaveDecider } from './decision.js';
@@ -113,14 +113,23 @@ export class Scheduler {
   /** After a preemption signal: blocks until this step is durable, unless that needs the event loop. */
   #saveLast(step: number, state: unknown, options: StepOptions): CommitFuture | undefined {
     // A save of this step that is under way counts only if it succeeds.
-    if (step === this.#lastSave.step && !needsEventLoop()) this.#blockUntilPendingAtMost(0);
+    if (step === this.#lastSave.step) this.#finishSavesIfPossible();
     const isSaved =
       step === this.#ledger.newest?.step &&
       (step === this.#lastSave.step || step === this.#restoredStep);
     const commit = isSaved ? undefined : this.save(step, state, { ...options, snapshot: 'copy' });
     this.#lastStep = step;
-    if (!needsEventLoop()) this.#blockUntilPendingAtMost(0);
+    this.#finishSavesIfPossible();
     return commit;
+  }
+
+  #finishSavesIfPossible(): void {
+    try {
+      this.#writer.blockUntilPendingAtMost(0);
+    } catch {
+      return; // The engine has refused the wait, and `shouldStop` is set once the event loop has run.
+    }
+    if (!this.#options.cluster) this.#writer.throwFailure();
   }
 
   #isResumed(step: number): boolean {

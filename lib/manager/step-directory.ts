@@ -3,7 +3,7 @@ import { runOperation } from '../engine/operation.js';
 import type { StepFiles } from '../engine/run-binding.js';
 import { type Metrics, parseMetrics } from '../formats/metrics.js';
 import { parseTime } from '../formats/orbax/layout.js';
-import { childOf, isRemote } from '../storage/location.js';
+import { childOf, localPathOf } from '../storage/location.js';
 
 /** A saved step of a run. */
 export interface StepInfo {
@@ -35,7 +35,7 @@ export function isItemName(name: string): boolean {
 
 /** Everything in a directory, on a disk or in a store. */
 export function listNames(path: string): Promise<string[]> {
-  return runOperation({ context: `Cannot list ${path}` }, (addon) => addon.listNames(path));
+  return runOperation({ context: `Cannot list ${path}` }, (addon) => addon.listRun(path));
 }
 
 /** Whether a step is still there, or in the mirror. */
@@ -109,7 +109,10 @@ export class StepDirectory {
       })
       .sort((a, b) => a.step - b.step);
     const files = await runOperation({ context: `Cannot read ${this.path}` }, (addon) =>
-      addon.readSteps(steps.map(({ path }) => path)),
+      addon.readSteps(
+        this.path,
+        steps.map(({ path }) => path),
+      ),
     );
     return steps.flatMap((step, i): StepInfo[] => {
       if (!files[i].isStep) return [];
@@ -125,7 +128,7 @@ export class StepDirectory {
     await this.mirror?.checkIsFresh();
     // On a store, a save that has not committed leaves its files under the step's own name.
     const isUnfinished = (name: string): boolean =>
-      isRemote(this.path) && name === this.#nameOf(Number(name.slice(this.#prefix.length)));
+      !localPathOf(this.path) && name === this.#nameOf(Number(name.slice(this.#prefix.length)));
     const suspect = (await this.#names()).find(
       (name) => /^(\w[\w.-]*_)?\d+$|^_METADATA$/.test(name) && !isUnfinished(name),
     );

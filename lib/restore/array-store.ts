@@ -1,8 +1,7 @@
 import type { DType } from '../base/dtype.js';
-import type { NativeArray } from '../engine/binding.js';
+import type { ArrayType, NativeArray } from '../engine/binding.js';
 import { type OperationOptions, runOperation } from '../engine/operation.js';
 import type { Damage } from '../engine/read-binding.js';
-import type { ArrayType } from '../formats/zarr/plan.js';
 
 /** A stored array, where it goes (nowhere, to only check it), and the dtype to cast it to. */
 export type Target = readonly [array: number, target: NativeArray | undefined, dtype?: DType];
@@ -33,7 +32,6 @@ export function readArrays(
   return runOperation(options, (addon) =>
     addon.read({
       checkpoint: handle,
-      types,
       arrays: Uint32Array.from(targets, ([array]) => array),
       targets: targets.map(([, target]) => target),
       casts: targets.map(([array, , to]) => {

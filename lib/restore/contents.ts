@@ -1,9 +1,10 @@
 import { CheckpointError } from '../base/error.js';
+import { callEngine } from '../engine/engine.js';
 import type { Damage, Opened } from '../engine/read-binding.js';
 import { parseTime } from '../formats/orbax/layout.js';
 import { type ForeignFormat, toTree } from '../formats/stored-tree.js';
 import { parseTreeFile } from '../formats/tensorkeep/tree-file-reader.js';
-import { chunkCountOf, parseArrayType } from '../formats/zarr/plan.js';
+import { parseOwnArrayType } from '../formats/zarr/document.js';
 import type { Node, Tree, Value } from '../tree/node.js';
 import { mapTree, mendRefs } from '../tree/paths.js';
 import type { ArrayStore } from './array-store.js';
@@ -25,25 +26,16 @@ export interface Contents {
 }
 
 export function ownContents(opened: Opened): Contents {
-  const types = opened.documents.map(parseArrayType);
+  const types = opened.documents.map(parseOwnArrayType);
   for (const { shape } of types) Object.freeze(shape); // So that their tensors can share them.
   const names = opened.names.split('\0').slice(0, -1);
   if (names.length !== opened.documentOf.length)
     throw new CheckpointError('CORRUPT', 'The index has a key with a NUL in it');
 
   // Before anything is allocated for an array, its chunks have to exist.
-  const chunkCounts = types.map(chunkCountOf);
+  callEngine('', (addon) => addon.setArrays(opened.handle, types));
   const indexOf = new Map<string, number>();
-  names.forEach((name, index) => {
-    const [expected, found] = [chunkCounts[opened.documentOf[index]], opened.chunkCounts[index]];
-    if (found !== expected) {
-      throw new CheckpointError(
-        'CORRUPT',
-        `The array ${JSON.stringify(name)} should have ${expected} chunks but has ${found}`,
-      );
-    }
-    indexOf.set(name, index);
-  });
+  names.forEach((name, index) => void indexOf.set(name, index));
   const { tree, metadata } = parseTreeFile(opened.tree, (name) => {
     const index = indexOf.get(name);
     if (index === undefined) return undefined;

@@ -6,19 +6,14 @@ import type { Tensor } from '../base/tensor.js';
 import {
   checkFitsInMemory,
   DeviceTensor,
+  relayOf,
   reserveForRestore,
   residentBytes,
 } from '../device/device-tensor.js';
 import { transfer } from '../device/transfer.js';
 import type { NativeArray } from '../engine/binding.js';
 import { canLend } from '../engine/engine.js';
-import {
-  type ArrayLeaf,
-  allocateLeaf,
-  type Contents,
-  isOnGpuQueues,
-  toNativeArray,
-} from '../tree/array-leaf.js';
+import { type ArrayLeaf, allocateLeaf, type Contents, toNativeArray } from '../tree/array-leaf.js';
 import { type ArrayNode, type Node, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
 import { findOverlapping } from './overlap.js';
@@ -29,7 +24,7 @@ interface Place {
   object?: object;
   /** Where the bytes belong, unless that is up to an adapter. */
   contents?: Contents;
-  /** Where they go first, if the engine cannot write there. */
+  /** A bounce buffer: where they go first, if the engine cannot write there. */
   bounce?: ArrayLeaf;
   /** Whether `object` was made here. */
   isNew: boolean;
@@ -45,7 +40,7 @@ export class Destinations {
   readonly #places = new Map<number, Place>();
   /** Only errors need them. */
   #paths: Map<Node, string> | undefined;
-  /** GPU queues get their values only at the end, and must have no other work until then. */
+  /** Tensors behind a relay get their values only at the end, and must have no other work until then. */
   #endReservation = (): void => {};
 
   constructor(root: Node, targets: ReadonlyMap<number, ArrayLeaf>, context: string) {
@@ -67,7 +62,7 @@ export class Destinations {
       this.#places.set(node.index, place);
       const isUnsafe =
         ArrayBuffer.isView(contents) && (!canLend(contents) || overlapping.has(node.index));
-      if (isUnsafe || node.adapted || node.sharding?.isOnGpuQueues) {
+      if (isUnsafe || node.adapted || node.sharding?.backend.relay) {
         bounced.add(place);
         bytes += byteSize(node);
       } else if (contents === undefined) {
@@ -82,7 +77,7 @@ export class Destinations {
       throw error;
     }
     this.#endReservation = reserveForRestore(
-      [...targets.values()].map(({ contents }) => contents).filter(isOnGpuQueues),
+      [...targets.values()].map(({ contents }) => contents).filter(relayOf),
     );
   }
 
@@ -102,7 +97,7 @@ export class Destinations {
   }
 
   /**
-   * Call when the engine is done. Ends the bounces, and checks that each target holds its bytes.
+   * Call when the engine is done. Empties the bounce buffers, and checks that each target holds its bytes.
    * With `assign`, frameworks' tensors are changed in place where they can be.
    */
   async finish(damaged: ReadonlyMap<number, unknown>, assign: boolean): Promise<void> {
@@ -127,7 +122,7 @@ export class Destinations {
     );
     for (const { from, to } of copies) copyBytes(from, to);
     const untied = copies.filter(({ from, to }) => !sameBytes(from, to)).map(({ spec }) => spec);
-    const uploads = bounces.filter(({ to }) => isOnGpuQueues(to));
+    const uploads = bounces.filter(({ to }) => relayOf(to));
     if (uploads.length > 0)
       await transfer(uploads).finally(reserveForRestore(uploads.map(({ to }) => to)));
     untied.push(...(await this.#adapt(whole, assign)));

@@ -1,17 +1,16 @@
-import { callEngine } from '../engine/engine.js';
 import { type OperationOptions, runOperation, type Start } from '../engine/operation.js';
 import type { Files, FoundFile, Span } from '../formats/files.js';
 
 /** How many calls share a long list. An object store takes long to answer each item. */
 const MAX_CALLS = 8;
 
-/** A directory as the engine's storage sees it. The caller closes its handle. */
+/** The files of what the engine has open. */
 export class NativeFiles implements Files {
   readonly handle: number;
   readonly #options: OperationOptions;
 
-  constructor(directory: string, options: OperationOptions) {
-    this.handle = callEngine(options.context, (addon) => addon.openFiles(directory));
+  constructor(handle: number, options: OperationOptions) {
+    this.handle = handle;
     this.#options = options;
   }
 

@@ -2,10 +2,9 @@ import { arrayClassOf } from '../base/dtype.js';
 import { CheckpointError, listProblems } from '../base/error.js';
 import { limits } from '../base/limits.js';
 import { elementCount } from '../base/shape.js';
-import { printable } from '../base/text.js';
 import { callEngine, engine } from '../engine/engine.js';
 import { type OperationOptions, runOperation } from '../engine/operation.js';
-import type { Damage, Opened } from '../engine/read-binding.js';
+import type { Damage } from '../engine/read-binding.js';
 import { Catalog } from '../formats/catalog.js';
 import { fieldsOf } from '../formats/files.js';
 import {
@@ -30,54 +29,39 @@ export class Opener {
   readonly #options: OperationOptions;
   readonly #handles: number[] = [];
 
-  constructor(options: OperationOptions) {
-    this.#options = options;
+  constructor(signal: AbortSignal | undefined) {
+    this.#options = { context: '', signal };
   }
 
-  async open(path: string): Promise<Contents> {
-    const { context } = this.#options;
+  /** `context` begins the message of a failure. */
+  async open(path: string, context: string): Promise<Contents> {
     try {
       return await this.#open(path, false);
     } catch (error) {
-      throw error instanceof CheckpointError ? within(`${context}: `, error, context) : error;
+      throw error instanceof CheckpointError ? within(context, error) : error;
     }
   }
 
   close(): void {
-    for (const handle of this.#handles.splice(0)) engine().close(handle);
+    for (const handle of this.#handles.splice(0)) engine().release(handle);
   }
 
   async #open(path: string, isItem: boolean): Promise<Contents> {
-    let opened: Opened;
-    try {
-      opened = await runOperation(this.#options, (addon) => addon.open(path));
-    } catch (error) {
-      if ((error as CheckpointError).code !== 'NOT_FOUND') throw error;
-      return this.#openForeign(path, isItem, error);
-    }
+    const opened = await runOperation(this.#options, (addon) => addon.open(path));
     this.#handles.push(opened.handle);
-    if (opened.tree.length > 0 || isItem) return ownContents(opened);
-    return this.#openStep(path, parseStepNotes(opened.stepText), opened.storedBytes, opened.damage);
-  }
-
-  #files(directory: string): NativeFiles {
-    const files = new NativeFiles(directory, this.#options);
-    this.#handles.push(files.handle);
-    return files;
-  }
-
-  async #openForeign(path: string, isItem: boolean, notFound: unknown): Promise<Contents> {
+    const files = new NativeFiles(opened.handle, this.#options);
+    if (opened.kind === 'own') {
+      if (opened.tree.length > 0 || isItem) return ownContents(opened);
+      const { stepText, storedBytes, damage } = opened;
+      return this.#openStep(path, files, parseStepNotes(stepText), storedBytes, damage);
+    }
     const catalog = new Catalog();
-    let files = this.#files(path);
-    const [self, ourTree] = await files.find(['', TREE_FILE]);
-    // One of ours that was committed just now must not be read as Orbax's, without its checksums.
-    if (self.kind === 'absent' || ourTree.kind !== 'absent') throw notFound;
-    const slash = path.lastIndexOf('/');
-    if (self.kind === 'file') {
-      files = this.#files(path.slice(0, Math.max(slash, 1)));
-      const [file] = await files.find([path.slice(slash + 1)]);
+    if (opened.kind === 'file') {
+      const [file] = await files.find([path.slice(path.lastIndexOf('/') + 1)]);
       return this.#finish(files, catalog, await readFile(files, file, catalog));
     }
+    // One of ours that was committed just now must not be read as Orbax's, without its checksums.
+    if ((await files.find([TREE_FILE]))[0].kind === 'file') return this.#open(path, isItem);
     if (
       path
         .split('/')
@@ -88,7 +72,7 @@ export class Opener {
     const found = await readDirectory(files, catalog, isItem);
     return 'tree' in found
       ? this.#finish(files, catalog, found)
-      : this.#openStep(path, found, catalog.storedBytes, []);
+      : this.#openStep(path, files, found, catalog.storedBytes, []);
   }
 
   /** Tells the engine of the arrays, and reads those that stand for plain data. */
@@ -96,7 +80,12 @@ export class Opener {
     const { types, typeOf, storedSizes, damage, storedBytes } = catalog;
     const { format, dataArrays = [], committedAt } = parsed;
     callEngine(this.#options.context, (addon) =>
-      addon.setArrays(handle, Uint32Array.from(typeOf), Float64Array.from(catalog.chunkRows)),
+      addon.setArrays(
+        handle,
+        types,
+        Uint32Array.from(typeOf),
+        Float64Array.from(catalog.chunkRows),
+      ),
     );
     const store: ArrayStore = { handle, types, typeOf, storedSizes, damage, prefix: '' };
     const targets = dataArrays.map(
@@ -131,13 +120,14 @@ export class Opener {
 
   async #openStep(
     path: string,
+    files: NativeFiles,
     notes: StepNotes,
     storedBytes: number,
     damage: readonly Damage[],
   ): Promise<Contents> {
     const items: OpenItem[] = [];
     let nodes = 0;
-    for (const item of await listItems(this.#files(path), notes)) {
+    for (const item of await listItems(files, notes)) {
       items.push(await this.#openItem(path, item));
       walk(items[items.length - 1].tree.root, () => nodes++);
       if (nodes > limits.nodes) throw tooManyNodes();
@@ -162,17 +152,17 @@ export class Opener {
       if (!(error instanceof CheckpointError)) throw error;
       if (error.code === 'NOT_FOUND')
         throw new CheckpointError('CORRUPT', `the step has lost its item ${name}`);
-      throw within(`item ${name}: `, error, this.#options.context);
+      throw within(`item ${name}`, error);
     }
   }
 }
 
-/** The same error with another start. Those from the engine start with the `context` already. */
-function within(start: string, error: CheckpointError, context: string): CheckpointError {
-  const { code, message, cause, problems } = error;
-  const own = `${printable(context)}: `;
-  const rest = message.startsWith(own) ? message.slice(own.length) : message;
-  return new CheckpointError(code, start + rest, {
+/** The same error, said to have happened in `place`. */
+function within(
+  place: string,
+  { code, message, cause, problems }: CheckpointError,
+): CheckpointError {
+  return new CheckpointError(code, `${place}: ${message}`, {
     problems,
     ...(cause !== undefined && { cause }),
   });

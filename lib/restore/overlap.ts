@@ -1,5 +1,5 @@
 import { DeviceTensor } from '../device/device-tensor.js';
-import { type ArrayLeaf, isOnGpuQueues } from '../tree/array-leaf.js';
+import type { ArrayLeaf } from '../tree/array-leaf.js';
 
 /** Targets that share bytes, as tied weights do. Threads must not decode into those at once. */
 export function findOverlapping(targets: ReadonlyMap<number, ArrayLeaf>): Set<number> {
@@ -12,10 +12,8 @@ export function findOverlapping(targets: ReadonlyMap<number, ArrayLeaf>): Set<nu
   };
   for (const [index, { contents }] of targets) {
     if (contents instanceof DeviceTensor) add(contents, index, 0, 1);
-    for (const {
-      memory: { facts },
-    } of isOnGpuQueues(contents) ? contents.gpuShards() : [])
-      add(facts.buffer, index, facts.offset, facts.size);
+    for (const { memory } of contents instanceof DeviceTensor ? contents.memoryShards() : [])
+      if (memory.range) add(memory.range.buffer, index, memory.range.offset, memory.range.size);
     for (const view of contents instanceof DeviceTensor ? contents.existingViews() : [contents]) {
       add(view.buffer, index, view.byteOffset, view.byteLength);
     }

@@ -1,12 +1,12 @@
 import type { DType } from '../base/dtype.js';
 import { CheckpointError, listProblems, type Problem } from '../base/error.js';
 import { byteSize, type Shape } from '../base/shape.js';
-import type { NativeArray } from '../engine/binding.js';
+import type { ArrayType, NativeArray } from '../engine/binding.js';
 import { errorFromFailure } from '../engine/engine.js';
 import type { Watch } from '../engine/operation.js';
 import type { Damage } from '../engine/read-binding.js';
-import type { ArrayType } from '../formats/zarr/plan.js';
-import { savesTo } from '../save/running-save.js';
+import { readUnitOf } from '../formats/array-type.js';
+
 import { type Location, resolveLocation } from '../storage/location.js';
 import { type Tree, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
@@ -52,10 +52,10 @@ export class CheckpointReader {
   ): Promise<T> {
     const path = resolveLocation(location);
     const context = `Cannot ${verb} ${path}`;
-    await savesTo(path);
-    const opener = new Opener({ context, signal });
+
+    const opener = new Opener(signal);
     try {
-      return await use(new CheckpointReader(path, context, await opener.open(path)));
+      return await use(new CheckpointReader(path, context, await opener.open(path, context)));
     } finally {
       opener.close();
     }
@@ -106,9 +106,7 @@ export class CheckpointReader {
 
   /** Reading less than this of an array costs as much as reading all of it. */
   chunkShapeOf(arrayIndex: number): Shape {
-    const { chunkShape, foreign } = this.locate(arrayIndex).type;
-    const isSeekable = foreign?.compression === 'none' && !foreign.hasCrc32;
-    return isSeekable && foreign.order.length === 0 ? chunkShape.map(() => 1) : chunkShape;
+    return readUnitOf(this.locate(arrayIndex).type);
   }
 
   /** Reads and checks every array. Damage does not throw; ask for it afterwards. */

@@ -1,17 +1,19 @@
 import { type DType, itemSizeOf } from '../base/dtype.js';
 import { CheckpointError } from '../base/error.js';
-import { limits } from '../base/limits.js';
 import { byteSize } from '../base/shape.js';
+import type { Relay } from '../device/backend.js';
 import type { Device } from '../device/device.js';
-import type { Sharding } from '../device/sharding.js';
 import type { ReplicaPolicy, SavedType, Slot } from '../engine/binding.js';
+import { engine } from '../engine/engine.js';
 import type { NamedSpec } from '../formats/orbax/layout.js';
-import { type ArrayType, planArrayType } from '../formats/zarr/plan.js';
+import { planArrayType } from '../formats/zarr/plan.js';
 
 /** The options of a save on which its plan depends. */
 export interface PlanOptions {
   readonly compress: boolean;
   readonly replicas: ReplicaPolicy;
+  /** The size of its batches follows from it. */
+  readonly threads: number;
   /** The processes that save together, and this one. */
   readonly ranks: readonly number[];
   readonly rank: number;
@@ -27,9 +29,11 @@ export interface ArrayTypes {
   readonly typeOf: Uint32Array;
   /** By the numbers that the slots give them. */
   readonly devices: readonly Device[];
-  /** For each array on GPU queues, the places in its mesh that are read. */
-  readonly gpuSlots: ReadonlyMap<number, readonly number[]>;
+  /** For each array behind a relay, the places in its mesh that are read. */
+  readonly relayedSlots: ReadonlyMap<number, readonly number[]>;
 }
+
+type PlannedType = ReturnType<typeof planArrayType>;
 
 const MIN_DEALT_CHUNK_BYTES = 1024;
 
@@ -62,40 +66,23 @@ function dealtChunkBytes(arrays: readonly NamedSpec[], options: PlanOptions): nu
       `replicaId is ${replicaId}, but no tensor has more than ${mostReplicas} replicas`,
     );
   }
-  if (!parallel) return limits.chunkBytes;
+  if (!parallel) return engine().maxChunkBytes;
   return Math.min(
     Math.max(bytesPerDevice / 16, minBytesPerSlice, MIN_DEALT_CHUNK_BYTES),
-    limits.chunkBytes,
+    engine().maxChunkBytes,
   );
 }
 
-/** GPU queues copy whole shards, so their replicas take turns by tensor. */
-function gpuReplicaChooser({
-  parallel,
-  replicaId,
-  maxReplicas,
-}: ReplicaPolicy): (array: NamedSpec, sharding: Sharding) => number {
-  const loadsByKey = new Map<string, number[]>();
-  return (array, { key, replicaCount }) => {
-    if (!parallel) return Math.min(replicaId, replicaCount - 1);
-    const loads = loadsByKey.get(key) ?? new Array(Math.min(replicaCount, maxReplicas)).fill(0);
-    loadsByKey.set(key, loads);
-    const replica = loads.indexOf(Math.min(...loads));
-    loads[replica] += byteSize(array);
-    return replica;
-  };
-}
-
-function cut(array: NamedSpec, from: DType, dealtBytes: number, options: PlanOptions): ArrayType {
+function cut(array: NamedSpec, from: DType, dealtBytes: number, options: PlanOptions): PlannedType {
   const { shape, dtype, sharding } = array;
   const isDealt = isCommon(array, options) || (sharding?.replicaCount ?? 1) > 1;
-  // A cast needs room for a chunk in both dtypes.
+
   const room =
     from === dtype
-      ? limits.chunkBytes
-      : (limits.chunkBytes / 2) * Math.min(1, itemSizeOf(dtype) / itemSizeOf(from));
+      ? engine().maxChunkBytes
+      : engine().maxCastChunkBytes * Math.min(1, itemSizeOf(dtype) / itemSizeOf(from));
   const shardShape = sharding?.boxes(shape)[0].shape ?? shape;
-  const within = (maxBytes: number): ArrayType =>
+  const within = (maxBytes: number): PlannedType =>
     planArrayType(array, options.compress, { shardShape, maxBytes });
   const maxBytes = Math.min(room, isDealt ? dealtBytes : room);
   const type = within(maxBytes);
@@ -110,10 +97,12 @@ function cut(array: NamedSpec, from: DType, dealtBytes: number, options: PlanOpt
 /** Decides how each array is cut and encoded. Arrays that are alike share a type. */
 export function planArrayTypes(arrays: readonly NamedSpec[], options: PlanOptions): ArrayTypes {
   const dealtBytes = dealtChunkBytes(arrays, options);
-  const chooseGpuReplica = gpuReplicaChooser(options.replicas);
+  const choosers = new Map<Relay, ReturnType<Relay['slotChooser']>>();
+  const chooserOf = (relay: Relay) =>
+    choosers.get(relay) ?? choosers.set(relay, relay.slotChooser(options.replicas)).get(relay);
   const types: ArrayTypes['types'] = [];
   const placements: ArrayTypes['placements'] = [];
-  const gpuSlots = new Map<number, number[]>();
+  const relayedSlots = new Map<number, number[]>();
   const typeNumbers = new Map<string, number>();
   const shardingNumbers = new Map<string | undefined, number>(); // Their keys are long in a large mesh.
   const deviceNumbers = new Map<Device, number>();
@@ -123,19 +112,17 @@ export function planArrayTypes(arrays: readonly NamedSpec[], options: PlanOption
   const typeOf = Uint32Array.from(arrays, (array, index) => {
     const { dtype, shape, sharding } = array;
     const from = options.castFrom?.[index] ?? dtype;
-    const slots = sharding?.isOnGpuQueues
-      ? sharding.slotsOfReplica(chooseGpuReplica(array, sharding))
-      : undefined;
-    if (slots) gpuSlots.set(index, slots);
-    const held = slots !== undefined || array.held === true;
+    const slots = sharding?.backend.relay && chooserOf(sharding.backend.relay)?.(array, sharding);
+    if (slots) relayedSlots.set(index, slots);
+    const access = slots ? 'late' : array.held ? 'inPlace' : 'copy';
     const number = numberOf(
       typeNumbers,
-      `${from}:${dtype}:${shape}:${numberOf(shardingNumbers, sharding?.key)}:${held}:${slots}`,
+      `${from}:${dtype}:${shape}:${numberOf(shardingNumbers, sharding?.key)}:${access}:${slots}`,
     );
     if (number < types.length) return number;
     types.push({
       ...cut(array, from, dealtBytes, options),
-      held,
+      access,
       cast: from === dtype ? undefined : { from, to: dtype },
     });
     const shards = sharding?.boxes(shape).map((box, i) => {
@@ -145,5 +132,5 @@ export function planArrayTypes(arrays: readonly NamedSpec[], options: PlanOption
     placements.push(shards && (slots?.map((slot) => shards[slot]) ?? shards));
     return number;
   });
-  return { types, placements, typeOf, devices: [...deviceNumbers.keys()], gpuSlots };
+  return { types, placements, typeOf, devices: [...deviceNumbers.keys()], relayedSlots };
 }

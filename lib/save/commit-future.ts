@@ -35,12 +35,19 @@ export type CommitState = 'pending' | 'committed' | 'failed';
 
 /** The save behind a future. */
 export interface Commit {
-  readonly outcome: Promise<SaveReport>;
-  readonly released: Promise<void>;
+  /** Calls one of the two as soon as the save has ended: perhaps at once. */
+  whenEnded(onCommit: (report: SaveReport) => void, onFailure: (error: Error) => void): void;
+  released(): Promise<void>;
   state(): CommitState;
   /** Someone is going to hear of the outcome. */
   markObserved(): void;
 }
+
+/**
+ * Whether the handler of an unobserved failure is still queued. In a loop that never yields, all of
+ * those would stay queued, so later futures reject only when they are asked.
+ */
+let isSilencing = false;
 
 /**
  * A promise that a checkpoint is durable. Nobody has to await it: the save goes on by itself and
@@ -49,12 +56,32 @@ export interface Commit {
  */
 export class CommitFuture extends Promise<SaveReport> {
   readonly #commit: Commit;
+  /** Set while a failure waits for someone to ask. */
+  #reject: (() => void) | undefined;
+  #isObserved = false;
 
   /** @internal */
   constructor(commit: Commit) {
-    super((resolve, reject) => commit.outcome.then(resolve, reject));
+    let settlers!: [(report: SaveReport) => void, (error: Error) => void];
+    super((...given) => {
+      settlers = given;
+    });
+    const [resolve, reject] = settlers;
     this.#commit = commit;
-    super.then(undefined, () => {}); // An unhandled rejection would end the training.
+    commit.whenEnded(resolve, (error) => {
+      this.#reject = () => reject(error);
+      if (this.#isObserved) this.#reject();
+      else if (!isSilencing) this.#rejectInSilence();
+    });
+  }
+
+  /** An unhandled rejection would end the training. */
+  #rejectInSilence(): void {
+    isSilencing = true;
+    super.then(undefined, () => {
+      isSilencing = false;
+    });
+    this.#reject?.();
   }
 
   /** @internal */
@@ -69,7 +96,7 @@ export class CommitFuture extends Promise<SaveReport> {
 
   /** Resolves once the tree's tensors may be changed again, whether or not the save succeeds. */
   get released(): Promise<void> {
-    return this.#commit.released;
+    return this.#commit.released();
   }
 
   // biome-ignore lint/suspicious/noThenProperty: `await`, `catch` and `finally` all come through here.
@@ -78,6 +105,8 @@ export class CommitFuture extends Promise<SaveReport> {
     onRejected?: ((reason: unknown) => Rejected | PromiseLike<Rejected>) | null,
   ): Promise<Fulfilled | Rejected> {
     this.#commit.markObserved();
+    this.#isObserved = true;
+    this.#reject?.();
     return super.then(onFulfilled, onRejected);
   }
 }

@@ -1,8 +1,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import { callerError } from '../base/error.js';
-import { limits } from '../base/limits.js';
 import { byteSize } from '../base/shape.js';
-import type { GpuMemory } from '../device/gpu-queue.js';
+import { DeviceTensor, relayOf } from '../device/device-tensor.js';
 import type { NativeArray } from '../engine/binding.js';
 import { callEngine, engine } from '../engine/engine.js';
 import { TextParts } from '../formats/json.js';
@@ -14,11 +13,12 @@ import {
 } from '../formats/orbax/layout.js';
 import { type OrbaxValueType, orbaxScalars, orbaxValueType } from '../formats/orbax/value.js';
 import { encodeStructure, treeDocument } from '../formats/tensorkeep/tree-file-writer.js';
-import { isOnGpuQueues, toNativeArray } from '../tree/array-leaf.js';
+import { toNativeArray } from '../tree/array-leaf.js';
 import type { FlatTree } from '../tree/flatten.js';
 import { type Node, sameStructure, type Tree, walk } from '../tree/node.js';
 import { formatPath } from '../tree/path.js';
 import { type ArrayTypes, type PlanOptions, planArrayTypes } from './array-types.js';
+import type { LateShard } from './late-sources.js';
 
 /** All about a save that follows from the tree's structure. It holds none of the caller's data. */
 export class Plan {
@@ -26,8 +26,6 @@ export class Plan {
   /** Of the tensors. */
   readonly bytes: number;
   readonly bytesByDevice: Readonly<Record<string, number>>;
-  /** The room that its snapshot takes. */
-  readonly stagedBytes: number;
   readonly usesDevices: boolean;
   readonly leafCount: number;
   readonly root: Node;
@@ -35,7 +33,7 @@ export class Plan {
   readonly #valueTypes: readonly OrbaxValueType[];
   readonly #layout: Pick<OrbaxLayout, 'scalars' | 'strings' | 'notes'>;
   readonly #structure: readonly Buffer[];
-  readonly #gpuSlots: ArrayTypes['gpuSlots'];
+  readonly #relayedSlots: ArrayTypes['relayedSlots'];
 
   constructor(root: Node, valueTypes: readonly OrbaxValueType[], options: PlanOptions) {
     const { arrays, aliases, notes, scalars, strings, documents } = layOutForOrbax(
@@ -55,11 +53,11 @@ export class Plan {
     this.leafCount = arrays.length + aliases.length + valueTypes.length;
 
     const stored = [...arrays, ...scalars];
-    const text = new TextParts("The tree's paths", limits.treeFileBytes);
+    const text = new TextParts("The tree's paths", engine().maxTreeFileBytes);
     for (const { name } of [...stored, ...aliases]) text.add(`${name}\0`);
     const names = Buffer.concat(text.finish());
-    const { devices, gpuSlots, ...types } = planArrayTypes(stored, options);
-    this.#gpuSlots = gpuSlots;
+    const { devices, relayedSlots, ...types } = planArrayTypes(stored, options);
+    this.#relayedSlots = relayedSlots;
     const spec = {
       names,
       aliasOf: Uint32Array.from(aliases, ({ index }) => index),
@@ -67,11 +65,10 @@ export class Plan {
       ...options,
       documents,
     };
-    const { handle, stagedBytes, bytesByDevice } = callEngine('Cannot save the tree', (addon) =>
+    const { handle, bytesByDevice } = callEngine('Cannot save the tree', (addon) =>
       addon.createPlan(spec),
     );
     this.handle = handle;
-    this.stagedBytes = stagedBytes;
 
     const hostBytes = bytesByDevice.reduce((rest, [, bytes]) => rest - bytes, this.bytes);
     this.usesDevices = devices.length > 0;
@@ -90,8 +87,8 @@ export class Plan {
     );
   }
 
-  /** The bytes of each array of the plan. What has to be read from GPUs is appended to `late`. */
-  sourcesOf({ root, contents, values }: FlatTree, late: GpuMemory[]): NativeArray[] {
+  /** The bytes of each array of the plan. What a relay has to bring is appended to `late`. */
+  sourcesOf({ root, contents, values }: FlatTree, late: LateShard[]): NativeArray[] {
     const sources = [...contents] as NativeArray[];
     if (this.usesDevices) {
       walk(root, (node, path) => {
@@ -99,9 +96,11 @@ export class Plan {
           if (node.type !== 'array') return;
           const leaf = contents[node.index];
           sources[node.index] = toNativeArray(leaf);
-          if (!isOnGpuQueues(leaf)) return;
-          const shards = leaf.gpuShards();
-          for (const slot of this.#gpuSlots.get(node.index) ?? []) late.push(shards[slot].memory);
+          const relay = relayOf(leaf);
+          if (!relay || !(leaf instanceof DeviceTensor)) return;
+          const shards = leaf.memoryShards();
+          for (const slot of this.#relayedSlots.get(node.index) ?? [])
+            late.push({ relay, memory: shards[slot].memory });
         } catch (error) {
           throw callerError(`Cannot save the tree at ${formatPath(path)}`, error);
         }
@@ -139,5 +138,5 @@ export function trimPlans(): void {
     return i === MAX_CACHED_PLANS || leaves > MAX_CACHED_LEAVES;
   });
   if (firstExcess !== -1)
-    for (const { handle } of cache.splice(firstExcess)) engine().dropPlan(handle);
+    for (const { handle } of cache.splice(firstExcess)) engine().release(handle);
 }

@@ -48,17 +48,17 @@ export function checkShardings(
 ): void {
   for (const tensor of contents) {
     if (!(tensor instanceof DeviceTensor)) continue;
-    const { isInCluster, isOnGpuQueues, replicaCount, mesh } = tensor.sharding;
+    const { isInCluster, backend, replicaCount, mesh } = tensor.sharding;
     if (isInCluster && !cluster?.has(mesh.devices[0])) {
       throw new CheckpointError(
         'INVALID_ARGUMENT',
         `The tree holds a perRank() value or a tensor of ${formatSpec(tensor)} on cluster.devices; save it with { cluster }, from every process of that cluster`,
       );
     }
-    if (checkReplicas && (isInCluster || isOnGpuQueues) && replicaCount > 1) {
+    if (checkReplicas && (isInCluster || backend.relay) && replicaCount > 1) {
       throw new CheckpointError(
         'UNSUPPORTED',
-        `checkReplicas cannot compare replicas ${isInCluster ? 'on cluster.devices' : 'on WebGPU devices'}`,
+        `checkReplicas cannot compare replicas ${isInCluster ? 'on cluster.devices' : `on ${backend.name} devices`}`,
       );
     }
   }

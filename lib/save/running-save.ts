@@ -4,17 +4,21 @@ import { events } from '../base/events.js';
 import { printable } from '../base/text.js';
 import { warnThatPinningWasRefused } from '../device/device.js';
 import type { Saved } from '../engine/binding.js';
+import { blockUntil } from '../engine/engine.js';
 import { Operation, type Outcome, type Start, type Watch } from '../engine/operation.js';
+import { failureOf } from '../engine/service.js';
+import type { Loans } from '../tree/loans.js';
 import type { Node } from '../tree/node.js';
 import type { Commit, CommitState, SaveReport } from './commit-future.js';
 import { warnOfSlowSave } from './slow-save.js';
 
-/** Saves that are running, or have failed with nobody looking. */
-const unfinished = new Set<RunningSave>();
+/** Saves that are running, and those that have failed with nobody looking. */
+const running = new Set<RunningSave>();
+const unheard = new Set<RunningSave>();
 let watchingExit = false;
 
 function reportUnfinished(exitCode: number): void {
-  const lines = [...unfinished].flatMap((save) => save.lastWords() ?? []);
+  const lines = [...unheard, ...running].flatMap((save) => save.lastWords() ?? []);
   if (lines.length === 0) return;
   if (!exitCode) process.exitCode = 1;
   try {
@@ -24,17 +28,10 @@ function reportUnfinished(exitCode: number): void {
   }
 }
 
+/** Saves end in about the order of their calls, so looking past a few that have not finds little. */
 export function catchUpWithSaves(): void {
-  for (const save of unfinished) {
-    if (save.state() === 'pending') return; // Later ones have seldom ended.
-  }
-}
-
-/** Resolves when this thread's running saves to a path have ended, however they end. */
-export async function savesTo(path: string): Promise<void> {
-  await Promise.allSettled(
-    [...unfinished].filter((save) => save.path === path).map((save) => save.outcome),
-  );
+  let pending = 0;
+  for (const save of running) if (save.state() === 'pending' && ++pending === 16) return;
 }
 
 export interface SaveFacts extends Watch {
@@ -46,13 +43,12 @@ export interface SaveFacts extends Watch {
   readonly warnAfterMs: number | false;
   /** `performance.now()` when `save()` was called. */
   readonly calledAt: number;
-  /** These are called as soon as it is known, without waiting for a promise. */
-  readonly onReleased: () => void;
-  readonly onEnd: () => void;
+  /** What it has borrowed from frameworks. */
+  readonly loans: Loans;
 }
 
 function reportOf(
-  { path, bytes, bytesByDevice }: Omit<SaveFacts, 'roots'>,
+  { path, bytes, bytesByDevice }: Pick<SaveFacts, 'path' | 'bytes' | 'bytesByDevice'>,
   { result, releasedMs, elapsedMs }: Extract<Outcome<Saved>, { result: Saved }>,
   planMs: number,
   blockedMs: number,
@@ -83,84 +79,115 @@ function reportOf(
 /** Follows one save through the engine, and sees to it that a failure is never lost. */
 export class RunningSave implements Commit {
   readonly path: string;
-  readonly outcome: Promise<SaveReport>;
-  readonly released: Promise<void>;
   readonly operation: Operation<Saved>;
-  #state: CommitState = 'pending';
-  #error: CheckpointError | undefined;
+  /** Dropped at the end, since the caller may keep the future for long. */
+  #facts: SaveFacts | undefined;
+  readonly #planningMs: number;
+  #blockedMs = 0;
+  #report: SaveReport | undefined;
   #observed = false;
+  #isReleased = false;
+  #released: Promise<void> | undefined;
+  #onReleased: (() => void) | undefined;
 
-  constructor({ roots: allRoots, ...facts }: SaveFacts, start: Start<Saved>) {
-    const { path, bytes, calledAt, signal, onProgress } = facts;
-    const roots = new Map(allRoots); // Emptied at the end, since the caller may keep the future for long.
-    let onReleased = (): void => {};
-    let settle = (_outcome: Outcome<Saved>): void => {};
-    let blockedMs = 0;
-    const planningMs = performance.now() - calledAt;
+  /** Starts it. Call `returnToCaller` next. */
+  constructor(facts: SaveFacts, start: Start<Saved>) {
+    const { path, bytes: totalBytes, calledAt, signal, onProgress } = facts;
     this.path = path;
-    this.released = new Promise((resolve) => {
-      onReleased = () => {
-        facts.onReleased();
-        resolve();
-      };
-    });
-    this.outcome = new Promise((resolve, reject) => {
-      settle = (outcome) => {
-        this.#end(outcome.error);
-        facts.onEnd();
-        if (outcome.error) {
-          events.saveEnd.publish({ path, error: outcome.error });
-          return reject(outcome.error);
-        }
-        const report = reportOf(facts, outcome, planningMs, blockedMs);
-        if (outcome.result.pinningRefused) warnThatPinningWasRefused();
-        if (facts.warnAfterMs !== false && report.totalMs > facts.warnAfterMs)
-          warnOfSlowSave(report, roots);
-        roots.clear();
-        events.saveEnd.publish({ path, report });
-        resolve(report);
-      };
-    });
-    const context = `Cannot save ${path}`;
+    this.#facts = facts;
+    this.#planningMs = performance.now() - calledAt;
+    const onReleased = this.#release.bind(this);
     this.operation = new Operation(
-      { context, totalBytes: bytes, signal, onProgress, onReleased },
+      { context: `Cannot save ${path}`, totalBytes, signal, onProgress, onReleased },
       start,
-      settle,
     );
-    if (this.#state === 'pending') unfinished.add(this);
+    running.add(this);
     if (!watchingExit) process.on('exit', reportUnfinished);
     watchingExit = true;
-    blockedMs = performance.now() - calledAt;
+  }
+
+  /** Without a poll, which would call the caller's `onProgress` before `save` has returned. */
+  blockUntilReleased(): void {
+    const { handle } = this.operation;
+    if (handle !== undefined) blockUntil(handle, 'released', `Cannot save ${this.path}`);
+    this.#release();
+  }
+
+  returnToCaller(): void {
+    this.#blockedMs = performance.now() - (this.#facts as SaveFacts).calledAt;
+    this.operation.whenDone((outcome) => this.#end(outcome));
+  }
+
+  /** In place of `returnToCaller`, when the call throws. Nothing is heard of the save again. */
+  withdraw(why: unknown): void {
+    running.delete(this);
+    this.operation.abort(failureOf(why));
+    this.blockUntilReleased();
   }
 
   state(): CommitState {
     this.operation.update();
-    return this.#state;
+    const { outcome } = this.operation;
+    return outcome === undefined ? 'pending' : outcome.error ? 'failed' : 'committed';
+  }
+
+  whenEnded(onCommit: (report: SaveReport) => void, onFailure: (error: Error) => void): void {
+    this.operation.whenDone(({ error }) =>
+      error ? onFailure(error) : onCommit(this.#report as SaveReport),
+    );
+  }
+
+  released(): Promise<void> {
+    this.#released ??= new Promise((resolve) => {
+      if (this.#isReleased) resolve();
+      else this.#onReleased = resolve;
+    });
+    return this.#released;
   }
 
   markObserved(): void {
     this.#observed = true;
-    if (this.#state !== 'pending') unfinished.delete(this);
+    unheard.delete(this);
   }
 
   /** Its failure, if nobody has heard of that. Now someone has. */
   takeUnobservedError(): CheckpointError | undefined {
-    const error = this.#observed ? undefined : this.#error;
-    this.markObserved();
-    return error;
+    return unheard.delete(this) ? this.operation.outcome?.error : undefined;
   }
 
   /** What must be said about it as the process exits, when no promise can be heard any more. */
   lastWords(): string | undefined {
-    if (this.state() === 'pending') {
+    if (this.state() === 'pending')
       return `exiting while the save of ${printable(this.path)} is still running; await it before process.exit()`;
-    }
-    return this.#error && `a save failed and nobody awaited it. ${this.#error.message}`;
+    const error = this.operation.outcome?.error;
+    return error && error.code !== 'ABORTED'
+      ? `a save failed and nobody awaited it. ${error.message}`
+      : undefined;
   }
 
-  #end(error: CheckpointError | undefined): void {
-    this.#state = error ? 'failed' : 'committed';
-    this.#error = error?.code === 'ABORTED' ? undefined : error; // Whoever aborted it knows.
-    if (this.#observed || this.#error === undefined) unfinished.delete(this);
+  #release(): void {
+    this.#facts?.loans.endBrief();
+    this.#isReleased = true;
+    this.#onReleased?.();
+  }
+
+  #end(outcome: Outcome<Saved>): void {
+    const facts = this.#facts as SaveFacts;
+    const { path, warnAfterMs, roots, loans } = facts;
+    this.#release();
+    this.#facts = undefined;
+    running.delete(this);
+    loans.end();
+    if (outcome.error) {
+      // Whoever aborted it knows.
+      if (!this.#observed && outcome.error.code !== 'ABORTED') unheard.add(this);
+      events.saveEnd.publish({ path, error: outcome.error });
+      return;
+    }
+    const report = reportOf(facts, outcome, this.#planningMs, this.#blockedMs);
+    this.#report = report;
+    if (outcome.result.pinningRefused) warnThatPinningWasRefused();
+    if (warnAfterMs !== false && report.totalMs > warnAfterMs) warnOfSlowSave(report, roots);
+    events.saveEnd.publish({ path, report });
   }
 }

@@ -1,22 +1,12 @@
 import type { DType } from '../base/dtype.js';
 import { CheckpointError } from '../base/error.js';
 import { events } from '../base/events.js';
-import { limits } from '../base/limits.js';
 import { checkOptions } from '../base/options.js';
+import type { SaveRound } from '../cluster/cluster.js';
 import { factsOf } from '../cluster/facts.js';
 import { DeviceTensor } from '../device/device-tensor.js';
-import type { GpuMemory } from '../device/gpu-queue.js';
-import type { Saved, SaveStep } from '../engine/binding.js';
-import {
-  ACTIVE_JOBS,
-  blockUntil,
-  canLend,
-  engine,
-  listeners,
-  needsEventLoop,
-  refuseToBlockOn,
-} from '../engine/engine.js';
-import type { Start } from '../engine/operation.js';
+import type { Binding, SaveStep } from '../engine/binding.js';
+import { canLend, engine } from '../engine/engine.js';
 import { type StepFacts, stepDocument } from '../formats/orbax/layout.js';
 import { type Location, resolveLocation } from '../storage/location.js';
 import { type FlatTree, flatten } from '../tree/flatten.js';
@@ -26,7 +16,7 @@ import { formatPath } from '../tree/path.js';
 import { castTrees } from '../tree/reshape/cast.js';
 import { unflatten } from '../tree/unflatten.js';
 import { CommitFuture } from './commit-future.js';
-import { GpuSources } from './late-sources.js';
+import { type LateShard, supplyLater } from './late-sources.js';
 import { type Plan, planFor, trimPlans } from './plan.js';
 import { checkShardings, replicaPolicy } from './replica-options.js';
 import { catchUpWithSaves, RunningSave, type SaveFacts } from './running-save.js';
@@ -65,71 +55,60 @@ interface Item {
   readonly plan: Plan;
 }
 
-/** What a save has borrowed. It holds nothing else, since the caller may keep the future for long. */
-class Borrowed {
-  readonly loans = new Loans(true);
-  gpu: GpuSources | undefined;
-
-  readonly onReleased = (): void => this.loans.endBrief();
-  readonly onEnd = (): void => {
-    this.loans.end();
-    this.gpu?.end();
-  };
-}
-
-export function startSave({ path, trees, step, options, calledAt }: SaveCall): RunningSave {
-  const { overwrite = false, compression = 'auto', warnAfterMs = 30_000 } = options;
-  const { checkReplicas = false, pinnedTransfer = false, signal, onProgress } = options;
+export function startSave(call: SaveCall): RunningSave {
+  const { path, trees, options, calledAt } = call;
+  const { warnAfterMs = 30_000, signal, onProgress } = options;
   events.saveStart.publish({ path });
   catchUpWithSaves(); // In a loop that never yields, nothing else gives their loans back.
-  const turn = options.cluster?.enlist();
-  const borrowed = new Borrowed();
-  const { onReleased, onEnd } = borrowed;
+  const round = options.cluster?.enlist();
+  const loans = new Loans(true);
+  let running: RunningSave | undefined;
   try {
     const metadata = flattenMetadata(options.metadata ?? {});
-    const plainMetadata = unflatten(metadata);
-    const planned = planItems(trees, options, borrowed.loans);
-    const late: GpuMemory[] = [];
-    const items = planned.map(({ name, flat, plan }) => ({
-      name,
-      plan: plan.handle,
-      sources: plan.sourcesOf(flat, late),
-      documents: [...plan.documentsOf(flat, metadata), stepDocument(plainMetadata)],
-    }));
-    const borrow = options.snapshot === 'borrow' && planned.every(canBorrow);
-    // Devices may be busy with dispatched calls, which need looking after while this one waits.
-    const waitHere = !borrow && planned.some(({ plan }) => plan.usesDevices);
-    if (!borrow) checkCanBlock(planned, step !== undefined);
-    const request = {
-      ...{ path, overwrite, checkReplicas, pinnedTransfer, items },
-      borrow: borrow || waitHere,
-      level: typeof compression === 'number' ? compression : 0,
-      step: step && { ...step, documents: [...step.documents, stepDocument(plainMetadata, step)] },
-      cluster: turn && { ...turn.request, facts: factsOf(path, planned) },
-    };
-    let hasStarted = false; // Not if the signal is aborted already.
-    const start: Start<Saved> = (addon) => {
-      if (late.length > 0) borrowed.gpu = new GpuSources(late);
-      const operation = addon.save(request);
-      hasStarted = true;
-      if (waitHere) blockUntil(operation, 'released');
-      if (!borrow) onReleased();
-      return operation;
-    };
-    const facts = { path, ...totalsOf(planned), calledAt, warnAfterMs };
-    const running = new RunningSave({ ...facts, signal, onProgress, onReleased, onEnd }, start);
-    borrowed.gpu?.feed(running.operation);
-    if (hasStarted) turn?.follow(running.outcome);
-    else turn?.giveUp(new CheckpointError('ABORTED', 'it was aborted'));
+    const items = planItems(trees, options, loans);
+    const late: LateShard[] = [];
+    const request = requestFor(call, items, metadata, late, round);
+    const facts = { path, ...totalsOf(items), calledAt, warnAfterMs, signal, onProgress, loans };
+    running = new RunningSave(facts, (addon) => addon.save(request));
+    round?.follow(running.operation);
+    if (!request.borrow) running.blockUntilReleased();
+    supplyLater(running.operation, late);
+    running.returnToCaller();
     return running;
   } catch (error) {
-    onEnd();
-    turn?.giveUp(error);
+    if (running) running.withdraw(error);
+    else round?.giveUp(error);
+    loans.end();
     events.saveEnd.publish({ path, error });
     throw error;
   } finally {
     trimPlans();
   }
+}
+
+/** What the engine is to do. Shards that a relay has to bring are appended to `late`. */
+function requestFor(
+  { path, step, options }: SaveCall,
+  items: readonly Item[],
+  metadata: Tree,
+  late: LateShard[],
+  round: SaveRound | undefined,
+): Parameters<Binding['save']>[0] {
+  const { overwrite = false, compression, checkReplicas = false, pinnedTransfer = false } = options;
+  const plainMetadata = unflatten(metadata);
+  return {
+    ...{ path, overwrite, checkReplicas, pinnedTransfer },
+    items: items.map(({ name, flat, plan }) => ({
+      name,
+      plan: plan.handle,
+      sources: plan.sourcesOf(flat, late),
+      documents: [...plan.documentsOf(flat, metadata), stepDocument(plainMetadata)],
+    })),
+    borrow: options.snapshot === 'borrow' && items.every(canBorrow),
+    level: typeof compression === 'number' ? compression : 0,
+    step: step && { ...step, documents: [...step.documents, stepDocument(plainMetadata, step)] },
+    cluster: round && { ...round.request, facts: factsOf(path, items) },
+  };
 }
 
 function planItems(trees: SaveCall['trees'], options: SaveOptions, loans: Loans): Item[] {
@@ -151,6 +130,7 @@ function planItems(trees: SaveCall['trees'], options: SaveOptions, loans: Loans)
     const plan = planFor(
       { root: castRoots?.[i] ?? flat.root, values: flat.values },
       {
+        threads: engine().status().settings.threads,
         compress: compression !== 'none',
         replicas: replicaPolicy(options),
         ranks: cluster?.ranks ?? [0],
@@ -172,15 +152,6 @@ function dtypesOf(root: Node): DType[] {
 
 function canBorrow({ flat }: Item): boolean {
   return flat.contents.every((contents) => contents instanceof DeviceTensor || canLend(contents));
-}
-
-/** A snapshot that does not fit is encoded at once, and that may have to wait for earlier saves. */
-function checkCanBlock(items: readonly Item[], isStep: boolean): void {
-  if (!needsEventLoop() || !(isStep || listeners.size >= ACTIVE_JOBS)) return;
-  const { used, stagingRoom } = engine().memoryStats();
-  const slack = used > 0 ? limits.chunkBytes : 0; // The room may be in pieces.
-  if (items.reduce((sum, { plan }) => sum + plan.stagedBytes, slack) > stagingRoom)
-    refuseToBlockOn();
 }
 
 function totalsOf(items: readonly Item[]): Pick<SaveFacts, 'bytes' | 'bytesByDevice' | 'roots'> {

@@ -1,10 +1,31 @@
-import { resolve } from 'node:path';
+import { tmpdir } from 'node:os';
+import { dirname, resolve } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { CheckpointError, callerError, invalidArgument } from '../base/error.js';
 import { parseS3Url, startS3 } from './s3.js';
 
 /** Where a checkpoint is: the path of its directory, a `file:` URL, or `s3://bucket/prefix`. */
 export type Location = string | URL;
+
+interface Scheme {
+  /** The URL as the engine takes it. */
+  parse(location: Location): string;
+  /** Makes sure that the engine can reach the storage. */
+  connect(): void;
+}
+
+/** The storages besides file systems. native/commit/schemes.cc has the engine's side of each. */
+const schemes = new Map<string | undefined, Scheme>([
+  ['s3', { parse: parseS3Url, connect: startS3 }],
+]);
+
+const schemeOf = (text: string): string | undefined =>
+  /^([a-z][a-z0-9+.-]+):\/\//i.exec(text)?.[1].toLowerCase();
+
+/** For a resolved location that is used long after: replaces a worker that has died since. */
+export function connectTo(path: string): void {
+  schemes.get(schemeOf(path))?.connect();
+}
 
 /**
  * The absolute path, fixed now so that a later `process.chdir()` does not move it; or the
@@ -14,10 +35,10 @@ export function resolveLocation(location: Location): string {
   const text = location instanceof URL ? location.href : location;
   if (typeof text !== 'string' || text === '')
     throw invalidArgument('The path', 'a string that is not empty, or a URL', text);
-  const scheme = /^([a-z][a-z0-9+.-]+):\/\//i.exec(text)?.[1].toLowerCase();
-  if (scheme === 's3') {
-    const url = parseS3Url(location);
-    startS3();
+  const scheme = schemeOf(text);
+  const url = schemes.get(scheme)?.parse(location);
+  if (url !== undefined) {
+    connectTo(url);
     return url;
   }
   if (scheme !== undefined && scheme !== 'file') {
@@ -37,9 +58,17 @@ export function resolveLocation(location: Location): string {
   return path;
 }
 
-/** Whether a resolved location is in a store, and so out of reach of `node:fs` and `node:path`. */
-export function isRemote(path: string): boolean {
-  return path.startsWith('s3://');
+/** A resolved location as `node:fs` takes it, or nothing if it is no file system's. */
+export function localPathOf(path: string): string | undefined {
+  return schemeOf(path) === undefined ? path : undefined;
+}
+
+/**
+ * Where temporary files go on their way to a resolved location. The system's own directory is often
+ * in memory, so it serves only if there is none beside the location.
+ */
+export function spoolDirectoryFor(path: string): string {
+  return localPathOf(path) ? dirname(path) : tmpdir();
 }
 
 /** A name within a resolved location. */

@@ -114,19 +114,74 @@ async function get(call: Call): Promise<ServiceReply> {
   return describe(found, request.texts[1], size, found);
 }
 
+/** What a write says of its writer, and its condition: no object, or one with that ETag. */
+function termsOf([writer, etag]: readonly string[]): {
+  Metadata?: Record<string, string>;
+  condition: object;
+  isRefusal(error: SdkError): boolean;
+} {
+  return {
+    Metadata: writer ? { [WRITER]: writer } : undefined,
+    condition: etag === '' ? { IfNoneMatch: '*' } : { IfMatch: etag },
+    isRefusal: (error) => etag !== undefined && isUnmet(error),
+  };
+}
+
 async function put(call: Call): Promise<ServiceReply> {
   const { sdk, client, at, attempt } = call;
-  const [writer, etag] = call.texts;
+  const { Metadata, condition, isRefusal } = termsOf(call.texts);
   const command = new sdk.PutObjectCommand({
     ...at,
     ...(await bodyOf(call)),
-    ...(etag === '' ? { IfNoneMatch: '*' } : { IfMatch: etag }),
-    Metadata: writer ? { [WRITER]: writer } : undefined,
+    ...condition,
+    Metadata,
   });
-  const written = await client
-    .send(command, attempt.options)
-    .catch(unless((error) => etag !== undefined && isUnmet(error), undefined));
+  const written = await client.send(command, attempt.options).catch(unless(isRefusal, undefined));
   return { numbers: [written ? 1 : 0, attempt.repeated ? 1 : 0] };
+}
+
+/** In parts, since one request copies at most 5 GB, and is silent until it has. */
+async function copy({ sdk, client, request, at, texts, attempt }: Call): Promise<ServiceReply> {
+  const { Metadata, condition, isRefusal } = termsOf(texts.slice(1));
+  const CopySource = texts[0].slice('s3://'.length).split('/').map(encodeURIComponent).join('/');
+  const [size] = request.numbers;
+  const partBytes = Math.max(64 * 2 ** 20, Math.ceil(size / 10_000));
+  const { UploadId } = await client.send(
+    new sdk.CreateMultipartUploadCommand({ ...at, Metadata }),
+    attempt.options,
+  );
+  const upload = { ...at, UploadId };
+  try {
+    const Parts: Sdk.CompletedPart[] = [];
+    for (let start = 0; start < size; start += partBytes) {
+      const PartNumber = Parts.length + 1;
+      const CopySourceRange = `bytes=${start}-${Math.min(start + partBytes, size) - 1}`;
+      const command = new sdk.UploadPartCopyCommand({
+        ...upload,
+        PartNumber,
+        CopySource,
+        CopySourceRange,
+      });
+      Parts.push({
+        PartNumber,
+        ETag: (await client.send(command, attempt.options)).CopyPartResult?.ETag,
+      });
+      attempt.progress();
+    }
+    const command = new sdk.CompleteMultipartUploadCommand({
+      ...upload,
+      ...condition,
+      MultipartUpload: { Parts },
+    });
+    if (!(await client.send(command, attempt.options)).ETag)
+      throw new CutShort('the answer was cut short');
+    return { numbers: [1, attempt.repeated ? 1 : 0] };
+  } catch (error) {
+    // If this fails too, a sweep aborts the upload.
+    await client.send(new sdk.AbortMultipartUploadCommand(upload), attempt.options).catch(() => {});
+    if (!isRefusal(error as SdkError)) throw error;
+    return { numbers: [0, attempt.repeated ? 1 : 0] };
+  }
 }
 
 async function list({ sdk, client, at, texts, attempt }: Call): Promise<ServiceReply> {
@@ -224,6 +279,7 @@ const verbs: Record<string, Verb> = {
   head: ['look up', head],
   get: ['read', get],
   put: ['write', put],
+  copy: ['copy to', copy, 6],
   list: ['list', list],
   delete: ['remove', remove],
   beginUpload: ['create', beginUpload],

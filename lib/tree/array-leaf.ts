@@ -11,13 +11,12 @@ import { CheckpointError } from '../base/error.js';
 import { byteSize, elementCount, formatSpec, type TensorSpec } from '../base/shape.js';
 import { hasLostBuffer, Tensor } from '../base/tensor.js';
 import { formatBytes } from '../base/text.js';
-import { allocateOnDevices, DeviceTensor } from '../device/device-tensor.js';
+import { allocateOnDevices, type Contents, DeviceTensor } from '../device/device-tensor.js';
 import type { Sharding } from '../device/sharding.js';
 import type { NativeArray } from '../engine/binding.js';
 import type { ArrayKind } from './node.js';
 
-/** A tensor's bytes: in a view that the addon takes, or on devices. */
-export type Contents = ArrayBufferView | DeviceTensor;
+export type { Contents };
 
 /** A leaf that holds a tensor, whatever its class. */
 export interface ArrayLeaf extends TensorSpec {
@@ -92,10 +91,6 @@ export function toArrayLeaf(kind: ArrayKind, object: object): ArrayLeaf {
       };
     }
   }
-}
-
-export function isOnGpuQueues(contents: Contents | undefined): contents is DeviceTensor {
-  return contents instanceof DeviceTensor && contents.sharding.isOnGpuQueues;
 }
 
 export function toNativeArray(contents: Contents): NativeArray {

@@ -39,7 +39,7 @@ export class Loans {
       immutable &&
       !(data instanceof DeviceTensor) &&
       canLend(data) &&
-      heldBytes + bytes <= engine().settings().memoryBudget;
+      heldBytes + bytes <= engine().status().settings.memoryBudget;
     if (held) {
       this.#held.push(this.#brief.pop() as Loan);
       this.#heldBytes += bytes;

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <functional>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -64,6 +66,15 @@ class Error : public std::runtime_error {
 template <typename... Parts>
 Error Corrupt(const Parts&... parts) {
   return {Code::kCorrupt, Concat(parts...)};
+}
+
+// The value of an enumeration, by its name in a table that has the same order.
+template <typename Enum, typename Table, typename NameOfRow = std::identity>
+Enum Named(std::string_view name, const Table& table, NameOfRow name_of = {}) {
+  const auto found = std::ranges::find(
+      table, name, [&](const auto& row) { return std::string_view(std::invoke(name_of, row)); });
+  if (found == table.end()) throw Error(Code::kUnsupported, Concat("\"", name, "\" is not known"));
+  return static_cast<Enum>(found - table.begin());
 }
 
 // A failed system call: "cannot write /a/b: No space left on device".

@@ -13,7 +13,7 @@ Napi::Object Initialize(Napi::Env /*env*/, Napi::Object exports) {
   tensorkeep::binding::ExportEngine(exports);
   tensorkeep::binding::ExportSaves(exports);
   tensorkeep::binding::ExportReads(exports);
-  tensorkeep::binding::ExportForeignFiles(exports);
+  tensorkeep::binding::ExportFiles(exports);
   tensorkeep::binding::ExportOutputs(exports);
   tensorkeep::binding::ExportServices(exports);
   tensorkeep::binding::ExportDevices(exports);

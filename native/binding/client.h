@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <map>
+#include <variant>
 
 #include "binding/buffer_pin.h"
 #include "binding/device_memory.h"
@@ -11,10 +12,11 @@
 #include "commit/safetensors_output.h"
 #include "format/reader.h"
 #include "run/run.h"
-#include "save/late_memory.h"
 #include "save/save_plan.h"
+#include "save/snapshot.h"
 #include "scheduler/call_job.h"
 #include "scheduler/engine.h"
+#include "storage/files.h"
 
 namespace tensorkeep::binding {
 
@@ -40,6 +42,13 @@ class Handles {
     return found->second;
   }
 
+  // For a table of variants.
+  template <typename Kind>
+  Kind& At(Napi::Value handle) {
+    if (Kind* const found = std::get_if<Kind>(&At(handle))) return *found;
+    throw Error(Code::kInvalidArgument, "a native handle is of another kind");
+  }
+
   void Remove(Napi::Value handle) { items_.erase(handle.As<Napi::Number>().Uint32Value()); }
 
   std::map<uint32_t, T>& items() { return items_; }
@@ -56,15 +65,20 @@ struct Operation {
   std::function<void()> on_detach;
   // Makes the value of a job that succeeded, if it has one.
   std::function<Napi::Value(Napi::Env)> result;
-  // These keep the caller's memory alive until the job has released it.
+  // Keep the caller's memory alive until the job has released it.
   Napi::ObjectReference views;
   std::vector<BufferPin> pins;
-  std::vector<BufferPin> held;  // And these, until it is done.
-  std::shared_ptr<LateMemory> late;
-  Producers followed;  // Those whose earlier work its copies wait for.
-  // Whether a notice is on its way. One is enough, however long the event loop is away.
-  std::shared_ptr<std::atomic<bool>> posted = std::make_shared<std::atomic<bool>>(false);
+  // Keep alive what a save encodes in place, until it is done.
+  std::vector<BufferPin> in_place_pins;
+  std::vector<std::shared_ptr<LateMemory>> late;  // For `supply` to fill in.
+  Producers followed;    // The queues whose earlier work its copies wait for.
+  std::string saves_to;  // The path, if it is a save.
 };
+
+// Node numbers its threads from 0.
+inline ThreadId ToThreadId(Napi::Value number) {
+  return number.As<Napi::Number>().Uint32Value() + 1;
+}
 
 // What one JavaScript environment (the main thread or a worker) has in the engine. Used only on
 // that environment's thread.
@@ -73,20 +87,25 @@ class Client {
   static Client& Of(Napi::Env env);
 
   // `listener` is called with the handle of an operation whose status has changed.
-  static void Attach(Napi::Function listener);
+  static Client& Attach(Napi::Function listener, ThreadId thread);
 
-  uint32_t Start(Napi::Env env, Operation operation);
+  // For a wait on this thread of at most so many milliseconds.
+  Waiter WaiterFor(Napi::Value milliseconds) const;
 
-  // Starts `work` on an I/O thread. The operation's result is `convert(env, what it returned)`.
+  // Returns the handle.
+  Napi::Value Start(Napi::Env env, Operation operation);
+
+  // Starts `work` on an I/O thread, as a use of the storage that `path` lies in. The operation's
+  // result is `convert(env, what it returned)`.
   template <typename Work, typename Convert>
-  Napi::Value StartCall(Napi::Env env, Work work, Convert convert,
-                        std::shared_ptr<Job> after = nullptr) {
+  static Napi::Value StartCall(Napi::Env env, std::string_view path, Work work, Convert convert,
+                               std::vector<std::shared_ptr<Job>> after = {}) {
     const auto returned = std::make_shared<decltype(work())>();
-    Operation operation;
-    operation.job =
-        std::make_shared<CallJob>([returned, work] { *returned = work(); }, std::move(after));
+    Operation operation{
+        std::make_shared<CallJob>(Task{.run = [returned, work] { *returned = work(); }})};
+    operation.job->order = {.after = std::move(after), .storage = StorageNameOf(path)};
     operation.result = [returned, convert](Napi::Env later) { return convert(later, *returned); };
-    return Napi::Number::New(env, Start(env, std::move(operation)));
+    return Of(env).Start(env, std::move(operation));
   }
 
   // The status. Once that is `done`, it has the result too and the handle is gone.
@@ -96,14 +115,14 @@ class Client {
   // one that has lent memory frees that regardless.
   void DetachFirst(Napi::Env env);
 
+  ThreadId thread = kNoThread;
   Handles<Operation> operations;
-  Handles<std::shared_ptr<const SavePlan>> plans;
-  Handles<std::shared_ptr<const OpenCheckpoint>> checkpoints;
-  Handles<std::shared_ptr<SafetensorsOutput>> outputs;
-  Handles<DeviceMemory> memories;
-  const std::shared_ptr<Orphans> orphans = std::make_shared<Orphans>();
-  Handles<std::shared_ptr<Run>> runs;
-  Handles<std::shared_ptr<void>> signal_counts;
+  // Whatever `release` takes. The last kind only has a destructor.
+  Handles<std::variant<std::shared_ptr<const SavePlan>, std::shared_ptr<OpenCheckpoint>,
+                       std::shared_ptr<SafetensorsOutput>, std::shared_ptr<Run>, DeviceMemory,
+                       std::shared_ptr<void>>>
+      objects;
+  const std::shared_ptr<FinalizedMemory> finalized = std::make_shared<FinalizedMemory>();
 
   // Called when the environment goes away, and runs no more JavaScript.
   std::function<void()> at_exit;
@@ -115,5 +134,20 @@ class Client {
 
   std::shared_ptr<Mailbox> mailbox_;
 };
+
+// The native object that a handle stands for.
+template <typename T>
+std::shared_ptr<T> ObjectAt(Napi::Value handle) {
+  return Client::Of(handle.Env()).objects.At<std::shared_ptr<T>>(handle);
+}
+
+inline DeviceMemory& MemoryAt(Napi::Value handle) {
+  return Client::Of(handle.Env()).objects.At<DeviceMemory>(handle);
+}
+
+template <typename T>
+Napi::Value NewHandle(Napi::Env env, T object) {
+  return Napi::Number::New(env, Client::Of(env).objects.Add(std::move(object)));
+}
 
 }  // namespace tensorkeep::binding

@@ -27,20 +27,14 @@ size_t ElementSize(napi_typedarray_type type) {
   }
 }
 
-std::optional<ForeignCodec> ToForeignCodec(Napi::Value value) {
-  if (value.IsUndefined()) return std::nullopt;
-  using Compression = ForeignCodec::Compression;
+ChunkCodec ToCodec(Napi::Value value) {
   const auto codec = value.As<Napi::Object>();
-  const std::string name = ToText(codec["compression"]);
-  return ForeignCodec{
-      .compression = name == "zstd"      ? Compression::kZstd
-                     : name == "deflate" ? Compression::kDeflate
-                                         : Compression::kNone,
-      .has_crc32 = ToBool(codec["hasCrc32"]),
-      .header_bytes = ToSize(codec["headerBytes"]),
-      .swap_width = ToSize(codec["swapWidth"]),
-      .order = ToSizes(codec["order"]),
-  };
+  return {.compression = ChunkCodec::CompressionNamed(ToText(codec["compression"])),
+          .check = ChunkCodec::CheckNamed(ToText(codec["check"])),
+          .width = ToSize(codec["width"]),
+          .is_big_endian = ToBool(codec["isBigEndian"]),
+          .header_bytes = ToSize(codec["headerBytes"]),
+          .order = ToSizes(codec["order"])};
 }
 
 }  // namespace
@@ -83,9 +77,8 @@ std::vector<ArrayType> ToArrayTypes(Napi::Value array) {
     const auto type = value.As<Napi::Object>();
     return ArrayType{
         .grid = {ToSizes(type["shape"]), ToSizes(type["chunkShape"]), ToSize(type["itemSize"])},
-        .codec = ChunkCodec(ToSize(type["shuffleWidth"])),
-        .document = ToText(type["document"]),
-        .foreign = ToForeignCodec(type["foreign"]),
+        .codec = ToCodec(type["codec"]),
+        .document = type.Has("document") ? ToText(type["document"]) : "",
     };
   });
 }
@@ -120,6 +113,15 @@ Napi::Buffer<char> FromBytes(Napi::Env env, std::string_view bytes) {
 
 Napi::Array FromSizes(Napi::Env env, const std::vector<size_t>& sizes) {
   return FromVector(env, sizes, [&](size_t size) { return FromSize(env, size); });
+}
+
+Napi::Array FromTexts(Napi::Env env, const std::vector<std::string>& texts) {
+  return FromVector(env, texts, std::identity());
+}
+
+Error ToError(Napi::Value failure) {
+  const auto fields = failure.As<Napi::Object>();
+  return {CodeNamed(ToText(fields["code"])), ToText(fields["message"])};
 }
 
 Napi::Object FromError(Napi::Env env, const Error& error) {

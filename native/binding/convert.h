@@ -56,6 +56,9 @@ inline double ToMilliseconds(std::chrono::duration<double, std::milli> time) {
 Napi::Number FromSize(Napi::Env env, uint64_t size);
 Napi::Buffer<char> FromBytes(Napi::Env env, std::string_view bytes);
 Napi::Array FromSizes(Napi::Env env, const std::vector<size_t>& sizes);
+Napi::Array FromTexts(Napi::Env env, const std::vector<std::string>& texts);
+inline Napi::Value FromNothing(Napi::Env env, bool /*ignored*/) { return env.Undefined(); }
+Error ToError(Napi::Value failure);
 Napi::Object FromError(Napi::Env env, const Error& error);
 
 // Exports a function, whose exceptions reach JavaScript in the shape of FromError.

@@ -15,35 +15,20 @@ Napi::Value ConfigureDevice(const Napi::CallbackInfo& info) {
     given.cores = ToSizes(cores);
   if (const Napi::Value path = options["spillDirectory"]; !path.IsUndefined())
     given.spill_directory = ToText(path);
-  CpuDeviceAt(ToSize(info[0])).Configure(std::move(given));
+  dynamic_cast<CpuDevice&>(ToDevice(info[0])).Configure(std::move(given));
   return {};
-}
-
-Napi::Value DeviceUsage(const Napi::CallbackInfo& info) {
-  std::vector<size_t> numbers;
-  for (size_t kind = 0; kind < kMemoryKinds; ++kind) {
-    const Device::Usage& usage = DeviceAt(ToSize(info[0])).usage(static_cast<MemoryKind>(kind));
-    numbers.insert(numbers.end(), {usage.used, usage.peak});
-  }
-  return FromSizes(info.Env(), numbers);
 }
 
 Napi::Value Allocate(const Napi::CallbackInfo& info) {
   const Napi::Env env = info.Env();
-  const auto kind = static_cast<MemoryKind>(ToSize(info[2]) % kMemoryKinds);
-  const std::shared_ptr<Memory> memory = DeviceAt(ToSize(info[0])).Allocate(ToSize(info[1]), kind);
+  const auto kind = Named<MemoryKind>(ToText(info[2]), kMemoryKindNames);
+  const std::shared_ptr<Memory> memory = ToDevice(info[0]).Allocate(ToSize(info[1]), kind);
   DeviceMemory held(memory);
   if (kind != MemoryKind::kDisk) held.WeighOnCollector(env);
   Napi::Object object = Napi::Object::New(env);
   object["asAsked"] = memory->kind() == kind;
-  object["handle"] = Client::Of(env).memories.Add(std::move(held));
+  object["handle"] = NewHandle(env, std::move(held));
   return object;
-}
-
-Napi::Value Wrap(const Napi::CallbackInfo& info) {
-  const View view = ToView(info[1]);
-  auto memory = WrapHostMemory(&DeviceAt(ToSize(info[0])), view.bytes, PinBuffer(view.buffer));
-  return FromSize(info.Env(), Client::Of(info.Env()).memories.Add(DeviceMemory(std::move(memory))));
 }
 
 Napi::Value OpenCuda(const Napi::CallbackInfo& info) {
@@ -55,31 +40,28 @@ Napi::Value OpenCuda(const Napi::CallbackInfo& info) {
   return object;
 }
 
-Napi::Value WrapCuda(const Napi::CallbackInfo& info) {
+Napi::Value Wrap(const Napi::CallbackInfo& info) {
+  Device& device = ToDevice(info[0]);
+  if (info[1].IsTypedArray() || info[1].IsDataView()) {
+    const View view = ToView(info[1]);
+    return NewHandle(info.Env(),
+                     DeviceMemory(WrapHostMemory(&device, view.bytes, PinBuffer(view.buffer))));
+  }
   const auto buffer = info[1].As<Napi::Object>();
   const auto address = [&](const char* name) {
     bool lossless = false;
     return buffer.Get(name).As<Napi::BigInt>().Uint64Value(&lossless);
   };
-  auto memory = CudaDeviceAt(ToSize(info[0]))
-                    .Wrap({address("pointer"), ToSize(buffer["size"]),
-                           std::bit_cast<cuda::StreamHandle>(address("stream"))});
-  DeviceMemory held = info[2].IsObject()
-                          ? DeviceMemory(std::move(memory), info[2].As<Napi::Object>())
-                          : DeviceMemory(std::move(memory));
-  return FromSize(info.Env(), Client::Of(info.Env()).memories.Add(std::move(held)));
+  const auto memory = dynamic_cast<cuda::CudaDevice&>(device).Wrap(
+      {address("pointer"), ToSize(buffer["size"]),
+       std::bit_cast<cuda::StreamHandle>(address("stream"))});
+  const Napi::Value owner = buffer["owner"];
+  return NewHandle(info.Env(), owner.IsObject() ? DeviceMemory(memory, owner.As<Napi::Object>())
+                                                : DeviceMemory(memory));
 }
 
 Napi::Value BufferOf(const Napi::CallbackInfo& info) {
-  Client& client = Client::Of(info.Env());
-  return client.memories.At(info[0]).NewBuffer(info.Env(), client.orphans);
-}
-
-Napi::Value Free(const Napi::CallbackInfo& info) {
-  Handles<DeviceMemory>& memories = Client::Of(info.Env()).memories;
-  memories.At(info[0]).Close(info.Env(), ToBool(info[1]));
-  memories.Remove(info[0]);
-  return {};
+  return MemoryAt(info[0]).NewBuffer(info.Env(), Client::Of(info.Env()).finalized);
 }
 
 Napi::Value Transfer(const Napi::CallbackInfo& info) {
@@ -93,20 +75,20 @@ Napi::Value Transfer(const Napi::CallbackInfo& info) {
                 ToShards(move["to"], rank, item_size, operation)};
   });
   operation.job = NewTransferJob(moves);
-  return FromSize(info.Env(), Client::Of(info.Env()).Start(info.Env(), std::move(operation)));
+  return Client::Of(info.Env()).Start(info.Env(), std::move(operation));
 }
 
 }  // namespace
 
 void ExportDevices(Napi::Object exports) {
   Export(exports, "configureDevice", ConfigureDevice);
-  Export(exports, "deviceUsage", DeviceUsage);
+
   Export(exports, "allocate", Allocate);
   Export(exports, "wrap", Wrap);
   Export(exports, "openCuda", OpenCuda);
-  Export(exports, "wrapCuda", WrapCuda);
+
   Export(exports, "bufferOf", BufferOf);
-  Export(exports, "free", Free);
+
   Export(exports, "transfer", Transfer);
 }
 

@@ -9,14 +9,14 @@ BufferPin DeviceMemory::PinOwner() const {
   return std::make_shared<Napi::ObjectReference>(Napi::Persistent(owner_.Value()));
 }
 
-Napi::Value DeviceMemory::NewBuffer(Napi::Env env, std::shared_ptr<Orphans> orphans) {
+Napi::Value DeviceMemory::NewBuffer(Napi::Env env, std::shared_ptr<FinalizedMemory> finalized) {
   if (memory_->address() == nullptr) throw Error(Code::kInvalidArgument, "it is not in memory");
-  buffers_share_ = std::make_shared<Share>(Share{memory_, {}, std::move(orphans)});
-  auto hint = std::make_unique<Holder>(buffers_share_);
+  keep_alive_ = std::make_shared<KeepAlive>(KeepAlive{memory_, {}, std::move(finalized)});
+  auto hint = std::make_unique<Holder>(keep_alive_);
   const auto finalize = [](auto /*env*/, void* /*data*/, void* holder) {
     const std::unique_ptr<Holder> owned(static_cast<Holder*>(holder));
-    Share& share = **owned;
-    if (!share.store.expired()) share.orphans->push_back(share.kept);
+    KeepAlive& keep = **owned;
+    if (!keep.store.expired()) keep.finalized->push_back(keep.kept);
   };
   napi_value buffer = nullptr;
   if (napi_create_external_arraybuffer(env, memory_->address(), memory_->size(), finalize,
@@ -25,7 +25,7 @@ Napi::Value DeviceMemory::NewBuffer(Napi::Env env, std::shared_ptr<Orphans> orph
                 "this runtime forbids buffers over native memory; use deviceGet()");
   }
   std::ignore = hint.release();
-  buffers_share_->store = PinBuffer(buffer);
+  keep_alive_->store = PinBuffer(buffer);
   buffer_ = Napi::Persistent(Napi::Value(env, buffer));
   return {env, buffer};
 }
@@ -45,7 +45,7 @@ void DeviceMemory::Close(Napi::Env env, bool revoke) {
   // The finalizer waits for the event loop, which may be long in coming. It need not be waited for
   // unless the bytes have gone on to someone else: a transfer, or a save that borrows them.
   if (!was_detached && napi_detach_arraybuffer(env, buffer) == napi_ok && store.use_count() == 1) {
-    buffers_share_->kept.reset();
+    keep_alive_->kept.reset();
     // Node's own asynchronous calls hold the buffer's object and a bare pointer, so the addresses
     // have to stay valid for as long as that object does.
     Napi::Object(env, buffer)

@@ -9,14 +9,14 @@ namespace tensorkeep::binding {
 
 // Memory whose buffer Node finalized, as it took the environment down, while the engine still used
 // it. It is freed with the environment, after the engine has let go.
-using Orphans = std::vector<std::shared_ptr<void>>;
+using FinalizedMemory = std::vector<std::shared_ptr<void>>;
 
 // Device memory as one JavaScript environment holds it. Used only on that environment's thread.
 class DeviceMemory {
  public:
   explicit DeviceMemory(std::shared_ptr<Memory> memory) : memory_(std::move(memory)) {}
 
-  // Foreign memory, which may go away with `owner`. This alone does not keep that alive.
+  // A framework's memory, which may go away with `owner`. This alone does not keep that alive.
   DeviceMemory(std::shared_ptr<Memory> memory, Napi::Object owner)
       : memory_(std::move(memory)), owner_(Napi::Weak(owner)) {}
 
@@ -26,7 +26,7 @@ class DeviceMemory {
   BufferPin PinOwner() const;
 
   // An ArrayBuffer over the memory itself, which keeps that alive. Call it once at most.
-  Napi::Value NewBuffer(Napi::Env env, std::shared_ptr<Orphans> orphans);
+  Napi::Value NewBuffer(Napi::Env env, std::shared_ptr<FinalizedMemory> finalized);
 
   // Tells the garbage collector what it costs to leave the owner uncollected, until Close.
   void WeighOnCollector(Napi::Env env);
@@ -36,18 +36,18 @@ class DeviceMemory {
 
  private:
   // What a buffer keeps alive until it is finalized.
-  struct Share {
+  struct KeepAlive {
     std::shared_ptr<void> kept;
     std::weak_ptr<void> store;
-    std::shared_ptr<Orphans> orphans;
+    std::shared_ptr<FinalizedMemory> finalized;
   };
-  using Holder = std::shared_ptr<Share>;
+  using Holder = std::shared_ptr<KeepAlive>;
 
   std::shared_ptr<Memory> memory_;
   Napi::ObjectReference owner_;
   int64_t weight_ = 0;
   Napi::Reference<Napi::Value> buffer_;
-  Holder buffers_share_;  // The buffer's finalizer has the other reference to this.
+  Holder keep_alive_;  // The buffer's finalizer has the other reference to this.
 };
 
 }  // namespace tensorkeep::binding

@@ -1,5 +1,6 @@
 #include "binding/devices.h"
 
+#include "base/mutex.h"
 #include "binding/convert.h"
 #include "device/host_memory.h"
 #include "device/spill_file.h"
@@ -7,13 +8,11 @@
 namespace tensorkeep::binding {
 namespace {
 
-constexpr size_t kMaxDevicesPerPlatform = 1024;
-
 struct DeviceTable {
-  std::mutex mutex;
-  std::map<size_t, CpuDevice> cpu;
-  std::map<size_t, cuda::CudaDevice> cuda;
-  std::string cuda_spill_directory;
+  Mutex mutex;
+  std::map<size_t, CpuDevice> cpu GUARDED_BY(mutex);
+  std::map<size_t, cuda::CudaDevice> cuda GUARDED_BY(mutex);
+  std::string cuda_spill_directory GUARDED_BY(mutex);
 };
 
 DeviceTable& Table() {
@@ -22,33 +21,28 @@ DeviceTable& Table() {
 }
 
 std::shared_ptr<Memory> SpillFromCuda(Device& device, size_t size) {
-  std::unique_lock lock(Table().mutex);
+  MutexLock lock(Table().mutex);
   const std::string directory = Table().cuda_spill_directory;
-  lock.unlock();
-  return AllocateSpillFile(device, size, LocalStorage(), directory);
+  lock.Unlock();
+  return AllocateSpillFile(device, size, LocalFileSystem(), directory);
 }
 
 }  // namespace
 
-CpuDevice& CpuDeviceAt(size_t ordinal) {
-  const std::lock_guard lock(Table().mutex);
-  return Table().cpu.try_emplace(ordinal, Concat("cpu:", ordinal)).first->second;
-}
-
-cuda::CudaDevice& CudaDeviceAt(size_t ordinal) {
-  if (ordinal >= cuda::Driver::Get().device_count)
-    throw Error(Code::kInvalidArgument, Concat("there is no cuda:", ordinal));
-  const std::lock_guard lock(Table().mutex);
+Device& ToDevice(Napi::Value id) {
+  const std::string name = ToText(id);
+  std::string_view rest = name;
+  const std::string_view platform = TakeUntil(rest, ':');
+  const size_t ordinal = ParseNumber(rest).value_or(SIZE_MAX);
+  if (platform != "cpu" && (platform != "cuda" || ordinal >= cuda::Driver::Get().device_count))
+    throw Error(Code::kInvalidArgument, Concat("there is no ", name));
+  const MutexLock lock(Table().mutex);
+  if (platform == "cpu") return Table().cpu.try_emplace(ordinal, name).first->second;
   return Table().cuda.try_emplace(ordinal, static_cast<int>(ordinal), SpillFromCuda).first->second;
 }
 
-Device& DeviceAt(size_t index) {
-  if (index < kMaxDevicesPerPlatform) return CpuDeviceAt(index);
-  return CudaDeviceAt(index - kMaxDevicesPerPlatform);
-}
-
 void SetCudaSpillDirectory(std::string directory, bool only_if_unset) {
-  const std::lock_guard lock(Table().mutex);
+  const MutexLock lock(Table().mutex);
   if (!only_if_unset || Table().cuda_spill_directory.empty())
     Table().cuda_spill_directory = std::move(directory);
 }
@@ -80,7 +74,7 @@ std::vector<Shard> ToShards(Napi::Value array, size_t rank, size_t item_size,
     Shard shard{ToBox(value, rank)};
     const Napi::Value memory = value.As<Napi::Object>()["memory"];
     if (memory.IsNumber()) {
-      const DeviceMemory& held = Client::Of(array.Env()).memories.At(memory);
+      const DeviceMemory& held = MemoryAt(memory);
       shard.memory = held.memory();
       shard.memory->FollowProducer(operation.followed);
       if (BufferPin owner = held.PinOwner()) operation.pins.push_back(std::move(owner));

@@ -8,18 +8,15 @@
 
 namespace tensorkeep::binding {
 
-// Devices belong to the process, as the engine does, and are never destroyed.
-CpuDevice& CpuDeviceAt(size_t ordinal);
-cuda::CudaDevice& CudaDeviceAt(size_t ordinal);
-
-// By the number that lib/device/device.ts gives it among those of all platforms.
-Device& DeviceAt(size_t index);
+// By its id, such as "cpu:0". Devices belong to the process, as the engine does, and are never
+// destroyed.
+Device& ToDevice(Napi::Value id);
 
 // For all CUDA devices, from now on.
 void SetCudaSpillDirectory(std::string directory, bool only_if_unset);
 
 // A list of NativeShard. Each must have the rank given, and memory of exactly its size. Memory that
-// comes as a view is pinned in `operation`, and foreign memory is ordered after its producer.
+// comes as a view is pinned in `operation`, and a framework's memory is ordered after its producer.
 std::vector<Shard> ToShards(Napi::Value array, size_t rank, size_t item_size, Operation& operation);
 
 // The memory of a view that must have the size of `grid`'s array, pinned if `pins` is given.

@@ -1,3 +1,4 @@
+#include "base/mutex.h"
 #include "binding/convert.h"
 #include "binding/devices.h"
 #include "binding/exports.h"
@@ -7,88 +8,71 @@
 namespace tensorkeep::binding {
 namespace {
 
-// A turn on a device and the memory that goes with it, on its way to a worker thread.
-struct Loan {
-  std::shared_ptr<Turn> turn;
-  std::vector<std::shared_ptr<Memory>> memories;
-};
-
-class Loans {
+// The turns on devices, each with the memory that goes with it, by a token that any thread may use.
+class Turns {
  public:
-  static Loans& Shared() {
-    static auto* const loans = new Loans;
-    return *loans;
+  struct Turn {
+    std::shared_ptr<Job> job;
+    std::vector<std::shared_ptr<Memory>> memories;
+  };
+
+  static Turns& Shared() {
+    static auto* const turns = new Turns;
+    return *turns;
   }
 
-  size_t Add(Loan loan) {
-    const std::lock_guard lock(mutex_);
-    loans_.emplace(++last_, std::move(loan));
+  size_t Add(Turn turn) {
+    const MutexLock lock(mutex_);
+    turns_.emplace(++last_, std::move(turn));
     return last_;
   }
 
-  std::optional<Loan> Find(size_t token) {
-    const std::lock_guard lock(mutex_);
-    const auto found = loans_.find(token);
-    return found == loans_.end() ? std::nullopt : std::optional(found->second);
+  Turn At(size_t token) {
+    const MutexLock lock(mutex_);
+    if (!turns_.contains(token)) throw Error(Code::kAborted, "the call was given up");
+    return turns_.at(token);
   }
 
+  // Harmless the second time.
   void End(size_t token) {
-    std::unique_lock lock(mutex_);
-    const auto ended = loans_.extract(token);
-    lock.unlock();
-    if (!ended.empty()) ended.mapped().turn->End();
+    MutexLock lock(mutex_);
+    const auto ended = turns_.extract(token);
+    lock.Unlock();
+    if (ended.empty()) return;
+    ended.mapped().memories.clear();  // They are free by the time anyone hears of the end.
+    SharedEngine().OpenGate(*ended.mapped().job);
   }
 
  private:
-  std::mutex mutex_;
-  std::map<size_t, Loan> loans_;
-  size_t last_ = 0;
+  Mutex mutex_;
+  std::map<size_t, Turn> turns_ GUARDED_BY(mutex_);
+  size_t last_ GUARDED_BY(mutex_) = 0;
 };
 
 Napi::Value ReserveTurn(const Napi::CallbackInfo& info) {
   const Napi::Env env = info.Env();
-  Client& client = Client::Of(env);
-  Loan loan{std::make_shared<Turn>(), ToVector(info[1], [&](Napi::Value handle) {
-              return client.memories.At(handle).memory();
-            })};
-  Operation operation;
-  operation.job = loan.turn->NewJob(CpuDeviceAt(ToSize(info[0])));
-  const size_t token = Loans::Shared().Add(std::move(loan));
-  operation.on_detach = [token] { Loans::Shared().End(token); };
+  Operation operation{NewDeviceTurn(ToDevice(info[0]), ToThreadId(info[2]))};
+  const size_t token = Turns::Shared().Add(
+      {operation.job,
+       ToVector(info[1], [](Napi::Value handle) { return MemoryAt(handle).memory(); })});
+  operation.on_detach = [token] { Turns::Shared().End(token); };
   Napi::Object object = Napi::Object::New(env);
   object["token"] = FromSize(env, token);
-  object["handle"] = client.Start(env, std::move(operation));
+  object["handle"] = Client::Of(env).Start(env, std::move(operation));
   return object;
 }
 
 Napi::Value AwaitTurn(const Napi::CallbackInfo& info) {
   const Napi::Env env = info.Env();
-  const std::optional<Loan> loan = Loans::Shared().Find(ToSize(info[0]));
-  if (!loan) throw Error(Code::kAborted, "the call was given up");
-  if (!loan->turn->WaitFor(std::chrono::milliseconds(ToSize(info[1])))) return {};
-  return FromVector(env, loan->memories, [&](const std::shared_ptr<Memory>& memory) {
-    return Client::Of(env).memories.Add(DeviceMemory(memory));
-  });
+  KeepThisThreadOn(ToSizes(info[1]));
+  const Turns::Turn turn = Turns::Shared().At(ToSize(info[0]));
+  if (!SharedEngine().WaitForDeviceTurn(*turn.job, Client::Of(env).WaiterFor(info[2]))) return {};
+  return FromVector(env, turn.memories,
+                    [&](const auto& memory) { return NewHandle(env, DeviceMemory(memory)); });
 }
 
 Napi::Value EndTurn(const Napi::CallbackInfo& info) {
-  Loans::Shared().End(ToSize(info[0]));
-  return {};
-}
-
-Napi::Value KeepThreadOn(const Napi::CallbackInfo& info) {
-  KeepThisThreadOn(ToSizes(info[0]));
-  return {};
-}
-
-Napi::Value RaiseAtExit(const Napi::CallbackInfo& info) {
-  const View view = ToView(info[0]);
-  if (view.bytes.size() < sizeof(int32_t))
-    throw Error(Code::kInvalidArgument, "a flag needs four bytes");
-  Client::Of(info.Env()).at_exit = [flag = reinterpret_cast<int32_t*>(view.bytes.data()),
-                                    pin = PinBuffer(view.buffer)] {
-    __atomic_store_n(flag, 1, __ATOMIC_SEQ_CST);
-  };
+  Turns::Shared().End(ToSize(info[0]));
   return {};
 }
 
@@ -98,8 +82,6 @@ void ExportDispatch(Napi::Object exports) {
   Export(exports, "reserveTurn", ReserveTurn);
   Export(exports, "awaitTurn", AwaitTurn);
   Export(exports, "endTurn", EndTurn);
-  Export(exports, "keepThreadOn", KeepThreadOn);
-  Export(exports, "raiseAtExit", RaiseAtExit);
 }
 
 }  // namespace tensorkeep::binding

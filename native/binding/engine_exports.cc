@@ -1,6 +1,9 @@
 #include "binding/client.h"
 #include "binding/convert.h"
+#include "binding/devices.h"
 #include "binding/exports.h"
+#include "format/layout.h"
+#include "system/signals.h"
 #include "system/thread.h"
 
 namespace tensorkeep::binding {
@@ -22,7 +25,13 @@ Napi::Value Attach(const Napi::CallbackInfo& info) {
   static std::once_flag defaults_set;
   const Settings defaults = ToSettings(info[1]);
   std::call_once(defaults_set, [&] { SharedEngine().Configure(defaults); });
-  Client::Attach(info[0].As<Napi::Function>());
+  Client& client = Client::Attach(info[0].As<Napi::Function>(), ToThreadId(info[2]));
+  if (info[3].IsUndefined()) return {};
+  const View view = ToView(info[3]);
+  if (view.bytes.size() < sizeof(int32_t))
+    throw Error(Code::kInvalidArgument, "a flag needs four bytes");
+  client.at_exit = [flag = reinterpret_cast<int32_t*>(view.bytes.data()),
+                    pin = PinBuffer(view.buffer)] { __atomic_store_n(flag, 1, __ATOMIC_SEQ_CST); };
   return {};
 }
 
@@ -31,9 +40,7 @@ Napi::Value Configure(const Napi::CallbackInfo& info) {
   return {};
 }
 
-Napi::Value GetSettings(const Napi::CallbackInfo& info) {
-  const Napi::Env env = info.Env();
-  const Settings settings = SharedEngine().settings();
+Napi::Object FromSettings(Napi::Env env, const Settings& settings) {
   Napi::Object object = Napi::Object::New(env);
   object["threads"] = FromSize(env, settings.threads);
   object["cores"] = FromSizes(env, settings.cores);
@@ -43,48 +50,90 @@ Napi::Value GetSettings(const Napi::CallbackInfo& info) {
   return object;
 }
 
-Napi::Value GetMemoryStats(const Napi::CallbackInfo& info) {
+Napi::Object FromUsage(Napi::Env env, const Device& device) {
+  Napi::Object kinds = Napi::Object::New(env);
+  for (size_t kind = 0; kind < kMemoryKinds; ++kind) {
+    const Device::Usage& usage = device.usage(static_cast<MemoryKind>(kind));
+    Napi::Object use = Napi::Object::New(env);
+    use["used"] = FromSize(env, usage.used);
+    use["peak"] = FromSize(env, usage.peak);
+    kinds[kMemoryKindNames[kind]] = use;
+  }
+  return kinds;
+}
+
+Napi::Value GetStatus(const Napi::CallbackInfo& info) {
   const Napi::Env env = info.Env();
   const MemoryStats stats = SharedEngine().memory_stats();
   Napi::Object object = Napi::Object::New(env);
+  object["settings"] = FromSettings(env, SharedEngine().settings());
+  object["allowedCores"] = FromSizes(env, AllowedCores());
   object["used"] = FromSize(env, stats.used);
   object["peak"] = FromSize(env, stats.peak);
-  object["stagingRoom"] = FromSize(env, stats.staging_room);
   object["pooled"] = FromSize(env, stats.pooled);
+  if (!info[0].IsUndefined()) object["device"] = FromUsage(env, ToDevice(info[0]));
   return object;
 }
 
-Napi::Value GetAllowedCores(const Napi::CallbackInfo& info) {
-  return FromSizes(info.Env(), AllowedCores());
+Napi::Value Barrier(const Napi::CallbackInfo& info) {
+  const std::shared_ptr<Job> barrier = SharedEngine().NewBarrier();
+  return barrier ? Client::Of(info.Env()).Start(info.Env(), {barrier}) : Napi::Value();
 }
 
 Napi::Value Poll(const Napi::CallbackInfo& info) { return Client::Of(info.Env()).Poll(info[0]); }
 
 Napi::Value Block(const Napi::CallbackInfo& info) {
-  const std::shared_ptr<Job> job = Client::Of(info.Env()).operations.At(info[0]).job;
-  const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(ToSize(info[2]));
-  return Napi::Boolean::New(info.Env(), ToText(info[1]) == "done"
-                                            ? SharedEngine().WaitUntilDone(*job, deadline)
-                                            : SharedEngine().WaitUntilReleased(job, deadline));
+  Client& client = Client::Of(info.Env());
+  const auto wait = ToText(info[1]) == "done" ? &Engine::WaitUntilDone : &Engine::WaitUntilReleased;
+  return Napi::Boolean::New(info.Env(), (SharedEngine().*wait)(*client.operations.At(info[0]).job,
+                                                               client.WaiterFor(info[2])));
 }
 
 Napi::Value Abort(const Napi::CallbackInfo& info) {
-  SharedEngine().Abort(*Client::Of(info.Env()).operations.At(info[0]).job);
+  SharedEngine().Abort(*Client::Of(info.Env()).operations.At(info[0]).job,
+                       info[1].IsUndefined() ? std::nullopt : std::optional(ToError(info[1])));
   return {};
+}
+
+Napi::Value Release(const Napi::CallbackInfo& info) {
+  auto& objects = Client::Of(info.Env()).objects;
+  if (auto* const memory = std::get_if<DeviceMemory>(&objects.At(info[0])))
+    memory->Close(info.Env(), info[1].ToBoolean());
+  objects.Remove(info[0]);
+  return {};
+}
+
+Napi::Value CountSignal(const Napi::CallbackInfo& info) {
+  const int number = static_cast<int>(ToSize(info[0]));
+  StartCountingSignal(number, ToBool(info[1]));
+  return NewHandle(info.Env(),
+                   std::shared_ptr<void>(nullptr, [number](void*) { StopCountingSignal(number); }));
+}
+
+Napi::Value GetSignalCount(const Napi::CallbackInfo& info) {
+  return FromSize(info.Env(), SignalCount(static_cast<int>(ToSize(info[0]))));
 }
 
 }  // namespace
 
 void ExportEngine(Napi::Object exports) {
+  const Napi::Env env = exports.Env();
   exports["canPinBuffers"] = CanPinBuffers();
+  exports["minMemoryBudget"] = FromSize(env, kMinMemoryBudget);
+  exports["maxChunkBytes"] = FromSize(env, kMaxChunkBytes);
+  exports["maxCastChunkBytes"] = FromSize(env, kMaxCastChunkBytes);
+  exports["maxTreeFileBytes"] = FromSize(env, kMaxTreeFileBytes);
+  exports["sealFile"] = std::string(kSealFile);
   Export(exports, "attach", Attach);
   Export(exports, "configure", Configure);
-  Export(exports, "settings", GetSettings);
-  Export(exports, "memoryStats", GetMemoryStats);
-  Export(exports, "allowedCores", GetAllowedCores);
+  Export(exports, "status", GetStatus);
+  Export(exports, "barrier", Barrier);
   Export(exports, "poll", Poll);
   Export(exports, "block", Block);
   Export(exports, "abort", Abort);
+  Export(exports, "release", Release);
+  Export(exports, "countSignal", CountSignal);
+  Export(exports, "signalCount", GetSignalCount);
 }
 
 }  // namespace tensorkeep::binding

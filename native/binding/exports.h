@@ -8,7 +8,7 @@ namespace tensorkeep::binding {
 void ExportEngine(Napi::Object exports);
 void ExportSaves(Napi::Object exports);
 void ExportReads(Napi::Object exports);
-void ExportForeignFiles(Napi::Object exports);
+void ExportFiles(Napi::Object exports);
 void ExportOutputs(Napi::Object exports);
 void ExportServices(Napi::Object exports);
 void ExportDevices(Napi::Object exports);

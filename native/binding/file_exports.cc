@@ -9,10 +9,12 @@
 namespace tensorkeep::binding {
 namespace {
 
-std::shared_ptr<FileSet> FilesOf(Napi::Value handle) {
-  std::shared_ptr<FileSet> files = Client::Of(handle.Env()).checkpoints.At(handle)->foreign_files;
-  if (!files) throw Error(Code::kInvalidArgument, "the checkpoint is not another program's");
-  return files;
+// Starts `work` on the files of the open checkpoint that the call names first.
+template <typename Work, typename Convert>
+Napi::Value StartOnFiles(const Napi::CallbackInfo& info, Work work, Convert convert) {
+  const std::shared_ptr<FileSet> files = ObjectAt<OpenCheckpoint>(info[0])->files;
+  return Client::StartCall(
+      info.Env(), files->directory(), [files, work] { return work(*files); }, convert);
 }
 
 // The rows of a table that comes as a Float64Array.
@@ -37,50 +39,39 @@ Napi::Object FromFound(Napi::Env env, std::string_view name, const FileSet::Foun
   return object;
 }
 
-Napi::Value OpenFiles(const Napi::CallbackInfo& info) {
-  const std::string directory = ToText(info[0]);
-  const auto checkpoint = std::make_shared<OpenCheckpoint>();
-  checkpoint->foreign_files = std::make_shared<FileSet>(StorageFor(directory), directory);
-  return FromSize(info.Env(), Client::Of(info.Env()).checkpoints.Add(checkpoint));
-}
-
 Napi::Value FindFiles(const Napi::CallbackInfo& info) {
-  const auto find = [files = FilesOf(info[0]), names = ToVector(info[1], ToText)] {
+  const auto find = [names = ToVector(info[1], ToText)](FileSet& files) {
     std::vector<OcdbtListing::DataFile> all;
     all.reserve(names.size());
-    for (const std::string& name : names) all.push_back({name, files->Add(name)});
+    for (const std::string& name : names) all.push_back({name, files.Add(name)});
     return all;
   };
-  return Client::Of(info.Env()).StartCall(info.Env(), find, [](Napi::Env env, const auto& all) {
+  return StartOnFiles(info, find, [](Napi::Env env, const auto& all) {
     return FromVector(env, all,
                       [&](const auto& file) { return FromFound(env, file.name, file.found); });
   });
 }
 
 Napi::Value ListFiles(const Napi::CallbackInfo& info) {
-  const auto list = [files = FilesOf(info[0]), name = ToText(info[1])] {
-    return files->List(name);
-  };
-  return Client::Of(info.Env()).StartCall(info.Env(), list, [](Napi::Env env, const auto& names) {
-    return FromVector(env, names, std::identity());
-  });
+  return StartOnFiles(
+      info, [name = ToText(info[1])](FileSet& files) { return files.List(name); }, FromTexts);
 }
 
 Napi::Value ReadFiles(const Napi::CallbackInfo& info) {
-  const auto read = [files = FilesOf(info[0]), rows = ToRows<3>(info[1])] {
+  const auto read = [rows = ToRows<3>(info[1])](FileSet& files) {
     std::vector<std::string> all;
     for (const auto& [file, offset, length] : rows) {
       const auto number = static_cast<uint32_t>(file);
       try {
-        all.push_back(files->Read(number, offset, length));
+        all.push_back(files.Read(number, offset, length));
         if (all.back().size() != length) throw Corrupt("the file is cut short");
       } catch (const Error& error) {
-        throw error.code() == Code::kCorrupt ? error.In(files->NameOf(number)) : error;
+        throw error.code() == Code::kCorrupt ? error.In(files.NameOf(number)) : error;
       }
     }
     return all;
   };
-  return Client::Of(info.Env()).StartCall(info.Env(), read, [](Napi::Env env, const auto& all) {
+  return StartOnFiles(info, read, [](Napi::Env env, const auto& all) {
     return FromVector(env, all, [&](const std::string& bytes) { return FromBytes(env, bytes); });
   });
 }
@@ -100,32 +91,26 @@ Napi::Value FromListing(Napi::Env env, const OcdbtListing& listing) {
 }
 
 Napi::Value ListStore(const Napi::CallbackInfo& info) {
-  return Client::Of(info.Env())
-      .StartCall(
-          info.Env(), [files = FilesOf(info[0])] { return ListOcdbt(*files); }, FromListing);
+  return StartOnFiles(info, ListOcdbt, FromListing);
 }
 
 Napi::Value SetArrays(const Napi::CallbackInfo& info) {
-  const auto checkpoint = std::make_shared<OpenCheckpoint>();
-  checkpoint->foreign_files = FilesOf(info[0]);
-  std::vector<StoredArray>& arrays = checkpoint->index.arrays;
-  for (const uint32_t type : ToUint32s(info[1])) arrays.push_back({"a tensor", type});
-  for (const auto& [array, number, first, file, offset, length, checksum] : ToRows<7>(info[2])) {
-    arrays.at(array).chunks.push_back({.file = static_cast<uint32_t>(file),
-                                       .checksum = static_cast<uint32_t>(checksum),
-                                       .offset = offset,
-                                       .length = length,
-                                       .number = number,
-                                       .first = first});
+  ArrayIndex& index = ObjectAt<OpenCheckpoint>(info[0])->index;
+  if (!info[2].IsUndefined()) {
+    for (const uint32_t type : ToUint32s(info[2])) index.arrays.push_back({"a tensor", type});
+    for (const auto& [array, number, first, file, offset, length, crc32] : ToRows<7>(info[3])) {
+      index.arrays.at(array).chunks.push_back(
+          {number, first, static_cast<uint32_t>(file), offset, length,
+           crc32 == 0 ? std::nullopt : std::optional<uint32_t>(crc32)});
+    }
   }
-  Client::Of(info.Env()).checkpoints.At(info[0]) = checkpoint;
+  index.SetTypes(ToArrayTypes(info[1]));
   return {};
 }
 
 }  // namespace
 
-void ExportForeignFiles(Napi::Object exports) {
-  Export(exports, "openFiles", OpenFiles);
+void ExportFiles(Napi::Object exports) {
   Export(exports, "findFiles", FindFiles);
   Export(exports, "listFiles", ListFiles);
   Export(exports, "readFiles", ReadFiles);

@@ -27,7 +27,7 @@ void AddParts(const std::shared_ptr<File>& file, uint64_t start, std::span<const
 
 Napi::Value FromParts(Napi::Env env, const Memories& parts) {
   return FromVector(env, parts, [&](const std::shared_ptr<Memory>& part) {
-    return FromSize(env, Client::Of(env).memories.Add(DeviceMemory(part)));
+    return NewHandle(env, DeviceMemory(part));
   });
 }
 
@@ -43,47 +43,44 @@ Napi::Value BeginOutput(const Napi::CallbackInfo& info) {
     return Planned{ToText(file["name"]), std::string(AsText(ToView(file["header"]).bytes)),
                    ToSizes(file["sizes"])};
   };
-  const SafetensorsOutput::Options options{ToBool(spec["overwrite"]), ToBool(spec["isDirectory"])};
-  const auto begin = [path = ToText(spec["path"]), options,
-                      files = ToVector(spec["files"], to_planned)] {
-    const auto output = std::make_shared<SafetensorsOutput>(LocalStorage(), path, options);
+  const SafetensorsOutput::Options options{ToBool(spec["overwrite"]), ToBool(spec["isDirectory"]),
+                                           ToText(spec["spoolDirectory"])};
+  const std::string path = ToText(spec["path"]);
+  const auto begin = [path, options, files = ToVector(spec["files"], to_planned)] {
+    const auto output = std::make_shared<SafetensorsOutput>(RepositoryFor(path), path, options);
     Memories parts;
     for (const auto& [name, header, sizes] : files)
       AddParts(output->AddFile(name, AsBytes(header)), header.size(), sizes, parts);
     return std::pair(output, parts);
   };
-  return Client::Of(info.Env()).StartCall(info.Env(), begin, [](Napi::Env env, const auto& begun) {
+  return Client::StartCall(info.Env(), path, begin, [](Napi::Env env, const auto& begun) {
     Napi::Object object = Napi::Object::New(env);
-    object["handle"] = Client::Of(env).outputs.Add(begun.first);
+    object["handle"] = NewHandle(env, begun.first);
     object["parts"] = FromParts(env, begun.second);
     return object;
   });
 }
 
 Napi::Value EndOutput(const Napi::CallbackInfo& info) {
-  Client& client = Client::Of(info.Env());
-  const auto end = [output = client.outputs.At(info[0]), commit = ToBool(info[1])] {
-    try {
-      if (commit) output->Commit();
-    } catch (...) {
-      output->End();
-      throw;
-    }
-    output->End();
+  const std::shared_ptr<SafetensorsOutput> output = ObjectAt<SafetensorsOutput>(info[0]);
+  Client::Of(info.Env()).objects.Remove(info[0]);
+  const auto end = [output, commit = ToBool(info[1])] {
+    const std::shared_ptr<void> ending(nullptr, [&](void*) { output->End(); });
+    if (commit) output->Commit();
     return true;
   };
-  client.outputs.Remove(info[0]);
-  return client.StartCall(info.Env(), end, [](Napi::Env env, bool) { return env.Undefined(); });
+  return Client::StartCall(info.Env(), output->path(), end, FromNothing);
 }
 
 Napi::Value Spill(const Napi::CallbackInfo& info) {
-  const auto spill = [directory = ToText(info[0]), sizes = ToSizes(info[1])] {
-    MakeDirectories(LocalStorage(), directory);
+  const std::string directory = ToText(info[0]);
+  const auto spill = [directory, sizes = ToSizes(info[1])] {
+    MakeDirectories(LocalFileSystem(), directory);
     Memories parts;
-    AddParts(CreateSpillFile(LocalStorage(), directory), 0, sizes, parts);
+    AddParts(CreateSpillFile(LocalFileSystem(), directory), 0, sizes, parts);
     return parts;
   };
-  return Client::Of(info.Env()).StartCall(info.Env(), spill, FromParts);
+  return Client::StartCall(info.Env(), directory, spill, FromParts);
 }
 
 }  // namespace

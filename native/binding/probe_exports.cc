@@ -34,8 +34,8 @@ Napi::Value TimeCodec(const Napi::CallbackInfo& info) {
 }
 
 Napi::Value TimeMerge(const Napi::CallbackInfo& info) {
-  return Napi::Number::New(
-      info.Env(), probe::TimeMerge(Client::Of(info.Env()).plans.At(info[0]), ToText(info[1])));
+  return Napi::Number::New(info.Env(),
+                           probe::TimeMerge(ObjectAt<const SavePlan>(info[0]), ToText(info[1])));
 }
 
 Napi::Value WarmFreeMemory(const Napi::CallbackInfo& info) {
@@ -50,13 +50,15 @@ Napi::Value DropFromPageCache(const Napi::CallbackInfo& info) {
 }  // namespace
 
 void ExportProbes(Napi::Object exports) {
-  Export(exports, "timeMemcpy", TimeMemcpy);
-  Export(exports, "timeDurableWrite", TimeDurableWrite);
-  Export(exports, "timeColdRead", TimeColdRead);
-  Export(exports, "timeCodec", TimeCodec);
-  Export(exports, "timeMerge", TimeMerge);
-  Export(exports, "warmFreeMemory", WarmFreeMemory);
-  Export(exports, "dropFromPageCache", DropFromPageCache);
+  const auto probes = Napi::Object::New(exports.Env());
+  exports["probes"] = probes;
+  Export(probes, "timeMemcpy", TimeMemcpy);
+  Export(probes, "timeDurableWrite", TimeDurableWrite);
+  Export(probes, "timeColdRead", TimeColdRead);
+  Export(probes, "timeCodec", TimeCodec);
+  Export(probes, "timeMerge", TimeMerge);
+  Export(probes, "warmFreeMemory", WarmFreeMemory);
+  Export(probes, "dropFromPageCache", DropFromPageCache);
 }
 
 }  // namespace tensorkeep::binding

@@ -2,6 +2,7 @@
 #include "binding/convert.h"
 #include "binding/devices.h"
 #include "binding/exports.h"
+#include "commit/repository.h"
 #include "restore/read_job.h"
 
 namespace tensorkeep::binding {
@@ -21,22 +22,23 @@ Napi::Object FromCheckpoint(Napi::Env env, const OpenCheckpoint& checkpoint) {
   const std::vector<StoredArray>& arrays = checkpoint.index.arrays;
   std::string names;
   auto document_of = Napi::Uint32Array::New(env, arrays.size());
-  auto chunk_counts = Napi::Uint32Array::New(env, arrays.size());
+
   auto stored_sizes = Napi::Float64Array::New(env, arrays.size());
   for (size_t i = 0; i < arrays.size(); ++i) {
     names.append(arrays[i].name).push_back('\0');
-    document_of[i] = arrays[i].document;
-    chunk_counts[i] = static_cast<uint32_t>(arrays[i].chunks.size());
+    document_of[i] = arrays[i].type;
+
     for (const StoredChunk& chunk : arrays[i].chunks)
       stored_sizes[i] += static_cast<double>(chunk.length);
   }
   Napi::Object object = Napi::Object::New(env);
+  object["kind"] = std::array{"own", "directory", "file"}.at(static_cast<size_t>(checkpoint.kind));
   object["tree"] = FromBytes(env, checkpoint.tree);
   object["stepText"] = FromBytes(env, checkpoint.step_text);
   object["names"] = names;
   object["documents"] = FromVector(env, checkpoint.index.documents, std::identity());
   object["documentOf"] = document_of;
-  object["chunkCounts"] = chunk_counts;
+
   object["storedSizes"] = stored_sizes;
   object["storedBytes"] = FromSize(env, checkpoint.stored_bytes);
   object["damage"] = FromDamage(env, checkpoint.damage);
@@ -44,27 +46,26 @@ Napi::Object FromCheckpoint(Napi::Env env, const OpenCheckpoint& checkpoint) {
 }
 
 Napi::Value Open(const Napi::CallbackInfo& info) {
-  const auto open = [path = ToText(info[0])] {
-    return std::make_shared<const OpenCheckpoint>(ReadCheckpoint(StorageFor(path), path));
+  const std::string path = ToText(info[0]);
+  std::vector<std::shared_ptr<Job>> saves;
+  for (const auto& [handle, operation] : Client::Of(info.Env()).operations.items()) {
+    if (operation.saves_to == path) saves.push_back(operation.job);
+  }
+  const auto open = [path] {
+    return std::make_shared<OpenCheckpoint>(ReadCheckpoint(SourceFor(path), path));
   };
-  return Client::Of(info.Env())
-      .StartCall(info.Env(), open, [](Napi::Env env, const auto& checkpoint) {
-        Napi::Object object = FromCheckpoint(env, *checkpoint);
-        object["handle"] = Client::Of(env).checkpoints.Add(checkpoint);
-        return object;
-      });
-}
-
-Napi::Value Close(const Napi::CallbackInfo& info) {
-  Client::Of(info.Env()).checkpoints.Remove(info[0]);
-  return {};
+  const auto convert = [](Napi::Env env, const std::shared_ptr<OpenCheckpoint>& checkpoint) {
+    Napi::Object object = FromCheckpoint(env, *checkpoint);
+    object["handle"] = NewHandle(env, checkpoint);
+    return object;
+  };
+  return Client::StartCall(info.Env(), path, open, convert, std::move(saves));
 }
 
 Napi::Value Read(const Napi::CallbackInfo& info) {
   Client& client = Client::Of(info.Env());
   const auto spec = info[0].As<Napi::Object>();
-  ReadRequest request{.checkpoint = client.checkpoints.At(spec["checkpoint"]),
-                      .types = ToArrayTypes(spec["types"]),
+  ReadRequest request{.checkpoint = ObjectAt<OpenCheckpoint>(spec["checkpoint"]),
                       .past_damage = ToBool(spec["pastDamage"]),
                       .fresh_targets = ToBool(spec["freshTargets"])};
   const auto targets = spec.Get("targets").As<Napi::Array>();
@@ -76,7 +77,7 @@ Napi::Value Read(const Napi::CallbackInfo& info) {
   for (uint32_t next = 0; const uint32_t i : ToUint32s(spec["arrays"])) {
     const Napi::Value cast = casts.Get(next);
     const Napi::Value value = targets.Get(next++);
-    const ChunkGrid& grid = request.types.at(arrays.at(i).document).grid;
+    const ChunkGrid& grid = request.checkpoint->index.types.at(arrays.at(i).type).grid;
     ReadTarget& target = request.targets.emplace_back(ReadTarget{i});
     if (!cast.IsUndefined()) target.cast = ToCast(cast);
     if (target.cast && target.cast->from_size() != grid.item_size()) {
@@ -95,7 +96,7 @@ Napi::Value Read(const Napi::CallbackInfo& info) {
   const auto job = std::make_shared<ReadJob>(std::move(request));
   operation.job = job;
   operation.result = [job](Napi::Env env) { return FromDamage(env, job->damage()); };
-  return FromSize(info.Env(), client.Start(info.Env(), std::move(operation)));
+  return client.Start(info.Env(), std::move(operation));
 }
 
 Napi::Value CastView(const Napi::CallbackInfo& info) {
@@ -119,7 +120,7 @@ Napi::Value CastView(const Napi::CallbackInfo& info) {
 
 void ExportReads(Napi::Object exports) {
   Export(exports, "open", Open);
-  Export(exports, "close", Close);
+
   Export(exports, "read", Read);
   Export(exports, "cast", CastView);
 }

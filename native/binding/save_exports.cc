@@ -5,7 +5,7 @@
 #include "binding/devices.h"
 #include "binding/exports.h"
 #include "save/save_job.h"
-#include "scheduler/service_task.h"
+#include "scheduler/call_job.h"
 
 namespace tensorkeep::binding {
 namespace {
@@ -27,7 +27,8 @@ std::map<uint32_t, Placement> ToPlacements(Napi::Value array, std::span<const Ar
 
 SavePlan::Source ToSource(Napi::Value value) {
   const auto type = value.As<Napi::Object>();
-  SavePlan::Source source{.held = ToBool(type["held"])};
+  SavePlan::Source source{
+      Named<Access>(ToText(type["access"]), std::array{"copy", "inPlace", "late"})};
   if (const Napi::Value given = type["cast"]; !given.IsUndefined()) {
     const Cast cast = ToCast(given);
     source.conversion = {cast,
@@ -52,7 +53,7 @@ Napi::Value CreatePlan(const Napi::CallbackInfo& info) {
       .ranks = ToSizes(object["ranks"]),
       .rank = ToSize(object["rank"]),
       .documents = ToDocuments(object["documents"]),
-      .threads = SharedEngine().settings().threads,
+      .threads = ToSize(object["threads"]),
   };
   spec.placements = ToPlacements(object["placements"], spec.types);
   for (std::string_view rest = AsText(ToView(object["names"]).bytes); !rest.empty();) {
@@ -64,17 +65,8 @@ Napi::Value CreatePlan(const Napi::CallbackInfo& info) {
   result["bytesByDevice"] = FromVector(env, plan->bytes_by_device(), [&](const auto& entry) {
     return FromSizes(env, {entry.first, entry.second});
   });
-  size_t staged = 0;
-  for (const Batch& batch : plan->batches())
-    staged += batch.held ? 0 : RoundUp(batch.staged_bytes, Arena::kGranule);
-  result["stagedBytes"] = FromSize(env, staged);
-  result["handle"] = Client::Of(env).plans.Add(plan);
+  result["handle"] = NewHandle(env, plan);
   return result;
-}
-
-Napi::Value DropPlan(const Napi::CallbackInfo& info) {
-  Client::Of(info.Env()).plans.Remove(info[0]);
-  return {};
 }
 
 // The memory of an array on devices. This process's shards must be cut as the plan expects.
@@ -82,14 +74,14 @@ std::vector<std::shared_ptr<Memory>> MemoriesOf(Napi::Value value, const SavePla
                                                 uint32_t array, Operation& operation) {
   const ChunkGrid& grid = plan.SourceGridOf(array);
   const std::vector<Placement::Slot>& slots = plan.PlacementOf(array)->slots();
-  const bool is_late = plan.SourceOf(array).held;
+  const bool is_late = plan.SourceOf(array).access == Access::kLate;
   const std::vector<Shard> shards =
       is_late ? std::vector<Shard>() : ToShards(value, grid.rank(), grid.item_size(), operation);
   std::vector<std::shared_ptr<Memory>> memories(slots.size());
   for (size_t next = 0, slot = 0; slot < slots.size(); ++slot) {
     if (is_late) {
-      if (!operation.late) operation.late = std::make_shared<LateMemory>();
-      memories[slot] = operation.late->Expect(slots[slot].box.Elements() * grid.item_size());
+      memories[slot] = operation.late.emplace_back(
+          std::make_shared<LateMemory>(slots[slot].box.Elements() * grid.item_size()));
     } else if (slots[slot].rank == kEveryRank || slots[slot].rank == plan.rank()) {
       if (next == shards.size() || shards[next].box != slots[slot].box) {
         throw Error(Code::kInvalidArgument, "the shards of an array are not those of its plan");
@@ -102,7 +94,7 @@ std::vector<std::shared_ptr<Memory>> MemoriesOf(Napi::Value value, const SavePla
 
 ItemRequest ToItem(Napi::Object item, Napi::Object save, Operation& operation) {
   ItemRequest request{.name = ToText(item["name"]),
-                      .plan = Client::Of(item.Env()).plans.At(item["plan"]),
+                      .plan = ObjectAt<const SavePlan>(item["plan"]),
                       .sources = {.compare_replicas = ToBool(save["checkReplicas"]),
                                   .pin_buffers = ToBool(save["pinnedTransfer"])},
                       .documents = ToDocuments(item["documents"])};
@@ -116,7 +108,7 @@ ItemRequest ToItem(Napi::Object item, Napi::Object save, Operation& operation) {
     } else {
       request.sources.host[i] =
           MemoryOf(sources.Get(i), plan.SourceGridOf(i), plan.arrays()[i].name,
-                   plan.SourceOf(i).held ? &operation.held : pins);
+                   plan.SourceOf(i).access == Access::kInPlace ? &operation.in_place_pins : pins);
     }
   }
   return request;
@@ -144,11 +136,9 @@ Napi::Value FromSaveResult(Napi::Env env, const SaveResult& result) {
 Napi::Value Save(const Napi::CallbackInfo& info) {
   Client& client = Client::Of(info.Env());
   const auto spec = info[0].As<Napi::Object>();
-  const bool borrow = ToBool(spec["borrow"]);
-  Operation operation;
-  if (borrow) operation.views = Napi::Persistent(spec);
+  Operation operation{.views = Napi::Persistent(spec), .saves_to = ToText(spec["path"])};
   SaveRequest request{
-      .path = ToText(spec["path"]),
+      .path = operation.saves_to,
       .overwrite = ToBool(spec["overwrite"]),
       .level = static_cast<int>(ToSize(spec["level"])),
       .items = ToVector(
@@ -156,65 +146,51 @@ Napi::Value Save(const Napi::CallbackInfo& info) {
           [&](Napi::Value item) { return ToItem(item.As<Napi::Object>(), spec, operation); }),
   };
   if (const auto step = spec.Get("step").As<Napi::Object>(); !step.IsUndefined()) {
-    if (!step.Get("run").IsUndefined()) request.run = client.runs.At(step["run"]);
+    if (!step.Get("run").IsUndefined()) request.run = ObjectAt<Run>(step["run"]);
     request.incremental = ToBool(step["incremental"]);
     request.step_documents = ToDocuments(step["documents"]);
   }
   if (const auto cluster = spec.Get("cluster").As<Napi::Object>(); !cluster.IsUndefined())
     request.cluster = ToCluster(cluster);
-  request.late = operation.late;
-  Storage& storage = StorageFor(request.path);
-  const auto job =
-      std::make_shared<SaveJob>(storage, std::move(request), SharedEngine().settings());
+  const auto job = std::make_shared<SaveJob>(RepositoryFor(operation.saves_to), std::move(request),
+                                             SharedEngine().settings());
+  if (!operation.late.empty()) {
+    job->order.gate = {
+        client.thread,
+        "a save of GPU tensors, and that needs the event loop; await the earlier save first"};
+  }
   operation.job = job;
   operation.result = [job](Napi::Env env) { return FromSaveResult(env, job->result()); };
-  const uint32_t handle = client.Start(info.Env(), std::move(operation));
-  if (!borrow) SharedEngine().WaitUntilReleased(job);
-  return FromSize(info.Env(), handle);
+  return client.Start(info.Env(), std::move(operation));
 }
 
 Napi::Value Supply(const Napi::CallbackInfo& info) {
   Client& client = Client::Of(info.Env());
   Operation& operation = client.operations.At(info[0]);
-  if (!operation.late) throw Error(Code::kInvalidArgument, "the save expects no more memory");
-  if (info[1].IsString()) {
-    operation.late->Fail(Error(CodeNamed(ToText(info[1])), ToText(info[2])));
+  client.DetachFirst(info.Env());
+  const std::vector<View> views = ToVector(info[1], ToView);
+  const auto late = std::exchange(operation.late, {});
+  const auto size_of = [](const View& view) { return view.bytes.size(); };
+  if (!std::ranges::equal(views, late, {}, size_of, &Memory::size)) {
+    SharedEngine().Abort(*operation.job,
+                         Error(Code::kIo, "a GPU buffer was unmapped before it was read"));
     return {};
   }
-  client.DetachFirst(info.Env());
-  operation.late->Supply(ToVector(info[1], [&](Napi::Value value) {
-    const View view = ToView(value);
-    operation.held.push_back(PinBuffer(view.buffer));
-    return Bytes(view.bytes);
-  }));
+  for (size_t i = 0; i < views.size(); ++i) {
+    operation.in_place_pins.push_back(PinBuffer(views[i].buffer));
+    late[i]->Set(views[i].bytes.data());
+  }
+  SharedEngine().OpenGate(*operation.job);
   return {};
-}
-
-Napi::Value Ask(const Napi::CallbackInfo& info) {
-  const auto texts = std::make_shared<std::vector<std::string>>();
-  ServiceRequest request{
-      ToText(info[1]), ToVector(info[2], ToText),
-      ToVector(info[3], [](Napi::Value value) { return static_cast<double>(ToSize(value)); })};
-  Operation operation;
-  operation.job = std::make_shared<CallJob>(ServiceTask(
-      Service::Named(ToText(info[0])),
-      [request = std::move(request)] { return ServiceRequest(request); },
-      [texts](ServiceOutcome outcome) {
-        *texts = std::move(outcome.reply.texts);
-        return outcome.error;
-      }));
-  operation.result = [texts](Napi::Env env) { return FromVector(env, *texts, std::identity()); };
-  return FromSize(info.Env(), Client::Of(info.Env()).Start(info.Env(), std::move(operation)));
 }
 
 }  // namespace
 
 void ExportSaves(Napi::Object exports) {
   Export(exports, "createPlan", CreatePlan);
-  Export(exports, "dropPlan", DropPlan);
+
   Export(exports, "save", Save);
   Export(exports, "supply", Supply);
-  Export(exports, "ask", Ask);
 }
 
 }  // namespace tensorkeep::binding

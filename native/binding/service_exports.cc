@@ -1,8 +1,10 @@
 #include <algorithm>
 
+#include "binding/client.h"
 #include "binding/convert.h"
 #include "binding/exports.h"
 #include "binding/mailbox.h"
+#include "storage/s3_store.h"
 #include "system/service.h"
 
 namespace tensorkeep::binding {
@@ -11,12 +13,6 @@ namespace {
 // Each function takes the name of a service, and then the number of a worker or of a request.
 Service& ServiceOf(const Napi::CallbackInfo& info) { return Service::Named(ToText(info[0])); }
 uint32_t ToNumber(Napi::Value value) { return static_cast<uint32_t>(ToSize(value)); }
-
-// The reverse of FromError.
-Error ToError(Napi::Value value) {
-  const auto failure = value.As<Napi::Object>();
-  return {CodeNamed(ToText(failure["code"])), ToText(failure["message"])};
-}
 
 // Retires a worker when the environment of this thread goes away, however that comes about.
 void RetireAtExit(Napi::Env env, Service& service, uint32_t worker) {
@@ -31,14 +27,10 @@ Napi::Value ExpectWorker(const Napi::CallbackInfo& info) {
   return FromSize(info.Env(), worker);
 }
 
-Napi::Value WatchWorker(const Napi::CallbackInfo& info) {
-  RetireAtExit(info.Env(), ServiceOf(info), ToNumber(info[1]));
-  return {};
-}
-
 Napi::Value AttachWorker(const Napi::CallbackInfo& info) {
-  const auto mailbox = std::make_shared<Mailbox>(info[2].As<Napi::Function>());
+  const auto mailbox = Mailbox::Open(info[2].As<Napi::Function>());
   Napi::Env env = info.Env();
+  RetireAtExit(env, ServiceOf(info), ToNumber(info[1]));
   env.AddCleanupHook([mailbox] { mailbox->Close(); });
   const auto notify = [mailbox](uint32_t request) { mailbox->Post(request); };
   mailbox->KeepAlive(env, ServiceOf(info).Attach(ToNumber(info[1]), notify));
@@ -67,41 +59,55 @@ Napi::Value TakeRequest(const Napi::CallbackInfo& info) {
   return object;
 }
 
-template <typename Span>
-Span Within(Span memory, size_t offset, size_t size) {
-  if (offset > memory.size() || size > memory.size() - offset)
-    throw Error(Code::kInvalidArgument, "the bytes lie outside those of the request");
-  return memory.subspan(offset, size);
-}
-
-Napi::Value ReadInput(const Napi::CallbackInfo& info) {
+// From the request's input if it has one, or else to its output.
+Napi::Value CopyRequestBytes(const Napi::CallbackInfo& info) {
   const size_t offset = ToSize(info[2]);
-  const MutableBytes into = ToView(info[3]).bytes;
+  const MutableBytes view = ToView(info[3]).bytes;
   const auto copy = [&](const ServiceRequest& request) {
-    std::ranges::copy(Within(request.input, offset, into.size()), into.begin());
-  };
-  return Napi::Boolean::New(info.Env(), ServiceOf(info).Use(ToNumber(info[1]), copy));
-}
-
-Napi::Value WriteOutput(const Napi::CallbackInfo& info) {
-  const size_t offset = ToSize(info[2]);
-  const Bytes from = ToView(info[3]).bytes;
-  const auto copy = [&](const ServiceRequest& request) {
-    std::ranges::copy(from, Within(request.output, offset, from.size()).begin());
+    const size_t size = request.input.empty() ? request.output.size() : request.input.size();
+    if (offset > size || view.size() > size - offset)
+      throw Error(Code::kInvalidArgument, "the bytes lie outside those of the request");
+    if (request.input.empty()) {
+      std::ranges::copy(view, request.output.subspan(offset).begin());
+    } else {
+      std::ranges::copy(request.input.subspan(offset, view.size()), view.begin());
+    }
   };
   return Napi::Boolean::New(info.Env(), ServiceOf(info).Use(ToNumber(info[1]), copy));
 }
 
 Napi::Value AnswerRequest(const Napi::CallbackInfo& info) {
+  const auto answer = info[2].As<Napi::Object>();
   const auto to_double = [](Napi::Value value) { return value.As<Napi::Number>().DoubleValue(); };
-  ServiceReply reply{ToVector(info[2], ToText), ToVector(info[3], to_double)};
-  if (!info[4].IsUndefined()) reply.bytes = AsText(ToView(info[4]).bytes);
-  ServiceOf(info).Answer(ToNumber(info[1]), {.reply = std::move(reply)});
+  ServiceOutcome outcome;
+  if (answer.Has("code")) {
+    outcome.error = ToError(answer);
+  } else {
+    outcome.reply = {ToVector(answer["texts"], ToText), ToVector(answer["numbers"], to_double)};
+  }
+  ServiceOf(info).Answer(ToNumber(info[1]), std::move(outcome));
   return {};
 }
 
-Napi::Value FailRequest(const Napi::CallbackInfo& info) {
-  ServiceOf(info).Answer(ToNumber(info[1]), {.error = ToError(info[2])});
+Napi::Value Ask(const Napi::CallbackInfo& info) {
+  const auto texts = std::make_shared<std::vector<std::string>>();
+  ServiceRequest request{
+      ToText(info[1]), ToVector(info[2], ToText),
+      ToVector(info[3], [](Napi::Value value) { return static_cast<double>(ToSize(value)); })};
+  Operation operation;
+  operation.job = std::make_shared<CallJob>(ServiceTask(
+      Service::Named(ToText(info[0])),
+      [request = std::move(request)] { return ServiceRequest(request); },
+      [texts](ServiceOutcome outcome) {
+        *texts = std::move(outcome.reply.texts);
+        return outcome.error;
+      }));
+  operation.result = [texts](Napi::Env env) { return FromTexts(env, *texts); };
+  return Client::Of(info.Env()).Start(info.Env(), std::move(operation));
+}
+
+Napi::Value SetS3Settings(const Napi::CallbackInfo& info) {
+  ConfigureS3(ToText(info[0]), std::chrono::milliseconds(ToSize(info[1])));
   return {};
 }
 
@@ -109,15 +115,14 @@ Napi::Value FailRequest(const Napi::CallbackInfo& info) {
 
 void ExportServices(Napi::Object exports) {
   Export(exports, "expectWorker", ExpectWorker);
-  Export(exports, "watchWorker", WatchWorker);
   Export(exports, "attachWorker", AttachWorker);
   Export(exports, "retireWorker", RetireWorker);
   Export(exports, "hasWorker", HasWorker);
   Export(exports, "takeRequest", TakeRequest);
-  Export(exports, "readInput", ReadInput);
-  Export(exports, "writeOutput", WriteOutput);
+  Export(exports, "copyRequestBytes", CopyRequestBytes);
   Export(exports, "answerRequest", AnswerRequest);
-  Export(exports, "failRequest", FailRequest);
+  Export(exports, "ask", Ask);
+  Export(exports, "configureS3", SetS3Settings);
 }
 
 }  // namespace tensorkeep::binding

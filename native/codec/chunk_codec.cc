@@ -1,34 +1,185 @@
 #include "codec/chunk_codec.h"
 
+#include <dlfcn.h>
+#include <zlib.h>
+#include <zstd.h>
+
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 #include "codec/blosc.h"
 #include "codec/crc32c.h"
 
 namespace tensorkeep {
+
+class Expander {
+ public:
+  Expander() = default;
+  Expander(const Expander&) = delete;
+  Expander& operator=(const Expander&) = delete;
+  virtual ~Expander() = default;
+
+  // Takes what it can from the front of `in`, and returns how much it put in `out`.
+  virtual size_t Step(Bytes& in, MutableBytes out) = 0;
+
+  // Whether the input may end here.
+  bool complete = true;
+};
+
 namespace {
+
+// Node exports a zlib for addons. It is looked up and not linked, so that the addon still loads in
+// a host that does not, where the system's serves.
+template <typename Function>
+Function* FindInZlib(const char* name) {
+  void* found = dlsym(RTLD_DEFAULT, name);
+  for (const char* file : {"libz.so.1", "libz.dylib"}) {
+    void* const library = found == nullptr ? dlopen(file, RTLD_LAZY) : nullptr;
+    if (library != nullptr) found = dlsym(library, name);
+  }
+  if (found == nullptr) throw Error(Code::kUnsupported, "zip files need zlib; install that");
+  return reinterpret_cast<Function*>(found);
+}
+
+struct Zlib {
+  decltype(&inflateInit2_) begin = FindInZlib<decltype(inflateInit2_)>("inflateInit2_");
+  decltype(&inflate) step = FindInZlib<decltype(inflate)>("inflate");
+  decltype(&inflateEnd) end = FindInZlib<decltype(inflateEnd)>("inflateEnd");
+  decltype(&crc32) checksum = FindInZlib<decltype(crc32)>("crc32");
+
+  static const Zlib& Get() {
+    static const Zlib zlib;
+    return zlib;
+  }
+};
+
+class Copier : public Expander {
+  size_t Step(Bytes& in, MutableBytes out) override {
+    const size_t size = std::min(in.size(), out.size());
+    std::copy_n(in.data(), size, out.data());
+    in = in.subspan(size);
+    return size;
+  }
+};
+
+class ZstdExpander : public Expander {
+  size_t Step(Bytes& in, MutableBytes out) override {
+    if (!context_) throw std::bad_alloc();
+    ZSTD_inBuffer source{in.data(), in.size(), 0};
+    ZSTD_outBuffer sink{out.data(), out.size(), 0};
+    const size_t more = ZSTD_decompressStream(context_.get(), &sink, &source);
+    if (ZSTD_isError(more) != 0) throw Corrupt("bad zstd frame: ", ZSTD_getErrorName(more));
+    if (source.pos + sink.pos > 0) complete = more == 0;
+    in = in.subspan(source.pos);
+    return sink.pos;
+  }
+
+  const std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> context_{ZSTD_createDCtx(),
+                                                                      ZSTD_freeDCtx};
+};
+
+class Inflater : public Expander {
+ public:
+  Inflater() {
+    // A negative window means bare deflate, with no zlib header.
+    if (zlib_.begin(&stream_, -MAX_WBITS, ZLIB_VERSION, sizeof stream_) != Z_OK)
+      throw std::bad_alloc();
+    complete = false;
+  }
+  ~Inflater() override { zlib_.end(&stream_); }
+
+ private:
+  size_t Step(Bytes& in, MutableBytes out) override {
+    if (complete && !in.empty()) throw Corrupt("stray bytes follow a deflate stream");
+    if (complete) return 0;
+    stream_.next_in = const_cast<uint8_t*>(in.data());
+    stream_.avail_in = static_cast<uInt>(in.size());
+    stream_.next_out = out.data();
+    stream_.avail_out = static_cast<uInt>(out.size());
+    const int result = zlib_.step(&stream_, Z_NO_FLUSH);
+    if (result == Z_MEM_ERROR) throw std::bad_alloc();
+    complete = result == Z_STREAM_END;
+    if (!complete && result != Z_OK && result != Z_BUF_ERROR) throw Corrupt("bad deflate stream");
+    in = in.last(stream_.avail_in);
+    return out.size() - stream_.avail_out;
+  }
+
+  const Zlib& zlib_ = Zlib::Get();
+  z_stream stream_{};
+};
+
+template <typename Kind>
+std::unique_ptr<Expander> NewExpander() {
+  return std::make_unique<Kind>();
+}
+
+void CopyChunk(Bytes body, MutableBytes chunk) {
+  if (body.size() != chunk.size())
+    throw Corrupt("the chunk holds ", body.size(), " bytes, not ", chunk.size());
+  std::ranges::copy(body, chunk.data());
+}
+
+// A compression needs one of the two functions.
+struct CompressionRow {
+  std::string_view name;
+  void (*decode_whole)(Bytes, MutableBytes);
+  std::unique_ptr<Expander> (*new_expander)();
+};
+
+// In the order of ChunkCodec::Compression.
+constexpr std::array<CompressionRow, 4> kCompressions = {{
+    {"none", CopyChunk, NewExpander<Copier>},
+    {"blosc", blosc::Decode, nullptr},
+    {"zstd", nullptr, NewExpander<ZstdExpander>},
+    {"deflate", nullptr, NewExpander<Inflater>},
+}};
+
+const CompressionRow& RowOf(const ChunkCodec& codec) {
+  return kCompressions.at(static_cast<size_t>(codec.compression));
+}
 
 constexpr size_t kChecksumSize = sizeof(uint32_t);
 
 }  // namespace
 
-ChunkCodec::ChunkCodec(size_t shuffle_width) : shuffle_width_(shuffle_width) {
-  if (shuffle_width > 8 || (shuffle_width & (shuffle_width - 1)) != 0) {
-    throw Error(Code::kInvalidArgument, Concat("cannot shuffle by ", shuffle_width, " bytes"));
+ChunkCodec::Compression ChunkCodec::CompressionNamed(std::string_view name) {
+  return Named<Compression>(name, kCompressions, &CompressionRow::name);
+}
+
+ChunkCodec::Check ChunkCodec::CheckNamed(std::string_view name) {
+  return Named<Check>(name, std::array{"none", "crc32c", "crc32"});
+}
+
+bool ChunkCodec::IsStreamable() const {
+  return RowOf(*this).new_expander != nullptr && check != Check::kCrc32c;
+}
+
+void ChunkCodec::Decode(Bytes encoded, std::optional<uint32_t> expected, MutableBytes chunk) const {
+  if (check == Check::kCrc32c) {
+    // What was found is not quoted: the file could be a link to one that is none of our business.
+    if (!IsWhole(encoded, expected))
+      throw Corrupt("it does not match its checksum", expected ? ", " + Hex(*expected) : "");
+    encoded = encoded.first(encoded.size() - kChecksumSize);
   }
+  const auto decode_whole = RowOf(*this).decode_whole;
+  // Only a stream skips a header, or takes a CRC-32 of what it expands to.
+  if (decode_whole != nullptr && !IsStreamable()) return decode_whole(encoded, chunk);
+  ChunkStream stream(*this, chunk.size(), expected.value_or(0));
+  stream.Expand(encoded, chunk);
+  stream.Finish();
 }
 
 size_t ChunkCodec::EncodedBound(size_t size) const {
-  return (shuffle_width_ == 0 ? size : blosc::EncodedBound(size)) + kChecksumSize;
+  return (compression == Compression::kNone ? size : blosc::EncodedBound(size)) + kChecksumSize;
 }
 
 Bytes ChunkCodec::Encode(Bytes chunk, int level, MutableBytes out) const {
   size_t size = chunk.size();
-  if (shuffle_width_ == 0) {
+  if (compression == Compression::kNone) {
     std::ranges::copy(chunk, out.data());
   } else {
-    size = blosc::Encode(chunk, shuffle_width_, level, out);
+    size = blosc::Encode(chunk, width, level, out);
   }
   Store(&out[size], Crc32c(out.first(size)));
   return out.first(size + kChecksumSize);
@@ -38,22 +189,52 @@ uint32_t ChunkCodec::Checksum(Bytes encoded) {
   return Load<uint32_t>(encoded.last(kChecksumSize).data());
 }
 
-bool ChunkCodec::IsWhole(Bytes encoded, uint32_t expected) {
-  return encoded.size() >= kChecksumSize && Checksum(encoded) == expected &&
-         Crc32c(encoded.first(encoded.size() - kChecksumSize)) == expected;
+bool ChunkCodec::IsWhole(Bytes encoded, std::optional<uint32_t> expected) {
+  if (encoded.size() < kChecksumSize) return false;
+  const uint32_t stored = Checksum(encoded);
+  return stored == expected.value_or(stored) &&
+         stored == Crc32c(encoded.first(encoded.size() - kChecksumSize));
 }
 
-void ChunkCodec::Decode(Bytes encoded, uint32_t expected, MutableBytes chunk) const {
-  // What was found is not quoted: the file could be a link to one that is none of our business.
-  if (!IsWhole(encoded, expected)) throw Corrupt("it does not match its checksum, ", Hex(expected));
-  const Bytes body = encoded.first(encoded.size() - kChecksumSize);
-  if (shuffle_width_ != 0) {
-    blosc::Decode(body, chunk);
-  } else if (body.size() == chunk.size()) {
-    std::ranges::copy(body, chunk.data());
-  } else {
-    throw Corrupt("the chunk holds ", body.size(), " bytes, not ", chunk.size());
+ChunkStream::ChunkStream(const ChunkCodec& codec, uint64_t size, uint32_t expected_crc32)
+    : expander_(RowOf(codec).new_expander()),
+      start_(codec.header_bytes),
+      end_(start_ + size),
+      has_crc32_(codec.check == ChunkCodec::Check::kCrc32),
+      expected_crc32_(expected_crc32) {}
+
+ChunkStream::~ChunkStream() = default;
+
+size_t ChunkStream::Expand(Bytes& in, MutableBytes out) {
+  std::array<uint8_t, 256> spare;  // For the header, and for what should not follow the elements.
+  size_t filled = 0;
+  for (;;) {
+    const bool in_elements = position_ >= start_ && position_ < end_;
+    MutableBytes room = in_elements ? out.subspan(filled) : spare;
+    if (position_ < end_) {
+      room = room.first(std::min<uint64_t>(room.size(), (in_elements ? end_ : start_) - position_));
+    }
+    if (room.empty()) return filled;
+    const size_t offered = in.size();
+    const size_t size = expander_->Step(in, room);
+    position_ += size;
+    if (position_ > end_) throw Corrupt("the chunk holds more than ", end_ - start_, " bytes");
+    if (has_crc32_ && size > 0) {
+      crc32_ =
+          static_cast<uint32_t>(Zlib::Get().checksum(crc32_, room.data(), static_cast<uInt>(size)));
+    }
+    if (in_elements) filled += size;
+    // Both libraries stop short of filling the room only for want of input, or at a frame's end.
+    if (in.empty() && (size < room.size() || (expander_->complete && position_ == end_)))
+      return filled;
+    if (size == 0 && in.size() == offered) throw Corrupt("the chunk cannot be decoded");
   }
+}
+
+void ChunkStream::Finish() const {
+  if (position_ < end_ || !expander_->complete) throw Corrupt("the chunk is cut short");
+  if (has_crc32_ && crc32_ != expected_crc32_)
+    throw Corrupt("it does not match its checksum, ", Hex(expected_crc32_));
 }
 
 }  // namespace tensorkeep

@@ -33,31 +33,31 @@ std::string_view StemOf(std::string_view name) {
 
 // Removes what a save has left, if it is dead. A checkpoint that it has displaced goes only if that
 // was `target`'s, and `target` has another.
-Leftover::State SweepScratch(Storage& storage, const DiskScratch& scratch,
+Leftover::State SweepScratch(FileSystem& disk, const DiskScratch& scratch,
                              const std::string& target, bool dry_run) {
   std::unique_ptr<FileLock> lock;
-  if (!dry_run || storage.Stat(scratch.lock()).exists()) {
+  if (!dry_run || disk.Stat(scratch.lock()).exists()) {
     try {
-      lock = storage.TryLock(scratch.lock());
+      lock = disk.TryLock(scratch.lock());
     } catch (const Error&) {
       return Leftover::State::kUnknown;
     }
     if (!lock) return Leftover::State::kLive;
     if (!lock->enforced()) return Leftover::State::kUnknown;
   }
-  const bool has_displaced = storage.Stat(scratch.displaced()).exists();
+  const bool has_displaced = disk.Stat(scratch.displaced()).exists();
   // A displaced checkpoint is its path's only one until another has been committed there.
-  if (has_displaced && storage.Stat(scratch.fresh()).exists() &&
-      !(scratch.IsFor(target) && HoldsSeal(storage, target))) {
+  if (has_displaced && disk.Stat(scratch.fresh()).exists() &&
+      !(scratch.IsFor(target) && HoldsSeal(disk, target))) {
     return Leftover::State::kDisplaced;
   }
   if (dry_run) return Leftover::State::kDead;
   // The dead save's last rename may not be durable, and if power failed now, the directory
   // being emptied could turn out to be the checkpoint again.
-  storage.SyncDirectory(ParentOf(target));
-  scratch.Discard(storage, scratch.fresh());
-  if (has_displaced) scratch.Discard(storage, scratch.displaced());
-  storage.Remove(scratch.lock(), FileInfo::Kind::kOther);
+  disk.SyncDirectory(ParentOf(target));
+  scratch.Discard(disk, scratch.fresh());
+  if (has_displaced) scratch.Discard(disk, scratch.displaced());
+  disk.Remove(scratch.lock(), FileInfo::Kind::kOther);
   return Leftover::State::kDead;
 }
 
@@ -67,9 +67,9 @@ DiskScratch DiskScratch::For(const std::string& target) {
   return DiskScratch(StemWithoutId(target) + RandomId());
 }
 
-std::vector<DiskScratch> DiskScratch::In(Storage& storage, const std::string& directory) {
+std::vector<DiskScratch> DiskScratch::In(FileSystem& disk, const std::string& directory) {
   std::set<std::string> stems;
-  for (const std::string& name : storage.List(directory)) {
+  for (const std::string& name : disk.List(directory)) {
     if (const std::string_view stem = StemOf(name); !stem.empty()) stems.emplace(stem);
   }
   std::vector<DiskScratch> all;
@@ -88,54 +88,53 @@ std::string DiskScratch::Target() const {
                   name.substr(1, name.size() - 1 - kScratchMark.size() - kRandomIdLength));
 }
 
-bool DiskScratch::IsMidSwap(Storage& storage) const {
-  return storage.Stat(displaced()).exists() && storage.Stat(fresh()).exists();
+bool DiskScratch::IsMidSwap(FileSystem& disk) const {
+  return disk.Stat(displaced()).exists() && disk.Stat(fresh()).exists();
 }
 
-void DiskScratch::Discard(Storage& storage, const std::string& directory) const {
+void DiskScratch::Discard(FileSystem& disk, const std::string& directory) const {
   // Should the owner be alive after all (locks that other hosts cannot see), the rename makes its
   // commit fail, where removing file by file could let it publish half a checkpoint.
-  RemoveTree(storage, gone());
-  if (storage.Stat(directory).kind == FileInfo::Kind::kDirectory) storage.Rename(directory, gone());
-  RemoveTree(storage, gone());
+  RemoveTree(disk, gone());
+  if (disk.Stat(directory).kind == FileInfo::Kind::kDirectory) disk.Rename(directory, gone());
+  RemoveTree(disk, gone());
 }
 
-std::string FindDisplaced(Storage& storage, const std::string& target) {
-  if (storage.objects() != nullptr) return "";
-  for (const DiskScratch& scratch : DiskScratch::In(storage, ParentOf(target))) {
-    if (scratch.IsFor(target) && scratch.IsMidSwap(storage)) return scratch.displaced();
+std::string FindDisplaced(FileSystem& disk, const std::string& target) {
+  for (const DiskScratch& scratch : DiskScratch::In(disk, ParentOf(target))) {
+    if (scratch.IsFor(target) && scratch.IsMidSwap(disk)) return scratch.displaced();
   }
   return "";
 }
 
-bool PutBackDisplaced(Storage& storage, const std::string& target) {
-  const std::string displaced = FindDisplaced(storage, target);
-  return !displaced.empty() && storage.Rename(displaced, target);
+bool PutBackDisplaced(FileSystem& disk, const std::string& target) {
+  const std::string displaced = FindDisplaced(disk, target);
+  return !displaced.empty() && disk.Rename(displaced, target);
 }
 
-bool HoldsSeal(Storage& storage, const std::string& directory) {
-  return storage.Stat(JoinPath(directory, kSealFile)).exists();
+bool HoldsSeal(FileSystem& disk, const std::string& directory) {
+  return disk.Stat(JoinPath(directory, kSealFile)).exists();
 }
 
-void SweepBeside(Storage& storage, const std::string& target) {
-  for (const DiskScratch& scratch : DiskScratch::In(storage, ParentOf(target))) {
+void SweepBeside(FileSystem& disk, const std::string& target) {
+  for (const DiskScratch& scratch : DiskScratch::In(disk, ParentOf(target))) {
     try {
-      SweepScratch(storage, scratch, target, false);
+      SweepScratch(disk, scratch, target, false);
     } catch (const Error&) {
       continue;  // Another user's, perhaps. That is no reason to fail this save.
     }
   }
 }
 
-std::vector<Leftover> SweepDirectory(Storage& storage, const std::string& directory, bool dry_run) {
+std::vector<Leftover> SweepDirectory(FileSystem& disk, const std::string& directory, bool dry_run) {
   std::vector<Leftover> leftovers;
-  for (const DiskScratch& scratch : DiskScratch::In(storage, directory)) {
+  for (const DiskScratch& scratch : DiskScratch::In(disk, directory)) {
     Leftover& leftover = leftovers.emplace_back();
     for (const std::string& path :
          {scratch.fresh(), scratch.displaced(), scratch.gone(), scratch.lock()}) {
-      if (storage.Stat(path).exists()) leftover.paths.push_back(path);
+      if (disk.Stat(path).exists()) leftover.paths.push_back(path);
     }
-    leftover.state = SweepScratch(storage, scratch, scratch.Target(), dry_run);
+    leftover.state = SweepScratch(disk, scratch, scratch.Target(), dry_run);
   }
   return leftovers;
 }

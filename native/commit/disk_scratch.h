@@ -14,7 +14,7 @@ class DiskScratch {
   static DiskScratch For(const std::string& target);
 
   // The names of all saves, live or dead, that have anything in `directory`.
-  static std::vector<DiskScratch> In(Storage& storage, const std::string& directory);
+  static std::vector<DiskScratch> In(FileSystem& disk, const std::string& directory);
 
   bool IsFor(const std::string& target) const;
 
@@ -33,10 +33,10 @@ class DiskScratch {
 
   // Whether the old checkpoint was moved away and the new one has not taken its place. Until it
   // does, displaced() is the target's checkpoint.
-  bool IsMidSwap(Storage& storage) const;
+  bool IsMidSwap(FileSystem& disk) const;
 
   // Removes a directory of this save, after a rename that takes all of it away at once.
-  void Discard(Storage& storage, const std::string& directory) const;
+  void Discard(FileSystem& disk, const std::string& directory) const;
 
  private:
   explicit DiskScratch(std::string stem) : stem_(std::move(stem)) {}
@@ -45,18 +45,18 @@ class DiskScratch {
 };
 
 // Where the checkpoint of `target` is while a swap is under way or was cut off, or "".
-std::string FindDisplaced(Storage& storage, const std::string& target);
+std::string FindDisplaced(FileSystem& disk, const std::string& target);
 
 // Moves that checkpoint back to `target`, if there is one and the place is free. A save that is
 // still in mid-swap then finds the place taken, and starts its swap again.
-bool PutBackDisplaced(Storage& storage, const std::string& target);
+bool PutBackDisplaced(FileSystem& disk, const std::string& target);
 
-bool HoldsSeal(Storage& storage, const std::string& directory);
+bool HoldsSeal(FileSystem& disk, const std::string& directory);
 
 // Removes what dead saves left beside `target`. What it cannot remove is left for the next save.
-void SweepBeside(Storage& storage, const std::string& target);
+void SweepBeside(FileSystem& disk, const std::string& target);
 
 // The same for all targets in a directory, with a report. Throws if a removal fails.
-std::vector<Leftover> SweepDirectory(Storage& storage, const std::string& directory, bool dry_run);
+std::vector<Leftover> SweepDirectory(FileSystem& disk, const std::string& directory, bool dry_run);
 
 }  // namespace tensorkeep

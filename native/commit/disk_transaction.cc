@@ -11,65 +11,79 @@ constexpr int kPlacingAttempts = 100;
 
 }  // namespace
 
-DiskTransaction::DiskTransaction(Storage& storage, std::string path, Options options)
-    : storage_(storage), path_(std::move(path)), options_(options) {}
+DiskTransaction::DiskTransaction(FileSystem& disk, std::string path, Options options)
+    : disk_(disk), path_(std::move(path)), options_(options) {}
 
-void DiskTransaction::Resolve() {
-  MakeDirectories(storage_, ParentOf(path_));
-  target_ = storage_.RealPath(path_);
+const std::string& DiskTransaction::Target() {
+  if (!target_.empty()) return target_;
+  MakeDirectories(disk_, ParentOf(path_));
+  target_ = disk_.RealPath(path_);
   if (target_.empty()) throw SystemError(ENOENT, "find the directory of", path_);
+  return target_;
 }
 
 void DiskTransaction::Begin() {
-  Resolve();
+  Target();
   if (!options_.sole_writer) {
-    if (!HoldsSeal(storage_, target_)) PutBackDisplaced(storage_, target_);
-    SweepBeside(storage_, target_);
+    if (!HoldsSeal(disk_, target_)) PutBackDisplaced(disk_, target_);
+    SweepBeside(disk_, target_);
   }
   CheckTarget();
   // A sweep by someone else can take the lock between the file's creation and our own attempt.
   for (int attempt = 0; !lock_; ++attempt) {
     if (attempt == kPlacingAttempts) throw SystemError(EWOULDBLOCK, "lock a file beside", target_);
     scratch_ = DiskScratch::For(target_);
-    lock_ = storage_.TryLock(scratch_->lock());
+    lock_ = disk_.TryLock(scratch_->lock());
     directory_ = scratch_->fresh();
   }
-  const FileInfo replaced = storage_.Stat(target_);
-  storage_.MakeDirectory(directory_, replaced.exists() ? replaced.permissions | 0700 : 0777);
-  directory_id_ = storage_.Stat(directory_).id;
+  const FileInfo replaced = disk_.Stat(target_);
+  disk_.MakeDirectory(directory_, replaced.exists() ? replaced.permissions | 0700 : 0777);
+  directory_id_ = disk_.Stat(directory_).id;
 }
 
 bool DiskTransaction::CheckTarget() const {
   for (;;) {
-    const FileInfo info = storage_.Stat(target_);
+    const FileInfo info = disk_.Stat(target_);
     if (!info.exists()) return false;
-    if (info.kind != FileInfo::Kind::kDirectory) {
-      throw Error(Code::kAlreadyExists,
-                  Concat(target_, " exists and is not a directory; choose another path"));
+    const bool is_directory = info.kind == FileInfo::Kind::kDirectory;
+    if (is_directory != options_.artifact->file_name.empty()) {
+      throw Taken(target_, is_directory ? "is a directory; give the path of a file"
+                                        : "exists and is not a directory, and these files need a "
+                                          "directory; choose another path");
     }
-    const std::vector<std::string> names = storage_.List(target_);
+    const std::vector<std::string> names = disk_.List(target_);
     // Another save may have replaced the directory and begun to empty it while it was listed.
-    if (storage_.Stat(target_).id != info.id) continue;
-    if (names.empty()) return false;
-    CheckMayReplace(target_, names, options_.overwrite);
+    if (disk_.Stat(target_).id != info.id) continue;
+    if (is_directory && names.empty()) return false;
+    options_.artifact->check_may_replace(disk_, target_, names, options_.overwrite);
     return true;
   }
 }
 
+bool DiskTransaction::TryToPlaceFile() {
+  const std::string file = JoinPath(directory_, options_.artifact->file_name);
+  // Unlike a rename, a link cannot replace what someone else has put there just now.
+  if (!options_.overwrite && disk_.Link(file, target_)) return true;
+  CheckTarget();
+  return disk_.Rename(file, target_);
+}
+
 bool DiskTransaction::TryToPlace(const DiskScratch& scratch) {
+  if (!options_.artifact->file_name.empty()) return TryToPlaceFile();
   const bool occupied = CheckTarget();
   // Filling the gap of another save's swap would leave two checkpoints that claim the path.
-  if (!occupied && !options_.sole_writer && PutBackDisplaced(storage_, target_)) return false;
+  if (!occupied && !options_.sole_writer && PutBackDisplaced(disk_, target_)) return false;
   unsettled_ = true;
-  if (!occupied) return storage_.Rename(directory_, target_);
-  const Storage::Exchanged exchanged = storage_.Exchange(directory_, target_);
-  if (exchanged != Storage::Exchanged::kUnsupported) return exchanged == Storage::Exchanged::kDone;
+  if (!occupied) return disk_.Rename(directory_, target_);
+  const FileSystem::Exchanged exchanged = disk_.Exchange(directory_, target_);
+  if (exchanged != FileSystem::Exchanged::kUnsupported)
+    return exchanged == FileSystem::Exchanged::kDone;
 
   // Two renames. Between them, readers and the next save know the displaced checkpoint by the
   // new one that lies beside it, so that name has to be durable first.
-  storage_.SyncDirectory(ParentOf(target_));
-  scratch.Discard(storage_, scratch.displaced());  // From an attempt that another save overtook.
-  return storage_.Rename(target_, scratch.displaced()) && storage_.Rename(directory_, target_);
+  disk_.SyncDirectory(ParentOf(target_));
+  scratch.Discard(disk_, scratch.displaced());  // From an attempt that another save overtook.
+  return disk_.Rename(target_, scratch.displaced()) && disk_.Rename(directory_, target_);
 }
 
 void DiskTransaction::Commit() {
@@ -78,13 +92,13 @@ void DiskTransaction::Commit() {
   try {
     int attempt = 0;
     do {
-      if (storage_.Stat(directory_).id != directory_id_) {
+      if (disk_.Stat(directory_).id != directory_id_) {
         throw Error(Code::kIo, Concat(directory_, " was removed while it was being written"),
                     ENOENT);
       }
       if (++attempt > kPlacingAttempts) throw SystemError(EBUSY, "replace", target_);
     } while (!TryToPlace(scratch));
-    storage_.SyncDirectory(ParentOf(target_));
+    disk_.SyncDirectory(ParentOf(target_));
     unsettled_ = false;
   } catch (...) {
     if (unsettled_) Undo(scratch);
@@ -94,19 +108,19 @@ void DiskTransaction::Commit() {
 
 void DiskTransaction::Undo(const DiskScratch& scratch) {
   try {
-    if (storage_.Stat(target_).id == directory_id_) {
-      if (storage_.Stat(directory_).exists()) {
-        storage_.Exchange(directory_, target_);
+    if (disk_.Stat(target_).id == directory_id_) {
+      if (disk_.Stat(directory_).exists()) {
+        disk_.Exchange(directory_, target_);
       } else {
-        storage_.Rename(target_, directory_);
+        disk_.Rename(target_, directory_);
       }
     }
     // If someone has put other files at the path, the displaced checkpoint has to stay aside.
-    if (!storage_.Rename(scratch.displaced(), target_) && scratch.IsMidSwap(storage_) &&
-        !HoldsSeal(storage_, target_)) {
+    if (!disk_.Rename(scratch.displaced(), target_) && scratch.IsMidSwap(disk_) &&
+        !HoldsSeal(disk_, target_)) {
       return;
     }
-    storage_.SyncDirectory(ParentOf(target_));
+    disk_.SyncDirectory(ParentOf(target_));
     unsettled_ = false;
   } catch (const Error&) {
     return;  // Both checkpoints are whole and stay; the first failure is the one to report.
@@ -116,9 +130,9 @@ void DiskTransaction::Undo(const DiskScratch& scratch) {
 void DiskTransaction::End() noexcept {
   try {
     if (scratch_ && !unsettled_) {
-      scratch_->Discard(storage_, scratch_->fresh());
-      scratch_->Discard(storage_, scratch_->displaced());
-      storage_.Remove(scratch_->lock(), FileInfo::Kind::kOther);
+      scratch_->Discard(disk_, scratch_->fresh());
+      scratch_->Discard(disk_, scratch_->displaced());
+      disk_.Remove(scratch_->lock(), FileInfo::Kind::kOther);
     }
   } catch (const std::exception&) {
     scratch_.reset();  // Unlocked, so the next save removes it.

@@ -8,28 +8,27 @@
 
 namespace tensorkeep {
 
-// Builds the directory beside its path, and renames it.
+// Builds the directory beside its path, and renames it or its one file.
 class DiskTransaction : public Transaction {
  public:
-  DiskTransaction(Storage& storage, std::string path, Options options);
+  DiskTransaction(FileSystem& disk, std::string path, Options options);
 
+  const std::string& Target() override;
   void Begin() override;
-  const std::string& target() const override { return target_; }
   const std::string& directory() const override { return directory_; }
   void Commit() override;
   void End() noexcept override;
 
  private:
-  void Resolve();
-
-  // Whether there is a checkpoint to replace. Throws if the path may not be taken.
+  // Whether there is something to replace. Throws if the path may not be taken.
   bool CheckTarget() const;
 
   // False if someone else changed the target meanwhile.
   bool TryToPlace(const DiskScratch& scratch);
+  bool TryToPlaceFile();
   void Undo(const DiskScratch& scratch);
 
-  Storage& storage_;
+  FileSystem& disk_;
   const std::string path_;
   const Options options_;
   std::string target_;

@@ -1,10 +1,12 @@
 #include "commit/object_file.h"
 
 #include <algorithm>
-#include <mutex>
+#include <utility>
 
 #include "base/error.h"
+#include "base/mutex.h"
 #include "commit/store_scratch.h"
+#include "storage/files.h"
 #include "system/pages.h"
 
 namespace tensorkeep {
@@ -21,14 +23,14 @@ class Download : public File {
       return start_.copy(reinterpret_cast<char*>(into.data()), into.size(), offset);
     into = into.first(std::min<uint64_t>(into.size(), info_.size - offset));
     // A reader that goes on past errors must not wait out the retries for each of its ranges.
-    if (const std::lock_guard lock(mutex_); failure_) throw Error(*failure_);
+    if (const MutexLock lock(mutex_); failure_) throw Error(*failure_);
     try {
       const std::optional<ObjectInfo> now = store_.Get(info_.url, offset, into);
       if (now && now->etag == info_.etag) return into.size();
       throw Error(Code::kNotFound,
                   Concat(info_.url, " was replaced or removed while it was being read; try again"));
     } catch (const Error& error) {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       failure_ = error;
       throw;
     }
@@ -44,8 +46,8 @@ class Download : public File {
   ObjectStore& store_;
   const ObjectInfo info_;
   const std::string start_;
-  std::mutex mutex_;
-  std::optional<Error> failure_;
+  Mutex mutex_;
+  std::optional<Error> failure_ GUARDED_BY(mutex_);
 };
 
 class Upload : public File {
@@ -115,7 +117,11 @@ class Upload : public File {
     if (receipts_.size() == 10'000)
       throw Error(Code::kLimit, Concat(url_, " would be past the limit of 5 TB for an object"));
     sent_ = true;
-    if (upload_.empty()) upload_ = store_.BeginUpload(url_);
+    if (upload_.empty()) {
+      // No listing shows an unfinished upload, so an empty object stands for it in the scratch.
+      if (url_ == path_ && StoreScratch::Of(path_)) store_.Put(path_, {}, {});
+      upload_ = store_.BeginUpload(url_);
+    }
     receipts_.push_back(
         store_.UploadPart(url_, upload_, receipts_.size() + 1, buffer_.first(filled_)));
     filled_ = 0;
@@ -141,7 +147,42 @@ class Upload : public File {
   bool closed_ = false;
 };
 
+class SpooledFile : public File {
+ public:
+  SpooledFile(std::unique_ptr<File> destination, const std::string& directory)
+      : destination_(std::move(destination)),
+        spool_(CreateSpillFile(LocalFileSystem(), directory)) {}
+
+  size_t ReadSome(uint64_t offset, MutableBytes into) override {
+    return spool_->ReadSome(offset, into);
+  }
+
+  size_t WriteSome(uint64_t offset, Bytes bytes) override {
+    const size_t written = spool_->WriteSome(offset, bytes);
+    const MutexLock lock(mutex_);
+    end_ = std::max<uint64_t>(end_, offset + written);
+    return written;
+  }
+
+  uint64_t size() const override { return 0; }
+
+  void SyncAndClose() override {
+    const MutexLock lock(mutex_);
+    CopyDurably(*std::exchange(spool_, nullptr), end_, *destination_, "a temporary file");
+  }
+
+ private:
+  const std::unique_ptr<File> destination_;
+  std::unique_ptr<File> spool_;
+  Mutex mutex_;
+  uint64_t end_ GUARDED_BY(mutex_) = 0;
+};
+
 }  // namespace
+
+std::unique_ptr<File> SpoolInFrontOf(std::unique_ptr<File> file, const std::string& directory) {
+  return std::make_unique<SpooledFile>(std::move(file), directory);
+}
 
 std::unique_ptr<File> OpenObject(ObjectStore& store, const std::string& url, Caching caching) {
   std::string start(caching == Caching::kCached ? 64 * kKiB : 0, '\0');

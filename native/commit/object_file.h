@@ -16,4 +16,8 @@ std::unique_ptr<File> OpenObject(ObjectStore& store, const std::string& url, Cac
 // appears with SyncAndClose.
 std::unique_ptr<File> CreateObject(ObjectStore& store, const std::string& path);
 
+// Takes writes in any order into a file with no name in the local `directory`, and passes them to
+// `file` from start to end when it is closed.
+std::unique_ptr<File> SpoolInFrontOf(std::unique_ptr<File> file, const std::string& directory);
+
 }  // namespace tensorkeep

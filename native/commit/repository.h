@@ -4,6 +4,10 @@
 #include <optional>
 #include <string>
 #include <vector>
+#include "commit/transaction.h"
+#include "format/step_reader.h"
+#include "storage/file_system.h"
+#include "storage/object_store.h"
 
 namespace tensorkeep {
 
@@ -20,5 +24,46 @@ struct Leftover {
   State state = State::kUnknown;
   std::optional<uint64_t> bytes;  // On a store, without unfinished uploads.
 };
+
+// A storage that checkpoints can be committed to. Thread-safe.
+class Repository : public Source {
+ public:
+  // Makes the files in the directories of its transactions.
+  virtual Sink& sink() = 0;
+
+  virtual std::unique_ptr<Transaction> NewTransaction(std::string path,
+                                                      Transaction::Options options) = 0;
+
+  // Removes what dead transactions to the paths directly in `directory` have left, and reports on
+  // live ones too. Throws if a removal fails.
+  virtual std::vector<Leftover> Sweep(const std::string& directory, bool dry_run) = 0;
+
+  // Creates the directory of a run, locks `lock_file` in it, and sweeps up after dead writers. Null
+  // if the run has a live one.
+  virtual std::unique_ptr<FileLock> LockRun(const std::string& lock_file) = 0;
+
+  // Like List, but throws kNotFound where a missing directory can be told from an empty one.
+  virtual std::vector<std::string> ListRun(const std::string& directory) = 0;
+
+  virtual StepFiles ReadStep(const std::string& path) = 0;
+
+  // A quick look, for a path that is known to have been a step's.
+  virtual bool HoldsStep(const std::string& path) = 0;
+
+  // Takes a step away at once and durably, and then removes its files. It may be absent.
+  virtual void RemoveStep(const std::string& path) = 0;
+};
+
+// Commits by renaming a directory.
+std::unique_ptr<Repository> NewDiskRepository(FileSystem& disk);
+
+// Commits by writing a marker: see store_scratch.h. Paths are URLs, a directory exists while it has
+// files, and nothing is renamed or linked.
+std::unique_ptr<Repository> NewStoreRepository(ObjectStore& store);
+
+// The storage that a path or a URL lies in, by the table in schemes.cc. Never destroyed. Both throw
+// kUnsupported if its scheme is unknown, and the second also if that can only be read.
+Source& SourceFor(std::string_view path);
+Repository& RepositoryFor(std::string_view path);
 
 }  // namespace tensorkeep

@@ -1,14 +1,31 @@
-#include "storage/file_system.h"
-
-#include "commit/store_repository.h"
+#include "commit/repository.h"
 #include "storage/s3_store.h"
 
 namespace tensorkeep {
+namespace {
 
-Storage& StorageFor(const std::string& path) {
-  if (!path.starts_with(kS3Scheme)) return LocalStorage();
-  static Storage* const s3 = NewObjectStorage(S3Store()).release();
-  return *s3;
+struct Scheme {
+  std::string_view prefix;
+  Source* source;  // Never destroyed, since threads may use it while the process exits.
+};
+
+}  // namespace
+
+Source& SourceFor(std::string_view path) {
+  // lib/storage/location.ts has a row for each, which says how its URLs are spelt.
+  static const std::array schemes = {
+      Scheme{"/", NewDiskRepository(LocalFileSystem()).release()},
+      Scheme{"s3://", NewStoreRepository(S3Store()).release()},
+  };
+  for (const auto& [prefix, source] : schemes) {
+    if (path.starts_with(prefix)) return *source;
+  }
+  throw Error(Code::kUnsupported, Concat("no storage is known for ", path));
+}
+
+Repository& RepositoryFor(std::string_view path) {
+  if (auto* const repository = dynamic_cast<Repository*>(&SourceFor(path))) return *repository;
+  throw Error(Code::kUnsupported, Concat(path, " can only be read"));
 }
 
 }  // namespace tensorkeep

@@ -1,10 +1,11 @@
-#include "commit/store_repository.h"
+#include "commit/repository.h"
+#include "commit/store_transaction.h"
 
 #include <algorithm>
 
 #include "base/error.h"
 #include "commit/object_file.h"
-#include "commit/store_scratch.h"
+#include "commit/store_upkeep.h"
 #include "storage/files.h"
 #include "storage/lease.h"
 
@@ -15,24 +16,12 @@ bool IsBucket(std::string_view url) { return std::ranges::count(url, '/') <= 2; 
 
 uint64_t HashOf(const std::string& text) { return std::hash<std::string>()(text); }
 
-class ObjectStorage : public Storage {
+class StoreRepository : public Repository, private Sink {
  public:
-  explicit ObjectStorage(ObjectStore& store) : store_(store) {}
-
-  ObjectStore* objects() override { return &store_; }
-  size_t write_buffer_bytes() const override { return kPartBytes; }
-
-  std::unique_ptr<File> Create(const std::string& path, Caching /*caching*/) override {
-    if (!StoreScratch::Of(path) && store_.Head(path)) throw SystemError(EEXIST, "create", path);
-    return CreateObject(store_, path);
-  }
+  explicit StoreRepository(ObjectStore& store) : store_(store) {}
 
   std::unique_ptr<File> Open(const std::string& path, Caching caching) override {
     return IsBucket(path) ? nullptr : OpenObject(store_, ObjectOf(path), caching);
-  }
-
-  std::unique_ptr<FileLock> TryLock(const std::string& path) override {
-    return Lease::TryToTake(store_, path);
   }
 
   FileInfo Stat(const std::string& path) override {
@@ -57,7 +46,104 @@ class ObjectStorage : public Storage {
     return {FileInfo::Kind::kDirectory, 0777, HashOf(state)};
   }
 
-  std::string RealPath(const std::string& path) override {
+  Location Locate(const std::string& path) override {
+    const std::string place = FollowMarkers(path);
+    return {place, place.empty() ? FileInfo() : Stat(place)};
+  }
+
+  std::vector<std::string> List(const std::string& directory) override {
+    std::vector<std::string> names;
+    for (const ObjectInfo& object : ListObjects(store_, directory + "/", true)) {
+      std::string_view rest = std::string_view(object.url).substr(directory.size() + 1);
+      const std::string name(TakeUntil(rest, '/'));
+      // Consoles make an empty object for a folder. A save's scratch would look like an item.
+      if (!name.empty() && !StoreScratch::Of("/" + name)) names.push_back(name);
+    }
+    std::ranges::sort(names);
+    names.erase(std::unique(names.begin(), names.end()), names.end());
+    return names;
+  }
+
+  Sink& sink() override { return *this; }
+
+  std::unique_ptr<Transaction> NewTransaction(std::string path,
+                                              Transaction::Options options) override {
+    return NewStoreTransaction(*this, store_, std::move(path), options);
+  }
+
+  std::vector<Leftover> Sweep(const std::string& directory, bool dry_run) override {
+    return SweepPrefixes(store_, directory, store_.lease(), dry_run);
+  }
+
+  std::unique_ptr<FileLock> LockRun(const std::string& lock_file) override {
+    std::unique_ptr<FileLock> lock = Lease::TryToTake(store_, lock_file);
+    try {
+      // A dead writer's saves were last renewed at about the time of its lock, which has lapsed.
+      if (lock) SweepPrefixes(store_, ParentOf(lock_file), store_.lease() / 2, false);
+    } catch (const Error&) {
+      return lock;  // What stays is in nobody's way.
+    }
+    return lock;
+  }
+
+  std::vector<std::string> ListRun(const std::string& directory) override {
+    return List(directory);
+  }
+
+  // The files of a step that is being committed or removed come and go one by one.
+  StepFiles ReadStep(const std::string& path) override {
+    for (std::string place = FollowMarkers(path); !place.empty();) {
+      StepFiles step = ReadAnsweredStep(place);
+      if (step.is_step && !step.damage && !step.step_text.empty()) return step;
+      const std::string before = std::exchange(place, FollowMarkers(path));
+      // It can also have been absent, then begun and committed while it was read.
+      if (place == before) return step.is_step ? ReadAnsweredStep(place) : step;
+    }
+    return {};
+  }
+
+  bool HoldsStep(const std::string& path) override {
+    if (store_.Head(JoinPath(path, kSealFile))) return true;
+    return store_.Head(JoinPath(path, kOrbaxStepFile)) && !FollowMarkers(path).empty();
+  }
+
+  void RemoveStep(const std::string& path) override { RemovePrefix(store_, path); }
+
+ private:
+  size_t write_buffer_bytes() const override { return kPartBytes; }
+
+  std::unique_ptr<File> Create(const std::string& path, Caching /*caching*/) override {
+    if (!StoreScratch::Of(path) && store_.Head(path)) throw SystemError(EEXIST, "create", path);
+    return CreateObject(store_, path);
+  }
+
+  std::unique_ptr<File> CreateForRandomWrites(const std::string& path,
+                                              const std::string& spool_directory) override {
+    return SpoolInFrontOf(Create(path, Caching::kCached), spool_directory);
+  }
+
+  bool MakeDirectory(const std::string& /*path*/, uint32_t /*permissions*/) override {
+    return true;
+  }
+  void SyncDirectory(const std::string& /*path*/) override {}
+  bool Link(const std::string& /*from*/, const std::string& /*to*/) override { return false; }
+
+  void Remove(const std::string& path, FileInfo::Kind kind) override {
+    if (kind == FileInfo::Kind::kDirectory) return;
+    if (ObjectOf(path) != path) store_.Delete(ObjectOf(path), "");
+    store_.Delete(path, "");
+  }
+
+  // A store that does not answer says nothing about the step, so that is no damage.
+  StepFiles ReadAnsweredStep(const std::string& place) {
+    StepFiles step = ReadStepFiles(*this, place);
+    if (step.damage && (step.damage->code() == Code::kIo || step.damage->code() == Code::kTimeout))
+      throw Error(*step.damage);
+    return step;
+  }
+
+  // The prefix of the files that the path's marker vouches for, or "" if those are uncommitted.
+  std::string FollowMarkers(const std::string& path) {
     const std::optional<ObjectInfo> marker = store_.Head(JoinPath(path, kSealFile));
     const bool is_item = marker && marker->writer.ends_with(StoreScratch::kCopierSuffix);
     if (marker && !is_item) return Follow(path, marker);
@@ -77,39 +163,6 @@ class ObjectStorage : public Storage {
     }
   }
 
-  std::vector<std::string> List(const std::string& directory) override {
-    std::vector<std::string> names;
-    for (const ObjectInfo& object : ListObjects(store_, directory + "/", true)) {
-      std::string_view rest = std::string_view(object.url).substr(directory.size() + 1);
-      // Consoles make an empty object for a folder.
-      if (const std::string_view name = TakeUntil(rest, '/'); !name.empty())
-        names.emplace_back(name);
-    }
-    std::ranges::sort(names);
-    names.erase(std::unique(names.begin(), names.end()), names.end());
-    return names;
-  }
-
-  bool MakeDirectory(const std::string& /*path*/, uint32_t /*permissions*/) override {
-    return true;
-  }
-  void SyncDirectory(const std::string& /*path*/) override {}
-
-  bool Rename(const std::string& from, const std::string& /*to*/) override {
-    throw Error(Code::kUnsupported, Concat("an object store cannot rename ", from));
-  }
-  Exchanged Exchange(const std::string& /*a*/, const std::string& /*b*/) override {
-    return Exchanged::kUnsupported;
-  }
-  bool Link(const std::string& /*from*/, const std::string& /*to*/) override { return false; }
-
-  void Remove(const std::string& path, FileInfo::Kind kind) override {
-    if (kind == FileInfo::Kind::kDirectory) return;
-    if (ObjectOf(path) != path) store_.Delete(ObjectOf(path), "");
-    store_.Delete(path, "");
-  }
-
- private:
   std::string Follow(const std::string& path, const std::optional<ObjectInfo>& marker) {
     if (marker && marker->writer.empty()) return path;  // Another program has put it there.
     const std::vector<StagedSave> saves = FindStagedSaves(store_, path);
@@ -123,8 +176,8 @@ class ObjectStorage : public Storage {
 
 }  // namespace
 
-std::unique_ptr<Storage> NewObjectStorage(ObjectStore& store) {
-  return std::make_unique<ObjectStorage>(store);
+std::unique_ptr<Repository> NewStoreRepository(ObjectStore& store) {
+  return std::make_unique<StoreRepository>(store);
 }
 
 }  // namespace tensorkeep

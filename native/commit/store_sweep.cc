@@ -76,6 +76,10 @@ std::vector<std::string> Orphans(ObjectStore& store, const Survey& survey) {
 bool Clear(ObjectStore& store, const Survey& survey, milliseconds lease) {
   for (const StagedSave& save : survey.saves) {
     if (save.lock_age) store.Delete(save.names.lock(), "");
+    // It may have died while a large file was being copied to its fixed name.
+    SeveralAtOnce(save.documents.size(), [&](size_t i) {
+      store.AbortUploads(JoinPath(survey.target, save.documents[i]));
+    });
   }
   const std::vector<std::string> orphans = Orphans(store, survey);
   if (!survey.IsCurrent(store)) return false;

@@ -6,8 +6,10 @@
 
 #include "base/error.h"
 #include "base/random_id.h"
+#include "commit/store_upkeep.h"
 #include "format/layout.h"
 #include "storage/files.h"
+#include "storage/lease.h"
 
 namespace tensorkeep {
 namespace {
@@ -21,13 +23,49 @@ std::string_view TopOf(std::string_view url, const std::string& target) {
   return TakeUntil(url, '/');
 }
 
-}  // namespace
+// Commits by one conditional write of the marker, which names the save whose files count. Nothing
+// that a marker may need is removed until a later marker is in its place.
+class StoreTransaction : public Transaction {
+ public:
+  StoreTransaction(Source& source, ObjectStore& store, std::string path, Options options)
+      : source_(source),
+        store_(store),
+        names_{std::move(path), RandomId()},
+        directory_(names_.directory()),
+        options_(options) {}
 
-StoreTransaction::StoreTransaction(ObjectStore& store, std::string path, Options options)
-    : store_(store),
-      names_{std::move(path), RandomId()},
-      directory_(names_.directory()),
-      options_(options) {}
+  const std::string& Target() override { return target(); }
+  void Begin() override;
+  const std::string& directory() const override { return directory_; }
+  void MarkComplete() override {
+    store_.Put(JoinPath(directory_, kSealFile), AsBytes(RandomId()), {});
+  }
+  void Commit() override;
+  void End() noexcept override;
+
+ private:
+  const std::string& target() const { return names_.target; }
+
+  // Looks at the target, and throws if it may not be taken.
+  Survey Check() const;
+
+  // False if someone else changed the target meanwhile.
+  bool TryToCommit(const std::string& seal);
+  bool WriteMarker(const std::string& seal, const Survey& survey);
+  void RemoveReplaced();
+  void Withdraw();
+
+  Source& source_;
+  ObjectStore& store_;
+  const StoreScratch names_;
+  const std::string directory_;
+  const Options options_;
+  std::unique_ptr<Lease> lease_;
+  bool in_doubt_ = false;           // The marker has been sent, and may yet arrive.
+  std::optional<Survey> replaced_;  // Once committed: the target just before that.
+  bool placed_early_ = false;       // The fixed names had its files before the marker came.
+  bool finished_ = false;
+};
 
 void StoreTransaction::Begin() {
   Check();
@@ -45,7 +83,7 @@ Survey StoreTransaction::Check() const {
   // One stranger's file settles it, however many more there are.
   const auto is_foreign = [&](const ObjectInfo& object) {
     return !options_.sole_writer && !StoreScratch::Of(object.url) && !object.url.ends_with('/') &&
-           !MayBeLostWithCheckpoint(TopOf(object.url, target()));
+           !options_.artifact->owns(TopOf(object.url, target()));
   };
   for (;;) {
     Survey survey = Survey::Of(store_, target(), is_foreign);
@@ -57,8 +95,10 @@ Survey StoreTransaction::Check() const {
     const std::vector<std::string> names(found.begin(), found.end());
     survey.vacant = !survey.marker && (names.empty() || survey.hidden());
     try {
-      if (!survey.vacant) CheckMayReplace(target(), names, options_.overwrite);
-      if (survey.vacant && !options_.sole_writer) CheckNothingIsLost(target(), names);
+      if (!survey.vacant)
+        options_.artifact->check_may_replace(source_, target(), names, options_.overwrite);
+      if (survey.vacant && !options_.sole_writer)
+        CheckNothingIsLost(*options_.artifact, target(), names);
       return survey;
     } catch (const Error&) {
       if (survey.IsCurrent(store_)) throw;
@@ -67,7 +107,8 @@ Survey StoreTransaction::Check() const {
 }
 
 void StoreTransaction::Commit() {
-  const std::optional<std::string> seal = ReadObject(store_, JoinPath(directory_, kSealFile));
+  const std::optional<std::string> seal =
+      ReadTextFile(source_, JoinPath(directory_, kSealFile), kMaxMetadataFileBytes);
   for (int attempt = 1; !TryToCommit(seal.value_or("")); ++attempt) {
     if (attempt == kCommitAttempts) throw SystemError(EBUSY, "replace", target());
   }
@@ -188,6 +229,85 @@ void StoreTransaction::Withdraw() {
                /*keep_flags=*/!now.marker);
   }
   DropCopies(store_, now, store_.lease());
+}
+
+// Uploads the file into a scratch beside its path, and commits by one conditional copy. The scratch
+// has a lease like a save's, so the same sweep clears up after it.
+class StoreFileTransaction : public Transaction {
+ public:
+  StoreFileTransaction(Source& source, ObjectStore& store, std::string path, Options options)
+      : source_(source),
+        store_(store),
+        target_(std::move(path)),
+        names_{target_ + ".partial", RandomId()},
+        directory_(names_.directory()),
+        options_(options) {}
+
+  const std::string& Target() override { return target_; }
+  const std::string& directory() const override { return directory_; }
+
+  void Begin() override {
+    CheckTarget();
+    if (!SweepPrefixes(store_, names_.target, store_.lease(), false).empty() &&
+        FindStagedSaves(store_, names_.target).empty()) {
+      store_.AbortUploads(target_);  // A dead writer's copy, since no writer lives.
+    }
+    lease_ = Lease::Create(store_, names_.lock());
+  }
+
+  void Commit() override {
+    const std::string file = JoinPath(directory_, options_.artifact->file_name);
+    for (int attempt = 0; attempt < kCommitAttempts; ++attempt) {
+      if (!store_.Head(file))
+        throw Error(Code::kIo, Concat(file, " was removed while it was being written"));
+      // A copy that was sent again for lack of an answer fails on its own first effect.
+      if (CopyObject(store_, file, target_, {names_.id, CheckTarget()}) ||
+          store_.Head(target_).value_or(ObjectInfo()).writer == names_.id) {
+        return;
+      }
+    }
+    throw SystemError(EBUSY, "replace", target_);
+  }
+
+  void End() noexcept override {
+    if (!lease_) return;
+    try {
+      std::exchange(lease_, nullptr)->Stop();
+      const std::vector<StagedSave> saves = FindStagedSaves(store_, names_.target);
+      if (const StagedSave* own = SaveWithId(saves, names_.id)) RemoveSave(store_, *own, nullptr);
+    } catch (const std::exception&) {
+      return;  // A later export or sweep removes the rest.
+    }
+  }
+
+ private:
+  // The ETag of the object to replace, or "". Throws if the path may not be taken.
+  std::string CheckTarget() const {
+    const std::optional<ObjectInfo> found = store_.Head(target_);
+    if (found) {
+      options_.artifact->check_may_replace(source_, target_, {}, options_.overwrite);
+    } else if (source_.Stat(target_).exists()) {
+      throw Taken(target_, "is a directory; give the path of a file");
+    }
+    return found ? found->etag : "";
+  }
+
+  Source& source_;
+  ObjectStore& store_;
+  const std::string target_;
+  const StoreScratch names_;
+  const std::string directory_;
+  const Options options_;
+  std::unique_ptr<Lease> lease_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transaction> NewStoreTransaction(Source& source, ObjectStore& store,
+                                                 std::string path, Transaction::Options options) {
+  if (options.artifact->file_name.empty())
+    return std::make_unique<StoreTransaction>(source, store, std::move(path), options);
+  return std::make_unique<StoreFileTransaction>(source, store, std::move(path), options);
 }
 
 }  // namespace tensorkeep

@@ -75,25 +75,25 @@ bool Survey::NotedBy(const std::string& url,
   });
 }
 
-std::optional<std::string> ReadObject(ObjectStore& store, const std::string& url) {
-  const std::unique_ptr<File> file = OpenObject(store, url, Caching::kCached);
-  if (!file) return std::nullopt;
-  std::string contents(file->size(), '\0');
+bool CopyObject(ObjectStore& store, const std::string& from, const std::string& to,
+                const ObjectStore::PutOptions& options) {
+  // Every store honours the conditions of a plain write, so small objects go by one.
+  constexpr uint64_t kMaxFetchedBytes = 16 * kMiB;
+  const std::unique_ptr<File> file = OpenObject(store, from, Caching::kCached);
+  if (!file) return false;
+  if (file->size() > kMaxFetchedBytes) return store.Copy(from, file->size(), to, options).written;
   try {
-    ReadAll(*file, 0, AsMutableBytes(contents));
+    return store.Put(to, AsBytes(ReadStart(*file, file->size())), options).written;
   } catch (const Error& error) {
-    if (error.code() != Code::kNotFound) throw;
-    return std::nullopt;
+    if (error.code() != Code::kNotFound || store.Head(from)) throw;
+    return false;
   }
-  return contents;
 }
 
 bool PlaceDocument(ObjectStore& store, const StoreScratch& save, const std::string& name,
                    const std::string& if_etag) {
-  const std::optional<std::string> contents = ReadObject(store, JoinPath(save.directory(), name));
-  return contents &&
-         store.Put(JoinPath(save.target, name), AsBytes(*contents), {save.copier(), if_etag})
-             .written;
+  return CopyObject(store, JoinPath(save.directory(), name), JoinPath(save.target, name),
+                    {save.copier(), if_etag});
 }
 
 void Settle(ObjectStore& store, const std::string& target) {
@@ -135,6 +135,9 @@ void RemoveSave(ObjectStore& store, const StagedSave& save, const StagedSave* sp
     store.AbortUploads(save.data[i]);
     if (spared == nullptr || !std::ranges::binary_search(spared->data, save.data[i]))
       store.Delete(save.data[i], "");
+  });
+  SeveralAtOnce(save.documents.size(), [&](size_t i) {
+    store.AbortUploads(JoinPath(save.names.directory(), save.documents[i]));
   });
   RemoveScratch(store, save, keep_flags);
 }

@@ -32,7 +32,9 @@ struct Survey {
   bool vacant = false;  // For a transaction to decide.
 };
 
-std::optional<std::string> ReadObject(ObjectStore& store, const std::string& url);
+// False if the condition is unmet, or `from` is not there.
+bool CopyObject(ObjectStore& store, const std::string& from, const std::string& to,
+                const ObjectStore::PutOptions& options);
 
 // Copies a staged file to its fixed name, on a condition. False if that or the file is not there.
 bool PlaceDocument(ObjectStore& store, const StoreScratch& save, const std::string& name,

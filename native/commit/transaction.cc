@@ -4,8 +4,6 @@
 #include <array>
 
 #include "base/error.h"
-#include "commit/disk_transaction.h"
-#include "commit/store_transaction.h"
 #include "format/layout.h"
 
 namespace tensorkeep {
@@ -17,22 +15,15 @@ bool MarksCheckpoint(std::string_view name) {
   return std::ranges::find(kNames, name) != kNames.end();
 }
 
-}  // namespace
-
-std::unique_ptr<Transaction> Transaction::For(Storage& storage, std::string path, Options options) {
-  if (ObjectStore* const store = storage.objects())
-    return std::make_unique<StoreTransaction>(*store, std::move(path), options);
-  return std::make_unique<DiskTransaction>(storage, std::move(path), options);
-}
-
-bool MayBeLostWithCheckpoint(std::string_view name) {
+// Whether the name was written by us, by Orbax, or by a file browser that looked in.
+bool IsPartOfCheckpoint(std::string_view name) {
   return MarksCheckpoint(name) || name == kDataDirectory || name == "_strings.json" ||
          name == "_sharding" || name == "array_metadatas" || name.starts_with("ocdbt.process_") ||
          name == ".DS_Store" || name == "Thumbs.db" || name.starts_with("._");
 }
 
-void CheckMayReplace(const std::string& path, const std::vector<std::string>& names,
-                     bool overwrite) {
+void CheckMayReplaceCheckpoint(Source& /*source*/, const std::string& path,
+                               const std::vector<std::string>& names, bool overwrite) {
   if (std::ranges::count_if(names, MarksCheckpoint) < 2) {
     throw Taken(path,
                 "is a directory that is not a checkpoint, so it is never replaced; "
@@ -40,13 +31,18 @@ void CheckMayReplace(const std::string& path, const std::vector<std::string>& na
   }
   if (!overwrite)
     throw Taken(path, "already holds a checkpoint; pass { overwrite: true } to replace it");
-  CheckNothingIsLost(path, names);
+  CheckNothingIsLost(kCheckpointArtifact, path, names);
 }
 
-void CheckNothingIsLost(const std::string& path, const std::vector<std::string>& names) {
-  const auto foreign = std::ranges::find_if_not(names, MayBeLostWithCheckpoint);
-  if (foreign == names.end()) return;
-  throw Taken(path, Concat("holds \"", *foreign, "\", which is not part of the checkpoint ",
+}  // namespace
+
+const Artifact kCheckpointArtifact{CheckMayReplaceCheckpoint, IsPartOfCheckpoint};
+
+void CheckNothingIsLost(const Artifact& artifact, const std::string& path,
+                        const std::vector<std::string>& names) {
+  const auto other = std::ranges::find_if_not(names, artifact.owns);
+  if (other == names.end()) return;
+  throw Taken(path, Concat("holds \"", *other, "\", which is not part of the checkpoint ",
                            "and would be lost with it; move that away first"));
 }
 

@@ -1,15 +1,26 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "base/error.h"
-#include "storage/file_system.h"
+#include "storage/source.h"
 
 namespace tensorkeep {
 
-// Builds a directory and then puts it at a path in one step. Whenever power fails, the path leads
-// to what it held before or to the whole new directory. Not thread-safe.
+// A kind of thing that transactions publish. It decides what they may replace.
+struct Artifact {
+  // Throws kAlreadyExists unless what is at `path` may be replaced. `names` are its entries.
+  void (*check_may_replace)(Source& source, const std::string& path,
+                            const std::vector<std::string>& names, bool overwrite);
+  // Whether an entry of a directory belongs to the artifact, and so may be lost with it.
+  bool (*owns)(std::string_view name) = nullptr;
+  // Set if it is no directory but one file, which has this name in the transaction's directory.
+  std::string_view file_name;
+};
+
+extern const Artifact kCheckpointArtifact;
+
+// Builds a directory and then puts it, or its one file, at a path in one step. Whenever power
+// fails, the path leads to what it held before or to the whole new artifact. Call the methods in
+// the order in which they are declared. Not thread-safe.
 class Transaction {
  public:
   struct Options {
@@ -17,27 +28,30 @@ class Transaction {
     // The caller has locked the directory above and swept it, so that need not be listed, however
     // large it is.
     bool sole_writer = false;
+    const Artifact* artifact = &kCheckpointArtifact;
   };
-
-  static std::unique_ptr<Transaction> For(Storage& storage, std::string path, Options options);
 
   virtual ~Transaction() = default;
 
-  // Creates directory(), and any parents that are missing. Throws kAlreadyExists at once if Commit
-  // would.
+  // The path with symbolic links resolved, which is the same however it was spelt. The first call
+  // creates any parents that are missing.
+  virtual const std::string& Target() = 0;
+
+  // Creates directory(). Throws kAlreadyExists at once if Commit would.
   virtual void Begin() = 0;
 
-  // The path with symbolic links resolved. Valid after Begin.
-  virtual const std::string& target() const = 0;
   // Other processes may create files in it too.
   virtual const std::string& directory() const = 0;
 
-  // Publishes directory(), whose contents must be durable and sealed, and makes that durable too.
-  // If this throws, it has put back what was there, as far as the storage allowed.
+  // Call if the directory has no seal. A store then gets a marker in its place, to commit by.
+  virtual void MarkComplete() {}
+
+  // Publishes directory(), whose contents must be durable, and makes that durable too. If this
+  // throws, it has put back what was there, as far as the storage allowed.
   virtual void Commit() = 0;
 
-  // Removes whatever is left: the replaced checkpoint, or the one that was not committed. Call it
-  // however far the others got. What it cannot remove, a later save sweeps up.
+  // Removes whatever is left: the replaced artifact, or the one that was not committed. Call it
+  // however far the others got. What it cannot remove, a later transaction sweeps up.
   virtual void End() noexcept = 0;
 };
 
@@ -45,13 +59,8 @@ inline Error Taken(const std::string& path, std::string_view why) {
   return {Code::kAlreadyExists, Concat(path, " ", why)};
 }
 
-// Whether a name in a checkpoint was written by us, by Orbax, or by a file browser that looked in.
-bool MayBeLostWithCheckpoint(std::string_view name);
-
-// These throw kAlreadyExists unless a directory that has `names` may be replaced: the first for any
-// reason, the second only for a name that is no part of a checkpoint.
-void CheckMayReplace(const std::string& path, const std::vector<std::string>& names,
-                     bool overwrite);
-void CheckNothingIsLost(const std::string& path, const std::vector<std::string>& names);
+// Throws kAlreadyExists if the directory has an entry that is not the artifact's own.
+void CheckNothingIsLost(const Artifact& artifact, const std::string& path,
+                        const std::vector<std::string>& names);
 
 }  // namespace tensorkeep

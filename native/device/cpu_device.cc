@@ -6,7 +6,7 @@
 namespace tensorkeep {
 
 void CpuDevice::Configure(Options options) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!options.cores) options.cores = options_.cores;
   if (!options.spill_directory) options.spill_directory = options_.spill_directory;
   options_ = std::move(options);
@@ -17,10 +17,10 @@ void CpuDevice::Configure(Options options) {
 
 std::shared_ptr<Memory> CpuDevice::Allocate(size_t size, MemoryKind kind) {
   if (kind != MemoryKind::kDisk) return AllocateHostMemory(*this, size, kind);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::string directory = options_.spill_directory.value_or(options_.default_spill_directory);
-  lock.unlock();
-  return AllocateSpillFile(*this, size, LocalStorage(), directory);
+  lock.Unlock();
+  return AllocateSpillFile(*this, size, LocalFileSystem(), directory);
 }
 
 void CpuDevice::Enqueue(std::function<void()> copies, Fence fence) {

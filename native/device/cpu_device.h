@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/mutex.h"
 #include "device/work_queue.h"
 
 namespace tensorkeep {
@@ -24,8 +25,8 @@ class CpuDevice : public Device {
   void Enqueue(std::function<void()> copies, Fence fence) override;
 
  private:
-  std::mutex mutex_;
-  Options options_;
+  Mutex mutex_;
+  Options options_ GUARDED_BY(mutex_);
   WorkQueue queue_{"tensorkeep-cpu", 1};
 };
 

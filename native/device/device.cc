@@ -1,7 +1,7 @@
 #include "device/device.h"
+#include "base/mutex.h"
 
 #include <future>
-#include <mutex>
 
 namespace tensorkeep {
 
@@ -27,21 +27,19 @@ std::optional<Error> WaitForFence(const std::function<void(Fence)>& start) {
 
 void EnqueueAll(std::vector<DeviceWork> work, const Fence& fence) {
   struct Countdown {
-    std::mutex mutex;
-    size_t left = 0;
-    std::optional<Error> error;
-    Fence fence;
+    Mutex mutex;
+    std::atomic<size_t> left = 0;
+    std::optional<Error> error GUARDED_BY(mutex);
   };
   const auto countdown = std::make_shared<Countdown>();
   countdown->left = work.size() + 1;
-  countdown->fence = fence;
-  const Fence one_less = [countdown](std::optional<Error> error) {
-    {
-      const std::lock_guard lock(countdown->mutex);
-      if (!countdown->error) countdown->error = std::move(error);
-      if (--countdown->left > 0) return;
-    }
-    countdown->fence(countdown->error);
+  const Fence one_less = [countdown, fence](std::optional<Error> error) {
+    MutexLock lock(countdown->mutex);
+    if (!countdown->error) countdown->error = std::move(error);
+    if (--countdown->left > 0) return;
+    const std::optional<Error> first = countdown->error;
+    lock.Unlock();
+    fence(first);
   };
   for (DeviceWork& item : work) {
     try {

@@ -16,7 +16,8 @@
 namespace tensorkeep {
 
 enum class MemoryKind { kDevice, kPinnedHost, kUnpinnedHost, kDisk };
-inline constexpr size_t kMemoryKinds = 4;
+inline constexpr std::array kMemoryKindNames = {"device", "pinned_host", "unpinned_host", "disk"};
+inline constexpr size_t kMemoryKinds = kMemoryKindNames.size();
 
 class Device;
 

@@ -1,10 +1,9 @@
 #include "device/spill_file.h"
 
 #include <cstring>
-#include <mutex>
 #include <utility>
 
-#include "base/random_id.h"
+#include "base/mutex.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
@@ -63,7 +62,7 @@ class FilePart : public Memory {
 
   void Write(std::span<const Run> runs, size_t run_bytes) {
     const size_t first = runs.front().to;
-    const std::lock_guard lock(writing_);  // The gaps are other copies' to fill.
+    const MutexLock lock(writing_);
     if (runs.size() == 1) return WriteAll(*file_, start_ + first, {runs.front().from, run_bytes});
     std::vector<uint8_t> span(runs.back().to + run_bytes - first);
     if (span.size() > runs.size() * run_bytes) ReadWhatIsThere(first, span);
@@ -86,7 +85,7 @@ class FilePart : public Memory {
       throw Error(Code::kIo, "a spill file is shorter than its tensor");
   }
 
-  std::mutex writing_;
+  Mutex writing_;  // Guards the part of the file, since a write rewrites the gaps between its runs.
   const std::shared_ptr<File> file_;
   const uint64_t start_;
 };
@@ -98,16 +97,9 @@ std::shared_ptr<Memory> PartOfFile(Device& device, std::shared_ptr<File> file, u
   return std::make_shared<FilePart>(device, std::move(file), start, size);
 }
 
-std::unique_ptr<File> CreateSpillFile(Storage& storage, const std::string& directory) {
-  const std::string path = JoinPath(directory, Concat("tensorkeep-spill-", RandomId()));
-  std::unique_ptr<File> file = storage.Create(path, Caching::kCached);
-  storage.Remove(path, FileInfo::Kind::kOther);
-  return file;
-}
-
-std::shared_ptr<Memory> AllocateSpillFile(Device& device, size_t size, Storage& storage,
+std::shared_ptr<Memory> AllocateSpillFile(Device& device, size_t size, FileSystem& disk,
                                           const std::string& directory) {
-  return PartOfFile(device, CreateSpillFile(storage, directory), 0, size);
+  return PartOfFile(device, CreateSpillFile(disk, directory), 0, size);
 }
 
 }  // namespace tensorkeep

@@ -5,15 +5,12 @@
 
 namespace tensorkeep {
 
-// A file in `directory` with no name, so that it goes away with the process.
-std::unique_ptr<File> CreateSpillFile(Storage& storage, const std::string& directory);
-
 // A range of a file as memory of the kind kDisk. What has not been written to it must not be read.
 std::shared_ptr<Memory> PartOfFile(Device& device, std::shared_ptr<File> file, uint64_t start,
                                    size_t size);
 
 // All of a new spill file.
-std::shared_ptr<Memory> AllocateSpillFile(Device& device, size_t size, Storage& storage,
+std::shared_ptr<Memory> AllocateSpillFile(Device& device, size_t size, FileSystem& disk,
                                           const std::string& directory);
 
 }  // namespace tensorkeep

@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <deque>
 #include <unordered_map>
+#include <utility>
 
 #include "base/error.h"
 #include "format/layout.h"
 #include "slicing/chunk_grid.h"
-#include "storage/file_system.h"
+#include "storage/source.h"
 
 namespace tensorkeep {
 namespace {
@@ -63,25 +64,21 @@ class IndexBuilder {
         throw Corrupt("the index has a zarr.json that is too large or stored apart");
       }
       const size_t name_length = entry.key.size() - kZarrDocumentKey.size();
-      ArrayNamed(entry.key.substr(0, name_length)).document = documents_.NumberOf(entry.value);
+      ArrayNamed(entry.key.substr(0, name_length)).type = documents_.NumberOf(entry.value);
       ++described_;
       return;
     }
     const size_t name_length = FindChunkKey(entry.key);
     const ocdbt::Location& at = entry.location;
     const uint32_t file = file_numbers_.NumberOf(at.file);
-    if (file >= files_.size() || at.length > kMaxChunkBytes + 32 * kKiB ||
+    if (file >= files_.size() || at.length > kMaxEncodedChunkBytes ||
         at.length > files_[file].size || at.offset > files_[file].size - at.length) {
       throw Corrupt("the index points outside the checkpoint's data files");
     }
-    ArrayNamed(entry.key.substr(0, name_length))
-        .chunks.push_back({
-            .coordinates = std::string(entry.key.substr(name_length + kZarrChunkKey.size())),
-            .file = file,
-            .checksum = NextChecksum(),
-            .offset = at.offset,
-            .length = at.length,
-        });
+    StoredArray& array = ArrayNamed(entry.key.substr(0, name_length));
+    array.chunk_keys->emplace_back(entry.key.substr(name_length + kZarrChunkKey.size()));
+    array.chunks.push_back(
+        {.file = file, .offset = at.offset, .length = at.length, .checksum = NextChecksum()});
     ++chunk_count_;
   }
 
@@ -101,7 +98,7 @@ class IndexBuilder {
  private:
   StoredArray& ArrayNamed(std::string_view name) {
     const uint32_t number = names_.NumberOf(name);
-    if (number == index_.arrays.size()) index_.arrays.emplace_back();
+    if (number == index_.arrays.size()) index_.arrays.emplace_back().chunk_keys.emplace();
     return index_.arrays[number];
   }
 
@@ -148,6 +145,23 @@ class IndexBuilder {
 };
 
 }  // namespace
+
+void ArrayIndex::SetTypes(std::vector<ArrayType> given) {
+  types = std::move(given);
+  for (StoredArray& array : arrays) {
+    const ChunkGrid& grid = types.at(array.type).grid;
+    const auto keys = std::exchange(array.chunk_keys, std::nullopt);
+    if (keys && keys->size() != grid.chunk_count()) {
+      throw Corrupt("the array \"", array.name, "\" should have ", grid.chunk_count(),
+                    " chunks but has ", keys->size());
+    }
+    for (size_t next = 0; StoredChunk & chunk : array.chunks) {
+      if (keys) chunk.number = grid.ChunkAt((*keys)[next++]).value_or(SIZE_MAX);
+      if (chunk.number >= grid.chunk_count())
+        throw Corrupt("the array \"", array.name, "\" has a chunk that does not fit it");
+    }
+  }
+}
 
 ArrayIndex DecodeArrayIndex(Bytes manifest, const ocdbt::ReadNode& read_node, Bytes checksums,
                             std::span<const SealedFile> data_files) {

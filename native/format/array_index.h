@@ -3,37 +3,53 @@
 #include <string>
 #include <vector>
 
+#include "codec/chunk_codec.h"
 #include "format/seal.h"
 #include "ocdbt/ocdbt.h"
+#include "slicing/chunk_grid.h"
 
 namespace tensorkeep {
+
+// For a chunk that is decoded in one go.
+inline constexpr size_t kMaxEncodedChunkBytes = kMaxChunkBytes + 32 * kKiB;
+
+// How an array is cut and encoded. Arrays of one shape and dtype share it.
+struct ArrayType {
+  ChunkGrid grid;
+  ChunkCodec codec;
+  std::string document;  // For a save, the zarr.json that says the same.
+};
 
 struct StoredChunk {
   // In place of a file, for a chunk that a Zarr writer left out because it is all zeros.
   static constexpr uint32_t kZeros = UINT32_MAX;
 
-  std::string coordinates;  // As ChunkGrid spells them.
-  uint32_t file = 0;
-  uint32_t checksum = 0;
+  uint64_t number = 0;  // In its array's grid.
+  // If the codec is seekable, this may be only the part of the chunk from its byte `first` on.
+  uint64_t first = 0;
+  uint32_t file = 0;  // In the checkpoint's FileSet.
   uint64_t offset = 0;
   uint64_t length = 0;
+  std::optional<uint32_t> checksum;  // If one is kept apart from the chunk.
   uint32_t padding = 0;  // The zeros that follow it, up to the next chunk or the end of the file.
-
-  // For another program's chunk, in place of the coordinates: its number in the grid. If the codec
-  // is seekable, this may be only the part of that chunk from its byte `first` on.
-  uint64_t number = 0;
-  uint64_t first = 0;
 };
 
 struct StoredArray {
   std::string name;
-  uint32_t document = 0;
+  uint32_t type = 0;
   std::vector<StoredChunk> chunks;
+  // For each chunk, its key in an OCDBT index, until the array's type says what number that is.
+  std::optional<std::vector<std::string>> chunk_keys;
 };
 
-// What an OCDBT store holds, seen as Zarr arrays.
+// The arrays of a checkpoint, whichever program wrote it.
 struct ArrayIndex {
-  std::vector<std::string> documents;  // Each distinct zarr.json, once.
+  // Call once, before any read. Throws kCorrupt if a chunk does not fit its array, or if an array
+  // that has chunk keys lacks one: Zarr would fill in zeros.
+  void SetTypes(std::vector<ArrayType> given);
+
+  std::vector<std::string> documents;  // From an OCDBT index: the zarr.json of each type.
+  std::vector<ArrayType> types;
   std::vector<StoredArray> arrays;
 };
 

@@ -40,36 +40,46 @@ std::string FileSet::PathOf(const std::string& name) const {
 }
 
 FileInfo FileSet::Look(const std::string& name) {
-  const std::string real = storage_.RealPath(PathOf(name));
-  return real.empty() ? FileInfo() : storage_.Stat(real);
+  const std::string real = source_.RealPath(PathOf(name));
+  return real.empty() ? FileInfo() : source_.Stat(real);
 }
 
 FileSet::Found FileSet::Add(const std::string& name) {
   const FileInfo info = Look(name);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   entries_.push_back({name, info});
   return {info, static_cast<uint32_t>(entries_.size() - 1)};
 }
 
 std::vector<std::string> FileSet::List(const std::string& name) {
-  return storage_.List(PathOf(name));
+  return source_.List(PathOf(name));
 }
 
-uint32_t FileSet::AddContents(const std::string& name, std::string contents) {
-  const std::lock_guard lock(mutex_);
-  entries_.push_back({.name = name, .file = std::make_shared<FileInMemory>(std::move(contents))});
+uint32_t FileSet::AddPinned(const std::string& name, std::shared_ptr<File> file) {
+  const MutexLock lock(mutex_);
+  entries_.push_back({.name = name, .file = std::move(file), .is_pinned = true});
   return static_cast<uint32_t>(entries_.size() - 1);
 }
 
+bool FileSet::IsPinned(uint32_t number) {
+  const MutexLock lock(mutex_);
+  return number < entries_.size() && entries_[number].is_pinned;
+}
+
+uint32_t FileSet::AddContents(const std::string& name, std::string contents) {
+  return AddPinned(name, std::make_shared<FileInMemory>(std::move(contents)));
+}
+
 std::shared_ptr<File> FileSet::Open(uint32_t number, Caching wanted) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   Entry& entry = entries_.at(number);  // Stays where it is, and only its open files ever change.
   const bool is_direct = wanted == Caching::kDirect && entry.info.size >= kMinDirectBytes;
   std::shared_ptr<File>& kept = is_direct ? entry.direct_file : entry.file;
   if (kept) return kept;
-  lock.unlock();
+  if (entry.is_pinned) throw Corrupt("the file is missing");
+  lock.Unlock();
   std::shared_ptr<File> file =
-      storage_.Open(PathOf(entry.name), is_direct ? Caching::kDirect : Caching::kCached);
+      source_.Open(PathOf(entry.name), is_direct ? Caching::kDirect : Caching::kCached);
   if (!file) throw Corrupt("the file is missing");
   const FileInfo now = Look(entry.name);
   if (now.id != entry.info.id || now.size != entry.info.size ||
@@ -77,7 +87,7 @@ std::shared_ptr<File> FileSet::Open(uint32_t number, Caching wanted) {
     throw Error(Code::kIo, Concat(entry.name, " changed while it was being read; try again"));
   }
   std::shared_ptr<File> closed;
-  lock.lock();
+  lock.Lock();
   if (!kept) {
     kept = file;
     open_.push_back(&kept);
@@ -86,12 +96,12 @@ std::shared_ptr<File> FileSet::Open(uint32_t number, Caching wanted) {
     closed = std::move(*open_.front());
     open_.pop_front();
   }
-  lock.unlock();
+  lock.Unlock();
   return file;
 }
 
 std::string FileSet::NameOf(uint32_t number) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return entries_.at(number).name;
 }
 

@@ -1,16 +1,16 @@
 #pragma once
 
 #include <deque>
-#include <mutex>
 #include <string>
 
-#include "storage/file_system.h"
+#include "base/mutex.h"
+#include "storage/source.h"
 
 namespace tensorkeep {
 
-// The files of another program's checkpoint, by number. There may be a file for each chunk, so only
-// a few are kept open; one that was replaced since it was added is refused. Symbolic links are
-// followed. Thread-safe.
+// The files of an open checkpoint, by number. Another program may make a file for each chunk, so
+// only a few are kept open, besides pinned ones; one that was replaced since it was added is
+// refused. Symbolic links are followed. Thread-safe.
 class FileSet {
  public:
   struct Found {
@@ -18,17 +18,24 @@ class FileSet {
     uint32_t number = 0;  // Unless it is a directory.
   };
 
-  FileSet(Storage& storage, std::string directory)
-      : storage_(storage), directory_(std::move(directory)) {}
+  FileSet(Source& source, std::string directory)
+      : source_(source), directory_(std::move(directory)) {}
+
+  const std::string& directory() const { return directory_; }
 
   // Names are relative to the directory, which itself is "". Throws kCorrupt for one that leads
   // out of it. A file that is absent gets a number too, and counts as empty.
   Found Add(const std::string& name);
   std::vector<std::string> List(const std::string& name);
 
+  // A file that stays open, and so stays readable if it is replaced or removed. Null if missing.
+  uint32_t AddPinned(const std::string& name, std::shared_ptr<File> file);
+  bool IsPinned(uint32_t number);
+
   // Bytes that serve as a file.
   uint32_t AddContents(const std::string& name, std::string contents);
 
+  // Throws kCorrupt if the file is missing.
   std::shared_ptr<File> Open(uint32_t number, Caching wanted);
   std::string NameOf(uint32_t number);
 
@@ -41,16 +48,17 @@ class FileSet {
     FileInfo info;
     std::shared_ptr<File> file;
     std::shared_ptr<File> direct_file;
+    bool is_pinned = false;
   };
 
   std::string PathOf(const std::string& name) const;
   FileInfo Look(const std::string& name);
 
-  Storage& storage_;
+  Source& source_;
   const std::string directory_;
-  std::mutex mutex_;
-  std::deque<Entry> entries_;
-  std::deque<std::shared_ptr<File>*> open_;  // Oldest first.
+  Mutex mutex_;
+  std::deque<Entry> entries_ GUARDED_BY(mutex_);
+  std::deque<std::shared_ptr<File>*> open_ GUARDED_BY(mutex_);  // Oldest first.
 };
 
 }  // namespace tensorkeep

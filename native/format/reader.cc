@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "codec/crc32c.h"
-#include "commit/disk_scratch.h"
 #include "format/layout.h"
 #include "storage/files.h"
 
@@ -17,14 +16,16 @@ constexpr std::string_view kOrbaxTreeStart = R"({"writer":"tensorkeep")";
 
 class Loader {
  public:
-  Loader(Storage& storage, std::string directory)
-      : storage_(storage), directory_(std::move(directory)) {}
+  Loader(Source& source, std::string directory)
+      : source_(source),
+        directory_(std::move(directory)),
+        checkpoint_{.files = std::make_shared<FileSet>(source, directory_)} {}
 
   OpenCheckpoint Load() {
     const std::unique_ptr<File> seal = Open(kSealFile);
     const std::string seal_text = seal ? ReadStart(*seal, kMaxSealBytes) : "";
     if (!WithoutEditorMarks(seal_text).starts_with(kSealMagic) && !HasFilesOfOurs()) {
-      throw Error(Code::kNotFound, "the directory holds no checkpoint");
+      return {OpenCheckpoint::Kind::kDirectory, checkpoint_.files};
     }
     if (!seal) throw Corrupt(kSealFile, ": the file is missing");
 
@@ -56,7 +57,7 @@ class Loader {
 
  private:
   std::unique_ptr<File> Open(std::string_view name, Caching caching = Caching::kCached) {
-    return storage_.Open(JoinPath(directory_, name), caching);
+    return source_.Open(JoinPath(directory_, name), caching);
   }
 
   std::vector<SealedFile> ParseSeal(const std::string& text) {
@@ -121,7 +122,7 @@ class Loader {
       checkpoint_.damage.push_back(
           {sealed.name, Corrupt("it should have ", sealed.size, " bytes but has ", file->size())});
     }
-    checkpoint_.data_files.push_back({sealed.name, std::move(file)});
+    checkpoint_.files->AddPinned(sealed.name, std::move(file));  // Numbered as the index has them.
   }
 
   std::string& Needed(std::string_view name) {
@@ -130,33 +131,12 @@ class Loader {
     return found->second;
   }
 
-  Storage& storage_;
+  Source& source_;
   const std::string directory_;
   OpenCheckpoint checkpoint_;
   std::map<std::string, std::string, std::less<>> kept_;
   size_t metadata_bytes_ = 0;
 };
-
-// Which directory a path stands for at one moment.
-struct Sighting {
-  std::string directory;
-  FileInfo info;
-
-  bool operator==(const Sighting&) const = default;
-};
-
-Sighting Find(Storage& storage, const std::string& path) {
-  const std::string target = storage.RealPath(path);
-  if (target.empty()) return {};
-  // A swap can end, and the next begin, between any two looks. So absence is not believed at once.
-  Sighting sighting;
-  for (int look = 0; look < 4 && !sighting.info.exists(); ++look) {
-    std::string directory = HoldsSeal(storage, target) ? target : FindDisplaced(storage, target);
-    if (directory.empty()) directory = target;
-    sighting = {directory, storage.Stat(directory)};
-  }
-  return sighting;
-}
 
 }  // namespace
 
@@ -165,22 +145,16 @@ size_t OpenCheckpoint::ReadData(uint32_t file, uint64_t offset, MutableBytes int
     std::ranges::fill(into, 0);
     return into.size();
   }
-  if (foreign_files) return ReadAll(*foreign_files->Open(file, Caching::kDirect), offset, into);
-  if (!data_files[file].file) throw Corrupt("the file is missing");
-  return ReadAll(*data_files[file].file, offset, into);
+  return ReadAll(*files->Open(file, Caching::kDirect), offset, into);
 }
 
-std::string OpenCheckpoint::NameOfData(uint32_t file) const {
-  return foreign_files ? foreign_files->NameOf(file) : data_files[file].name;
-}
-
-OpenCheckpoint ReadCheckpoint(Storage& storage, const std::string& path) {
+OpenCheckpoint ReadCheckpoint(Source& source, const std::string& path) {
   // Files that were read while a save replaced the directory look like damage, since they do not
   // match one seal. So a verdict stands only if the directory is still the same.
   constexpr int kAttempts = 1000;
-  Sighting seen = Find(storage, path);
+  Source::Location seen = source.Locate(path);
   const auto unchanged = [&] {
-    const Sighting before = std::exchange(seen, Find(storage, path));
+    const Source::Location before = std::exchange(seen, source.Locate(path));
     return seen == before;
   };
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
@@ -188,14 +162,16 @@ OpenCheckpoint ReadCheckpoint(Storage& storage, const std::string& path) {
     try {
       if (!seen.info.exists()) throw Error(Code::kNotFound, "there is no such directory or file");
       if (seen.info.kind != FileInfo::Kind::kDirectory) {
-        throw Error(Code::kNotFound, "it is not a directory, as a checkpoint is");
+        return {OpenCheckpoint::Kind::kFile, std::make_shared<FileSet>(source, ParentOf(path))};
       }
-      checkpoint = Loader(storage, seen.directory).Load();
+      checkpoint = Loader(source, seen.path).Load();
     } catch (const Error&) {
       if (unchanged()) throw;
       continue;
     }
-    if (checkpoint->damage.empty() || unchanged()) return std::move(*checkpoint);
+    const bool is_sound =
+        checkpoint->kind == OpenCheckpoint::Kind::kOwn && checkpoint->damage.empty();
+    if (is_sound || unchanged()) return std::move(*checkpoint);
   }
   throw Error(Code::kIo, "it is replaced faster than it can be opened");
 }

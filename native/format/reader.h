@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "format/array_index.h"
 #include "format/file_set.h"
-#include "storage/file_system.h"
+#include "storage/source.h"
 
 namespace tensorkeep {
 
@@ -18,31 +18,30 @@ struct Damage {
   std::optional<uint32_t> array;  // The array whose values are lost, if any.
 };
 
-// A checkpoint whose metadata has been read and checked. Its data files are open, so it stays
-// readable if it is replaced or removed. Immutable, and so thread-safe.
+// What is at a path, ready to be read. Const methods are thread-safe.
 struct OpenCheckpoint {
-  struct DataFile {
-    std::string name;
-    std::unique_ptr<File> file;  // Null if it is missing.
+  enum class Kind {
+    kOwn,        // tensorkeep's. Its metadata has been checked, and its data files are pinned.
+    kDirectory,  // Another program's, if it is a checkpoint. The caller's parsers fill in `index`.
+    kFile,       // Likewise. `files` is the directory that it lies in.
   };
 
+  Kind kind = Kind::kOwn;
+  std::shared_ptr<FileSet> files;
+  ArrayIndex index;
+
+  // The rest is only for kOwn.
   std::string tree;  // The text of kTreeFile, or "" for a step of a run, whose items have those.
   std::string step_text;  // The text of kOrbaxStepFile, or "" if that is damaged.
-  ArrayIndex index;
-  std::vector<DataFile> data_files;
   std::vector<Damage> damage;
   uint64_t stored_bytes = 0;
 
-  // Set if another program wrote it. Then it has only an index besides, whose chunks lie in these.
-  std::shared_ptr<FileSet> foreign_files;
-
   // Throws kCorrupt if the file is missing.
   size_t ReadData(uint32_t file, uint64_t offset, MutableBytes into) const;
-  std::string NameOfData(uint32_t file) const;
 };
 
-// Throws kNotFound if there is no checkpoint of ours, and kCorrupt if its tree or its index is
-// damaged.
-OpenCheckpoint ReadCheckpoint(Storage& storage, const std::string& path);
+// Throws kNotFound if nothing is there, and kCorrupt if the tree or the index of a checkpoint of
+// ours is damaged.
+OpenCheckpoint ReadCheckpoint(Source& source, const std::string& path);
 
 }  // namespace tensorkeep

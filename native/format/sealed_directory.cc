@@ -18,10 +18,10 @@ uint64_t NowNs() {
 std::string SealedDirectory::Prepare(std::string_view name) {
   std::string path = JoinPath(path_, name);
   const std::string directory = ParentOf(path);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (directory != path_ &&
       std::ranges::find(subdirectories_, directory) == subdirectories_.end()) {
-    storage_.MakeDirectory(directory, 0777);
+    sink_.MakeDirectory(directory, 0777);
     subdirectories_.push_back(directory);
   }
   return path;
@@ -31,7 +31,7 @@ void SealedDirectory::Write(std::string_view name, std::string_view contents) {
   if (contents.size() > (name == kTreeFile ? kMaxTreeFileBytes : kMaxMetadataFileBytes)) {
     throw Error(Code::kLimit, Concat(name, " would be too large to read back"));
   }
-  WriteDurably(storage_, Prepare(name), AsBytes(contents));
+  WriteDurably(sink_, Prepare(name), AsBytes(contents));
   Record({std::string(name), contents.size(), Crc32c(AsBytes(contents))});
 }
 
@@ -44,16 +44,17 @@ void SealedDirectory::Write(const Document& document) {
 }
 
 void SealedDirectory::Record(SealedFile file) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   files_.push_back(std::move(file));
 }
 
 uint64_t SealedDirectory::Seal() {
+  const MutexLock lock(mutex_);
   std::ranges::sort(files_, {}, &SealedFile::name);
   const std::string seal = EncodeSeal(files_);
-  WriteDurably(storage_, JoinPath(path_, kSealFile), AsBytes(seal));
-  for (const std::string& directory : subdirectories_) storage_.SyncDirectory(directory);
-  storage_.SyncDirectory(path_);
+  WriteDurably(sink_, JoinPath(path_, kSealFile), AsBytes(seal));
+  for (const std::string& directory : subdirectories_) sink_.SyncDirectory(directory);
+  sink_.SyncDirectory(path_);
   uint64_t total = seal.size();
   for (const SealedFile& file : files_) total += file.size;
   return total;

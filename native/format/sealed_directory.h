@@ -1,12 +1,12 @@
 #pragma once
 
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "format/seal.h"
-#include "storage/file_system.h"
+#include "storage/source.h"
 
 namespace tensorkeep {
 
@@ -23,7 +23,7 @@ uint64_t NowNs();
 // An empty directory that is being filled, and ends with a seal over its files. Thread-safe.
 class SealedDirectory {
  public:
-  SealedDirectory(Storage& storage, std::string path) : storage_(storage), path_(std::move(path)) {}
+  SealedDirectory(Sink& sink, std::string path) : sink_(sink), path_(std::move(path)) {}
 
   // Where a file goes. Makes the directory that its name starts with, if it starts with one.
   std::string Prepare(std::string_view name);
@@ -40,11 +40,11 @@ class SealedDirectory {
   uint64_t Seal();
 
  private:
-  Storage& storage_;
+  Sink& sink_;
   const std::string path_;
-  std::mutex mutex_;  // Guards all below.
-  std::vector<SealedFile> files_;
-  std::vector<std::string> subdirectories_;
+  Mutex mutex_;
+  std::vector<SealedFile> files_ GUARDED_BY(mutex_);
+  std::vector<std::string> subdirectories_ GUARDED_BY(mutex_);
 };
 
 }  // namespace tensorkeep

@@ -11,8 +11,8 @@
 
 namespace tensorkeep {
 
-CheckpointWriter::CheckpointWriter(Storage& storage, SealedDirectory& directory, uint32_t new_files)
-    : storage_(storage),
+CheckpointWriter::CheckpointWriter(Sink& sink, SealedDirectory& directory, uint32_t new_files)
+    : sink_(sink),
       directory_(directory),
       data_stem_(JoinPath(kDataDirectory, RandomId())),
       copies_file_(new_files) {
@@ -28,7 +28,7 @@ uint64_t CheckpointWriter::Append(uint32_t file, Bytes bytes, MutableBytes buffe
   DataFile& data = data_files_[file];
   if (!data.file) {
     data.file =
-        storage_.Create(PathOf(file), file == copies_file_ ? Caching::kCached : Caching::kDirect);
+        sink_.Create(PathOf(file), file == copies_file_ ? Caching::kCached : Caching::kDirect);
     data.file->UseBuffer(buffer);
   }
   WriteAll(*data.file, data.size, bytes);
@@ -44,13 +44,13 @@ void CheckpointWriter::FinishDataFile(uint32_t file) {
 
 std::optional<uint32_t> CheckpointWriter::Link(const std::string& from, const std::string& name,
                                                uint64_t size) {
-  if (!storage_.Link(from, JoinPath(directory_.path(), name))) return std::nullopt;
+  if (!sink_.Link(from, JoinPath(directory_.path(), name))) return std::nullopt;
   data_files_.push_back({name, nullptr, size});
   return data_files_.size() - 1;
 }
 
 void CheckpointWriter::SettleLink(uint32_t file, bool keep) {
-  if (!keep) return storage_.Remove(PathOf(file), FileInfo::Kind::kOther);
+  if (!keep) return sink_.Remove(PathOf(file), FileInfo::Kind::kOther);
   directory_.Record({.name = NameOf(file), .size = SizeOf(file), .inherited = true});
   bytes_not_written_ += SizeOf(file);
 }
@@ -66,7 +66,7 @@ void CheckpointWriter::RemoveDataFiles() noexcept {
   for (uint32_t file = 0; file <= copies_file_; ++file) {
     data_files_[file].file.reset();
     try {
-      if (SizeOf(file) > 0) storage_.Remove(PathOf(file), FileInfo::Kind::kOther);
+      if (SizeOf(file) > 0) sink_.Remove(PathOf(file), FileInfo::Kind::kOther);
     } catch (const std::exception&) {
       continue;  // It goes with the directory, when that is swept.
     }

@@ -2,7 +2,7 @@
 
 #include <compare>
 
-#include "format/array_type.h"
+#include "format/array_index.h"
 #include "format/sealed_directory.h"
 
 namespace tensorkeep {
@@ -34,7 +34,7 @@ struct ChunkRecord {
 // after that, calls may run concurrently, but not two on the same data file.
 class CheckpointWriter {
  public:
-  CheckpointWriter(Storage& storage, SealedDirectory& directory, uint32_t new_files);
+  CheckpointWriter(Sink& sink, SealedDirectory& directory, uint32_t new_files);
 
   // Takes chunks of any size, where the others take only what is aligned for direct I/O.
   uint32_t copies_file() const { return copies_file_; }
@@ -67,7 +67,7 @@ class CheckpointWriter {
     uint64_t size = 0;
   };
 
-  Storage& storage_;
+  Sink& sink_;
   SealedDirectory& directory_;
   // Random, so that files from two checkpoints cannot be mistaken for each other.
   const std::string data_stem_;

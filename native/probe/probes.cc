@@ -60,11 +60,11 @@ double TimeMemcpy(std::span<const Bytes> sources, MutableBytes to, size_t thread
 
 double TimeDurableWrite(const std::string& directory, size_t size, size_t files) {
   const Pages random = RandomPages(files * kTransfer);
-  const size_t share = RoundUp(size / files, kDirectAlignment);
+  const size_t index = RoundUp(size / files, kDirectAlignment);
   return TimeInParallel(files, [&](size_t i) {
-    const auto file = LocalStorage().Create(JoinPath(directory, Concat(i)), Caching::kDirect);
-    for (size_t at = 0; at < share; at += kTransfer) {
-      WriteAll(*file, at, random.bytes().subspan(i * kTransfer, std::min(kTransfer, share - at)));
+    const auto file = LocalFileSystem().Create(JoinPath(directory, Concat(i)), Caching::kDirect);
+    for (size_t at = 0; at < index; at += kTransfer) {
+      WriteAll(*file, at, random.bytes().subspan(i * kTransfer, std::min(kTransfer, index - at)));
     }
     file->SyncAndClose();
   });
@@ -72,10 +72,10 @@ double TimeDurableWrite(const std::string& directory, size_t size, size_t files)
 
 double TimeColdRead(const std::string& directory) {
   DropFromPageCache(directory);
-  const std::vector<std::string> names = LocalStorage().List(directory);
+  const std::vector<std::string> names = LocalFileSystem().List(directory);
   const Pages buffers = RandomPages(names.size() * kTransfer);
   return TimeInParallel(names.size(), [&](size_t i) {
-    const auto file = LocalStorage().Open(JoinPath(directory, names[i]), Caching::kDirect);
+    const auto file = LocalFileSystem().Open(JoinPath(directory, names[i]), Caching::kDirect);
     for (size_t at = 0; file && at < file->size(); at += kTransfer) {
       ReadAll(*file, at, buffers.bytes().subspan(i * kTransfer, kTransfer));
     }
@@ -83,7 +83,7 @@ double TimeColdRead(const std::string& directory) {
 }
 
 CodecTimes TimeCodec(Bytes elements, size_t width) {
-  const ChunkCodec codec(width);
+  const ChunkCodec codec = ChunkCodec::Own(width);
   const Pages encoded = RandomPages(RoundUp(codec.EncodedBound(kTransfer), 8));
   const Pages decoded(elements.size());
   if (decoded.bytes().empty()) throw std::bad_alloc();
@@ -105,24 +105,24 @@ CodecTimes TimeCodec(Bytes elements, size_t width) {
 }
 
 double TimeMerge(const std::shared_ptr<const SavePlan>& plan, const std::string& directory) {
-  std::vector<RankIndex> shares(
+  std::vector<RankIndex> indexes(
       plan->ranks().size() - 1,
       {.files = {{}}, .digests = std::vector<uint64_t>(plan->arrays().size())});
   for (uint32_t next = 0, array = 0; array < plan->arrays().size(); ++array) {
     const ChunkGrid& grid = plan->arrays()[array].type->grid;
     const auto length = static_cast<uint32_t>(grid.chunk_bytes());
     for (uint64_t chunk = 0; chunk < grid.chunk_count(); ++chunk) {
-      RankIndex& share = shares[next++ % shares.size()];
-      share.records.push_back({array, chunk, {0, share.files[0].size, length}});
-      share.files[0].size += length;
+      RankIndex& index = indexes[next++ % indexes.size()];
+      index.records.push_back({array, chunk, {0, index.files[0].size, length}});
+      index.files[0].size += length;
     }
   }
-  ItemSave item(LocalStorage(), {.plan = plan}, OutputFiles(1, 0, 0), false);
+  ItemSave item(RepositoryFor(directory), {.plan = plan}, OutputFiles(1, 0, 0), false);
   item.Begin(directory, nullptr);
-  for (size_t rank = 0; rank < shares.size(); ++rank) {
-    shares[rank].files[0].name = Concat("d/", RandomId(), ".0");
-    WriteDurably(LocalStorage(), RankIndexPath(directory, rank),
-                 AsBytes(EncodeRankIndex(shares[rank])));
+  for (size_t rank = 0; rank < indexes.size(); ++rank) {
+    indexes[rank].files[0].name = Concat("d/", RandomId(), ".0");
+    WriteDurably(LocalFileSystem(), RankIndexPath(directory, rank),
+                 AsBytes(EncodeRankIndex(indexes[rank])));
   }
   return TimeInParallel(1, [&](size_t) {
     item.MergeRankIndexes(blosc::kAutoLevel);
@@ -138,7 +138,8 @@ void WarmFreeMemory(size_t size) {
 
 bool DropFromPageCache([[maybe_unused]] const std::string& path) {
 #ifdef POSIX_FADV_DONTNEED
-  for (const std::string& name : LocalStorage().List(path)) DropFromPageCache(JoinPath(path, name));
+  for (const std::string& name : LocalFileSystem().List(path))
+    DropFromPageCache(JoinPath(path, name));
   return posix_fadvise(OpenDescriptor(path, O_RDONLY).get(), 0, 0, POSIX_FADV_DONTNEED) == 0;
 #else
   return false;

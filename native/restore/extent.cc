@@ -23,8 +23,7 @@ Extent::Extent(const OpenCheckpoint& checkpoint, const Piece& first)
 bool Extent::TryToAdd(const Piece& piece, size_t size_limit) {
   // Both limits keep a task short: the first for reading, the second for decoding.
   if (RoundUp(EndOf(piece), kDirectAlignment) - offset_ > size_limit ||
-      decoded_bytes_ + piece.part.size > 2 * kMaxChunkBytes ||
-      piece.stored->file != pieces_[0].stored->file ||
+      decoded_bytes_ + piece.part.size > 2 * kMaxChunkBytes || piece.stored->file != file() ||
       piece.offset > offset_ + size_ + kDirectAlignment || piece.kind == Piece::Kind::kStreamed ||
       pieces_[0].kind == Piece::Kind::kStreamed) {
     return false;
@@ -48,7 +47,7 @@ void Extent::Include(const Piece& piece) {
 void Extent::Read() {
   next_ = Step::kDecode;
   try {
-    size_read_ = checkpoint_->ReadData(pieces_[0].stored->file, offset_, memory.first(size_));
+    size_read_ = checkpoint_->ReadData(file(), offset_, memory.first(size_));
   } catch (const Error& error) {
     read_error_ = error;  // A bad sector costs these arrays, not the others.
   }
@@ -65,9 +64,11 @@ void Extent::Decode() {
       decoded = piece.kind == Piece::Kind::kStreamed ? DecodeWindow(piece) : DecodePiece(piece);
     } catch (const Error& error) {
       const StoredChunk& chunk = *piece.stored;
-      const std::string name =
-          piece.part.type->foreign ? "the data" : "chunk c" + chunk.coordinates;
-      damage.push_back({checkpoint_->NameOfData(chunk.file),
+      const ChunkGrid& grid = piece.part.type->grid;
+      const std::string name = piece.kind == Piece::Kind::kVerbatim
+                                   ? "the data"
+                                   : "chunk c" + grid.Coordinates(chunk.number);
+      damage.push_back({checkpoint_->files->NameOf(chunk.file),
                         error.In(Concat(name, " at byte ", chunk.offset)), piece.target->array});
       bytes_done += piece.part.size;
     }
@@ -82,17 +83,10 @@ void Extent::Decode() {
 }
 
 Extent::Decoded Extent::DecodePiece(const Piece& piece) const {
-  Bytes encoded = memory.subspan(piece.offset - offset_, piece.length);
+  const Bytes encoded = memory.subspan(piece.offset - offset_, piece.length);
   if (piece.kind == Piece::Kind::kVerbatim) return {piece.part, encoded.data()};
   const MutableBytes chunk(piece.place != nullptr ? piece.place : &memory[size_], piece.part.size);
-  const ArrayType& type = *piece.part.type;
-  if (type.foreign) {
-    ChunkStream stream(*type.foreign, chunk.size(), piece.stored->checksum);
-    stream.Expand(encoded, chunk);
-    stream.Finish();
-  } else {
-    type.codec.Decode(encoded, piece.stored->checksum, chunk);
-  }
+  piece.part.type->codec.Decode(encoded, piece.stored->checksum, chunk);
   return {piece.part, chunk.data()};
 }
 
@@ -130,7 +124,7 @@ void Extent::CheckPadding(const Piece& piece) {
   const Bytes rest = memory.first(size_read_).subspan(piece.offset + piece.length - offset_);
   const Bytes padding = rest.first(std::min<size_t>(rest.size(), piece.stored->padding));
   if (std::ranges::any_of(padding, [](uint8_t byte) { return byte != 0; })) {
-    damage.push_back({checkpoint_->NameOfData(piece.stored->file),
+    damage.push_back({checkpoint_->files->NameOf(piece.stored->file),
                       Corrupt("the padding before byte ", EndOf(piece), " is not zero")});
   }
 }

@@ -33,6 +33,7 @@ class Extent {
   // Takes the piece that follows its last in their list, unless that is too far away or too much.
   bool TryToAdd(const Piece& piece, size_t size_limit);
 
+  uint32_t file() const { return pieces_[0].stored->file; }
   uint64_t offset() const { return offset_; }
   size_t memory_needed() const { return size_ + scratch_bytes_; }
 
@@ -53,8 +54,7 @@ class Extent {
 
   struct Stream {
     explicit Stream(const Piece& piece)
-        : expander(piece.part.type->foreign.value_or(ForeignCodec()), piece.part.size,
-                   piece.stored->checksum),
+        : expander(piece.part.type->codec, piece.part.size, piece.stored->checksum.value_or(0)),
           position(piece.offset) {}
 
     ChunkStream expander;

@@ -1,86 +1,84 @@
 #include "restore/read_job.h"
+#include "storage/files.h"
 
 #include <utility>
 
 namespace tensorkeep {
 
-ReadJob::ReadJob(ReadRequest request) : request_(std::move(request)) {
-  for (const ReadTarget& target : request_.targets) {
-    for (const Shard& shard : target.shards) Claim(shard.memory->device());
+ReadJob::ReadJob(ReadRequest request) : past_damage_(request.past_damage) {
+  const ArrayIndex& index = request.checkpoint->index;
+  order.storage = StorageNameOf(request.checkpoint->files->directory());
+  for (const ReadTarget& target : request.targets) {
+    order.bytes += index.types.at(index.arrays.at(target.array).type).grid.array_bytes();
+    for (const Shard& shard : target.shards) order.Claim(shard.memory->device());
   }
+  work_ = std::make_shared<Work>(Work{std::move(request)});
 }
 
 bool ReadJob::Finished() const {
-  if (failed() || (!damage_.empty() && !request_.past_damage)) return true;
-  return planned_ && next_extent_ >= extents_.size() && to_read_.empty() && to_decode_.empty() &&
-         running() == 0;
+  if (!work_ || failed() || (!damage_.empty() && !past_damage_)) return true;
+  return planned_ && next_extent_ == work_->extents.size() && to_read_.empty() &&
+         to_decode_.empty() && running() == 0;
 }
 
-std::optional<Task> ReadJob::Next(Lane lane, Resources& resources) {
+std::optional<Task> ReadJob::Next(Lane lane) {
   if (Finished() || lane == Lane::kCopy) return std::nullopt;
   if (!planned_) {
     if (lane != Lane::kCompute || std::exchange(planning_, true)) return std::nullopt;
-    return Task{.run = [this] { Plan(); },
-                .finish = [this] { planned_ = true; },
+    return Task{.run = [work = work_.get()] { work->Plan(); },
+                .finish = [this]() REQUIRES(engine_lock) { planned_ = true; },
                 .uses_caller_memory = true};
   }
-  if (lane == Lane::kIo) return NextRead(resources);
+  if (lane == Lane::kIo) return NextRead();
   if (to_decode_.empty()) return std::nullopt;
   Extent& extent = *to_decode_.front();
   to_decode_.pop_front();
   return Task{.run = [&extent] { extent.Decode(); },
-              .finish = [this, &extent, &resources] { MoveOn(extent, resources); },
+              .finish = [this, &extent]() REQUIRES(engine_lock) { MoveOn(extent); },
               .uses_caller_memory = true};
 }
 
-std::optional<Task> ReadJob::NextRead(Resources& resources) {
+std::optional<Task> ReadJob::NextRead() {
   if (to_read_.empty()) {
-    if (next_extent_ == extents_.size()) return std::nullopt;
-    Extent& fresh = extents_[next_extent_];
-    fresh.memory = resources.transfer.TryTake(fresh.memory_needed()).value_or(MutableBytes());
+    if (next_extent_ == work_->extents.size()) return std::nullopt;
+    Extent& fresh = work_->extents[next_extent_];
+    fresh.memory = TryTakeTransfer(fresh.memory_needed());
     if (fresh.memory.empty()) return std::nullopt;
-    to_read_.push_back(&extents_[next_extent_++]);
+    to_read_.push_back(&fresh);
+    ++next_extent_;
   }
   Extent& extent = *to_read_.front();
   to_read_.pop_front();
   return Task{.run = [&extent] { extent.Read(); },
-              .finish = [this, &extent, &resources] { MoveOn(extent, resources); }};
+              .finish = [this, &extent]() REQUIRES(engine_lock) { MoveOn(extent); }};
 }
 
-void ReadJob::MoveOn(Extent& extent, Resources& resources) {
+void ReadJob::MoveOn(Extent& extent) {
   AddProgress(std::exchange(extent.bytes_done, 0));
   for (const Damage& damage : std::exchange(extent.damage, {})) {
-    if (damage.array && array_is_damaged_[*damage.array]) continue;
-    if (damage.array) array_is_damaged_[*damage.array] = true;
-    damage_.push_back(damage);
+    if (!damage.array || damaged_arrays_.insert(*damage.array).second) damage_.push_back(damage);
   }
-  if (extent.next() == Extent::Step::kDone) return resources.transfer.Give(extent.memory);
+  if (extent.next() == Extent::Step::kDone) return transfer().Give(extent.memory);
   (extent.next() == Extent::Step::kRead ? to_read_ : to_decode_).push_back(&extent);
 }
 
-void ReadJob::LetGo(Resources& resources) {
-  for (std::deque<Extent*>* waiting : {&to_read_, &to_decode_}) {
-    for (Extent* extent : std::exchange(*waiting, {})) resources.transfer.Give(extent->memory);
-  }
-  extents_.clear();
-  plan_.reset();
-  request_.checkpoint.reset();
-  request_.targets.clear();
+void ReadJob::LetGo() {
+  for (Extent* extent : std::exchange(to_read_, {})) transfer().Give(extent->memory);
+  for (Extent* extent : std::exchange(to_decode_, {})) transfer().Give(extent->memory);
+  if (work_) Discard(std::move(work_));
 }
 
-void ReadJob::Plan() {
-  const ArrayIndex& index = request_.checkpoint->index;
-  array_is_damaged_.resize(index.arrays.size());
-  ReadPlan& plan = plan_.emplace(*request_.checkpoint);
-  for (const ReadTarget& target : request_.targets) {
-    const ArrayType& type = request_.types[index.arrays[target.array].document];
-    plan.AddArray(type, target);
-    if (request_.fresh_targets && target.data != nullptr) {
-      const size_t item_size = target.cast ? target.cast->to_size() : type.grid.item_size();
-      AdviseHugePages({target.data, type.grid.whole().Elements() * item_size});
+void ReadJob::Work::Plan() {
+  const ArrayIndex& index = request.checkpoint->index;
+  for (const ReadTarget& target : request.targets) {
+    plan.AddArray(target);
+    if (request.fresh_targets && target.data != nullptr) {
+      const ChunkGrid& grid = index.types[index.arrays[target.array].type].grid;
+      const size_t item_size = target.cast ? target.cast->to_size() : grid.item_size();
+      AdviseHugePages({target.data, grid.whole().Elements() * item_size});
     }
   }
-  extents_ = plan.GroupIntoExtents();
+  extents = plan.GroupIntoExtents();
 }
 
 }  // namespace tensorkeep

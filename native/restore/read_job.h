@@ -3,13 +3,13 @@
 #include <deque>
 
 #include "restore/read_plan.h"
-#include "scheduler/engine.h"
+#include "scheduler/job.h"
 
 namespace tensorkeep {
 
 struct ReadRequest {
   std::shared_ptr<const OpenCheckpoint> checkpoint;
-  std::vector<ArrayType> types;  // One for each of the index's documents.
+
   // No two overlap. Their memory is valid until the job has released it.
   std::vector<ReadTarget> targets;
   bool past_damage = false;    // Whether to read on after the first damage.
@@ -26,27 +26,33 @@ class ReadJob : public Job {
   const std::vector<Damage>& damage() const { return damage_; }
 
  private:
-  std::optional<Task> Next(Lane lane, Resources& resources) override;
-  bool NeedsCallerMemory() const override { return !Finished(); }
-  bool Finished() const override;
-  void LetGo(Resources& resources) override;
+  std::optional<Task> Next(Lane lane) override REQUIRES(engine_lock);
+  bool NeedsCallerMemory() const override REQUIRES(engine_lock) { return !Finished(); }
+  bool Finished() const override REQUIRES(engine_lock);
+  void LetGo() override REQUIRES(engine_lock);
 
-  void Plan();
-  std::optional<Task> NextRead(Resources& resources);
-  void MoveOn(Extent& extent, Resources& resources);
+  // All that the tasks work on. The first fills it, and then each touches only its own extent.
+  struct Work {
+    void Plan();
 
-  ReadRequest request_;
-  std::optional<ReadPlan> plan_;
-  std::vector<Extent> extents_;  // A task touches only its own.
+    ReadRequest request;
+    ReadPlan plan{*request.checkpoint};
+    std::vector<Extent> extents;
+  };
 
-  bool planning_ = false;
-  bool planned_ = false;
-  size_t next_extent_ = 0;
-  // Those that hold memory, and wait for their next step.
-  std::deque<Extent*> to_read_;
-  std::deque<Extent*> to_decode_;
-  std::vector<Damage> damage_;
-  std::vector<bool> array_is_damaged_;
+  std::optional<Task> NextRead() REQUIRES(engine_lock);
+  void MoveOn(Extent& extent) REQUIRES(engine_lock);
+
+  const bool past_damage_;
+  std::shared_ptr<Work> work_ GUARDED_BY(engine_lock);  // Null after LetGo.
+  bool planning_ GUARDED_BY(engine_lock) = false;
+  bool planned_ GUARDED_BY(engine_lock) = false;
+  size_t next_extent_ GUARDED_BY(engine_lock) = 0;
+  // The extents that hold memory, and wait for their next step.
+  std::deque<Extent*> to_read_ GUARDED_BY(engine_lock);
+  std::deque<Extent*> to_decode_ GUARDED_BY(engine_lock);
+  std::set<uint32_t> damaged_arrays_ GUARDED_BY(engine_lock);
+  std::vector<Damage> damage_;  // Guarded by the lock until the job is done.
 };
 
 }  // namespace tensorkeep

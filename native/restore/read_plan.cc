@@ -4,35 +4,21 @@
 
 namespace tensorkeep {
 
-uint64_t NumberOf(const StoredChunk& chunk, const ArrayType& type, const StoredArray& array) {
-  const std::optional<size_t> number =
-      type.foreign ? chunk.number : type.grid.ChunkAt(chunk.coordinates);
-  if (number && *number < type.grid.chunk_count()) return *number;
-  throw Corrupt("the array ", array.name, " has a chunk that does not fit it");
-}
-
-void CheckChunkCount(const ArrayType& type, const StoredArray& array) {
-  if (type.foreign || array.chunks.size() == type.grid.chunk_count()) return;
-  throw Corrupt("the array ", array.name, " should have ", type.grid.chunk_count(),
-                " chunks but has ", array.chunks.size());
-}
-
-void ReadPlan::AddArray(const ArrayType& type, const ReadTarget& target) {
+void ReadPlan::AddArray(const ReadTarget& target) {
   const StoredArray& array = checkpoint_.index.arrays[target.array];
-  CheckChunkCount(type, array);
-  for (const StoredChunk& chunk : array.chunks) AddChunk(type, target, chunk);
+  for (const StoredChunk& chunk : array.chunks)
+    AddChunk(checkpoint_.index.types[array.type], target, chunk);
 }
 
 void ReadPlan::AddChunk(const ArrayType& type, const ReadTarget& target, const StoredChunk& chunk) {
-  const uint64_t number = NumberOf(chunk, type, checkpoint_.index.arrays[target.array]);
   const size_t chunk_bytes = type.grid.chunk_bytes();
   Piece piece{.kind = Piece::Kind::kEncoded,
               .stored = &chunk,
               .target = &target,
-              .part = {&type, number, 0, chunk_bytes},
+              .part = {&type, chunk.number, 0, chunk_bytes},
               .offset = chunk.offset,
               .length = chunk.length};
-  if (type.foreign && (type.foreign->IsSeekable() || chunk.file == StoredChunk::kZeros)) {
+  if (type.codec.IsSeekable() || chunk.file == StoredChunk::kZeros) {
     if (chunk.first > chunk_bytes || chunk.length > chunk_bytes - chunk.first ||
         (chunk.first | chunk.length) % type.grid.item_size() != 0) {
       throw Corrupt("a chunk of ", chunk_bytes, " bytes is stored with ", chunk.length);
@@ -43,8 +29,12 @@ void ReadPlan::AddChunk(const ArrayType& type, const ReadTarget& target, const S
     return AddVerbatim(piece);
   }
   if (WantedOf(piece.part, target).size == 0) return;
-  if (type.foreign && std::max(chunk.length, chunk_bytes) > kMaxChunkBytes) {
-    piece.kind = Piece::Kind::kStreamed;
+  if (type.codec.IsStreamable()) {
+    if (std::max<uint64_t>(chunk.length, chunk_bytes) > kMaxChunkBytes)
+      piece.kind = Piece::Kind::kStreamed;
+  } else if (chunk_bytes > kMaxChunkBytes || chunk.length > kMaxEncodedChunkBytes) {
+    // It would never get its transfer memory.
+    throw Corrupt("a chunk of ", chunk_bytes, " bytes is stored with ", chunk.length);
   }
   piece.place = PlaceOf(piece.part, target);
   pieces_.push_back(piece);
@@ -76,9 +66,13 @@ std::vector<Extent> ReadPlan::GroupIntoExtents() {
       extents.emplace_back(checkpoint_, piece);
     }
   }
-  // Our files were written side by side, so this is close to their order on the disk. Other
-  // programs' may be too many to keep open, and are read one after the other.
-  if (!checkpoint_.foreign_files) std::ranges::stable_sort(extents, {}, &Extent::offset);
+  // Pinned files were written side by side, so this is close to their order on the disk. Others may
+  // be too many to keep open, and are read one after the other.
+  const auto is_pinned = [&](const Extent& extent) {
+    return checkpoint_.files->IsPinned(extent.file());
+  };
+  if (std::ranges::all_of(extents, is_pinned))
+    std::ranges::stable_sort(extents, {}, &Extent::offset);
   return extents;
 }
 

@@ -8,11 +8,9 @@
 namespace tensorkeep {
 namespace {
 
-bool IsPlain(const ArrayType& type) { return !type.foreign || type.foreign->IsPlain(); }
-
 // Which of the array's axes comes at a place in the stored order.
 size_t AxisAt(const ArrayType& type, size_t place) {
-  return type.foreign && !type.foreign->order.empty() ? type.foreign->order[place] : place;
+  return type.codec.order.empty() ? place : type.codec.order[place];
 }
 
 Box InStoredOrder(const ArrayType& type, const Box& box) {
@@ -75,13 +73,13 @@ void SwapBytes(MutableBytes bytes) {
 }
 
 // The elements of a box as they would lie in memory: row-major and little-endian.
-std::vector<uint8_t> MakePlain(const ArrayType& type, const ForeignCodec& codec, const Box& box,
-                               const uint8_t* bytes) {
+std::vector<uint8_t> MakePlain(const ArrayType& type, const Box& box, const uint8_t* bytes) {
   std::vector<uint8_t> plain(bytes, bytes + box.Elements() * type.grid.item_size());
-  if (!codec.order.empty()) Transpose(type, box, bytes, plain.data());
-  if (codec.swap_width == 2) SwapBytes<2>(plain);
-  if (codec.swap_width == 4) SwapBytes<4>(plain);
-  if (codec.swap_width == 8) SwapBytes<8>(plain);
+  if (!type.codec.order.empty()) Transpose(type, box, bytes, plain.data());
+  const size_t swap_width = type.codec.is_big_endian ? type.codec.width : 0;
+  if (swap_width == 2) SwapBytes<2>(plain);
+  if (swap_width == 4) SwapBytes<4>(plain);
+  if (swap_width == 8) SwapBytes<8>(plain);
   return plain;
 }
 
@@ -105,8 +103,7 @@ void DeliverBox(const ChunkGrid& grid, const Box& box, const uint8_t* bytes,
 ChunkPart WantedOf(const ChunkPart& part, const ReadTarget& target) {
   const ArrayType& type = *part.type;
   // Another program's chunk can be any amount larger than its array.
-  const bool overhangs =
-      type.foreign && type.grid.BytesInside(part.chunk) < type.grid.chunk_bytes();
+  const bool overhangs = type.grid.BytesInside(part.chunk) < type.grid.chunk_bytes();
   if (target.shards.empty() && !overhangs) return part;
   const std::vector<Shard> whole(target.shards.empty() ? 1 : 0, {.box = type.grid.whole()});
   size_t first = SIZE_MAX;
@@ -129,7 +126,7 @@ ChunkPart WantedOf(const ChunkPart& part, const ReadTarget& target) {
 
 uint8_t* PlaceOf(const ChunkPart& part, const ReadTarget& target) {
   const ChunkGrid& grid = part.type->grid;
-  if (target.cast || !IsPlain(*part.type)) return nullptr;
+  if (target.cast || !part.type->codec.IsPlain()) return nullptr;
   if (target.data != nullptr) {
     const std::optional<size_t> offset = grid.OffsetIfContiguous(part.chunk);
     return offset ? target.data + *offset : nullptr;
@@ -147,12 +144,12 @@ uint8_t* PlaceOf(const ChunkPart& part, const ReadTarget& target) {
 void Deliver(const ChunkPart& part, const uint8_t* bytes, const ReadTarget& target) {
   const ArrayType& type = *part.type;
   if (target.data == nullptr && target.shards.empty()) return;
-  if (target.data != nullptr && !target.cast && part.IsWhole() && IsPlain(type)) {
+  if (target.data != nullptr && !target.cast && part.IsWhole() && type.codec.IsPlain()) {
     return type.grid.Scatter(bytes, part.chunk, target.data);
   }
   for (const Box& box : BoxesOf(part)) {
-    if (type.foreign && !type.foreign->IsPlain()) {
-      DeliverBox(type.grid, box, MakePlain(type, *type.foreign, box, bytes).data(), target);
+    if (!type.codec.IsPlain()) {
+      DeliverBox(type.grid, box, MakePlain(type, box, bytes).data(), target);
     } else {
       DeliverBox(type.grid, box, bytes, target);
     }

@@ -2,7 +2,7 @@
 
 #include "codec/cast.h"
 #include "device/device.h"
-#include "format/array_type.h"
+#include "format/array_index.h"
 
 namespace tensorkeep {
 

@@ -5,10 +5,10 @@
 
 namespace tensorkeep {
 
-ChunkFetcher::ChunkFetcher(Storage& storage) : storage_(storage) {}
+ChunkFetcher::ChunkFetcher(Source& source) : source_(source) {}
 
 Bytes ChunkFetcher::Fetch(const std::string& path, const ChunkPlace& place) {
-  if (path != path_) file_ = storage_.Open(path, Caching::kDirect);
+  if (path != path_) file_ = source_.Open(path, Caching::kDirect);
   path_ = path;
   if (!file_) return {};
   if (buffer_.bytes().empty()) buffer_ = Pages(kMaxChunkBytes + 64 * kKiB);

@@ -39,13 +39,13 @@ struct DedupIndex {
 // Reads stored chunks from the disk itself, not from its cache, and checks them.
 class ChunkFetcher {
  public:
-  explicit ChunkFetcher(Storage& storage);
+  explicit ChunkFetcher(Source& source);
 
   // Valid until the next call. Empty if there is no such file; throws kCorrupt or kIo.
   Bytes Fetch(const std::string& path, const ChunkPlace& place);
 
  private:
-  Storage& storage_;
+  Source& source_;
   Pages buffer_;
   std::string path_;
   std::unique_ptr<File> file_;

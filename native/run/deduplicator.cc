@@ -18,7 +18,7 @@ void Deduplicator::Inherit(Run& run, const std::string& item, CheckpointWriter& 
   if (!previous_) return;
   for (const DedupIndex::File& file : previous_->files) {
     const std::string path = JoinPath(previous_->directory, file.name);
-    const FileInfo now = storage_.Stat(path);
+    const FileInfo now = source_.Stat(path);
     const bool untouched = file.info.exists() && now.id == file.info.id &&
                            now.size == file.info.size && now.modified_ns == file.info.modified_ns;
     linked_as_.push_back(untouched && !run.IsCorrupt(file.name)
@@ -28,7 +28,7 @@ void Deduplicator::Inherit(Run& run, const std::string& item, CheckpointWriter& 
 }
 
 bool Deduplicator::Reuse(size_t record, const ChunkKey& key) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto [first, is_new] = first_record_.try_emplace(key, record);
   if (!is_new) {
     twins_.emplace_back(record, first->second);
@@ -46,6 +46,7 @@ bool Deduplicator::Reuse(size_t record, const ChunkKey& key) {
 }
 
 void Deduplicator::Settle(std::span<ChunkRecord> records, CheckpointWriter& writer) {
+  const MutexLock lock(mutex_);
   SettleInherited(records, writer);
   for (const auto& [twin, first] : twins_) records[twin].place = records[first].place;
 }
@@ -59,7 +60,7 @@ void Deduplicator::SettleInherited(std::span<ChunkRecord> records, CheckpointWri
   }
   std::ranges::sort(by_use, std::greater());
 
-  ChunkFetcher fetcher(storage_);
+  ChunkFetcher fetcher(source_);
   size_t kept = 0;
   for (const auto& [used, file] : by_use) {
     const bool keep = 2 * used >= writer.SizeOf(file) && kept++ < kMaxLinkedFiles;
@@ -87,6 +88,7 @@ void Deduplicator::SettleInherited(std::span<ChunkRecord> records, CheckpointWri
 std::shared_ptr<const DedupIndex> Deduplicator::BuildIndex(std::span<const ChunkRecord> records,
                                                            const CheckpointWriter& writer,
                                                            std::string directory) {
+  const MutexLock lock(mutex_);
   auto index = std::make_shared<DedupIndex>();
   index->directory = std::move(directory);
   std::map<uint32_t, uint32_t> numbers;
@@ -94,7 +96,7 @@ std::shared_ptr<const DedupIndex> Deduplicator::BuildIndex(std::span<const Chunk
     ChunkPlace place = records[record].place;
     const auto [number, is_new] = numbers.try_emplace(place.file, index->files.size());
     if (is_new) {
-      index->files.push_back({writer.NameOf(place.file), storage_.Stat(writer.PathOf(place.file)),
+      index->files.push_back({writer.NameOf(place.file), source_.Stat(writer.PathOf(place.file)),
                               place.file >= writer.copies_file()});
     }
     place.file = number->second;

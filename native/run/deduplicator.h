@@ -1,12 +1,11 @@
 #pragma once
 
-#include <mutex>
-
+#include "base/mutex.h"
 #include "run/run.h"
 
 namespace tensorkeep {
 
-// Sees to it that one save writes equal chunks once, and none that its ancestor's files hold.
+// Sees to it that one save writes equal chunks once, and none that the previous step's files hold.
 // Those files are hard-linked, so each checkpoint stays complete on its own. Reuse is thread-safe;
 // the other calls come one at a time, in the order in which they are declared.
 class Deduplicator {
@@ -14,9 +13,9 @@ class Deduplicator {
   // Smaller chunks cost more to track than to write.
   static constexpr size_t kMinBytes = 1024;
 
-  explicit Deduplicator(Storage& storage) : storage_(storage) {}
+  explicit Deduplicator(Source& source) : source_(source) {}
 
-  // Links now, since the ancestor may be pruned before this save ends. A file that cannot be
+  // Links now, since that step may be pruned before this save ends. A file that cannot be
   // linked, has been written to, or is corrupt, is left out, and its chunks are written anew.
   void Inherit(Run& run, const std::string& item, CheckpointWriter& writer);
 
@@ -33,17 +32,19 @@ class Deduplicator {
                                                std::string directory);
 
  private:
-  void SettleInherited(std::span<ChunkRecord> records, CheckpointWriter& writer);
+  void SettleInherited(std::span<ChunkRecord> records, CheckpointWriter& writer) REQUIRES(mutex_);
 
-  Storage& storage_;
+  Source& source_;
   Run* run_ = nullptr;
   std::shared_ptr<const DedupIndex> previous_;
-  std::vector<std::optional<uint32_t>> linked_as_;  // For each of the ancestor's files.
+  std::vector<std::optional<uint32_t>> linked_as_;  // For each file of `previous_`.
 
-  std::mutex mutex_;  // Guards all below, while chunks are being encoded.
-  std::unordered_map<ChunkKey, size_t, ChunkKey::Hash> first_record_;
-  std::vector<std::pair<size_t, size_t>> twins_;  // A record, and the first with its key.
-  std::map<uint32_t, std::vector<std::pair<ChunkPlace, size_t>>> inherited_;  // By linked file.
+  Mutex mutex_;
+  std::unordered_map<ChunkKey, size_t, ChunkKey::Hash> first_record_ GUARDED_BY(mutex_);
+  std::vector<std::pair<size_t, size_t>> twins_
+      GUARDED_BY(mutex_);  // A record, and the first with its key.
+  std::map<uint32_t, std::vector<std::pair<ChunkPlace, size_t>>> inherited_
+      GUARDED_BY(mutex_);  // By linked file.
 };
 
 }  // namespace tensorkeep

@@ -2,7 +2,7 @@
 
 #include "codec/crc32c.h"
 #include "format/layout.h"
-#include "scheduler/service_task.h"
+#include "scheduler/call_job.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
@@ -79,7 +79,7 @@ class Primary : public LocalPublisher {
     if (const std::optional<uint64_t> rank =
             reply_.empty() ? std::nullopt : ParseNumber(reply_[0])) {
       const std::string facts =
-          ReadTextFile(save_.storage, FactsPath(transaction_->directory(), *rank),
+          ReadTextFile(save_.repository, FactsPath(transaction_->directory(), *rank),
                        kMaxMetadataFileBytes)
               .value_or("");
       throw Error(Code::kMismatch, Concat("the processes disagree on what they save.",
@@ -101,8 +101,6 @@ class Follower : public Publisher {
   Stages Open() override {
     return {Ask(cluster_, "attend", nullptr, Into(reply_)), Do([this] { Begin(); })};
   }
-
-  const std::string& target() const override { return save_.request.path; }
 
   Stages Close() override {
     Stage files;
@@ -134,7 +132,7 @@ class Follower : public Publisher {
     if (reported_ || !failure) return stages;
     const auto hear = [this](const ServiceOutcome& outcome) {
       const std::vector<std::string>& texts = outcome.reply.texts;
-      if (texts.size() == 2) verdict_ = Error(CodeNamed(texts[0]), texts[1]);
+      if (texts.size() == 2) better_error_ = Error(CodeNamed(texts[0]), texts[1]);
       return std::nullopt;
     };
     stages.push_front(Ask(
@@ -143,7 +141,7 @@ class Follower : public Publisher {
     return stages;
   }
 
-  std::optional<Error> verdict() const override { return verdict_; }
+  std::optional<Error> better_error() const override { return better_error_; }
 
  private:
   void Begin() {
@@ -153,7 +151,7 @@ class Follower : public Publisher {
         for (const auto& item : save_.items) item->Begin(directory, nullptr);
         return;
       }
-      WriteDurably(save_.storage, FactsPath(directory, save_.items.at(0)->plan().rank()),
+      WriteDurably(save_.repository.sink(), FactsPath(directory, save_.items.at(0)->plan().rank()),
                    AsBytes(cluster_.facts));
     } catch (const Error& error) {
       if (error.system_error() != ENOENT) throw;
@@ -168,7 +166,7 @@ class Follower : public Publisher {
   std::vector<std::string> reply_;
   bool disagrees_ = false;
   bool reported_ = false;
-  std::optional<Error> verdict_;
+  std::optional<Error> better_error_;
 };
 
 }  // namespace

@@ -9,26 +9,27 @@
 
 namespace tensorkeep {
 
-ItemSave::ItemSave(Storage& storage, ItemRequest request, OutputFiles output_files, bool share)
+ItemSave::ItemSave(Repository& repository, ItemRequest request, OutputFiles output_files,
+                   bool deduplicate)
     : outputs(std::move(output_files)),
       snapshot(std::make_unique<Snapshot>(request.plan, std::move(request.sources))),
       batches_with_caller(request.plan->batches().size()),
-      storage_(storage),
+      repository_(repository),
       name_(std::move(request.name)),
       plan_(std::move(request.plan)),
       documents_(std::move(request.documents)),
       file_count_(outputs.file_count()),
-      share_(share),
-      deduplicator_(storage),
+      deduplicate_(deduplicate),
+      deduplicator_(repository),
       records_(plan_->written_chunks()),
       digests_(plan_->ranks().size() > 1 ? plan_->arrays().size() : 0) {}
 
 void ItemSave::Begin(const std::string& save_directory, Run* run) {
   directory_ = std::make_unique<SealedDirectory>(
-      storage_, name_.empty() ? save_directory : JoinPath(save_directory, name_));
-  if (!name_.empty()) storage_.MakeDirectory(directory_->path(), 0777);
-  writer_ = std::make_unique<CheckpointWriter>(storage_, *directory_, file_count_);
-  if (share_ && run != nullptr) deduplicator_.Inherit(*run, name_, *writer_);
+      repository_.sink(), name_.empty() ? save_directory : JoinPath(save_directory, name_));
+  if (!name_.empty()) repository_.sink().MakeDirectory(directory_->path(), 0777);
+  writer_ = std::make_unique<CheckpointWriter>(repository_.sink(), *directory_, file_count_);
+  if (deduplicate_ && run != nullptr) deduplicator_.Inherit(*run, name_, *writer_);
 }
 
 // Every chunk comes through here once.
@@ -64,14 +65,16 @@ size_t ItemSave::Encode(const Batch& batch, Bytes staged, MutableBytes out, int 
       const size_t elements =
           plan_->BytesInSlices(chunk) / plan_->SourceGridOf(chunk.array).item_size();
       std::string encoded(AsText(type.codec.Encode(bytes, level, out.first(bound))));
-      const std::lock_guard lock(parts_mutex_);
+      const MutexLock lock(parts_mutex_);
       parts_.push_back({chunk.array, chunk.index, elements, std::move(encoded)});
       continue;
     }
     records_[record] = {chunk.array, chunk.index};
-    if (share_ && bytes.size() >= Deduplicator::kMinBytes &&
-        deduplicator_.Reuse(record,
-                            {FingerprintOf(bytes), bytes.size(), type.codec.shuffle_width()})) {
+    if (deduplicate_ && bytes.size() >= Deduplicator::kMinBytes &&
+        deduplicator_.Reuse(
+            record,
+            {FingerprintOf(bytes), bytes.size(),
+             type.codec.compression == ChunkCodec::Compression::kNone ? 0 : type.codec.width})) {
       continue;
     }
     const Bytes encoded = type.codec.Encode(bytes, level, out.subspan(size, bound));
@@ -116,39 +119,41 @@ ItemSave::Work ItemSave::WriteMetadata() {
 
 void ItemSave::LeaveRankIndex() {
   deduplicator_.Settle(records_, *writer_);
-  RankIndex share{.records = std::move(records_), .parts = std::move(parts_), .digests = Digests()};
+  const MutexLock lock(parts_mutex_);
+  RankIndex index{.records = std::move(records_), .parts = std::move(parts_), .digests = Digests()};
   for (uint32_t file = 0; file < file_count_; ++file)
-    share.files.push_back({writer_->NameOf(file), writer_->SizeOf(file)});
-  WriteDurably(storage_, RankIndexPath(directory_->path(), plan_->rank()),
-               AsBytes(EncodeRankIndex(share)));
+    index.files.push_back({writer_->NameOf(file), writer_->SizeOf(file)});
+  WriteDurably(repository_.sink(), RankIndexPath(directory_->path(), plan_->rank()),
+               AsBytes(EncodeRankIndex(index)));
 }
 
 RankIndex ItemSave::TakeRankIndex(size_t rank) const {
   try {
     const std::string path = RankIndexPath(directory_->path(), rank);
-    const std::optional<std::string> text = ReadTextFile(storage_, path, kMaxMetadataFileBytes);
+    const std::optional<std::string> text = ReadTextFile(repository_, path, kMaxMetadataFileBytes);
     if (!text)
       throw Error(Code::kIo, "it is missing; all processes must save to storage that they share");
-    storage_.Remove(path, FileInfo::Kind::kOther);
+    repository_.sink().Remove(path, FileInfo::Kind::kOther);
     return DecodeRankIndex(AsBytes(*text));
   } catch (const Error& error) {
-    throw error.In(Concat("the share of rank ", rank));
+    throw error.In(Concat("the index of rank ", rank));
   }
 }
 
 void ItemSave::MergeRankIndexes(int level) {
   RankIndexMerger merger(plan_->arrays(), Digests(), *writer_);
+  const MutexLock lock(parts_mutex_);
   merger.Add({.parts = std::move(parts_)}, level, records_);
   std::vector<size_t> others(plan_->ranks().begin(), plan_->ranks().end());
   std::erase(others, plan_->rank());
   // Several at a time, since shared storage takes long to answer; not all, since they can be large.
   constexpr size_t kGroup = 64;
   for (size_t first = 0; first < others.size(); first += kGroup) {
-    std::vector<RankIndex> shares(std::min(kGroup, others.size() - first));
-    SeveralAtOnce(shares.size(), [&](size_t i) { shares[i] = TakeRankIndex(others[first + i]); });
-    for (size_t i = 0; i < shares.size(); ++i) {
-      merger.Compare(others[first + i], shares[i].digests);
-      merger.Add(shares[i], level, records_);
+    std::vector<RankIndex> indexes(std::min(kGroup, others.size() - first));
+    SeveralAtOnce(indexes.size(), [&](size_t i) { indexes[i] = TakeRankIndex(others[first + i]); });
+    for (size_t i = 0; i < indexes.size(); ++i) {
+      merger.Compare(others[first + i], indexes[i].digests);
+      merger.Add(indexes[i], level, records_);
     }
   }
   merger.CheckComplete(records_);
@@ -164,8 +169,8 @@ void ItemSave::Withdraw() noexcept {
   if (writer_) writer_->RemoveDataFiles();
 }
 
-uint64_t ItemSave::Seal(const std::string& target, bool bequeath) {
-  if (bequeath)
+uint64_t ItemSave::Seal(const std::string& target, bool build_index) {
+  if (build_index)
     dedup_index_ = deduplicator_.BuildIndex(records_, *writer_, JoinPath(target, name_));
   return directory_->Seal();
 }

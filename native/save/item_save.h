@@ -3,6 +3,7 @@
 #include <atomic>
 #include <deque>
 
+#include "base/mutex.h"
 #include "run/deduplicator.h"
 #include "save/output_files.h"
 #include "save/rank_index.h"
@@ -21,12 +22,12 @@ struct ItemRequest {
 // decides when each runs, and two that run at once touch different batches and files.
 class ItemSave {
  public:
-  // With `share`, equal chunks are written once.
-  ItemSave(Storage& storage, ItemRequest request, OutputFiles output_files, bool share);
+  // With `deduplicate`, equal chunks are written once.
+  ItemSave(Repository& repository, ItemRequest request, OutputFiles output_files, bool deduplicate);
 
   const SavePlan& plan() const { return *plan_; }
 
-  // With a run, and if it shares, unchanged chunks are taken over from the item's last save.
+  // With a run, and if it deduplicates, unchanged chunks are taken over from the item's last save.
   void Begin(const std::string& save_directory, Run* run);
 
   // `staged` is empty for a batch that is still in the caller's memory. Returns the padded size.
@@ -41,21 +42,22 @@ class ItemSave {
   Work FinishDataFiles();
   Work WriteMetadata();
 
-  // In a cluster, once all batches are written. Each other process leaves its share in the
+  // In a cluster, once all batches are written. Each other process leaves its RankIndex in the
   // directory after finishing its data files, and the primary takes those in before its metadata.
   void LeaveRankIndex();
   void MergeRankIndexes(int level);
   void Withdraw() noexcept;  // Removes what this process has written.
 
   // Returns the size of its files.
-  uint64_t Seal(const std::string& target, bool bequeath);
+  uint64_t Seal(const std::string& target, bool build_index);
   uint64_t bytes_not_written() const { return writer_->bytes_not_written(); }
   uint64_t data_bytes() const;  // In its own data files.
   void Committed(Run& run) { run.SetDedupIndex(name_, std::move(dedup_index_)); }
 
   // The job's own bookkeeping, under the engine's lock.
   OutputFiles outputs;
-  // Dropped as soon as the last batch has left the caller, since it keeps device memory allocated.
+  // The job discards it as soon as the last batch has left the caller, since it keeps device memory
+  // allocated.
   std::unique_ptr<Snapshot> snapshot;
   size_t batches_with_caller;
 
@@ -64,19 +66,19 @@ class ItemSave {
   RankIndex TakeRankIndex(size_t rank) const;
   std::vector<uint64_t> Digests() const { return {digests_.begin(), digests_.end()}; }
 
-  Storage& storage_;
+  Repository& repository_;
   const std::string name_;
   const std::shared_ptr<const SavePlan> plan_;
   const std::vector<Document> documents_;
   const uint32_t file_count_;
-  const bool share_;
+  const bool deduplicate_;
   std::unique_ptr<SealedDirectory> directory_;
   std::unique_ptr<CheckpointWriter> writer_;
   Deduplicator deduplicator_;
   std::vector<ChunkRecord> records_;            // One per chunk that is written.
   std::vector<std::atomic<uint64_t>> digests_;  // One per array, in a cluster.
-  std::mutex parts_mutex_;
-  std::vector<RankIndex::Part> parts_;
+  Mutex parts_mutex_;
+  std::vector<RankIndex::Part> parts_ GUARDED_BY(parts_mutex_);
   std::shared_ptr<const DedupIndex> dedup_index_;
 };
 

@@ -8,8 +8,8 @@ void Publisher::Append(const ItemSave::Work& work, Stage& stage) {
 
 LocalPublisher::LocalPublisher(const Save& save)
     : save_(save),
-      transaction_(Transaction::For(
-          save.storage, save.request.path,
+      transaction_(save.repository.NewTransaction(
+          save.request.path,
           {.overwrite = save.request.overwrite, .sole_writer = save.request.run != nullptr})) {}
 
 Publisher::Stages LocalPublisher::Open() {
@@ -33,11 +33,11 @@ void LocalPublisher::Seal() {
   SaveResult& result = save_.result;
   uint64_t not_written = 0;
   for (const auto& item : save_.items) {
-    result.stored_bytes += item->Seal(target(), save_.request.incremental);
+    result.stored_bytes += item->Seal(transaction_->Target(), save_.request.incremental);
     not_written += item->bytes_not_written();
   }
   if (save_.request.run) {
-    SealedDirectory step(save_.storage, transaction_->directory());
+    SealedDirectory step(save_.repository.sink(), transaction_->directory());
     for (const Document& document : save_.request.step_documents) step.Write(document);
     result.stored_bytes += step.Seal();
   }

@@ -17,7 +17,7 @@ class Publisher {
 
   // The job's, which outlives this.
   struct Save {
-    Storage& storage;
+    Repository& repository;
     const SaveRequest& request;
     std::vector<std::unique_ptr<ItemSave>>& items;
     SaveResult& result;
@@ -25,16 +25,19 @@ class Publisher {
 
   virtual ~Publisher() = default;
 
+  // For Order::find_target. None if another process commits.
+  virtual std::function<std::string()> TargetFinder() { return nullptr; }
+
   // Leaves the items ready for their chunks.
   virtual Stages Open() = 0;
-  virtual const std::string& target() const = 0;  // Valid from then on.
+
   // After the last chunk, all that can still be undone.
   virtual Stages Close() = 0;
   virtual Stages Commit() = 0;
   virtual Stages End(const std::optional<Error>& failure) = 0;
 
   // A better account of the failure than the job's own, if End has learnt of one.
-  virtual std::optional<Error> verdict() const { return std::nullopt; }
+  virtual std::optional<Error> better_error() const { return std::nullopt; }
 
  protected:
   static Stage Do(std::function<void()> work) { return {Task{.run = std::move(work)}}; }
@@ -46,8 +49,10 @@ class LocalPublisher : public Publisher {
  public:
   explicit LocalPublisher(const Save& save);
 
+  std::function<std::string()> TargetFinder() override {
+    return [this] { return transaction_->Target(); };
+  }
   Stages Open() override;
-  const std::string& target() const override { return transaction_->target(); }
   Stages Close() override;
   Stages Commit() override;
   Stages End(const std::optional<Error>& failure) override;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "save/cluster_publisher.h"
+#include "storage/files.h"
 
 namespace tensorkeep {
 namespace {
@@ -17,61 +18,80 @@ T TakeFront(std::deque<T>& queue) {
 
 // Readers keep every data file open, so a large cluster makes fewer for each process.
 size_t FileCount(const SavePlan& plan, const SaveRequest& request, const Settings& settings) {
-  const size_t most = std::clamp<size_t>(256 / plan.ranks().size(), 1, settings.io_threads());
+  const size_t most = std::clamp<size_t>(256 / plan.ranks().size(), 1, settings.io_permits());
   return std::clamp<size_t>(plan.written_bytes() / request.min_bytes_per_file, 1, most);
 }
 
 }  // namespace
 
-SaveJob::SaveJob(Storage& storage, SaveRequest request, const Settings& settings)
-    : request_(std::move(request)), held_has_arrived_(!request_.late) {
+SaveJob::SaveJob(Repository& repository, SaveRequest request, const Settings& settings)
+    : request_(std::move(request)) {
+  order.storage = StorageNameOf(request_.path);
+  if (request_.run) {
+    order.series = {Concat("run ", request_.run->directory())};
+  } else if (request_.cluster) {
+    // A process that ran far ahead of the others would miss the deadlines of its waits for them.
+    order.series = {Concat("cluster ", reinterpret_cast<uintptr_t>(request_.cluster->coordinator)),
+                    true};
+  }
   for (ItemRequest& item : std::exchange(request_.items, {})) {
     for (const auto& [array, memories] : item.sources.shards) {
       for (const std::shared_ptr<Memory>& memory : memories)
-        Claim(memory ? memory->device() : nullptr);
+        order.Claim(memory ? memory->device() : nullptr);
     }
+    order.bytes += item.plan->written_bytes();
     // A small file touches little of the buffer that it allocates.
-    const size_t buffer = item.plan->written_bytes() < kMiB ? 0 : storage.write_buffer_bytes();
+    const size_t buffer =
+        item.plan->written_bytes() < kMiB ? 0 : repository.sink().write_buffer_bytes();
     OutputFiles outputs(FileCount(*item.plan, request_, settings), buffer, settings.memory_budget);
-    items_.push_back(std::make_unique<ItemSave>(storage, std::move(item), std::move(outputs),
+    items_.push_back(std::make_unique<ItemSave>(repository, std::move(item), std::move(outputs),
                                                 !request_.run || request_.incremental));
     for (const Batch& batch : items_.back()->plan().batches())
-      (batch.held ? held_ : waiting_).push_back({items_.back().get(), &batch});
+      (batch.access == Access::kCopy ? with_caller_ : in_place_)
+          .push_back({items_.back().get(), &batch});
   }
-  unwritten_ = waiting_.size() + held_.size();
-  const Publisher::Save save{storage, request_, items_, result_};
+  unwritten_ = with_caller_.size() + in_place_.size();
+  const Publisher::Save save{repository, request_, items_, result_};
   publisher_ = request_.cluster ? NewClusterPublisher(save, *request_.cluster)
                                 : std::make_unique<LocalPublisher>(save);
+  order.find_target = publisher_->TargetFinder();
 }
 
-std::optional<Task> SaveJob::Next(Lane lane, Resources& resources) {
-  // Before the snapshots fill the room.
+Job::Copies SaveJob::copies() const {
+  if (with_caller_.empty()) return Copies::kNone;
+  return out_of_staging_ ? Copies::kOutOfStaging : Copies::kSome;
+}
+
+std::optional<Task> SaveJob::Next(Lane lane) {
+  // These may come out of staging, so they are taken before the snapshots fill it.
   if (!failed() && unwritten_ > 0) {
-    for (const auto& item : items_) item->outputs.Borrow(resources.staging);
+    transfer();
+    for (const auto& item : items_) item->outputs.Borrow(staging());
   }
-  if (lane == Lane::kIo) return NextIo(resources);
+  if (lane == Lane::kIo) return NextIo();
   if (failed()) return std::nullopt;
-  return lane == Lane::kCopy ? NextCopy(resources) : NextEncode(resources);
+  return lane == Lane::kCopy ? NextCopy() : NextEncode();
 }
 
-std::optional<Task> SaveJob::NextCopy(Resources& resources) {
-  if (waiting_.empty()) return std::nullopt;
-  if (const Batch& batch = *waiting_.front().batch;
+std::optional<Task> SaveJob::NextCopy() {
+  if (with_caller_.empty()) return std::nullopt;
+  if (const Batch& batch = *with_caller_.front().batch;
       batch.role == ChunkRole::kCheck && !batch.on_devices) {
-    InFlightBatch flight = TakeFront(waiting_);
+    InFlightBatch flight = TakeFront(with_caller_);
     return Task{.run = [flight] { flight.item->Check(*flight.batch); },
                 .finish =
-                    [this, &resources, flight]() mutable {
+                    [this, flight]() REQUIRES(engine_lock) mutable {
                       CountLeftCaller(*flight.item);
-                      CountWritten(flight, resources);
+                      CountWritten(flight);
                     },
                 .uses_caller_memory = true};
   }
-  const std::optional<MutableBytes> staging =
-      resources.staging.TryTake(waiting_.front().batch->staged_bytes);
-  if (!staging) return std::nullopt;
-  InFlightBatch flight = TakeFront(waiting_);
-  flight.staging = flight.snapshot = *staging;
+  const std::optional<MutableBytes> room =
+      staging().TryTake(with_caller_.front().batch->staged_bytes);
+  out_of_staging_ = !room;
+  if (!room) return std::nullopt;
+  InFlightBatch flight = TakeFront(with_caller_);
+  flight.staging = flight.snapshot = *room;
   return CopyTask(flight);
 }
 
@@ -86,10 +106,11 @@ Task SaveJob::CopyTask(InFlightBatch flight) {
   } else {
     task.run = [flight] { flight.item->snapshot->CopyFromHost(*flight.batch, flight.snapshot); };
   }
-  task.finish = [this, flight, cores] {
+  task.finish = [this, flight, cores]() REQUIRES(engine_lock) {
     copying_ -= cores;
     CountLeftCaller(*flight.item);
-    // One that holds transfer memory must not wait behind one that needs some.
+    // Batches that already hold a transfer buffer go first. Otherwise a batch that needs a buffer
+    // could wait for ever on one queued behind it.
     staged_.insert(flight.transfer.empty() ? staged_.end() : staged_.begin(), flight);
   };
   return task;
@@ -97,35 +118,33 @@ Task SaveJob::CopyTask(InFlightBatch flight) {
 
 void SaveJob::CountLeftCaller(ItemSave& item) {
   result_.pinning_refused |= item.snapshot->pinning_refused();
-  if (--item.batches_with_caller == 0) item.snapshot.reset();
+  if (--item.batches_with_caller == 0) Discard(std::move(item.snapshot));
 }
 
 std::deque<SaveJob::InFlightBatch>* SaveJob::QueueToEncode() {
-  // What a step can inherit is known only once it has begun. And buffers that waited for another
-  // process could be those that an earlier save needs before that process goes on.
-  if ((request_.run || request_.cluster) && target_.empty()) return nullptr;
+  // What a step can inherit is known only once it is open. And a save of a cluster must not hold
+  // transfer memory while it waits for another process, which may be waiting for an earlier save.
+  if ((request_.run || request_.cluster) && !is_open_) return nullptr;
   if (!staged_.empty() && !staged_.front().transfer.empty()) return &staged_;
   // Copies go first, so a batch that is still with the caller has found staging full.
-  if (!waiting_.empty()) return &waiting_;
+  if (!with_caller_.empty()) return &with_caller_;
   // Encoding could take the core of one of the last copies, for which the caller is waiting.
   if (copying_ > 0) return nullptr;
   if (!staged_.empty()) return &staged_;
-  return held_has_arrived_ && !held_.empty() ? &held_ : nullptr;
+  return gate_is_open() && !in_place_.empty() ? &in_place_ : nullptr;
 }
 
-std::optional<Task> SaveJob::NextEncode(Resources& resources) {
+std::optional<Task> SaveJob::NextEncode() {
   std::deque<InFlightBatch>* const queue = QueueToEncode();
   if (queue == nullptr) return std::nullopt;
-  const bool direct = queue == &waiting_;
+  const bool direct = queue == &with_caller_;
   const bool in_place = queue != &staged_;
   const Batch& batch = *queue->front().batch;
   const size_t encoded = RoundUp(batch.encoded_bytes, kDirectAlignment);
   if (queue->front().transfer.empty()) {
     const size_t extra = batch.on_devices ? batch.staged_bytes : batch.scratch_bytes;
-    const std::optional<MutableBytes> transfer =
-        resources.transfer.TryTake(encoded + (in_place ? extra : 0));
-    if (!transfer) return std::nullopt;
-    queue->front().transfer = *transfer;
+    queue->front().transfer = TryTakeTransfer(encoded + (in_place ? extra : 0));
+    if (queue->front().transfer.empty()) return std::nullopt;
   }
   const auto flight = std::make_shared<InFlightBatch>(TakeFront(*queue));
   if (direct && batch.on_devices) {
@@ -139,68 +158,53 @@ std::optional<Task> SaveJob::NextEncode(Resources& resources) {
                                                 request_.level);
           },
       .finish =
-          [this, &resources, flight, in_place] {
+          [this, flight, in_place]() REQUIRES(engine_lock) {
             if (in_place) CountLeftCaller(*flight->item);
-            resources.staging.Give(flight->staging);
-            if (flight->size == 0) return CountWritten(*flight, resources);
+            staging().Give(flight->staging);
+            if (flight->size == 0) return CountWritten(*flight);
             encoded_.push_back(*flight);
           },
       .uses_caller_memory = direct,
   };
 }
 
-void SaveJob::CountWritten(InFlightBatch& flight, Resources& resources) {
-  resources.transfer.Give(flight.transfer);
+void SaveJob::CountWritten(InFlightBatch& flight) {
+  transfer().Give(flight.transfer);
   --unwritten_;
   if (!failed()) AddProgress(flight.batch->array_bytes);
 }
 
-std::optional<Task> SaveJob::NextIo(Resources& resources) {
+std::optional<Task> SaveJob::NextIo() {
   if (failed() && phase_ < Phase::kEnd) {
     stages_.clear();
     phase_ = Phase::kCommit;
-  } else if (request_.late && !failed()) {
-    return Task{.start = [late = std::exchange(request_.late, nullptr)](
-                             const Fence& fence) { late->Await(fence); },
-                .finish = [this] { held_has_arrived_ = true; }};
   }
-  while (stages_.empty() && TryNextPhase(resources)) {
+  while (stages_.empty() && TryNextPhase()) {
   }
-  return phase_ == Phase::kWrite ? NextWrite(resources) : NextOfStage();
+  return phase_ == Phase::kWrite ? NextWrite() : NextOfStage();
 }
 
-bool SaveJob::TryNextPhase(Resources& resources) {
+bool SaveJob::TryNextPhase() {
   switch (phase_) {
-    case Phase::kQueue: {
-      const auto is_of_run = [&](const SaveJob& earlier) {
-        return earlier.request_.run == request_.run;
-      };
-      if (request_.run && FollowsSave(resources, is_of_run)) return false;
+    case Phase::kQueue:
       result_.until_begun = age();
       stages_ = publisher_->Open();
       break;
-    }
     case Phase::kOpen:
       break;
     case Phase::kWrite:
-      if (unwritten_ > 0 || !held_has_arrived_) return false;
+      if (unwritten_ > 0 || !gate_is_open()) return false;
       result_.until_written = age();
       stages_ = publisher_->Close();
       break;
-    case Phase::kClose: {
-      for (const auto& item : items_) item->outputs.GiveBack(resources.staging);
-      // Saves to one place commit in the order of their calls, however each spelt the path. In a
-      // cluster, the primary sees to that.
-      const auto may_be_same = [&](const SaveJob& earlier) {
-        if (earlier.IsFollower()) return false;
-        return earlier.target_.empty() ? !earlier.request_.run : earlier.target_ == target_;
-      };
-      if (!IsFollower() && FollowsSave(resources, may_be_same)) return false;
+    case Phase::kClose:
+      for (const auto& item : items_) item->outputs.GiveBack(staging());
+      if (!MayCommit()) return false;
       stages_ = publisher_->Commit();
       break;
-    }
     case Phase::kCommit:
       if (running() > 0) return false;
+
       // What other processes wrote counts now.
       if (request_.cluster && !failed()) {
         for (const auto& item : items_) AddProgress(item->plan().bytes());
@@ -218,16 +222,17 @@ std::optional<Task> SaveJob::NextOfStage() {
   if (stages_.empty() || stages_.front().empty()) return std::nullopt;
   Task task = TakeFront(stages_.front());
   ++running_of_stage_;
-  task.finish = [this] {
+  task.finish = [this]() REQUIRES(engine_lock) {
     if (--running_of_stage_ > 0 || stages_.empty() || !stages_.front().empty()) return;
     stages_.pop_front();
-    if (phase_ == Phase::kOpen && stages_.empty() && !failed()) target_ = publisher_->target();
-    if (const std::optional<Error> verdict = publisher_->verdict()) ReplaceError(*verdict);
+    is_open_ |= phase_ == Phase::kOpen && stages_.empty() && !failed();
+    if (const std::optional<Error> better_error = publisher_->better_error())
+      ReplaceError(*better_error);
   };
   return task;
 }
 
-std::optional<Task> SaveJob::NextWrite(Resources& resources) {
+std::optional<Task> SaveJob::NextWrite() {
   if (encoded_.empty() || !encoded_.front().item->outputs.HasIdle()) return std::nullopt;
   InFlightBatch flight = TakeFront(encoded_);
   const OutputFiles::Output output = flight.item->outputs.Take();
@@ -237,30 +242,19 @@ std::optional<Task> SaveJob::NextWrite(Resources& resources) {
             flight.item->Write(*flight.batch, flight.transfer.first(flight.size), output);
           },
       .finish =
-          [this, &resources, flight, output]() mutable {
+          [this, flight, output]() REQUIRES(engine_lock) mutable {
             flight.item->outputs.Put(output);
-            CountWritten(flight, resources);
+            CountWritten(flight);
           },
   };
 }
 
-bool SaveJob::FollowsSave(const Resources& resources,
-                          const std::function<bool(const SaveJob&)>& test) const {
-  for (const std::shared_ptr<Job>& job : resources.jobs) {
-    if (job.get() == this) break;
-    const auto* earlier = dynamic_cast<const SaveJob*>(job.get());
-    if (earlier != nullptr && test(*earlier)) return true;
-  }
-  return false;
-}
-
-void SaveJob::LetGo(Resources& resources) {
-  for (const auto& item : items_) item->outputs.GiveBack(resources.staging);
-  for (std::deque<InFlightBatch>* flights : {&staged_, &encoded_}) {
-    for (InFlightBatch& flight : std::exchange(*flights, {})) {
-      resources.staging.Give(flight.staging);
-      resources.transfer.Give(flight.transfer);
-    }
+void SaveJob::LetGo() {
+  for (const auto& item : items_) item->outputs.GiveBack(staging());
+  for (InFlightBatch& flight : std::exchange(encoded_, {})) transfer().Give(flight.transfer);
+  for (InFlightBatch& flight : std::exchange(staged_, {})) {
+    staging().Give(flight.staging);
+    transfer().Give(flight.transfer);
   }
 }
 

@@ -1,17 +1,18 @@
 #pragma once
 
 #include "save/publisher.h"
-#include "scheduler/engine.h"
+#include "scheduler/job.h"
 
 namespace tensorkeep {
 
-// The save pipeline. Each batch is copied to staging, encoded, and written, with all three stages
-// running at once on different batches. When staging is full, batches are encoded straight from
-// the caller's memory instead (or, from a device, through the buffer that they are encoded into),
-// so a save never waits for room that only it could free. Held batches are always encoded in place.
+// The save pipeline. Each batch is copied to staging, encoded, and written. Encoding starts when
+// the last copy on the host's cores has ended, and overlaps with writing and with copies by DMA.
+// When staging is full, batches are encoded straight from the caller's memory instead (or, from a
+// device, through the buffer that they are encoded into), so a save never waits for room that only
+// it could free.
 class SaveJob : public Job {
  public:
-  SaveJob(Storage& storage, SaveRequest request, const Settings& settings);
+  SaveJob(Repository& repository, SaveRequest request, const Settings& settings);
 
   // Valid once the job is done.
   const SaveResult& result() const { return result_; }
@@ -30,42 +31,49 @@ class SaveJob : public Job {
     size_t size = 0;        // Of the encoded chunks, with padding.
   };
 
-  std::optional<Task> Next(Lane lane, Resources& resources) override;
-  bool NeedsCallerMemory() const override { return !waiting_.empty(); }
-  bool Finished() const override { return phase_ == Phase::kEnd && stages_.empty(); }
-  bool CanAbort() const override { return phase_ < Phase::kCommit; }
-  void LetGo(Resources& resources) override;
+  std::optional<Task> Next(Lane lane) override REQUIRES(engine_lock);
+  bool Finished() const override REQUIRES(engine_lock) {
+    return phase_ == Phase::kEnd && stages_.empty();
+  }
+  bool NeedsCallerMemory() const override REQUIRES(engine_lock) { return !with_caller_.empty(); }
+  Copies copies() const override REQUIRES(engine_lock);
+  bool IsReadyToCommit() const override REQUIRES(engine_lock) {
+    return phase_ == Phase::kClose && stages_.empty();
+  }
+  bool CanAbort() const override REQUIRES(engine_lock) { return phase_ < Phase::kCommit; }
+  void LetGo() override REQUIRES(engine_lock);
 
-  std::optional<Task> NextCopy(Resources& resources);
-  Task CopyTask(InFlightBatch flight);
-  std::deque<InFlightBatch>* QueueToEncode();
-  std::optional<Task> NextEncode(Resources& resources);
-  std::optional<Task> NextIo(Resources& resources);
-  bool TryNextPhase(Resources& resources);
-  std::optional<Task> NextOfStage();
-  std::optional<Task> NextWrite(Resources& resources);
-  void CountLeftCaller(ItemSave& item);
-  void CountWritten(InFlightBatch& flight, Resources& resources);
-  bool IsFollower() const { return request_.cluster && !request_.cluster->is_primary; }
-  bool FollowsSave(const Resources& resources,
-                   const std::function<bool(const SaveJob&)>& test) const;
+  std::optional<Task> NextCopy() REQUIRES(engine_lock);
+  Task CopyTask(InFlightBatch flight) REQUIRES(engine_lock);
+  std::deque<InFlightBatch>* QueueToEncode() REQUIRES(engine_lock);
+  std::optional<Task> NextEncode() REQUIRES(engine_lock);
+  std::optional<Task> NextIo() REQUIRES(engine_lock);
+  bool TryNextPhase() REQUIRES(engine_lock);
+  std::optional<Task> NextOfStage() REQUIRES(engine_lock);
+  std::optional<Task> NextWrite() REQUIRES(engine_lock);
+  void CountLeftCaller(ItemSave& item) REQUIRES(engine_lock);
+  void CountWritten(InFlightBatch& flight) REQUIRES(engine_lock);
 
+  // The publisher's tasks use these three without the lock, each in a phase in which the job leaves
+  // that part alone.
   SaveRequest request_;  // Without its items.
   std::vector<std::unique_ptr<ItemSave>> items_;
   SaveResult result_;
   std::unique_ptr<Publisher> publisher_;
 
-  Phase phase_ = Phase::kQueue;
-  Publisher::Stages stages_;  // What is left of the phase.
-  size_t running_of_stage_ = 0;
-  std::string target_;  // Empty until it is known.
-  std::deque<InFlightBatch> waiting_;
-  size_t copying_ = 0;  // On the host's cores. Copies by DMA overlap with encoding.
-  std::deque<InFlightBatch> staged_;
-  std::deque<InFlightBatch> held_;
-  bool held_has_arrived_;
-  std::deque<InFlightBatch> encoded_;
-  size_t unwritten_ = 0;
+  Phase phase_ GUARDED_BY(engine_lock) = Phase::kQueue;
+  Publisher::Stages stages_ GUARDED_BY(engine_lock);  // What is left of the phase.
+  size_t running_of_stage_ GUARDED_BY(engine_lock) = 0;
+  bool is_open_ GUARDED_BY(engine_lock) = false;  // Whether the items can take chunks.
+
+  // A batch is in one of these queues, or in a task.
+  std::deque<InFlightBatch> with_caller_ GUARDED_BY(engine_lock);
+  std::deque<InFlightBatch> staged_ GUARDED_BY(engine_lock);
+  std::deque<InFlightBatch> in_place_ GUARDED_BY(engine_lock);  // Those that need no snapshot.
+  std::deque<InFlightBatch> encoded_ GUARDED_BY(engine_lock);
+  size_t unwritten_ GUARDED_BY(engine_lock) = 0;
+  size_t copying_ GUARDED_BY(engine_lock) = 0;  // On the host's cores, and not by DMA.
+  bool out_of_staging_ GUARDED_BY(engine_lock) = false;
 };
 
 }  // namespace tensorkeep

@@ -45,8 +45,8 @@ SavePlan::SavePlan(Spec spec) : spec_(std::move(spec)) {
   for (size_t i = 0; i < spec_.type_of.size(); ++i) {
     const ArrayType& type = spec_.types.at(spec_.type_of.at(i));
     arrays_.push_back({std::move(spec_.names.at(i)), &type});
-    // A chunk that is cast needs room for one more copy of it.
-    const size_t most = SourceOf(i).conversion ? kMaxChunkBytes / 2 : kMaxChunkBytes;
+
+    const size_t most = SourceOf(i).conversion ? kMaxCastChunkBytes : kMaxChunkBytes;
     if (std::max(type.grid.chunk_bytes(), SourceGridOf(i).chunk_bytes()) > most) {
       throw Error(Code::kLimit, "a chunk is too large");
     }
@@ -155,17 +155,18 @@ void SavePlan::DealAmongRanks() {
 void SavePlan::GroupIntoBatches() {
   constexpr size_t kHost = SIZE_MAX;
   const auto group_of = [&](const Chunk& chunk) {
-    const bool held = SourceOf(chunk.array).held;
-    const size_t owner =
-        held || chunk.slice_count == 0 ? kHost : slices_[chunk.first_slice].device();
-    return std::tuple(chunk.role, held, owner);
+    const Access access = SourceOf(chunk.array).access;
+    const size_t owner = access != Access::kCopy || chunk.slice_count == 0
+                             ? kHost
+                             : slices_[chunk.first_slice].device();
+    return std::tuple(chunk.role, access, owner);
   };
   if (!std::ranges::is_sorted(chunks_, {}, group_of))
     std::ranges::stable_sort(chunks_, {}, group_of);
 
   // Large batches make large writes, but a small state must still spread over the threads.
-  const size_t share = bytes_ / spec_.ranks.size();
-  const size_t limit = std::clamp(share / (spec_.threads * 16), 256 * kKiB, kMaxChunkBytes);
+  const size_t own_bytes = bytes_ / spec_.ranks.size();
+  const size_t limit = std::clamp(own_bytes / (spec_.threads * 16), 256 * kKiB, kMaxChunkBytes);
   std::vector<std::pair<size_t, Batch>> numbered;  // From 0 for each group.
   for (size_t i = 0; i < chunks_.size(); ++i) {
     Chunk& chunk = chunks_[i];
@@ -177,10 +178,10 @@ void SavePlan::GroupIntoBatches() {
     const bool same_group = i > 0 && group_of(chunks_[i - 1]) == group_of(chunk);
     if (!same_group || numbered.back().second.staged_bytes + staged > limit ||
         numbered.back().second.encoded_bytes + encoded > limit) {
-      const auto [role, held, owner] = group_of(chunk);
+      const auto [role, access, owner] = group_of(chunk);
       const size_t number = same_group ? numbered.back().first + 1 : 0;
       numbered.emplace_back(
-          number, Batch{.first = i, .role = role, .on_devices = owner != kHost, .held = held});
+          number, Batch{.first = i, .role = role, .on_devices = owner != kHost, .access = access});
     }
     Batch& batch = numbered.back().second;
     chunk.staged_at = static_cast<uint32_t>(batch.staged_bytes);

@@ -10,11 +10,21 @@
 
 namespace tensorkeep {
 
+// A chunk that is cast needs room for one more copy of it.
+inline constexpr size_t kMaxCastChunkBytes = kMaxChunkBytes / 2;
+
 // What a process does with a chunk. Outside a cluster, it writes them all.
 enum class ChunkRole : uint8_t {
   kWrite,
   kSendPart,  // The chunk crosses into another process's shard, so the primary puts it together.
   kCheck,     // Every process has it, and another writes it. They must have the same values.
+};
+
+// How a save gets at an array's bytes.
+enum class Access : uint8_t {
+  kCopy,     // By a snapshot, since the caller will change them.
+  kInPlace,  // Where they are: they stay valid and unchanged until the save has ended.
+  kLate,     // Likewise, but they arrive only when the save's gate opens.
 };
 
 // Chunks that travel together: one copy, one encoding task, one write.
@@ -23,7 +33,7 @@ struct Batch {
   size_t count = 0;
   ChunkRole role = ChunkRole::kWrite;
   bool on_devices = false;  // Whether devices have to copy it to the host.
-  bool held = false;
+  Access access = Access::kCopy;
   size_t array_bytes = 0;    // The caller's bytes in it.
   size_t staged_bytes = 0;   // Room for a snapshot of it.
   size_t encoded_bytes = 0;  // Room for it encoded.
@@ -41,8 +51,7 @@ class SavePlan {
       ChunkGrid grid;  // The type's, with the elements as they are before the cast.
     };
 
-    // It stays valid and unchanged until the save has ended, so it needs no snapshot.
-    bool held = false;
+    Access access = Access::kCopy;
     std::optional<Conversion> conversion;
   };
 

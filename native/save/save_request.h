@@ -1,7 +1,6 @@
 #pragma once
 
 #include "save/item_save.h"
-#include "save/late_memory.h"
 #include "scheduler/job.h"
 #include "system/service.h"
 
@@ -26,7 +25,7 @@ struct SaveRequest {
   bool incremental = false;  // Without it, a step shares no chunks, not even within itself.
   std::vector<Document> step_documents;
   std::optional<ClusterRequest> cluster;
-  std::shared_ptr<LateMemory> late;  // If held arrays lie in any.
+
   // A file takes one write at a time, since file systems serialise writes that extend it. So there
   // are as many files as writing threads, unless they would be smaller than this.
   size_t min_bytes_per_file = 16 * kMiB;

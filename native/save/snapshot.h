@@ -8,6 +8,27 @@
 
 namespace tensorkeep {
 
+// Memory of the host's that a save is promised when it starts, and is given later: a GPU's buffer,
+// once it is mapped. Set comes before the save's gate opens, and nothing reads it until then.
+class LateMemory : public Memory {
+ public:
+  explicit LateMemory(size_t size) : Memory(nullptr, size) {}
+
+  // `data` must stay valid until the save has ended.
+  void Set(uint8_t* data) { data_ = data; }
+
+  uint8_t* address() const override { return data_; }
+  void CopyToHost(const Region& region, uint8_t* host) const override {
+    CopyRegion(region, data_, host);
+  }
+  void CopyFromHost(const Region& region, const uint8_t* host) override {
+    CopyRegion(region, host, data_);
+  }
+
+ private:
+  uint8_t* data_ = nullptr;
+};
+
 // Where the bytes of a save are, and how batches of them reach the host's buffers. Thread-safe.
 // It must outlive the copies that it starts.
 class Snapshot {
@@ -29,8 +50,8 @@ class Snapshot {
   void StartCopyFromDevices(const Batch& batch, MutableBytes to, const Fence& fence);
   bool CopiesByDma(const Batch& batch) const;
 
-  // One chunk of a host or held array where it is, or assembled in `scratch` if it is not in one
-  // piece.
+  // One chunk of an array that needs no device to copy it, where it is, or assembled in `scratch`
+  // if it is not in one piece.
   const uint8_t* ChunkInPlace(const SavePlan::Chunk& chunk, MutableBytes scratch) const;
 
   bool pinning_refused() const { return pinning_refused_; }

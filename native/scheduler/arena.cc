@@ -11,11 +11,12 @@ std::optional<MutableBytes> Arena::TryTake(size_t size) {
   size = RoundUp(std::max<size_t>(size, 1), kGranule);
   if (size > capacity_) return std::nullopt;
   // Under `ulimit -v` or strict overcommit, less will do: saves stream through what there is.
-  while (pages_.bytes().empty()) {
+  while (memory_.empty()) {
     pages_ = Pages(capacity_);
-    if (!pages_.bytes().empty()) {
+    memory_ = pages_.bytes();
+    if (!memory_.empty()) {
       free_ = {{0, capacity_}};
-      OfferPages(pages_.bytes());
+      OfferPages(memory_);
     } else if (capacity_ >= 32 * kMiB) {
       capacity_ = RoundDown(capacity_ / 2, kGranule);
     } else {
@@ -29,13 +30,13 @@ std::optional<MutableBytes> Arena::TryTake(size_t size) {
   free_.erase(fit);
   lent_ += size;
   touched_ = std::max(touched_, offset + size);
-  return pages_.bytes().subspan(offset, size);
+  return memory_.subspan(offset, size);
 }
 
 void Arena::Give(MutableBytes& piece) {
   if (piece.empty()) return;
   lent_ -= piece.size();
-  auto run = free_.emplace(piece.data() - pages_.bytes().data(), piece.size()).first;
+  auto run = free_.emplace(piece.data() - memory_.data(), piece.size()).first;
   piece = {};
   const auto absorb_next = [&](auto first) {
     const auto next = std::next(first);
@@ -56,6 +57,7 @@ void Arena::Touch(size_t size) {
 Pages Arena::Trim() {
   free_.clear();
   touched_ = 0;
+  memory_ = {};
   return std::exchange(pages_, Pages());
 }
 

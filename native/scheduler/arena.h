@@ -17,6 +17,10 @@ class Arena {
   // Takes no memory yet.
   explicit Arena(size_t capacity = 0) : capacity_(RoundDown(capacity, kGranule)) {}
 
+  // Lends out memory that stays its caller's.
+  explicit Arena(MutableBytes borrowed)
+      : capacity_(borrowed.size()), memory_(borrowed), free_{{0, capacity_}} {}
+
   // Nothing if no free piece is large enough. Throws kLimit if the system has no address space.
   std::optional<MutableBytes> TryTake(size_t size);
 
@@ -36,6 +40,7 @@ class Arena {
  private:
   size_t capacity_;
   Pages pages_;
+  MutableBytes memory_;            // Those pages, or borrowed ones.
   std::map<size_t, size_t> free_;  // Offset to size. No two are adjacent.
   size_t lent_ = 0;
   size_t touched_ = 0;

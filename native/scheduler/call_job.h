@@ -3,33 +3,35 @@
 #include <utility>
 
 #include "scheduler/job.h"
+#include "system/service.h"
 
 namespace tensorkeep {
 
-// Runs one blocking function on an I/O thread; if `after` is given, once that job is done.
+// One task on an I/O thread. If it blocks, say on what in `order.storage`.
 class CallJob : public Job {
  public:
-  explicit CallJob(std::function<void()> call, std::shared_ptr<Job> after = nullptr)
-      : call_(Task{.run = std::move(call)}), after_(std::move(after)) {}
-
-  // For a task that holds no thread, and so need not wait for its place among the jobs that do.
-  explicit CallJob(Task task) : call_(std::move(task)), uses_files_(false) {}
+  explicit CallJob(Task task) : call_(std::move(task)) {}
 
  private:
-  std::optional<Task> Next(Lane lane, Resources& resources) override {
+  std::optional<Task> Next(Lane lane) override REQUIRES(engine_lock) {
     if (lane != Lane::kIo || Finished()) return std::nullopt;
-    if (after_ && std::ranges::find(resources.jobs, after_) != resources.jobs.end())
-      return std::nullopt;
     return std::exchange(call_, std::nullopt);
   }
-  bool NeedsCallerMemory() const override { return false; }
-  bool Finished() const override { return failed() || !call_; }
-  bool UsesFiles() const override { return uses_files_; }
-  void LetGo(Resources& /*resources*/) override {}
 
-  std::optional<Task> call_;
-  const std::shared_ptr<Job> after_;
-  const bool uses_files_ = true;
+  bool Finished() const override REQUIRES(engine_lock) { return failed() || !call_; }
+
+  std::optional<Task> call_ GUARDED_BY(engine_lock);
 };
+
+// Asks a service, and holds no thread while it waits. The request is made when the task starts.
+// `hear` gets the outcome on any thread, must not throw, and returns how the task ends.
+inline Task ServiceTask(Service& service, std::function<ServiceRequest()> request,
+                        std::function<std::optional<Error>(ServiceOutcome)> hear) {
+  return {.start = [&service, request = std::move(request),
+                    hear = std::move(hear)](const Fence& fence) {
+    service.Send(request(),
+                 [hear, fence](ServiceOutcome outcome) { fence(hear(std::move(outcome))); });
+  }};
+}
 
 }  // namespace tensorkeep

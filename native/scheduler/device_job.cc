@@ -41,63 +41,66 @@ DeviceWork CopyBetween(const std::shared_ptr<Memory>& from, const std::shared_pt
           }};
 }
 
+class TransferJob : public Job {
+ public:
+  explicit TransferJob(std::vector<DeviceWork> work)
+      : work_(std::make_shared<std::vector<DeviceWork>>(std::move(work))) {}
+
+ private:
+  std::optional<Task> Next(Lane lane) override REQUIRES(engine_lock) {
+    if (lane != Lane::kCopy || Finished()) return std::nullopt;
+    return Task{.start = [work = std::exchange(work_, nullptr)](
+                             const Fence& fence) { EnqueueAll(std::move(*work), fence); },
+                .uses_caller_memory = true};
+  }
+
+  bool Finished() const override REQUIRES(engine_lock) { return failed() || !work_; }
+  bool NeedsCallerMemory() const override REQUIRES(engine_lock) { return !Finished(); }
+  Copies copies() const override REQUIRES(engine_lock) {
+    return work_ ? Copies::kSome : Copies::kNone;
+  }
+  void LetGo() override REQUIRES(engine_lock) {
+    if (work_) Discard(std::move(work_));
+  }
+
+  std::shared_ptr<std::vector<DeviceWork>> work_ GUARDED_BY(engine_lock);
+};
+
+class DeviceTurn : public Job {
+  std::optional<Task> Next(Lane /*lane*/) override { return std::nullopt; }
+  bool Finished() const override REQUIRES(engine_lock) { return failed() || gate_is_open(); }
+  bool NeedsCallerMemory() const override REQUIRES(engine_lock) { return !Finished(); }
+};
+
 }  // namespace
 
-DeviceJob::DeviceJob(const std::vector<Device*>& devices, std::function<void(const Fence&)> start)
-    : start_(std::move(start)) {
-  for (Device* device : devices) Claim(device);
-}
-
-std::optional<Task> DeviceJob::Next(Lane lane, Resources& /*resources*/) {
-  if (lane != Lane::kCopy || Finished()) return std::nullopt;
-  return Task{.start = std::exchange(start_, nullptr), .uses_caller_memory = true};
-}
-
 std::shared_ptr<Job> NewTransferJob(std::span<const Move> moves) {
-  std::vector<Device*> devices;
-  const auto work = std::make_shared<std::vector<DeviceWork>>();
+  Order order;
+  std::vector<DeviceWork> work;
   for (size_t rotation = 0; const Move& move : moves) {
-    for (const Shard& from : move.from) devices.push_back(from.memory->device());
+    for (const Shard& from : move.from) order.Claim(from.memory->device());
     for (const Shard& to : move.to) {
-      devices.push_back(to.memory->device());
+      order.Claim(to.memory->device());
       for (const Shard* from : SourcesFor(to, move, rotation++)) {
         const std::optional<Region> whole = Overlap(from->box, to.box, move.item_size);
         for (Region& part : whole.value().Split(kMaxChunkBytes)) {
-          work->push_back(CopyBetween(from->memory, to.memory, std::move(part)));
+          work.push_back(CopyBetween(from->memory, to.memory, std::move(part)));
         }
       }
     }
   }
-  return std::make_shared<DeviceJob>(
-      devices, [work](const Fence& fence) { EnqueueAll(std::move(*work), fence); });
+  auto job = std::make_shared<TransferJob>(std::move(work));
+  job->order = std::move(order);
+  return job;
 }
 
-std::shared_ptr<Job> Turn::NewJob(Device& device) {
-  return std::make_shared<DeviceJob>(std::vector{&device},
-                                     [self = shared_from_this()](const Fence& fence) {
-                                       std::unique_lock lock(self->mutex_);
-                                       if (!self->ended_) {
-                                         self->fence_ = fence;
-                                         self->changed_.notify_all();
-                                         return;
-                                       }
-                                       lock.unlock();
-                                       fence(std::nullopt);
-                                     });
-}
-
-bool Turn::WaitFor(Clock::duration timeout) {
-  std::unique_lock lock(mutex_);
-  return changed_.wait_for(lock, timeout, [&] { return fence_ || ended_; });
-}
-
-void Turn::End() {
-  std::unique_lock lock(mutex_);
-  ended_ = true;
-  const Fence fence = std::exchange(fence_, nullptr);
-  changed_.notify_all();
-  lock.unlock();
-  if (fence) fence(std::nullopt);
+std::shared_ptr<Job> NewDeviceTurn(Device& device, ThreadId owner) {
+  auto job = std::make_shared<DeviceTurn>();
+  job->order.Claim(&device);
+  job->order.gate = {
+      owner, "the end of the dispatched function that calls it; call it before runOn() or after",
+      true};
+  return job;
 }
 
 }  // namespace tensorkeep

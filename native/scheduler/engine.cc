@@ -3,140 +3,203 @@
 #include <algorithm>
 #include <utility>
 
+#include "scheduler/call_job.h"
 #include "system/thread.h"
 
 namespace tensorkeep {
 namespace {
-
-// Later jobs only take their snapshots, which bounds open files and the cost of choosing a task.
-constexpr size_t kActiveJobs = 16;
 
 constexpr Clock::duration kMinIdleTimeout = std::chrono::seconds(30);
 constexpr Clock::duration kMaxIdleTimeout = std::chrono::hours(1);
 
 }  // namespace
 
-size_t Settings::io_threads() const { return std::clamp<size_t>(threads, 4, 16); }
+// Holds the engine's lock, and destroys what it is given only after it has let go of that.
+class THREAD_SAFETY(scoped_lockable) Engine::Lock {
+ public:
+  explicit Lock(Engine& engine) THREAD_SAFETY(acquire_capability(engine_lock))
+      : lock_(engine.mutex_) {}
+  ~Lock() THREAD_SAFETY(release_capability()) {}
+
+  template <typename T>
+  void Drop(T value) {
+    dropped_.push_back(std::make_shared<T>(std::move(value)));
+  }
+
+  // `work` must not throw.
+  void Without(const auto& work) {
+    lock_.unlock();
+    dropped_.clear();
+    work();
+    lock_.lock();
+  }
+
+  // May wake for no reason. False after the deadline.
+  bool Wait(std::condition_variable& change,
+            Clock::time_point deadline = Clock::time_point::max()) {
+    if (!dropped_.empty()) {
+      Without([] {});
+    } else if (deadline == Clock::time_point::max()) {
+      change.wait(lock_);
+    } else {
+      change.wait_until(lock_, deadline);
+    }
+    return Clock::now() < deadline;
+  }
+
+ private:
+  std::vector<std::shared_ptr<void>> dropped_;  // First, so that it is destroyed last.
+  std::unique_lock<std::mutex> lock_;
+};
 
 Engine::Engine(Settings settings) { Configure(std::move(settings)); }
 
-Engine::~Engine() { StopThreads(); }
+Engine::~Engine() {
+  {
+    Lock lock(*this);
+    while (!jobs_.empty()) lock.Wait(job_changed_);
+  }
+  Configure({});
+}
 
 void Engine::Configure(Settings settings) {
-  const std::lock_guard lifecycle(lifecycle_mutex_);
-  StopThreads();
-  // Enough for every thread to hold a chunk, unless that leaves too little for snapshots.
-  const size_t wanted = (settings.threads + settings.io_threads() + 1) * kMaxTransferPerTask / 2;
-  const size_t transfer =
-      std::max(kMaxTransferPerTask, std::min(wanted, settings.memory_budget / 2));
-  const Lock lock(mutex_);
-  resources_.transfer = Arena(transfer);
-  resources_.staging = Arena(std::max(settings.memory_budget, transfer) - transfer);
-  settings_ = std::move(settings);
-  peak_ = 0;
-  if (settings_.reserved_bytes == 0) return;
-  // Padding takes a little more than the tensors.
-  resources_.staging.Touch(settings_.reserved_bytes + settings_.reserved_bytes / 64);
-  resources_.transfer.Touch(transfer);
+  std::vector<std::thread> retired;
+  {
+    Lock lock(*this);
+    lock.Drop(std::exchange(resources_, std::make_shared<Resources>(settings)));
+    retired.swap(threads_);
+    ++generation_;
+    compute_threads_ = free_io_threads_ = 0;
+    compute_wanted_.notify_all();
+    io_wanted_.notify_all();
+    try {
+      // Now, since an old thread may be stuck on a store.
+      if (!jobs_.empty()) StartThreads();
+    } catch (const Error&) {
+      WakeWorkers();  // The rest are tried again below, when the old threads have made room.
+    }
+  }
+  for (std::thread& thread : retired) thread.join();
+  const auto reserved =
+      settings.reserved_bytes > 0 ? std::make_shared<Resources>(std::move(settings)) : nullptr;
+  if (reserved) reserved->Reserve();
+  Lock lock(*this);
+  if (reserved) lock.Drop(std::exchange(resources_, reserved));
+  if (!jobs_.empty()) StartThreads();
 }
 
 Settings Engine::settings() {
-  const Lock lock(mutex_);
-  return settings_;
+  const Lock lock(*this);
+  return resources_->settings;
 }
 
 MemoryStats Engine::memory_stats() {
-  const Lock lock(mutex_);
-  return {.used = resources_.staging.lent() + resources_.transfer.lent(),
-          .peak = peak_,
-          .pooled = resources_.staging.touched() + resources_.transfer.touched(),
-          .staging_room = resources_.staging.capacity() - resources_.staging.lent()};
+  const Lock lock(*this);
+  return {resources_->used(), resources_->peak, resources_->pooled()};
 }
 
 void Engine::Submit(const std::shared_ptr<Job>& job) {
-  const std::lock_guard lifecycle(lifecycle_mutex_);
-  if (threads_.empty()) StartThreads();
-  const Lock lock(mutex_);
+  Lock lock(*this);
+  StartThreads();
   if (idle_since_) {
     // Fades slowly, so that a quick restore between two saves does not hide their rhythm.
     usual_pause_ = std::max(Clock::now() - *idle_since_, usual_pause_ - usual_pause_ / 8);
     idle_since_.reset();
   }
-  resources_.jobs.push_back(job);
-  for (Device* device : job->devices_) device_queues_[device].push_back(job.get());
-  Update(*job);
+  job->number_ = job->served_at_ = ++count_;
+  job->resources_ = resources_;
+  if (job->order.storage) ++(job->storage_ = &resources_->storages[*job->order.storage])->jobs;
+  jobs_.emplace(job->number_, job);
+  graph_.Add(*job);
+  lock.Drop(std::exchange(job->order.after, {}));
+  Update(*job, lock);
 }
 
-void Engine::Abort(Job& job) {
-  const Lock lock(mutex_);
+std::shared_ptr<Job> Engine::NewBarrier() {
+  auto barrier = std::make_shared<CallJob>(Task{.run = [] {}});
+  const Lock lock(*this);
+  for (const auto& [number, job] : jobs_) barrier->order.after.push_back(job);
+  return jobs_.empty() ? nullptr : barrier;
+}
+
+void Engine::Abort(Job& job, std::optional<Error> why) {
+  Lock lock(*this);
   if (job.status_.done || job.failed() || !job.CanAbort()) return;
-  job.status_.error = Error(Code::kAborted, "it was aborted");
-  Update(job);
+  job.status_.aborted = !why;
+  job.status_.error = std::move(why).value_or(Error(Code::kAborted, "it was aborted"));
+  Update(job, lock);
 }
 
-bool Engine::WaitUntilReleased(const std::shared_ptr<Job>& job,
-                               std::optional<Clock::time_point> deadline) {
-  Lock lock(mutex_);
-  while (!job->status_.released) {
-    if (RunNext(job, Lane::kCopy, lock)) continue;
-    if (!deadline) {
-      job_changed_.wait(lock);
-    } else if (job_changed_.wait_until(lock, *deadline) == std::cv_status::timeout) {
-      break;
-    }
+void Engine::OpenGate(Job& job) {
+  Lock lock(*this);
+  job.order.gate.reset();
+  Update(job, lock);
+}
+
+bool Engine::WaitUntilReleased(Job& job, Waiter waiter) {
+  return WaitUntil(job, WaitGraph::Milestone::kReleased, waiter);
+}
+
+bool Engine::WaitUntilDone(Job& job, Waiter waiter) {
+  return WaitUntil(job, WaitGraph::Milestone::kDone, waiter);
+}
+
+bool Engine::WaitUntil(Job& job, WaitGraph::Milestone milestone, Waiter waiter) {
+  Lock lock(*this);
+  const bool helps = milestone == WaitGraph::Milestone::kReleased;
+  const bool& reached = helps ? job.status_.released : job.status_.done;
+  graph_.SetBlocked(waiter.thread, {{&job, milestone}});
+  const Order::Gate* own_gate = nullptr;
+  while (!reached) {
+    if (helps && copying_.contains(job.number_) && RunNext(job, Lane::kCopy, lock)) continue;
+    // Asked after each change, since a job learns only on its way what it has to wait for.
+    own_gate = graph_.FindOwnGate(waiter.thread, {&job, milestone});
+    if (own_gate != nullptr || !lock.Wait(job_changed_, waiter.deadline)) break;
   }
-  return job->status_.released;
+  graph_.SetBlocked(waiter.thread, std::nullopt);
+  if (own_gate != nullptr)
+    throw Error(Code::kInvalidArgument, "it would have to wait for " + own_gate->what);
+  return reached;
 }
 
-bool Engine::WaitUntilDone(Job& job, std::optional<Clock::time_point> deadline) {
-  Lock lock(mutex_);
-  const auto done = [&] { return job.status_.done; };
-  if (deadline) return job_changed_.wait_until(lock, *deadline, done);
-  job_changed_.wait(lock, done);
-  return true;
+bool Engine::WaitForDeviceTurn(Job& job, Waiter waiter) {
+  Lock lock(*this);
+  if (job.order.gate) job.order.gate->owner = waiter.thread;
+  while (!job.waits_.HasDeviceTurn() && lock.Wait(job_changed_, waiter.deadline)) {
+  }
+  return job.waits_.HasDeviceTurn();
 }
 
 JobStatus Engine::Status(const Job& job) {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   return job.status_;
 }
 
 void Engine::StartThreads() {
-  try {
-    threads_.reserve(settings_.threads + settings_.io_threads());
-    for (size_t i = 0; i < settings_.threads; ++i) {
-      threads_.push_back(StartThread({"tensorkeep", settings_.cores, /*yields_to_waker=*/true},
-                                     [this] { Work(Lane::kCompute); }));
-    }
-    for (size_t i = 0; i < settings_.io_threads(); ++i) {
-      threads_.push_back(
-          StartThread({"tensorkeep-io", settings_.cores}, [this] { Work(Lane::kIo); }));
-    }
-  } catch (...) {
-    StopThreads();
-    throw;
+  if (threads_.empty()) StartIoThread();
+  for (const Settings& settings = resources_->settings; compute_threads_ < settings.threads;
+       ++compute_threads_) {
+    threads_.reserve(threads_.size() + 1);
+    threads_.push_back(
+        StartThread({"tensorkeep", settings.cores, /*yields_to_waker=*/true},
+                    [this, generation = generation_] { Work(Lane::kCompute, generation); }));
   }
 }
 
-void Engine::StopThreads() {
-  Lock lock(mutex_);
-  job_changed_.wait(lock, [&] { return resources_.jobs.empty(); });
-  stopping_ = true;
-  compute_wanted_.notify_all();
-  io_wanted_.notify_all();
-  lock.unlock();
-  for (std::thread& thread : threads_) thread.join();
-  threads_.clear();
-  lock.lock();
-  stopping_ = false;
+void Engine::StartIoThread() {
+  threads_.reserve(threads_.size() + 1);
+  threads_.push_back(
+      StartThread({"tensorkeep-io", resources_->settings.cores},
+                  [this, generation = generation_] { Work(Lane::kIo, generation); }));
+  ++free_io_threads_;
 }
 
-void Engine::Work(Lane lane) {
-  Lock lock(mutex_);
-  while (!stopping_) {
+void Engine::Work(Lane lane, uint64_t generation) {
+  Lock lock(*this);
+  while (generation == generation_) {
     if (lane == Lane::kIo) {
-      if (!RunAny(Lane::kIo, lock)) io_wanted_.wait(lock);
-    } else if (computing_ >= settings_.threads ||
+      if (!RunAny(Lane::kIo, lock)) lock.Wait(io_wanted_);
+    } else if (computing_ >= resources_->settings.threads ||
                !(RunAny(Lane::kCopy, lock) || RunAny(Lane::kCompute, lock))) {
       SleepOrTrim(lock);
     }
@@ -144,124 +207,178 @@ void Engine::Work(Lane lane) {
 }
 
 bool Engine::RunAny(Lane lane, Lock& lock) {
-  size_t position = 0;
-  for (const std::shared_ptr<Job>& job : resources_.jobs) {
-    // One that waits for a device takes no place. One that has had a place keeps it, since it may
-    // hold buffers that the older ones need.
-    if (lane != Lane::kCopy && job->UsesFiles() && HasTurn(*job)) {
-      job->active_ |= position++ < kActiveJobs;
-      if (!job->active_) continue;
-    }
-    if (RunNext(job, lane, lock)) return true;
+  // The maps change while a task runs, so the loop must end with the first.
+  for (const auto& [rank, job] : lane == Lane::kCopy ? copying_ : working_) {
+    if (RunNext(*job, lane, lock)) return true;
   }
   return false;
 }
 
-bool Engine::RunNext(const std::shared_ptr<Job>& listed, Lane lane, Lock& lock) {
-  if (lane != Lane::kIo && !HasTurn(*listed)) return false;
-  const std::shared_ptr<Job> job = listed->shared_from_this();  // It may leave the list meanwhile.
+std::optional<Task> Engine::NextTask(Job& job, Lane lane) {
+  if (lane == Lane::kCopy && !job.garbage_.empty()) {
+    const auto garbage = std::make_shared<decltype(job.garbage_)>(std::exchange(job.garbage_, {}));
+    return Task{.run = [garbage] { garbage->clear(); }, .uses_caller_memory = true};
+  }
+  if (lane == Lane::kIo && job.storage_ != nullptr) {
+    // A job's first task may go over the limit, so that one read never waits for a large save's
+    // syncs.
+    const size_t permits = job.resources_->settings.io_permits() * (job.io_tasks_ == 0 ? 2 : 1);
+    if (job.storage_->io_tasks >= permits) return std::nullopt;
+  }
+  if (lane == Lane::kCopy || job.waits_.has_begun || job.failed()) return job.Next(lane);
+  if (lane != Lane::kIo || !job.order.find_target) return std::nullopt;
+  const auto target = std::make_shared<std::string>();
+  return Task{
+      .run = [target, find = std::exchange(job.order.find_target, nullptr)] { *target = find(); },
+      .finish =
+          [this, target, &job]() REQUIRES(engine_lock) {
+            if (!job.failed()) graph_.SetTarget(job, *target, to_update_);
+          }};
+}
+
+bool Engine::RunNext(Job& job, Lane lane, Lock& lock) {
   std::optional<Task> task;
   try {
-    task = job->Next(lane, resources_);
+    task = NextTask(job, lane);
   } catch (...) {
-    if (!job->failed()) job->status_.error = CurrentError();
-    Update(*job);
+    if (!job.failed()) job.status_.error = CurrentError();
+    Update(job, lock);
     return true;
   }
   if (!task) return false;
 
-  const size_t computes = lane == Lane::kIo ? 0 : 1;
-  computing_ += computes;
-  job->running_on_caller_memory_ += task->uses_caller_memory ? 1 : 0;
-  ++job->running_;
-  peak_ = std::max(peak_, resources_.staging.lent() + resources_.transfer.lent());
-  WakeWorkers();  // There may be more, and each thread that finds some wakes the next.
-
-  lock.unlock();
-  std::optional<Error> error;
-  const std::function<void(const Fence&)> start = std::exchange(task->start, nullptr);
-  try {
-    if (start) {
-      start([this, job, started = *task](std::optional<Error> outcome) {
-        const Lock relock(mutex_);
-        Complete(*job, started, std::move(outcome));
-      });
-    } else {
-      task->run();
-    }
-  } catch (...) {
-    error = CurrentError();
+  const bool is_io = lane == Lane::kIo;
+  const uint64_t generation = generation_;
+  // A task that is only started holds neither its thread nor a permit for long.
+  const size_t permits = is_io && task->run && job.storage_ != nullptr ? 1 : 0;
+  if (permits > 0) ++job.storage_->io_tasks;
+  job.io_tasks_ += permits;
+  job.running_on_caller_memory_ += task->uses_caller_memory ? 1 : 0;
+  ++job.running_;
+  job.resources_->peak = std::max(job.resources_->peak, job.resources_->used());
+  if (lane != Lane::kCopy) {
+    working_.erase(job.served_at_);
+    working_.emplace(job.served_at_ = ++count_, &job);
   }
-  lock.lock();
+  if (is_io && task->start) {
+    job.waits_.has_awaited_peer = true;
+    Update(job, lock);
+  }
+  computing_ += is_io ? 0 : 1;
+  try {
+    // One I/O thread is always free, since all the others may be stuck on one storage.
+    if (is_io && --free_io_threads_ == 0) StartIoThread();
+  } catch (const std::exception&) {
+    WakeWorkers();  // The system allows no more, so the storages share those there are.
+  }
+  WakeWorkers();  // There may be more tasks, and each thread that finds one wakes the next.
 
-  computing_ -= computes;
-  if (!start || error) Complete(*job, *task, std::move(error));
+  std::optional<Error> error;
+  const bool has_fence = task->start != nullptr;
+  lock.Without([&] {
+    try {
+      if (!has_fence) return std::exchange(task->run, nullptr)();
+      const auto start = std::exchange(task->start, nullptr);
+      start([this, kept = job.shared_from_this(), started = *task](std::optional<Error> outcome) {
+        Lock relock(*this);
+        Complete(*kept, started, std::move(outcome), relock);
+      });
+    } catch (...) {
+      error = CurrentError();
+    }
+  });
+
+  computing_ -= is_io ? 0 : 1;
+  if (is_io && generation == generation_) ++free_io_threads_;
+  if (permits > 0) {
+    --job.storage_->io_tasks;
+    --job.io_tasks_;
+  }
+  // Once a fence has been handed out, the job may be gone.
+  if (!has_fence || error) Complete(job, *task, std::move(error), lock);
   WakeWorkers();
   return true;
 }
 
-bool Engine::HasTurn(const Job& job) const {
-  return std::ranges::all_of(
-      job.devices_, [&](Device* device) { return device_queues_.at(device).front() == &job; });
-}
-
-void Engine::Complete(Job& job, const Task& task, std::optional<Error> error) {
+void Engine::Complete(Job& job, const Task& task, std::optional<Error> error, Lock& lock) {
   job.running_on_caller_memory_ -= task.uses_caller_memory ? 1 : 0;
   --job.running_;
   if (error && !job.failed()) job.status_.error = std::move(error);
   if (task.finish) task.finish();
-  Update(job);
+  Update(job, lock);
 }
 
-void Engine::Update(Job& job) {
-  JobStatus& status = job.status_;
-  if (!status.released) status.until_released = job.age();
-  status.released =
-      job.running_on_caller_memory_ == 0 && (job.failed() || !job.NeedsCallerMemory());
-  if (status.released) {
-    for (Device* device : std::exchange(job.devices_, {})) {
-      std::list<const Job*>& queue = device_queues_[device];
-      queue.erase(std::ranges::find(queue, &job));
-    }
+void Engine::Update(Job& job, Lock& lock) {
+  for (to_update_.push_back(&job); !to_update_.empty();) {
+    Job& next = *to_update_.back();
+    to_update_.pop_back();
+    if (!next.status_.done) UpdateOne(next, lock);
   }
-  if (job.running_ == 0 && (job.failed() || job.Finished())) job.LetGo(resources_);
-  if (job.running_ == 0 && job.Finished()) {
-    status.done = true;
-    status.elapsed = job.age();
-    // Whoever called holds the job too, so this does not destroy it.
-    resources_.jobs.erase(std::ranges::find(resources_.jobs, &job, &std::shared_ptr<Job>::get));
-    if (resources_.jobs.empty()) idle_since_ = Clock::now();
-  }
-  if (job.on_change) job.on_change();
   job_changed_.notify_all();
   WakeWorkers();
 }
 
+void Engine::UpdateOne(Job& job, Lock& lock) {
+  JobStatus& status = job.status_;
+  // The job may no longer need the transfer memory that it asked for. If it does, it asks again.
+  if (job.storage_ != nullptr && job.storage_->next_served == &job)
+    job.storage_->next_served = nullptr;
+  if (job.running_ == 0 && (job.failed() || job.Finished())) job.LetGo();
+  const bool is_tidy = job.garbage_.empty();
+  if (!status.released) {
+    status.until_released = job.age();
+    status.released =
+        is_tidy && job.running_on_caller_memory_ == 0 && (job.failed() || !job.NeedsCallerMemory());
+  }
+  status.done = is_tidy && job.running_ == 0 && job.Finished();
+  graph_.Advance(job, to_update_);
+
+  const Waits& waits = job.waits_;
+  const bool copies = !job.failed() && job.copies() != Job::Copies::kNone && waits.HasDeviceTurn();
+  const bool finds_target =
+      waits.Holds(Waits::Kind::kFindTarget) && waits.IsFirst(Waits::Kind::kFindTarget);
+  const auto list = [&](std::map<uint64_t, Job*>& jobs, uint64_t rank, bool belongs)
+                        REQUIRES(engine_lock) {
+                          if (belongs && !status.done) {
+                            jobs.try_emplace(rank, &job);
+                          } else {
+                            jobs.erase(rank);
+                          }
+                        };
+  list(copying_, job.number_, copies || !is_tidy);
+  list(working_, job.served_at_, waits.has_begun || job.failed() || finds_target);
+
+  if (status.done) {
+    status.elapsed = job.age();
+    if (job.order.storage) lock.Drop(job.resources_->EndJobOn(*job.order.storage));
+    job.storage_ = nullptr;
+    lock.Drop(std::move(job.resources_));
+    lock.Drop(jobs_.extract(job.number_));  // Which also keeps `to_update_` valid.
+    if (jobs_.empty()) idle_since_ = Clock::now();
+  }
+  if (job.on_change) job.on_change();
+}
+
 void Engine::WakeWorkers() {
-  if (computing_ < settings_.threads) compute_wanted_.notify_one();
+  if (computing_ < resources_->settings.threads) compute_wanted_.notify_one();
   io_wanted_.notify_one();
 }
 
 void Engine::SleepOrTrim(Lock& lock) {
-  if (!idle_since_ || settings_.reserved_bytes > 0 ||
-      resources_.staging.touched() + resources_.transfer.touched() == 0) {
-    compute_wanted_.wait(lock);
+  const Settings& settings = resources_->settings;
+  if (!idle_since_ || settings.reserved_bytes > 0 || resources_->pooled() == 0) {
+    lock.Wait(compute_wanted_);
     return;
   }
   const Clock::duration timeout =
-      settings_.idle_timeout ? Clock::duration(*settings_.idle_timeout)
-                             : std::clamp(2 * usual_pause_, kMinIdleTimeout, kMaxIdleTimeout);
-  const Clock::time_point deadline = *idle_since_ + timeout;
-  if (Clock::now() < deadline) {
-    compute_wanted_.wait_until(lock, deadline);
+      settings.idle_timeout ? Clock::duration(*settings.idle_timeout)
+                            : std::clamp(2 * usual_pause_, kMinIdleTimeout, kMaxIdleTimeout);
+  if (Clock::now() < *idle_since_ + timeout) {
+    lock.Wait(compute_wanted_, *idle_since_ + timeout);
     return;
   }
-  {
-    const Pages staging = resources_.staging.Trim();
-    const Pages transfer = resources_.transfer.Trim();
-    lock.unlock();  // Unmapping gigabytes takes a while.
-  }
-  lock.lock();
+  lock.Drop(resources_->staging.Trim());
+  lock.Drop(resources_->transfer.Trim());
 }
 
 }  // namespace tensorkeep

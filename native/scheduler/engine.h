@@ -1,41 +1,28 @@
 #pragma once
 
 #include <condition_variable>
-#include <map>
-#include <mutex>
 #include <thread>
-#include <vector>
 
 #include "scheduler/job.h"
-#include "slicing/chunk_grid.h"
 
 namespace tensorkeep {
-
-// No task needs more transfer memory than this: an encoded chunk, and one more to assemble it in.
-inline constexpr size_t kMaxTransferPerTask = 2 * kMaxChunkBytes + 64 * kKiB;
-inline constexpr size_t kMinMemoryBudget = 16 * kMiB;
-
-struct Settings {
-  size_t threads = 1;  // That compute. Some more only wait for the disk.
-  std::vector<size_t> cores;
-  size_t memory_budget = kMinMemoryBudget;
-  // How long idle memory is kept. By default it follows the pauses between saves.
-  std::optional<std::chrono::milliseconds> idle_timeout;
-
-  size_t reserved_bytes = 0;  // Of staging, made ready at once and never trimmed.
-
-  size_t io_threads() const;
-  bool operator==(const Settings&) const = default;
-};
 
 struct MemoryStats {
   size_t used = 0;
   size_t peak = 0;
   size_t pooled = 0;
-  size_t staging_room = 0;
+};
+
+// Who waits for a job, and for how long at most.
+struct Waiter {
+  ThreadId thread = kNoThread;
+  Clock::time_point deadline = Clock::time_point::max();
 };
 
 // Runs jobs on threads of its own, within a memory budget. Thread-safe.
+//
+// It has one lock, which is taken once for each task. Tasks run without it, and nothing large is
+// freed under it. Under it, only Job::on_change and the arenas take other locks.
 class Engine {
  public:
   explicit Engine(Settings settings = {});
@@ -43,61 +30,79 @@ class Engine {
   // Waits for all jobs.
   ~Engine();
 
-  // Waits for all jobs, returns their memory to the system, and starts the peak anew.
+  // Replaces the threads and the memory, and starts the peak anew. Jobs that are running go on in
+  // the old memory, which is returned to the system when they have ended: see NewBarrier.
   void Configure(Settings settings);
 
   Settings settings();
   MemoryStats memory_stats();
 
-  // Starts the threads if need be, and keeps the job until it is done.
+  // Starts threads if need be, and keeps the job until it is done. Never waits for another job.
   void Submit(const std::shared_ptr<Job>& job);
 
-  // Fails the job with kAborted, unless it is too late for that.
-  void Abort(Job& job);
+  // A job to submit that does nothing but come after all those that are running now. Null if
+  // there are none.
+  std::shared_ptr<Job> NewBarrier();
 
-  // Blocks until the job has let go of the caller's memory, and helps to copy meanwhile.
-  // False if the deadline came first.
-  bool WaitUntilReleased(const std::shared_ptr<Job>& job,
-                         std::optional<Clock::time_point> deadline = std::nullopt);
+  // Fails the job, unless it is too late for that. By default with kAborted.
+  void Abort(Job& job, std::optional<Error> why = std::nullopt);
 
-  bool WaitUntilDone(Job& job, std::optional<Clock::time_point> deadline = std::nullopt);
+  void OpenGate(Job& job);
+
+  // These are false if the deadline came first. They throw kInvalidArgument rather than wait for
+  // what only the waiting thread can do. The first helps to copy meanwhile.
+  bool WaitUntilReleased(Job& job, Waiter waiter = {});
+  bool WaitUntilDone(Job& job, Waiter waiter = {});
+
+  // Makes the waiter the owner of the job's gate, and waits until the job has its devices or is
+  // done.
+  bool WaitForDeviceTurn(Job& job, Waiter waiter = {});
+
   JobStatus Status(const Job& job);
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  class Lock;
 
-  void StartThreads();
-  void StopThreads();
-  void Work(Lane lane);
+  void StartThreads() REQUIRES(engine_lock);
+  void StartIoThread() REQUIRES(engine_lock);
+  void Work(Lane lane, uint64_t generation);
+  bool WaitUntil(Job& job, WaitGraph::Milestone milestone, Waiter waiter);
 
-  // Each returns whether it ran a task, for which it unlocks meanwhile.
-  bool RunAny(Lane lane, Lock& lock);
-  bool RunNext(const std::shared_ptr<Job>& listed, Lane lane, Lock& lock);
+  // Both return whether they ran a task, for which they unlock meanwhile.
+  bool RunAny(Lane lane, Lock& lock) REQUIRES(engine_lock);
+  bool RunNext(Job& job, Lane lane, Lock& lock) REQUIRES(engine_lock);
+  std::optional<Task> NextTask(Job& job, Lane lane) REQUIRES(engine_lock);
+  void Complete(Job& job, const Task& task, std::optional<Error> error, Lock& lock)
+      REQUIRES(engine_lock);
 
-  bool HasTurn(const Job& job) const;
-  void Complete(Job& job, const Task& task, std::optional<Error> error);
-  void Update(Job& job);
-  void WakeWorkers();
-  void SleepOrTrim(Lock& lock);
+  // Call when a job has changed. Moves it on, and all that were waiting for it.
+  void Update(Job& job, Lock& lock) REQUIRES(engine_lock);
+  void UpdateOne(Job& job, Lock& lock) REQUIRES(engine_lock);
+  void WakeWorkers() REQUIRES(engine_lock);
+  void SleepOrTrim(Lock& lock) REQUIRES(engine_lock);
 
-  // Held while threads start or stop, and taken before mutex_.
-  std::mutex lifecycle_mutex_;
-  std::vector<std::thread> threads_;
-
-  // Guards everything below, and the state of every job. It is taken once per task, which covers
-  // megabytes, so it is not contended.
-  std::mutex mutex_;
+  std::mutex mutex_;  // Annotations call it engine_lock.
   std::condition_variable compute_wanted_;
   std::condition_variable io_wanted_;
   std::condition_variable job_changed_;
-  Settings settings_;
-  Resources resources_;
-  std::map<Device*, std::list<const Job*>> device_queues_;
-  size_t computing_ = 0;  // Threads, the helping callers among them.
-  size_t peak_ = 0;
-  bool stopping_ = false;
-  std::optional<Clock::time_point> idle_since_;
-  Clock::duration usual_pause_{};
+
+  std::shared_ptr<Resources> resources_ GUARDED_BY(engine_lock);  // For jobs from now on.
+  WaitGraph graph_ GUARDED_BY(engine_lock);
+  std::map<uint64_t, std::shared_ptr<Job>> jobs_ GUARDED_BY(engine_lock);  // By number.
+  // The jobs that may have a task, in the order in which they are asked. For Lane::kCopy that is by
+  // number. For the others they take turns, by `served_at_`, so a large job starves no small one.
+  std::map<uint64_t, Job*> copying_ GUARDED_BY(engine_lock);
+  std::map<uint64_t, Job*> working_ GUARDED_BY(engine_lock);
+  std::vector<Job*> to_update_ GUARDED_BY(engine_lock);
+  uint64_t count_ GUARDED_BY(engine_lock) = 0;
+
+  std::vector<std::thread> threads_ GUARDED_BY(engine_lock);
+  uint64_t generation_ GUARDED_BY(engine_lock) = 0;  // A thread of an earlier one ends.
+  size_t compute_threads_ GUARDED_BY(engine_lock) = 0;
+  size_t free_io_threads_ GUARDED_BY(engine_lock) = 0;
+  size_t computing_ GUARDED_BY(engine_lock) = 0;  // Threads, the helping callers among them.
+  std::optional<Clock::time_point> idle_since_ GUARDED_BY(engine_lock);
+  Clock::duration usual_pause_ GUARDED_BY(engine_lock) = {};
 };
 
 }  // namespace tensorkeep

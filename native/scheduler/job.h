@@ -1,104 +1,125 @@
 #pragma once
 
-#include <algorithm>
-#include <chrono>
 #include <functional>
-#include <list>
 #include <memory>
-#include <optional>
+#include <vector>
 
 #include "base/error.h"
-#include "device/device.h"
-#include "scheduler/arena.h"
+#include "scheduler/resources.h"
+#include "scheduler/wait_graph.h"
 
 namespace tensorkeep {
 
 using Clock = std::chrono::steady_clock;
 
-// The kinds of work. Copies go before other computation, since someone is waiting for them.
+// The kinds of work. Copies go before other computation, since a caller is waiting for them.
 enum class Lane { kCopy, kCompute, kIo };
 
-// One step of a job, a few milliseconds of computation or one blocking operation.
+// One step of a job: a few milliseconds of computation, or one blocking operation.
 struct Task {
   // Runs on any thread, without the engine's lock. An exception fails the job.
   std::function<void()> run;
-  // In place of `run`, for work on devices: the task lasts until the fence is told. If this
-  // throws, it has started nothing.
+  // In place of `run`, for work that holds no thread: the task lasts until the fence is told. If
+  // this throws, it has started nothing. In Lane::kIo, it means a wait for another process.
   std::function<void(const Fence&)> start;
   // Runs afterwards under the lock, whether or not the task failed.
   std::function<void()> finish;
   bool uses_caller_memory = false;
 };
 
-class Job;
-
-// What the engine shares between jobs. Guarded by its lock.
-struct Resources {
-  Arena staging;                         // Snapshots that wait to be encoded.
-  Arena transfer;                        // Encoded chunks on their way to or from a file.
-  std::list<std::shared_ptr<Job>> jobs;  // Oldest first.
-};
-
 struct JobStatus {
   bool released = false;  // The job will never touch the caller's memory again.
   bool done = false;
+  bool aborted = false;  // `error` came from Engine::Abort, and not from a task or another process.
   uint64_t bytes_done = 0;
   std::optional<Error> error;  // The first failure. Final once `done`.
   Clock::duration until_released{};
   Clock::duration elapsed{};  // From its creation until `done`.
 };
 
-// A save or a read, as a state machine that hands out tasks. The engine calls every method under
-// its lock, so a job has no locks of its own, and its tasks may touch only what they were given.
+// A piece of work, as a state machine that hands out tasks. The engine calls every method under its
+// lock, so a job has no locks of its own. A job knows no other job: `order` says all that it waits
+// for, and the engine asks for tasks only when those waits are over.
 class Job : public std::enable_shared_from_this<Job> {
  public:
   virtual ~Job() = default;
 
-  // Called under the engine's lock, on any thread, when the status has changed. Set before Submit.
+  // Set these before Submit. `on_change` is called under the engine's lock, on any thread, when the
+  // status may have changed.
+  Order order;
   std::function<void()> on_change;
 
  protected:
-  // The next task of this lane that can run now, if any.
-  virtual std::optional<Task> Next(Lane lane, Resources& resources) = 0;
-
-  // Whether tasks that use the caller's memory are still to be handed out.
-  virtual bool NeedsCallerMemory() const = 0;
+  // The next task of this lane that can run now, if any. Also asked after a failure, to clean up.
+  virtual std::optional<Task> Next(Lane lane) REQUIRES(engine_lock) = 0;
 
   // Whether Next has nothing more to hand out, ever. Asked only when no task is running.
-  virtual bool Finished() const = 0;
+  virtual bool Finished() const REQUIRES(engine_lock) = 0;
 
-  // Only so many jobs that do may run at a time.
-  virtual bool UsesFiles() const { return true; }
+  // Whether tasks that use the caller's memory are still to be handed out.
+  virtual bool NeedsCallerMemory() const REQUIRES(engine_lock) { return false; }
+
+  // Whether Lane::kCopy has tasks that will release the caller's memory without any file.
+  enum class Copies { kNone, kSome, kOutOfStaging };
+  virtual Copies copies() const REQUIRES(engine_lock) { return Copies::kNone; }
+
+  // Whether nothing is left to do until MayCommit().
+  virtual bool IsReadyToCommit() const REQUIRES(engine_lock) { return false; }
 
   // False once it is too late to abort.
-  virtual bool CanAbort() const { return true; }
+  virtual bool CanAbort() const REQUIRES(engine_lock) { return true; }
 
-  // Gives back all that it holds. Called once no task is running, when it has failed or finished.
-  virtual void LetGo(Resources& resources) = 0;
+  // Gives back all that it holds. Called whenever it has failed or finished and no task is running.
+  virtual void LetGo() REQUIRES(engine_lock) {}
 
-  // Call before Submit. The job then copies and computes only once all earlier jobs have released
-  // the device, and later ones wait until it has. That is the order of work on a device.
-  void Claim(Device* device) {
-    if (device != nullptr && std::ranges::find(devices_, device) == devices_.end())
-      devices_.push_back(device);
+  // Has `value` destroyed without the lock, since unmapping a tensor would stop every thread. The
+  // job is neither released nor done until then.
+  template <typename T>
+  void Discard(T value) REQUIRES(engine_lock) {
+    garbage_.push_back(std::make_shared<T>(std::move(value)));
   }
 
-  bool failed() const { return status_.error.has_value(); }
-  const std::optional<Error>& error() const { return status_.error; }
-  void ReplaceError(const Error& error) { status_.error = error; }
+  Arena& staging() REQUIRES(engine_lock) { return resources_->staging; }
+  Arena& transfer() REQUIRES(engine_lock) { return resources_->TransferOf(*storage_); }
+
+  // Empty if there is no room yet. Take it only for work that then waits for nothing but this
+  // job's storage: other jobs on that storage cannot go on without it.
+  MutableBytes TryTakeTransfer(size_t size) REQUIRES(engine_lock) {
+    if (storage_->next_served != nullptr && storage_->next_served != this) return {};
+    const MutableBytes piece = transfer().TryTake(size).value_or(MutableBytes());
+    storage_->next_served = piece.empty() ? this : nullptr;
+    return piece;
+  }
+
+  bool MayCommit() const REQUIRES(engine_lock) { return waits_.MayCommit(); }
+  bool gate_is_open() const REQUIRES(engine_lock) { return !order.gate; }
+  bool predecessor_failed() const REQUIRES(engine_lock) { return waits_.predecessor_failed; }
+  bool failed() const REQUIRES(engine_lock) { return status_.error.has_value(); }
+  const std::optional<Error>& error() const REQUIRES(engine_lock) { return status_.error; }
+  size_t running() const REQUIRES(engine_lock) { return running_; }
+  void AddProgress(uint64_t bytes) REQUIRES(engine_lock) { status_.bytes_done += bytes; }
   Clock::duration age() const { return Clock::now() - created_; }
-  size_t running() const { return running_; }
-  void AddProgress(uint64_t bytes) { status_.bytes_done += bytes; }
+
+  void ReplaceError(const Error& error) REQUIRES(engine_lock) {
+    status_.error = error;
+    status_.aborted &= error.code() == Code::kAborted;
+  }
 
  private:
   friend class Engine;
+  friend class WaitGraph;
 
   const Clock::time_point created_ = Clock::now();
-  std::vector<Device*> devices_;  // Emptied when it is released.
-  bool active_ = false;
-  JobStatus status_;
-  size_t running_ = 0;
-  size_t running_on_caller_memory_ = 0;
+  JobStatus status_ GUARDED_BY(engine_lock);
+  Waits waits_ GUARDED_BY(engine_lock);
+  std::shared_ptr<Resources> resources_ GUARDED_BY(engine_lock);  // From Submit until it is done.
+  StorageUse* storage_ GUARDED_BY(engine_lock) = nullptr;
+  std::vector<std::shared_ptr<void>> garbage_ GUARDED_BY(engine_lock);
+  uint64_t number_ GUARDED_BY(engine_lock) = 0;     // In the order of submission.
+  uint64_t served_at_ GUARDED_BY(engine_lock) = 0;  // When it last had a task, on the same count.
+  size_t running_ GUARDED_BY(engine_lock) = 0;
+  size_t running_on_caller_memory_ GUARDED_BY(engine_lock) = 0;
+  size_t io_tasks_ GUARDED_BY(engine_lock) = 0;
 };
 
 }  // namespace tensorkeep

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/random_id.h"
+#include "system/pages.h"
 
 namespace tensorkeep {
 
@@ -15,6 +17,11 @@ std::string ParentOf(std::string_view path) {
 }
 
 std::string NameOf(std::string_view path) { return std::string(path.substr(path.rfind('/') + 1)); }
+
+std::string StorageNameOf(std::string_view path) {
+  if (path.starts_with('/')) return "";
+  return std::string(path.substr(0, path.find('/', path.find("://") + 3)));
+}
 
 void WriteAll(File& file, uint64_t offset, Bytes bytes) {
   for (size_t done = 0; done < bytes.size();) {
@@ -33,8 +40,20 @@ size_t ReadAll(File& file, uint64_t offset, MutableBytes into) {
   return done;
 }
 
-std::optional<std::string> ReadTextFile(Storage& storage, const std::string& path, size_t limit) {
-  const std::unique_ptr<File> file = storage.Open(path, Caching::kCached);
+void CopyDurably(File& from, uint64_t size, File& to, std::string_view name) {
+  const Pages pages(kMiB);
+  if (pages.bytes().empty()) throw std::bad_alloc();
+  for (uint64_t offset = 0; offset < size;) {
+    const size_t part = from.ReadSome(offset, pages.bytes());
+    if (part == 0) throw Corrupt(name, " was cut short while it was being copied");
+    WriteAll(to, offset, pages.bytes().first(part));
+    offset += part;
+  }
+  to.SyncAndClose();
+}
+
+std::optional<std::string> ReadTextFile(Source& source, const std::string& path, size_t limit) {
+  const std::unique_ptr<File> file = source.Open(path, Caching::kCached);
   if (!file) return std::nullopt;
   if (file->size() > limit)
     throw Error(Code::kLimit, Concat(path, " is larger than the limit of ", limit, " bytes"));
@@ -47,27 +66,34 @@ std::string ReadStart(File& file, size_t size) {
   return text;
 }
 
-void WriteDurably(Storage& storage, const std::string& path, Bytes bytes) {
-  const std::unique_ptr<File> file = storage.Create(path, Caching::kCached);
+void WriteDurably(Sink& sink, const std::string& path, Bytes bytes) {
+  const std::unique_ptr<File> file = sink.Create(path, Caching::kCached);
   WriteAll(*file, 0, bytes);
   file->SyncAndClose();
 }
 
-void MakeDirectories(Storage& storage, const std::string& path) {
-  if (storage.Stat(path).exists()) return;
+void MakeDirectories(FileSystem& disk, const std::string& path) {
+  if (disk.Stat(path).exists()) return;
   const std::string parent = ParentOf(path);
-  MakeDirectories(storage, parent);
-  storage.MakeDirectory(path, 0777);
-  storage.SyncDirectory(parent);
+  MakeDirectories(disk, parent);
+  disk.MakeDirectory(path, 0777);
+  disk.SyncDirectory(parent);
 }
 
-void RemoveTree(Storage& storage, const std::string& path) {
-  const FileInfo info = storage.Stat(path);
+void RemoveTree(FileSystem& disk, const std::string& path) {
+  const FileInfo info = disk.Stat(path);
   if (!info.exists()) return;
   if (info.kind == FileInfo::Kind::kDirectory) {
-    for (const std::string& name : storage.List(path)) RemoveTree(storage, JoinPath(path, name));
+    for (const std::string& name : disk.List(path)) RemoveTree(disk, JoinPath(path, name));
   }
-  storage.Remove(path, info.kind);
+  disk.Remove(path, info.kind);
+}
+
+std::unique_ptr<File> CreateSpillFile(FileSystem& disk, const std::string& directory) {
+  const std::string path = JoinPath(directory, Concat("tensorkeep-spill-", RandomId()));
+  std::unique_ptr<File> file = disk.Create(path, Caching::kCached);
+  disk.Remove(path, FileInfo::Kind::kOther);
+  return file;
 }
 
 }  // namespace tensorkeep

@@ -12,24 +12,35 @@ std::string JoinPath(std::string_view directory, std::string_view name);
 std::string ParentOf(std::string_view path);
 std::string NameOf(std::string_view path);
 
+// What tells one storage from another: "s3://bucket" for a URL in that bucket, and "" for the
+// machine's own file systems.
+std::string StorageNameOf(std::string_view path);
+
 void WriteAll(File& file, uint64_t offset, Bytes bytes);
 
 // Fills `into`, or as much of it as the file holds, and returns how much that was.
 size_t ReadAll(File& file, uint64_t offset, MutableBytes into);
 
+// Writes the first `size` bytes of `from` to a new file, and makes that durable. `name` is for
+// errors.
+void CopyDurably(File& from, uint64_t size, File& to, std::string_view name);
+
 // Nothing if there is no such file. Throws kLimit if it is larger than `limit`.
-std::optional<std::string> ReadTextFile(Storage& storage, const std::string& path, size_t limit);
+std::optional<std::string> ReadTextFile(Source& source, const std::string& path, size_t limit);
 
 // The first `size` bytes, or all if there are fewer.
 std::string ReadStart(File& file, size_t size);
 
 // Creates a file with durable contents.
-void WriteDurably(Storage& storage, const std::string& path, Bytes bytes);
+void WriteDurably(Sink& sink, const std::string& path, Bytes bytes);
 
 // Creates a directory and any missing ancestors, with durable names.
-void MakeDirectories(Storage& storage, const std::string& path);
+void MakeDirectories(FileSystem& disk, const std::string& path);
 
 // Removes whatever is at the path. Never follows a symbolic link.
-void RemoveTree(Storage& storage, const std::string& path);
+void RemoveTree(FileSystem& disk, const std::string& path);
+
+// A file in `directory` with no name, so that it goes away with the process.
+std::unique_ptr<File> CreateSpillFile(FileSystem& disk, const std::string& directory);
 
 }  // namespace tensorkeep

@@ -1,9 +1,9 @@
 #include "storage/lease.h"
 
 #include <condition_variable>
-#include <mutex>
 
 #include "base/error.h"
+#include "base/mutex.h"
 #include "base/random_id.h"
 #include "system/thread.h"
 
@@ -41,10 +41,14 @@ struct Lease::Holder {
   bool Take(const std::string& if_etag) const { return Write(name, if_etag) || Held(); }
 
   void KeepRenewing() {
-    std::unique_lock lock(mutex);
-    while (!changed.wait_for(lock, term / kRenewalsPerLease, [&] { return stopped; })) {
+    MutexLock lock(mutex);
+    for (;;) {
+      const auto due = steady_clock::now() + term / kRenewalsPerLease;
+      while (!stopped && lock.WaitUntil(changed, due)) {
+      }
+      if (stopped) return;
       renewing = true;
-      lock.unlock();
+      lock.Unlock();
       bool lost = false;
       try {
         const std::optional<ObjectInfo> object = Held();
@@ -53,7 +57,7 @@ struct Lease::Holder {
       } catch (const std::exception&) {
         lost = false;  // It stays ours through an outage, unless someone takes it meanwhile.
       }
-      lock.lock();
+      lock.Lock();
       renewing = false;
       stopped |= lost;
       changed.notify_all();
@@ -65,10 +69,10 @@ struct Lease::Holder {
   const milliseconds term = store.lease();
   const std::string name = Concat(term.count(), "-", RandomId());
 
-  std::mutex mutex;  // Guards all below.
+  Mutex mutex;
   std::condition_variable changed;
-  bool stopped = false;
-  bool renewing = false;
+  bool stopped GUARDED_BY(mutex) = false;
+  bool renewing GUARDED_BY(mutex) = false;
 };
 
 std::unique_ptr<Lease> Lease::TryToTake(ObjectStore& store, const std::string& url) {
@@ -98,16 +102,16 @@ Lease::Lease(std::shared_ptr<Holder> holder) : holder_(std::move(holder)) {
 }
 
 Lease::~Lease() {
-  const std::lock_guard lock(holder_->mutex);
+  const MutexLock lock(holder_->mutex);
   holder_->stopped = true;
   holder_->changed.notify_all();
 }
 
 void Lease::Stop() {
-  std::unique_lock lock(holder_->mutex);
+  MutexLock lock(holder_->mutex);
   holder_->stopped = true;
   holder_->changed.notify_all();
-  holder_->changed.wait(lock, [&] { return !holder_->renewing; });
+  while (holder_->renewing) lock.Wait(holder_->changed);
 }
 
 void Lease::Confirm() {

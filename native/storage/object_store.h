@@ -49,6 +49,11 @@ class ObjectStore {
   virtual std::optional<ObjectInfo> Get(const std::string& url, uint64_t offset,
                                         MutableBytes into) = 0;
   virtual PutResult Put(const std::string& url, Bytes bytes, const PutOptions& options) = 0;
+  // Copies an object of `size` bytes within the store, without fetching it. Not `written` if the
+  // condition is unmet or the object is gone.
+  virtual PutResult Copy(const std::string& from, uint64_t size, const std::string& to,
+                         const PutOptions& options) = 0;
+
   virtual Page List(const std::string& prefix, bool shallow, const std::string& page) = 0;
 
   // With an ETag, a store that can do so leaves an object that has another. It may be absent.

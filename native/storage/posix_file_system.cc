@@ -45,7 +45,7 @@ class PosixLock : public FileLock {
   bool enforced_;
 };
 
-class PosixStorage : public Storage {
+class PosixFileSystem : public FileSystem {
  public:
   std::unique_ptr<File> Create(const std::string& path, Caching caching) override {
     Descriptor file = OpenDescriptor(path, O_RDWR | O_CREAT | O_EXCL);
@@ -195,9 +195,10 @@ class PosixStorage : public Storage {
 
 }  // namespace
 
-Storage& LocalStorage() {
-  static Storage* const storage = new PosixStorage;  // Threads may use it while the process exits.
-  return *storage;
+FileSystem& LocalFileSystem() {
+  static FileSystem* const disk =
+      new PosixFileSystem;  // Threads may use it while the process exits.
+  return *disk;
 }
 
 }  // namespace tensorkeep

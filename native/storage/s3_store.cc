@@ -1,5 +1,6 @@
 #include "storage/s3_store.h"
 
+#include "base/mutex.h"
 #include "codec/crc32c.h"
 #include "system/service.h"
 
@@ -37,7 +38,7 @@ class S3 : public ObjectStore {
   }
 
   void Configure(std::string settings, milliseconds lease) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     settings_ = std::move(settings);
     lease_ = lease;
   }
@@ -52,11 +53,12 @@ class S3 : public ObjectStore {
   }
 
   PutResult Put(const std::string& url, Bytes bytes, const PutOptions& options) override {
-    ServiceRequest request{"put", {url, options.writer}, {ChecksumOf(bytes)}, bytes};
-    if (options.if_etag) request.texts.push_back(*options.if_etag);
-    bool resent = false;
-    const ServiceReply reply = Call(std::move(request), &resent);
-    return {.written = reply.numbers.at(0) != 0, .repeated = resent || reply.numbers.at(1) != 0};
+    return Write({"put", {url}, {ChecksumOf(bytes)}, bytes}, options);
+  }
+
+  PutResult Copy(const std::string& from, uint64_t size, const std::string& to,
+                 const PutOptions& options) override {
+    return Write({"copy", {to, from}, {static_cast<double>(size)}}, options);
   }
 
   Page List(const std::string& prefix, bool shallow, const std::string& page) override {
@@ -89,14 +91,22 @@ class S3 : public ObjectStore {
   void AbortUploads(const std::string& url) override { Call({"abortUploads", {url}}); }
 
   milliseconds lease() override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return lease_;
   }
 
  private:
+  PutResult Write(ServiceRequest request, const PutOptions& options) {
+    request.texts.push_back(options.writer);
+    if (options.if_etag) request.texts.push_back(*options.if_etag);
+    bool resent = false;
+    const ServiceReply reply = Call(std::move(request), &resent);
+    return {.written = reply.numbers.at(0) != 0, .repeated = resent || reply.numbers.at(1) != 0};
+  }
+
   ServiceReply Call(ServiceRequest request, bool* resent = nullptr) {
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       request.texts.insert(request.texts.begin(), settings_);
     }
     // A worker ends with the thread that started it, which need not be the one that is saving.
@@ -110,8 +120,8 @@ class S3 : public ObjectStore {
   }
 
   Service& service_ = Service::Named("s3");
-  std::mutex mutex_;  // Guards all below.
-  std::string settings_ = "{}";
+  Mutex mutex_;
+  std::string settings_ GUARDED_BY(mutex_) = "{}";
   milliseconds lease_ = std::chrono::seconds(30);
 };
 

@@ -4,8 +4,6 @@
 
 namespace tensorkeep {
 
-inline constexpr std::string_view kS3Scheme = "s3://";
-
 // S3, through the service of lib/storage/s3-service.ts. Never destroyed.
 ObjectStore& S3Store();
 

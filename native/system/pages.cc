@@ -1,9 +1,9 @@
 #include "system/pages.h"
+#include "base/mutex.h"
 
 #include <sys/mman.h>
 
 #include <map>
-#include <mutex>
 #include <utility>
 
 namespace tensorkeep {
@@ -15,8 +15,8 @@ struct Offer {
 };
 
 struct Offers {
-  std::mutex mutex;
-  std::map<const uint8_t*, Offer, std::greater<>> by_start;
+  Mutex mutex;
+  std::map<const uint8_t*, Offer, std::greater<>> by_start GUARDED_BY(mutex);
 };
 
 // Never destroyed, since threads go on while the process exits.
@@ -65,21 +65,21 @@ void UnpinPages(MutableBytes pages) { munlock(pages.data(), pages.size()); }
 
 void OfferPages(MutableBytes pages) {
   Offers& offers = AllOffers();
-  const std::lock_guard lock(offers.mutex);
+  const MutexLock lock(offers.mutex);
   offers.by_start.emplace(pages.data(), Offer{pages, nullptr});
 }
 
 void WithdrawPages(MutableBytes pages) {
   Offers& offers = AllOffers();
-  std::unique_lock lock(offers.mutex);
+  MutexLock lock(offers.mutex);
   const auto ended = offers.by_start.extract(pages.data());
-  lock.unlock();  // The driver may take a while to let go.
+  lock.Unlock();  // The driver may take a while to let go.
 }
 
 std::shared_ptr<void> TakeOfferAt(const uint8_t* address,
                                   const std::function<std::shared_ptr<void>(MutableBytes)>& take) {
   Offers& offers = AllOffers();
-  const std::lock_guard lock(offers.mutex);
+  const MutexLock lock(offers.mutex);
   const auto found = offers.by_start.lower_bound(address);
   if (found == offers.by_start.end()) return nullptr;
   Offer& offer = found->second;

@@ -5,15 +5,16 @@
 #include <future>
 #include <utility>
 
+#include "base/mutex.h"
 #include "system/thread.h"
 
 namespace tensorkeep {
 
 Service& Service::Named(const std::string& name) {
   // Threads may use these while the process exits.
-  static auto* const mutex = new std::mutex;
+  static auto* const mutex = new Mutex;
   static auto* const services = new std::map<std::string, Service*>;
-  const std::lock_guard lock(*mutex);
+  const MutexLock lock(*mutex);
   Service*& service = (*services)[name];
   if (service == nullptr) service = new Service(name);
   return *service;
@@ -24,10 +25,10 @@ Service::Service(const std::string& name)
     : why_none_(Code::kIo, Concat("no worker thread has been started for ", name)) {}
 
 void Service::Send(ServiceRequest request, Done done) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (workers_.empty()) {
     ServiceOutcome outcome{.error = why_none_};
-    lock.unlock();
+    lock.Unlock();
     return done(std::move(outcome));
   }
   while (pending_.contains(++last_request_)) {  // After four billion, the numbers come round again.
@@ -58,23 +59,24 @@ void Service::Offer(uint32_t number, Pending& pending) {
 }
 
 uint32_t Service::Expect() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const uint32_t worker = ++last_worker_;
   // A worker that fails to start says so only on its parent's event loop, which may be blocked.
   StartThread({"tensorkeep-wait"}, [this, worker] {
-    std::unique_lock waiting(mutex_);
-    const bool settled = workers_changed_.wait_for(waiting, std::chrono::minutes(1), [&] {
-      return !workers_.contains(worker) || workers_.at(worker);
-    });
-    waiting.unlock();
-    if (!settled) Retire(worker, {Code::kTimeout, "a worker thread did not start within a minute"});
+    MutexLock waiting(mutex_);
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+    while (workers_.contains(worker) && !workers_.at(worker)) {
+      if (waiting.WaitUntil(workers_changed_, deadline)) continue;
+      waiting.Unlock();
+      return Retire(worker, {Code::kTimeout, "a worker thread did not start within a minute"});
+    }
   }).detach();
   workers_.emplace(worker, nullptr);
   return worker;
 }
 
 bool Service::Attach(uint32_t worker, std::function<void(uint32_t)> notify) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!workers_.contains(worker)) return false;
   workers_[worker] = std::move(notify);
   workers_changed_.notify_all();
@@ -87,7 +89,7 @@ bool Service::Attach(uint32_t worker, std::function<void(uint32_t)> notify) {
 void Service::Retire(uint32_t worker, const Error& why) {
   std::vector<Pending> failed;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (workers_.erase(worker) == 0) return;
     workers_changed_.notify_all();
     why_none_ = why;
@@ -106,12 +108,12 @@ void Service::Retire(uint32_t worker, const Error& why) {
 }
 
 bool Service::Has(uint32_t worker) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return workers_.contains(worker);
 }
 
 std::shared_ptr<const ServiceRequest> Service::Take(uint32_t worker, uint32_t request) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = pending_.find(request);
   if (found == pending_.end() || found->second.worker != worker) return nullptr;
   found->second.taken = true;
@@ -119,16 +121,16 @@ std::shared_ptr<const ServiceRequest> Service::Take(uint32_t worker, uint32_t re
 }
 
 bool Service::Use(uint32_t request, const std::function<void(const ServiceRequest&)>& use) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = pending_.find(request);
   if (found != pending_.end()) use(*found->second.request);
   return found != pending_.end();
 }
 
 void Service::Answer(uint32_t request, ServiceOutcome outcome) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto answered = pending_.extract(request);
-  lock.unlock();
+  lock.Unlock();
   if (!answered.empty()) answered.mapped().done(std::move(outcome));
 }
 

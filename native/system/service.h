@@ -4,13 +4,13 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/bytes.h"
 #include "base/error.h"
+#include "base/mutex.h"
 
 // How native threads use libraries that exist only in JavaScript, without the caller's thread: a
 // worker thread serves requests under a name. lib/engine/service.ts starts such workers.
@@ -20,7 +20,7 @@ struct ServiceRequest {
   std::string verb;
   std::vector<std::string> texts;  // UTF-8.
   std::vector<double> numbers;
-  // Memory that the worker may read, and fill. It must stay valid until the outcome is known.
+  // Memory that the worker may read, or fill. It must stay valid until the outcome is known.
   Bytes input;
   MutableBytes output;
 };
@@ -28,7 +28,6 @@ struct ServiceRequest {
 struct ServiceReply {
   std::vector<std::string> texts;
   std::vector<double> numbers;
-  std::string bytes;
 };
 
 struct ServiceOutcome {
@@ -86,15 +85,16 @@ class Service {
   explicit Service(const std::string& name);
 
   // Tells a worker of the request, if one is attached.
-  void Offer(uint32_t number, Pending& pending);
+  void Offer(uint32_t number, Pending& pending) REQUIRES(mutex_);
 
-  std::mutex mutex_;  // Guards all below.
+  Mutex mutex_;
   std::condition_variable workers_changed_;
-  std::map<uint32_t, std::function<void(uint32_t)>> workers_;  // Empty functions until they attach.
-  std::map<uint32_t, Pending> pending_;
-  uint32_t last_worker_ = 0;
-  uint32_t last_request_ = 0;
-  Error why_none_;
+  std::map<uint32_t, std::function<void(uint32_t)>> workers_
+      GUARDED_BY(mutex_);  // Empty functions until they attach.
+  std::map<uint32_t, Pending> pending_ GUARDED_BY(mutex_);
+  uint32_t last_worker_ GUARDED_BY(mutex_) = 0;
+  uint32_t last_request_ GUARDED_BY(mutex_) = 0;
+  Error why_none_ GUARDED_BY(mutex_);
 };
 
 }  // namespace tensorkeep

@@ -3,21 +3,22 @@
 #include <array>
 #include <atomic>
 #include <csignal>
-#include <mutex>
 
 #include "base/error.h"
+#include "base/mutex.h"
 
 namespace tensorkeep {
 namespace {
 
+Mutex mutex;
+
 struct Watch {
   std::atomic<uint32_t> count = 0;
   std::atomic<void (*)(int)> forward_to = nullptr;
-  int users = 0;
-  struct sigaction before {};
+  int users GUARDED_BY(mutex) = 0;
+  struct sigaction before GUARDED_BY(mutex) {};
 };
 
-std::mutex mutex;  // Guards `users` and `before`.
 std::array<Watch, NSIG> watches;
 
 void Count(int number) {
@@ -29,7 +30,7 @@ void Count(int number) {
 }  // namespace
 
 void StartCountingSignal(int number, bool forward) {
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   Watch& watch = watches.at(static_cast<size_t>(number));
   struct sigaction counting {};
   counting.sa_handler = Count;
@@ -50,7 +51,7 @@ void StartCountingSignal(int number, bool forward) {
 }
 
 void StopCountingSignal(int number) {
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   Watch& watch = watches.at(static_cast<size_t>(number));
   struct sigaction now {};
   sigaction(number, nullptr, &now);

@@ -3,7 +3,7 @@
 import { CheckpointError } from '../../dist/lib/base/error.js';
 import { parseMetrics } from '../../dist/lib/formats/metrics.js';
 import { parseTreeFile } from '../../dist/lib/formats/tensorkeep/tree-file-reader.js';
-import { chunkCountOf, parseArrayType } from '../../dist/lib/formats/zarr/plan.js';
+import { parseOwnArrayType } from '../../dist/lib/formats/zarr/document.js';
 import { walk } from '../../dist/lib/tree/node.js';
 import { formatPath } from '../../dist/lib/tree/path.js';
 import { unflatten } from '../../dist/lib/tree/unflatten.js';
@@ -19,8 +19,12 @@ function readTree(bytes) {
 }
 
 function readArrayType(bytes) {
-  if (!Number.isSafeInteger(chunkCountOf(parseArrayType(bytes.toString()))))
-    throw new Error('A chunk count overflowed');
+  const { shape, chunkShape } = parseOwnArrayType(bytes.toString());
+  const chunks = shape.reduce(
+    (count, length, axis) => count * Math.ceil(length / chunkShape[axis]),
+    1,
+  );
+  if (!Number.isSafeInteger(chunks)) throw new Error('A chunk count overflowed');
 }
 
 export function fuzz(bytes) {

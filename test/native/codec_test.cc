@@ -62,7 +62,7 @@ TEST_CASE("a blosc chunk that is cut short or of another size is refused") {
 TEST_CASE("a chunk with any flipped bit, or in another's place, is refused untouched") {
   const Data data = Weights(200);
   for (const size_t width : {0, 4}) {
-    const ChunkCodec codec(width);
+    const ChunkCodec codec = ChunkCodec::Own(width);
     Data encoded(codec.EncodedBound(data.size()));
     encoded.resize(codec.Encode(data, blosc::kAutoLevel, encoded).size());
     const uint32_t checksum = ChunkCodec::Checksum(encoded);

@@ -75,10 +75,10 @@ TEST_CASE("saves, transfers and lent turns keep their order on a device, with li
   SimulatedDisk disk;
   const Replicated w({&a, &b}, 40);
   std::vector<std::shared_ptr<Job>> jobs;
-  std::vector<std::shared_ptr<Turn>> turns;
+  std::vector<std::shared_ptr<Job>> turns;
   for (size_t step = 0; step < 5; ++step) {
-    turns.push_back(std::make_shared<Turn>());
-    rig.engine.Submit(turns.back()->NewJob(a));
+    turns.push_back(NewDeviceTurn(a, kNoThread));
+    rig.engine.Submit(turns.back());
     const Move a_to_b{1, {w.shards[0]}, {w.shards[1]}};
     rig.engine.Submit(NewTransferJob({&a_to_b, 1}));
     SaveRequest request = w.Request(Concat("/", step));
@@ -86,9 +86,9 @@ TEST_CASE("saves, transfers and lent turns keep their order on a device, with li
     jobs.push_back(rig.Start(disk, std::move(request)));
   }
   for (size_t step = 0; step < turns.size(); ++step) {
-    REQUIRE(turns[step]->WaitFor(std::chrono::minutes(5)));
+    REQUIRE(rig.engine.WaitForDeviceTurn(*turns[step]));
     std::fill_n(w.shards[0].memory->address(), w.data.size(), step);
-    turns[step]->End();
+    rig.engine.OpenGate(*turns[step]);
   }
   for (const auto& job : jobs) REQUIRE(!rig.Finish(*job));
   for (size_t step = 0; step < jobs.size(); ++step) {

@@ -42,7 +42,7 @@ TEST_CASE("saves are released while the disk is stuck, and commit in call order"
   for (uint64_t seed = 1; seed <= 30; ++seed) {
     const State state(seed);  // Freed as soon as it is released.
     jobs.push_back(rig.Start(disk, state.Request(kTarget)));
-    rig.engine.WaitUntilReleased(jobs.back());
+    rig.engine.WaitUntilReleased(*jobs.back());
   }
   unstick.set_value();
   for (const auto& job : jobs) CHECK(!rig.Finish(*job));
@@ -57,7 +57,7 @@ TEST_CASE("three saves with staging for less than one each hold their own values
   for (uint8_t step = 0; step < 3; ++step) {
     std::ranges::fill(state.arrays()[0], step);
     jobs.push_back(rig.Start(disk, state.Request(Concat("/", step))));
-    rig.engine.WaitUntilReleased(jobs.back());
+    rig.engine.WaitUntilReleased(*jobs.back());
   }
   for (uint8_t step = 0; step < 3; ++step) {
     std::ranges::fill(state.arrays()[0], step);
@@ -74,8 +74,8 @@ TEST_CASE("an abort at any operation gives the old checkpoint, or comes too late
   std::set<Found> seen;
   for (size_t at = 0;; ++at) {
     const auto disk = start->AfterKill();
-    const auto job =
-        std::make_shared<SaveJob>(*disk, rig.fresh.Request(kTarget), rig.engine.settings());
+    const auto job = std::make_shared<SaveJob>(*disk->repository, rig.fresh.Request(kTarget),
+                                               rig.engine.settings());
     size_t count = 0;
     disk->before = [&](const Operation&) {
       if (count++ == at) rig.engine.Abort(*job);
@@ -126,14 +126,14 @@ TEST_CASE("threads may save, restore, abort and reconfigure one engine at once")
     const State state(seed);
     const std::string path = Concat("/", seed);
     for (size_t i = 0; i < 20; ++i) {
-      const auto expired = rig.Start(disk, state.Request(path));
+      const auto dropped = rig.Start(disk, state.Request(path));
       const auto kept = rig.Start(disk, state.Request(path));
-      rig.engine.Abort(*expired);
-      rig.engine.WaitUntilReleased(kept);
+      rig.engine.Abort(*dropped);
+      rig.engine.WaitUntilReleased(*kept);
       if (i % 5 == seed) {
         rig.engine.Configure({.threads = 1 + i % 4, .idle_timeout = std::chrono::milliseconds(0)});
       }
-      rig.Finish(*expired);
+      rig.Finish(*dropped);
       whole += !rig.Finish(*kept) && rig.Restore(disk, path, state) == state.arrays();
     }
   };

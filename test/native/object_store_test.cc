@@ -33,7 +33,7 @@ struct Process : Rig {
 
   std::optional<Error> SaveTo(SimulatedStore& store, int seed, bool overwrite = true) {
     const State state(seed, 2 * kKiB);
-    return Finish(*Start(*store.storage, state.Request(kStorePath, overwrite)));
+    return Finish(*Start(*store.repository, state.Request(kStorePath, overwrite)));
   }
 
   std::optional<Error> SaveTo(SimulatedBucket& bucket, int seed) {
@@ -43,7 +43,7 @@ struct Process : Rig {
 
   int Look(SimulatedStore& store, const std::string& path = kStorePath) {
     try {
-      const std::vector<Data> arrays = Restore(*store.storage, path, State(1, 2 * kKiB));
+      const std::vector<Data> arrays = Restore(*store.repository, path, State(1, 2 * kKiB));
       return arrays == State(arrays[0][0], 2 * kKiB).arrays() ? arrays[0][0] : kBroken;
     } catch (const Error& error) {
       return error.code() == Code::kNotFound ? kNothing : kBroken;
@@ -269,20 +269,20 @@ TEST_CASE("a step on a store is whole or absent, wherever its save or its remova
     request.items[0].name = "d";  // Like the directory of data files.
     request.run = run;
     request.step_documents = {{std::string(kOrbaxStepFile), Concat("{", seed, "}")}};
-    return process.Finish(*process.Start(*store.storage, std::move(request)));
+    return process.Finish(*process.Start(*store.repository, std::move(request)));
   };
   const auto look = [&](SimulatedBucket& bucket) {
     SimulatedStore store(bucket);
-    const StepFiles step = ReadStep(*store.storage, kStorePath);
+    const StepFiles step = store.repository->ReadStep(kStorePath);
     const int found = process.Look(bucket, kStorePath + "/d");
-    REQUIRE(step.damage.empty());
+    REQUIRE(!step.damage);
     REQUIRE(step.step_text == (found == kNothing ? "" : Concat("{", found, "}")));
-    REQUIRE(HoldsStep(*store.storage, kStorePath) == step.is_step);
+    REQUIRE(store.repository->HoldsStep(kStorePath) == step.is_step);
     return found;
   };
   SimulatedBucket elsewhere;
   SimulatedStore locker(elsewhere);
-  const auto run = std::make_shared<Run>(*locker.storage, kStoreRun);
+  const auto run = std::make_shared<Run>(*locker.repository, kStoreRun);
   ForEachRequest([&](size_t request) -> size_t {
     SimulatedBucket bucket;
     SimulatedStore store(bucket);
@@ -330,7 +330,7 @@ TEST_CASE("a sweep after a dead save spares a checkpoint that lies within its pr
     SimulatedStore store(bucket);
     const State state(kNew, 2 * kKiB);
     REQUIRE(!process.Finish(
-        *process.Start(*store.storage, state.Request(kStorePath + "/eval", false))));
+        *process.Start(*store.repository, state.Request(kStorePath + "/eval", false))));
     const int before = process.Look(bucket, kStorePath + "/eval");
     bucket.PassTime();
     SweepPrefixes(store, kStoreRun, store.lease(), false);
@@ -344,11 +344,11 @@ TEST_CASE("files that other processes add to a save go with it, however late the
   SimulatedBucket bucket;
   SimulatedStore primary(bucket);
   SimulatedStore other(bucket);
-  const auto transaction = Transaction::For(*primary.storage, kStorePath, {});
+  const auto transaction = primary.repository->NewTransaction(kStorePath, {});
   transaction->Begin();
   const auto start = [&](size_t size) {
-    auto file = other.storage->Create(Concat(transaction->directory(), "/d/", RandomId(), ".0"),
-                                      Caching::kDirect);
+    auto file = other.repository->sink().Create(
+        Concat(transaction->directory(), "/d/", RandomId(), ".0"), Caching::kDirect);
     WriteAll(*file, 0, Data(size));
     return file;
   };

@@ -12,7 +12,7 @@ struct Replicated {
   static constexpr size_t kChunk = 256 * kKiB;
 
   Replicated(const std::vector<Device*>& devices, size_t chunks)
-      : data(Noise(chunks * kChunk)), type{{{data.size()}, {kChunk}, 1}, ChunkCodec(1), "{}"} {
+      : data(Noise(chunks * kChunk)), type{{{data.size()}, {kChunk}, 1}, ChunkCodec::Own(1), "{}"} {
     for (Device* device : devices) {
       shards.push_back({{{0}, {data.size()}}, device->Allocate(data.size(), MemoryKind::kDevice)});
       shards.back().memory->CopyFromHost({.run_bytes = data.size()}, data.data());
@@ -32,11 +32,10 @@ struct Replicated {
     return {.path = path, .items = {item}};
   }
 
-  void RestoreFrom(Rig& rig, Storage& disk, const std::string& path) const {
-    const auto job = std::make_shared<ReadJob>(
-        ReadRequest{.checkpoint = std::make_shared<OpenCheckpoint>(ReadCheckpoint(disk, path)),
-                    .types = {type},
-                    .targets = {{.shards = shards}}});
+  void RestoreFrom(Rig& rig, Repository& disk, const std::string& path) const {
+    const auto checkpoint = std::make_shared<OpenCheckpoint>(ReadCheckpoint(disk, path));
+    checkpoint->index.SetTypes({type});
+    const auto job = std::make_shared<ReadJob>(ReadRequest{checkpoint, {{.shards = shards}}});
     rig.engine.Submit(job);
     REQUIRE(!rig.Finish(*job));
     REQUIRE(job->damage().empty());

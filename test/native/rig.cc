@@ -15,7 +15,7 @@ State::State(uint64_t seed, size_t large_size) {
     arrays_.push_back(std::move(array));
     const size_t chunk = std::clamp<size_t>(size / 2 - size / 16, 1, kMaxChunkBytes);
     types_.push_back(
-        {{{size}, {chunk}, 1}, ChunkCodec(size > 1000 ? 1 : 0), Concat(types_.size())});
+        {{{size}, {chunk}, 1}, ChunkCodec::Own(size > 1000 ? 1 : 0), Concat(types_.size())});
   }
 }
 
@@ -36,8 +36,17 @@ SaveRequest State::Request(const std::string& path, bool overwrite) const {
   return request;
 }
 
-std::shared_ptr<SaveJob> Rig::Start(Storage& storage, SaveRequest request) {
-  auto job = std::make_shared<SaveJob>(storage, std::move(request), engine.settings());
+SaveRequest State::StepRequest(const std::shared_ptr<Run>& run, size_t step) const {
+  SaveRequest request = Request(Concat(run->directory(), "/", step), false);
+  request.items[0].name = "default";
+  request.run = run;
+  request.incremental = true;
+  request.step_documents = {{"_CHECKPOINT_METADATA", "{}"}, {"metrics/metrics", "{}"}};
+  return request;
+}
+
+std::shared_ptr<SaveJob> Rig::Start(Repository& repository, SaveRequest request) {
+  auto job = std::make_shared<SaveJob>(repository, std::move(request), engine.settings());
   engine.Submit(job);
   return job;
 }
@@ -47,14 +56,25 @@ std::optional<Error> Rig::Finish(Job& job) {
   return engine.Status(job).error;
 }
 
-std::optional<Error> Rig::Save(Storage& storage, const State& state, const std::string& path) {
-  return Finish(*Start(storage, state.Request(path)));
+std::optional<Error> Rig::Save(Repository& repository, const State& state,
+                               const std::string& path) {
+  return Finish(*Start(repository, state.Request(path)));
 }
 
-std::vector<Data> Rig::Restore(Storage& storage, const std::string& path, const State& like) {
-  const auto checkpoint = std::make_shared<OpenCheckpoint>(ReadCheckpoint(storage, path));
+std::shared_ptr<RetentionJob> Rig::StartRetention(RetentionRequest request,
+                                                  std::shared_ptr<Job> after) {
+  auto job = std::make_shared<RetentionJob>(std::move(request));
+  if (after) job->order.after = {std::move(after)};
+  engine.Submit(job);
+  return job;
+}
+
+std::vector<Data> Rig::Restore(Repository& repository, const std::string& path, const State& like) {
+  const auto checkpoint = std::make_shared<OpenCheckpoint>(ReadCheckpoint(repository, path));
+  if (checkpoint->kind != OpenCheckpoint::Kind::kOwn) throw Error(Code::kNotFound, "not ours");
   if (!checkpoint->damage.empty()) throw checkpoint->damage[0].error;
-  ReadRequest request{.checkpoint = checkpoint, .types = like.types()};
+  checkpoint->index.SetTypes(like.types());
+  ReadRequest request{.checkpoint = checkpoint};
   std::vector<Data> arrays;
   for (const Data& array : like.arrays()) arrays.emplace_back(array.size());
   for (uint32_t i = 0; i < arrays.size(); ++i) request.targets.push_back({i, arrays[i].data()});
@@ -67,8 +87,8 @@ std::vector<Data> Rig::Restore(Storage& storage, const std::string& path, const 
   return arrays;
 }
 
-std::vector<std::string> Leftovers(Storage& storage, const std::string& path) {
-  std::vector<std::string> names = storage.List(ParentOf(path));
+std::vector<std::string> Leftovers(Repository& repository, const std::string& path) {
+  std::vector<std::string> names = repository.List(ParentOf(path));
   std::erase(names, NameOf(path));
   return names;
 }

@@ -1,6 +1,8 @@
 #pragma once
 
+#include "commit/repository.h"
 #include "data.h"
+#include "run/retention_job.h"
 #include "save/save_job.h"
 #include "scheduler/engine.h"
 #include "storage/file_system.h"
@@ -15,6 +17,9 @@ class State {
 
   // Saves that use the result need this to live until they are released.
   SaveRequest Request(const std::string& path, bool overwrite = true) const;
+
+  // The same as a step of a run, whose only item is "default".
+  SaveRequest StepRequest(const std::shared_ptr<Run>& run, size_t step) const;
 
   const std::vector<Data>& arrays() const { return arrays_; }
   const std::vector<ArrayType>& types() const { return types_; }
@@ -31,17 +36,20 @@ class Rig {
   explicit Rig(Settings settings = {.threads = 2, .memory_budget = 64 * kMiB})
       : engine(std::move(settings)) {}
 
-  std::shared_ptr<SaveJob> Start(Storage& storage, SaveRequest request);
+  std::shared_ptr<SaveJob> Start(Repository& repository, SaveRequest request);
   std::optional<Error> Finish(Job& job);
-  std::optional<Error> Save(Storage& storage, const State& state, const std::string& path);
+  std::optional<Error> Save(Repository& repository, const State& state, const std::string& path);
+
+  std::shared_ptr<RetentionJob> StartRetention(RetentionRequest request,
+                                               std::shared_ptr<Job> after = nullptr);
 
   // The arrays at `path`, which have the sizes of `like`'s. Throws at any damage.
-  std::vector<Data> Restore(Storage& storage, const std::string& path, const State& like);
+  std::vector<Data> Restore(Repository& repository, const std::string& path, const State& like);
 
   Engine engine;
 };
 
 // Everything that lies beside `path`.
-std::vector<std::string> Leftovers(Storage& storage, const std::string& path);
+std::vector<std::string> Leftovers(Repository& repository, const std::string& path);
 
 }  // namespace tensorkeep

@@ -28,26 +28,25 @@ class RunRig : public Rig {
 
   SaveResult SaveStep(size_t step, std::optional<Error>* error = nullptr) {
     const State state = StateAt(step);
-    SaveRequest request = state.Request(PathOf(step), false);
-    request.items[0].name = "default";
-    request.run = run;
-    request.incremental = true;
-    request.step_documents = {{"_CHECKPOINT_METADATA", "{}"}, {"metrics/metrics", "{}"}};
-    const auto job = Start(disk, std::move(request));
+    const auto job = Start(disk, state.StepRequest(run, step));
     const std::optional<Error> outcome = Finish(*job);
     if (error != nullptr) *error = outcome;
     return job->result();
   }
 
-  RetentionResult TakeCareOf(size_t step) {
-    return TakeCare(*run, {{PathOf(step - 1)}, {PathOf(step)}});
+  RetentionResult PruneAfter(size_t step) {
+    const auto job =
+        StartRetention({.run = run, .expired = {PathOf(step - 1)}, .needed = {PathOf(step)}});
+    REQUIRE(!Finish(*job));
+    REQUIRE(!job->result().prune_error);
+    return job->result();
   }
 
   static std::string PathOf(size_t step) { return Concat(kRun, "/", step); }
 
   bool IsWhole(SimulatedDisk& on, size_t step) {
-    const StepFiles files = ReadStep(on, PathOf(step));
-    return files.is_step && files.damage.empty() && files.metrics_text == "{}" && !CodeOf([&] {
+    const StepFiles files = ReadStepFiles(on, PathOf(step));
+    return files.is_step && !files.damage && files.metrics_text == "{}" && !CodeOf([&] {
              if (Restore(on, PathOf(step) + "/default", StateAt(step)) != StateAt(step).arrays())
                throw Corrupt();
            });
@@ -78,7 +77,7 @@ size_t Violations(const std::vector<size_t>& changing, SyncFilter& syncs,
   const size_t resolved_at = moments.size();
   rig.disk.before = std::ref(syncs);
   for (auto& moment :
-       CrashRig::Moments(rig.disk, [&] { REQUIRE(!rig.TakeCareOf(2).removed.empty()); }))
+       CrashRig::Moments(rig.disk, [&] { REQUIRE(!rig.PruneAfter(2).removed.empty()); }))
     moments.push_back(std::move(moment));
   moments.push_back(rig.disk.AfterKill());
 
@@ -127,7 +126,7 @@ TEST_CASE("a step that linked a file before it was found corrupt prunes nothing"
   rig.SaveStep(1);
   rig.SaveStep(2);
   rig.run->MarkCorrupt(rig.run->DedupIndexOf("default")->files[0].name);
-  CHECK(rig.TakeCareOf(2).removed.empty());
+  CHECK(rig.PruneAfter(2).removed.empty());
   CHECK(rig.IsWhole(rig.disk, 1));
 }
 
@@ -137,7 +136,7 @@ TEST_CASE("without hard links every step is written in full") {
   rig.SaveStep(1);
   const SaveResult second = rig.SaveStep(2);
   CHECK(second.written_bytes == second.stored_bytes);
-  CHECK(!rig.TakeCareOf(2).removed.empty());
+  CHECK(!rig.PruneAfter(2).removed.empty());
   CHECK(rig.IsWhole(rig.disk, 2));
 }
 
@@ -151,9 +150,9 @@ TEST_CASE(
   rig.RotEveryFileOf(step);
   size_t reports = 0;
   for (size_t i = 0; i < Run::kScrubPeriod; ++i) {
-    const RetentionResult care = rig.TakeCareOf(step);
-    CHECK(care.removed.empty() != care.damage.empty());
-    reports += care.damage.size();
+    const RetentionResult retention = rig.PruneAfter(step);
+    CHECK(retention.removed.empty() != retention.damage.empty());
+    reports += retention.damage.size();
     std::optional<Error> error;
     while (!rig.SaveStep(++step, &error).committed) {
       CHECK(error->code() == Code::kCorrupt);

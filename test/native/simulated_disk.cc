@@ -214,14 +214,19 @@ void SimulatedDisk::SyncDirectory(const std::string& path) {
 
 bool SimulatedDisk::Rename(const std::string& from, const std::string& to) {
   const Guard guard = Begin("rename", from, true);
-  if (ParentOf(from) != ParentOf(to)) throw SystemError(EXDEV, "rename", from);
   if (Find(from) == kNone || !nodes_[Find(to)].names.empty()) return false;
+  if (const Id id = Find(from); ParentOf(from) != ParentOf(to)) {
+    // Weaker than POSIX: either directory's half may be lost alone.
+    Change(ParentOf(to), {.removed = {{NameOf(to), Find(to)}}, .added = {{NameOf(to), id}}});
+    Change(ParentOf(from), {.removed = {{NameOf(from), id}}});
+    return true;
+  }
   Change(ParentOf(to), {.removed = {{NameOf(from), Find(from)}, {NameOf(to), Find(to)}},
                         .added = {{NameOf(to), Find(from)}}});
   return true;
 }
 
-Storage::Exchanged SimulatedDisk::Exchange(const std::string& a, const std::string& b) {
+FileSystem::Exchanged SimulatedDisk::Exchange(const std::string& a, const std::string& b) {
   const Guard guard = Begin("exchange", a, true);
   if (!can_exchange) return Exchanged::kUnsupported;
   if (Find(a) == kNone || Find(b) == kNone) return Exchanged::kAbsent;

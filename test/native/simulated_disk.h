@@ -5,6 +5,7 @@
 #include <mutex>
 #include <set>
 
+#include "commit/repository.h"
 #include "data.h"
 #include "storage/file_system.h"
 
@@ -12,7 +13,7 @@ namespace tensorkeep {
 
 // A test double of the storage seam: a file system in memory that promises only what POSIX does.
 // Contents and names that were not synced may each be lost, in any combination.
-class SimulatedDisk : public Storage {
+class SimulatedDisk : public FileSystem {
  public:
   struct Operation {
     std::string name;  // Such as "write" or "sync".
@@ -30,6 +31,10 @@ class SimulatedDisk : public Storage {
   bool can_lock = true;
   bool can_link = true;
   size_t most_bytes_per_call = SIZE_MAX;
+
+  // So that it can be given to whatever takes a repository.
+  const std::unique_ptr<Repository> repository = NewDiskRepository(*this);
+  operator Repository&() { return *repository; }
 
   // Damages a file as a failing disk does, with no trace in its metadata.
   void Rot(const std::string& path, size_t offset) { nodes_[Find(path)].contents.at(offset) ^= 1; }

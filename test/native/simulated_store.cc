@@ -58,6 +58,12 @@ ObjectStore::PutResult SimulatedStore::Put(const std::string& url, Bytes bytes,
   return result;
 }
 
+ObjectStore::PutResult SimulatedStore::Copy(const std::string& from, uint64_t size,
+                                            const std::string& to, const PutOptions& options) {
+  std::string bytes(size, '\0');
+  return Get(from, 0, AsMutableBytes(bytes)) ? Put(to, AsBytes(bytes), options) : PutResult();
+}
+
 ObjectStore::Page SimulatedStore::List(const std::string& prefix, bool shallow,
                                        const std::string& page) {
   constexpr size_t kPageSize = 12;

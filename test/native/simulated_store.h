@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "commit/store_repository.h"
+#include "commit/repository.h"
 
 namespace tensorkeep {
 
@@ -49,6 +49,8 @@ class SimulatedStore : public ObjectStore {
   std::optional<ObjectInfo> Get(const std::string& url, uint64_t offset,
                                 MutableBytes into) override;
   PutResult Put(const std::string& url, Bytes bytes, const PutOptions& options) override;
+  PutResult Copy(const std::string& from, uint64_t size, const std::string& to,
+                 const PutOptions& options) override;
   Page List(const std::string& prefix, bool shallow, const std::string& page) override;
   void Delete(const std::string& url, const std::string& if_etag) override;
   std::string BeginUpload(const std::string& url) override;
@@ -64,7 +66,7 @@ class SimulatedStore : public ObjectStore {
   // Called between a request and its repetition.
   std::function<void()> before_repeat;
   std::atomic<size_t> requests = 0;
-  const std::unique_ptr<Storage> storage = NewObjectStorage(*this);
+  const std::unique_ptr<Repository> repository = NewStoreRepository(*this);
 
  private:
   // True if it was repeated.

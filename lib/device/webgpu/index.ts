@@ -39,7 +39,7 @@ function deviceOf(gpu: GpuDevice): Device {
       throw invalidArgument('The device', 'a GPUDevice, as from adapter.requestDevice()', gpu);
     if (count === MAX_DEVICES_PER_PLATFORM)
       throw new CheckpointError('LIMIT', `A thread can use at most ${count} WebGPU devices`);
-    known.set(gpu, Object.assign(deviceAt('webgpu', count++), { gpu: new WebGpuQueue(gpu) }));
+    known.set(gpu, deviceAt('webgpu', count++, new WebGpuQueue(gpu)));
   }
   return known.get(gpu) as Device;
 }
@@ -52,7 +52,7 @@ export function webgpuDevice(gpu: GpuDevice, options: WebGpuDeviceOptions = {}):
   checkOptions('webgpuDevice()', options, { stagingBudget: anInteger(0) });
   const device = deviceOf(gpu);
   if (options.stagingBudget !== undefined)
-    (device.gpu as WebGpuQueue).staging.budget = options.stagingBudget;
+    (device.backend as WebGpuQueue).staging.budget = options.stagingBudget;
   return device;
 }
 
@@ -90,7 +90,7 @@ export function tensorFromWebGpu<D extends DType>(
   checkShape('The shape of tensorFromWebGpu()', shape);
   checkArgument('The dtype of tensorFromWebGpu()', dtype, oneOf(...dtypeNames));
   const sharding = place instanceof Device ? shardingOf(place) : place;
-  if (!(sharding instanceof Sharding && sharding.isOnGpuQueues))
+  if (!(sharding instanceof Sharding && sharding.backend instanceof WebGpuQueue))
     throw invalidArgument(
       'The sharding of tensorFromWebGpu()',
       'a device from webgpuDevice(), or a sharding over such devices',
@@ -111,7 +111,7 @@ export function tensorFromWebGpu<D extends DType>(
   const wideBools = options.wideBools && dtype === 'bool';
   const ranges = sharding.boxes(shape).map((box, i) => {
     const size = byteSize({ ...box, dtype }) * (wideBools ? WORD : 1);
-    const range = new BufferRange(devices[i].gpu as WebGpuQueue, {
+    const range = new BufferRange(devices[i].backend as WebGpuQueue, {
       buffer: buffers[i],
       offset,
       size,
@@ -129,7 +129,7 @@ export function tensorFromWebGpu<D extends DType>(
 
 /** The GPUBuffer of each shard of a tensor, in the order of its mesh, until it is disposed. */
 export function gpuBuffersOf<B extends GpuBuffer = GpuBuffer>(tensor: DeviceTensor): B[] {
-  if (!(tensor instanceof DeviceTensor && tensor.sharding.isOnGpuQueues))
+  if (!(tensor instanceof DeviceTensor && tensor.sharding.backend instanceof WebGpuQueue))
     throw invalidArgument('The argument of gpuBuffersOf()', 'a tensor on WebGPU devices', tensor);
-  return tensor.gpuShards().map(({ memory }) => (memory as BufferRange).facts.buffer as B);
+  return tensor.memoryShards().map(({ memory }) => (memory as BufferRange).facts.buffer as B);
 }

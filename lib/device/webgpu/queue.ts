@@ -1,12 +1,15 @@
 import { types } from 'node:util';
 import { CheckpointError } from '../../base/error.js';
 import { formatBytes } from '../../base/text.js';
+import type { MemoryUse } from '../../engine/binding.js';
 import { engine } from '../../engine/engine.js';
-import type { GpuMemory, GpuQueue, Readback } from '../gpu-queue.js';
+import type { Backend, Memory, MemoryKind, Readback } from '../backend.js';
+import type { Device } from '../device.js';
 import { type GpuBuffer, type GpuDevice, roundDown, roundUp, usage, WORD } from './api.js';
 import { checked } from './errors.js';
 import { BufferRange } from './range.js';
 import { readBack } from './readback.js';
+import { webgpuRelay } from './relay.js';
 import { StagingPool } from './staging.js';
 
 type Write = readonly [BufferRange, Uint8Array];
@@ -31,7 +34,10 @@ function edgesOf({ facts: { offset, size }, start, end }: BufferRange): number[]
 }
 
 /** A GPUDevice, as the library uses it. */
-export class WebGpuQueue implements GpuQueue {
+export class WebGpuQueue implements Backend {
+  readonly name = 'WebGPU';
+  readonly memoryKinds = ['device'] as const;
+  readonly relay = webgpuRelay;
   readonly staging: StagingPool;
   readonly #device: GpuDevice;
   /** For each readback that has not been released, what ends its use. */
@@ -53,7 +59,8 @@ export class WebGpuQueue implements GpuQueue {
     Object.defineProperty(device, 'destroy', { value, configurable: true, writable: true });
   }
 
-  allocate(size: number): GpuMemory {
+  /** If the device has no room, the first write fails. */
+  allocate(_: Device, size: number): { memory: Memory; asAsked: true } {
     const { maxBufferSize } = this.#device.limits;
     if (roundUp(size, WORD) > maxBufferSize) {
       throw new CheckpointError(
@@ -74,11 +81,14 @@ export class WebGpuQueue implements GpuQueue {
       this.#used -= size;
       buffer.destroy();
     };
-    return new BufferRange(this, { buffer, offset: 0, size, own: { allocated, free } });
+    return {
+      memory: new BufferRange(this, { buffer, offset: 0, size, own: { allocated, free } }),
+      asAsked: true,
+    };
   }
 
-  read(memories: readonly GpuMemory[], onLoss: () => void): Readback {
-    const readback = readBack(this.#device, this.staging, memories as BufferRange[]);
+  read(memories: readonly BufferRange[], onLoss: () => void): Readback {
+    const readback = readBack(this.#device, this.staging, memories);
     this.#readers.set(readback, onLoss);
     return {
       views: readback.views,
@@ -89,17 +99,15 @@ export class WebGpuQueue implements GpuQueue {
     };
   }
 
-  /** One at a time, since two may patch the same word. */
-  write(given: readonly (readonly [GpuMemory, ArrayBufferView])[]): Promise<void> {
+  /** One at a time, since two may patch the same word. The views may change once it has resolved. */
+  write(given: readonly (readonly [BufferRange, ArrayBufferView])[]): Promise<void> {
     const written = this.#lastWrite.then(() => this.#write(given));
     this.#lastWrite = written.catch(() => {});
     return written;
   }
 
-  async #write(given: readonly (readonly [GpuMemory, ArrayBufferView])[]): Promise<void> {
-    const writes = given.map(
-      ([to, view]): Write => [to as BufferRange, bytesFor(to as BufferRange, view)],
-    );
+  async #write(given: readonly (readonly [BufferRange, ArrayBufferView])[]): Promise<void> {
+    const writes = given.map(([to, view]): Write => [to, bytesFor(to, view)]);
     const edges = await this.#edgeWords(writes);
     const [, accepted] = checked(this.#device, () => {
       for (const [{ facts }, bytes] of writes) {
@@ -120,8 +128,13 @@ export class WebGpuQueue implements GpuQueue {
     await this.#copiesOf([]); // A lost device accepts everything.
   }
 
-  usage(): number[] {
-    return [this.#used, this.#peak, this.staging.bytes, this.staging.peak, 0, 0, 0, 0];
+  usage(): Record<MemoryKind, MemoryUse> {
+    return {
+      device: { used: this.#used, peak: this.#peak },
+      pinned_host: { used: this.staging.bytes, peak: this.staging.peak },
+      unpinned_host: { used: 0, peak: 0 },
+      disk: { used: 0, peak: 0 },
+    };
   }
 
   #upload(buffer: GpuBuffer, offset: number, bytes: Uint8Array): void {

@@ -1,6 +1,7 @@
 import { CheckpointError } from '../../base/error.js';
-import type { GpuMemory, GpuQueue } from '../gpu-queue.js';
+import type { Memory } from '../backend.js';
 import { type GpuBuffer, roundDown, roundUp, usage, WORD } from './api.js';
+import type { WebGpuQueue } from './queue.js';
 
 export interface RangeFacts {
   readonly buffer: GpuBuffer;
@@ -14,18 +15,22 @@ export interface RangeFacts {
 }
 
 /** One shard's bytes in a GPUBuffer. */
-export class BufferRange implements GpuMemory {
-  readonly queue: GpuQueue;
+export class BufferRange implements Memory {
+  readonly queue: WebGpuQueue;
   readonly facts: RangeFacts;
   /** The whole words that hold it. */
   readonly start: number;
   readonly end: number;
 
-  constructor(queue: GpuQueue, facts: RangeFacts) {
+  constructor(queue: WebGpuQueue, facts: RangeFacts) {
     this.queue = queue;
     this.facts = facts;
     this.start = roundDown(facts.offset, WORD);
     this.end = facts.size === 0 ? this.start : roundUp(facts.offset + facts.size, WORD);
+  }
+
+  get range(): RangeFacts {
+    return this.facts;
   }
 
   /** Whether its first or last word also holds bytes that are someone else's. */

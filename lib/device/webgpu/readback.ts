@@ -1,6 +1,6 @@
 import { CheckpointError } from '../../base/error.js';
 import { engine } from '../../engine/engine.js';
-import type { Readback } from '../gpu-queue.js';
+import type { Readback } from '../backend.js';
 import { type GpuBuffer, type GpuDevice, MAP_MODE_READ, roundUp, WORD } from './api.js';
 import { checked } from './errors.js';
 import type { BufferRange } from './range.js';

@@ -58,7 +58,7 @@ export class StagingPool {
   }
 
   #budget(): number {
-    return this.budget ?? engine().settings().memoryBudget;
+    return this.budget ?? engine().status().settings.memoryBudget;
   }
 
   #trim(most: number): void {

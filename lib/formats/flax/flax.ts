@@ -1,7 +1,8 @@
 import { isDType, itemSizeOf } from '../../base/dtype.js';
 import { CheckpointError } from '../../base/error.js';
 import { byteSize, isShape } from '../../base/shape.js';
-import type { Catalog, Layout } from '../catalog.js';
+import type { Layout } from '../array-type.js';
+import type { Catalog } from '../catalog.js';
 import { unknownDtype } from '../dtypes.js';
 import type { Files, FoundFile, Span } from '../files.js';
 import { malformed } from '../json.js';

@@ -1,5 +1,6 @@
 import { CheckpointError } from '../../base/error.js';
 import { limits } from '../../base/limits.js';
+import { engine } from '../../engine/engine.js';
 import { tooManyNodes } from '../../tree/container.js';
 import { cutShort, type Files, type FoundFile, type Span } from '../files.js';
 import { malformed } from '../json.js';
@@ -99,10 +100,10 @@ export class MsgpackReader {
     if (this.#position + length > this.#file.size)
       throw cutShort(this.#file, this.#position + length);
     this.#textBytes += length;
-    if (this.#textBytes > limits.treeFileBytes)
+    if (this.#textBytes > engine().maxTreeFileBytes)
       throw new CheckpointError(
         'LIMIT',
-        `${this.#file.name} has more than ${limits.treeFileBytes} bytes of text`,
+        `${this.#file.name} has more than ${engine().maxTreeFileBytes} bytes of text`,
       );
     if (!this.#holds(length)) await this.#load(length);
     return this.#take(length).toString();

@@ -58,7 +58,7 @@ export async function readNpz(files: Files, file: FoundFile, catalog: Catalog): 
         throw malformed(file.name, `the header of ${describe(name)} is damaged`);
       const storage = {
         compression: isDeflated ? 'deflate' : 'none',
-        hasCrc32: true,
+        check: 'crc32',
         headerBytes: header.length,
       } as const;
       const array = arrays.add(name, header, storage);

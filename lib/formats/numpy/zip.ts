@@ -1,6 +1,6 @@
 import { CheckpointError } from '../../base/error.js';
-import { limits } from '../../base/limits.js';
 import { describe } from '../../base/text.js';
+import { engine } from '../../engine/engine.js';
 import {
   cutShort,
   type Files,
@@ -95,10 +95,10 @@ function* parseDirectory(file: FoundFile, directory: Buffer): Generator<ZipMembe
 export async function* readZip(files: Files, file: FoundFile): AsyncGenerator<ZipMember[]> {
   const directory = await findDirectory(files, file);
   if (!isInItsFile(directory)) throw malformed(file.name, 'its list of members lies outside it');
-  if (directory.length > limits.treeFileBytes)
+  if (directory.length > engine().maxTreeFileBytes)
     throw new CheckpointError(
       'LIMIT',
-      `${file.name} lists its members in more than ${limits.treeFileBytes} bytes`,
+      `${file.name} lists its members in more than ${engine().maxTreeFileBytes} bytes`,
     );
   // Members that overlap could make a small file stand for any amount of work.
   let unclaimed = directory.offset;

@@ -3,6 +3,7 @@ import { CheckpointError } from '../../base/error.js';
 import { limits } from '../../base/limits.js';
 import type { TensorSpec } from '../../base/shape.js';
 import type { Sharding } from '../../device/sharding.js';
+import type { Document } from '../../engine/binding.js';
 import type { Node, Value } from '../../tree/node.js';
 import { TextParts } from '../json.js';
 import { forEachOrbaxLeaf, type OrbaxKey } from './names.js';
@@ -10,13 +11,7 @@ import { jaxCanShard, shardingDocument } from './sharding.js';
 import { spellOutRefs } from './ties.js';
 import { type OrbaxValueType, orbaxString } from './value.js';
 
-/** A metadata file of a checkpoint. */
-export interface Document {
-  readonly name: string;
-  readonly parts: readonly Uint8Array[];
-  /** The offset of 19 digits that the engine replaces by the time of the commit. */
-  readonly timestampAt?: number;
-}
+export type { Document };
 
 export interface NamedSpec extends TensorSpec {
   readonly name: string;

@@ -1,4 +1,5 @@
 import { CheckpointError } from '../../base/error.js';
+import { engine } from '../../engine/engine.js';
 import type { Catalog } from '../catalog.js';
 import {
   decodeJson,
@@ -44,7 +45,7 @@ export function unfinished(sign: string): CheckpointError {
 
 /** Throws if they say that the save never ended. */
 export async function readStepNotes(files: Files, catalog: Catalog): Promise<StepNotes> {
-  const [file, commitFile] = await files.find([STEP_FILE, 'commit_success.txt']);
+  const [file, commitFile] = await files.find([STEP_FILE, engine().sealFile]);
   if (file.size > 64 * 2 ** 20)
     throw new CheckpointError('LIMIT', `${STEP_FILE} is larger than 64 MiB`);
   catalog.countFile(file);

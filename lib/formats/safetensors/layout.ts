@@ -2,7 +2,7 @@ import { itemSizeOf } from '../../base/dtype.js';
 import { CheckpointError } from '../../base/error.js';
 import { byteSize } from '../../base/shape.js';
 import { describe } from '../../base/text.js';
-import type { PlannedFile } from '../../engine/output-binding.js';
+import type { PlannedFile } from '../../engine/read-binding.js';
 import { type ArrayNode, hole, type Tree } from '../../tree/node.js';
 import { formatPath } from '../../tree/path.js';
 import { walkEveryPath } from '../../tree/paths.js';

@@ -1,4 +1,4 @@
-import { limits } from '../../base/limits.js';
+import { engine } from '../../engine/engine.js';
 import { hole, type Node, type Tree, type Value } from '../../tree/node.js';
 import { TextParts } from '../json.js';
 import type { Document } from '../orbax/layout.js';
@@ -7,7 +7,7 @@ import type { Document } from '../orbax/layout.js';
 export const TREE_FILE = '_TENSORKEEP';
 
 function newText(): TextParts {
-  return new TextParts("The tree's keys and primitives", limits.treeFileBytes);
+  return new TextParts("The tree's keys and primitives", engine().maxTreeFileBytes);
 }
 
 /** The part of the file that stays the same from save to save. Array nodes index `arrays`. */

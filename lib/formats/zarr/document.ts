@@ -1,11 +1,13 @@
 import { isDType } from '../../base/dtype.js';
 import { CheckpointError } from '../../base/error.js';
-import { isShape, type Shape } from '../../base/shape.js';
+import { byteSize, isShape, type Shape } from '../../base/shape.js';
 import { describe } from '../../base/text.js';
-import { checkSize, columnMajor, type Layout } from '../catalog.js';
+import type { ArrayType } from '../../engine/binding.js';
+import { engine } from '../../engine/engine.js';
+import { arrayTypeOf, checkSize, columnMajor, type Layout } from '../array-type.js';
 import { parseNumpyDtype, unknownDtype } from '../dtypes.js';
 import { fieldsOf } from '../files.js';
-import { malformed } from '../json.js';
+import { malformed, parseJson } from '../json.js';
 
 /** What a .zarray or a zarr.json says. */
 export interface ZarrArray {
@@ -114,10 +116,14 @@ function parseElementCodecs(name: string, shape: Shape, chain: Chain): Partial<L
   )
     throw malformed(name, 'its order is invalid');
   const bytes = chain.take('bytes');
-  const compression = chain.take('zstd') ? 'zstd' : 'none';
+  const blosc = chain.take('blosc');
+  if (blosc && (blosc.cname !== 'zstd' || blosc.shuffle === 'bitshuffle'))
+    throw unsupported(name, 'blosc over other than zstd and shuffled bytes');
+  const compression = blosc ? 'blosc' : chain.take('zstd') ? 'zstd' : 'none';
+  const check = chain.take('crc32c') ? 'crc32c' : 'none';
   chain.end();
   if (bytes === undefined) throw malformed(name, 'it lacks the codec "bytes"');
-  return { order, compression, isBigEndian: bytes.endian === 'big' };
+  return { order, compression, check, isBigEndian: bytes.endian === 'big' };
 }
 
 function parseIndex(name: string, sharding: Named['options']): ZarrArray['index'] {
@@ -153,9 +159,19 @@ function parseVersion3(
   checkChunkShape(name, shape, chunkShape);
   if (keyShape.some((length, axis) => length % chunkShape[axis] !== 0))
     throw malformed(name, 'its subchunks do not fill its chunks');
+  const codecs = parseElementCodecs(name, shape, chain);
+  const { maxChunkBytes } = engine();
+  if (
+    (codecs.compression === 'blosc' || codecs.check === 'crc32c') &&
+    byteSize({ shape: chunkShape, dtype }) > maxChunkBytes
+  )
+    throw new CheckpointError(
+      'LIMIT',
+      `${describe(name)} has chunks with blosc or crc32c that are past the limit of ${maxChunkBytes} bytes`,
+    );
   const { separator } = keys.options;
   return {
-    layout: { shape, dtype, chunkShape, ...parseElementCodecs(name, shape, chain) },
+    layout: { shape, dtype, chunkShape, ...codecs },
     keyShape,
     index: sharding && parseIndex(name, sharding),
     fillsWithZeros: isZero(json.fill_value),
@@ -174,4 +190,14 @@ export function parseZarrDocument(name: string, document: unknown): ZarrArray {
     throw malformed(name, 'its shape or version is invalid');
   checkSize({ shape, dtype: 'uint8' });
   return (version === 2 ? parseVersion2 : parseVersion3)(name, json, shape);
+}
+
+/** The zarr.json of one of our own arrays. Each of their chunks has a checksum, and a key to itself. */
+export function parseOwnArrayType(text: string): ArrayType {
+  const json = parseJson('zarr.json', text);
+  const type = arrayTypeOf(parseZarrDocument('zarr.json', json).layout);
+  const names =
+    json.zarr_format === 3 ? (json.codecs as unknown[]).map((codec) => toNamed(codec).name) : [];
+  if (/^bytes,(blosc,)?crc32c$/.test(names.join()) && !type.codec.isBigEndian) return type;
+  throw new CheckpointError('UNSUPPORTED', 'An array has a layout that tensorkeep does not write');
 }

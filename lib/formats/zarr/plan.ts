@@ -1,30 +1,8 @@
-import { arrayClassOf, type DType, isDType, itemSizeOf } from '../../base/dtype.js';
-import { CheckpointError } from '../../base/error.js';
-import { limits } from '../../base/limits.js';
-import { byteSize, elementCount, isShape, type Shape, type TensorSpec } from '../../base/shape.js';
-import { describe } from '../../base/text.js';
-import { malformed, parseJson } from '../json.js';
-
-/** How another program stored an array's chunks. native/codec/foreign_codec.h explains the fields. */
-export interface ForeignCodec {
-  readonly compression: 'none' | 'zstd' | 'deflate';
-  readonly hasCrc32: boolean;
-  readonly headerBytes: number;
-  readonly swapWidth: number;
-  readonly order: readonly number[];
-}
-
-/** How an array is cut and encoded. */
-export interface ArrayType extends TensorSpec {
-  readonly chunkShape: Shape;
-  readonly itemSize: number;
-  /** The element size by which blosc shuffles, or 0 without blosc. */
-  readonly shuffleWidth: number;
-  /** Set if another program wrote it. */
-  readonly foreign?: ForeignCodec;
-  /** The array's zarr.json, which says all of this. */
-  readonly document: string;
-}
+import { type DType, itemSizeOf } from '../../base/dtype.js';
+import { byteSize, type Shape, type TensorSpec } from '../../base/shape.js';
+import type { ArrayType } from '../../engine/binding.js';
+import { engine } from '../../engine/engine.js';
+import { arrayTypeOf } from '../array-type.js';
 
 /** Below this, blosc's header costs more than it can save. */
 const MIN_COMPRESSED_BYTES = 256;
@@ -40,18 +18,24 @@ export function planArrayType(
   { shape, dtype }: TensorSpec,
   compress: boolean,
   hints: ChunkHints = {},
-): ArrayType {
+): ArrayType & { readonly document: string } {
   const itemSize = itemSizeOf(dtype);
   const chunkShape = chooseChunkShape(shape, itemSize, hints);
   const blosc = compress && byteSize({ shape, dtype }) >= MIN_COMPRESSED_BYTES;
-  const shuffleWidth = blosc ? arrayClassOf(dtype).BYTES_PER_ELEMENT : 0;
+  const type = arrayTypeOf({
+    shape,
+    dtype,
+    chunkShape,
+    compression: blosc ? 'blosc' : 'none',
+    check: 'crc32c',
+  });
   const bloscCodec = {
     name: 'blosc',
     configuration: {
       cname: 'zstd',
       clevel: 1,
       shuffle: 'shuffle',
-      typesize: shuffleWidth,
+      typesize: type.codec.width,
       blocksize: 0,
     },
   };
@@ -69,7 +53,7 @@ export function planArrayType(
       { name: 'crc32c' },
     ],
   });
-  return { shape, dtype, chunkShape, itemSize, shuffleWidth, document };
+  return { ...type, document };
 }
 
 function zeroOf(dtype: DType): unknown {
@@ -81,7 +65,7 @@ function zeroOf(dtype: DType): unknown {
 function chooseChunkShape(
   shape: Shape,
   itemSize: number,
-  { shardShape = shape, maxBytes = limits.chunkBytes }: ChunkHints,
+  { shardShape = shape, maxBytes = engine().maxChunkBytes }: ChunkHints,
 ): Shape {
   const chunkShape = shape.map(() => 1);
   if (shape.includes(0)) return chunkShape;
@@ -106,58 +90,4 @@ function evenPart(length: number, most: number, slack: number): number {
     if (length % parts === 0) return length / parts;
   }
   return Math.ceil(length / fewest);
-}
-
-export function chunkCountOf({ shape, chunkShape }: ArrayType): number {
-  return elementCount(shape.map((length, axis) => Math.ceil(length / chunkShape[axis])));
-}
-
-interface Named {
-  readonly name?: unknown;
-  readonly configuration?: Readonly<Record<string, unknown>>;
-}
-
-/** Reads a zarr.json from a file that may be hostile. */
-export function parseArrayType(document: string): ArrayType {
-  const json = parseJson('zarr.json', document);
-  const { shape, data_type: dtype, codecs } = json;
-  const grid = json.chunk_grid as Named | undefined;
-  const chunkShape = grid?.configuration?.chunk_shape;
-  if (
-    !isShape(shape) ||
-    !isShape(chunkShape) ||
-    shape.length !== chunkShape.length ||
-    chunkShape.includes(0)
-  ) {
-    throw malformed('zarr.json', 'its shape or chunk shape is invalid');
-  }
-  if (!isDType(dtype))
-    throw new CheckpointError('UNSUPPORTED', `The dtype ${describe(dtype)} is not known`);
-  const chain = Array.isArray(codecs) ? (codecs as (Named | null)[]) : [];
-  const names = chain
-    .map((codec) => (typeof codec?.name === 'string' ? codec.name : '?'))
-    .join(', ');
-  if (
-    json.zarr_format !== 3 ||
-    grid?.name !== 'regular' ||
-    (names !== 'bytes, crc32c' && names !== 'bytes, blosc, crc32c') ||
-    chain[0]?.configuration?.endian !== 'little'
-  ) {
-    throw new CheckpointError(
-      'UNSUPPORTED',
-      `An array has a layout that tensorkeep does not write (codecs: ${names})`,
-    );
-  }
-  if (
-    shape.length > limits.rank ||
-    byteSize({ shape: chunkShape, dtype }) > limits.chunkBytes ||
-    byteSize({ shape, dtype }) > Number.MAX_SAFE_INTEGER
-  ) {
-    throw new CheckpointError(
-      'LIMIT',
-      `An array is past the limits of rank ${limits.rank}, ${limits.chunkBytes} bytes a chunk, or 2^53 bytes`,
-    );
-  }
-  const shuffleWidth = chain.length === 3 ? arrayClassOf(dtype).BYTES_PER_ELEMENT : 0;
-  return { shape, dtype, chunkShape, itemSize: itemSizeOf(dtype), shuffleWidth, document };
 }

@@ -175,7 +175,11 @@ export class ZarrStore {
       if (span === undefined) {
         if (this.#mayOmitChunks && zarr.fillsWithZeros) this.#catalog.addZeros(array, number);
         else this.#catalog.lose(array, key, 'the chunk is missing');
-      } else if (zarr.layout.compression === 'none' && span.length !== size) {
+      } else if (
+        zarr.layout.compression === 'none' &&
+        zarr.layout.check !== 'crc32c' &&
+        span.length !== size
+      ) {
         this.#catalog.lose(
           array,
           span.file.name,

@@ -1,7 +1,7 @@
 import { CheckpointError, invalidArgument } from '../../base/error.js';
 import { aBoolean, aFunction, anInteger, checkArgument, checkOptions } from '../../base/options.js';
 import { allocateOnDevices, DeviceTensor } from '../../device/device-tensor.js';
-import type { Move } from '../../device/native-transfer.js';
+import type { Move } from '../../device/transfer.js';
 import { transfer } from '../../device/transfer.js';
 import { flatten } from '../flatten.js';
 import { walk } from '../node.js';

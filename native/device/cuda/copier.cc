@@ -84,13 +84,13 @@ void Copier::StartThroughPool(const Plane& plane) {
 }
 
 std::shared_ptr<uint8_t> Copier::TakeBuffer() {
-  std::unique_lock lock(mutex_);
-  buffer_returned_.wait(lock, [&] { return !free_buffers_.empty(); });
+  MutexLock lock(mutex_);
+  while (free_buffers_.empty()) lock.Wait(buffer_returned_);
   uint8_t* const taken = free_buffers_.back();
   free_buffers_.pop_back();
-  lock.unlock();
+  lock.Unlock();
   return {taken, [this](uint8_t* buffer) {
-            const std::lock_guard relock(mutex_);
+            const MutexLock relock(mutex_);
             free_buffers_.push_back(buffer);
             buffer_returned_.notify_one();
           }};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/mutex.h"
 #include "device/cuda/copy_stream.h"
 #include "device/cuda/locked_pages.h"
 #include "system/pages.h"
@@ -29,9 +30,9 @@ class Copier {
   const std::shared_ptr<const Context> context_;
   const Pages pool_;
   LockedPages locked_pool_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable buffer_returned_;
-  std::vector<uint8_t*> free_buffers_;
+  std::vector<uint8_t*> free_buffers_ GUARDED_BY(mutex_);
   CopyStream stream_;  // Last, since its fences hold buffers.
 };
 

@@ -20,10 +20,10 @@ CopyStream::CopyStream(const Context& context) : context_(context) {
 }
 
 CopyStream::~CopyStream() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   stopping_ = true;
   wake_.notify_one();
-  lock.unlock();
+  lock.Unlock();
   watcher_.join();
 }
 
@@ -59,7 +59,7 @@ void CopyStream::Follow(StreamHandle producer) {
 }
 
 void CopyStream::After(Fence fence) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   open_.push_back(std::move(fence));
   if (started_bytes_ - closed_bytes_ >= kBytesPerEvent) CloseGroup();
   wake_.notify_one();
@@ -91,20 +91,20 @@ std::optional<Error> CopyStream::WaitFor(const Group& group) const {
 
 void CopyStream::Watch() {
   std::optional<Error> error;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   for (;;) {
-    wake_.wait(lock, [&] { return stopping_ || !closed_.empty() || !open_.empty(); });
+    while (!stopping_ && closed_.empty() && open_.empty()) lock.Wait(wake_);
     if (closed_.empty() && open_.empty()) return;
     if (closed_.empty()) CloseGroup();
     {
       Group group = std::move(closed_.front());
       closed_.pop_front();
-      lock.unlock();
+      lock.Unlock();
       // A failed stream stays failed, in CUDA too. So no work ends well whose first copies did not.
       if (std::optional<Error> failure = WaitFor(group); !error) error = std::move(failure);
       for (Fence& fence : group.fences) std::exchange(fence, nullptr)(error);
     }
-    lock.lock();
+    lock.Lock();
   }
 }
 

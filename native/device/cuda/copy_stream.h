@@ -2,9 +2,9 @@
 
 #include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <thread>
 
+#include "base/mutex.h"
 #include "device/cuda/context.h"
 #include "device/cuda/plane.h"
 #include "device/device.h"
@@ -46,7 +46,7 @@ class CopyStream {
     Event end;  // Null if the driver had none to give.
   };
 
-  void CloseGroup();
+  void CloseGroup() REQUIRES(mutex_);
   std::optional<Error> WaitFor(const Group& group) const;
   void Watch();
 
@@ -54,12 +54,12 @@ class CopyStream {
   std::shared_ptr<OpaqueStream> stream_;
   std::atomic<size_t> started_bytes_ = 0;
 
-  std::mutex mutex_;  // Guards all below.
+  Mutex mutex_;
   std::condition_variable wake_;
-  std::vector<Fence> open_;
-  size_t closed_bytes_ = 0;
-  std::deque<Group> closed_;
-  bool stopping_ = false;
+  std::vector<Fence> open_ GUARDED_BY(mutex_);
+  size_t closed_bytes_ GUARDED_BY(mutex_) = 0;
+  std::deque<Group> closed_ GUARDED_BY(mutex_);
+  bool stopping_ GUARDED_BY(mutex_) = false;
   std::thread watcher_;
 };
 

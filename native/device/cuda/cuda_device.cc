@@ -44,7 +44,7 @@ std::shared_ptr<Memory> CudaDevice::Wrap(const ExternalBuffer& buffer) {
 }
 
 Gpu& CudaDevice::Open() {
-  const std::lock_guard lock(opening_);
+  const MutexLock lock(opening_);
   if (!gpu_) {
     gpu_ = std::make_unique<Gpu>(ordinal_);
     stream_ = &gpu_->copier.stream();

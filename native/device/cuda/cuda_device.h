@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/mutex.h"
 #include "device/cuda/external_memory.h"
 
 namespace tensorkeep::cuda {
@@ -27,8 +28,8 @@ class CudaDevice : public Device {
 
   const int ordinal_;
   const Spill spill_;
-  std::mutex opening_;
-  std::unique_ptr<Gpu> gpu_;
+  Mutex opening_;
+  std::unique_ptr<Gpu> gpu_ GUARDED_BY(opening_);
   std::atomic<CopyStream*> stream_ = nullptr;  // That of `gpu_`, for those who do not open it.
   // One thread could start all copies; the others are for memory that DMA cannot reach.
   WorkQueue queue_{"tensorkeep-cuda", 4};

@@ -27,7 +27,7 @@ size_t LockedPages::LockFrom(const uint8_t* address) {
   const auto offset = static_cast<size_t>(address - pages_.data());
   const size_t start = RoundDown(offset, kBlock);
   const size_t size = std::min(kBlock, pages_.size() - start);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Block& block = blocks_[offset / kBlock];
   if (block == Block::kUntried) {
     const Result result =

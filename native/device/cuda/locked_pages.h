@@ -1,9 +1,9 @@
 #pragma once
 
-#include <mutex>
 #include <vector>
 
 #include "base/bytes.h"
+#include "base/mutex.h"
 #include "device/cuda/context.h"
 
 namespace tensorkeep::cuda {
@@ -33,8 +33,8 @@ class LockedPages {
 
   const std::shared_ptr<const Context> context_;
   const MutableBytes pages_;
-  std::mutex mutex_;
-  std::vector<Block> blocks_;
+  Mutex mutex_;
+  std::vector<Block> blocks_ GUARDED_BY(mutex_);
 };
 
 }  // namespace tensorkeep::cuda

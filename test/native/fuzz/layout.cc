@@ -32,9 +32,9 @@ std::string BytesOf(const Box& box, size_t item_size, const Shape& order, bool i
   return bytes;
 }
 
-void Read(const OpenCheckpoint& checkpoint, const ArrayType& type, const ReadTarget& target) {
+void Read(const OpenCheckpoint& checkpoint, const ReadTarget& target) {
   ReadPlan plan(checkpoint);
-  plan.AddArray(type, target);
+  plan.AddArray(target);
   for (Extent& extent : plan.GroupIntoExtents()) {
     std::vector<uint8_t> memory(extent.memory_needed());
     extent.memory = memory;
@@ -62,35 +62,35 @@ void Test(FuzzedDataProvider& input) {
     std::swap(order[axis], order[pick(0, axis)]);
   }
   const bool is_swapped = item_size > 1 && input.ConsumeBool();
-  const ForeignCodec codec{.header_bytes = pick(0, 1),
-                           .swap_width = is_swapped ? item_size : 0,
-                           .order = order == in_rows ? Shape() : order};
-  const ArrayType type{
-      .grid = {shape, chunk_shape, item_size}, .codec = ChunkCodec(0), .foreign = codec};
+  const ChunkCodec codec{.width = item_size,
+                         .is_big_endian = is_swapped,
+                         .header_bytes = pick(0, 1),
+                         .order = order == in_rows ? Shape() : order};
+  const ArrayType type{.grid = {shape, chunk_shape, item_size}, .codec = codec};
 
   OpenCheckpoint checkpoint;
-  checkpoint.foreign_files = std::make_shared<FileSet>(LocalStorage(), "");
+  checkpoint.files = std::make_shared<FileSet>(LocalFileSystem(), "");
   std::vector<StoredChunk>& chunks = checkpoint.index.arrays.emplace_back().chunks;
   std::string file;
   for (size_t number = 0; number < type.grid.chunk_count(); ++number) {
     const std::string bytes = std::string(codec.header_bytes, ' ') +
                               BytesOf(type.grid.BoxOf(number), item_size, order, is_swapped);
     const size_t split = codec.IsSeekable() ? pick(0, bytes.size() / item_size - 1) * item_size : 0;
-    if (split > 0) chunks.push_back({.offset = file.size(), .length = split, .number = number});
-    chunks.push_back({.offset = file.size() + split,
-                      .length = bytes.size() - split,
-                      .number = number,
-                      .first = split});
+    if (split > 0) chunks.push_back({.number = number, .offset = file.size(), .length = split});
+    chunks.push_back({.number = number,
+                      .first = split,
+                      .offset = file.size() + split,
+                      .length = bytes.size() - split});
     file += bytes;
   }
-  checkpoint.foreign_files->AddContents("data", file);
+  checkpoint.files->AddContents("data", file);
+  checkpoint.index.SetTypes({type});
 
   std::string all(type.grid.array_bytes(), '\0');
-  Read(checkpoint, type, {.data = AsMutableBytes(all).data()});
+  Read(checkpoint, {.data = AsMutableBytes(all).data()});
   if (all != BytesOf(type.grid.whole(), item_size, in_rows, false)) std::abort();
   std::string part(wanted.Elements() * item_size, '\0');
-  Read(checkpoint, type,
-       {.shards = {{wanted, WrapHostMemory(nullptr, AsMutableBytes(part), nullptr)}}});
+  Read(checkpoint, {.shards = {{wanted, WrapHostMemory(nullptr, AsMutableBytes(part), nullptr)}}});
   if (part != BytesOf(wanted, item_size, in_rows, false)) std::abort();
 }
 

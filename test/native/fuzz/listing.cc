@@ -47,7 +47,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   directory.Put("manifest.ocdbt", Bytes(input).first(size - nodes.size()));
   directory.Put("d/i", nodes);
 
-  FileSet files(LocalStorage(), directory.path);
+  FileSet files(LocalFileSystem(), directory.path);
   try {
     const OcdbtListing listing = ListOcdbt(files);
     if (std::ranges::count(listing.keys, '\0') != std::ssize(listing.values)) std::abort();

@@ -5,12 +5,12 @@
 #include <optional>
 
 #include "base/error.h"
-#include "codec/foreign_codec.h"
+#include "codec/chunk_codec.h"
 
 namespace tensorkeep {
 namespace {
 
-std::optional<std::vector<uint8_t>> Expand(const ForeignCodec& codec, size_t size, Bytes stored,
+std::optional<std::vector<uint8_t>> Expand(const ChunkCodec& codec, size_t size, Bytes stored,
                                            size_t window) {
   try {
     ChunkStream stream(codec, size, 0);
@@ -42,15 +42,17 @@ std::optional<std::vector<uint8_t>> Expand(const ForeignCodec& codec, size_t siz
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace tensorkeep;
   if (size < 5) return 0;
-  const ForeignCodec codec{.compression = static_cast<ForeignCodec::Compression>(data[0] % 3),
-                           .has_crc32 = data[0] >= 128,
-                           .header_bytes = data[2]};
+  const ChunkCodec codec{
+      .compression =
+          ChunkCodec::CompressionNamed(std::array{"none", "zstd", "deflate"}[data[0] % 3]),
+      .check = data[0] >= 128 ? ChunkCodec::Check::kCrc32 : ChunkCodec::Check::kNone,
+      .header_bytes = data[2]};
   const Bytes stored(data + 5, size - 5);
   const size_t expanded = Load<uint16_t>(data + 3);
   const auto whole = Expand(codec, expanded, stored, kMiB);
   const auto windowed = Expand(codec, expanded, stored, 1 + size_t{data[1]});
   // zstd is stricter about a frame's window when it has to keep one, so either alone may refuse.
   if (whole && windowed && *whole != *windowed) std::abort();
-  if (codec.compression != ForeignCodec::Compression::kZstd && whole != windowed) std::abort();
+  if (codec.compression != ChunkCodec::Compression::kZstd && whole != windowed) std::abort();
   return 0;
 }

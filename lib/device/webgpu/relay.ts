@@ -3,29 +3,56 @@ import { byteSize, sameShape } from '../../base/shape.js';
 import type { NativeShard } from '../../engine/binding.js';
 import { engine } from '../../engine/engine.js';
 import { Operation } from '../../engine/operation.js';
-import { isOnGpuQueues } from '../../tree/array-leaf.js';
-import type { DeviceTensor } from '../device-tensor.js';
-import { type GpuMemory, readFromGpus } from '../gpu-queue.js';
-import { type Move, type ShardMove, shardsOf, startMoves } from '../native-transfer.js';
+import { type MemoryShard, type Relay, readEach } from '../backend.js';
+import { type Contents, type DeviceTensor, relayOf } from '../device-tensor.js';
+import { type Move, type ShardMove, shardsOf, startMoves } from '../transfer.js';
+import type { BufferRange } from './range.js';
 
-type Write = readonly [GpuMemory, ArrayBufferView];
+/** Only JavaScript can reach a GPUBuffer, and only through the event loop. */
+export const webgpuRelay: Relay = {
+  // A queue copies whole shards, so replicas take turns by tensor.
+  slotChooser({ parallel, replicaId, maxReplicas }) {
+    const loadsByKey = new Map<string, number[]>();
+    return (tensor, sharding) => {
+      const { key, replicaCount } = sharding;
+      if (!parallel) return sharding.slotsOfReplica(Math.min(replicaId, replicaCount - 1));
+      const loads = loadsByKey.get(key) ?? new Array(Math.min(replicaCount, maxReplicas)).fill(0);
+      loadsByKey.set(key, loads);
+      const replica = loads.indexOf(Math.min(...loads));
+      loads[replica] += byteSize(tensor);
+      return sharding.slotsOfReplica(replica);
+    };
+  },
+  read: (memories, onLoss) =>
+    readEach(
+      memories as BufferRange[],
+      ({ queue }) => queue,
+      (queue, own) => queue.read(own, onLoss),
+    ),
+  transfer,
+};
+
+const isOnWebGpu = (contents: Contents): contents is DeviceTensor =>
+  relayOf(contents) === webgpuRelay;
+
+type Write = readonly [BufferRange, ArrayBufferView];
 
 /** The engine cuts and joins shards, and needs a device to do it on. */
-const CPU = 0;
+const CPU = 'cpu:0';
 
 /**
  * Moves to, from and between GPU queues. What a GPU holds is read back first, and what it is to
  * hold is cut on the host and then uploaded.
  */
-export async function transferWithGpus(moves: readonly Move[]): Promise<void> {
-  const sources = moves.map(({ from }) => (isOnGpuQueues(from) ? distinctShards(from) : []));
+async function transfer(moves: readonly Move[]): Promise<void> {
+  const sources = moves.map(({ from }) => (isOnWebGpu(from) ? distinctShards(from) : []));
   let copying: Operation<void> | undefined;
   let lost = false;
-  const readback = readFromGpus(
+  const readback = webgpuRelay.read(
     sources.flat().map(({ memory }) => memory),
     () => {
       lost = true;
-      copying?.blockUntilDone();
+      copying?.blockUntil('done');
     },
   );
   const wrapped: number[] = [];
@@ -41,14 +68,14 @@ export async function transferWithGpus(moves: readonly Move[]): Promise<void> {
     const writes: Write[] = [];
     const shardMoves = moves.flatMap(({ spec, from, to }, i): ShardMove[] => {
       const read = (): NativeShard[] =>
-        isOnGpuQueues(from)
+        isOnWebGpu(from)
           ? sources[i].map((box) => ({ ...box, memory: wrap(views?.next().value as Uint8Array) }))
           : shardsOf(from, spec);
-      if (!isOnGpuQueues(to)) return [{ spec, from: read(), to: shardsOf(to, spec) }];
+      if (!isOnWebGpu(to)) return [{ spec, from: read(), to: shardsOf(to, spec) }];
       const cuts = new Map<string, NativeShard & { view: ArrayBufferView }>();
-      for (const { memory, ...box } of to.gpuShards()) {
+      for (const { memory, ...box } of to.memoryShards()) {
         if (ArrayBuffer.isView(from) && sameShape(box.shape, spec.shape)) {
-          writes.push([memory, from]);
+          writes.push([memory as BufferRange, from]);
           continue;
         }
         const key = `${box.start}:${box.shape}`;
@@ -56,27 +83,25 @@ export async function transferWithGpus(moves: readonly Move[]): Promise<void> {
           const view = new DataView(new ArrayBuffer(byteSize({ ...box, dtype: spec.dtype })));
           cuts.set(key, { ...box, view, memory: wrap(view) });
         }
-        writes.push([memory, cuts.get(key)?.view as ArrayBufferView]);
+        writes.push([memory as BufferRange, cuts.get(key)?.view as ArrayBufferView]);
       }
       return cuts.size === 0 ? [] : [{ spec, from: read(), to: [...cuts.values()] }];
     });
-    await new Promise<void>((resolve, reject) => {
-      copying = new Operation(...startMoves(shardMoves), ({ error }) =>
-        error ? reject(error) : resolve(),
-      );
-    });
+    copying = new Operation(...startMoves(shardMoves));
+    const { error } = await copying.ended();
+    if (error) throw error;
     const queues = new Set(writes.map(([{ queue }]) => queue));
     await Promise.all(
       [...queues].map((queue) => queue.write(writes.filter(([to]) => to.queue === queue))),
     );
   } finally {
-    for (const memory of wrapped) engine().free(memory, false);
+    for (const memory of wrapped) engine().release(memory);
     readback.release();
   }
 }
 
 /** One replica of each shard. */
-function distinctShards(tensor: DeviceTensor): ReturnType<DeviceTensor['gpuShards']> {
-  const shards = tensor.gpuShards();
+function distinctShards(tensor: DeviceTensor): MemoryShard[] {
+  const shards = tensor.memoryShards();
   return tensor.sharding.slotsOfReplica(0).map((slot) => shards[slot]);
 }

@@ -1,0 +1,85 @@
+#include "commit/disk_transaction.h"
+#include "commit/repository.h"
+#include "storage/files.h"
+
+namespace tensorkeep {
+namespace {
+
+class DiskRepository : public Repository {
+ public:
+  explicit DiskRepository(FileSystem& disk) : disk_(disk) {}
+
+  std::unique_ptr<File> Open(const std::string& path, Caching caching) override {
+    return disk_.Open(path, caching);
+  }
+  FileInfo Stat(const std::string& path) override { return disk_.Stat(path); }
+  std::vector<std::string> List(const std::string& path) override { return disk_.List(path); }
+  std::string RealPath(const std::string& path) override { return disk_.RealPath(path); }
+  Sink& sink() override { return disk_; }
+
+  Location Locate(const std::string& path) override {
+    const std::string target = disk_.RealPath(path);
+    // A swap can end, and the next begin, between any two looks. So absence is not believed at
+    // once.
+    Location found;
+    for (int look = 0; look < 4 && !target.empty() && !found.info.exists(); ++look) {
+      const std::string displaced = HoldsSeal(disk_, target) ? "" : FindDisplaced(disk_, target);
+      // A sealed checkpoint stays its path's, whatever else has been put there since.
+      const bool is_displaced =
+          !displaced.empty() && (HoldsSeal(disk_, displaced) || !disk_.Stat(target).exists());
+      found.path = is_displaced ? displaced : target;
+      found.info = disk_.Stat(found.path);
+    }
+    return found;
+  }
+
+  std::unique_ptr<Transaction> NewTransaction(std::string path,
+                                              Transaction::Options options) override {
+    return std::make_unique<DiskTransaction>(disk_, std::move(path), options);
+  }
+
+  std::vector<Leftover> Sweep(const std::string& directory, bool dry_run) override {
+    return SweepDirectory(disk_, directory, dry_run);
+  }
+
+  std::unique_ptr<FileLock> LockRun(const std::string& lock_file) override {
+    MakeDirectories(disk_, ParentOf(lock_file));
+    std::unique_ptr<FileLock> lock = disk_.TryLock(lock_file);
+    if (lock) SweepBeside(disk_, lock_file);
+    return lock;
+  }
+
+  std::vector<std::string> ListRun(const std::string& directory) override {
+    if (disk_.Stat(directory + "/").kind != FileInfo::Kind::kDirectory)
+      throw Error(Code::kNotFound, "there is no such directory");
+    return disk_.List(directory);
+  }
+
+  StepFiles ReadStep(const std::string& path) override { return ReadStepFiles(disk_, path); }
+  bool HoldsStep(const std::string& path) override { return disk_.Stat(path).exists(); }
+
+  void RemoveStep(const std::string& path) override {
+    const FileInfo info = disk_.Stat(path);
+    if (!info.exists()) return;
+    const std::string gone = DiskScratch::For(path).gone();
+    if (info.kind != FileInfo::Kind::kDirectory) {
+      disk_.Remove(path, info.kind);  // A link to a step elsewhere, which is not ours to empty.
+    } else if (!disk_.Rename(path, gone)) {
+      return;
+    }
+    // Or power loss could bring back its name with only some of its files.
+    disk_.SyncDirectory(ParentOf(path));
+    RemoveTree(disk_, gone);
+  }
+
+ private:
+  FileSystem& disk_;
+};
+
+}  // namespace
+
+std::unique_ptr<Repository> NewDiskRepository(FileSystem& disk) {
+  return std::make_unique<DiskRepository>(disk);
+}
+
+}  // namespace tensorkeep

@@ -1,0 +1,60 @@
+#include "scheduler/resources.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace tensorkeep {
+namespace {
+
+// Enough for every thread to hold a chunk, unless that leaves too little for snapshots.
+size_t TransferBytes(const Settings& settings) {
+  const size_t wanted = (settings.threads + settings.io_permits() + 1) * kMaxTransferPerTask / 2;
+  return std::max(kMaxTransferPerTask, std::min(wanted, settings.memory_budget / 2));
+}
+
+}  // namespace
+
+size_t Settings::io_permits() const { return std::clamp<size_t>(threads, 4, 16); }
+
+Resources::Resources(Settings given)
+    : settings(std::move(given)),
+      transfer(TransferBytes(settings)),
+      staging(std::max(settings.memory_budget, transfer.capacity()) - transfer.capacity()) {}
+
+void Resources::Reserve() {
+  // Padding takes a little more than the tensors.
+  staging.Touch(settings.reserved_bytes + settings.reserved_bytes / 64);
+  transfer.Touch(transfer.capacity());
+}
+
+Arena& Resources::TransferOf(StorageUse& storage) {
+  if (storage.transfer != nullptr) return *storage.transfer;
+  if (!std::exchange(transfer_is_taken_, true)) return *(storage.transfer = &transfer);
+  storage.borrowed = staging.TryTake(transfer.capacity()).value_or(MutableBytes());
+  storage.extra = storage.borrowed.empty() ? Arena(kMaxTransferPerTask) : Arena(storage.borrowed);
+  return *(storage.transfer = &storage.extra);
+}
+
+std::map<std::string, StorageUse>::node_type Resources::EndJobOn(const std::string& name) {
+  StorageUse& storage = storages.at(name);
+  if (--storage.jobs > 0) return {};
+  if (storage.transfer == &transfer) transfer_is_taken_ = false;
+  staging.Give(storage.borrowed);
+  return storages.extract(name);
+}
+
+size_t Resources::used() const {
+  size_t bytes = staging.lent() + transfer.lent();
+  for (const auto& [name, storage] : storages)
+    bytes += storage.extra.lent() - storage.borrowed.size();
+  return bytes;
+}
+
+size_t Resources::pooled() const {
+  size_t bytes = staging.touched() + transfer.touched();
+  for (const auto& [name, storage] : storages)
+    bytes += storage.borrowed.empty() ? storage.extra.touched() : 0;
+  return bytes;
+}
+
+}  // namespace tensorkeep

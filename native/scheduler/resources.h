@@ -1,0 +1,73 @@
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "scheduler/arena.h"
+#include "slicing/chunk_grid.h"
+
+namespace tensorkeep {
+
+// No task needs more transfer memory than this: an encoded chunk, and one more to assemble it in.
+inline constexpr size_t kMaxTransferPerTask = 2 * kMaxChunkBytes + 64 * kKiB;
+inline constexpr size_t kMinMemoryBudget = 16 * kMiB;
+
+struct Settings {
+  size_t threads = 1;  // That compute. Others only wait for storage.
+  std::vector<size_t> cores;
+  size_t memory_budget = kMinMemoryBudget;
+  // How long idle memory is kept. By default it follows the pauses between saves.
+  std::optional<std::chrono::milliseconds> idle_timeout;
+  size_t reserved_bytes = 0;  // Of staging, made ready at once and never trimmed.
+
+  // How many blocking operations the jobs on one storage share.
+  size_t io_permits() const;
+};
+
+class Job;
+
+// What the jobs on one storage have in common, for as long as there are any. No two storages wait
+// for the same permits or transfer memory, so one that stalls holds up no other.
+struct StorageUse {
+  size_t jobs = 0;
+  size_t io_tasks = 0;        // That hold a permit.
+  Arena* transfer = nullptr;  // The engine's, or `extra`. Null until a job has asked.
+  Arena extra;
+  MutableBytes borrowed;  // From staging, for `extra`.
+  // The job that found `transfer` full. It is served next, or smaller requests could starve it.
+  const Job* next_served = nullptr;
+};
+
+// The memory budget under one set of settings. A job keeps the one that it was submitted under.
+// Not thread-safe: the engine's lock guards it once it is in use.
+class Resources {
+ public:
+  explicit Resources(Settings given);
+
+  // Has the system provide the reserved pages, which takes long.
+  void Reserve();
+
+  // The first storage to ask gets the engine's transfer arena, until its jobs have ended. Another
+  // gets one as large out of staging; or if that is full, the least that will do, beyond the
+  // budget.
+  Arena& TransferOf(StorageUse& storage);
+
+  // Returns the storage's entry if this was its last job, to be destroyed without the lock.
+  std::map<std::string, StorageUse>::node_type EndJobOn(const std::string& name);
+
+  size_t used() const;
+  size_t pooled() const;
+
+  const Settings settings;
+  Arena transfer;  // Encoded chunks on their way to or from a file.
+  Arena staging;   // Snapshots that wait to be encoded, and the buffers of uploads.
+  std::map<std::string, StorageUse> storages;
+  size_t peak = 0;
+
+ private:
+  bool transfer_is_taken_ = false;
+};
+
+}  // namespace tensorkeep

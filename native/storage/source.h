@@ -1,0 +1,116 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/bytes.h"
+
+// How files are read and made, on any storage. Paths are absolute, or URLs. Failures are thrown as
+// Error, with the errno if there is one.
+namespace tensorkeep {
+
+// What direct I/O needs of addresses, offsets and sizes.
+inline constexpr size_t kDirectAlignment = 4096;
+
+// kDirect asks to bypass the page cache, and promises aligned transfers. Where the file system
+// refuses, it works like kCached.
+enum class Caching { kCached, kDirect };
+
+// An open file. Destroying it closes it. Transfers may run concurrently.
+class File {
+ public:
+  virtual ~File() = default;
+
+  // These may transfer less than was asked. Reading nothing means the end of the file.
+  virtual size_t ReadSome(uint64_t offset, MutableBytes into) = 0;
+  virtual size_t WriteSome(uint64_t offset, Bytes bytes) = 0;
+
+  virtual uint64_t size() const = 0;  // When it was opened.
+
+  // Lends a new file the Sink::write_buffer_bytes() that it would otherwise allocate, until it
+  // is closed or destroyed. Comes before the first write.
+  virtual void UseBuffer(MutableBytes /*buffer*/) {}
+
+  // Makes the contents durable, though not the name, and closes the file.
+  virtual void SyncAndClose() = 0;
+};
+
+struct FileInfo {
+  enum class Kind { kAbsent, kDirectory, kOther };
+
+  Kind kind = Kind::kAbsent;
+  uint32_t permissions = 0;
+  uint64_t id = 0;          // Follows the file through renames; may be reused after it is gone.
+  uint64_t changed_ns = 0;  // Tells a reused id from its predecessor.
+  uint64_t size = 0;
+  uint64_t modified_ns = 0;  // Of its contents.
+
+  bool exists() const { return kind != Kind::kAbsent; }
+  bool operator==(const FileInfo&) const = default;
+};
+
+// All that a reader needs of a storage. Thread-safe.
+class Source {
+ public:
+  struct Location {
+    std::string path;
+    FileInfo info;
+    bool operator==(const Location&) const = default;
+  };
+
+  virtual ~Source() = default;
+
+  // Null if there is no regular file at the path.
+  virtual std::unique_ptr<File> Open(const std::string& path, Caching caching) = 0;
+
+  // Does not follow a final symbolic link.
+  virtual FileInfo Stat(const std::string& path) = 0;
+
+  // Empty if there is no such directory.
+  virtual std::vector<std::string> List(const std::string& directory) = 0;
+
+  // Where the path leads, without symbolic links, even if nothing is there yet. "" if not even the
+  // directory above that place exists.
+  virtual std::string RealPath(const std::string& path) { return path; }
+
+  // Where the files that were last committed to a path are now. While a commit is under way or was
+  // cut off, that may be a hidden directory. The result changes with each commit.
+  virtual Location Locate(const std::string& path) {
+    const std::string real = RealPath(path);
+    return {real, real.empty() ? FileInfo() : Stat(real)};
+  }
+};
+
+// What it takes to fill the directory of a transaction. Thread-safe.
+class Sink {
+ public:
+  virtual ~Sink() = default;
+
+  // How much memory a file holds while it is being written.
+  virtual size_t write_buffer_bytes() const { return 0; }
+
+  // A file to be written from start to end. Fails if the path exists.
+  virtual std::unique_ptr<File> Create(const std::string& path, Caching caching) = 0;
+
+  // A file to be written in any order. A storage that cannot take that keeps the contents in the
+  // local `spool_directory` until the file is closed.
+  virtual std::unique_ptr<File> CreateForRandomWrites(const std::string& path,
+                                                      const std::string& /*spool_directory*/) {
+    return Create(path, Caching::kCached);
+  }
+
+  // False if the path exists.
+  virtual bool MakeDirectory(const std::string& path, uint32_t permissions) = 0;
+
+  // Makes durable the names that were added to, renamed in and removed from a directory.
+  virtual void SyncDirectory(const std::string& path) = 0;
+
+  // Makes a hard link. False if that fails for any reason, since the caller can do without.
+  virtual bool Link(const std::string& from, const std::string& to) = 0;
+
+  // Removes a file, a link or an empty directory, if it is there.
+  virtual void Remove(const std::string& path, FileInfo::Kind kind) = 0;
+};
+
+}  // namespace tensorkeep
