@@ -19,12 +19,15 @@ State::State(uint64_t seed, size_t large_size) {
   }
 }
 
-SaveRequest State::Request(const std::string& path, bool overwrite) const {
+SaveRequest State::Request(const std::string& path, bool overwrite, std::vector<size_t> ranks,
+                           size_t rank) const {
   ItemRequest item{
       .plan = std::make_shared<SavePlan>(
           SavePlan::Spec{.names = {"a", "b", "c"},
                          .type_of = {0, 1, 2},
                          .types = types_,
+                         .ranks = std::move(ranks),
+                         .rank = rank,
                          .documents = {{std::string(kOrbaxTreeFile), "{}"}},
                          .threads = 2}),
       .documents = {{std::string(kTreeFile), Concat("{", arrays_[0][0], "}")},

@@ -16,7 +16,8 @@ class State {
   explicit State(uint64_t seed, size_t large_size = 300 * kKiB);
 
   // Saves that use the result need this to live until they are released.
-  SaveRequest Request(const std::string& path, bool overwrite = true) const;
+  SaveRequest Request(const std::string& path, bool overwrite = true,
+                      std::vector<size_t> ranks = {0}, size_t rank = 0) const;
 
   // The same as a step of a run, whose only item is "default".
   SaveRequest StepRequest(const std::shared_ptr<Run>& run, size_t step) const;

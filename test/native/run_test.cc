@@ -2,6 +2,7 @@
 
 #include "crash_rig.h"
 #include "format/step_reader.h"
+#include "simulated_store.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
@@ -161,6 +162,36 @@ TEST_CASE(
   }
   CHECK(reports > 0);
   CHECK(rig.IsWhole(rig.disk, step));
+}
+
+TEST_CASE("with a mirror, a step is pruned from both runs, and only once the next is in both") {
+  RunRig rig({2});
+  SimulatedBucket bucket;
+  SimulatedStore store(bucket);
+  const auto mirror = std::make_shared<Run>(*store.repository, "s3://bucket/run");
+  const auto retain = [&](size_t step, std::shared_ptr<Job> after = nullptr) {
+    const auto job = rig.StartRetention(
+        {rig.run, mirror, RunRig::PathOf(step), {RunRig::PathOf(step - 1)}, {RunRig::PathOf(step)}},
+        std::move(after));
+    return std::pair(rig.Finish(*job), job->result());
+  };
+  rig.SaveStep(1);
+  REQUIRE(retain(1).second.mirrored);
+
+  rig.SaveStep(2);
+  store.fate = [](size_t) { return SimulatedStore::Fate::kRefused; };
+  CHECK(retain(2).first);
+  CHECK(rig.IsWhole(rig.disk, 1));
+  store.fate = nullptr;
+
+  const State state = rig.StateAt(2);
+  const auto [error, skipped] =
+      retain(2, rig.Start(rig.disk, state.StepRequest(rig.run, 2)));  // That save fails.
+  CHECK((!error && !skipped.mirrored && rig.IsWhole(rig.disk, 1)));
+
+  CHECK(retain(2).second.removed == std::vector{RunRig::PathOf(1)});
+  CHECK((!rig.run->HoldsStep(RunRig::PathOf(1)) && !mirror->HoldsStep("s3://bucket/run/1")));
+  CHECK(rig.Restore(*store.repository, "s3://bucket/run/2/default", state) == state.arrays());
 }
 
 }  // namespace tensorkeep

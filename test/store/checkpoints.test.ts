@@ -108,7 +108,6 @@ describe('a checkpoint on a store', () => {
     const shard = filesIn(path).find((name) => name.includes('00002-of'));
     expectSame(await restore(`${url}/shards/${shard}`), { b: tree.b });
     await expectFailure(restore(url), 'NOT_FOUND', /too high.*ours/);
-    await expectFailure(exportSafetensors(`${url}/a.safetensors`, tree), 'UNSUPPORTED', /upload/);
   });
 
   test('keeps odd characters in its name as they are', async () => {

@@ -1,6 +1,7 @@
 // Functions that the tests dispatch to devices.
 import { readFileSync } from 'node:fs';
-import { cpuDevices, save } from 'tensorkeep';
+import { configure, cpuDevices, save } from 'tensorkeep';
+import { noise } from './values.js';
 
 export const echo = (value) => value;
 
@@ -45,3 +46,10 @@ export const allowedCores = () =>
 export const startSave = (path) => void save(path, new Uint8Array(3e7), { compression: 9 });
 
 export const useDevices = () => cpuDevices(1);
+
+export const configureThreads = (threads) => configure({ threads });
+
+export async function saveWhenSet(flag, path) {
+  while (Atomics.load(flag, 0) === 0) Atomics.wait(flag, 0, 0, 5);
+  await save(path, { w: noise(16) }, { overwrite: true });
+}
