@@ -26,6 +26,8 @@ interface Word {
 
 /** The steps of a path as `inspect` spells it, or of a pattern. The empty text is the root. */
 export function parseSegments(text: string): Segment[] {
+  if (/^\w+(\.\w+)*$/.test(text))
+    return text.split('.').map((word) => ({ type: 'word', text: word }));
   const segments: Segment[] = [];
   const step = /\[("(?:[^"\\]|\\.)*")\]|\[([^\]["]+)\]|(?:^|(?<!^)\.)([^.[\]]+)/y;
   try {
@@ -170,7 +172,10 @@ export function countWildcards(segments: readonly Segment[]): number {
  * and the wildcard is `**`; below `globs`, they are the characters of one word, and it is `*`.
  */
 class State {
-  literals?: Map<string, State>;
+  /** Most states have one literal edge, which then needs no Map. */
+  #symbol?: string;
+  #next?: State;
+  #others?: Map<string, State>;
   /** Entered without a symbol, and stays active on any symbol. */
   wildcard?: State;
   isWildcard = false;
@@ -191,9 +196,16 @@ class State {
       this.wildcard.isWildcard = true;
       return this.wildcard;
     }
-    this.literals ??= new Map();
-    if (!this.literals.has(symbol)) this.literals.set(symbol, new State());
-    return this.literals.get(symbol) as State;
+    let next = this.#after(symbol);
+    if (next) return next;
+    next = new State();
+    if (this.#next) this.#others = (this.#others ?? new Map()).set(symbol, next);
+    else [this.#symbol, this.#next] = [symbol, next];
+    return next;
+  }
+
+  #after(symbol: string): State | undefined {
+    return symbol === this.#symbol ? this.#next : this.#others?.get(symbol);
   }
 
   /** The states that are active after the symbols. `visit` sees every state on the way. */
@@ -213,7 +225,7 @@ class State {
       active = [];
       for (const state of before) {
         if (state.isWildcard) enter(state);
-        enter(state.literals?.get(symbol));
+        enter(state.#after(symbol));
         enter(state.anyWord);
         if (state.globs) for (const end of state.globs.run(symbol.split(''))) enter(end.afterGlob);
       }
@@ -264,7 +276,7 @@ export class PatternSet {
       }
     }
     for (const index of indices) this.#used.add(index);
-    return indices.sort((a, b) => a - b);
+    return ends.size > 1 ? indices.sort((a, b) => a - b) : indices;
   }
 
   /** The first pattern that `matching` has never given. It is most likely misspelt. */
