@@ -173,6 +173,20 @@ test("one rank's failure rejects all, and the cluster goes on", async () => {
   expectSame(await restore(path), expectedState(4));
 });
 
+test('a failure is put down to the rank in which it arose, whatever its message says', async () => {
+  const said = await runRanks(
+    3,
+    {},
+    { path: freshPath() },
+    `
+    const misleading = { get w() { throw new CheckpointError('IO', 'rank 2 reports: no luck'); } };
+    say(await attempt(() => save(path, rank === 1 ? misleading : { w: 1 }, { cluster })));`,
+  );
+  const blamed = said.map(([line]) => line.match(/rank \d reports/g));
+  const relayed = ['rank 1 reports', 'rank 2 reports'];
+  expect(blamed).toEqual([relayed, ['rank 2 reports'], relayed]);
+});
+
 test('a save commits, and heartbeats go on, while no JavaScript thread yields', async () => {
   const said = await runRanks(
     2,

@@ -26,7 +26,8 @@ function targetsOf(file: string, text: string): string[] {
     return [...text.matchAll(/^\s*#\s*include "(.*)"/gm)].map(([, to]) => posix.join('native', to));
   const code = text.replace(/^\s*(\/\/|\/?\*).*/gm, '');
   const uses = [
-    /\b(?:from|import)\s*\(?\s*['"`](\.[^'"`]*|tensorkeep(?=['"`/]))/g,
+    /(?:^|;)\s*(?:import|export)\b(?:[^;'"`]*\bfrom)?\s*['"](\.[^'"]*|tensorkeep(?=['"/]))/gm,
+    /\bimport\s*\(\s*['"`](\.[^'"`]*|tensorkeep(?=['"`/]))/g,
     /\bnew URL\(\s*['"`]([^'"`]*\.js)['"`],\s*import\.meta\.url/g,
   ];
   return uses
@@ -109,6 +110,7 @@ describe('the check', () => {
       "import '../node.js'; import '../../base/text.js'; import 'node:fs';",
     ],
     ['lib/tree/a.ts', "/**\n * import { save } from 'tensorkeep';\n */"],
+    ['lib/tree/a.ts', 'const advice = `import { jaxAdapter } from "tensorkeep/jax"`;'],
     ['bench/a.ts', "import '../lib/cli/exit.js'; import '../lib/index.js';"],
     ['native/save/a.cc', '#include <vector>\n#include "run/run.h"'],
   ])('lets %s have %j', (file, text) => {

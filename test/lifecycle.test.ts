@@ -49,7 +49,8 @@ describe('a process', () => {
   test('reports a failure at process.exit(0) though it never yielded', async () => {
     const { code, stderr } = await runScript(
       { path: unwritablePath() },
-      `save(path, 1); configure({ threads: 3 }); process.exit(0);`,
+      // Only a change of settings blocks until the save has ended, so there are two settings.
+      `configure({ threads: 1 }); save(path, 1); configure({ threads: 2 }); process.exit(0);`,
     );
     expect([code, stderr]).toEqual([1, expect.stringContaining('ENOTDIR')]);
   });
@@ -114,7 +115,8 @@ describe('worker threads', () => {
         await sleep(i % 17);
         await Promise.all([worker.terminate(), commit]);
       }
-      configure({ threads: 1 });
+      // Whatever the machine's default is, one of these is a change, and waits for the workers' jobs.
+      for (const threads of [1, 2]) configure({ threads });
       assert.equal(memoryStats().used, 0);`,
     );
     expectSame(await restore(join(directory, 'main')), noise(MiB, 49));

@@ -48,21 +48,39 @@ test('a state of 15 GB under a budget of 512 MiB', async () => {
   expect(result.extraMiB).toBeLessThan(512 + 64);
 });
 
-test('2,000 saves leave memory, descriptors and threads flat', async () => {
-  const { early, late } = await measure(`
+/** The median of the slopes between all pairs. Unlike a least-squares fit, it ignores a few spikes. */
+function slopeOf(samples, key: string): number {
+  const slopes = samples
+    .flatMap((a, i) => samples.slice(i + 1).map((b) => (b[key] - a[key]) / (b.step - a.step)))
+    .sort((a, b) => a - b);
+  return slopes[slopes.length >> 1];
+}
+
+test('6,000 saves leave memory, descriptors and threads flat', async () => {
+  const { samples } = await measure(`
     const state = { w: weights(MiB), step: 0 };
-    const counts = () => { gc(); return { rssMiB: status('VmRSS') / 1024, descriptors: fs.readdirSync('/proc/self/fd').length, threads: status('Threads') }; };
-    let early;
-    for (; state.step < 2000; state.step++) {
+    const samples = [];
+    for (; state.step <= 6000; state.step++) {
       // A structure that keeps changing, so that no plan is of use twice.
       await save(path, { ...state, ['key' + state.step]: 1 }, { overwrite: true, snapshot: state.step % 2 ? 'copy' : 'borrow' });
-      if (state.step % 10 === 0) await restore(path).then(() => save(path, 1)).catch(() => {});
-      if (state.step === 500) early = counts();
+      if (state.step % 10 === 0) {
+        assert.equal((await restore(path)).step, state.step);
+        await assert.rejects(save(path, 1), { code: 'ALREADY_EXISTS' });
+      }
+      if (state.step % 100 !== 0) continue;
+      gc();
+      await sleep(20);
+      samples.push({ step: state.step, rssKiB: status('VmRSS'), heapKiB: process.memoryUsage().heapUsed >> 10, descriptors: fs.readdirSync('/proc/self/fd').length, threads: status('Threads') });
     }
-    await sleep(100);
-    return { early, late: counts() };`);
-  expect(late).toMatchObject({ descriptors: early.descriptors, threads: early.threads });
-  expect(late.rssMiB).toBeLessThan(early.rssMiB + 32);
+    return { samples };`);
+  // Caches and the allocator's pools fill in the first half. A leak goes on after that.
+  const warm = samples.slice(samples.length >> 1);
+  const perSave = { rssKiB: slopeOf(warm, 'rssKiB'), heapKiB: slopeOf(warm, 'heapKiB') };
+  console.log({ perSave });
+  expect(perSave.rssKiB).toBeLessThan(2); // Half a page.
+  expect(perSave.heapKiB).toBeLessThan(0.1);
+  const { descriptors, threads } = warm[0];
+  for (const sample of warm) expect(sample).toMatchObject({ descriptors, threads });
 });
 
 test.each([250_000, 1_000_000])('%i leaves', async (count) => {

@@ -1,0 +1,224 @@
+// Uses the public types as a program would, through the built declarations. It is compiled, not run.
+import * as tk from 'tensorkeep';
+
+type Equal<A, B> =
+  (<T>() => T extends A ? 1 : 2) extends <T>() => T extends B ? 1 : 2 ? true : false;
+
+/** `typeOf(value).is<T>()` compiles only if the type is exactly `T`, so `any` does not pass. */
+declare function typeOf<Actual>(value: Actual): {
+  is<Expected>(...mismatch: Equal<Actual, Expected> extends true ? [] : [actual: never]): void;
+};
+
+// @ts-expect-error: the check itself refuses a wider type.
+typeOf(1 as number).is<unknown>();
+// @ts-expect-error: and it refuses `any`.
+typeOf(JSON.parse('1')).is<number>();
+
+// Tensors
+
+const floats = new Float32Array(4);
+const w = tk.tensor(floats, { shape: [2, 2] });
+const half = tk.tensor(new Uint16Array(4), { dtype: 'bfloat16' });
+typeOf(w).is<tk.Tensor<'float32'>>();
+typeOf(w.shape).is<tk.Shape>();
+typeOf(half.data).is<tk.DataOf<'bfloat16'>>();
+typeOf(tk.toNumbers(half)).is<Float32Array>();
+typeOf(tk.toNumbers(tk.tensor(new Int32Array(1)))).is<Float64Array>();
+typeOf(tk.fromNumbers([1], { dtype: 'float16' })).is<tk.Tensor<'float16'>>();
+w satisfies tk.TensorSpec;
+// @ts-expect-error: bfloat16 is held in a Uint16Array.
+tk.tensor(floats, { dtype: 'bfloat16' });
+// @ts-expect-error: there is no such dtype.
+'half' satisfies tk.DType;
+// @ts-expect-error: numbers are real.
+tk.fromNumbers([1], { dtype: 'complex64' });
+// @ts-expect-error: a tensor keeps its shape.
+w.shape = [4];
+
+// Saving
+
+const state = { w, bias: floats, step: 0 };
+const commit = tk.save(new URL('file:///a'), state, {
+  snapshot: 'borrow',
+  compression: 3,
+  onProgress: (progress) => typeOf(progress).is<tk.Progress>(),
+} satisfies tk.SaveOptions);
+typeOf(commit).is<tk.CommitFuture>();
+typeOf(commit.state).is<tk.CommitState>();
+typeOf(await commit).is<tk.SaveReport>();
+typeOf((await commit).phases).is<tk.SavePhases>();
+// @ts-expect-error: there is no such mode.
+tk.save('a', state, { snapshot: 'move' });
+// @ts-expect-error: the option is misspelt.
+tk.save('a', state, { overWrite: true });
+// @ts-expect-error: a save has no template to take dtypes from.
+tk.save('a', state, { cast: true });
+
+// Restoring
+
+const [device] = tk.cpuDevices(1);
+const mesh = new tk.Mesh([device], { data: 1 });
+const sharding = mesh.sharding('data', null);
+
+typeOf(await tk.restore('a')).is<unknown>();
+typeOf(await tk.restore<{ step: number }>('a')).is<{ step: number }>();
+typeOf(await tk.restore('a', { into: state })).is<typeof state>();
+const like = {
+  host: { shape: [2], dtype: 'bfloat16' as const },
+  sharded: { shape: [2, 2], dtype: 'int8' as const, sharding },
+  anyDType: { shape: [2], dtype: 'int8' },
+  layers: [{ bias: floats }],
+  byName: new Map([['a', { shape: [1], dtype: 'bool' as const }]]),
+  when: new Date(),
+};
+const restored = await tk.restore('a', { like });
+typeOf(restored).is<tk.Restored<typeof like>>();
+typeOf(restored.host).is<tk.Tensor<'bfloat16'>>();
+typeOf(restored.sharded).is<tk.DeviceTensor<'int8'>>();
+typeOf(restored.anyDType).is<tk.Tensor>();
+typeOf(restored.layers[0].bias).is<typeof floats>();
+typeOf(restored.byName).is<Map<string, tk.Tensor<'bool'>>>();
+typeOf(restored.when).is<Date>();
+
+await tk.restore('a', {
+  select: ['params', '!**.bias'] satisfies tk.Select,
+  rename: ((keys) => keys.slice(1)) satisfies tk.Rename,
+  cast: (({ path, dtype }) => (path === 'w' ? 'float16' : dtype)) satisfies tk.Cast,
+  partial: (report) => typeOf(report).is<tk.PartialReport>(),
+} satisfies tk.RestoreOptions);
+// @ts-expect-error: there is no such dtype.
+await tk.restore('a', { cast: { w: 'half' } });
+// @ts-expect-error: a function gives keys, not a path.
+await tk.restore('a', { rename: () => 'w' });
+
+const ranges: tk.SliceRange[] = [[0, 1], null];
+typeOf(await tk.restoreSlice<'int8'>('a', 'w', ranges)).is<tk.Tensor<'int8'>>();
+// @ts-expect-error: a range has a start and a stop.
+await tk.restoreSlice('a', 'w', [[0]]);
+
+const info = await tk.inspect('a');
+typeOf(info).is<tk.CheckpointInfo>();
+typeOf(await tk.verify('a')).is<tk.CheckpointInfo>();
+typeOf(info.format).is<tk.Format>();
+typeOf(info.tensors[0]).is<tk.TensorInfo>();
+typeOf(info.tensors[0].savedSharding).is<tk.ShardingInfo | undefined>();
+
+declare const error: tk.CheckpointError;
+typeOf(error.code).is<tk.ErrorCode>();
+typeOf(error.problems).is<readonly tk.Problem[]>();
+// @ts-expect-error: there is no such code.
+'ENOENT' satisfies tk.ErrorCode;
+
+// Devices
+
+typeOf(device).is<tk.Device>();
+typeOf(sharding).is<tk.Sharding>();
+const placed = await tk.devicePut(state, sharding satisfies tk.Placement);
+typeOf(placed).is<{
+  w: tk.DeviceTensor<'float32'>;
+  bias: tk.DeviceTensor<'float32'>;
+  step: number;
+}>();
+typeOf(placed.w.shards[0]).is<tk.Shard<'float32'>>();
+typeOf(placed.w.memoryKind).is<tk.MemoryKind>();
+typeOf((await tk.deviceGet(placed)).bias).is<tk.Tensor<'float32'>>();
+typeOf(tk.tensorFromShards([half.data], { shape: [2, 2], dtype: 'float16', sharding })).is<
+  tk.DeviceTensor<'float16'>
+>();
+typeOf(await tk.runOn<number>(device, 'step.js', 'sum', placed.w)).is<number>();
+typeOf(await tk.runOn<number>(mesh, 'step.js', 'sum', placed.w)).is<number[]>();
+declare const shard: tk.LocalShard<Float32Array>;
+typeOf(shard.data).is<Float32Array>();
+typeOf(tk.memoryStats()).is<tk.MemoryStats>();
+// @ts-expect-error: there is no such kind of memory.
+await tk.devicePut(state, 'host');
+// @ts-expect-error: a function runs on a device or a mesh.
+await tk.runOn(sharding, 'step.js', 'sum');
+// @ts-expect-error: a tensor on devices has shards, and no data of its own.
+placed.w.data;
+
+// Managers
+
+const best: tk.Ranking = { metric: 'loss', mode: 'min' };
+const saveWhen: tk.SaveRule[] = [
+  tk.everyNSteps(10) satisfies tk.Policy,
+  (moment) => (moment satisfies tk.SaveMoment).final,
+];
+const keep: tk.KeepRule[] = [tk.bestN(1, best), ({ step }, all) => step === all[0].step];
+await using manager = await tk.CheckpointManager.open('run', {
+  saveWhen,
+  keep,
+  best,
+} satisfies tk.ManagerOptions);
+typeOf(
+  manager.save(1, state, { metrics: { loss: 1 } } satisfies tk.StepOptions),
+).is<tk.CommitFuture>();
+typeOf(manager.maybeSave(2, state)).is<tk.CommitFuture | undefined>();
+typeOf(manager.info(1)).is<tk.StepInfo>();
+typeOf(manager.metrics(1)).is<tk.Metrics>();
+typeOf(await manager.restore(1, { item: 'data' } satisfies tk.StepRestoreOptions)).is<unknown>();
+typeOf(await manager.restore('best', { into: state })).is<typeof state>();
+typeOf(await manager.restore('latest', { like })).is<typeof restored>();
+typeOf(await manager.resume(state)).is<{ step: number | undefined; state: typeof state }>();
+for await (const step of manager.watch()) typeOf(step).is<number>();
+// @ts-expect-error: a manager comes from open().
+new tk.CheckpointManager();
+// @ts-expect-error: a step is a number, 'latest' or 'best'.
+await manager.restore('last');
+// @ts-expect-error: the initial state is the template.
+await manager.resume(state, { into: state });
+// @ts-expect-error: a step is never replaced.
+manager.save(1, state, { overwrite: true });
+// @ts-expect-error: the mode is min or max.
+tk.bestN(1, { metric: 'loss', mode: 'lowest' });
+
+// Clusters
+
+await using cluster = await tk.joinCluster({
+  coordinator: 'etcd://host/job',
+  etcd: { username: 'a', password: 'b' } satisfies tk.EtcdOptions,
+} satisfies tk.ClusterOptions);
+typeOf(cluster).is<tk.Cluster>();
+typeOf(cluster.perRank({ seed: 1 })).is<tk.PerRank<{ seed: number }>>();
+// @ts-expect-error: the coordinator is required.
+await tk.joinCluster({ rank: 0 });
+// @ts-expect-error: internal members are not declared.
+cluster.link;
+
+// Other formats, and settings
+
+const exporting: tk.ExportOptions = { maxShardBytes: 1e9 };
+const converting: tk.ConvertOptions = { ...exporting, format: 'safetensors', select: 'params' };
+typeOf(await tk.exportSafetensors('a.safetensors', state, exporting)).is<tk.ConvertReport>();
+typeOf(await tk.convert('a', 'b', converting)).is<tk.ConvertReport>();
+tk.configure({ threads: 2 } satisfies tk.EngineOptions);
+tk.configureS3({ region: 'here' } satisfies tk.S3Options);
+// @ts-expect-error: safetensors' metadata holds only strings.
+await tk.exportSafetensors('a.safetensors', state, { metadata: { step: 1 } });
+// @ts-expect-error: sizes are in bytes.
+tk.configure({ memoryBudget: '1GB' });
+
+// Classes and frameworks
+
+class Counter {
+  constructor(readonly count: number) {}
+}
+const codec: tk.ClassCodec<Counter, number> = {
+  name: 'Counter',
+  save: ({ count }) => count,
+  restore: (count) => new Counter(count),
+};
+tk.registerClass(Counter, codec);
+// @ts-expect-error: restore gives an instance.
+tk.registerClass(Counter, { ...codec, restore: (count: number) => count });
+
+const adapter: tk.Adapter<{ values: Float32Array }> = {
+  name: 'plain',
+  owns: (value) => 'values' in value,
+  specOf: ({ values }) => ({ shape: [values.length], dtype: 'float32' }),
+  lend: ({ values }): tk.Loan => ({ data: values }),
+  create: ({ data }) => ({ values: data as Float32Array }),
+};
+tk.registerAdapter(adapter);
+// @ts-expect-error: a loan holds a typed array.
+tk.registerAdapter({ ...adapter, lend: () => ({ data: [1] }) });
