@@ -4,8 +4,8 @@ import { startNode } from './support/child.js';
 import { freshPath } from './support/files.js';
 
 /** Runs one of test/support/scenarios.js, which must succeed, and gives what it printed. */
-async function run(name, argument = '') {
-  const script = ['--expose-gc', 'test/support/scenarios.js', name, freshPath(), argument];
+async function run(name, argument = '', flags = []) {
+  const script = [...flags, 'test/support/scenarios.js', name, freshPath(), argument];
   const { child, ended } = startNode(script, { AWS_EC2_METADATA_DISABLED: 'true' });
   onTestFinished(() => void child.kill('SIGKILL'));
   const { code, stdout, stderr } = await ended;
@@ -28,8 +28,15 @@ test.each([seed, seed + 1, seed + 2])('a random mix of calls ends (seed %i)', (o
   run('random', String(one)),
 );
 
+// Code that V8 compiles or drops along the way would count as growth.
+const steadyHeap =
+  '--expose-gc --no-opt --no-sparkplug --no-lazy-feedback-allocation --no-flush-bytecode'.split(
+    ' ',
+  );
+
 // Each state has 16 kB, and each queued promise reaction about 100 bytes.
 test.each(['save', 'borrow', 'abort', 'wait', 'replace', 'skip', 'mirror', 'cluster'])(
   'a loop that never yields keeps nothing for each save: %s',
-  async (mode) => expect(Number.parseFloat(await run('neverYields', mode))).toBeLessThan(200),
+  async (mode) =>
+    expect(Number.parseFloat(await run('neverYields', mode, steadyHeap))).toBeLessThan(100),
 );

@@ -1,6 +1,13 @@
 import { CheckpointError } from '../base/error.js';
 import type { Cluster } from './cluster.js';
-import { type Decision, MAX_MANAGERS, OFFERED, POLLS, type Reason, SLOT_LENGTH } from './setup.js';
+import {
+  COUNTERS_PER_MANAGER,
+  type Decision,
+  MAX_MANAGERS,
+  OFFERED,
+  POLLS,
+  type Reason,
+} from './setup.js';
 
 const CONTEXT = 'Cannot agree on a step to save';
 
@@ -29,7 +36,7 @@ export class Agreement {
     if (used.size === MAX_MANAGERS)
       throw new CheckpointError('LIMIT', `A cluster can have ${MAX_MANAGERS} open managers`);
     let offset = 0;
-    while (used.has(offset)) offset += SLOT_LENGTH;
+    while (used.has(offset)) offset += COUNTERS_PER_MANAGER;
     this.#cluster = cluster;
     this.#offset = offset;
     this.#run = cluster.link.nextRound();
@@ -46,7 +53,7 @@ export class Agreement {
 
   /** Gives the reasons for which all processes save this step; none if they do not. */
   offer(step: number): Reason[] {
-    Atomics.store(this.#cluster.slots, this.#offset + OFFERED, BigInt(step));
+    Atomics.store(this.#cluster.counters, this.#offset + OFFERED, BigInt(step));
     this.#catchUp();
     const due = this.#decisions.filter(({ from }) => from <= step);
     this.#decisions = this.#decisions.filter(({ from }) => from > step);
@@ -55,7 +62,7 @@ export class Agreement {
 
   /** Call it in every process after a rewind, and then pass a barrier before the next `offer`. */
   noteRewound(): void {
-    Atomics.store(this.#cluster.slots, this.#offset + OFFERED, -1n);
+    Atomics.store(this.#cluster.counters, this.#offset + OFFERED, -1n);
     this.#catchUp();
     this.#decisions = this.#decisions.map(({ reason }) => ({ reason, from: 0 }));
   }
@@ -67,7 +74,7 @@ export class Agreement {
 
   /** Blocks for the decisions of all polls that this process has voted in. */
   #catchUp(): void {
-    const polls = Atomics.load(this.#cluster.slots, this.#offset + POLLS);
+    const polls = Atomics.load(this.#cluster.counters, this.#offset + POLLS);
     if (polls === this.#pollsSeen) return;
     const texts = this.#cluster.link.askAndBlock(CONTEXT, 'decisions', [
       this.#run,

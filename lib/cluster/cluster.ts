@@ -30,7 +30,7 @@ export class Cluster implements AsyncDisposable {
   /** @internal */
   readonly link: Link;
   /** @internal */
-  readonly slots: BigInt64Array;
+  readonly counters: BigInt64Array;
   /** A row for each rank. */
   readonly #rows: Sharding;
   readonly #known: ReadonlySet<Device>;
@@ -43,7 +43,7 @@ export class Cluster implements AsyncDisposable {
     roster: readonly string[][],
   ) {
     this.link = link;
-    this.slots = setup.slots;
+    this.counters = setup.counters;
     this.rank = setup.rank;
     this.ranks = Object.freeze([...setup.ranks]);
     this.primary = setup.primary;

@@ -17,10 +17,10 @@ import { rankAndSize } from './launcher.js';
 import { Link } from './link.js';
 import {
   type ClusterSetup,
+  COUNTERS_PER_MANAGER,
   type EtcdAddress,
   type EtcdOptions,
   MAX_MANAGERS,
-  SLOT_LENGTH,
 } from './setup.js';
 
 export interface ClusterOptions {
@@ -159,7 +159,7 @@ export async function joinCluster(options: ClusterOptions): Promise<Cluster> {
     ...{ coordinator, rank, primary, ranks, timeoutMs, leaseMs },
     devices: devices.map(({ id }) => id),
     terms: `tensorkeep ${version}, the ranks ${members}, and a leaseMs of ${leaseMs}`,
-    slots: new BigInt64Array(new SharedArrayBuffer(8 * SLOT_LENGTH * MAX_MANAGERS)),
+    counters: new BigInt64Array(new SharedArrayBuffer(8 * COUNTERS_PER_MANAGER * MAX_MANAGERS)),
   };
   const link = new Link(setup);
   try {

@@ -30,11 +30,11 @@ export interface ClusterSetup {
   readonly timeoutMs: number;
   readonly leaseMs: number;
   /** Shared memory, with the counters {@link OFFERED} and {@link POLLS} for each open manager. */
-  readonly slots: BigInt64Array;
+  readonly counters: BigInt64Array;
 }
 
 export const MAX_MANAGERS = 1024;
-export const SLOT_LENGTH = 2;
+export const COUNTERS_PER_MANAGER = 2;
 /** The last step that the training loop has offered. */
 export const OFFERED = 0;
 /** How many polls this process has voted in. */

@@ -4,7 +4,14 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type * as Sdk from '@aws-sdk/client-s3';
 import { CheckpointError } from '../base/error.js';
 import type { S3Options } from './s3.js';
-import { explain, isTransient, mayHaveHappened, type SdkError, Stalled } from './s3-errors.js';
+import {
+  explain,
+  isTransient,
+  mayHaveHappened,
+  NoRegion,
+  type SdkError,
+  Stalled,
+} from './s3-errors.js';
 
 /** One try at a request. */
 export interface Attempt {
@@ -97,7 +104,7 @@ export class Connection {
       return await new Promise<T>((resolve, reject) => {
         timer = setTimeout(() => reject(new Stalled(limitMs)), limitMs);
         const progress = (): void => void timer?.refresh();
-        this.#learnSecrets()
+        this.#resolveSettings()
           .then(() => work({ options: { abortSignal: abort.signal }, repeated, progress }))
           .then(resolve, reject);
       });
@@ -110,9 +117,13 @@ export class Connection {
     }
   }
 
-  async #learnSecrets(): Promise<void> {
+  /** Also learns the secrets, to keep them out of messages. */
+  async #resolveSettings(): Promise<void> {
     const { accessKeyId, secretAccessKey, sessionToken } = await this.client.config.credentials();
     if (!this.#secrets.includes(secretAccessKey))
       this.#secrets = [sessionToken, secretAccessKey, accessKeyId, ...this.#secrets.slice(0, 3)];
+    await this.client.config.region().catch((error: Error) => {
+      throw new NoRegion(error.message);
+    });
   }
 }

@@ -15,6 +15,8 @@ export class Stalled extends Error {
 
 export class CutShort extends Error {}
 
+export class NoRegion extends Error {}
+
 export function statusOf({ $metadata, $response }: SdkError): number | undefined {
   return $metadata?.httpStatusCode ?? $response?.statusCode;
 }
@@ -50,7 +52,7 @@ function diagnose(error: SdkError): [ErrorCode, advice?: string] {
     return ['IO', 'check the credentials, and that they may list, read, write and delete there'];
   if (status === 501)
     return ['UNSUPPORTED', 'the store must support conditional and multipart writes'];
-  if (/region is missing/i.test(error.message))
+  if (error instanceof NoRegion)
     return ['INVALID_ARGUMENT', 'set AWS_REGION, or give region to configureS3()'];
   return ['IO'];
 }

@@ -291,6 +291,14 @@ def write_zarr(root):
     create("zeros-left-out", "zarr3", sharded([little], [little], "end"), sparse, store_array_data_equal_to_fill_value=False)
     create("blosc", "zarr", {**zarr2, "compressor": {"id": "blosc"}})
     del expected["blosc"]
+    large = counting((70, 100, 30))
+    for shuffle, level, block in (("shuffle", 5, 0), ("noshuffle", 1, 4096), ("shuffle", 0, 0), ("shuffle", 9, 1000)):
+        blosc = codec("blosc", cname="zstd", clevel=level, shuffle=shuffle, typesize=4, blocksize=block)
+        grid = codec("regular", chunk_shape=[40, 64, 30])
+        for last in ([], [codec("crc32c")]):
+            metadata = {"data_type": "int32", "chunk_grid": grid, "codecs": [little, blosc, *last]}
+            create(f"blosc-{shuffle}-{level}-{len(last)}", "zarr3", metadata, large)
+    create("crc32c", "zarr3", sharded([little, codec("zstd"), codec("crc32c")], [little], "end"))
 
     # Two processes with a store each, whose small nodes make deep trees, merged as Orbax does.
     begin("two-processes")

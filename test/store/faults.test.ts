@@ -197,3 +197,9 @@ test.each([
     expect(await restore(await minio.download(url, freshPath()))).toBe(3);
   },
 );
+
+test('a missing region is named, with the way to set it', async () => {
+  const script = `await tk.inspect('${minio.freshUrl()}').catch((error) => console.log(error.code, error.message));`;
+  const { stdout } = await runScript(script, { AWS_REGION: '' });
+  expect(stdout).toMatch(/^INVALID_ARGUMENT .*set AWS_REGION/);
+});

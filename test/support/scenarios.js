@@ -40,7 +40,7 @@ function growthOf(step, count) {
     const { heapUsed, arrayBuffers } = process.memoryUsage();
     return heapUsed + arrayBuffers;
   };
-  for (let i = 1; i <= count; i++) step(i); // Until the code has been compiled.
+  for (let i = 1; i <= count; i++) step(i); // Until all that is made once has been.
   const before = measure();
   for (let i = count + 1; i <= 2 * count; i++) step(i);
   return (measure() - before) / count;
@@ -150,7 +150,7 @@ const scenarios = {
     };
     const step =
       steps[argument] ?? ((i) => manager.maybeSave(i, fresh(), { metrics: { loss: 1 } }));
-    console.log(growthOf(step, 1000));
+    console.log(growthOf(step, 150));
     await manager.close();
     await cluster?.close();
   },

@@ -37,8 +37,8 @@ export class Polls {
   }
 
   openRun(run: number, offset: number): void {
-    Atomics.store(this.#membership.setup.slots, offset + OFFERED, -1n);
-    Atomics.store(this.#membership.setup.slots, offset + POLLS, 0n);
+    Atomics.store(this.#membership.setup.counters, offset + OFFERED, -1n);
+    Atomics.store(this.#membership.setup.counters, offset + POLLS, 0n);
     this.#runs.set(run, { offset, outcomes: [] });
   }
 
@@ -91,7 +91,9 @@ export class Polls {
   #offered(run: number): number {
     const { own, setup } = this.#membership;
     const open = this.#runs.get(run);
-    return open ? Number(Atomics.load(setup.slots, open.offset + OFFERED)) : lastStepIn(own, run);
+    return open
+      ? Number(Atomics.load(setup.counters, open.offset + OFFERED))
+      : lastStepIn(own, run);
   }
 
   /** Votes in a new poll, and acknowledges its outcome. The count of polls goes up before the step is read. */
@@ -100,7 +102,7 @@ export class Polls {
     if (poll === undefined) return;
     const run = this.#runs.get(poll.run);
     if (own.vote?.number !== poll.number) {
-      if (run) Atomics.add(setup.slots, run.offset + POLLS, 1n);
+      if (run) Atomics.add(setup.counters, run.offset + POLLS, 1n);
       own.vote = { number: poll.number, offered: this.#offered(poll.run) };
       this.#membership.publish();
     }
