@@ -38,5 +38,5 @@ const steadyHeap =
 test.each(['save', 'borrow', 'abort', 'wait', 'replace', 'skip', 'mirror', 'cluster'])(
   'a loop that never yields keeps nothing for each save: %s',
   async (mode) =>
-    expect(Number.parseFloat(await run('neverYields', mode, steadyHeap))).toBeLessThan(100),
+    expect(Number.parseFloat(await run('neverYields', mode, steadyHeap))).toBeLessThan(60),
 );

@@ -199,7 +199,7 @@ test.each([
 );
 
 test('a missing region is named, with the way to set it', async () => {
-  const script = `await tk.inspect('${minio.freshUrl()}').catch((error) => console.log(error.code, error.message));`;
-  const { stdout } = await runScript(script, { AWS_REGION: '' });
+  const body = 'await inspect(url).catch((error) => console.log(error.code, error.message));';
+  const { stdout } = await runScript({ url: minio.freshUrl() }, body, { AWS_REGION: '' });
   expect(stdout).toMatch(/^INVALID_ARGUMENT .*set AWS_REGION/);
 });

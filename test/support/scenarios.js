@@ -40,10 +40,14 @@ function growthOf(step, count) {
     const { heapUsed, arrayBuffers } = process.memoryUsage();
     return heapUsed + arrayBuffers;
   };
-  for (let i = 1; i <= count; i++) step(i); // Until all that is made once has been.
-  const before = measure();
-  for (let i = count + 1; i <= 2 * count; i++) step(i);
-  return (measure() - before) / count;
+  let number = 0;
+  const growths = range(4).map(() => {
+    const before = measure();
+    for (const _ of range(count)) step(++number);
+    return (measure() - before) / count;
+  });
+  // A leak shows in every round; what is made once, or is held by a save in flight, does not.
+  return Math.min(...growths);
 }
 
 const scenarios = {
@@ -150,7 +154,7 @@ const scenarios = {
     };
     const step =
       steps[argument] ?? ((i) => manager.maybeSave(i, fresh(), { metrics: { loss: 1 } }));
-    console.log(growthOf(step, 150));
+    console.log(growthOf(step, 100));
     await manager.close();
     await cluster?.close();
   },
