@@ -122,3 +122,9 @@ describe('with some leaves damaged', () => {
     for (const lost of [a, b[1]]) expect(lost).toBeInstanceOf(CheckpointError);
   });
 });
+
+test('a tree file that is no regular file gives an error', async () => {
+  const path = scratch();
+  symlinkSync('/dev/null', join(path, '_TENSORKEEP'));
+  await expectFailure(restore(path), 'NOT_FOUND', /holds no checkpoint/);
+});

@@ -169,6 +169,7 @@ test.runIf(process.platform === 'linux')('devices and the engine keep to their c
     `${last}`,
     `${first}`,
   ]);
+  expect(await runOn(devices[0], `${programs}?again`, 'allowedCoresAtLoad')).toBe(`${last}`);
   cpuDevices(2, { cores: [] });
   expect(await runOn(devices[0], programs, 'allowedCores')).toBe(all);
 
@@ -189,4 +190,9 @@ test.runIf(process.platform === 'linux')('devices and the engine keep to their c
   ]) {
     await expectFailure(call, 'INVALID_ARGUMENT', /Core 99999 is not one of this process's cores/);
   }
+});
+
+test('devices, meshes and shardings can be cloned for another thread', () => {
+  expect(structuredClone(devices[1])).toMatchObject({ id: 'cpu:1', platform: 'cpu' });
+  expect(structuredClone(mesh.sharding('model')).mesh.devices).toHaveLength(4);
 });

@@ -478,3 +478,13 @@ test.each([
 ])('bad input names its cause: %#', (work, message) =>
   expectFailure(work, 'INVALID_ARGUMENT', message),
 );
+
+test('a subscriber to the end of a save finds the step in the manager', async () => {
+  const manager = await open();
+  const seen = [];
+  const look = () => seen.push(manager.latestStep);
+  subscribe('tensorkeep:save:end', look);
+  onTestFinished(() => unsubscribe('tensorkeep:save:end', look));
+  for (const step of [1, 2]) await manager.save(step, stateAt(step));
+  expect(seen).toEqual([1, 2]);
+});

@@ -2,8 +2,7 @@
 import fc from 'fast-check';
 import { restore, save } from 'tensorkeep';
 import { expect, test } from 'vitest';
-import { leftOut } from '../dist/lib/tree/omitted.js';
-import { formatPath } from '../dist/lib/tree/path.js';
+import { formatPath, leftOut } from '../dist/lib/tree/node.js';
 import { walkEveryPath } from '../dist/lib/tree/paths.js';
 import { castTrees } from '../dist/lib/tree/reshape/cast.js';
 import { textOfKey } from '../dist/lib/tree/reshape/pattern.js';

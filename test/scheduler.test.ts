@@ -19,6 +19,8 @@ test.each([
     'configureBesideDispatch',
   ],
   ['configure() in a dispatched function is refused', 'configureInDispatch'],
+  ['configure() in a module that a new worker loads is refused', 'configureWhileLoading'],
+  ['an export that waits for a device holds up no other export', 'exportsBehindDispatch'],
   ['40 managers wait behind a dispatched function that saves', 'managersBehindDispatch'],
   ['a dispatched function saves to the path of a save that waits for it', 'samePathBehindDispatch'],
   ['the disk is saved to and read while a store (a mock) is silent', 'diskBesideStalledStore'],

@@ -115,3 +115,17 @@ describe('the limits', () => {
     expectFailure(() => save(freshPath(), make()), 'LIMIT', message),
   );
 });
+
+test.each([
+  ['"blosc"', '"gzip"'],
+  ['"little"', '"big"'],
+  ['"regular"', '"rectangular"'],
+])('an array of ours with %s changed to %s is UNSUPPORTED', (ours, other) => {
+  const { document } = planArrayType({ shape: [4096], dtype: 'int16' }, true);
+  expect(() => parseOwnArrayType(document.replace(ours, other))).toThrow(
+    expect.objectContaining({
+      code: 'UNSUPPORTED',
+      message: expect.stringMatching(/tensorkeep does not write/),
+    }),
+  );
+});

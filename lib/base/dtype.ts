@@ -60,7 +60,7 @@ export function itemSizeOf(dtype: DType): number {
 }
 
 /** Why a cast is refused, if it is. */
-export function castHindrance(from: DType, to: DType): string | undefined {
+export function castProblem(from: DType, to: DType): string | undefined {
   return partsOf(from) === partsOf(to)
     ? undefined
     : `${from} cannot be cast to ${to}, since only one of them is complex`;

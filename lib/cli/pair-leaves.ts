@@ -1,5 +1,5 @@
 import type { ArrayNode, Tree, Value } from '../tree/node.js';
-import { formatPath } from '../tree/path.js';
+import { formatPath } from '../tree/node.js';
 import { walkEveryPath } from '../tree/paths.js';
 import { textOfKey } from '../tree/reshape/pattern.js';
 import { Selection } from '../tree/reshape/select.js';

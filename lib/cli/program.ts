@@ -41,7 +41,7 @@ function report(error: Error, wantsJson: boolean): number {
   if (error instanceof CommanderError) return error.exitCode === 0 ? 0 : exitCodes.usage;
   const { code, message, problems } =
     error instanceof CheckpointError ? error : new CheckpointError('IO', error.message);
-  console.error(`tensorkeep: ${message.replace('pass { overwrite: true }', 'pass --overwrite')}`);
+  console.error(`tensorkeep: ${message}`);
   if (wantsJson) printJson({ error: { code, message, problems } });
   return code === 'INVALID_ARGUMENT' ? exitCodes.usage : exitCodes.failed;
 }

@@ -1,11 +1,10 @@
 import { type DType, itemSizeOf, partsOf } from '../base/dtype.js';
-import { type Box, byteSize, elementCount } from '../base/shape.js';
+import { type Box, byteSize, elementCount, type Shape } from '../base/shape.js';
 import { engine } from '../engine/engine.js';
 import type { Progress } from '../engine/operation.js';
 import type { CheckpointReader } from '../restore/reader.js';
 import type { ArrayNode } from '../tree/node.js';
 import { castView } from '../tree/reshape/numbers.js';
-import { cutIntoPieces } from './pieces.js';
 
 /** Enough to keep the disk and the engine's threads busy. */
 const MAX_WINDOW_BYTES = 64 * 2 ** 20;
@@ -107,5 +106,30 @@ export function* blocksOf(pieces: readonly Piece[]): Generator<Float64Array[]> {
       castView(dtype, source, partsOf(dtype) === 2 ? 'complex128' : 'float64', block);
       return block;
     });
+  }
+}
+
+/**
+ * Cuts an array into boxes of whole chunks, so that reading them in turn reads no chunk twice. Each
+ * has at most `maxElements`, unless it is a single chunk.
+ */
+export function* cutIntoPieces(shape: Shape, chunk: Shape, maxElements: number): Generator<Box> {
+  if (elementCount(shape) === 0) return;
+  const piece = shape.map((length, axis) => Math.min(length, chunk[axis]));
+  for (let axis = shape.length - 1; axis >= 0; axis--) {
+    const times = Math.max(Math.floor(maxElements / elementCount(piece)), 1);
+    piece[axis] = Math.min(piece[axis] * times, shape[axis]);
+  }
+  const start = shape.map(() => 0);
+  for (let axis = 0; axis >= 0; ) {
+    yield {
+      start: [...start],
+      shape: piece.map((length, i) => Math.min(length, shape[i] - start[i])),
+    };
+    for (axis = shape.length - 1; axis >= 0; axis--) {
+      start[axis] += piece[axis];
+      if (start[axis] < shape[axis]) break;
+      start[axis] = 0;
+    }
   }
 }

@@ -3,9 +3,16 @@ import { byteSize, formatSpec } from '../base/shape.js';
 import { formatBytes } from '../base/text.js';
 import type { ShardingInfo } from '../device/sharding.js';
 import type { CheckpointReader } from '../restore/reader.js';
-import { type ArrayNode, hole, type Node, type Primitive, type Value, walk } from '../tree/node.js';
-import { isOmitted } from '../tree/omitted.js';
-import { formatPath } from '../tree/path.js';
+import {
+  type ArrayNode,
+  formatPath,
+  hole,
+  isOmitted,
+  type Node,
+  type Primitive,
+  type Value,
+  walk,
+} from '../tree/node.js';
 import type { Statistics } from './statistics.js';
 import { formatNumber, oneLine, paint, plural } from './terminal.js';
 

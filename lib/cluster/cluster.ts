@@ -108,7 +108,7 @@ export class Cluster implements AsyncDisposable {
   async together<T>(call: string, work: () => Promise<T>): Promise<T> {
     const round = this.link.nextRound();
     const meet = (...texts: string[]): Promise<unknown> =>
-      this.link.ask(`Cannot finish ${call}`, 'meet', [round], [call, ...texts]);
+      this.link.ask(`Cannot finish ${call}`, 'barrier', [round], [call, ...texts]);
     const result = await work().catch(async (error) => {
       const { code, message } = failureOf(error);
       await meet(code, message).catch(() => {});
@@ -127,7 +127,7 @@ export class Cluster implements AsyncDisposable {
       // Also if that threw, or the others would wait in vain.
       const [text] = this.link.askAndBlock(
         `Cannot finish ${call}`,
-        'announce',
+        'broadcast',
         [this.link.nextRound()],
         [call, String(isYes)],
       );
@@ -137,7 +137,7 @@ export class Cluster implements AsyncDisposable {
   }
 
   /** @internal */
-  enlist(): SaveRound {
+  beginSave(): SaveRound {
     const { link, isPrimary } = this;
     const number = link.nextRound();
     const giveUp = (error: unknown): void => {
@@ -151,7 +151,7 @@ export class Cluster implements AsyncDisposable {
     };
     return {
       request: { service: link.service, number, isPrimary },
-      // One that is done already was aborted before the engine got it.
+      // A save whose signal was aborted beforehand has ended already, and never reached the engine.
       follow: (save) =>
         save.outcome ? giveUp(new CheckpointError('ABORTED', 'it was aborted')) : link.follow(save),
       giveUp,

@@ -4,8 +4,7 @@ import { formatSpec } from '../base/shape.js';
 import { describe } from '../base/text.js';
 import type { Sharding } from '../device/sharding.js';
 import { TextParts } from '../formats/json.js';
-import { type Node, type Value, walk } from '../tree/node.js';
-import { formatPath } from '../tree/path.js';
+import { formatPath, type Node, type Value, walk } from '../tree/node.js';
 
 export interface ItemFacts {
   readonly name: string;

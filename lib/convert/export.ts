@@ -9,11 +9,12 @@ import {
   type Rule,
 } from '../base/options.js';
 import { byteSize } from '../base/shape.js';
+import type { TensorData } from '../device/device-tensor.js';
 import { DeviceTensor } from '../device/device-tensor.js';
 import { shardsOf, startMoves, transfer } from '../device/transfer.js';
 import { runOperation, type Watch } from '../engine/operation.js';
 import { type Location, resolveLocation } from '../storage/location.js';
-import { allocateLeaf, type Contents } from '../tree/array-leaf.js';
+import { allocateLeaf } from '../tree/array-leaf.js';
 import { flatten } from '../tree/flatten.js';
 import { Loans } from '../tree/loans.js';
 import { type ConvertReport, type Part, writeSafetensors } from './safetensors-writer.js';
@@ -54,7 +55,7 @@ function* inBatches(parts: readonly Part[]): Generator<{ batch: Part[]; bytes: n
 }
 
 /** What the host cannot reach goes through its memory. */
-async function withinReach({ node }: Part, from: Contents): Promise<Contents> {
+async function withinReach({ node }: Part, from: TensorData): Promise<TensorData> {
   if (!(from instanceof DeviceTensor)) return from;
   if (from.shards.length < from.sharding.mesh.devices.length) {
     throw new CheckpointError(

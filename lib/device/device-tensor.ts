@@ -12,8 +12,8 @@ import { formatBytes } from '../base/text.js';
 import type { NativeShard } from '../engine/binding.js';
 import { callEngine } from '../engine/engine.js';
 import { machineLimits } from '../engine/machine.js';
-import type { Memory, MemoryShard, Relay } from './backend.js';
-import { type Device, type MemoryKind, warnThatPinningWasRefused } from './device.js';
+import type { Memory, MemoryKind, MemoryShard, Relay } from './backend.js';
+import { type Device, warnThatPinningWasRefused } from './device.js';
 import type { Sharding } from './sharding.js';
 
 /** One device's part of a tensor. */
@@ -188,10 +188,10 @@ export class DeviceTensor<D extends DType = DType> implements Disposable {
 }
 
 /** A tensor's bytes: in a view that the addon takes, or on devices. */
-export type Contents = ArrayBufferView | DeviceTensor;
+export type TensorData = ArrayBufferView | DeviceTensor;
 
 /** What carries the bytes, if the engine cannot reach them. */
-export function relayOf(contents: Contents | undefined): Relay | undefined {
+export function relayOf(contents: TensorData | undefined): Relay | undefined {
   return contents instanceof DeviceTensor ? contents.sharding.backend.relay : undefined;
 }
 

@@ -7,8 +7,6 @@ import { engine, refuseOnDeviceThread } from '../engine/engine.js';
 import { machineLimits } from '../engine/machine.js';
 import { type Backend, engineBackend } from './backend.js';
 
-export { type MemoryKind, memoryKinds } from './backend.js';
-
 export type Platform = 'cpu' | 'cuda' | 'webgpu';
 
 export const MAX_DEVICES_PER_PLATFORM = 1024;
@@ -28,8 +26,8 @@ export class Device {
   readonly isRemote?: boolean;
   /** @internal If it is not, the device that this one stands for. */
   readonly local?: Device;
-  /** @internal */
-  readonly backend: Backend;
+  /** Private, so that a device can be cloned for another thread. */
+  readonly #backend: Backend;
   /** The cores that its work is kept on, or none for any. */
   readonly cores: readonly number[] = [];
 
@@ -39,7 +37,12 @@ export class Device {
     this.platform = platform;
     this.ordinal = ordinal;
     this.localId = this.id;
-    this.backend = backend;
+    this.#backend = backend;
+  }
+
+  /** @internal */
+  get backend(): Backend {
+    return this.#backend;
   }
 }
 

@@ -95,7 +95,7 @@ export class Dispatcher {
     worker.on('error', (error) => {
       running.uncaught = error;
     });
-    worker.on('exit', () => this.#bury(running));
+    worker.on('exit', () => this.#replaceWorker(running));
     this.#running = running;
     return running;
   }
@@ -128,10 +128,10 @@ export class Dispatcher {
       Atomics.load(running.state, BEGUN) === 0 &&
       performance.now() - running.startedAt > START_TIMEOUT_MS;
     if (neverStarted) void running.worker.terminate();
-    if (neverStarted || Atomics.load(running.state, EXITED) === 1) this.#bury(running);
+    if (neverStarted || Atomics.load(running.state, EXITED) === 1) this.#replaceWorker(running);
   }
 
-  #bury(dead: Running): void {
+  #replaceWorker(dead: Running): void {
     if (this.#running !== dead) return;
     this.#running = undefined;
     for (let last = receiveMessageOnPort(dead.port); last; last = receiveMessageOnPort(dead.port))

@@ -1,6 +1,7 @@
 import type { MemoryUse } from '../engine/binding.js';
 import { engine } from '../engine/engine.js';
-import { knownDevices, type MemoryKind } from './device.js';
+import type { MemoryKind } from './backend.js';
+import { knownDevices } from './device.js';
 
 /** Native memory in bytes, over all threads of the process. */
 export interface MemoryStats {

@@ -1,8 +1,8 @@
 import { CheckpointError, invalidArgument } from '../base/error.js';
 import { checkArgument, oneOf } from '../base/options.js';
 import { type Box, elementCount, type Shape } from '../base/shape.js';
-import type { Backend } from './backend.js';
-import { type MemoryKind, memoryKinds } from './device.js';
+import type { Backend, MemoryKind } from './backend.js';
+import { memoryKinds } from './backend.js';
 import type { Mesh } from './mesh.js';
 
 /** The mesh axes that cut one dimension. Of several, the first changes slowest. */

@@ -4,13 +4,13 @@ import { type Box, elementCount, formatSpec, type TensorSpec } from '../base/sha
 import type { NativeShard } from '../engine/binding.js';
 import { canLend } from '../engine/engine.js';
 import { type OperationOptions, runOperation, type Start } from '../engine/operation.js';
-import { allocateOnDevices, type Contents, DeviceTensor, relayOf } from './device-tensor.js';
+import { allocateOnDevices, DeviceTensor, relayOf, type TensorData } from './device-tensor.js';
 
 /** One tensor's bytes, to be copied. At least one side is on devices. */
 export interface Move {
   readonly spec: TensorSpec;
-  readonly from: Contents;
-  readonly to: Contents;
+  readonly from: TensorData;
+  readonly to: TensorData;
 }
 
 export interface ShardMove {
@@ -19,7 +19,7 @@ export interface ShardMove {
   readonly to: readonly NativeShard[];
 }
 
-export function shardsOf(contents: Contents, { shape }: TensorSpec): NativeShard[] {
+export function shardsOf(contents: TensorData, { shape }: TensorSpec): NativeShard[] {
   if (contents instanceof DeviceTensor) return contents.nativeShards();
   const { buffer, byteOffset, byteLength } = contents;
   const memory = canLend(contents)
@@ -39,7 +39,7 @@ export function startMoves(moves: readonly ShardMove[]): [OperationOptions, Star
   return [{ context: 'Cannot move the tensors' }, (addon) => addon.transfer(native)];
 }
 
-const isOutOfReach = (contents: Contents): boolean =>
+const isOutOfReach = (contents: TensorData): boolean =>
   contents instanceof DeviceTensor && !contents.sharding.isAddressable;
 
 function start(moves: readonly Move[]): Promise<void> {

@@ -11,16 +11,6 @@ const { port, state } = workerData as WorkerSetup;
 attach(state);
 thisThread.servesDevice = true;
 
-/** In short waits, between which the worker can be terminated. */
-function awaitTurn(token: number, cores: readonly number[]): number[] {
-  for (;;) {
-    const memories = callEngine('Cannot use the device', (addon) =>
-      addon.awaitTurn(token, cores, 50),
-    );
-    if (memories) return memories;
-  }
-}
-
 /** An error that cannot be cloned still has a message. */
 function cloneable(error: unknown): unknown {
   try {
@@ -33,27 +23,32 @@ function cloneable(error: unknown): unknown {
 }
 
 async function serve({ token, module, exportName, args, shards, cores }: Request): Promise<Reply> {
-  let memories: number[] = [];
+  const awaitTurn = (ms: number): number[] | undefined =>
+    callEngine('Cannot use the device', (addon) => addon.awaitTurn(token, cores, ms));
+  let memories: number[] | undefined;
   let loading = true;
   try {
+    // The module's own code runs on the device's cores too, and as the owner of the turn.
+    memories = awaitTurn(0);
     const run: unknown = (await import(module))[exportName];
     if (typeof run !== 'function') throw new Error(`${module} exports no function of that name`);
-    memories = awaitTurn(token, cores);
-    shards.forEach((shard, i) => {
+    while (!memories) memories = awaitTurn(50); // Between waits, the worker can be terminated.
+    for (const [i, memory] of memories.entries()) {
+      const shard = shards[i];
       const length = elementCount(shard.shape) * partsOf(shard.dtype);
       const buffer =
         length === 0
           ? new ArrayBuffer(0)
-          : callEngine('Cannot view a shard', (addon) => addon.bufferOf(memories[i]));
+          : callEngine('Cannot view a shard', (addon) => addon.bufferOf(memory));
       Object.assign(shard, { data: new (arrayClassOf(shard.dtype))(buffer, 0, length) });
-    });
+    }
     loading = false;
     // Copied now, since the result may view memory that is about to be taken away.
     return { result: structuredClone(await run(...args)) };
   } catch (error) {
     return { error: cloneable(error), loading };
   } finally {
-    for (const memory of memories) engine().release(memory, true);
+    for (const memory of memories ?? []) engine().release(memory, true);
     engine().endTurn(token);
   }
 }

@@ -147,10 +147,13 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
   /** Limits and names that both sides go by. */
   readonly minMemoryBudget: number;
   readonly maxChunkBytes: number;
-  /** In either dtype. */
+  /** For a chunk that is cast: in the larger of its two dtypes. */
   readonly maxCastChunkBytes: number;
   readonly maxTreeFileBytes: number;
-  readonly sealFile: string;
+  /** The files of a checkpoint: native/format/layout.h. */
+  readonly fileNames: Readonly<
+    Record<'seal' | 'tree' | 'manifest' | 'orbaxTree' | 'step' | 'metrics', string>
+  >;
 
   /**
    * Comes first. `defaults` count only in the first thread of the process to attach. The first

@@ -38,6 +38,8 @@ export function engine(): Binding {
   return binding ?? attach();
 }
 
+export const fileNames = (): Binding['fileNames'] => engine().fileNames;
+
 /**
  * Whether the engine can safely use a view's memory while JavaScript runs. A resizable buffer gives
  * its pages back when it shrinks, whoever else holds them.
@@ -60,7 +62,7 @@ export function blockUntil(operation: number, until: Milestone, context: string)
 /** Set on a device's worker thread, which holds that device's turn while it runs a function. */
 export const thisThread = { servesDevice: false };
 
-/** Devices belong to the thread that dispatches to them. */
+/** A dispatched function may not use devices itself: they belong to the thread that dispatches. */
 export function refuseOnDeviceThread(functionName: string): void {
   if (!thisThread.servesDevice) return;
   throw new CheckpointError(

@@ -66,7 +66,7 @@ export class Operation<T> {
     options.signal?.addEventListener('abort', this.#onAbort);
   }
 
-  /** Until it is known to be done. */
+  /** What the engine knows it by. None once `outcome` is set. */
   get handle(): number | undefined {
     return this.#handle;
   }
@@ -90,8 +90,12 @@ export class Operation<T> {
 
   /** Catches up with the engine, without waiting for the event loop. */
   update(): void {
-    const handle = this.#handle;
-    if (handle === undefined) return;
+    if (this.#handle !== undefined) this.#poll(this.#handle);
+    // One by one, so that a callback which calls `update` has the remaining ones run first.
+    while (this.outcome && this.#onDone.length > 0) this.#onDone.shift()?.();
+  }
+
+  #poll(handle: Handle<T>): void {
     const status = engine().poll(handle);
     if (status.done) {
       this.#handle = undefined;
@@ -101,7 +105,6 @@ export class Operation<T> {
     }
     if (status.released) this.#options.onReleased?.();
     if (status.failure === undefined) this.#reportProgress(status);
-    if (this.outcome) for (const callback of this.#onDone.splice(0)) callback();
   }
 
   /** Fails it, unless it is too late for that. By default with `ABORTED`. */

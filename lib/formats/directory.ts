@@ -1,7 +1,7 @@
 import { CheckpointError } from '../base/error.js';
+import { fileNames } from '../engine/engine.js';
 import { type Files, type FoundFile, inBatches, joinName, startOf } from './files.js';
-import { STEP_FILE, UNFINISHED_MARK } from './orbax/step.js';
-import { ORBAX_TREE_FILE } from './orbax/tree.js';
+import { UNFINISHED_MARK } from './orbax/step.js';
 import { type Content, isReadable, SNIFFED_BYTES, sniffFile, unreadable } from './sniff.js';
 
 /** How much is looked at in search of a hint. */
@@ -21,7 +21,7 @@ function listNames(names: readonly string[]): string {
 
 /** Those of the directories that are checkpoints or steps, ours or Orbax's. */
 async function findCheckpoints(files: Files, directories: readonly string[]): Promise<string[]> {
-  const marks = [STEP_FILE, ORBAX_TREE_FILE, `default/${ORBAX_TREE_FILE}`];
+  const marks = [fileNames().step, fileNames().orbaxTree, `default/${fileNames().orbaxTree}`];
   const finished = directories.filter((name) => !name.includes(UNFINISHED_MARK));
   const found = await files.find(
     finished.flatMap((name) => marks.map((mark) => `${name}/${mark}`)),
@@ -41,7 +41,8 @@ async function searchBelow(files: Files, top: readonly string[]): Promise<string
       const names = await files.list(directory).catch(() => []);
       if (
         names.some(
-          (name) => name === STEP_FILE || name === ORBAX_TREE_FILE || WEIGHTS_NAME.test(name),
+          (name) =>
+            name === fileNames().step || name === fileNames().orbaxTree || WEIGHTS_NAME.test(name),
         )
       )
         hits.push(directory);

@@ -2,11 +2,12 @@ import { CheckpointError } from '../base/error.js';
 import { limits } from '../base/limits.js';
 import { engine } from '../engine/engine.js';
 import type { FoundFile } from '../engine/read-binding.js';
+
+export type { FoundFile };
+
 import { tooManyNodes } from '../tree/container.js';
 import { hasMoreItemsThan, malformed } from './json.js';
 import { parsePythonJson } from './metrics.js';
-
-export type { FoundFile };
 
 /** Bytes of a file. */
 export interface Span {

@@ -1,4 +1,5 @@
-import type { Document } from './orbax/layout.js';
+import type { Document } from '../engine/binding.js';
+import { fileNames } from '../engine/engine.js';
 
 /** What was measured at a step. Only finite numbers count in a comparison. */
 export type Metrics = Readonly<Record<string, unknown>>;
@@ -12,7 +13,7 @@ export function metricsDocument(metrics: Metrics): Document {
   const entries = Object.entries(metrics).map(
     ([name, value]) => `${JSON.stringify(name)}:${spell(value)}`,
   );
-  return { name: 'metrics/metrics', parts: [Buffer.from(`{${entries}}`)] };
+  return { name: fileNames().metrics, parts: [Buffer.from(`{${entries}}`)] };
 }
 
 /** Reads JSON that may have Python's bare NaN and Infinity. Throws if it is not that. */

@@ -1,19 +1,13 @@
 import { CheckpointError } from '../base/error.js';
-import { engine } from '../engine/engine.js';
+import { fileNames } from '../engine/engine.js';
 import type { Catalog } from './catalog.js';
 import { chooseFile } from './directory.js';
 import { type Files, type FoundFile, fieldsOf, startOf } from './files.js';
 import { readFlax } from './flax/flax.js';
 import { readNpy } from './numpy/npy.js';
 import { readNpz } from './numpy/npz.js';
-import {
-  isJsonItem,
-  readLooseItem,
-  readStepNotes,
-  STEP_FILE,
-  type StepNotes,
-} from './orbax/step.js';
-import { ORBAX_TREE_FILE, readOrbaxTree } from './orbax/tree.js';
+import { isJsonItem, readLooseItem, readStepNotes, type StepNotes } from './orbax/step.js';
+import { readOrbaxTree } from './orbax/tree.js';
 import { readSafetensors, readSafetensorsIndex } from './safetensors/reader.js';
 import { SNIFFED_BYTES, sniffFile, unreadable } from './sniff.js';
 import type { Parsed } from './stored-tree.js';
@@ -50,10 +44,10 @@ export async function readDirectory(
   isItem: boolean,
 ): Promise<Parsed | StepNotes> {
   const [treeFile, stepFile, defaultItem, manifest] = await files.find([
-    ORBAX_TREE_FILE,
-    STEP_FILE,
-    `default/${ORBAX_TREE_FILE}`,
-    'manifest.ocdbt',
+    fileNames().orbaxTree,
+    fileNames().step,
+    `default/${fileNames().orbaxTree}`,
+    fileNames().manifest,
   ]);
   const notes = await readStepNotes(files, catalog);
   if (treeFile.kind === 'file') {
@@ -64,7 +58,7 @@ export async function readDirectory(
   if (!isItem && (notes.handlers.size > 0 || defaultItem.kind === 'file')) return notes;
 
   const names = (await files.list('')).filter(
-    (name) => !name.startsWith('.') && name !== STEP_FILE && name !== engine().sealFile,
+    (name) => !name.startsWith('.') && name !== fileNames().step && name !== fileNames().seal,
   );
   const entries = await files.find(names);
   // Early versions of Orbax kept the tree in this file.
@@ -78,7 +72,7 @@ export async function readDirectory(
   if (isOfTree)
     throw new CheckpointError(
       'CORRUPT',
-      `${ORBAX_TREE_FILE}: the file is missing, so the save did not finish or the copy is not whole`,
+      `${fileNames().orbaxTree}: the file is missing, so the save did not finish or the copy is not whole`,
     );
   if ((isItem && names.length > 0) || (isJsonItem(names) && entries[0].kind === 'file'))
     return readLooseItem(files, entries, catalog);

@@ -4,10 +4,10 @@ import type { Ledger } from './ledger.js';
 import type { SaveMoment } from './policies.js';
 
 /** What becomes of a step that the loop offers. `last` saves it because of a preemption. */
-export type Decision = 'skip' | 'save' | 'last';
+export type SaveDecision = 'skip' | 'save' | 'last';
 
 export interface SaveDecider {
-  decide(moment: SaveMoment, isPreempted: boolean): Decision;
+  decide(moment: SaveMoment, isPreempted: boolean): SaveDecision;
   /** In a cluster, call it only while no process is offering steps. */
   noteRewound?(): void;
   close?(): Promise<void>;

@@ -305,13 +305,13 @@ export class CheckpointManager implements AsyncDisposable {
   }
 
   #writable(): RunWriter {
-    const hindrance = this.#closed
+    const problem = this.#closed
       ? 'is closed'
       : this.#changing && `is busy with ${this.#changing}; await that first`;
-    if (this.#writer && !hindrance) return this.#writer;
+    if (this.#writer && !problem) return this.#writer;
     throw new CheckpointError(
       'INVALID_ARGUMENT',
-      `The manager of ${this.path} ${hindrance || 'is read-only'}`,
+      `The manager of ${this.path} ${problem || 'is read-only'}`,
     );
   }
 

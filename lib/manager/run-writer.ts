@@ -22,7 +22,7 @@ export class RunWriter {
   readonly #incremental: boolean;
   /** Oldest first. */
   readonly #pending = new Map<StepInfo, Operation<Saved>>();
-  /** The caller may have heard of them in another way. */
+  /** Failed saves that `throwFailure` has yet to look at. It skips those that were awaited. */
   readonly #failed: RunningSave[] = [];
   #failures = 0;
 
@@ -87,8 +87,6 @@ export class RunWriter {
     const { operation } = save;
     const failuresBefore = this.#failures;
     this.#pending.set(info, operation);
-    // It is done already if it was aborted before it began.
-    if (!operation.outcome) this.retention?.follow(info, operation, pruning);
     operation.whenDone(({ error }) => {
       // What has expired stays if an earlier step has failed, so those are heard first.
       for (const [step, earlier] of this.#pending) if (step.step < info.step) earlier.update();
@@ -101,10 +99,12 @@ export class RunWriter {
         this.#ledger.forget(pruning.expired); // The primary removes them.
       }
     });
+    // A save whose signal was aborted beforehand has ended already, and nothing follows it.
+    if (!operation.outcome) this.retention?.follow(info, operation, pruning);
     return new CommitFuture(save);
   }
 
-  /** It calls the caller's functions. If one throws, the other processes must not wait for this save. */
+  /** Runs the caller's `keep` policies. If one throws, the cluster's other processes are told that this save has failed. */
   #pruning({ cluster }: SaveOptions): Pruning {
     try {
       // If an earlier save fails, what has expired for its sake has to stay.
@@ -114,7 +114,7 @@ export class RunWriter {
         needed: [...needed, ...this.pending.filter((info) => !expired.includes(info))],
       };
     } catch (error) {
-      cluster?.enlist().giveUp(error);
+      cluster?.beginSave().giveUp(error);
       throw error;
     }
   }
@@ -126,7 +126,7 @@ export class RunWriter {
     dropped?.blockUntil('done');
   }
 
-  /** Throws if that takes the event loop. */
+  /** Throws if a save cannot end without this thread's event loop. */
   blockUntilPendingAtMost(count: number): void {
     this.catchUp();
     for (const oldest of this.#pending.values())

@@ -1,11 +1,12 @@
+import { constants } from 'node:os';
+import { isMainThread } from 'node:worker_threads';
 import { CheckpointError } from '../base/error.js';
-
+import { engine } from '../engine/engine.js';
 import type { CommitFuture } from '../save/commit-future.js';
 import { flatten } from '../tree/flatten.js';
 import type { SaveDecider } from './decision.js';
 import type { Ledger } from './ledger.js';
 import { type ManagerOptions, type StepOptions, saveDefaultsOf } from './options.js';
-import { Preemption } from './preemption.js';
 import type { RunWriter } from './run-writer.js';
 import { DEFAULT_ITEM, type StepDirectory, type StepInfo } from './step-directory.js';
 
@@ -162,5 +163,38 @@ export class Scheduler {
       `Cannot save step ${step} of ${this.#directory.path}: ${exists ? 'it is saved already' : `step ${newest} is later`}. ` +
         `To go on from an earlier point, await manager.rewind(${step - 1}), which deletes the steps after it`,
     );
+  }
+}
+
+/** Notices signals also in a loop that never yields, and keeps them from ending the process. */
+export class Preemption {
+  readonly #watches: { name: NodeJS.Signals; handle: number; countAtStart: number }[];
+  readonly #listener = (): void => {};
+
+  constructor(signals: readonly NodeJS.Signals[]) {
+    this.#watches = [...new Set(signals)].map((name) => {
+      // With a listener, Node installs its handler now and leaves it alone. Ours goes in front and
+      // calls it, so that the program's own listeners still hear of the signal.
+      if (isMainThread) process.on(name, this.#listener);
+      const number = constants.signals[name];
+      return {
+        name,
+        countAtStart: engine().signalCount(number),
+        handle: engine().countSignal(number, isMainThread),
+      };
+    });
+  }
+
+  get happened(): boolean {
+    return this.#watches.some(
+      ({ name, countAtStart }) => engine().signalCount(constants.signals[name]) !== countAtStart,
+    );
+  }
+
+  close(): void {
+    for (const { name, handle } of this.#watches.splice(0)) {
+      engine().release(handle);
+      process.off(name, this.#listener);
+    }
   }
 }

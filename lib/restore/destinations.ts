@@ -3,6 +3,7 @@ import type { DType } from '../base/dtype.js';
 import { CheckpointError, callerError, listProblems } from '../base/error.js';
 import { byteSize } from '../base/shape.js';
 import type { Tensor } from '../base/tensor.js';
+import type { TensorData } from '../device/device-tensor.js';
 import {
   checkFitsInMemory,
   DeviceTensor,
@@ -13,17 +14,15 @@ import {
 import { transfer } from '../device/transfer.js';
 import type { NativeArray } from '../engine/binding.js';
 import { canLend } from '../engine/engine.js';
-import { type ArrayLeaf, allocateLeaf, type Contents, toNativeArray } from '../tree/array-leaf.js';
-import { type ArrayNode, type Node, walk } from '../tree/node.js';
-import { formatPath } from '../tree/path.js';
-import { findOverlapping } from './overlap.js';
+import { type ArrayLeaf, allocateLeaf, toNativeArray } from '../tree/array-leaf.js';
+import { type ArrayNode, formatPath, type Node, walk } from '../tree/node.js';
 
 interface Place {
   readonly node: ArrayNode;
   /** What the result holds. For a framework's tensor, that is known only at the end. */
   object?: object;
   /** Where the bytes belong, unless that is up to an adapter. */
-  contents?: Contents;
+  contents?: TensorData;
   /** A bounce buffer: where they go first, if the engine cannot write there. */
   bounce?: ArrayLeaf;
   /** Whether `object` was made here. */
@@ -154,7 +153,7 @@ export class Destinations {
       Object.assign(place, { object, contents, isNew: true });
     }
     if (needsBounce) place.bounce = allocateLeaf('Tensor', node);
-    const target = toNativeArray((place.bounce?.contents ?? place.contents) as Contents);
+    const target = toNativeArray((place.bounce?.contents ?? place.contents) as TensorData);
     // With no shards at all, the engine would read the array to check it.
     const origin = node.shape.map(() => 0);
     const isElsewhere = Array.isArray(target) && target.length === 0 && origin.length > 0;
@@ -202,4 +201,35 @@ export class Destinations {
     }
     return this.#paths.get(wanted) as string;
   }
+}
+
+/** Targets that share bytes, as tied weights do. Threads must not decode into those at once. */
+export function findOverlapping(targets: ReadonlyMap<number, ArrayLeaf>): Set<number> {
+  const byBuffer = new Map<object, { index: number; start: number; end: number }[]>();
+  const add = (buffer: object, index: number, start: number, size: number): void => {
+    if (size === 0) return;
+    const ranges = byBuffer.get(buffer) ?? [];
+    ranges.push({ index, start, end: start + size });
+    byBuffer.set(buffer, ranges);
+  };
+  for (const [index, { contents }] of targets) {
+    if (contents instanceof DeviceTensor) add(contents, index, 0, 1);
+    for (const { memory } of contents instanceof DeviceTensor ? contents.memoryShards() : [])
+      if (memory.range) add(memory.range.buffer, index, memory.range.offset, memory.range.size);
+    for (const view of contents instanceof DeviceTensor ? contents.existingViews() : [contents]) {
+      add(view.buffer, index, view.byteOffset, view.byteLength);
+    }
+  }
+  const overlapping = new Set<number>();
+  for (const ranges of byBuffer.values()) {
+    let furthest = ranges.sort((a, b) => a.start - b.start)[0];
+    for (const range of ranges.slice(1)) {
+      // Replicas of one tensor may be the same array.
+      const isReplica = range.index === furthest.index && range.start === furthest.start;
+      if (range.start < furthest.end && !isReplica)
+        overlapping.add(range.index).add(furthest.index);
+      if (range.end > furthest.end) furthest = range;
+    }
+  }
+  return overlapping;
 }

@@ -2,7 +2,7 @@ import { arrayClassOf } from '../base/dtype.js';
 import { CheckpointError, listProblems } from '../base/error.js';
 import { limits } from '../base/limits.js';
 import { elementCount } from '../base/shape.js';
-import { callEngine, engine } from '../engine/engine.js';
+import { callEngine, engine, fileNames } from '../engine/engine.js';
 import { type OperationOptions, runOperation } from '../engine/operation.js';
 import type { Damage } from '../engine/read-binding.js';
 import { Catalog } from '../formats/catalog.js';
@@ -17,7 +17,6 @@ import {
 } from '../formats/orbax/step.js';
 import { readDirectory, readFile } from '../formats/recognise.js';
 import { type Parsed, toTree } from '../formats/stored-tree.js';
-import { TREE_FILE } from '../formats/tensorkeep/tree-file-writer.js';
 import { tooManyNodes } from '../tree/container.js';
 import { walk } from '../tree/node.js';
 import { type ArrayStore, readArrays } from './array-store.js';
@@ -46,7 +45,7 @@ export class Opener {
     for (const handle of this.#handles.splice(0)) engine().release(handle);
   }
 
-  async #open(path: string, isItem: boolean): Promise<Contents> {
+  async #open(path: string, isItem: boolean, isRetry = false): Promise<Contents> {
     const opened = await runOperation(this.#options, (addon) => addon.open(path));
     this.#handles.push(opened.handle);
     const files = new NativeFiles(opened.handle, this.#options);
@@ -61,7 +60,8 @@ export class Opener {
       return this.#finish(files, catalog, await readFile(files, file, catalog));
     }
     // One of ours that was committed just now must not be read as Orbax's, without its checksums.
-    if ((await files.find([TREE_FILE]))[0].kind === 'file') return this.#open(path, isItem);
+    if (!isRetry && (await files.find([fileNames().tree]))[0].kind === 'file')
+      return this.#open(path, isItem, true);
     if (
       path
         .split('/')

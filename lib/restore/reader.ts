@@ -8,8 +8,7 @@ import type { Damage } from '../engine/read-binding.js';
 import { readUnitOf } from '../formats/array-type.js';
 
 import { type Location, resolveLocation } from '../storage/location.js';
-import { type Tree, walk } from '../tree/node.js';
-import { formatPath } from '../tree/path.js';
+import { formatPath, type Tree, walk } from '../tree/node.js';
 import { type ArrayStore, readArrays, type Target } from './array-store.js';
 import type { Contents, Format } from './contents.js';
 import { Opener } from './open.js';

@@ -7,8 +7,7 @@ import { checkFitsInMemory } from '../device/device-tensor.js';
 import type { Watch } from '../engine/operation.js';
 import type { Location } from '../storage/location.js';
 import { allocateLeaf } from '../tree/array-leaf.js';
-import { type ArrayNode, walk } from '../tree/node.js';
-import { formatPath } from '../tree/path.js';
+import { type ArrayNode, formatPath, walk } from '../tree/node.js';
 import { CheckpointReader } from './reader.js';
 
 /** Part of a dimension, from `start` up to but not including `stop`; or `null` for all of it. */

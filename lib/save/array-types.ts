@@ -52,18 +52,18 @@ function isCommon({ sharding }: NamedSpec, { ranks }: PlanOptions): boolean {
 function dealtChunkBytes(arrays: readonly NamedSpec[], options: PlanOptions): number {
   const { parallel, replicaId, minBytesPerSlice } = options.replicas;
   let bytesPerDevice = 0;
-  let mostReplicas = 0;
+  let maxReplicaCount = 0;
   for (const spec of arrays) {
     const { sharding } = spec;
-    mostReplicas = Math.max(mostReplicas, sharding?.replicaCount ?? 0);
+    maxReplicaCount = Math.max(maxReplicaCount, sharding?.replicaCount ?? 0);
     if (isCommon(spec, options)) bytesPerDevice += byteSize(spec) / options.ranks.length;
     else if (sharding && sharding.replicaCount > 1)
       bytesPerDevice += byteSize(spec) / sharding.mesh.devices.length;
   }
-  if (mostReplicas > 0 && replicaId >= mostReplicas) {
+  if (maxReplicaCount > 0 && replicaId >= maxReplicaCount) {
     throw new CheckpointError(
       'INVALID_ARGUMENT',
-      `replicaId is ${replicaId}, but no tensor has more than ${mostReplicas} replicas`,
+      `replicaId is ${replicaId}, but no tensor has more than ${maxReplicaCount} replicas`,
     );
   }
   if (!parallel) return engine().maxChunkBytes;
@@ -77,6 +77,7 @@ function cut(array: NamedSpec, from: DType, dealtBytes: number, options: PlanOpt
   const { shape, dtype, sharding } = array;
   const isDealt = isCommon(array, options) || (sharding?.replicaCount ?? 1) > 1;
 
+  // A cast needs room for a chunk in both dtypes.
   const room =
     from === dtype
       ? engine().maxChunkBytes

@@ -13,11 +13,14 @@ export interface LateShard {
 export function supplyLater(save: Operation<Saved>, shards: readonly LateShard[]): void {
   if (shards.length === 0 || save.outcome) return;
   let hasArrived = false;
-  // What has arrived is saved whole; what has not, fails.
+  // Destroying a device unmaps its copies. If the engine has them, the save must end first; if not, it fails.
   const beforeLoss = (): void => {
     if (hasArrived) save.blockUntil('done');
     else
-      save.abort({ code: 'IO', message: 'the device was destroyed before its tensors were read' });
+      save.abort({
+        code: 'IO',
+        message: 'the GPU device was destroyed before its tensors were read',
+      });
   };
   const readback = readEach(
     shards,

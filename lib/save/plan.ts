@@ -2,21 +2,15 @@ import { isDeepStrictEqual } from 'node:util';
 import { callerError } from '../base/error.js';
 import { byteSize } from '../base/shape.js';
 import { DeviceTensor, relayOf } from '../device/device-tensor.js';
-import type { NativeArray } from '../engine/binding.js';
+import type { Document, NativeArray } from '../engine/binding.js';
 import { callEngine, engine } from '../engine/engine.js';
 import { TextParts } from '../formats/json.js';
-import {
-  type Document,
-  layOutForOrbax,
-  type OrbaxLayout,
-  stringsDocument,
-} from '../formats/orbax/layout.js';
+import { layOutForOrbax, type OrbaxLayout, stringsDocument } from '../formats/orbax/layout.js';
 import { type OrbaxValueType, orbaxScalars, orbaxValueType } from '../formats/orbax/value.js';
 import { encodeStructure, treeDocument } from '../formats/tensorkeep/tree-file-writer.js';
 import { toNativeArray } from '../tree/array-leaf.js';
 import type { FlatTree } from '../tree/flatten.js';
-import { type Node, sameStructure, type Tree, walk } from '../tree/node.js';
-import { formatPath } from '../tree/path.js';
+import { formatPath, type Node, sameStructure, type Tree, walk } from '../tree/node.js';
 import { type ArrayTypes, type PlanOptions, planArrayTypes } from './array-types.js';
 import type { LateShard } from './late-sources.js';
 

@@ -14,11 +14,11 @@ import { warnOfSlowSave } from './slow-save.js';
 
 /** Saves that are running, and those that have failed with nobody looking. */
 const running = new Set<RunningSave>();
-const unheard = new Set<RunningSave>();
+const unobservedFailures = new Set<RunningSave>();
 let watchingExit = false;
 
 function reportUnfinished(exitCode: number): void {
-  const lines = [...unheard, ...running].flatMap((save) => save.lastWords() ?? []);
+  const lines = [...unobservedFailures, ...running].flatMap((save) => save.exitWarning() ?? []);
   if (lines.length === 0) return;
   if (!exitCode) process.exitCode = 1;
   try {
@@ -28,7 +28,10 @@ function reportUnfinished(exitCode: number): void {
   }
 }
 
-/** Saves end in about the order of their calls, so looking past a few that have not finds little. */
+/**
+ * Concludes the saves that have ended, without the event loop. Saves end in about the order of their
+ * calls, so it stops at the 16th that is still running; a long queue would otherwise cost quadratic time.
+ */
 export function catchUpWithSaves(): void {
   let pending = 0;
   for (const save of running) if (save.state() === 'pending' && ++pending === 16) return;
@@ -147,16 +150,16 @@ export class RunningSave implements Commit {
 
   markObserved(): void {
     this.#observed = true;
-    unheard.delete(this);
+    unobservedFailures.delete(this);
   }
 
-  /** Its failure, if nobody has heard of that. Now someone has. */
+  /** Gives its error, once, if the save has failed and nobody has awaited it. */
   takeUnobservedError(): CheckpointError | undefined {
-    return unheard.delete(this) ? this.operation.outcome?.error : undefined;
+    return unobservedFailures.delete(this) ? this.operation.outcome?.error : undefined;
   }
 
-  /** What must be said about it as the process exits, when no promise can be heard any more. */
-  lastWords(): string | undefined {
+  /** The line to print as the process exits, if the save is unfinished or has failed unobserved. */
+  exitWarning(): string | undefined {
     if (this.state() === 'pending')
       return `exiting while the save of ${printable(this.path)} is still running; await it before process.exit()`;
     const error = this.operation.outcome?.error;
@@ -180,7 +183,7 @@ export class RunningSave implements Commit {
     loans.end();
     if (outcome.error) {
       // Whoever aborted it knows.
-      if (!this.#observed && outcome.error.code !== 'ABORTED') unheard.add(this);
+      if (!this.#observed && outcome.error.code !== 'ABORTED') unobservedFailures.add(this);
       events.saveEnd.publish({ path, error: outcome.error });
       return;
     }

@@ -11,8 +11,7 @@ import { type StepFacts, stepDocument } from '../formats/orbax/layout.js';
 import { type Location, resolveLocation } from '../storage/location.js';
 import { type FlatTree, flatten } from '../tree/flatten.js';
 import { Loans } from '../tree/loans.js';
-import { type Node, type Tree, walk } from '../tree/node.js';
-import { formatPath } from '../tree/path.js';
+import { formatPath, type Node, type Tree, walk } from '../tree/node.js';
 import { castTrees } from '../tree/reshape/cast.js';
 import { unflatten } from '../tree/unflatten.js';
 import { CommitFuture } from './commit-future.js';
@@ -60,7 +59,7 @@ export function startSave(call: SaveCall): RunningSave {
   const { warnAfterMs = 30_000, signal, onProgress } = options;
   events.saveStart.publish({ path });
   catchUpWithSaves(); // In a loop that never yields, nothing else gives their loans back.
-  const round = options.cluster?.enlist();
+  const round = options.cluster?.beginSave();
   const loans = new Loans(true);
   let running: RunningSave | undefined;
   try {

@@ -1,7 +1,7 @@
 import { byteSize } from '../base/shape.js';
 import { formatBytes, printable } from '../base/text.js';
 import type { Node, Primitive } from '../tree/node.js';
-import { formatPath } from '../tree/path.js';
+import { formatPath } from '../tree/node.js';
 import type { SavePhases, SaveReport } from './commit-future.js';
 
 interface Weighed {

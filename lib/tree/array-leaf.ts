@@ -11,19 +11,17 @@ import { CheckpointError } from '../base/error.js';
 import { byteSize, elementCount, formatSpec, type TensorSpec } from '../base/shape.js';
 import { hasLostBuffer, Tensor } from '../base/tensor.js';
 import { formatBytes } from '../base/text.js';
-import { allocateOnDevices, type Contents, DeviceTensor } from '../device/device-tensor.js';
+import { allocateOnDevices, DeviceTensor, type TensorData } from '../device/device-tensor.js';
 import type { Sharding } from '../device/sharding.js';
 import type { NativeArray } from '../engine/binding.js';
 import type { ArrayKind } from './node.js';
-
-export type { Contents };
 
 /** A leaf that holds a tensor, whatever its class. */
 export interface ArrayLeaf extends TensorSpec {
   readonly kind: ArrayKind;
   /** What the tree holds. */
   readonly object: object;
-  readonly contents: Contents;
+  readonly contents: TensorData;
   readonly sharding?: Sharding;
 }
 
@@ -93,7 +91,7 @@ export function toArrayLeaf(kind: ArrayKind, object: object): ArrayLeaf {
   }
 }
 
-export function toNativeArray(contents: Contents): NativeArray {
+export function toNativeArray(contents: TensorData): NativeArray {
   return contents instanceof DeviceTensor ? contents.nativeShards() : contents;
 }
 

@@ -1,14 +1,16 @@
 import { CheckpointError, callerError } from '../base/error.js';
 import { limits } from '../base/limits.js';
 import { describe } from '../base/text.js';
+import type { TensorData } from '../device/device-tensor.js';
 import { type Adapted, adapt, adviceOnForeign } from './adapters.js';
-import { type ArrayLeaf, type Contents, isArrayKind, toArrayLeaf } from './array-leaf.js';
+import { type ArrayLeaf, isArrayKind, toArrayLeaf } from './array-leaf.js';
 import { codecOf } from './classes.js';
 import { isPrimitive, openContainer, tooManyNodes } from './container.js';
 import { builtInKindOf } from './kinds.js';
 import type { Loans } from './loans.js';
 import {
   type ArrayNode,
+  formatPath,
   hole,
   type Node,
   type Primitive,
@@ -16,13 +18,12 @@ import {
   type Tree,
   type Value,
 } from './node.js';
-import { formatPath } from './path.js';
 import { ArrayStandIn, InstanceStandIn } from './stand-ins.js';
 
 export interface FlatTree extends Tree {
   /** The leaf of each array node, and its bytes: the caller's own, not copies. */
   readonly objects: readonly object[];
-  readonly contents: readonly Contents[];
+  readonly contents: readonly TensorData[];
 }
 
 /**
@@ -43,7 +44,7 @@ export function flatten(tree: unknown, context: string, sharing = false, loans?:
 class Flattener {
   readonly values: Value[] = [];
   readonly objects: object[] = [];
-  readonly contents: Contents[] = [];
+  readonly contents: TensorData[] = [];
   /** Left as it is when something throws, so that it names the place. */
   readonly path: Primitive[] = [];
   readonly #ancestors: object[] = [];

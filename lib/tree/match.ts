@@ -1,4 +1,4 @@
-import { castHindrance } from '../base/dtype.js';
+import { castProblem } from '../base/dtype.js';
 import { callerError, type Problem } from '../base/error.js';
 import { formatSpec, sameShape, type TensorSpec } from '../base/shape.js';
 import { describe } from '../base/text.js';
@@ -11,17 +11,19 @@ import { flatten } from './flatten.js';
 import type { BuiltInKind } from './kinds.js';
 import {
   type ArrayNode,
+  formatPath,
+  gap,
   hole,
+  isOmitted,
   type KeyedNode,
   type ListNode,
+  leftOut,
   type Node,
   type Primitive,
   someNode,
   type Tree,
   type Value,
 } from './node.js';
-import { gap, isOmitted, leftOut } from './omitted.js';
-import { formatPath } from './path.js';
 import { describeNode, familyOf, isObject, isSpec, kindOf, shardingOf } from './template.js';
 
 /** `into` wants the template's own leaves; `like` only their kinds, so it also takes specs. */
@@ -174,7 +176,7 @@ class Matcher {
 
   #compareSpecs(saved: TensorSpec, wanted: TensorSpec): void {
     const isCastable =
-      sameShape(saved.shape, wanted.shape) && !castHindrance(saved.dtype, wanted.dtype);
+      sameShape(saved.shape, wanted.shape) && !castProblem(saved.dtype, wanted.dtype);
     if (isCastable && (saved.dtype === wanted.dtype || this.#options.casts)) return;
     this.#report(`the checkpoint has ${formatSpec(saved)}, the template ${formatSpec(wanted)}`);
     this.remedies.add(

@@ -1,5 +1,6 @@
 import type { TypedArrayName } from '../base/dtype.js';
 import { sameShape, type TensorSpec } from '../base/shape.js';
+import { printable } from '../base/text.js';
 import type { Sharding, ShardingInfo } from '../device/sharding.js';
 import type { Adapted } from './adapters.js';
 
@@ -138,4 +139,24 @@ export function walk(root: Node, visit: (node: Node, path: readonly Primitive[])
     }
   };
   descend(root);
+}
+
+/** Stands where a selection has left something out. A template keeps what it has there. */
+export const leftOut: ValueNode = { type: 'value', index: -1 };
+
+/** Stands in an array where renaming has put nothing. */
+export const gap: ValueNode = { type: 'value', index: -2 };
+
+export const isOmitted = (node: Node): boolean => node === leftOut || node === gap;
+
+/** A place in a tree as JavaScript would spell it, such as `params.layers[3]["a.b"]`. */
+export function formatPath(path: readonly Primitive[]): string {
+  if (path.length === 0) return '(root)';
+  return path
+    .map((key, depth) => {
+      if (typeof key !== 'string') return `[${key}${typeof key === 'bigint' ? 'n' : ''}]`;
+      if (!/^[A-Za-z_$][\w$]*$/.test(key)) return `[${printable(JSON.stringify(key))}]`;
+      return depth === 0 ? key : `.${key}`;
+    })
+    .join('');
 }

@@ -123,7 +123,14 @@ void ExportEngine(Napi::Object exports) {
   exports["maxChunkBytes"] = FromSize(env, kMaxChunkBytes);
   exports["maxCastChunkBytes"] = FromSize(env, kMaxCastChunkBytes);
   exports["maxTreeFileBytes"] = FromSize(env, kMaxTreeFileBytes);
-  exports["sealFile"] = std::string(kSealFile);
+  Napi::Object names = Napi::Object::New(env);
+  names["seal"] = std::string(kSealFile);
+  names["tree"] = std::string(kTreeFile);
+  names["manifest"] = std::string(kManifestFile);
+  names["orbaxTree"] = std::string(kOrbaxTreeFile);
+  names["step"] = std::string(kOrbaxStepFile);
+  names["metrics"] = std::string(kMetricsFile);
+  exports["fileNames"] = names;
   Export(exports, "attach", Attach);
   Export(exports, "configure", Configure);
   Export(exports, "status", GetStatus);

@@ -90,7 +90,7 @@ Napi::Value FromListing(Napi::Env env, const OcdbtListing& listing) {
   return object;
 }
 
-Napi::Value ListStore(const Napi::CallbackInfo& info) {
+Napi::Value ListOcdbtIndex(const Napi::CallbackInfo& info) {
   return StartOnFiles(info, ListOcdbt, FromListing);
 }
 
@@ -114,7 +114,7 @@ void ExportFiles(Napi::Object exports) {
   Export(exports, "findFiles", FindFiles);
   Export(exports, "listFiles", ListFiles);
   Export(exports, "readFiles", ReadFiles);
-  Export(exports, "listOcdbt", ListStore);
+  Export(exports, "listOcdbt", ListOcdbtIndex);
   Export(exports, "setArrays", SetArrays);
 }
 

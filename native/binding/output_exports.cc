@@ -11,16 +11,24 @@ namespace {
 
 using Memories = std::vector<std::shared_ptr<Memory>>;
 
-// Owns the parts of files, so that work on them holds up none of the user's devices.
-Device& FileDevice() {
-  static auto* const device = new CpuDevice("files");
-  return *device;
+// A device for the parts of one output. Work on a device keeps its order, so an output that shared
+// one would wait for the other's work. Each device keeps a thread once it is used, hence the limit.
+std::shared_ptr<Device> LeaseFileDevice() {
+  static auto* const mutex = new Mutex;
+  static auto* const devices = new std::array<std::shared_ptr<Device>, 64>;
+  const MutexLock lock(*mutex);
+  auto& least_used = *std::ranges::min_element(
+      *devices, {}, [](const auto& device) { return std::max(device.use_count(), 1L); });
+  if (!least_used) least_used = std::make_shared<CpuDevice>("files");
+  return least_used;
 }
 
-void AddParts(const std::shared_ptr<File>& file, uint64_t start, std::span<const size_t> sizes,
-              Memories& parts) {
+void AddParts(const std::shared_ptr<Device>& device, const std::shared_ptr<File>& file,
+              uint64_t start, std::span<const size_t> sizes, Memories& parts) {
+  // The lease lasts as long as any of the parts.
+  const std::shared_ptr<File> leasing(file.get(), [file, device](File*) {});
   for (const size_t size : sizes) {
-    parts.push_back(PartOfFile(FileDevice(), file, start, size));
+    parts.push_back(PartOfFile(*device, leasing, start, size));
     start += size;
   }
 }
@@ -48,9 +56,10 @@ Napi::Value BeginOutput(const Napi::CallbackInfo& info) {
   const std::string path = ToText(spec["path"]);
   const auto begin = [path, options, files = ToVector(spec["files"], to_planned)] {
     const auto output = std::make_shared<SafetensorsOutput>(RepositoryFor(path), path, options);
+    const std::shared_ptr<Device> device = LeaseFileDevice();
     Memories parts;
     for (const auto& [name, header, sizes] : files)
-      AddParts(output->AddFile(name, AsBytes(header)), header.size(), sizes, parts);
+      AddParts(device, output->AddFile(name, AsBytes(header)), header.size(), sizes, parts);
     return std::pair(output, parts);
   };
   return Client::StartCall(info.Env(), path, begin, [](Napi::Env env, const auto& begun) {
@@ -77,7 +86,7 @@ Napi::Value Spill(const Napi::CallbackInfo& info) {
   const auto spill = [directory, sizes = ToSizes(info[1])] {
     MakeDirectories(LocalFileSystem(), directory);
     Memories parts;
-    AddParts(CreateSpillFile(LocalFileSystem(), directory), 0, sizes, parts);
+    AddParts(LeaseFileDevice(), CreateSpillFile(LocalFileSystem(), directory), 0, sizes, parts);
     return parts;
   };
   return Client::StartCall(info.Env(), directory, spill, FromParts);

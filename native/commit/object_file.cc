@@ -101,8 +101,8 @@ class Upload : public File {
       }
     }
     // The process that began the save may have cleaned up already, without this file.
-    if (const auto staging = StoreScratch::Of(path_); staging && url_ != path_) {
-      if (!store_.Head(staging->lock()))
+    if (const auto scratch = StoreScratch::Of(path_); scratch && url_ != path_) {
+      if (!store_.Head(scratch->lock()))
         throw Error(Code::kIo, Concat("the save that ", url_, " belongs to has been given up"));
     }
     closed_ = true;

@@ -61,6 +61,10 @@ std::unique_ptr<Repository> NewDiskRepository(FileSystem& disk);
 // files, and nothing is renamed or linked.
 std::unique_ptr<Repository> NewStoreRepository(ObjectStore& store);
 
+// `source` reads the same store.
+std::unique_ptr<Transaction> NewStoreTransaction(Source& source, ObjectStore& store,
+                                                 std::string path, Transaction::Options options);
+
 // The storage that a path or a URL lies in, by the table in schemes.cc. Never destroyed. Both throw
 // kUnsupported if its scheme is unknown, and the second also if that can only be read.
 Source& SourceFor(std::string_view path);

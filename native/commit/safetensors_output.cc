@@ -11,7 +11,9 @@ namespace {
 
 void CheckOverwrite(const std::string& path, bool overwrite) {
   if (!overwrite)
-    throw Taken(path, "already holds tensors; pass { overwrite: true } to replace it");
+    throw Taken(path,
+                "already holds tensors; to replace it, pass { overwrite: true }, or pass "
+                "--overwrite to the command");
 }
 
 void CheckMayReplaceFile(Source& source, const std::string& path,

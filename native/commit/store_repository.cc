@@ -1,5 +1,4 @@
 #include "commit/repository.h"
-#include "commit/store_transaction.h"
 
 #include <algorithm>
 

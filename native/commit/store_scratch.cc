@@ -37,9 +37,9 @@ bool HasUniqueName(std::string_view url) {
 }
 
 std::string ObjectOf(const std::string& path) {
-  const std::optional<StoreScratch> staging = StoreScratch::Of(path);
-  if (!staging || !HasUniqueName(path)) return path;
-  return staging->target + path.substr(staging->directory().size());
+  const std::optional<StoreScratch> scratch = StoreScratch::Of(path);
+  if (!scratch || !HasUniqueName(path)) return path;
+  return scratch->target + path.substr(scratch->directory().size());
 }
 
 std::vector<StagedSave> FindStagedSaves(ObjectStore& store, const std::string& target) {

@@ -1,4 +1,4 @@
-#include "commit/store_transaction.h"
+#include "commit/repository.h"
 
 #include <algorithm>
 #include <atomic>
@@ -217,7 +217,7 @@ void StoreTransaction::End() noexcept {
 void StoreTransaction::Withdraw() {
   lease_->Stop();
   store_.Delete(names_.lock(), "");
-  if (replaced_ && !finished_) return;  // Its staging stays, and makes a sweep look here.
+  if (replaced_ && !finished_) return;  // Its scratch stays, and makes a sweep look here.
   const Survey now = Survey::WithoutFiles(store_, target());
   const StagedSave* const committed = now.committed();
   for (const StagedSave& save : now.saves) {

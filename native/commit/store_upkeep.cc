@@ -77,11 +77,13 @@ bool Survey::NotedBy(const std::string& url,
 
 bool CopyObject(ObjectStore& store, const std::string& from, const std::string& to,
                 const ObjectStore::PutOptions& options) {
-  // Every store honours the conditions of a plain write, so small objects go by one.
+  // Every store honours the conditions of a plain write, so all goes by one but large files of
+  // tensors.
   constexpr uint64_t kMaxFetchedBytes = 16 * kMiB;
   const std::unique_ptr<File> file = OpenObject(store, from, Caching::kCached);
   if (!file) return false;
-  if (file->size() > kMaxFetchedBytes) return store.Copy(from, file->size(), to, options).written;
+  if (from.ends_with(".safetensors") && file->size() > kMaxFetchedBytes)
+    return store.Copy(from, file->size(), to, options).written;
   try {
     return store.Put(to, AsBytes(ReadStart(*file, file->size())), options).written;
   } catch (const Error& error) {

@@ -44,7 +44,7 @@ bool PlaceDocument(ObjectStore& store, const StoreScratch& save, const std::stri
 // lease: one of these writes can arrive after another commit, and that must keep its copies.
 void Settle(ObjectStore& store, const std::string& target);
 
-// Removes the staging of the committed save, if the fixed names have its files and no save lives.
+// Removes the scratch of the committed save, if the fixed names have its files and no save lives.
 void DropCopies(ObjectStore& store, const Survey& survey, std::chrono::milliseconds lease);
 
 // Removes a save that is not committed and cannot be, with its data files, except those that

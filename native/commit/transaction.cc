@@ -30,7 +30,9 @@ void CheckMayReplaceCheckpoint(Source& /*source*/, const std::string& path,
                 "choose a new or empty directory");
   }
   if (!overwrite)
-    throw Taken(path, "already holds a checkpoint; pass { overwrite: true } to replace it");
+    throw Taken(path,
+                "already holds a checkpoint; to replace it, pass { overwrite: true }, or pass "
+                "--overwrite to the command");
   CheckNothingIsLost(kCheckpointArtifact, path, names);
 }
 

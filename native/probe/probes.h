@@ -27,8 +27,8 @@ struct CodecTimes {
 };
 CodecTimes TimeCodec(Bytes elements, size_t width);
 
-// A primary merges made-up shares of the plan, and writes the metadata. No tensor data exists. The
-// ranks must count from 0, and the plan's own must be the last and have no chunks.
+// A primary merges made-up rank indexes for the plan, and writes the metadata. No tensor data
+// exists. The ranks must count from 0, and the plan's own must be the last and have no chunks.
 double TimeMerge(const std::shared_ptr<const SavePlan>& plan, const std::string& directory);
 
 // Takes `size` bytes from the system, touches them and gives them back. A hypervisor may reclaim

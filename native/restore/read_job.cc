@@ -34,7 +34,7 @@ std::optional<Task> ReadJob::Next(Lane lane) {
   Extent& extent = *to_decode_.front();
   to_decode_.pop_front();
   return Task{.run = [&extent] { extent.Decode(); },
-              .finish = [this, &extent]() REQUIRES(engine_lock) { MoveOn(extent); },
+              .finish = [this, &extent]() REQUIRES(engine_lock) { AdvanceExtent(extent); },
               .uses_caller_memory = true};
 }
 
@@ -50,21 +50,21 @@ std::optional<Task> ReadJob::NextRead() {
   Extent& extent = *to_read_.front();
   to_read_.pop_front();
   return Task{.run = [&extent] { extent.Read(); },
-              .finish = [this, &extent]() REQUIRES(engine_lock) { MoveOn(extent); }};
+              .finish = [this, &extent]() REQUIRES(engine_lock) { AdvanceExtent(extent); }};
 }
 
-void ReadJob::MoveOn(Extent& extent) {
+void ReadJob::AdvanceExtent(Extent& extent) {
   AddProgress(std::exchange(extent.bytes_done, 0));
   for (const Damage& damage : std::exchange(extent.damage, {})) {
     if (!damage.array || damaged_arrays_.insert(*damage.array).second) damage_.push_back(damage);
   }
-  if (extent.next() == Extent::Step::kDone) return transfer().Give(extent.memory);
+  if (extent.next() == Extent::Step::kDone) return GiveTransfer(extent.memory);
   (extent.next() == Extent::Step::kRead ? to_read_ : to_decode_).push_back(&extent);
 }
 
-void ReadJob::LetGo() {
-  for (Extent* extent : std::exchange(to_read_, {})) transfer().Give(extent->memory);
-  for (Extent* extent : std::exchange(to_decode_, {})) transfer().Give(extent->memory);
+void ReadJob::ReturnResources() {
+  for (Extent* extent : std::exchange(to_read_, {})) GiveTransfer(extent->memory);
+  for (Extent* extent : std::exchange(to_decode_, {})) GiveTransfer(extent->memory);
   if (work_) Discard(std::move(work_));
 }
 

@@ -29,7 +29,7 @@ class ReadJob : public Job {
   std::optional<Task> Next(Lane lane) override REQUIRES(engine_lock);
   bool NeedsCallerMemory() const override REQUIRES(engine_lock) { return !Finished(); }
   bool Finished() const override REQUIRES(engine_lock);
-  void LetGo() override REQUIRES(engine_lock);
+  void ReturnResources() override REQUIRES(engine_lock);
 
   // All that the tasks work on. The first fills it, and then each touches only its own extent.
   struct Work {
@@ -41,10 +41,10 @@ class ReadJob : public Job {
   };
 
   std::optional<Task> NextRead() REQUIRES(engine_lock);
-  void MoveOn(Extent& extent) REQUIRES(engine_lock);
+  void AdvanceExtent(Extent& extent) REQUIRES(engine_lock);
 
   const bool past_damage_;
-  std::shared_ptr<Work> work_ GUARDED_BY(engine_lock);  // Null after LetGo.
+  std::shared_ptr<Work> work_ GUARDED_BY(engine_lock);  // Null after ReturnResources.
   bool planning_ GUARDED_BY(engine_lock) = false;
   bool planned_ GUARDED_BY(engine_lock) = false;
   size_t next_extent_ GUARDED_BY(engine_lock) = 0;

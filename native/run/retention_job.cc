@@ -64,7 +64,8 @@ std::vector<std::string> RetentionJob::BeginCopy() {
   if (step.damage) throw Corrupt(request_.step, " is damaged: ", step.damage->what());
   Repository& mirror = request_.mirror->repository();
   const std::string copy = InMirror(request_.step);
-  // The text has the times of the save, to the nanosecond.
+  // A step's metadata has the times of its save to the nanosecond, so equal texts mean the same
+  // save.
   if (mirror.HoldsStep(copy) && mirror.ReadStep(copy).step_text == step.step_text) return {};
   transaction_ = mirror.NewTransaction(copy, {.sole_writer = true});
   transaction_->Begin();

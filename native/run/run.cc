@@ -73,7 +73,7 @@ std::vector<Error> Run::Scrub() {
   std::vector<Error> damage;
   ChunkFetcher fetcher(repository_);
   for (const auto& [item, index] : indexes) {
-    // It can have been linked while an earlier scrub was still finding that out.
+    // This step may have linked a file before an earlier scrub had found the file corrupt.
     for (const DedupIndex::File& file : index->files) {
       if (IsCorrupt(file.name))
         damage.push_back(Corrupt(JoinPath(index->directory, file.name), " is damaged"));

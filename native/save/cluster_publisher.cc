@@ -1,4 +1,4 @@
-#include "save/cluster_publisher.h"
+#include "save/publisher.h"
 
 #include "codec/crc32c.h"
 #include "format/layout.h"

@@ -90,7 +90,7 @@ size_t ItemSave::Encode(const Batch& batch, Bytes staged, MutableBytes out, int 
 
 void ItemSave::Write(const Batch& batch, Bytes encoded, OutputFiles::Output output) {
   const uint64_t offset = writer_->Append(output.file, encoded, output.buffer);
-  // The places of shared chunks are settled later.
+  // The locations of deduplicated chunks are filled in later.
   for (ChunkRecord& record : std::span(records_).subspan(batch.first, batch.count)) {
     record.place.file = output.file;
     record.place.offset += offset;

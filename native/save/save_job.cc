@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "save/cluster_publisher.h"
+#include "save/publisher.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
@@ -63,9 +63,10 @@ Job::Copies SaveJob::copies() const {
 }
 
 std::optional<Task> SaveJob::Next(Lane lane) {
-  // These may come out of staging, so they are taken before the snapshots fill it.
+  // A transfer arena and upload buffers may come out of staging, so they are taken before the
+  // snapshots fill it.
   if (!failed() && unwritten_ > 0) {
-    transfer();
+    ClaimTransfer();
     for (const auto& item : items_) item->outputs.Borrow(staging());
   }
   if (lane == Lane::kIo) return NextIo();
@@ -81,7 +82,7 @@ std::optional<Task> SaveJob::NextCopy() {
     return Task{.run = [flight] { flight.item->Check(*flight.batch); },
                 .finish =
                     [this, flight]() REQUIRES(engine_lock) mutable {
-                      CountLeftCaller(*flight.item);
+                      CountReleased(*flight.item);
                       CountWritten(flight);
                     },
                 .uses_caller_memory = true};
@@ -108,7 +109,7 @@ Task SaveJob::CopyTask(InFlightBatch flight) {
   }
   task.finish = [this, flight, cores]() REQUIRES(engine_lock) {
     copying_ -= cores;
-    CountLeftCaller(*flight.item);
+    CountReleased(*flight.item);
     // Batches that already hold a transfer buffer go first. Otherwise a batch that needs a buffer
     // could wait for ever on one queued behind it.
     staged_.insert(flight.transfer.empty() ? staged_.end() : staged_.begin(), flight);
@@ -116,7 +117,7 @@ Task SaveJob::CopyTask(InFlightBatch flight) {
   return task;
 }
 
-void SaveJob::CountLeftCaller(ItemSave& item) {
+void SaveJob::CountReleased(ItemSave& item) {
   result_.pinning_refused |= item.snapshot->pinning_refused();
   if (--item.batches_with_caller == 0) Discard(std::move(item.snapshot));
 }
@@ -159,7 +160,7 @@ std::optional<Task> SaveJob::NextEncode() {
           },
       .finish =
           [this, flight, in_place]() REQUIRES(engine_lock) {
-            if (in_place) CountLeftCaller(*flight->item);
+            if (in_place) CountReleased(*flight->item);
             staging().Give(flight->staging);
             if (flight->size == 0) return CountWritten(*flight);
             encoded_.push_back(*flight);
@@ -169,7 +170,7 @@ std::optional<Task> SaveJob::NextEncode() {
 }
 
 void SaveJob::CountWritten(InFlightBatch& flight) {
-  transfer().Give(flight.transfer);
+  GiveTransfer(flight.transfer);
   --unwritten_;
   if (!failed()) AddProgress(flight.batch->array_bytes);
 }
@@ -249,12 +250,12 @@ std::optional<Task> SaveJob::NextWrite() {
   };
 }
 
-void SaveJob::LetGo() {
+void SaveJob::ReturnResources() {
   for (const auto& item : items_) item->outputs.GiveBack(staging());
-  for (InFlightBatch& flight : std::exchange(encoded_, {})) transfer().Give(flight.transfer);
+  for (InFlightBatch& flight : std::exchange(encoded_, {})) GiveTransfer(flight.transfer);
   for (InFlightBatch& flight : std::exchange(staged_, {})) {
     staging().Give(flight.staging);
-    transfer().Give(flight.transfer);
+    GiveTransfer(flight.transfer);
   }
 }
 

@@ -41,7 +41,7 @@ class SaveJob : public Job {
     return phase_ == Phase::kClose && stages_.empty();
   }
   bool CanAbort() const override REQUIRES(engine_lock) { return phase_ < Phase::kCommit; }
-  void LetGo() override REQUIRES(engine_lock);
+  void ReturnResources() override REQUIRES(engine_lock);
 
   std::optional<Task> NextCopy() REQUIRES(engine_lock);
   Task CopyTask(InFlightBatch flight) REQUIRES(engine_lock);
@@ -51,7 +51,7 @@ class SaveJob : public Job {
   bool TryNextPhase() REQUIRES(engine_lock);
   std::optional<Task> NextOfStage() REQUIRES(engine_lock);
   std::optional<Task> NextWrite() REQUIRES(engine_lock);
-  void CountLeftCaller(ItemSave& item) REQUIRES(engine_lock);
+  void CountReleased(ItemSave& item) REQUIRES(engine_lock);
   void CountWritten(InFlightBatch& flight) REQUIRES(engine_lock);
 
   // The publisher's tasks use these three without the lock, each in a phase in which the job leaves

@@ -22,7 +22,7 @@ struct SaveRequest {
   std::vector<ItemRequest> items;
   // The saves of one run go to the disk one after the other, in the order of their calls.
   std::shared_ptr<Run> run;
-  bool incremental = false;  // Without it, a step shares no chunks, not even within itself.
+  bool incremental = false;  // Without it, no chunks are deduplicated, even within a step.
   std::vector<Document> step_documents;
   std::optional<ClusterRequest> cluster;
 

@@ -33,6 +33,10 @@ class Arena {
   // Gives up all pages; the system gets them when the result is destroyed. Nothing may be lent.
   Pages Trim();
 
+  bool Owns(Bytes piece) const {
+    return std::less_equal()(memory_.data(), piece.data()) &&
+           std::less()(piece.data(), memory_.data() + memory_.size());
+  }
   size_t capacity() const { return capacity_; }
   size_t lent() const { return lent_; }
   size_t touched() const { return touched_; }  // An upper bound on what is resident.

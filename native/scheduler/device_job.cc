@@ -59,7 +59,7 @@ class TransferJob : public Job {
   Copies copies() const override REQUIRES(engine_lock) {
     return work_ ? Copies::kSome : Copies::kNone;
   }
-  void LetGo() override REQUIRES(engine_lock) {
+  void ReturnResources() override REQUIRES(engine_lock) {
     if (work_) Discard(std::move(work_));
   }
 

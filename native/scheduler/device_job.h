@@ -1,8 +1,5 @@
 #pragma once
 
-#include <condition_variable>
-#include <mutex>
-
 #include "scheduler/job.h"
 
 // Jobs that only take their turn on some devices, and need neither memory nor files of the engine.

@@ -64,19 +64,21 @@ Engine::~Engine() {
 
 void Engine::Configure(Settings settings) {
   std::vector<std::thread> retired;
+  uint64_t generation = 0;
   {
     Lock lock(*this);
     lock.Drop(std::exchange(resources_, std::make_shared<Resources>(settings)));
     retired.swap(threads_);
-    ++generation_;
+    generation = ++generation_;
     compute_threads_ = free_io_threads_ = 0;
     compute_wanted_.notify_all();
     io_wanted_.notify_all();
     try {
-      // Now, since an old thread may be stuck on a store.
+      // Running jobs get their new threads before the old ones are joined, since one of those may
+      // be stuck on a store.
       if (!jobs_.empty()) StartThreads();
     } catch (const Error&) {
-      WakeWorkers();  // The rest are tried again below, when the old threads have made room.
+      WakeWorkers();  // Those that did start. The rest are tried below, once the old ones are gone.
     }
   }
   for (std::thread& thread : retired) thread.join();
@@ -84,7 +86,8 @@ void Engine::Configure(Settings settings) {
       settings.reserved_bytes > 0 ? std::make_shared<Resources>(std::move(settings)) : nullptr;
   if (reserved) reserved->Reserve();
   Lock lock(*this);
-  if (reserved) lock.Drop(std::exchange(resources_, reserved));
+  // Another thread may have configured the engine meanwhile, and then its settings stand.
+  if (reserved && generation == generation_) lock.Drop(std::exchange(resources_, reserved));
   if (!jobs_.empty()) StartThreads();
 }
 
@@ -106,7 +109,7 @@ void Engine::Submit(const std::shared_ptr<Job>& job) {
     usual_pause_ = std::max(Clock::now() - *idle_since_, usual_pause_ - usual_pause_ / 8);
     idle_since_.reset();
   }
-  job->number_ = job->served_at_ = ++count_;
+  job->number_ = job->served_at_ = ++last_number_;
   job->resources_ = resources_;
   if (job->order.storage) ++(job->storage_ = &resources_->storages[*job->order.storage])->jobs;
   jobs_.emplace(job->number_, job);
@@ -208,7 +211,7 @@ void Engine::Work(Lane lane, uint64_t generation) {
 
 bool Engine::RunAny(Lane lane, Lock& lock) {
   // The maps change while a task runs, so the loop must end with the first.
-  for (const auto& [rank, job] : lane == Lane::kCopy ? copying_ : working_) {
+  for (const auto& [key, job] : lane == Lane::kCopy ? copying_ : working_) {
     if (RunNext(*job, lane, lock)) return true;
   }
   return false;
@@ -258,7 +261,7 @@ bool Engine::RunNext(Job& job, Lane lane, Lock& lock) {
   job.resources_->peak = std::max(job.resources_->peak, job.resources_->used());
   if (lane != Lane::kCopy) {
     working_.erase(job.served_at_);
-    working_.emplace(job.served_at_ = ++count_, &job);
+    working_.emplace(job.served_at_ = ++last_number_, &job);
   }
   if (is_io && task->start) {
     job.waits_.has_awaited_peer = true;
@@ -269,7 +272,7 @@ bool Engine::RunNext(Job& job, Lane lane, Lock& lock) {
     // One I/O thread is always free, since all the others may be stuck on one storage.
     if (is_io && --free_io_threads_ == 0) StartIoThread();
   } catch (const std::exception&) {
-    WakeWorkers();  // The system allows no more, so the storages share those there are.
+    WakeWorkers();  // The system allows no more threads, so the storages share the present ones.
   }
   WakeWorkers();  // There may be more tasks, and each thread that finds one wakes the next.
 
@@ -323,29 +326,29 @@ void Engine::UpdateOne(Job& job, Lock& lock) {
   // The job may no longer need the transfer memory that it asked for. If it does, it asks again.
   if (job.storage_ != nullptr && job.storage_->next_served == &job)
     job.storage_->next_served = nullptr;
-  if (job.running_ == 0 && (job.failed() || job.Finished())) job.LetGo();
-  const bool is_tidy = job.garbage_.empty();
+  if (job.running_ == 0 && (job.failed() || job.Finished())) job.ReturnResources();
+  const bool garbage_is_freed = job.garbage_.empty();
   if (!status.released) {
     status.until_released = job.age();
-    status.released =
-        is_tidy && job.running_on_caller_memory_ == 0 && (job.failed() || !job.NeedsCallerMemory());
+    status.released = garbage_is_freed && job.running_on_caller_memory_ == 0 &&
+                      (job.failed() || !job.NeedsCallerMemory());
   }
-  status.done = is_tidy && job.running_ == 0 && job.Finished();
+  status.done = garbage_is_freed && job.running_ == 0 && job.Finished();
   graph_.Advance(job, to_update_);
 
   const Waits& waits = job.waits_;
   const bool copies = !job.failed() && job.copies() != Job::Copies::kNone && waits.HasDeviceTurn();
   const bool finds_target =
       waits.Holds(Waits::Kind::kFindTarget) && waits.IsFirst(Waits::Kind::kFindTarget);
-  const auto list = [&](std::map<uint64_t, Job*>& jobs, uint64_t rank, bool belongs)
+  const auto list = [&](std::map<uint64_t, Job*>& jobs, uint64_t key, bool belongs)
                         REQUIRES(engine_lock) {
                           if (belongs && !status.done) {
-                            jobs.try_emplace(rank, &job);
+                            jobs.try_emplace(key, &job);
                           } else {
-                            jobs.erase(rank);
+                            jobs.erase(key);
                           }
                         };
-  list(copying_, job.number_, copies || !is_tidy);
+  list(copying_, job.number_, copies || !garbage_is_freed);
   list(working_, job.served_at_, waits.has_begun || job.failed() || finds_target);
 
   if (status.done) {
@@ -353,7 +356,8 @@ void Engine::UpdateOne(Job& job, Lock& lock) {
     if (job.order.storage) lock.Drop(job.resources_->EndJobOn(*job.order.storage));
     job.storage_ = nullptr;
     lock.Drop(std::move(job.resources_));
-    lock.Drop(jobs_.extract(job.number_));  // Which also keeps `to_update_` valid.
+    // The job lives until the lock is released, so pointers to it in `to_update_` stay valid.
+    lock.Drop(jobs_.extract(job.number_));
     if (jobs_.empty()) idle_since_ = Clock::now();
   }
   if (job.on_change) job.on_change();

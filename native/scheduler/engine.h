@@ -94,7 +94,7 @@ class Engine {
   std::map<uint64_t, Job*> copying_ GUARDED_BY(engine_lock);
   std::map<uint64_t, Job*> working_ GUARDED_BY(engine_lock);
   std::vector<Job*> to_update_ GUARDED_BY(engine_lock);
-  uint64_t count_ GUARDED_BY(engine_lock) = 0;
+  uint64_t last_number_ GUARDED_BY(engine_lock) = 0;
 
   std::vector<std::thread> threads_ GUARDED_BY(engine_lock);
   uint64_t generation_ GUARDED_BY(engine_lock) = 0;  // A thread of an earlier one ends.

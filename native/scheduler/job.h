@@ -39,7 +39,8 @@ struct JobStatus {
 
 // A piece of work, as a state machine that hands out tasks. The engine calls every method under its
 // lock, so a job has no locks of its own. A job knows no other job: `order` says all that it waits
-// for, and the engine asks for tasks only when those waits are over.
+// for. The engine asks for copies once it has its devices, and for other tasks once it has begun.
+// The job itself asks MayCommit() and gate_is_open().
 class Job : public std::enable_shared_from_this<Job> {
  public:
   virtual ~Job() = default;
@@ -70,7 +71,7 @@ class Job : public std::enable_shared_from_this<Job> {
   virtual bool CanAbort() const REQUIRES(engine_lock) { return true; }
 
   // Gives back all that it holds. Called whenever it has failed or finished and no task is running.
-  virtual void LetGo() REQUIRES(engine_lock) {}
+  virtual void ReturnResources() REQUIRES(engine_lock) {}
 
   // Has `value` destroyed without the lock, since unmapping a tensor would stop every thread. The
   // job is neither released nor done until then.
@@ -80,15 +81,22 @@ class Job : public std::enable_shared_from_this<Job> {
   }
 
   Arena& staging() REQUIRES(engine_lock) { return resources_->staging; }
-  Arena& transfer() REQUIRES(engine_lock) { return resources_->TransferOf(*storage_); }
+  void ClaimTransfer() REQUIRES(engine_lock) { resources_->ClaimTransfer(*storage_); }
 
   // Empty if there is no room yet. Take it only for work that then waits for nothing but this
   // job's storage: other jobs on that storage cannot go on without it.
   MutableBytes TryTakeTransfer(size_t size) REQUIRES(engine_lock) {
     if (storage_->next_served != nullptr && storage_->next_served != this) return {};
-    const MutableBytes piece = transfer().TryTake(size).value_or(MutableBytes());
+    ClaimTransfer();
+    Arena& arena = storage_->transfer != nullptr ? *storage_->transfer : storage_->fallback;
+    const MutableBytes piece = arena.TryTake(size).value_or(MutableBytes());
     storage_->next_served = piece.empty() ? this : nullptr;
     return piece;
+  }
+
+  void GiveTransfer(MutableBytes& piece) REQUIRES(engine_lock) {
+    if (!piece.empty())
+      (storage_->fallback.Owns(piece) ? storage_->fallback : *storage_->transfer).Give(piece);
   }
 
   bool MayCommit() const REQUIRES(engine_lock) { return waits_.MayCommit(); }

@@ -27,12 +27,14 @@ void Resources::Reserve() {
   transfer.Touch(transfer.capacity());
 }
 
-Arena& Resources::TransferOf(StorageUse& storage) {
-  if (storage.transfer != nullptr) return *storage.transfer;
-  if (!std::exchange(transfer_is_taken_, true)) return *(storage.transfer = &transfer);
-  storage.borrowed = staging.TryTake(transfer.capacity()).value_or(MutableBytes());
-  storage.extra = storage.borrowed.empty() ? Arena(kMaxTransferPerTask) : Arena(storage.borrowed);
-  return *(storage.transfer = &storage.extra);
+void Resources::ClaimTransfer(StorageUse& storage) {
+  if (storage.transfer != nullptr) return;
+  if (!std::exchange(transfer_is_taken_, true)) {
+    storage.transfer = &transfer;
+  } else if (const std::optional<MutableBytes> room = staging.TryTake(transfer.capacity())) {
+    storage.extra = Arena(storage.borrowed = *room);
+    storage.transfer = &storage.extra;
+  }
 }
 
 std::map<std::string, StorageUse>::node_type Resources::EndJobOn(const std::string& name) {
@@ -46,14 +48,13 @@ std::map<std::string, StorageUse>::node_type Resources::EndJobOn(const std::stri
 size_t Resources::used() const {
   size_t bytes = staging.lent() + transfer.lent();
   for (const auto& [name, storage] : storages)
-    bytes += storage.extra.lent() - storage.borrowed.size();
+    bytes += storage.fallback.lent() + storage.extra.lent() - storage.borrowed.size();
   return bytes;
 }
 
 size_t Resources::pooled() const {
   size_t bytes = staging.touched() + transfer.touched();
-  for (const auto& [name, storage] : storages)
-    bytes += storage.borrowed.empty() ? storage.extra.touched() : 0;
+  for (const auto& [name, storage] : storages) bytes += storage.fallback.touched();
   return bytes;
 }
 

@@ -33,9 +33,11 @@ class Job;
 struct StorageUse {
   size_t jobs = 0;
   size_t io_tasks = 0;        // That hold a permit.
-  Arena* transfer = nullptr;  // The engine's, or `extra`. Null until a job has asked.
+  Arena* transfer = nullptr;  // The engine's, or `extra`. Null until one of them could be had.
   Arena extra;
   MutableBytes borrowed;  // From staging, for `extra`.
+  Arena fallback{
+      kMaxTransferPerTask};  // Beyond the budget, and used only while `transfer` is null.
   // The job that found `transfer` full. It is served next, or smaller requests could starve it.
   const Job* next_served = nullptr;
 };
@@ -50,9 +52,8 @@ class Resources {
   void Reserve();
 
   // The first storage to ask gets the engine's transfer arena, until its jobs have ended. Another
-  // gets one as large out of staging; or if that is full, the least that will do, beyond the
-  // budget.
-  Arena& TransferOf(StorageUse& storage);
+  // gets one as large out of staging, or none if that is full.
+  void ClaimTransfer(StorageUse& storage);
 
   // Returns the storage's entry if this was its last job, to be destroyed without the lock.
   std::map<std::string, StorageUse>::node_type EndJobOn(const std::string& name);

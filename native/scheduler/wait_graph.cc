@@ -114,7 +114,7 @@ void WaitGraph::Leave(Job& job, Kind kind, std::vector<Job*>& affected) {
     if (ticket.kind != kind) return false;
     std::list<Job*>& jobs = ticket.queue->second;
     jobs.erase(ticket.position);
-    // Only these two can have come within a limit.
+    // A queue admits 1 or kOverlap jobs, so only the jobs at those positions can now go on.
     if (!jobs.empty()) affected.push_back(jobs.front());
     if (jobs.size() >= Order::kOverlap)
       affected.push_back(*std::next(jobs.begin(), Order::kOverlap - 1));
@@ -136,10 +136,10 @@ std::vector<const Job*> WaitGraph::BlockersOfBeginning(const Job& job) {
 }
 
 // Searches all that the goal waits for, through other jobs and through other threads.
-const Order::Gate* WaitGraph::FindGate(ThreadId owner, Goal goal, bool only_turns) const {
+const Order::Gate* WaitGraph::FindGate(ThreadId owner, Goal goal, bool dispatch_gates_only) const {
   const auto is_wanted = [&](const Job* job) {
     const std::optional<Order::Gate>& gate = job->order.gate;
-    return gate && gate->owner == owner && (gate->is_device_turn || !only_turns);
+    return gate && gate->owner == owner && (gate->is_device_turn || !dispatch_gates_only);
   };
   if (std::ranges::none_of(gated_, is_wanted)) return nullptr;
 
@@ -161,7 +161,10 @@ const Order::Gate* WaitGraph::FindGate(ThreadId owner, Goal goal, bool only_turn
         open.push_back({ahead, Milestone::kDone});
     }
     // A snapshot that does not fit is written at once, for which the job has to begin.
-    if (!job.waits_.has_begun && (to_the_end || job.copies() == Job::Copies::kOutOfStaging)) {
+    // Overtaking is decided only once, so it reckons with a snapshot that may yet not fit.
+    const bool has_to_begin = to_the_end || job.copies() == Job::Copies::kOutOfStaging ||
+                              (dispatch_gates_only && job.copies() == Job::Copies::kSome);
+    if (!job.waits_.has_begun && has_to_begin) {
       for (const Job* earlier : BlockersOfBeginning(job))
         open.push_back({earlier, Milestone::kDone});
     }
@@ -169,7 +172,9 @@ const Order::Gate* WaitGraph::FindGate(ThreadId owner, Goal goal, bool only_turn
     const std::optional<Order::Gate>& gate = job.order.gate;
     if (!gate || !(to_the_end || gate->is_device_turn)) continue;
     if (is_wanted(&job)) return &*gate;
-    if (blocked_.contains(gate->owner)) open.push_back(blocked_.at(gate->owner));
+    // A thread's wait can still be refused, which is better than changing the order of commits.
+    if (!dispatch_gates_only && blocked_.contains(gate->owner))
+      open.push_back(blocked_.at(gate->owner));
     if (gate->is_device_turn && submitted_.contains(gate->owner)) {
       for (const Job* inner : submitted_.at(gate->owner)) open.push_back({inner, Milestone::kDone});
     }

@@ -22,7 +22,7 @@ class Job;
 using ThreadId = uint32_t;
 inline constexpr ThreadId kNoThread = 0;
 
-// What a job comes after. It is always jobs that were submitted before it.
+// What a job comes after: jobs that were submitted before it, but see WaitGraph::SetTarget.
 struct Order {
   // A job is held back while this many are ahead of it in a queue that lets jobs overlap.
   static constexpr size_t kOverlap = 16;
@@ -41,21 +41,21 @@ struct Order {
     bool is_device_turn = false;
   };
 
-  // It touches memory only once earlier jobs have released these. That is the order of work on a
-  // device.
+  // The job touches memory only once earlier jobs have released these devices. That is the order of
+  // work on a device.
   void Claim(Device* device) {
     if (device != nullptr) devices.insert(device);
   }
   std::set<Device*> devices;
 
-  // Its work other than copying begins only once these are done, and the earlier ones of its
-  // series.
+  // The job's work other than copying begins only once these jobs are done, and the earlier ones of
+  // its series.
   std::vector<std::shared_ptr<Job>> after;
   std::optional<Series> series;
 
-  // Where its I/O goes; a job without one has none. Then it also waits for one of kOverlap places
-  // among that storage's jobs of about its size, which bounds open files. It gives its place up for
-  // good when it begins to wait for something else.
+  // The storage that the job's I/O goes to, if it has any. Such a job also waits for one of
+  // kOverlap places among that storage's jobs of about its size, which bounds open files. It gives
+  // its place up for good when it begins to wait for something else.
   std::optional<std::string> storage;
   uint64_t bytes = 0;
 
@@ -127,7 +127,7 @@ class WaitGraph {
       REQUIRES(engine_lock);
   void Leave(Job& job, Kind kind, std::vector<Job*>& affected) REQUIRES(engine_lock);
   static std::vector<const Job*> BlockersOfBeginning(const Job& job) REQUIRES(engine_lock);
-  const Order::Gate* FindGate(ThreadId owner, Goal goal, bool only_turns) const
+  const Order::Gate* FindGate(ThreadId owner, Goal goal, bool dispatch_gates_only) const
       REQUIRES(engine_lock);
 
   Waits::Queues queues_ GUARDED_BY(engine_lock);  // Each in order, and none empty.

@@ -4,8 +4,7 @@ import { CheckpointError } from '../../dist/lib/base/error.js';
 import { parseMetrics } from '../../dist/lib/formats/metrics.js';
 import { parseTreeFile } from '../../dist/lib/formats/tensorkeep/tree-file-reader.js';
 import { parseOwnArrayType } from '../../dist/lib/formats/zarr/document.js';
-import { walk } from '../../dist/lib/tree/node.js';
-import { formatPath } from '../../dist/lib/tree/path.js';
+import { formatPath, walk } from '../../dist/lib/tree/node.js';
 import { unflatten } from '../../dist/lib/tree/unflatten.js';
 
 const findArray = (name) =>

@@ -16,6 +16,10 @@ class RunRig : public Rig {
   // Each step changes the given chunks of the one before.
   explicit RunRig(std::vector<size_t> changing) : changing_(std::move(changing)) {}
 
+  // Joins the engine's threads while the disk is still there. One may hold the last reference to a
+  // job that is done, and through that the run's lock.
+  ~RunRig() { engine.Configure({}); }
+
   State StateAt(size_t step) const {
     State state(1);
     // Large enough that padding is a small part of each file.

@@ -126,7 +126,7 @@ class EndlessJob : public Job {
                 .finish =
                     [this, buffer]() REQUIRES(engine_lock) {
                       MutableBytes piece = buffer;
-                      transfer().Give(piece);
+                      GiveTransfer(piece);
                     }};
   }
 
@@ -147,6 +147,51 @@ TEST_CASE("a small job ends beside large ones that never do and fill every place
   CHECK(large.back()->tasks == 0);  // It never had a place.
   for (const auto& job : large) job->stop = true;
   for (const auto& job : large) rig.engine.Abort(*job);
+}
+
+// Takes all the transfer memory that it can, and holds it until its gate opens.
+class HoardingJob : public Job {
+ public:
+  explicit HoardingJob(const std::string& storage) {
+    order = {.storage = storage, .gate = Order::Gate{1, "the test"}};
+  }
+
+  void AwaitMebibytes(size_t count) const {
+    while (mebibytes_ < count) std::this_thread::yield();
+  }
+
+ private:
+  std::optional<Task> Next(Lane lane) override REQUIRES(engine_lock) {
+    if (lane != Lane::kCompute || gate_is_open()) return std::nullopt;
+    const MutableBytes piece = TryTakeTransfer(kMiB);
+    if (piece.empty()) return std::nullopt;
+    pieces_.push_back(piece);
+    return Task{.run = [this] { ++mebibytes_; }};
+  }
+
+  bool Finished() const override REQUIRES(engine_lock) { return gate_is_open(); }
+  void ReturnResources() override REQUIRES(engine_lock) {
+    for (MutableBytes& piece : pieces_) GiveTransfer(piece);
+  }
+
+  std::vector<MutableBytes> pieces_;
+  std::atomic<size_t> mebibytes_ = 0;
+};
+
+TEST_CASE(
+    "a storage that found the budget full gets the engine's transfer memory once that is free") {
+  Rig rig({.threads = 2, .memory_budget = kMinMemoryBudget});
+  const auto first = std::make_shared<HoardingJob>("s3://first");
+  const auto second = std::make_shared<HoardingJob>("");
+  for (const auto& job : {first, second}) {
+    rig.engine.Submit(job);
+    job->AwaitMebibytes(8);
+  }
+  rig.engine.OpenGate(*first);
+  second->AwaitMebibytes(16);
+  rig.engine.OpenGate(*second);
+  CHECK(!rig.Finish(*second));
+  CHECK(rig.engine.memory_stats().used == 0);
 }
 
 TEST_CASE("jobs that only wait take no place") {
@@ -233,6 +278,26 @@ TEST_CASE("a wait is refused if and only if it needs the waiting thread") {
   rig.engine.Submit(read);
   CHECK(!rig.Finish(*read));
   CHECK(restored == late.data);
+}
+
+TEST_CASE("a dispatched function's save never overtakes one that was called before the function") {
+  CpuDevice device("a");
+  SimulatedDisk disk;
+  const State newer(1);
+  Rig rig;
+  LateSave older(rig, disk, "/a", 1);
+  const auto turn = StartTurn(rig, device, 2);
+  auto blocked = std::async(std::launch::async,
+                            [&] { return CodeOf([&] { rig.engine.WaitUntilDone(*turn, {1}); }); });
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));  // So that it is most likely blocked.
+  SaveRequest request = newer.Request("/a");
+  request.overwrite = true;
+  const auto inner = StartOnThread(rig, 2, disk, std::move(request));
+  CHECK(blocked.get() == Code::kInvalidArgument);
+  older.Supply(rig.engine);
+  CHECK(!rig.Finish(*inner));
+  rig.engine.OpenGate(*turn);
+  CHECK(rig.Restore(disk, "/a", newer) == newer.arrays());
 }
 
 // Takes the engine's lock as it is destroyed, so that hangs if the lock is held.

@@ -1,6 +1,6 @@
 // Functions that the tests dispatch to devices.
 import { readFileSync } from 'node:fs';
-import { configure, cpuDevices, save } from 'tensorkeep';
+import { configure, cpuDevices, exportSafetensors, save } from 'tensorkeep';
 import { noise } from './values.js';
 
 export const echo = (value) => value;
@@ -43,6 +43,10 @@ export const dieLater = () => void setTimeout(fail, 1);
 export const allowedCores = () =>
   /Cpus_allowed_list:\s*(\S+)/.exec(readFileSync('/proc/thread-self/status', 'utf8'))[1];
 
+const coresAtLoad = process.platform === 'linux' && allowedCores();
+
+export const allowedCoresAtLoad = () => coresAtLoad;
+
 export const startSave = (path) => void save(path, new Uint8Array(3e7), { compression: 9 });
 
 export const useDevices = () => cpuDevices(1);
@@ -52,4 +56,9 @@ export const configureThreads = (threads) => configure({ threads });
 export async function saveWhenSet(flag, path) {
   while (Atomics.load(flag, 0) === 0) Atomics.wait(flag, 0, 0, 5);
   await save(path, { w: noise(16) }, { overwrite: true });
+}
+
+export async function exportWhenSet(flag, path) {
+  while (Atomics.load(flag, 0) === 0) Atomics.wait(flag, 0, 0, 5);
+  await exportSafetensors(path, { w: noise(16) });
 }

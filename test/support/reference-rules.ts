@@ -1,6 +1,6 @@
 // Path rules in their plainest form: every rule is tried on every path, and each rename rule builds
 // the whole tree anew. That costs rules times leaves, but is easy to check against the docs.
-import { gap, leftOut } from '../../dist/lib/tree/omitted.js';
+import { gap, leftOut } from '../../dist/lib/tree/node.js';
 import { contentOf, entriesOf, withContent } from '../../dist/lib/tree/paths.js';
 import { parseSegments, textOfKey } from '../../dist/lib/tree/reshape/pattern.js';
 

@@ -75,6 +75,27 @@ const scenarios = {
     tk.configure({ threads: 7 });
   },
 
+  async configureWhileLoading() {
+    const [cpu] = tk.cpuDevices(1);
+    const entry = import.meta.resolve('tensorkeep');
+    const module = `data:text/javascript,import { configure } from '${entry}'; configure({ threads: 3 });`;
+    await Promise.all([
+      assert.rejects(tk.runOn(cpu, programs, 'die'), /worker thread died/),
+      assert.rejects(tk.runOn(cpu, module, 'any'), /dispatched function/),
+    ]);
+  },
+
+  async exportsBehindDispatch() {
+    const [cpu] = tk.cpuDevices(1);
+    const w = await tk.devicePut(tk.tensor(noise(4096)), cpu);
+    const flag = new Int32Array(new SharedArrayBuffer(4));
+    const call = tk.runOn(cpu, programs, 'exportWhenSet', flag, `${directory}/inner.safetensors`);
+    const outer = tk.exportSafetensors(`${directory}/outer.safetensors`, { w });
+    await tk.exportSafetensors(`${directory}/unrelated.safetensors`, { w: noise(16) });
+    Atomics.store(flag, 0, 1);
+    await Promise.all([call, outer]);
+  },
+
   async managersBehindDispatch() {
     const [cpu] = tk.cpuDevices(1);
     const w = await tk.devicePut(noise(4096), cpu);

@@ -10,7 +10,7 @@ import type { Location } from '../../storage/location.js';
 import { registerAdapter } from '../../tree/adapters.js';
 import { flatten } from '../../tree/flatten.js';
 import { matchTemplate } from '../../tree/match.js';
-import { formatPath } from '../../tree/path.js';
+import { formatPath } from '../../tree/node.js';
 import { assignVariable, tfjsAdapter } from './adapter.js';
 import { OptimizerState, type OptimizerTree } from './optimizer.js';
 import type { Tf, TfOptimizer } from './types.js';

@@ -1,12 +1,12 @@
 import type { Rounds } from './rounds.js';
-import type { Failure } from './status.js';
+import type { RankFailure } from './status.js';
 
 /** Waits until all processes have called it. If any passes a failure, all throw that failure. */
 export async function barrier(
   rounds: Rounds,
   round: number,
   call: string,
-  failure: Failure | undefined,
+  failure: RankFailure | undefined,
 ): Promise<void> {
   const { membership } = rounds;
   try {

@@ -1,18 +1,19 @@
 // The primary publishes a fresh id. Each follower answers with that id and its own, and the primary's
 // roster repeats the followers' ids. So neither side can mistake a status that an earlier attempt
-// has left behind for a current one.
+// has left behind for a current one. The fields used here keep their names in every release, so that
+// processes of different releases get as far as comparing their terms.
 
 import { CheckpointError } from '../../base/error.js';
 import type { Membership } from './membership.js';
-import type { Status } from './status.js';
+import type { RankStatus } from './status.js';
 
-type Roster = NonNullable<Status['roster']>;
+type Roster = NonNullable<RankStatus['roster']>;
 
 async function admit(membership: Membership): Promise<Roster> {
   const { own, peers, setup } = membership;
-  const answerOf = (rank: number): Status | undefined => {
+  const answerOf = (rank: number): RankStatus | undefined => {
     const status = membership.statusOf(rank);
-    return status?.primaryId === own.id ? status : undefined;
+    return status?.follows === own.id ? status : undefined;
   };
   membership.publish();
   try {
@@ -30,7 +31,7 @@ async function admit(membership: Membership): Promise<Roster> {
       late: () => peers.filter((rank) => !answerOf(rank)).map((rank) => [rank, 'joined']),
     });
   } catch (error) {
-    own.joinFailure = membership.failureOf(error);
+    own.refusal = membership.failureOf(error);
     throw error;
   } finally {
     own.roster = setup.ranks.map((rank) =>
@@ -58,12 +59,12 @@ async function requestAdmission(membership: Membership): Promise<Roster> {
   const roster = await membership.until({
     test() {
       const status = membership.statusOf(setup.primary);
-      if (status?.id !== own.primaryId) {
-        own.primaryId = status?.id;
+      if (status?.id !== own.follows) {
+        own.follows = status?.id;
         membership.publish();
       }
       if (!status?.roster?.some(([id]) => id === own.id)) return undefined;
-      if (status.joinFailure) throw membership.errorOf(status.joinFailure);
+      if (status.refusal) throw membership.errorOf(status.refusal);
       return status.roster;
     },
     late: () => [

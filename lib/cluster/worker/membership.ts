@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { CheckpointError } from '../../base/error.js';
 import type { ClusterSetup } from '../setup.js';
 import type { Coordinator } from './coordinator.js';
-import { type Failure, parseStatus, RankError, type Status, toFailure } from './status.js';
+import { parseStatus, RankError, type RankFailure, type RankStatus, toFailure } from './status.js';
 
 const RETRY_MS = 200;
 
@@ -38,13 +38,13 @@ function describeLate(late: ReturnType<Wait<unknown>['late']>): string {
 export class Membership {
   readonly setup: ClusterSetup;
   /** This process's status. Call `publish` after each change. */
-  readonly own: Status = { id: randomUUID(), rounds: {}, finished: 0 };
+  readonly own: RankStatus = { id: randomUUID(), rounds: {}, finished: 0 };
   /** The ranks whose statuses this process reads. */
   readonly peers: readonly number[];
   /** Called whenever any status may have changed. */
   readonly observers = new Set<() => void>();
   readonly #coordinator: Coordinator;
-  readonly #statuses = new Map<number, Status>();
+  readonly #statuses = new Map<number, RankStatus>();
   /** The peers' ids, from the handshake on. A status with another id is a newer process's. */
   readonly #ids = new Map<number, string>();
   readonly #absences = new Map<number, Absence>();
@@ -78,7 +78,7 @@ export class Membership {
   }
 
   /** A peer's last known status, even if the peer is gone. */
-  statusOf(rank: number): Status | undefined {
+  statusOf(rank: number): RankStatus | undefined {
     return this.#statuses.get(rank);
   }
 
@@ -111,11 +111,11 @@ export class Membership {
     this.#coordinator.close();
   }
 
-  errorOf(failure: Failure): RankError {
+  errorOf(failure: RankFailure): RankError {
     return new RankError(failure, this.setup.rank);
   }
 
-  failureOf(error: unknown): Failure {
+  failureOf(error: unknown): RankFailure {
     return toFailure(error, this.setup.rank);
   }
 

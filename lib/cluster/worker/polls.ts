@@ -1,19 +1,19 @@
 import { type Decision, OFFERED, POLLS, type Reason } from '../setup.js';
 import type { Membership } from './membership.js';
-import type { Failure, SaveRequest, Status } from './status.js';
+import type { RankFailure, RankStatus, SaveRequest } from './status.js';
 
-type Poll = NonNullable<Status['poll']>;
+type Poll = NonNullable<RankStatus['poll']>;
 
 const MAX_CLOSED_RUNS = 64;
 
-const lastStepIn = (status: Status | undefined, run: number): number =>
+const lastStepIn = (status: RankStatus | undefined, run: number): number =>
   status?.closedRuns?.find(([number]) => number === run)?.[1] ?? -1;
 
 interface Run {
   /** Where the run's counters begin in shared memory. */
   readonly offset: number;
   /** The results of the polls that the training loop has not yet fetched. */
-  readonly outcomes: (Decision | Failure)[];
+  readonly outcomes: (Decision | RankFailure)[];
 }
 
 /**
@@ -58,7 +58,7 @@ export class Polls {
   async requestSave(run: number, reason: Reason): Promise<void> {
     const membership = this.#membership;
     const { outcomes } = this.#runs.get(run) as Run;
-    const isAnswer = (outcome: Decision | Failure): boolean =>
+    const isAnswer = (outcome: Decision | RankFailure): boolean =>
       !('reason' in outcome) || outcome.reason === reason;
     membership.own.saveRequest = { run, reason, afterPoll: membership.own.vote?.number ?? 0 };
     membership.publish();
@@ -133,7 +133,7 @@ export class Polls {
       membership.own.poll = now;
       this.#follow(now);
     };
-    const voteOf = (rank: number): Status['vote'] => {
+    const voteOf = (rank: number): RankStatus['vote'] => {
       const vote = membership.statusOf(rank)?.vote;
       return vote?.number === poll.number ? vote : undefined;
     };

@@ -1,6 +1,6 @@
 import { CheckpointError } from '../../base/error.js';
 import type { Membership, Wait } from './membership.js';
-import { type Failure, RankError, type RoundState } from './status.js';
+import { RankError, type RankFailure, type RoundState } from './status.js';
 
 /** A round is a call that all processes make. Rounds are numbered in the order of the calls. */
 export class Rounds {
@@ -9,7 +9,7 @@ export class Rounds {
   #next = 0;
   readonly #ended = new Set<number>();
   /** For rounds that have not ended, the failures that were thrown to the engine. */
-  readonly #failures = new Map<number, Failure>();
+  readonly #failures = new Map<number, RankFailure>();
 
   constructor(membership: Membership) {
     this.membership = membership;
@@ -57,10 +57,10 @@ export class Rounds {
   }
 
   /** The failure that a request reports for a round, under the rank in which it arose. */
-  reportedFailure(round: number, [code, message]: readonly string[]): Failure {
+  reportedFailure(round: number, [code, message]: readonly string[]): RankFailure {
     const noted = this.#failures.get(round);
     if (noted?.code === code) return noted;
-    return this.membership.failureOf(new CheckpointError(code as Failure['code'], message));
+    return this.membership.failureOf(new CheckpointError(code as RankFailure['code'], message));
   }
 
   /** On the primary: waits until all followers are ready, or one fails or disagrees. */

@@ -123,7 +123,7 @@ export const followerSteps: Record<string, Step> = {
       const { code, message } = rounds.membership.errorOf(failure);
       throw new CheckpointError(
         code,
-        `${message}. This process has written its share, so the primary may have committed; the path then holds the whole new checkpoint`,
+        `${message}. This process has written its part, so the primary may have committed; the path then holds the whole new checkpoint`,
       );
     }
   },

@@ -42,14 +42,14 @@ export default async function start(setup: ClusterSetup): Promise<Serve> {
         membership.publish();
         await membership.flush();
         return void membership.stop();
-      case 'meet':
+      case 'barrier':
         return void (await barrier(
           rounds,
           number,
           texts[0],
           texts.length > 1 ? rounds.reportedFailure(number, texts.slice(1)) : undefined,
         ));
-      case 'announce':
+      case 'broadcast':
         return broadcast(rounds, number, texts[0], texts[1]);
       case 'openRun':
         rounds.end(number);

@@ -7,7 +7,7 @@ import type { Decision, Reason } from '../setup.js';
 
 const MAX_MESSAGE_LENGTH = 4000;
 
-export interface Failure {
+export interface RankFailure {
   readonly code: ErrorCode;
   readonly message: string;
   /** The process in which the failure arose. */
@@ -16,9 +16,9 @@ export interface Failure {
 
 /** A failure as the process `ownRank` throws it. */
 export class RankError extends CheckpointError {
-  readonly failure: Failure;
+  readonly failure: RankFailure;
 
-  constructor(failure: Failure, ownRank: number) {
+  constructor(failure: RankFailure, ownRank: number) {
     const { code, message, rank } = failure;
     super(code, rank === ownRank ? message : `rank ${rank} reports: ${message}`);
     this.failure = failure;
@@ -26,7 +26,7 @@ export class RankError extends CheckpointError {
 }
 
 /** A failure to publish. An error that another rank has reported stays that rank's. */
-export function toFailure(error: unknown, ownRank: number): Failure {
+export function toFailure(error: unknown, ownRank: number): RankFailure {
   if (error instanceof RankError) return error.failure;
   const { code, message } = failureOf(error);
   return { code, message: message.slice(0, MAX_MESSAGE_LENGTH), rank: ownRank };
@@ -39,7 +39,7 @@ export interface RoundState {
   /** Only the primary is ever `gathering` or `committing`, and only followers are `ready`. */
   readonly stage: 'writing' | 'ready' | 'gathering' | 'committing' | 'ended';
   readonly texts?: readonly string[];
-  readonly failure?: Failure;
+  readonly failure?: RankFailure;
   /** The follower's tree or options differ from the primary's. */
   readonly disagrees?: boolean;
 }
@@ -50,7 +50,7 @@ export interface SaveRequest {
   readonly reason: Reason;
 }
 
-export interface Status {
+export interface RankStatus {
   /** Random, and new with each `joinCluster`, so no status of an earlier attempt can refer to it. */
   readonly id: string;
   /** The settings that all processes must have in common. */
@@ -69,21 +69,23 @@ export interface Status {
   // Only on the primary.
   /** The id and the devices of each rank, until all have joined. */
   roster?: readonly (readonly [id: string, devices: readonly string[]])[];
-  joinFailure?: Failure;
+  /** Why the join has failed. */
+  refusal?: RankFailure;
   poll?: SaveRequest & {
     readonly number: number;
     readonly decision?: Decision;
-    readonly failure?: Failure;
+    readonly failure?: RankFailure;
   };
 
   // Only on followers.
-  primaryId?: string;
+  /** The id of the primary that it answers. */
+  follows?: string;
   /** The ids of the process's devices, until it has joined. */
   devices?: readonly string[];
 }
 
 /** Gives `undefined` for a text that tensorkeep did not write. */
-export function parseStatus(text: string): Status | undefined {
+export function parseStatus(text: string): RankStatus | undefined {
   try {
     const status = JSON.parse(text);
     return typeof status.id === 'string' && status.rounds instanceof Object ? status : undefined;

@@ -4,7 +4,7 @@ import type { NativeShard } from '../../engine/binding.js';
 import { engine } from '../../engine/engine.js';
 import { Operation } from '../../engine/operation.js';
 import { type MemoryShard, type Relay, readEach } from '../backend.js';
-import { type Contents, type DeviceTensor, relayOf } from '../device-tensor.js';
+import { type DeviceTensor, relayOf, type TensorData } from '../device-tensor.js';
 import { type Move, type ShardMove, shardsOf, startMoves } from '../transfer.js';
 import type { BufferRange } from './range.js';
 
@@ -32,7 +32,7 @@ export const webgpuRelay: Relay = {
   transfer,
 };
 
-const isOnWebGpu = (contents: Contents): contents is DeviceTensor =>
+const isOnWebGpu = (contents: TensorData): contents is DeviceTensor =>
   relayOf(contents) === webgpuRelay;
 
 type Write = readonly [BufferRange, ArrayBufferView];

@@ -4,14 +4,13 @@ import { limits } from '../../base/limits.js';
 import type { TensorSpec } from '../../base/shape.js';
 import type { Sharding } from '../../device/sharding.js';
 import type { Document } from '../../engine/binding.js';
+import { fileNames } from '../../engine/engine.js';
 import type { Node, Value } from '../../tree/node.js';
 import { TextParts } from '../json.js';
 import { forEachOrbaxLeaf, type OrbaxKey } from './names.js';
 import { jaxCanShard, shardingDocument } from './sharding.js';
 import { spellOutRefs } from './ties.js';
 import { type OrbaxValueType, orbaxString } from './value.js';
-
-export type { Document };
 
 export interface NamedSpec extends TensorSpec {
   readonly name: string;
@@ -68,7 +67,7 @@ export function layOutForOrbax(tree: Node, ownValueTypes: readonly OrbaxValueTyp
   text.add(
     '},"use_ocdbt":true,"use_zarr3":true,"store_array_data_equal_to_fill_value":true,"custom_metadata":null}',
   );
-  const documents: Document[] = [{ name: '_METADATA', parts: text.finish() }];
+  const documents: Document[] = [{ name: fileNames().orbaxTree, parts: text.finish() }];
   if (sharded.length > 0) documents.push(shardingDocument(sharded));
   return { arrays, aliases, notes, scalars, strings, documents };
 }
@@ -124,7 +123,7 @@ export function stepDocument(metadata: unknown, step?: StepFacts): Document {
   const text =
     `${start}${'1'.repeat(19)},"init_timestamp_nsecs":${now},"item_handlers":${JSON.stringify(step ? handlers : handler)},` +
     `"metrics":{},"performance_metrics":{},"custom_metadata":${custom}}`;
-  return { name: '_CHECKPOINT_METADATA', parts: [Buffer.from(text)], timestampAt: start.length };
+  return { name: fileNames().step, parts: [Buffer.from(text)], timestampAt: start.length };
 }
 
 function toPlainJson(_key: string, value: unknown): unknown {

@@ -2,8 +2,8 @@ import { itemSizeOf, partsOf } from '../../base/dtype.js';
 import { limits } from '../../base/limits.js';
 import type { TensorSpec } from '../../base/shape.js';
 import type { Sharding } from '../../device/sharding.js';
+import type { Document } from '../../engine/binding.js';
 import { TextParts } from '../json.js';
-import type { Document } from './layout.js';
 
 /**
  * Whether JAX can hold a tensor as it was sharded. It has no short or empty shards, and by default

@@ -1,5 +1,5 @@
 import { CheckpointError } from '../../base/error.js';
-import { engine } from '../../engine/engine.js';
+import { fileNames } from '../../engine/engine.js';
 import type { Catalog } from '../catalog.js';
 import {
   decodeJson,
@@ -13,7 +13,6 @@ import {
 import type { Parsed } from '../stored-tree.js';
 import { parseTime } from './layout.js';
 
-export const STEP_FILE = '_CHECKPOINT_METADATA';
 export const UNFINISHED_MARK = '.orbax-checkpoint-tmp';
 
 /** What a directory's _CHECKPOINT_METADATA says. */
@@ -26,7 +25,7 @@ export interface StepNotes {
 }
 
 export function parseStepNotes(bytes: Buffer): StepNotes {
-  const json = fieldsOf(bytes.length === 0 ? {} : decodeJson(STEP_FILE, bytes));
+  const json = fieldsOf(bytes.length === 0 ? {} : decodeJson(fileNames().step, bytes));
   const handlers = Object.entries(fieldsOf(json.item_handlers));
   return {
     handlers: new Map(handlers.map(([item, name]) => [item, typeof name === 'string' ? name : ''])),
@@ -45,15 +44,15 @@ export function unfinished(sign: string): CheckpointError {
 
 /** Throws if they say that the save never ended. */
 export async function readStepNotes(files: Files, catalog: Catalog): Promise<StepNotes> {
-  const [file, commitFile] = await files.find([STEP_FILE, engine().sealFile]);
+  const [file, commitFile] = await files.find([fileNames().step, fileNames().seal]);
   if (file.size > 64 * 2 ** 20)
-    throw new CheckpointError('LIMIT', `${STEP_FILE} is larger than 64 MiB`);
+    throw new CheckpointError('LIMIT', `${fileNames().step} is larger than 64 MiB`);
   catalog.countFile(file);
   const notes = parseStepNotes(
     file.size === 0 ? Buffer.alloc(0) : (await files.read([wholeOf(file)]))[0],
   );
   if (notes.isUnfinished && commitFile.kind !== 'file')
-    throw unfinished(`${STEP_FILE} has no time of commit`);
+    throw unfinished(`${fileNames().step} has no time of commit`);
   return notes;
 }
 
@@ -73,7 +72,7 @@ export async function listItems(files: Files, { handlers }: StepNotes): Promise<
   if ([...handlers.keys()].some((name) => /^\.?$|\//.test(name)))
     throw new CheckpointError(
       'CORRUPT',
-      `${STEP_FILE} names an item that is no directory of the step`,
+      `${fileNames().step} names an item that is no directory of the step`,
     );
   if (handlers.size > MAX_ITEMS)
     throw new CheckpointError('LIMIT', `The step has more than ${MAX_ITEMS} items`);

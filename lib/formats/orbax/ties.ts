@@ -1,5 +1,4 @@
-import { type Node, someNode, walk } from '../../tree/node.js';
-import { formatPath } from '../../tree/path.js';
+import { formatPath, type Node, someNode, walk } from '../../tree/node.js';
 
 /** Beyond this many repeated nodes, spelling out shared containers costs more than the data does. */
 const MAX_REPEATED_NODES = 10_000;

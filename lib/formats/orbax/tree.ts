@@ -1,14 +1,13 @@
 import { CheckpointError } from '../../base/error.js';
 import { limits } from '../../base/limits.js';
 import { describe } from '../../base/text.js';
+import { fileNames } from '../../engine/engine.js';
 import type { Catalog } from '../catalog.js';
 import { type Files, fieldsOf, readJson } from '../files.js';
 import { oldOrbaxLayout } from '../flax/flax.js';
 import { malformed } from '../json.js';
 import { type Parsed, type StoredArray, tooDeep, toSafeNumber } from '../stored-tree.js';
 import { type Locate, locateFiles, ZarrStore } from '../zarr/store.js';
-
-export const ORBAX_TREE_FILE = '_METADATA';
 
 interface Branch {
   isList?: boolean;
@@ -34,12 +33,12 @@ const EMPTY_VALUES = new Map<unknown, unknown>([
 ]);
 
 function assemble({ leaf, isList, children }: Branch): unknown {
-  if (leaf && children.size > 0) throw malformed(ORBAX_TREE_FILE, 'a leaf has children');
+  if (leaf && children.size > 0) throw malformed(fileNames().orbaxTree, 'a leaf has children');
   if (leaf) return leaf.value;
   if (!isList) return new Map(Array.from(children, ([key, child]) => [key, assemble(child)]));
   return Array.from(children, (_, i) => {
     const child = children.get(String(i));
-    if (child === undefined) throw malformed(ORBAX_TREE_FILE, 'a list has a gap');
+    if (child === undefined) throw malformed(fileNames().orbaxTree, 'a list has a gap');
     return assemble(child);
   });
 }
@@ -48,7 +47,7 @@ function parseLeaves(root: Branch, entries: unknown): Leaf[] {
   return Object.values(fieldsOf(entries)).map((entry) => {
     const { key_metadata: steps, value_metadata: value } = fieldsOf(entry);
     if (!Array.isArray(steps) || !steps.every((step) => typeof step?.key === 'string'))
-      throw malformed(ORBAX_TREE_FILE, 'an entry has no keys');
+      throw malformed(fileNames().orbaxTree, 'an entry has no keys');
     if (steps.length > limits.depth) throw tooDeep();
     let branch = root;
     for (const { key, key_type: keyType } of steps) {
@@ -81,7 +80,7 @@ function standForScalar(array: StoredArray): boolean {
 }
 
 async function openStore(files: Files, catalog: Catalog, usesOcdbt: unknown): Promise<Locate> {
-  const [manifest] = await files.find(['manifest.ocdbt']);
+  const [manifest] = await files.find([fileNames().manifest]);
   if (usesOcdbt === false || (usesOcdbt !== true && manifest.kind !== 'file'))
     return locateFiles(files);
   if (manifest.kind !== 'file') {
@@ -97,11 +96,11 @@ async function openStore(files: Files, catalog: Catalog, usesOcdbt: unknown): Pr
 
 /** A directory with Orbax's description of a tree, and a Zarr array for each tensor and scalar. */
 export async function readOrbaxTree(files: Files, catalog: Catalog): Promise<Parsed> {
-  const [treeFile, stringsFile] = await files.find([ORBAX_TREE_FILE, '_strings.json']);
+  const [treeFile, stringsFile] = await files.find([fileNames().orbaxTree, '_strings.json']);
   const json = fieldsOf(await readJson(files, treeFile));
   const root: Branch = { children: new Map() };
   const leaves = parseLeaves(root, json.tree_metadata);
-  if (leaves.length === 0) throw malformed(ORBAX_TREE_FILE, 'it describes no tree');
+  if (leaves.length === 0) throw malformed(fileNames().orbaxTree, 'it describes no tree');
   const strings =
     leaves.some(({ type }) => type === 'string') && (await readJson(files, stringsFile));
   for (const file of [treeFile, stringsFile]) catalog.countFile(file);
@@ -110,7 +109,7 @@ export async function readOrbaxTree(files: Files, catalog: Catalog): Promise<Par
   for (const leaf of leaves) {
     const { branch, name, type } = leaf;
     if (branch.leaf || stored.has(name))
-      throw malformed(ORBAX_TREE_FILE, `it names ${describe(name)} twice`);
+      throw malformed(fileNames().orbaxTree, `it names ${describe(name)} twice`);
     if (leaf.isSkipped && !EMPTY_VALUES.has(type)) throw oldOrbaxLayout();
     branch.leaf = {
       value: type === 'string' ? stringNamed(strings, name) : EMPTY_VALUES.get(type),

@@ -4,11 +4,11 @@ import { isIntegerIn } from '../../base/options.js';
 import type { TensorSpec } from '../../base/shape.js';
 import { describe } from '../../base/text.js';
 import { isAxisSpec, type ShardingInfo } from '../../device/sharding.js';
+import { fileNames } from '../../engine/engine.js';
 import { isArrayKind, kindFits } from '../../tree/array-leaf.js';
 import { isPrimitive, tooManyNodes } from '../../tree/container.js';
 import { hole, type KeyedNode, type Node, type Tree, type Value } from '../../tree/node.js';
 import { hasMoreItemsThan, malformed, parseJson } from '../json.js';
-import { TREE_FILE } from './tree-file-writer.js';
 
 /** Finds a stored array by name. Its `index` becomes that of the array node. */
 export type FindArray = (name: string) => (TensorSpec & { readonly index: number }) | undefined;
@@ -16,7 +16,7 @@ export type FindArray = (name: string) => (TensorSpec & { readonly index: number
 /** Reads a file that may be hostile. */
 export function parseTreeFile(file: Buffer, findArray: FindArray): { tree: Tree; metadata: Tree } {
   if (hasMoreItemsThan(file, 12 * limits.nodes)) throw tooManyNodes();
-  const json = parseJson(TREE_FILE, file.toString());
+  const json = parseJson(fileNames().tree, file.toString());
   return {
     tree: parseTree(json.tree, findArray),
     metadata: parseTree(json.metadata, () => undefined),
@@ -24,7 +24,8 @@ export function parseTreeFile(file: Buffer, findArray: FindArray): { tree: Tree;
 }
 
 function listIn(json: unknown): unknown[] {
-  if (!Array.isArray(json)) throw malformed(TREE_FILE, `${describe(json)} stands for a list`);
+  if (!Array.isArray(json))
+    throw malformed(fileNames().tree, `${describe(json)} stands for a list`);
   if (json.length > limits.nodes) throw tooManyNodes();
   return json;
 }
@@ -40,7 +41,7 @@ function parseValue(json: unknown): Value {
   if (tag === 'bigint' && typeof content === 'string' && /^-?[0-9a-f]+$/.test(content)) {
     return content.startsWith('-') ? -BigInt(`0x${content.slice(1)}`) : BigInt(`0x${content}`);
   }
-  throw malformed(TREE_FILE, `${describe(json)} is no value`);
+  throw malformed(fileNames().tree, `${describe(json)} is no value`);
 }
 
 function parseKeys(kind: KeyedNode['kind'], json: unknown, count: number): KeyedNode['keys'] {
@@ -51,7 +52,7 @@ function parseKeys(kind: KeyedNode['kind'], json: unknown, count: number): Keyed
     !keys.every(isPrimitive) ||
     (kind !== 'Map' && !keys.every((key) => typeof key === 'string'))
   ) {
-    throw malformed(TREE_FILE, `the keys of a ${kind} do not fit it`);
+    throw malformed(fileNames().tree, `the keys of a ${kind} do not fit it`);
   }
   return keys;
 }
@@ -68,7 +69,7 @@ function parseSharding(json: unknown): ShardingInfo | undefined {
   ) {
     return { axes, spec };
   }
-  throw malformed(TREE_FILE, 'a sharding is invalid');
+  throw malformed(fileNames().tree, 'a sharding is invalid');
 }
 
 function isPair(node: Node): boolean {
@@ -98,10 +99,13 @@ function parseTree(json: unknown, findArray: FindArray): Tree {
     if (isArrayKind(kind) && typeof first === 'string') {
       const array = findArray(first);
       if (array === undefined)
-        throw malformed(TREE_FILE, `the index has no array ${describe(first)}`);
+        throw malformed(fileNames().tree, `the index has no array ${describe(first)}`);
       const { shape, dtype, index } = array;
       if (used.has(index) || !kindFits(kind, array)) {
-        throw malformed(TREE_FILE, `the array ${describe(first)} is named twice, or is no ${kind}`);
+        throw malformed(
+          fileNames().tree,
+          `the array ${describe(first)} is named twice, or is no ${kind}`,
+        );
       }
       used.add(index);
       return { type: 'array', kind, shape, dtype, savedSharding: parseSharding(second), index };
@@ -121,7 +125,7 @@ function parseTree(json: unknown, findArray: FindArray): Tree {
     if (kind === 'Array' || kind === 'Set' || (kind === 'MapEntries' && children.every(isPair))) {
       return { type: 'list', kind, children };
     }
-    throw malformed(TREE_FILE, `${describe(kind)} is no kind of node`);
+    throw malformed(fileNames().tree, `${describe(kind)} is no kind of node`);
   };
   return { root: parse(parts?.root, 0), values };
 }

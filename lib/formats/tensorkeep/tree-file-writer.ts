@@ -1,10 +1,9 @@
-import { engine } from '../../engine/engine.js';
+import type { Document } from '../../engine/binding.js';
+import { engine, fileNames } from '../../engine/engine.js';
 import { hole, type Node, type Tree, type Value } from '../../tree/node.js';
 import { TextParts } from '../json.js';
-import type { Document } from '../orbax/layout.js';
 
 /** The file that holds the exact JavaScript tree. docs/format.md specifies it. */
-export const TREE_FILE = '_TENSORKEEP';
 
 function newText(): TextParts {
   return new TextParts("The tree's keys and primitives", engine().maxTreeFileBytes);
@@ -61,7 +60,7 @@ export function treeDocument(
   addTree('{"tree":', structure, values);
   addTree(',"metadata":', encodeStructure(metadata.root, []), metadata.values);
   text.add('}');
-  return { name: TREE_FILE, parts: text.finish() };
+  return { name: fileNames().tree, parts: text.finish() };
 }
 
 function addValue(text: TextParts, value: Value): void {

@@ -195,9 +195,17 @@ export function parseZarrDocument(name: string, document: unknown): ZarrArray {
 /** The zarr.json of one of our own arrays. Each of their chunks has a checksum, and a key to itself. */
 export function parseOwnArrayType(text: string): ArrayType {
   const json = parseJson('zarr.json', text);
-  const type = arrayTypeOf(parseZarrDocument('zarr.json', json).layout);
-  const names =
-    json.zarr_format === 3 ? (json.codecs as unknown[]).map((codec) => toNamed(codec).name) : [];
-  if (/^bytes,(blosc,)?crc32c$/.test(names.join()) && !type.codec.isBigEndian) return type;
-  throw new CheckpointError('UNSUPPORTED', 'An array has a layout that tensorkeep does not write');
+  const codecs = Array.isArray(json.codecs) ? json.codecs.map(toNamed) : [];
+  const names = codecs.map(({ name }) => (typeof name === 'string' ? name : '?')).join(', ');
+  if (
+    json.zarr_format === 3 &&
+    toNamed(json.chunk_grid).name === 'regular' &&
+    /^bytes, (blosc, )?crc32c$/.test(names) &&
+    codecs[0].options.endian === 'little'
+  )
+    return arrayTypeOf(parseZarrDocument('zarr.json', json).layout);
+  throw new CheckpointError(
+    'UNSUPPORTED',
+    `An array has a layout that tensorkeep does not write (codecs: ${names})`,
+  );
 }

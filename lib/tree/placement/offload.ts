@@ -4,8 +4,7 @@ import { allocateOnDevices, DeviceTensor } from '../../device/device-tensor.js';
 import type { Move } from '../../device/transfer.js';
 import { transfer } from '../../device/transfer.js';
 import { flatten } from '../flatten.js';
-import { walk } from '../node.js';
-import { formatPath } from '../path.js';
+import { formatPath, walk } from '../node.js';
 
 export interface WalkOptions {
   /** How many paths are brought in ahead of the one being visited. By default 1. */

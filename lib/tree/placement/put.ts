@@ -3,7 +3,9 @@ import { callerError, invalidArgument } from '../../base/error.js';
 import type { TensorSpec } from '../../base/shape.js';
 import type { Tensor } from '../../base/tensor.js';
 import { describe } from '../../base/text.js';
-import { Device, type MemoryKind, memoryKinds } from '../../device/device.js';
+import type { MemoryKind } from '../../device/backend.js';
+import { memoryKinds } from '../../device/backend.js';
+import { Device } from '../../device/device.js';
 import { checkFitsInMemory, DeviceTensor, residentBytes } from '../../device/device-tensor.js';
 import { Mesh, shardingOn } from '../../device/mesh.js';
 import { type AxisSpec, isAxisSpec, Sharding } from '../../device/sharding.js';
@@ -13,8 +15,7 @@ import { type ArrayLeaf, allocateLeaf } from '../array-leaf.js';
 import { codecNamed } from '../classes.js';
 import { type FlatTree, flatten } from '../flatten.js';
 import { Loans } from '../loans.js';
-import { type ArrayNode, type Primitive, walk } from '../node.js';
-import { formatPath } from '../path.js';
+import { type ArrayNode, formatPath, type Primitive, walk } from '../node.js';
 import { unflatten } from '../unflatten.js';
 
 /** A memory kind alone keeps each tensor's sharding. */

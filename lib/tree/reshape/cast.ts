@@ -1,11 +1,11 @@
-import { castHindrance, type DType, dtypeNames, dtypeOfClass, isDType } from '../../base/dtype.js';
+import { castProblem, type DType, dtypeNames, dtypeOfClass, isDType } from '../../base/dtype.js';
 import { CheckpointError, callerError, invalidArgument } from '../../base/error.js';
 import { isRecord, oneOf, type Rule } from '../../base/options.js';
 import type { TensorSpec } from '../../base/shape.js';
 import { kindFits } from '../array-leaf.js';
 import { codecNamed } from '../classes.js';
 import type { ArrayKind, ArrayNode, Node, Primitive } from '../node.js';
-import { formatPath } from '../path.js';
+import { formatPath } from '../node.js';
 import { mapTree, walkEveryPath } from '../paths.js';
 import { PatternSet } from './pattern.js';
 
@@ -80,9 +80,8 @@ export function castTrees(roots: readonly Node[], cast: Cast): Node[] {
         encoded.add(node.child.type === 'ref' ? node.child.target : node.child);
       const dtype = node.type === 'array' && !encoded.has(node) ? choose(node, keys) : undefined;
       if (node.type !== 'array' || dtype === undefined || changed.has(node)) return;
-      const hindrance = castHindrance(node.dtype, dtype);
-      if (hindrance)
-        throw new CheckpointError('INVALID_ARGUMENT', `${formatPath(keys)}: ${hindrance}`);
+      const problem = castProblem(node.dtype, dtype);
+      if (problem) throw new CheckpointError('INVALID_ARGUMENT', `${formatPath(keys)}: ${problem}`);
       const kind = dtype === node.dtype ? node.kind : kindAfterCast(node, dtype);
       changed.set(node, { ...node, dtype, kind });
     });

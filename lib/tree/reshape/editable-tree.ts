@@ -8,8 +8,7 @@ import { CheckpointError } from '../../base/error.js';
 import { limits } from '../../base/limits.js';
 import { tooManyNodes } from '../container.js';
 import type { Node, Primitive } from '../node.js';
-import { gap, leftOut } from '../omitted.js';
-import { formatPath } from '../path.js';
+import { formatPath, gap, leftOut } from '../node.js';
 import { contentOf, entriesOf, pathCounter, withContent } from '../paths.js';
 import { textOfKey } from './pattern.js';
 

@@ -1,7 +1,6 @@
 import { CheckpointError } from '../../base/error.js';
 import type { Node, Primitive } from '../node.js';
-import { isOmitted } from '../omitted.js';
-import { formatPath } from '../path.js';
+import { formatPath, isOmitted } from '../node.js';
 import { entriesOf } from '../paths.js';
 
 /** One step of a pattern. `text` of a `word` or an `index` may hold `*`. */

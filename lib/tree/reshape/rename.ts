@@ -2,8 +2,7 @@ import { CheckpointError, callerError, invalidArgument } from '../../base/error.
 import { isRecord, type Rule } from '../../base/options.js';
 import { isPrimitive } from '../container.js';
 import type { Node, Primitive } from '../node.js';
-import { leftOut } from '../omitted.js';
-import { formatPath } from '../path.js';
+import { formatPath, leftOut } from '../node.js';
 import { EditableTree, type Entry } from './editable-tree.js';
 import {
   countWildcards,

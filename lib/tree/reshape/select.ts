@@ -1,6 +1,5 @@
 import type { Rule } from '../../base/options.js';
-import { hole, type Node, type Primitive, type Tree } from '../node.js';
-import { isOmitted, leftOut } from '../omitted.js';
+import { hole, isOmitted, leftOut, type Node, type Primitive, type Tree } from '../node.js';
 import { contentOf, entriesOf, mapTree, pathCounter, withContent } from '../paths.js';
 import { PatternSet } from './pattern.js';
 
