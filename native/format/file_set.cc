@@ -106,8 +106,8 @@ std::string FileSet::NameOf(uint32_t number) {
 }
 
 std::string FileSet::Read(uint32_t number, uint64_t offset, size_t length) {
- if (length == 0) return {};  // A pipe or a socket has no size, and cannot be opened as a file.
- const std::shared_ptr<File> file = Open(number, Caching::kCached);
+  if (length == 0) return {};  // A pipe or a socket has no size, and cannot be opened as a file.
+  const std::shared_ptr<File> file = Open(number, Caching::kCached);
   std::string bytes(std::min<uint64_t>(length, file->size() - std::min(offset, file->size())),
                     '\0');
   bytes.resize(ReadAll(*file, offset, AsMutableBytes(bytes)));
