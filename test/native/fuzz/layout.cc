@@ -7,6 +7,7 @@
 
 #include "device/host_memory.h"
 #include "restore/read_plan.h"
+#include "storage/file_system.h"
 
 namespace tensorkeep {
 namespace {

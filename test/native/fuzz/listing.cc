@@ -9,6 +9,7 @@
 #include "base/random_id.h"
 #include "codec/crc32c.h"
 #include "format/ocdbt_listing.h"
+#include "storage/file_system.h"
 
 namespace tensorkeep {
 namespace {

@@ -43,7 +43,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
          DecodeArrayIndex(AsBytes(records[0]), read, AsBytes(checksums), files).arrays) {
       for (const StoredChunk& chunk : array.chunks) {
         if (chunk.offset + chunk.length + chunk.padding > files[chunk.file].size) std::abort();
-        if (grid.ChunkAt(chunk.coordinates).value_or(0) >= grid.chunk_count()) std::abort();
+      }
+      for (const std::string& key : array.chunk_keys.value_or(std::vector<std::string>())) {
+        if (grid.ChunkAt(key).value_or(0) >= grid.chunk_count()) std::abort();
       }
     }
   } catch (const Error&) {
