@@ -1,8 +1,9 @@
 import { formatBytes } from '../lib/base/text.js';
-import { peerNames } from './peer-contenders.js';
+import { modesOf, peerNames } from './peer-contenders.js';
 import type { WorkloadResult } from './report.js';
 
 const columns = [
+  ['lostMs', 'Training time lost'],
   ['blockedMs', 'Blocked'],
   ['durableMs', 'Durable'],
   ['restoreMs', 'Cold restore'],
@@ -31,7 +32,7 @@ export function drawChart(workloads: readonly WorkloadResult[], caption: string)
   let y = 30;
   for (const { workload, bytes, leaves, contenders } of workloads) {
     const peers = contenders.filter(
-      ({ name }) => (peerNames as string[]).includes(name) || name.startsWith('v8'),
+      ({ name }) => peerNames.flatMap(modesOf).includes(name) || name.startsWith('v8'),
     );
     const shown = [{ ...contenders[0], name: 'tensorkeep' }, ...peers];
     y += 24;
@@ -48,7 +49,8 @@ export function drawChart(workloads: readonly WorkloadResult[], caption: string)
         text(LABELS - 8, y + 14, name.replace('v8.serialize +', 'v8 +'), ' text-anchor="end"'),
       );
       for (const [i, [key]] of columns.entries()) {
-        const ms = median[key] ?? 0;
+        const ms = median[key];
+        if (ms === undefined) continue;
         const x = LABELS + i * COLUMN;
         const width = Math.max(
           1,

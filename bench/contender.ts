@@ -2,7 +2,12 @@
 export interface Sample {
   /** Until the caller may go on. */
   readonly blockedMs?: number;
-  /** The same for a first save, after `configure({ reserveBytes })`. */
+  /** What a loop on one thread loses to a save, background work included. */
+  readonly lostMs?: number;
+  /** The part of a save, and of a restore into tensors, in which fewer tasks ran than there are threads. */
+  readonly serialShare?: number;
+  readonly restoreSerialShare?: number;
+  /** Blocked, for a first save after `configure({ reserveBytes })`. */
   readonly announcedMs?: number;
   /** Until the checkpoint is synced to the disk. */
   readonly durableMs?: number;

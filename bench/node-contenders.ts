@@ -1,8 +1,9 @@
-import { mkdir, open, readFile } from 'node:fs/promises';
+import { mkdir, open, readFile, rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { deserialize, serialize } from 'node:v8';
 import { engine } from '../lib/engine/engine.js';
 import {
+  type CommitFuture,
   configure,
   cpuDevices,
   deviceGet,
@@ -13,6 +14,7 @@ import {
   save,
 } from '../lib/index.js';
 import { type Contender, type Sample, timed } from './contender.js';
+import { timeLost } from './lost.js';
 import { settleMemory, watchPeakMemory } from './memory.js';
 import type { State } from './workloads.js';
 
@@ -44,6 +46,12 @@ async function timeColdRestore<T>(
   return timed(work);
 }
 
+/** Starts watching. The result gives the share of the time since in which the engine's threads lacked tasks. */
+function watchSerialShare(): (elapsedMs: number) => number {
+  const before = engine().status().serialMs;
+  return (elapsedMs) => (engine().status().serialMs - before) / elapsedMs;
+}
+
 async function timeSave(
   path: string,
   tree: unknown,
@@ -52,6 +60,7 @@ async function timeSave(
 ): Promise<Sample> {
   if (isFirst) engine().configure(engine().status().settings); // Gives back the pooled memory.
   const peakMemory = watchPeakMemory();
+  const serialShareOf = watchSerialShare();
   const start = performance.now();
   const commit = save(path, tree, { snapshot });
   const blockedMs = performance.now() - start;
@@ -59,7 +68,14 @@ async function timeSave(
   const durableMs = performance.now() - start;
   const shares = Object.values(bytesByDevice);
   const busiestShare = Math.max(...shares) / (bytes / shares.length);
-  return { blockedMs, durableMs, storedBytes, busiestShare, extraMemoryBytes: peakMemory() };
+  return {
+    blockedMs,
+    durableMs,
+    storedBytes,
+    busiestShare,
+    serialShare: serialShareOf(durableMs),
+    extraMemoryBytes: peakMemory(),
+  };
 }
 
 /** Saves columns cut in two and replicated twice, and restores rows cut in four. */
@@ -100,16 +116,37 @@ async function timeAnnounced(path: string, state: State): Promise<number> {
   return blockedMs;
 }
 
+/** With `borrow`, the loop's step is taken to outlast the snapshot, so it never waits for `released`. */
+async function timeLostTo(
+  path: string,
+  state: State,
+  snapshot: 'copy' | 'borrow',
+): Promise<number> {
+  await rm(path, { recursive: true, force: true });
+  await settleMemory(state);
+  let commit: CommitFuture | undefined;
+  const lostMs = timeLost(() => {
+    commit = save(path, state, { snapshot });
+    return () => commit?.state !== 'pending';
+  });
+  await commit;
+  return lostMs;
+}
+
 export function tensorkeepContender(state: State, snapshot: 'copy' | 'borrow'): Contender {
   const name = `tensorkeep, ${snapshot}`;
   return {
     name,
     async round(path, isFirst) {
-      const saved = await timeSave(path, state, snapshot, isFirst);
+      const saved = {
+        ...(await timeSave(path, state, snapshot, isFirst)),
+        lostMs: await timeLostTo(path, state, snapshot),
+      };
       if (snapshot === 'borrow') return saved;
 
       const [restoreMs, back] = await timeColdRestore(path, state, () => restore<State>(path));
       checkEqual(name, arraysOf(state), arraysOf(back));
+      const serialShareOf = watchSerialShare();
       const [restoreIntoMs] = await timeColdRestore(path, state, () =>
         restore(path, { into: back }),
       );
@@ -117,6 +154,7 @@ export function tensorkeepContender(state: State, snapshot: 'copy' | 'borrow'): 
         ...saved,
         restoreMs,
         restoreIntoMs,
+        restoreSerialShare: serialShareOf(restoreIntoMs),
         ...(isFirst && { announcedMs: await timeAnnounced(path, state) }),
       };
     },
@@ -163,7 +201,7 @@ export function serializeContender(state: State, zstd?: Compressor): Contender {
   };
 }
 
-/** A parallel memcpy of the state, and a raw write and read of as many bytes as tensorkeep stored. */
+/** A memcpy of the state, in parallel and on one thread, and a raw write and read of as many bytes as tensorkeep stored. */
 export function limitsContender(state: State, storedBytes: () => number): Contender {
   const views = Object.values(arraysOf(state));
   const { threads } = engine().status().settings;
@@ -177,10 +215,11 @@ export function limitsContender(state: State, storedBytes: () => number): Conten
       if (isFirst) engine().probes.timeMemcpy(views, target, threads); // Faults the target in.
       return {
         blockedMs: engine().probes.timeMemcpy(views, target, threads),
+        lostMs: engine().probes.timeMemcpy(views, target, 1),
         durableMs: engine().probes.timeDurableWrite(
           path,
           storedBytes(),
-          Math.min(Math.max(threads, 4), 16),
+          Math.min(Math.max(threads, 4), 64),
         ),
         restoreMs: engine().probes.timeColdRead(path),
       };

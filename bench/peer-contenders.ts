@@ -13,6 +13,12 @@ const environments = { orbax: 'jax', flax: 'jax', safetensors: 'jax', pytorch: '
 export type PeerName = keyof typeof environments;
 export const peerNames = Object.keys(environments) as PeerName[];
 
+/** The ways in which a peer is run: with its defaults, and in the best mode that it documents. */
+export const modesOf = (peer: PeerName): string[] =>
+  ({ orbax: ['orbax', 'orbax, jax.Array'], pytorch: ['pytorch', 'pytorch, tuned'] })[
+    peer as string
+  ] ?? [peer];
+
 // This module runs from dist/bench/.
 const script = fileURLToPath(new URL('../../bench/peers/peer.py', import.meta.url));
 
@@ -26,11 +32,7 @@ export function pythonOf(peer: PeerName, peersDirectory: string): string {
 }
 
 /** A peer in a process of its own, which keeps its copy of the workload from round to round. */
-export function peerContender(
-  peer: PeerName,
-  python: string,
-  specs: readonly LeafSpec[],
-): Contender {
+export function peerContender(peer: string, python: string, specs: readonly LeafSpec[]): Contender {
   const child = spawn(python, [script, peer], { stdio: ['pipe', 'pipe', 'inherit'] });
   const replies = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
   child.stdin.on('error', () => {}); // A peer that died is noticed by its silence.

@@ -1,8 +1,10 @@
 import { spawn } from 'node:child_process';
+import { createReadStream, createWriteStream } from 'node:fs';
 import { rm } from 'node:fs/promises';
-import { tmpdir } from 'node:os';
+import { devNull, tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { createInterface } from 'node:readline';
+import { pipeline } from 'node:stream/promises';
 import { fileURLToPath } from 'node:url';
 import { engine } from '../lib/engine/engine.js';
 import { CheckpointError, exportSafetensors, restore } from '../lib/index.js';
@@ -64,6 +66,13 @@ export const safetensors: Scenario = async ({ directory, runs, size }) => {
         ours.push((await timed(() => restore(file)))[0]);
         if (python) theirs.push(await python.load(file));
       }
+      await pipeline(createReadStream(file), createWriteStream(devNull)); // Into the page cache.
+      const cached: number[] = [];
+      for (let round = 0; round < runs; round++) {
+        await settleMemory(state);
+        cached.push((await timed(() => restore(file)))[0]);
+      }
+      figures[`${workload}CachedMs`] = median(cached);
       await rm(file);
       const [loadMs, pythonMs] = [ours, theirs].map((times) => median(times.slice(1)));
       figures[`${workload}Ms`] = loadMs;
@@ -71,7 +80,9 @@ export const safetensors: Scenario = async ({ directory, runs, size }) => {
       const against = python
         ? `, and Python's loader ${milliseconds(pythonMs)} (${ratio(pythonMs, loadMs)})`
         : '';
-      lines.push(`${workload} takes ${milliseconds(loadMs)} to load${against}`);
+      lines.push(
+        `${workload} takes ${milliseconds(loadMs)} to load${against}, and ${milliseconds(median(cached))} from the page cache`,
+      );
     }
   } finally {
     python?.close();

@@ -1,3 +1,4 @@
+import { busy } from './busy.js';
 import { cluster } from './cluster.js';
 import { codec } from './codec.js';
 import { dispatch } from './dispatch.js';
@@ -9,6 +10,7 @@ import { threads } from './threads.js';
 
 export const scenarios = {
   loop,
+  busy,
   codec,
   threads,
   dispatch,

@@ -257,3 +257,38 @@ test('what an adapter calls immutable is kept until the commit in place of a cop
   expect(frozen.releases).toBe(1);
   expectSame(back.frozen.values, frozen.values);
 });
+
+test('after releasedSync(), a loop that never yields may change what a save has borrowed', async () => {
+  const w = noise(40 * MiB);
+  const commit = save(freshPath(), { w }, { snapshot: 'borrow' });
+  commit.releasedSync();
+  w.fill(0);
+  expectSame(await restore((await commit).path), { w: noise(40 * MiB) });
+  commit.releasedSync();
+});
+
+test('a large save that nobody waits for ends all the same', () => {
+  const commit = save(freshPath(), { w: noise(40 * MiB) }, { snapshot: 'borrow' });
+  while (commit.state === 'pending');
+  expect(commit.state).toBe('committed');
+});
+
+test('a tree that differs a little from the one before is saved as it is', async () => {
+  const [a, b] = [noise(8, 1), noise(8, 2)];
+  const trees = [
+    { x: a, y: [b, 1] },
+    { x: a, y: [b, 'one'] },
+    { x: a, z: [b, 1] },
+    { z: a, x: [b, 1] },
+    { z: a, x: [a, 1] },
+    { z: a, x: [b, 1, 2] },
+    { z: 1, x: [b, 1, 2] },
+    { z: 1, x: new Set([b, 1, 2]) },
+    { z: tensor(a), x: [b] },
+    { z: tensor(a, { shape: [2, 4] }), x: [b] },
+    { z: tensor(a, { shape: [2, 4], dtype: 'bool' }), x: [Buffer.from(b)] },
+    new Map(Object.entries({ z: a, x: [b] })),
+  ];
+  for (const tree of [...trees, ...trees.toReversed()])
+    expectSame(await restore((await save(freshPath(), tree)).path), tree);
+});

@@ -8,9 +8,11 @@ import gc
 import json
 import logging
 import os
+import shutil
 import sys
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
@@ -37,6 +39,19 @@ class Orbax:
 
     def restore(self, path):
         return self.checkpointer.restore(path)
+
+
+class OrbaxOnJax(Orbax):
+    """With jax.Array leaves, which cannot change and so need no snapshot."""
+
+    def __init__(self, arrays):
+        super().__init__(arrays)
+        self.arrays = self.tree
+
+    def prepare(self):
+        import jax
+
+        self.tree = jax.block_until_ready({k: jax.numpy.array(a) for k, a in self.arrays.items()})
 
 
 class Flax:
@@ -102,6 +117,23 @@ class PyTorch:
         return fresh
 
 
+class TunedPyTorch(PyTorch):
+    """With a stager that keeps its memory from save to save, and a writer thread for each core."""
+
+    def __init__(self, arrays):
+        from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+        super().__init__(arrays)
+        # The four options need a GPU or another process, or return before the snapshot is taken.
+        self.stager = DefaultStager(StagingOptions(False, False, False, False))
+
+    def start(self, path):
+        writer = self.dcp.FileSystemWriter(path, thread_count=len(os.sched_getaffinity(0)))
+        self.future = self.dcp.async_save(
+            self.tree, storage_writer=writer, async_stager=self.stager, no_dist=True
+        )
+
+
 def generate(specs):
     """bfloat16 leaves come as their bits."""
     import numpy as np
@@ -135,15 +167,55 @@ def settle_memory(arrays):
     np.empty(2 * sum(array.nbytes for array in arrays.values()), np.uint8)[::4096] = 1
 
 
+def finish(peer, path):
+    peer.wait()
+    for_each_descriptor(path, os.fsync)  # Not every peer syncs by itself.
+
+
+def time_lost(peer, path):
+    """As timeLost in bench/lost.ts. An operation lets go of the GIL, as a framework's do."""
+    import numpy as np
+
+    activations = np.ones(2**20, np.float32)
+
+    def operate_until(is_over):
+        count = 0
+        while not is_over():
+            np.sqrt(activations, out=activations)
+            np.sqrt(activations, out=activations)
+            count += 1
+        return count
+
+    def time_operation():
+        start = time.perf_counter()
+        count = operate_until(lambda: time.perf_counter() - start > 0.15)
+        return (time.perf_counter() - start) / count
+
+    before = time_operation()
+    with ThreadPoolExecutor(1) as waiter:
+        start = time.perf_counter()
+        peer.start(path)
+        finishing = waiter.submit(finish, peer, path)
+        count = operate_until(finishing.done)
+        elapsed = time.perf_counter() - start
+    finishing.result()
+    return elapsed - count * (before + time_operation()) / 2
+
+
 def measure(peer, arrays, path):
     for array in arrays.values():
         array.view(f"u{array.itemsize}")[...] ^= 1
+    if hasattr(peer, "prepare"):
+        peer.prepare()
+    settle_memory(arrays)
+    lost = time_lost(peer, path)
+    shutil.rmtree(path)
+
     settle_memory(arrays)
     began = time.perf_counter()
     peer.start(path)
     blocked = time.perf_counter()
-    peer.wait()
-    for_each_descriptor(path, os.fsync)  # Not every peer syncs by itself.
+    finish(peer, path)
     durable = time.perf_counter()
 
     for_each_descriptor(path, lambda fd: os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED))
@@ -154,6 +226,7 @@ def measure(peer, arrays, path):
     if restored.keys() != arrays.keys():
         raise RuntimeError("the peer restored other leaves than it saved")
     return {
+        "lostMs": 1000 * lost,
         "blockedMs": 1000 * (blocked - began),
         "durableMs": 1000 * (durable - began),
         "restoreMs": 1000 * (restore_ended - restore_began),
@@ -165,7 +238,14 @@ def main(name):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     arrays = generate(json.loads(input()))
-    peers = {"orbax": Orbax, "flax": Flax, "safetensors": Safetensors, "pytorch": PyTorch}
+    peers = {
+        "orbax": Orbax,
+        "orbax, jax.Array": OrbaxOnJax,
+        "flax": Flax,
+        "safetensors": Safetensors,
+        "pytorch": PyTorch,
+        "pytorch, tuned": TunedPyTorch,
+    }
     peer = peers[name](arrays)
     for line in sys.stdin:
         sample = measure(peer, arrays, Path(json.loads(line)))

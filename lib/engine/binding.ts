@@ -172,6 +172,8 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
     /** Empty where threads cannot be pinned. */
     allowedCores: number[];
     pooled: number;
+    /** The total time for which jobs ran fewer tasks than there are threads. */
+    serialMs: number;
     /** By memory kind, if a device was named. */
     device: Record<string, MemoryUse>;
   };
@@ -185,6 +187,8 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
    * be waiting for this thread itself.
    */
   block(operation: number, until: Milestone, ms: number): boolean;
+  /** Somebody is waiting, so the operation and what it waits for leave the background until then. */
+  hurry(operation: number, until: Milestone): void;
   abort(operation: number, why?: ServiceFailure): void;
   /**
    * Drops a plan, a checkpoint, a device's memory or a count of signals. Work that uses it goes on.

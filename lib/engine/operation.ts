@@ -79,7 +79,13 @@ export class Operation<T> {
 
   /** Never rejects. */
   ended(): Promise<Outcome<T>> {
+    this.hurry('done');
     return new Promise((resolve) => this.whenDone(resolve));
+  }
+
+  /** Call when somebody begins to wait for it. Until then a large save runs at low priority. */
+  hurry(until: Milestone): void {
+    if (this.#handle !== undefined) engine().hurry(this.#handle, until);
   }
 
   /** Throws, and leaves the operation running, if it waits for this very thread. */

@@ -59,10 +59,15 @@ export class Catalog {
     // Most layouts are a shape and a dtype alone, and thousands of those should be quick.
     const isPlain = Object.keys(layout).length === 2;
     const key = isPlain ? `${layout.dtype} ${layout.shape.join()}` : JSON.stringify(layout);
-    const type = this.#typeNumbers.get(key) ?? this.types.push(arrayTypeOf(layout)) - 1;
-    this.#typeNumbers.set(key, type);
+    let type = this.#typeNumbers.get(key);
+    if (type === undefined) {
+      type = this.types.push(arrayTypeOf(layout)) - 1;
+      Object.freeze(layout.shape); // So that the tensors of a type can share it.
+      this.#typeNumbers.set(key, type);
+    }
     this.storedSizes.push(0);
-    return new StoredArray(layout, this.typeOf.push(type) - 1);
+
+    return new StoredArray(this.types[type], this.typeOf.push(type) - 1);
   }
 
   addChunk(

@@ -1,7 +1,7 @@
 import type { DType } from '../base/dtype.js';
 import type { ArrayType, NativeArray } from '../engine/binding.js';
 import { type OperationOptions, runOperation } from '../engine/operation.js';
-import type { Damage } from '../engine/read-binding.js';
+import type { Cast, Damage } from '../engine/read-binding.js';
 
 /** A stored array, where it goes (nowhere, to only check it), and the dtype to cast it to. */
 export type Target = readonly [array: number, target: NativeArray | undefined, dtype?: DType];
@@ -29,17 +29,16 @@ export function readArrays(
   targets: readonly Target[],
   { freshTargets = false, pastDamage = false, ...options }: StoreReadOptions,
 ): Promise<Damage[]> {
+  const arrays = new Uint32Array(targets.length);
+  const casts: Cast[] = []; // Sparse.
+  const memories = targets.map((target, i) => {
+    arrays[i] = target[0];
+    const from = types[typeOf[arrays[i]]].dtype;
+    const to = target[2] ?? from;
+    if (to !== from) casts[i] = { from, to };
+    return target[1];
+  });
   return runOperation(options, (addon) =>
-    addon.read({
-      checkpoint: handle,
-      arrays: Uint32Array.from(targets, ([array]) => array),
-      targets: targets.map(([, target]) => target),
-      casts: targets.map(([array, , to]) => {
-        const from = types[typeOf[array]].dtype;
-        return to === undefined || to === from ? undefined : { from, to };
-      }),
-      freshTargets,
-      pastDamage,
-    }),
+    addon.read({ checkpoint: handle, arrays, targets: memories, casts, freshTargets, pastDamage }),
   );
 }

@@ -35,7 +35,7 @@ export function ownContents(opened: Opened): Contents {
   // Before anything is allocated for an array, its chunks have to exist.
   callEngine('', (addon) => addon.setArrays(opened.handle, types));
   const indexOf = new Map<string, number>();
-  names.forEach((name, index) => void indexOf.set(name, index));
+  for (let index = 0; index < names.length; index++) indexOf.set(names[index], index);
   const { tree, metadata } = parseTreeFile(opened.tree, (name) => {
     const index = indexOf.get(name);
     if (index === undefined) return undefined;

@@ -15,7 +15,7 @@ import { transfer } from '../device/transfer.js';
 import type { NativeArray } from '../engine/binding.js';
 import { canLend } from '../engine/engine.js';
 import { type ArrayLeaf, allocateLeaf, toNativeArray } from '../tree/array-leaf.js';
-import { type ArrayNode, formatPath, type Node, walk } from '../tree/node.js';
+import { type ArrayNode, formatPath, type Node, nodesOf, walk } from '../tree/node.js';
 
 interface Place {
   readonly node: ArrayNode;
@@ -35,8 +35,9 @@ export class Destinations {
   readonly arrays: [number, NativeArray, DType][] = [];
   readonly #root: Node;
   readonly #context: string;
-  /** By the index of their node. */
-  readonly #places = new Map<number, Place>();
+  /** By the index of their node. Those of copies are negative. */
+  readonly #placeOf: (Place | undefined)[] = [];
+  readonly #places: readonly Place[];
   /** Only errors need them. */
   #paths: Map<Node, string> | undefined;
   /** Tensors behind a relay get their values only at the end, and must have no other work until then. */
@@ -48,17 +49,17 @@ export class Destinations {
     const overlapping = findOverlapping(targets);
     const bounced = new Set<Place>();
     let bytes = 0;
-    walk(root, (node, path) => {
-      if (node.type !== 'array') return;
-      const { object, contents } = targets.get(node.index) ?? {};
+    this.#places = nodesOf(root).arrays.map((node) => {
+      const target = targets.get(node.index);
+      const contents = target?.contents;
       if (contents instanceof DeviceTensor && overlapping.has(node.index)) {
         throw new CheckpointError(
           'INVALID_ARGUMENT',
-          `${context}: the device tensor at ${formatPath(path)} shares memory with another target`,
+          `${context}: the device tensor at ${this.#pathOf(node)} shares memory with another target`,
         );
       }
-      const place = { node, object, contents, isNew: false };
-      this.#places.set(node.index, place);
+      const place = { node, object: target?.object, contents, bounce: undefined, isNew: false };
+      this.#placeOf[node.index] = place;
       const isUnsafe =
         ArrayBuffer.isView(contents) && (!canLend(contents) || overlapping.has(node.index));
       if (isUnsafe || node.adapted || node.sharding?.backend.relay) {
@@ -67,10 +68,12 @@ export class Destinations {
       } else if (contents === undefined) {
         bytes += residentBytes(node, node.sharding);
       }
+      return place;
     });
     checkFitsInMemory(bytes, context);
     try {
-      for (const place of this.#places.values()) this.#prepare(place, bounced.has(place));
+      for (const place of this.#places)
+        this.#prepare(place, bounced.size > 0 && bounced.has(place));
     } catch (error) {
       this.discard();
       throw error;
@@ -83,7 +86,7 @@ export class Destinations {
   /** Frees the new tensors that the caller is not going to get: by default, all. */
   discard(isLost: (node: ArrayNode) => boolean = () => true): void {
     this.#endReservation();
-    for (const place of this.#places.values()) {
+    for (const place of this.#places) {
       if (!place.isNew || !isLost(place.node)) continue;
       place.isNew = false;
       if (place.object instanceof DeviceTensor) place.object.dispose();
@@ -92,7 +95,7 @@ export class Destinations {
   }
 
   leafOf({ index }: ArrayNode): object | undefined {
-    return this.#places.get(index)?.object;
+    return this.#placeOf[index]?.object;
   }
 
   /**
@@ -103,7 +106,8 @@ export class Destinations {
     this.#endReservation();
     const isDamaged = (node: ArrayNode): boolean => damaged.has(node.source ?? node.index);
     if (damaged.size > 0) this.discard(isDamaged);
-    const whole = [...this.#places.values()].filter(({ node }) => !isDamaged(node));
+    const whole =
+      damaged.size > 0 ? this.#places.filter(({ node }) => !isDamaged(node)) : this.#places;
     for (const { node, contents, isNew } of whole) {
       if (contents instanceof DeviceTensor) contents.check('write');
       else if (contents && !isNew && byteLengthOf(contents) !== byteSize(node)) {
@@ -113,7 +117,8 @@ export class Destinations {
         );
       }
     }
-    const bounces = whole.flatMap(({ node, contents: to, bounce }) =>
+    const bounced = whole.filter(({ bounce }) => bounce);
+    const bounces = bounced.flatMap(({ node, contents: to, bounce }) =>
       to && bounce ? { spec: node, from: bounce.contents as ArrayBufferView, to } : [],
     );
     const copies = bounces.flatMap(({ to, ...move }) =>
@@ -124,7 +129,7 @@ export class Destinations {
     const uploads = bounces.filter(({ to }) => relayOf(to));
     if (uploads.length > 0)
       await transfer(uploads).finally(reserveForRestore(uploads.map(({ to }) => to)));
-    untied.push(...(await this.#adapt(whole, assign)));
+    untied.push(...(await this.#adapt(bounced, assign)));
     if (untied.length === 0) return;
     const problems = untied.map((node) => ({
       path: this.#pathOf(node),
@@ -139,29 +144,30 @@ export class Destinations {
 
   /** Call last, when nothing can fail any more. */
   countReferences(): void {
-    walk(this.#root, (node) => {
-      const target = node.type === 'ref' && node.target.type === 'array' && node.target;
-      const place = target ? this.#places.get(target.index) : undefined;
+    for (const { target } of nodesOf(this.#root).refs) {
+      const place = target.type === 'array' ? this.#placeOf[target.index] : undefined;
       if (place?.isNew) place.node.adapted?.adapter.retain?.(place.object as object);
-    });
+    }
   }
 
   #prepare(place: Place, needsBounce: boolean): void {
     const { node } = place;
     if (place.contents === undefined && !node.adapted) {
-      const { object, contents } = allocateLeaf(node.kind, node, node.sharding);
-      Object.assign(place, { object, contents, isNew: true });
+      ({ object: place.object, contents: place.contents } = allocateLeaf(
+        node.kind,
+        node,
+        node.sharding,
+      ));
+      place.isNew = true;
     }
     if (needsBounce) place.bounce = allocateLeaf('Tensor', node);
-    const target = toNativeArray((place.bounce?.contents ?? place.contents) as TensorData);
+    let target = toNativeArray((place.bounce?.contents ?? place.contents) as TensorData);
     // With no shards at all, the engine would read the array to check it.
-    const origin = node.shape.map(() => 0);
-    const isElsewhere = Array.isArray(target) && target.length === 0 && origin.length > 0;
-    this.arrays.push([
-      node.source ?? node.index,
-      isElsewhere ? [{ start: origin, shape: origin, memory: new Uint8Array(0) }] : target,
-      node.dtype,
-    ]);
+    if (Array.isArray(target) && target.length === 0 && node.shape.length > 0) {
+      const origin = node.shape.map(() => 0);
+      target = [{ start: origin, shape: origin, memory: new Uint8Array(0) }];
+    }
+    this.arrays.push([node.source ?? node.index, target, node.dtype]);
   }
 
   /** Gives the frameworks their values. Returns the targets that were assigned other ones too. */
@@ -204,7 +210,7 @@ export class Destinations {
 }
 
 /** Targets that share bytes, as tied weights do. Threads must not decode into those at once. */
-export function findOverlapping(targets: ReadonlyMap<number, ArrayLeaf>): Set<number> {
+function findOverlapping(targets: ReadonlyMap<number, ArrayLeaf>): Set<number> {
   const byBuffer = new Map<object, { index: number; start: number; end: number }[]>();
   const add = (buffer: object, index: number, start: number, size: number): void => {
     if (size === 0) return;

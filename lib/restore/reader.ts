@@ -8,7 +8,7 @@ import type { Damage } from '../engine/read-binding.js';
 import { readUnitOf } from '../formats/array-type.js';
 
 import { type Location, resolveLocation } from '../storage/location.js';
-import { formatPath, type Tree, walk } from '../tree/node.js';
+import { formatPath, nodesOf, type Tree, walk } from '../tree/node.js';
 import { type ArrayStore, readArrays, type Target } from './array-store.js';
 import type { Contents, Format } from './contents.js';
 import { Opener } from './open.js';
@@ -39,8 +39,8 @@ export class CheckpointReader {
   /** Each with the index of its first array. */
   readonly #stores: (ArrayStore & { readonly first: number })[] = [];
   readonly #damage: Damage[];
-  /** The arrays that hold bytes of their own: the others are further names for those. */
-  readonly #distinct = new Set<number>();
+  /** By index, 1 for each array that holds bytes of its own: the others are further names for those. */
+  readonly #isDistinct: Uint8Array;
 
   /** Opens a checkpoint for the duration of `use`, once this thread's saves to it have ended. */
   static async use<T>(
@@ -69,20 +69,23 @@ export class CheckpointReader {
     this.storedBytes = contents.storedBytes;
     this.committedAt = contents.committedAt;
     this.#damage = [...contents.damage];
+    this.#isDistinct = new Uint8Array(
+      contents.stores.reduce((sum, { typeOf }) => sum + typeOf.length, 0),
+    );
     let first = 0;
     for (const store of contents.stores) {
       this.#stores.push({ ...store, first });
       this.#record(store, first, store.damage);
+      const isScalar = store.types.map(({ shape }) => shape.length === 0);
       for (let i = 0; i < store.typeOf.length; i++)
-        if (store.types[store.typeOf[i]].shape.length === 0) this.#distinct.add(first + i);
+        if (isScalar[store.typeOf[i]]) this.#isDistinct[first + i] = 1;
       first += store.typeOf.length;
     }
     let bytes = 0;
-    walk(this.tree.root, (node) => {
-      if (node.type !== 'array') return;
+    for (const node of nodesOf(this.tree.root).arrays) {
       bytes += byteSize(node);
-      this.#distinct.add(node.index);
-    });
+      this.#isDistinct[node.index] = 1;
+    }
     this.bytes = bytes;
   }
 
@@ -112,20 +115,24 @@ export class CheckpointReader {
   async read(options: ReadOptions): Promise<void> {
     const { targets = [], onlyTargets, totalBytes = this.bytes, onProgress } = options;
     const { freshTargets, pastDamage, signal } = options;
-    const checked = new Set(onlyTargets ? [] : this.#distinct);
-    for (const [array] of targets) checked.delete(array);
-    const all: Target[] = [
-      ...targets,
-      ...Array.from(checked, (array) => [array, undefined] as const),
-    ];
+    const all: Target[] = targets.slice();
+    if (!onlyTargets) {
+      const toCheck = this.#isDistinct.slice();
+      for (const target of targets) toCheck[target[0]] = 0;
+      for (let at = toCheck.indexOf(1); at !== -1; at = toCheck.indexOf(1, at + 1))
+        all.push([at, undefined]);
+    }
 
     // All start at once, which gives them their place in the devices' order.
     const done = this.#stores.map(() => 0);
     const reads = this.#stores.map(async (store, i) => {
       const { first, typeOf } = store;
-      const own = all
-        .filter(([array]) => array >= first && array < first + typeOf.length)
-        .map(([array, target, dtype]): Target => [array - first, target, dtype]);
+      const own =
+        this.#stores.length === 1
+          ? all
+          : all
+              .filter(([array]) => array >= first && array < first + typeOf.length)
+              .map(([array, target, dtype]): Target => [array - first, target, dtype]);
       const report: Watch['onProgress'] = ({ bytes }) => {
         done[i] = bytes;
         onProgress?.({

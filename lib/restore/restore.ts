@@ -20,7 +20,7 @@ import type { Watch } from '../engine/operation.js';
 import type { Location } from '../storage/location.js';
 import { codecNamed } from '../tree/classes.js';
 import { flatten } from '../tree/flatten.js';
-import { formatPath, type Node, someNode, type Tree, walk } from '../tree/node.js';
+import { formatPath, type Node, nodesOf, someNode, type Tree, walk } from '../tree/node.js';
 import { aCast } from '../tree/reshape/cast.js';
 import { aRenaming } from '../tree/reshape/rename.js';
 import { aSelection } from '../tree/reshape/select.js';
@@ -122,13 +122,11 @@ function leavesOf(template: unknown): readonly object[] {
 /** As they are stored, before any cast. */
 function bytesToRead({ tree: saved, bytes }: CheckpointReader, { root }: Tree): number {
   if (root === saved.root) return bytes;
-  const wanted = new Set<number>();
-  walk(root, (node) => node.type === 'array' && wanted.add(node.source ?? node.index));
-  let sum = 0;
-  walk(saved.root, (node) => {
-    if (node.type === 'array' && wanted.has(node.index)) sum += byteSize(node);
-  });
-  return sum;
+  const wanted = new Set(nodesOf(root).arrays.map(({ source, index }) => source ?? index));
+  return nodesOf(saved.root).arrays.reduce(
+    (sum, node) => sum + (wanted.has(node.index) ? byteSize(node) : 0),
+    0,
+  );
 }
 
 async function restoreFrom(
@@ -167,6 +165,7 @@ async function restoreFrom(
 }
 
 function checkClasses(root: Node, context: string): void {
+  if (nodesOf(root).instances.every(({ name }) => codecNamed(name))) return;
   walk(root, (node, path) => {
     if (node.type !== 'instance' || codecNamed(node.name) !== undefined) return;
     throw new CheckpointError(
@@ -192,7 +191,7 @@ function build(
   };
   return unflatten(tree, {
     array(node) {
-      const problem = damaged.get(node.source ?? node.index);
+      const problem = damaged.size === 0 ? undefined : damaged.get(node.source ?? node.index);
       if (problem === undefined) return destinations.leafOf(node);
       return new CheckpointError('CORRUPT', `${problem.path} is damaged: ${problem.message}`, {
         problems: [problem],

@@ -38,9 +38,10 @@ export interface Commit {
   /** Calls one of the two as soon as the save has ended: perhaps at once. */
   whenEnded(onCommit: (report: SaveReport) => void, onFailure: (error: Error) => void): void;
   released(): Promise<void>;
+  blockUntilReleased(): void;
   state(): CommitState;
-  /** Someone is going to hear of the outcome. */
-  markObserved(): void;
+  /** Someone is going to hear of the outcome. If `isAwaited`, they wait for its success. */
+  markObserved(isAwaited: boolean): void;
 }
 
 /**
@@ -99,12 +100,17 @@ export class CommitFuture extends Promise<SaveReport> {
     return this.#commit.released();
   }
 
+  /** Blocks until then: `released` for a loop that never yields to the event loop. */
+  releasedSync(): void {
+    this.#commit.blockUntilReleased();
+  }
+
   // biome-ignore lint/suspicious/noThenProperty: `await`, `catch` and `finally` all come through here.
   override then<Fulfilled = SaveReport, Rejected = never>(
     onFulfilled?: ((report: SaveReport) => Fulfilled | PromiseLike<Fulfilled>) | null,
     onRejected?: ((reason: unknown) => Rejected | PromiseLike<Rejected>) | null,
   ): Promise<Fulfilled | Rejected> {
-    this.#commit.markObserved();
+    this.#commit.markObserved(typeof onFulfilled === 'function');
     this.#isObserved = true;
     this.#reject?.();
     return super.then(onFulfilled, onRejected);

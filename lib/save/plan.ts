@@ -125,6 +125,10 @@ export function planFor({ root, values }: Tree, options: PlanOptions): Plan {
   return cache[0];
 }
 
+/** The structure that the nth of a save's `count` trees most likely has: what it had in the save before. */
+export const likelyStructure = (nth: number, count: number): Node | undefined =>
+  cache[count - 1 - nth]?.root;
+
 export function trimPlans(): void {
   let leaves = 0;
   const firstExcess = cache.findIndex(({ leafCount }, i) => {

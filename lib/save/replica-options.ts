@@ -41,13 +41,14 @@ export function replicaPolicy(options: ReplicaOptions): ReplicaPolicy {
   return { parallel: replicaParallel, replicaId, minBytesPerSlice, maxReplicas };
 }
 
+const isOnDevices = (data: unknown): data is DeviceTensor => data instanceof DeviceTensor;
+
 /** Refuses tensors that this save cannot reach all of, or cannot compare as it was asked to. */
 export function checkShardings(
   { contents }: FlatTree,
   { checkReplicas, cluster }: ReplicaOptions & { readonly cluster?: Cluster },
 ): void {
-  for (const tensor of contents) {
-    if (!(tensor instanceof DeviceTensor)) continue;
+  for (const tensor of contents.filter(isOnDevices)) {
     const { isInCluster, backend, replicaCount, mesh } = tensor.sharding;
     if (isInCluster && !cluster?.has(mesh.devices[0])) {
       throw new CheckpointError(

@@ -141,6 +141,7 @@ export class RunningSave implements Commit {
   }
 
   released(): Promise<void> {
+    this.operation.hurry('released');
     this.#released ??= new Promise((resolve) => {
       if (this.#isReleased) resolve();
       else this.#onReleased = resolve;
@@ -148,7 +149,8 @@ export class RunningSave implements Commit {
     return this.#released;
   }
 
-  markObserved(): void {
+  markObserved(isAwaited: boolean): void {
+    if (isAwaited) this.operation.hurry('done');
     this.#observed = true;
     unobservedFailures.delete(this);
   }

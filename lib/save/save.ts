@@ -16,7 +16,7 @@ import { castTrees } from '../tree/reshape/cast.js';
 import { unflatten } from '../tree/unflatten.js';
 import { CommitFuture } from './commit-future.js';
 import { type LateShard, supplyLater } from './late-sources.js';
-import { type Plan, planFor, trimPlans } from './plan.js';
+import { likelyStructure, type Plan, planFor, trimPlans } from './plan.js';
 import { checkShardings, replicaPolicy } from './replica-options.js';
 import { catchUpWithSaves, RunningSave, type SaveFacts } from './running-save.js';
 import { type SaveOptions, saveRules } from './save-options.js';
@@ -113,8 +113,14 @@ function requestFor(
 function planItems(trees: SaveCall['trees'], options: SaveOptions, loans: Loans): Item[] {
   const { cast, cluster, compression } = options;
   // The caller's getters and functions run here, and never once there are plans to keep valid.
-  const flats = [...trees].map(([name, tree]) =>
-    flatten(tree, `Cannot save ${trees.size > 1 ? `the item ${name}` : 'the tree'}`, true, loans),
+  const flats = [...trees].map(([name, tree], i) =>
+    flatten(
+      tree,
+      `Cannot save ${trees.size > 1 ? `the item ${name}` : 'the tree'}`,
+      true,
+      loans,
+      likelyStructure(i, trees.size),
+    ),
   );
   const castRoots =
     cast === undefined

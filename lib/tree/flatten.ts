@@ -1,12 +1,13 @@
 import { CheckpointError, callerError } from '../base/error.js';
 import { limits } from '../base/limits.js';
+import { sameShape } from '../base/shape.js';
 import { describe } from '../base/text.js';
 import type { TensorData } from '../device/device-tensor.js';
 import { type Adapted, adapt, adviceOnForeign } from './adapters.js';
 import { type ArrayLeaf, isArrayKind, toArrayLeaf } from './array-leaf.js';
 import { codecOf } from './classes.js';
 import { isPrimitive, openContainer, tooManyNodes } from './container.js';
-import { builtInKindOf } from './kinds.js';
+import { type BuiltInKind, builtInKindOf } from './kinds.js';
 import type { Loans } from './loans.js';
 import {
   type ArrayNode,
@@ -14,7 +15,7 @@ import {
   hole,
   type Node,
   type Primitive,
-  type RefNode,
+  sameStructure,
   type Tree,
   type Value,
 } from './node.js';
@@ -30,51 +31,74 @@ export interface FlatTree extends Tree {
  * Splits a tree into its structure, its values and its arrays. `context` begins an error. With
  * `sharing`, an object that is met again becomes a ref; without, it is taken apart again.
  * Frameworks' tensors are borrowed into `loans`; without that, their contents are empty.
+ * Whatever part of the structure equals that of `model` is given as the model's own nodes.
  */
-export function flatten(tree: unknown, context: string, sharing = false, loans?: Loans): FlatTree {
+export function flatten(
+  tree: unknown,
+  context: string,
+  sharing = false,
+  loans?: Loans,
+  model?: Node,
+): FlatTree {
   const flattener = new Flattener(sharing, loans);
   try {
     const { values, objects, contents } = flattener;
-    return { root: flattener.visit(tree), values, objects, contents };
+    return { root: flattener.visit(tree, model), values, objects, contents };
   } catch (error) {
     throw callerError(`${context} at ${formatPath(flattener.path)}`, error);
   }
 }
 
+/** Whether two containers have the same keys, and the very same nodes in them. */
+function isCopyOf(node: Node, model: Node): boolean {
+  return (
+    'children' in node &&
+    'children' in model &&
+    node.children.every((child, i) => child === model.children[i]) &&
+    sameStructure(node, model)
+  );
+}
+
 class Flattener {
+  /** With no instance left, each full collection has V8 drop this class's optimized code, and the next save blocks twice as long. */
+  static readonly keptAlive = new Flattener(true, undefined);
   readonly values: Value[] = [];
   readonly objects: object[] = [];
   readonly contents: TensorData[] = [];
   /** Left as it is when something throws, so that it names the place. */
   readonly path: Primitive[] = [];
   readonly #ancestors: object[] = [];
-  readonly #seen: Map<object, RefNode> | undefined;
+  /** The ordinal of each object's node, and those nodes by ordinal. */
+  readonly #seen: Map<object, number> | undefined;
+  readonly #targets: (Node | undefined)[] = [];
   readonly #loans: Loans | undefined;
-  #nodes = 0;
 
   constructor(sharing: boolean, loans: Loans | undefined) {
     this.#loans = loans;
     this.#seen = sharing ? new Map() : undefined;
   }
 
-  visit(item: unknown): Node {
-    if (++this.#nodes > limits.nodes) throw tooManyNodes();
+  visit(item: unknown, model?: Node): Node {
+    const ordinal = this.#targets.push(undefined) - 1;
+    if (ordinal >= limits.nodes) throw tooManyNodes();
     if (typeof item !== 'object' || item === null) {
       if (!isPrimitive(item) && item !== hole)
         throw new Error(`it is a ${typeof item}; leave it out`);
-      return this.#value(item);
+      return this.#value(item, model);
     }
-    const ref = this.#seen?.get(item);
-    if (ref) return ref;
-    const ordinal = this.#nodes - 1;
-    const target = this.#object(item);
-    if (target.type !== 'value') this.#seen?.set(item, { type: 'ref', target, ordinal });
+    const first = this.#seen?.get(item);
+    if (first !== undefined)
+      return { type: 'ref', target: this.#targets[first] as Node, ordinal: first };
+    const kind = builtInKindOf(Object.getPrototypeOf(item));
+    const target = isArrayKind(kind)
+      ? this.#array(item, toArrayLeaf(kind, item), false, model)
+      : this.#object(item, kind, model);
+    this.#targets[ordinal] = target;
+    if (target.type !== 'value') this.#seen?.set(item, ordinal);
     return target;
   }
 
-  #object(item: object): Node {
-    const kind = builtInKindOf(Object.getPrototypeOf(item));
-    if (isArrayKind(kind)) return this.#array(item, toArrayLeaf(kind, item));
+  #object(item: object, kind: BuiltInKind | undefined, model: Node | undefined): Node {
     if (item instanceof ArrayStandIn) {
       const node = this.#array(item, { ...toArrayLeaf('Tensor', item.tensor), kind: item.kind });
       return { ...node, isStandIn: true };
@@ -99,23 +123,42 @@ class Flattener {
     if (container === undefined) {
       node = this.#instance(item);
     } else if (container.keys === undefined) {
-      node = { type: 'list', kind: container.kind, children: this.#children(container.items) };
+      node = {
+        type: 'list',
+        kind: container.kind,
+        children: this.#children(container.items, undefined, model),
+      };
     } else {
       const { keys, items } = container;
-      node = { type: 'keyed', kind: container.kind, keys, children: this.#children(items, keys) };
+      node = {
+        type: 'keyed',
+        kind: container.kind,
+        keys,
+        children: this.#children(items, keys, model),
+      };
     }
     this.#ancestors.pop();
-    return node;
+    return model && isCopyOf(node, model) ? model : node;
   }
 
   #array(
     item: object,
     { kind, contents, shape, dtype, sharding }: ArrayLeaf,
     held = false,
+    model?: Node,
   ): ArrayNode {
     this.objects.push(item);
     const index = this.contents.push(contents) - 1;
-    return { type: 'array', kind, shape, dtype, sharding, held, index };
+    const fits =
+      model?.type === 'array' &&
+      model.index === index &&
+      model.kind === kind &&
+      model.dtype === dtype &&
+      model.sharding === sharding &&
+      model.held === held &&
+      !model.isStandIn &&
+      sameShape(model.shape, shape);
+    return fits ? model : { type: 'array', kind, shape, dtype, sharding, held, index };
   }
 
   #adapted(adapted: Adapted): Node {
@@ -124,15 +167,21 @@ class Flattener {
     return this.#array(adapted.object, { ...adapted, kind: 'Tensor', contents: new Uint8Array(0) });
   }
 
-  #value(value: Value): Node {
-    return { type: 'value', index: this.values.push(value) - 1 };
+  #value(value: Value, model?: Node): Node {
+    const index = this.values.push(value) - 1;
+    return model?.type === 'value' && model.index === index ? model : { type: 'value', index };
   }
 
-  #children(items: readonly unknown[], keys?: readonly Primitive[]): Node[] {
+  #children(
+    items: readonly unknown[],
+    keys: readonly Primitive[] | undefined,
+    model: Node | undefined,
+  ): Node[] {
+    const models = model && 'children' in model ? model.children : [];
     const depth = this.path.push(0) - 1;
     const children = items.map((item, i) => {
       this.path[depth] = keys ? keys[i] : i;
-      return this.visit(item);
+      return this.visit(item, i < models.length ? models[i] : undefined);
     });
     this.path.pop();
     return children;

@@ -83,6 +83,7 @@ export interface Tree {
 }
 
 export function sameStructure(a: Node, b: Node): boolean {
+  if (a === b) return true;
   switch (a.type) {
     case 'array':
       return (
@@ -123,6 +124,37 @@ export function someNode(node: Node, test: (node: Node) => boolean): boolean {
   if (test(node)) return true;
   if (node.type === 'instance') return someNode(node.child, test);
   return 'children' in node && node.children.some((child) => someNode(child, test));
+}
+
+/** The nodes of a tree that are of three types, each in the order of `walk`. */
+export interface NodesByType {
+  readonly arrays: readonly ArrayNode[];
+  readonly instances: readonly InstanceNode[];
+  readonly refs: readonly RefNode[];
+}
+
+const listings = new WeakMap<Node, NodesByType>();
+
+/** Walks each tree only once, which counts when it has a million leaves. */
+export function nodesOf(root: Node): NodesByType {
+  const known = listings.get(root);
+  if (known) return known;
+  const nodes = {
+    arrays: [] as ArrayNode[],
+    instances: [] as InstanceNode[],
+    refs: [] as RefNode[],
+  };
+  const visit = (node: Node): void => {
+    if (node.type === 'array') nodes.arrays.push(node);
+    else if (node.type === 'ref') nodes.refs.push(node);
+    else if (node.type === 'instance') {
+      nodes.instances.push(node);
+      visit(node.child);
+    } else if (node.type !== 'value') node.children.forEach(visit);
+  };
+  visit(root);
+  listings.set(root, nodes);
+  return nodes;
 }
 
 /** Visits every node once, parents first. `path` is reused, so it is valid only during the visit. */

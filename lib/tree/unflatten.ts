@@ -1,5 +1,5 @@
 import { makeContainer } from './container.js';
-import { type ArrayNode, type InstanceNode, type Node, someNode, type Tree } from './node.js';
+import { type ArrayNode, type InstanceNode, type Node, nodesOf, type Tree } from './node.js';
 
 export interface Builder {
   array?(node: ArrayNode): unknown;
@@ -9,7 +9,7 @@ export interface Builder {
 
 /** The reverse of `flatten`. */
 export function unflatten({ root, values }: Tree, builder: Builder = {}): unknown {
-  const built = someNode(root, ({ type }) => type === 'ref') ? new Map<Node, unknown>() : undefined;
+  const built = nodesOf(root).refs.length > 0 ? new Map<Node, unknown>() : undefined;
   const build = (node: Node): unknown => {
     if (built === undefined) return make(node);
     if (!built.has(node)) built.set(node, make(node));

@@ -71,8 +71,9 @@ struct Operation {
   // Keep alive what a save encodes in place, until it is done.
   std::vector<BufferPin> in_place_pins;
   std::vector<std::shared_ptr<LateMemory>> late;  // For `supply` to fill in.
-  Producers followed;    // The queues whose earlier work its copies wait for.
-  std::string saves_to;  // The path, if it is a save.
+  Producers followed;                // The queues whose earlier work its copies wait for.
+  std::optional<Milestone> awaited;  // Set if the caller is going to wait at once.
+  std::string saves_to;              // The path, if it is a save.
 };
 
 // Node numbers its threads from 0.

@@ -70,6 +70,7 @@ Napi::Value GetStatus(const Napi::CallbackInfo& info) {
   object["allowedCores"] = FromSizes(env, AllowedCores());
   object["used"] = FromSize(env, stats.used);
   object["peak"] = FromSize(env, stats.peak);
+  object["serialMs"] = ToMilliseconds(SharedEngine().serial_time());
   object["pooled"] = FromSize(env, stats.pooled);
   if (!info[0].IsUndefined()) object["device"] = FromUsage(env, ToDevice(info[0]));
   return object;
@@ -87,6 +88,12 @@ Napi::Value Block(const Napi::CallbackInfo& info) {
   const auto wait = ToText(info[1]) == "done" ? &Engine::WaitUntilDone : &Engine::WaitUntilReleased;
   return Napi::Boolean::New(info.Env(), (SharedEngine().*wait)(*client.operations.At(info[0]).job,
                                                                client.WaiterFor(info[2])));
+}
+
+Napi::Value Hurry(const Napi::CallbackInfo& info) {
+  SharedEngine().Hurry(*Client::Of(info.Env()).operations.At(info[0]).job,
+                       ToText(info[1]) == "done" ? Milestone::kDone : Milestone::kReleased);
+  return {};
 }
 
 Napi::Value Abort(const Napi::CallbackInfo& info) {
@@ -137,6 +144,7 @@ void ExportEngine(Napi::Object exports) {
   Export(exports, "barrier", Barrier);
   Export(exports, "poll", Poll);
   Export(exports, "block", Block);
+  Export(exports, "hurry", Hurry);
   Export(exports, "abort", Abort);
   Export(exports, "release", Release);
   Export(exports, "countSignal", CountSignal);

@@ -71,11 +71,14 @@ Napi::Value Read(const Napi::CallbackInfo& info) {
   const auto targets = spec.Get("targets").As<Napi::Array>();
   const auto casts = spec.Get("casts").As<Napi::Array>();
 
+  const uint32_t cast_count = casts.Length();
+  const Napi::Value undefined = info.Env().Undefined();
+  request.targets.reserve(targets.Length());
   Operation operation;
   operation.views = Napi::Persistent(targets.As<Napi::Object>());
   const std::vector<StoredArray>& arrays = request.checkpoint->index.arrays;
   for (uint32_t next = 0; const uint32_t i : ToUint32s(spec["arrays"])) {
-    const Napi::Value cast = casts.Get(next);
+    const Napi::Value cast = next < cast_count ? casts.Get(next) : undefined;
     const Napi::Value value = targets.Get(next++);
     const ChunkGrid& grid = request.checkpoint->index.types.at(arrays.at(i).type).grid;
     ReadTarget& target = request.targets.emplace_back(ReadTarget{i});

@@ -154,6 +154,7 @@ Napi::Value Save(const Napi::CallbackInfo& info) {
     request.cluster = ToCluster(cluster);
   const auto job = std::make_shared<SaveJob>(RepositoryFor(operation.saves_to), std::move(request),
                                              SharedEngine().settings());
+  if (!ToBool(spec["borrow"])) operation.awaited = Milestone::kReleased;
   if (!operation.late.empty()) {
     job->order.gate = {
         client.thread,

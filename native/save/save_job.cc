@@ -25,7 +25,7 @@ size_t FileCount(const SavePlan& plan, const SaveRequest& request, const Setting
 }  // namespace
 
 SaveJob::SaveJob(Repository& repository, SaveRequest request, const Settings& settings)
-    : request_(std::move(request)) {
+    : request_(std::move(request)), threads_(settings.threads) {
   order.storage = StorageNameOf(request_.path);
   if (request_.run) {
     order.series = {Concat("run ", request_.run->directory())};
@@ -60,6 +60,22 @@ SaveJob::SaveJob(Repository& repository, SaveRequest request, const Settings& se
 Job::Copies SaveJob::copies() const {
   if (with_caller_.empty()) return Copies::kNone;
   return out_of_staging_ ? Copies::kOutOfStaging : Copies::kSome;
+}
+
+// Long enough for one spare core to finish, and no longer: with none, a checkpoint is that much
+// later.
+Clock::duration SaveJob::background_time() const {
+  constexpr uint64_t kMinBytes =
+      16 * kMiB;  // A smaller save costs the caller too little to matter.
+  constexpr uint64_t kBytesPerMillisecond = 500'000;
+  return std::chrono::milliseconds(
+      order.bytes < kMinBytes ? 0 : 1000 + order.bytes / kBytesPerMillisecond);
+}
+
+bool SaveJob::MayRunInBackground(Lane lane) const {
+  // The work that is queued on a device waits for the snapshot.
+  if (!order.devices.empty() && !with_caller_.empty()) return false;
+  return lane != Lane::kIo || (phase_ == Phase::kWrite && unwritten_ > 0);
 }
 
 std::optional<Task> SaveJob::Next(Lane lane) {
@@ -129,8 +145,9 @@ std::deque<SaveJob::InFlightBatch>* SaveJob::QueueToEncode() {
   if (!staged_.empty() && !staged_.front().transfer.empty()) return &staged_;
   // Copies go first, so a batch that is still with the caller has found staging full.
   if (!with_caller_.empty()) return &with_caller_;
-  // Encoding could take the core of one of the last copies, for which the caller is waiting.
-  if (copying_ > 0) return nullptr;
+  // The caller is waiting for the last copies, so encoding takes neither their cores nor the
+  // caller's.
+  if (copying_ > 0 && running() + 1 >= threads_) return nullptr;
   if (!staged_.empty()) return &staged_;
   return gate_is_open() && !in_place_.empty() ? &in_place_ : nullptr;
 }

@@ -40,6 +40,8 @@ class SaveJob : public Job {
   bool IsReadyToCommit() const override REQUIRES(engine_lock) {
     return phase_ == Phase::kClose && stages_.empty();
   }
+  Clock::duration background_time() const override;
+  bool MayRunInBackground(Lane lane) const override REQUIRES(engine_lock);
   bool CanAbort() const override REQUIRES(engine_lock) { return phase_ < Phase::kCommit; }
   void ReturnResources() override REQUIRES(engine_lock);
 
@@ -60,6 +62,7 @@ class SaveJob : public Job {
   std::vector<std::unique_ptr<ItemSave>> items_;
   SaveResult result_;
   std::unique_ptr<Publisher> publisher_;
+  const size_t threads_;
 
   Phase phase_ GUARDED_BY(engine_lock) = Phase::kQueue;
   Publisher::Stages stages_ GUARDED_BY(engine_lock);  // What is left of the phase.

@@ -1,9 +1,11 @@
 #include "scheduler/arena.h"
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
 #include "base/error.h"
+#include "system/thread.h"
 
 namespace tensorkeep {
 
@@ -48,9 +50,25 @@ void Arena::Give(MutableBytes& piece) {
   if (run != free_.begin()) absorb_next(std::prev(run));
 }
 
-void Arena::Touch(size_t size) {
+void Arena::Touch(size_t size, size_t threads, const std::vector<size_t>& cores) {
   MutableBytes piece = TryTake(std::min(size, capacity_)).value_or(MutableBytes());
-  for (size_t at = 0; at < piece.size(); at += kGranule) piece[at] = 0;
+  // Interleaved, so that the pages are spread over the memory nodes that the threads run on.
+  constexpr size_t kStripe = 2 * kMiB;
+  std::atomic<size_t> next = 0;
+  const auto touch = [&] {
+    for (size_t first = 0; (first = next.fetch_add(kStripe)) < piece.size();) {
+      for (size_t at = first; at < std::min(first + kStripe, piece.size()); at += kGranule)
+        piece[at] = 0;
+    }
+  };
+  std::vector<std::thread> helpers;
+  helpers.reserve(threads);
+  try {
+    while (helpers.size() < threads) helpers.push_back(StartThread({"tensorkeep", cores}, touch));
+  } catch (const Error&) {
+    touch();  // The system allows no more threads.
+  }
+  for (std::thread& helper : helpers) helper.join();
   Give(piece);
 }
 

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <vector>
 
 #include "system/pages.h"
 
@@ -27,8 +28,8 @@ class Arena {
   // Takes back what TryTake returned, and empties the caller's span. An empty span is ignored.
   void Give(MutableBytes& piece);
 
-  // Has the system provide the first pages now. Nothing may be lent.
-  void Touch(size_t size);
+  // Has the system provide the first pages now, on so many new threads. Nothing may be lent.
+  void Touch(size_t size, size_t threads, const std::vector<size_t>& cores);
 
   // Gives up all pages; the system gets them when the result is destroyed. Nothing may be lent.
   Pages Trim();

@@ -70,13 +70,15 @@ void Engine::Configure(Settings settings) {
     lock.Drop(std::exchange(resources_, std::make_shared<Resources>(settings)));
     retired.swap(threads_);
     generation = ++generation_;
-    compute_threads_ = free_io_threads_ = 0;
-    compute_wanted_.notify_all();
-    io_wanted_.notify_all();
+    for (Pool* pool : {&foreground_, &background_}) {
+      pool->compute_threads = pool->free_io_threads = 0;
+      pool->compute_wanted.notify_all();
+      pool->io_wanted.notify_all();
+    }
     try {
       // Running jobs get their new threads before the old ones are joined, since one of those may
       // be stuck on a store.
-      if (!jobs_.empty()) StartThreads();
+      if (!jobs_.empty()) StartThreads(foreground_);
     } catch (const Error&) {
       WakeWorkers();  // Those that did start. The rest are tried below, once the old ones are gone.
     }
@@ -88,7 +90,7 @@ void Engine::Configure(Settings settings) {
   Lock lock(*this);
   // Another thread may have configured the engine meanwhile, and then its settings stand.
   if (reserved && generation == generation_) lock.Drop(std::exchange(resources_, reserved));
-  if (!jobs_.empty()) StartThreads();
+  if (!jobs_.empty()) StartThreads(foreground_);
 }
 
 Settings Engine::settings() {
@@ -101,9 +103,24 @@ MemoryStats Engine::memory_stats() {
   return {resources_->used(), resources_->peak, resources_->pooled()};
 }
 
-void Engine::Submit(const std::shared_ptr<Job>& job) {
+Clock::duration Engine::serial_time() {
+  const Lock lock(*this);
+  return serial_time_;
+}
+
+void Engine::Submit(const std::shared_ptr<Job>& job, std::optional<Milestone> hurry_until) {
   Lock lock(*this);
-  StartThreads();
+  StartThreads(foreground_);
+  try {
+    if (job->background_time() > Clock::duration()) {
+      StartThreads(background_);
+      background_ends_.push(job->created_ + job->background_time());
+      foreground_.compute_wanted.notify_one();  // To set its alarm.
+    }
+  } catch (const Error&) {
+    hurry_until = Milestone::kDone;  // The system allows no more threads.
+  }
+  CountSerialTime();
   if (idle_since_) {
     // Fades slowly, so that a quick restore between two saves does not hide their rhythm.
     usual_pause_ = std::max(Clock::now() - *idle_since_, usual_pause_ - usual_pause_ / 8);
@@ -114,6 +131,7 @@ void Engine::Submit(const std::shared_ptr<Job>& job) {
   if (job->order.storage) ++(job->storage_ = &resources_->storages[*job->order.storage])->jobs;
   jobs_.emplace(job->number_, job);
   graph_.Add(*job);
+  if (hurry_until) WaitGraph::Hurry(*job, *hurry_until);
   lock.Drop(std::exchange(job->order.after, {}));
   Update(*job, lock);
 }
@@ -133,6 +151,12 @@ void Engine::Abort(Job& job, std::optional<Error> why) {
   Update(job, lock);
 }
 
+void Engine::Hurry(Job& job, Milestone until) {
+  const Lock lock(*this);
+  WaitGraph::Hurry(job, until);
+  if (background_.compute_threads > 0) WakeWorkers();
+}
+
 void Engine::OpenGate(Job& job) {
   Lock lock(*this);
   job.order.gate.reset();
@@ -140,21 +164,24 @@ void Engine::OpenGate(Job& job) {
 }
 
 bool Engine::WaitUntilReleased(Job& job, Waiter waiter) {
-  return WaitUntil(job, WaitGraph::Milestone::kReleased, waiter);
+  return WaitUntil(job, Milestone::kReleased, waiter);
 }
 
 bool Engine::WaitUntilDone(Job& job, Waiter waiter) {
-  return WaitUntil(job, WaitGraph::Milestone::kDone, waiter);
+  return WaitUntil(job, Milestone::kDone, waiter);
 }
 
-bool Engine::WaitUntil(Job& job, WaitGraph::Milestone milestone, Waiter waiter) {
+bool Engine::WaitUntil(Job& job, Milestone milestone, Waiter waiter) {
   Lock lock(*this);
-  const bool helps = milestone == WaitGraph::Milestone::kReleased;
+  const bool helps = milestone == Milestone::kReleased;
   const bool& reached = helps ? job.status_.released : job.status_.done;
   graph_.SetBlocked(waiter.thread, {{&job, milestone}});
+  WaitGraph::Hurry(job, milestone);
+  WakeWorkers();
   const Order::Gate* own_gate = nullptr;
   while (!reached) {
-    if (helps && copying_.contains(job.number_) && RunNext(job, Lane::kCopy, lock)) continue;
+    if (helps && copying_.contains(job.number_) && RunNext(foreground_, job, Lane::kCopy, lock))
+      continue;
     // Asked after each change, since a job learns only on its way what it has to wait for.
     own_gate = graph_.FindOwnGate(waiter.thread, {&job, milestone});
     if (own_gate != nullptr || !lock.Wait(job_changed_, waiter.deadline)) break;
@@ -178,41 +205,54 @@ JobStatus Engine::Status(const Job& job) {
   return job.status_;
 }
 
-void Engine::StartThreads() {
-  if (threads_.empty()) StartIoThread();
-  for (const Settings& settings = resources_->settings; compute_threads_ < settings.threads;
-       ++compute_threads_) {
+void Engine::StartThreads(Pool& pool) {
+  if (pool.compute_threads == 0 && pool.free_io_threads == 0) StartIoThread(pool);
+  for (const Settings& settings = resources_->settings; pool.compute_threads < settings.threads;
+       ++pool.compute_threads) {
     threads_.reserve(threads_.size() + 1);
-    threads_.push_back(
-        StartThread({"tensorkeep", settings.cores, /*yields_to_waker=*/true},
-                    [this, generation = generation_] { Work(Lane::kCompute, generation); }));
+    threads_.push_back(StartThread(
+        {"tensorkeep", settings.cores, /*yields_to_waker=*/true, pool.is_background},
+        [this, &pool, generation = generation_] { Work(pool, Lane::kCompute, generation); }));
   }
 }
 
-void Engine::StartIoThread() {
+void Engine::StartIoThread(Pool& pool) {
   threads_.reserve(threads_.size() + 1);
-  threads_.push_back(
-      StartThread({"tensorkeep-io", resources_->settings.cores},
-                  [this, generation = generation_] { Work(Lane::kIo, generation); }));
-  ++free_io_threads_;
+  threads_.push_back(StartThread(
+      {"tensorkeep-io", resources_->settings.cores, pool.is_background, pool.is_background},
+      [this, &pool, generation = generation_] { Work(pool, Lane::kIo, generation); }));
+  ++pool.free_io_threads;
 }
 
-void Engine::Work(Lane lane, uint64_t generation) {
+void Engine::Work(Pool& pool, Lane lane, uint64_t generation) {
   Lock lock(*this);
   while (generation == generation_) {
     if (lane == Lane::kIo) {
-      if (!RunAny(Lane::kIo, lock)) lock.Wait(io_wanted_);
-    } else if (computing_ >= resources_->settings.threads ||
-               !(RunAny(Lane::kCopy, lock) || RunAny(Lane::kCompute, lock))) {
+      if (!RunAny(pool, Lane::kIo, lock)) lock.Wait(pool.io_wanted);
+    } else if (pool.computing < resources_->settings.threads &&
+               (RunAny(pool, Lane::kCopy, lock) || RunAny(pool, Lane::kCompute, lock))) {
+      continue;
+    } else if (pool.is_background) {
+      lock.Wait(pool.compute_wanted);
+    } else {
       SleepOrTrim(lock);
     }
   }
 }
 
-bool Engine::RunAny(Lane lane, Lock& lock) {
+Engine::Pool& Engine::PoolFor(const Job& job, Lane lane) {
+  const Milestone next = job.status_.released ? Milestone::kDone : Milestone::kReleased;
+  const bool frees_garbage = lane == Lane::kCopy && !job.garbage_.empty();
+  const bool is_background = background_.compute_threads > 0 && !job.failed() && !frees_garbage &&
+                             job.waits_.hurried_until < next && job.MayRunInBackground(lane) &&
+                             job.age() < job.background_time();
+  return is_background ? background_ : foreground_;
+}
+
+bool Engine::RunAny(Pool& pool, Lane lane, Lock& lock) {
   // The maps change while a task runs, so the loop must end with the first.
   for (const auto& [key, job] : lane == Lane::kCopy ? copying_ : working_) {
-    if (RunNext(*job, lane, lock)) return true;
+    if (&PoolFor(*job, lane) == &pool && RunNext(pool, *job, lane, lock)) return true;
   }
   return false;
 }
@@ -239,7 +279,7 @@ std::optional<Task> Engine::NextTask(Job& job, Lane lane) {
           }};
 }
 
-bool Engine::RunNext(Job& job, Lane lane, Lock& lock) {
+bool Engine::RunNext(Pool& pool, Job& job, Lane lane, Lock& lock) {
   std::optional<Task> task;
   try {
     task = NextTask(job, lane);
@@ -258,6 +298,8 @@ bool Engine::RunNext(Job& job, Lane lane, Lock& lock) {
   job.io_tasks_ += permits;
   job.running_on_caller_memory_ += task->uses_caller_memory ? 1 : 0;
   ++job.running_;
+  CountSerialTime();
+  ++running_;
   job.resources_->peak = std::max(job.resources_->peak, job.resources_->used());
   if (lane != Lane::kCopy) {
     working_.erase(job.served_at_);
@@ -267,10 +309,10 @@ bool Engine::RunNext(Job& job, Lane lane, Lock& lock) {
     job.waits_.has_awaited_peer = true;
     Update(job, lock);
   }
-  computing_ += is_io ? 0 : 1;
+  pool.computing += is_io ? 0 : 1;
   try {
     // One I/O thread is always free, since all the others may be stuck on one storage.
-    if (is_io && --free_io_threads_ == 0) StartIoThread();
+    if (is_io && --pool.free_io_threads == 0) StartIoThread(pool);
   } catch (const std::exception&) {
     WakeWorkers();  // The system allows no more threads, so the storages share the present ones.
   }
@@ -291,8 +333,8 @@ bool Engine::RunNext(Job& job, Lane lane, Lock& lock) {
     }
   });
 
-  computing_ -= is_io ? 0 : 1;
-  if (is_io && generation == generation_) ++free_io_threads_;
+  pool.computing -= is_io ? 0 : 1;
+  if (is_io && generation == generation_) ++pool.free_io_threads;
   if (permits > 0) {
     --job.storage_->io_tasks;
     --job.io_tasks_;
@@ -306,9 +348,17 @@ bool Engine::RunNext(Job& job, Lane lane, Lock& lock) {
 void Engine::Complete(Job& job, const Task& task, std::optional<Error> error, Lock& lock) {
   job.running_on_caller_memory_ -= task.uses_caller_memory ? 1 : 0;
   --job.running_;
+  CountSerialTime();
+  --running_;
   if (error && !job.failed()) job.status_.error = std::move(error);
   if (task.finish) task.finish();
   Update(job, lock);
+}
+
+void Engine::CountSerialTime() {
+  const Clock::time_point since = std::exchange(counted_until_, Clock::now());
+  if (!jobs_.empty() && running_ < resources_->settings.threads)
+    serial_time_ += counted_until_ - since;
 }
 
 void Engine::Update(Job& job, Lock& lock) {
@@ -353,32 +403,57 @@ void Engine::UpdateOne(Job& job, Lock& lock) {
 
   if (status.done) {
     status.elapsed = job.age();
+    CountSerialTime();
     if (job.order.storage) lock.Drop(job.resources_->EndJobOn(*job.order.storage));
     job.storage_ = nullptr;
     lock.Drop(std::move(job.resources_));
     // The job lives until the lock is released, so pointers to it in `to_update_` stay valid.
     lock.Drop(jobs_.extract(job.number_));
-    if (jobs_.empty()) idle_since_ = Clock::now();
+    if (jobs_.empty()) {
+      idle_since_ = Clock::now();
+      background_ends_ = {};
+    }
   }
   if (job.on_change) job.on_change();
 }
 
 void Engine::WakeWorkers() {
-  if (computing_ < resources_->settings.threads) compute_wanted_.notify_one();
-  io_wanted_.notify_one();
+  // A thread that wakes for nothing takes a core from the caller, so only pools with jobs are told.
+  const auto has_jobs = [&](Pool& pool, Lane lane) REQUIRES(engine_lock) {
+    if (background_.compute_threads == 0 || jobs_.empty()) return !pool.is_background;
+    return std::ranges::any_of(lane == Lane::kCopy ? copying_ : working_,
+                               [&](const auto& entry) REQUIRES(engine_lock) {
+                                 return &PoolFor(*entry.second, lane) == &pool;
+                               });
+  };
+  for (Pool* pool : {&foreground_, &background_}) {
+    if (pool->computing < resources_->settings.threads &&
+        (has_jobs(*pool, Lane::kCopy) || has_jobs(*pool, Lane::kCompute))) {
+      pool->compute_wanted.notify_one();
+    }
+    if (has_jobs(*pool, Lane::kIo)) pool->io_wanted.notify_one();
+  }
 }
 
 void Engine::SleepOrTrim(Lock& lock) {
   const Settings& settings = resources_->settings;
   if (!idle_since_ || settings.reserved_bytes > 0 || resources_->pooled() == 0) {
-    lock.Wait(compute_wanted_);
+    // Threads of the background may be getting no time at all, so this one keeps their deadline.
+    if (!background_ends_.empty() && background_ends_.top() <= Clock::now()) {
+      background_ends_.pop();
+      WakeWorkers();
+      return;
+    }
+    const auto deadline =
+        background_ends_.empty() ? Clock::time_point::max() : background_ends_.top();
+    lock.Wait(foreground_.compute_wanted, deadline);
     return;
   }
   const Clock::duration timeout =
       settings.idle_timeout ? Clock::duration(*settings.idle_timeout)
                             : std::clamp(2 * usual_pause_, kMinIdleTimeout, kMaxIdleTimeout);
   if (Clock::now() < *idle_since_ + timeout) {
-    lock.Wait(compute_wanted_, *idle_since_ + timeout);
+    lock.Wait(foreground_.compute_wanted, *idle_since_ + timeout);
     return;
   }
   lock.Drop(resources_->staging.Trim());

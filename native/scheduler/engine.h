@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <queue>
 #include <thread>
 
 #include "scheduler/job.h"
@@ -37,8 +38,15 @@ class Engine {
   Settings settings();
   MemoryStats memory_stats();
 
+  // The total time for which there were jobs, but fewer tasks were running than there are threads.
+  Clock::duration serial_time();
+
   // Starts threads if need be, and keeps the job until it is done. Never waits for another job.
-  void Submit(const std::shared_ptr<Job>& job);
+  void Submit(const std::shared_ptr<Job>& job, std::optional<Milestone> hurry_until = {});
+
+  // Says that somebody is waiting for the job, so neither it nor what it waits for runs in the
+  // background until it has got that far. A blocking wait does this by itself.
+  void Hurry(Job& job, Milestone until);
 
   // A job to submit that does nothing but come after all those that are running now. Null if
   // there are none.
@@ -63,17 +71,33 @@ class Engine {
  private:
   class Lock;
 
-  void StartThreads() REQUIRES(engine_lock);
-  void StartIoThread() REQUIRES(engine_lock);
-  void Work(Lane lane, uint64_t generation);
-  bool WaitUntil(Job& job, WaitGraph::Milestone milestone, Waiter waiter);
+  // The threads of one priority. There are two, since a thread cannot raise its priority again.
+  struct Pool {
+    const bool is_background;
+    std::condition_variable compute_wanted;
+    std::condition_variable io_wanted;
+    size_t compute_threads = 0;
+    size_t free_io_threads = 0;
+    size_t computing = 0;  // Threads, the helping callers among them.
+  };
+
+  void StartThreads(Pool& pool) REQUIRES(engine_lock);
+  void StartIoThread(Pool& pool) REQUIRES(engine_lock);
+  void Work(Pool& pool, Lane lane, uint64_t generation);
+  bool WaitUntil(Job& job, Milestone milestone, Waiter waiter);
+
+  // The pool that is to run the job's next task of that lane.
+  Pool& PoolFor(const Job& job, Lane lane) REQUIRES(engine_lock);
 
   // Both return whether they ran a task, for which they unlock meanwhile.
-  bool RunAny(Lane lane, Lock& lock) REQUIRES(engine_lock);
-  bool RunNext(Job& job, Lane lane, Lock& lock) REQUIRES(engine_lock);
+  bool RunAny(Pool& pool, Lane lane, Lock& lock) REQUIRES(engine_lock);
+  bool RunNext(Pool& pool, Job& job, Lane lane, Lock& lock) REQUIRES(engine_lock);
   std::optional<Task> NextTask(Job& job, Lane lane) REQUIRES(engine_lock);
   void Complete(Job& job, const Task& task, std::optional<Error> error, Lock& lock)
       REQUIRES(engine_lock);
+
+  // Call before the number of jobs or of running tasks changes.
+  void CountSerialTime() REQUIRES(engine_lock);
 
   // Call when a job has changed. Moves it on, and all that were waiting for it.
   void Update(Job& job, Lock& lock) REQUIRES(engine_lock);
@@ -82,8 +106,7 @@ class Engine {
   void SleepOrTrim(Lock& lock) REQUIRES(engine_lock);
 
   std::mutex mutex_;  // Annotations call it engine_lock.
-  std::condition_variable compute_wanted_;
-  std::condition_variable io_wanted_;
+
   std::condition_variable job_changed_;
 
   std::shared_ptr<Resources> resources_ GUARDED_BY(engine_lock);  // For jobs from now on.
@@ -98,9 +121,14 @@ class Engine {
 
   std::vector<std::thread> threads_ GUARDED_BY(engine_lock);
   uint64_t generation_ GUARDED_BY(engine_lock) = 0;  // A thread of an earlier one ends.
-  size_t compute_threads_ GUARDED_BY(engine_lock) = 0;
-  size_t free_io_threads_ GUARDED_BY(engine_lock) = 0;
-  size_t computing_ GUARDED_BY(engine_lock) = 0;  // Threads, the helping callers among them.
+  Pool foreground_ GUARDED_BY(engine_lock){false};
+  Pool background_ GUARDED_BY(engine_lock){true};  // Has threads once a job has wanted them.
+  // When jobs have to leave the background, the earliest first.
+  std::priority_queue<Clock::time_point, std::vector<Clock::time_point>, std::greater<>>
+      background_ends_ GUARDED_BY(engine_lock);
+  size_t running_ GUARDED_BY(engine_lock) = 0;  // Tasks.
+  Clock::duration serial_time_ GUARDED_BY(engine_lock) = {};
+  Clock::time_point counted_until_ GUARDED_BY(engine_lock);
   std::optional<Clock::time_point> idle_since_ GUARDED_BY(engine_lock);
   Clock::duration usual_pause_ GUARDED_BY(engine_lock) = {};
 };

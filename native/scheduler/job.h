@@ -67,6 +67,13 @@ class Job : public std::enable_shared_from_this<Job> {
   // Whether nothing is left to do until MayCommit().
   virtual bool IsReadyToCommit() const REQUIRES(engine_lock) { return false; }
 
+  // How long after its creation the job may leave the cores to others, if nobody waits for it.
+  virtual Clock::duration background_time() const { return {}; }
+
+  // Whether its next task of this lane may then run at the lowest priority. Such a task must start
+  // no thread, which would inherit that.
+  virtual bool MayRunInBackground(Lane /*lane*/) const REQUIRES(engine_lock) { return false; }
+
   // False once it is too late to abort.
   virtual bool CanAbort() const REQUIRES(engine_lock) { return true; }
 

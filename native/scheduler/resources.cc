@@ -6,15 +6,16 @@
 namespace tensorkeep {
 namespace {
 
-// Enough for every thread to hold a chunk, unless that leaves too little for snapshots.
+// Enough for every thread to hold two chunks and every I/O task one, unless that leaves too little
+// for snapshots.
 size_t TransferBytes(const Settings& settings) {
-  const size_t wanted = (settings.threads + settings.io_permits() + 1) * kMaxTransferPerTask / 2;
+  const size_t wanted = (2 * settings.threads + settings.io_permits()) * kMaxTransferPerTask / 2;
   return std::max(kMaxTransferPerTask, std::min(wanted, settings.memory_budget / 2));
 }
 
 }  // namespace
 
-size_t Settings::io_permits() const { return std::clamp<size_t>(threads, 4, 16); }
+size_t Settings::io_permits() const { return std::clamp<size_t>(threads, 4, 64); }
 
 Resources::Resources(Settings given)
     : settings(std::move(given)),
@@ -23,8 +24,9 @@ Resources::Resources(Settings given)
 
 void Resources::Reserve() {
   // Padding takes a little more than the tensors.
-  staging.Touch(settings.reserved_bytes + settings.reserved_bytes / 64);
-  transfer.Touch(transfer.capacity());
+  staging.Touch(settings.reserved_bytes + settings.reserved_bytes / 64, settings.threads,
+                settings.cores);
+  transfer.Touch(transfer.capacity(), settings.threads, settings.cores);
 }
 
 void Resources::ClaimTransfer(StorageUse& storage) {

@@ -90,7 +90,25 @@ void WaitGraph::SetTarget(Job& job, const std::string& target, std::vector<Job*>
     }
   }
   Join(job, Kind::kCommit, target, overtaken);
+  // The job has only now learnt which saves it waits for.
+  if (const auto until = std::exchange(job.waits_.hurried_until, {})) Hurry(job, *until);
   Leave(job, Kind::kFindTarget, affected);
+}
+
+void WaitGraph::Hurry(Job& job, Milestone until) {
+  for (std::vector<std::pair<Job*, Milestone>> open = {{&job, until}}; !open.empty();) {
+    const auto [next, milestone] = open.back();
+    open.pop_back();
+    if (next == nullptr || next->waits_.hurried_until >= milestone) continue;
+    next->waits_.hurried_until = milestone;
+    if (milestone == Milestone::kReleased && next->status_.released) continue;
+    for (Job* earlier : next->waits_.predecessors) open.emplace_back(earlier, Milestone::kDone);
+    for (const Waits::Ticket& ticket : next->waits_.tickets) {
+      if (ticket.kind == Kind::kFindTarget) continue;
+      open.emplace_back(ticket.Blocker(ticket.kind == Kind::kPlace ? Order::kOverlap : 1),
+                        ticket.kind == Kind::kDevice ? Milestone::kReleased : Milestone::kDone);
+    }
+  }
 }
 
 void WaitGraph::SetBlocked(ThreadId thread, std::optional<Goal> goal) {

@@ -66,6 +66,8 @@ struct Order {
   ThreadId submitter = kNoThread;
 };
 
+enum class Milestone { kReleased, kDone };
+
 // A job's own part of the graph.
 struct Waits {
   using Queues = std::map<std::string, std::list<Job*>>;
@@ -93,12 +95,12 @@ struct Waits {
   bool predecessor_failed = false;
   bool has_begun = false;  // It may compute and use files.
   bool has_awaited_peer = false;
+  std::optional<Milestone>
+      hurried_until;  // Set once somebody is waiting for the job to get that far.
 };
 
 class WaitGraph {
  public:
-  enum class Milestone { kReleased, kDone };
-
   struct Goal {
     const Job* job;
     Milestone milestone;
@@ -112,6 +114,9 @@ class WaitGraph {
   void Advance(Job& job, std::vector<Job*>& affected) REQUIRES(engine_lock);
   void SetTarget(Job& job, const std::string& target, std::vector<Job*>& affected)
       REQUIRES(engine_lock);
+
+  // Marks the job as awaited, and with it all the jobs that it waits for.
+  static void Hurry(Job& job, Milestone until) REQUIRES(engine_lock);
 
   // Notes what a thread is blocked on; with nothing, that it is not.
   void SetBlocked(ThreadId thread, std::optional<Goal> goal) REQUIRES(engine_lock);

@@ -1,8 +1,10 @@
 #include "storage/posix_file.h"
 
 #include <fcntl.h>
+#include <sys/uio.h>
 
 #include <algorithm>
+#include <random>
 
 #include "base/error.h"
 
@@ -20,13 +22,33 @@ bool SetDirect([[maybe_unused]] int descriptor, [[maybe_unused]] bool direct) {
 #endif
 }
 
+// Whether the page cache has all of a file, by a sample. The places are drawn anew each time, since
+// asking for a page that is absent may have the kernel fetch it.
+bool IsInPageCache([[maybe_unused]] int descriptor, [[maybe_unused]] uint64_t size) {
+#ifdef RWF_NOWAIT
+  constexpr uint64_t kSamples = 16;
+  if (size < kSamples) return false;
+  thread_local std::mt19937_64 random(std::random_device{}());
+  for (uint64_t part = kSamples; part-- > 0;) {
+    char byte = 0;
+    const iovec into{&byte, 1};
+    const uint64_t offset = size / kSamples * part + random() % (size / kSamples);
+    if (preadv2(descriptor, &into, 1, static_cast<off_t>(offset), RWF_NOWAIT) != 1) return false;
+  }
+  return true;
+#else
+  return false;
+#endif
+}
+
 class PosixFile : public File {
  public:
   PosixFile(Descriptor descriptor, std::string path, uint64_t size, Caching caching)
       : descriptor_(std::move(descriptor)),
         path_(std::move(path)),
         size_(size),
-        opened_direct_(caching == Caching::kDirect && SetDirect(descriptor_.get(), true)) {}
+        opened_direct_(caching == Caching::kDirect && !IsInPageCache(descriptor_.get(), size) &&
+                       SetDirect(descriptor_.get(), true)) {}
 
   size_t ReadSome(uint64_t offset, MutableBytes into) override {
     return Transfer("read", [&] {

@@ -14,7 +14,7 @@ namespace tensorkeep {
 inline constexpr size_t kDirectAlignment = 4096;
 
 // kDirect asks to bypass the page cache, and promises aligned transfers. Where the file system
-// refuses, it works like kCached.
+// refuses, or the cache has the whole file already, it works like kCached.
 enum class Caching { kCached, kDirect };
 
 // An open file. Destroying it closes it. Transfers may run concurrently.

@@ -7,6 +7,8 @@
 
 #ifdef __linux__
 #include <sched.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
 #endif
 
 #include "base/error.h"
@@ -26,6 +28,8 @@ void ApplyToThisThread([[maybe_unused]] const ThreadOptions& options) {
     const sched_param no_priority{};
     pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
   }
+  // On Linux, each thread has a nice value of its own.
+  if (options.is_background) setpriority(PRIO_PROCESS, static_cast<id_t>(syscall(SYS_gettid)), 19);
 #endif
 }
 

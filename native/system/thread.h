@@ -12,6 +12,9 @@ struct ThreadOptions {
   std::vector<size_t> cores;  // Empty for any.
   // Whether to wait for a time slice on waking, rather than take the core of whoever woke it.
   bool yields_to_waker = false;
+  // Whether to run at the lowest priority. A process cannot raise it again, and threads that this
+  // one starts inherit it.
+  bool is_background = false;
 };
 
 // Starts a thread that receives no asynchronous signals. Throws kLimit if the system refuses.

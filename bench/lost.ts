@@ -1,0 +1,36 @@
+const BASELINE_MS = 150;
+
+/** 4 MiB of the loop's own. */
+const activations = new Float32Array(2 ** 20).fill(1);
+
+/** Stands for one operation of a training step: it takes about a millisecond, on one thread. */
+function operate(): void {
+  for (let i = 0; i < activations.length; i++) activations[i] = 2 - activations[i];
+}
+
+/** Operates until `isOver`, and gives the number of operations. */
+function operateUntil(isOver: () => boolean): number {
+  let count = 0;
+  for (; !isOver(); count++) operate();
+  return count;
+}
+
+/** The time of an operation with nothing beside it. */
+function timeOperation(): number {
+  const start = performance.now();
+  const count = operateUntil(() => performance.now() - start > BASELINE_MS);
+  return (performance.now() - start) / count;
+}
+
+/**
+ * The time that a loop loses to one save: from the call until it is durable, less what the loop's
+ * operations in that time take alone. `begin` starts the save, and gives a test of whether it has
+ * ended. bench/peers/peer.py does the same.
+ */
+export function timeLost(begin: () => () => boolean): number {
+  const before = timeOperation();
+  const start = performance.now();
+  const count = operateUntil(begin());
+  const elapsed = performance.now() - start;
+  return elapsed - (count * (before + timeOperation())) / 2;
+}
