@@ -1,6 +1,6 @@
 const BASELINE_MS = 150;
 
-/** 4 MiB of the loop's own. */
+/** The 4 MiB of data that the loop works on. */
 const activations = new Float32Array(2 ** 20).fill(1);
 
 /** Stands for one operation of a training step: it takes about a millisecond, on one thread. */

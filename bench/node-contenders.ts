@@ -48,8 +48,8 @@ async function timeColdRestore<T>(
 
 /** Starts watching. The result gives the share of the time since in which the engine's threads lacked tasks. */
 function watchSerialShare(): (elapsedMs: number) => number {
-  const before = engine().status().serialMs;
-  return (elapsedMs) => (engine().status().serialMs - before) / elapsedMs;
+  const before = engine().status().parallelMs;
+  return (elapsedMs) => 1 - (engine().status().parallelMs - before) / elapsedMs;
 }
 
 async function timeSave(

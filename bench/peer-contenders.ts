@@ -31,21 +31,25 @@ export function pythonOf(peer: PeerName, peersDirectory: string): string {
   );
 }
 
-/** A peer in a process of its own, which keeps its copy of the workload from round to round. */
-export function peerContender(peer: string, python: string, specs: readonly LeafSpec[]): Contender {
-  const child = spawn(python, [script, peer], { stdio: ['pipe', 'pipe', 'inherit'] });
+/** A peer's modes, in a process of its own that keeps its copy of the workload from round to round. */
+export function peerContenders(
+  peer: PeerName,
+  python: string,
+  specs: readonly LeafSpec[],
+): Contender[] {
+  const child = spawn(python, [script], { stdio: ['pipe', 'pipe', 'inherit'] });
   const replies = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
   child.stdin.on('error', () => {}); // A peer that died is noticed by its silence.
-  return {
-    name: peer,
+  return modesOf(peer).map((name, nth) => ({
+    name,
     async round(path, isFirst) {
       // Only now, so that it does not compete with another contender's round.
-      if (isFirst) child.stdin.write(`${JSON.stringify(specs)}\n`);
-      child.stdin.write(`${JSON.stringify(path)}\n`);
+      if (isFirst && nth === 0) child.stdin.write(`${JSON.stringify(specs)}\n`);
+      child.stdin.write(`${JSON.stringify([name, path])}\n`);
       const reply = await replies.next();
-      if (reply.done) throw new CheckpointError('IO', `The peer ${peer} ended without an answer`);
+      if (reply.done) throw new CheckpointError('IO', `The peer ${name} ended without an answer`);
       return JSON.parse(reply.value);
     },
     close: () => child.kill(),
-  };
+  }));
 }

@@ -53,7 +53,7 @@ export function formatWorkload({ workload, bytes, leaves, contenders }: Workload
       ],
       ...rows,
     ]),
-    `A loop loses ${ratio(copy.lostMs, limit.lostMs)} a memcpy on one thread (${ratio(borrow.lostMs, limit.lostMs)} with borrow). ` +
+    `A loop loses ${ratio(copy.lostMs, limit.lostMs)} a memcpy on one thread (${ratio(borrow.lostMs, limit.lostMs)} with borrow, if it need not wait for the release). ` +
       `Serial share: ${percent(copy.serialShare)} of a save, ${percent(copy.restoreSerialShare)} of a restore into tensors.`,
     `Blocked for ${ratio(copy.blockedMs, limit.blockedMs)} a parallel memcpy (${ratio(borrow.blockedMs, limit.blockedMs, 3)} with borrow); ` +
       `durable in ${ratio(copy.durableMs, limit.durableMs)} a raw write; restored in ${ratio(copy.restoreMs, limit.restoreMs)} a cold read.`,

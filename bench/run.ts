@@ -9,7 +9,7 @@ import {
   shardedContender,
   tensorkeepContender,
 } from './node-contenders.js';
-import { modesOf, type PeerName, peerContender } from './peer-contenders.js';
+import { type PeerName, peerContenders } from './peer-contenders.js';
 import { generate, type LeafSpec, perturb, type State, totalBytes } from './workloads.js';
 
 export interface RunOptions {
@@ -74,9 +74,7 @@ export async function runWorkload(
     limitsContender(state, () => samples.get(ours)?.[0].storedBytes ?? 0),
     ...(options.sharded ? [shardedContender(state)] : []),
     ...(options.baselines ? await baselinesFor(state, totalBytes(specs), options.note) : []),
-    ...[...options.peers].flatMap(([peer, python]) =>
-      modesOf(peer).map((mode) => peerContender(mode, python, specs)),
-    ),
+    ...[...options.peers].flatMap(([peer, python]) => peerContenders(peer, python, specs)),
   ];
 
   const path = join(options.directory, 'checkpoint');

@@ -1,7 +1,7 @@
 """Runs one Python checkpointer for `tensorkeep bench --peers`.
 
-Usage: peer.py NAME. The first line of input is the workload's leaves, as JSON. Each later line is
-a path, as JSON, and is answered with the measurements of one save and restore there.
+The first line of input is the workload's leaves, as JSON. Each later line is the name of a mode
+and a path, as JSON, and is answered with the measurements of one save and restore there.
 """
 
 import gc
@@ -173,7 +173,8 @@ def finish(peer, path):
 
 
 def time_lost(peer, path):
-    """As timeLost in bench/lost.ts. An operation lets go of the GIL, as a framework's do."""
+    """As timeLost in bench/lost.ts. An operation lets go of the GIL, as a framework's do, and
+    then has to get it back from the peer's threads."""
     import numpy as np
 
     activations = np.ones(2**20, np.float32)
@@ -181,8 +182,7 @@ def time_lost(peer, path):
     def operate_until(is_over):
         count = 0
         while not is_over():
-            np.sqrt(activations, out=activations)
-            np.sqrt(activations, out=activations)
+            np.cbrt(activations, out=activations)
             count += 1
         return count
 
@@ -208,10 +208,6 @@ def measure(peer, arrays, path):
     if hasattr(peer, "prepare"):
         peer.prepare()
     settle_memory(arrays)
-    lost = time_lost(peer, path)
-    shutil.rmtree(path)
-
-    settle_memory(arrays)
     began = time.perf_counter()
     peer.start(path)
     blocked = time.perf_counter()
@@ -225,16 +221,24 @@ def measure(peer, arrays, path):
     restore_ended = time.perf_counter()
     if restored.keys() != arrays.keys():
         raise RuntimeError("the peer restored other leaves than it saved")
+    stored = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+
+    del restored
+    shutil.rmtree(path)
+    settle_memory(arrays)
+    lost = time_lost(peer, path)
+    if hasattr(peer, "prepare"):
+        peer.tree = None
     return {
         "lostMs": 1000 * lost,
         "blockedMs": 1000 * (blocked - began),
         "durableMs": 1000 * (durable - began),
         "restoreMs": 1000 * (restore_ended - restore_began),
-        "storedBytes": sum(file.stat().st_size for file in path.rglob("*") if file.is_file()),
+        "storedBytes": stored,
     }
 
 
-def main(name):
+def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     arrays = generate(json.loads(input()))
@@ -246,12 +250,15 @@ def main(name):
         "pytorch": PyTorch,
         "pytorch, tuned": TunedPyTorch,
     }
-    peer = peers[name](arrays)
+    started = {}
     for line in sys.stdin:
-        sample = measure(peer, arrays, Path(json.loads(line)))
+        mode, path = json.loads(line)
+        if mode not in started:
+            started[mode] = peers[mode](arrays)
+        sample = measure(started[mode], arrays, Path(path))
         gc.collect()
         print(json.dumps(sample), flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

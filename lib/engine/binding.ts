@@ -172,8 +172,8 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
     /** Empty where threads cannot be pinned. */
     allowedCores: number[];
     pooled: number;
-    /** The total time for which jobs ran fewer tasks than there are threads. */
-    serialMs: number;
+    /** The total time for which at least as many tasks ran as there are threads. */
+    parallelMs: number;
     /** By memory kind, if a device was named. */
     device: Record<string, MemoryUse>;
   };

@@ -45,7 +45,7 @@ export interface Opened {
 /** The part of the addon that reads checkpoints, and converts them. */
 export interface ReadBinding extends OutputBinding {
   /** Comes after this thread's saves to the path. Fails with `NOT_FOUND` if nothing is there. */
-  open(path: string): Handle<Opened>;
+  open(path: string, bypassesCache: boolean): Handle<Opened>;
   read(request: {
     readonly checkpoint: number;
 

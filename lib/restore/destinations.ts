@@ -35,7 +35,7 @@ export class Destinations {
   readonly arrays: [number, NativeArray, DType][] = [];
   readonly #root: Node;
   readonly #context: string;
-  /** By the index of their node. Those of copies are negative. */
+  /** By the index of their node. Copies have negative ones, which become plain properties. */
   readonly #placeOf: (Place | undefined)[] = [];
   readonly #places: readonly Place[];
   /** Only errors need them. */

@@ -26,9 +26,12 @@ import { NativeFiles } from './native-files.js';
 /** Opens whatever is at a path, and keeps it open until `close`. */
 export class Opener {
   readonly #options: OperationOptions;
+  readonly #bypassesCache: boolean;
   readonly #handles: number[] = [];
 
-  constructor(signal: AbortSignal | undefined) {
+  /** With `bypassesCache`, tensors come from the disk even if the page cache has them. */
+  constructor(signal: AbortSignal | undefined, bypassesCache: boolean) {
+    this.#bypassesCache = bypassesCache;
     this.#options = { context: '', signal };
   }
 
@@ -46,7 +49,9 @@ export class Opener {
   }
 
   async #open(path: string, isItem: boolean, isRetry = false): Promise<Contents> {
-    const opened = await runOperation(this.#options, (addon) => addon.open(path));
+    const opened = await runOperation(this.#options, (addon) =>
+      addon.open(path, this.#bypassesCache),
+    );
     this.#handles.push(opened.handle);
     const files = new NativeFiles(opened.handle, this.#options);
     if (opened.kind === 'own') {

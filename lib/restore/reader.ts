@@ -45,14 +45,14 @@ export class CheckpointReader {
   /** Opens a checkpoint for the duration of `use`, once this thread's saves to it have ended. */
   static async use<T>(
     location: Location,
-    verb: string,
+    verb: 'restore' | 'verify' | 'inspect' | 'convert' | 'compare' | 'measure',
     signal: AbortSignal | undefined,
     use: (reader: CheckpointReader) => T | Promise<T>,
   ): Promise<T> {
     const path = resolveLocation(location);
     const context = `Cannot ${verb} ${path}`;
 
-    const opener = new Opener(signal);
+    const opener = new Opener(signal, verb === 'verify');
     try {
       return await use(new CheckpointReader(path, context, await opener.open(path, context)));
     } finally {

@@ -60,7 +60,10 @@ function isCopyOf(node: Node, model: Node): boolean {
 }
 
 class Flattener {
-  /** With no instance left, each full collection has V8 drop this class's optimized code, and the next save blocks twice as long. */
+  /**
+   * Exists only so that V8 keeps this class's optimized code, which it drops in each full collection
+   * that finds no instance. The next save would then block for longer.
+   */
   static readonly keptAlive = new Flattener(true, undefined);
   readonly values: Value[] = [];
   readonly objects: object[] = [];

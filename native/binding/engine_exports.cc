@@ -70,7 +70,7 @@ Napi::Value GetStatus(const Napi::CallbackInfo& info) {
   object["allowedCores"] = FromSizes(env, AllowedCores());
   object["used"] = FromSize(env, stats.used);
   object["peak"] = FromSize(env, stats.peak);
-  object["serialMs"] = ToMilliseconds(SharedEngine().serial_time());
+  object["parallelMs"] = ToMilliseconds(SharedEngine().parallel_time());
   object["pooled"] = FromSize(env, stats.pooled);
   if (!info[0].IsUndefined()) object["device"] = FromUsage(env, ToDevice(info[0]));
   return object;

@@ -51,8 +51,9 @@ Napi::Value Open(const Napi::CallbackInfo& info) {
   for (const auto& [handle, operation] : Client::Of(info.Env()).operations.items()) {
     if (operation.saves_to == path) saves.push_back(operation.job);
   }
-  const auto open = [path] {
-    return std::make_shared<OpenCheckpoint>(ReadCheckpoint(SourceFor(path), path));
+  const Caching caching = ToBool(info[1]) ? Caching::kDirect : Caching::kDirectUnlessCached;
+  const auto open = [path, caching] {
+    return std::make_shared<OpenCheckpoint>(ReadCheckpoint(SourceFor(path), path, caching));
   };
   const auto convert = [](Napi::Env env, const std::shared_ptr<OpenCheckpoint>& checkpoint) {
     Napi::Object object = FromCheckpoint(env, *checkpoint);

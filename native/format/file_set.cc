@@ -79,7 +79,7 @@ std::shared_ptr<File> FileSet::Open(uint32_t number, Caching wanted) {
   if (entry.is_pinned) throw Corrupt("the file is missing");
   lock.Unlock();
   std::shared_ptr<File> file =
-      source_.Open(PathOf(entry.name), is_direct ? Caching::kDirect : Caching::kCached);
+      source_.Open(PathOf(entry.name), is_direct ? direct_ : Caching::kCached);
   if (!file) throw Corrupt("the file is missing");
   const FileInfo now = Look(entry.name);
   if (now.id != entry.info.id || now.size != entry.info.size ||

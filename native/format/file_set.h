@@ -18,8 +18,9 @@ class FileSet {
     uint32_t number = 0;  // Unless it is a directory.
   };
 
-  FileSet(Source& source, std::string directory)
-      : source_(source), directory_(std::move(directory)) {}
+  // Files that are wanted with kDirect are opened with `direct`.
+  FileSet(Source& source, std::string directory, Caching direct = Caching::kDirect)
+      : source_(source), directory_(std::move(directory)), direct_(direct) {}
 
   const std::string& directory() const { return directory_; }
 
@@ -56,6 +57,7 @@ class FileSet {
 
   Source& source_;
   const std::string directory_;
+  const Caching direct_;
   Mutex mutex_;
   std::deque<Entry> entries_ GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<File>*> open_ GUARDED_BY(mutex_);  // Oldest first.

@@ -16,10 +16,11 @@ constexpr std::string_view kOrbaxTreeStart = R"({"writer":"tensorkeep")";
 
 class Loader {
  public:
-  Loader(Source& source, std::string directory)
+  Loader(Source& source, std::string directory, Caching caching)
       : source_(source),
         directory_(std::move(directory)),
-        checkpoint_{.files = std::make_shared<FileSet>(source, directory_)} {}
+        data_caching_(caching),
+        checkpoint_{.files = std::make_shared<FileSet>(source, directory_, caching)} {}
 
   OpenCheckpoint Load() {
     const std::unique_ptr<File> seal = Open(kSealFile);
@@ -115,7 +116,7 @@ class Loader {
   }
 
   void OpenDataFile(const SealedFile& sealed) {
-    std::unique_ptr<File> file = Open(sealed.name, Caching::kDirect);
+    std::unique_ptr<File> file = Open(sealed.name, data_caching_);
     if (!file) {
       checkpoint_.damage.push_back({sealed.name, Corrupt("the file is missing")});
     } else if (file->size() != sealed.size) {
@@ -133,6 +134,7 @@ class Loader {
 
   Source& source_;
   const std::string directory_;
+  const Caching data_caching_;
   OpenCheckpoint checkpoint_;
   std::map<std::string, std::string, std::less<>> kept_;
   size_t metadata_bytes_ = 0;
@@ -148,7 +150,7 @@ size_t OpenCheckpoint::ReadData(uint32_t file, uint64_t offset, MutableBytes int
   return ReadAll(*files->Open(file, Caching::kDirect), offset, into);
 }
 
-OpenCheckpoint ReadCheckpoint(Source& source, const std::string& path) {
+OpenCheckpoint ReadCheckpoint(Source& source, const std::string& path, Caching caching) {
   // Files that were read while a save replaced the directory look like damage, since they do not
   // match one seal. So a verdict stands only if the directory is still the same.
   constexpr int kAttempts = 1000;
@@ -162,9 +164,10 @@ OpenCheckpoint ReadCheckpoint(Source& source, const std::string& path) {
     try {
       if (!seen.info.exists()) throw Error(Code::kNotFound, "there is no such directory or file");
       if (seen.info.kind != FileInfo::Kind::kDirectory) {
-        return {OpenCheckpoint::Kind::kFile, std::make_shared<FileSet>(source, ParentOf(path))};
+        return {OpenCheckpoint::Kind::kFile,
+                std::make_shared<FileSet>(source, ParentOf(path), caching)};
       }
-      checkpoint = Loader(source, seen.path).Load();
+      checkpoint = Loader(source, seen.path, caching).Load();
     } catch (const Error&) {
       if (unchanged()) throw;
       continue;

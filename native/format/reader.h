@@ -41,7 +41,8 @@ struct OpenCheckpoint {
 };
 
 // Throws kNotFound if nothing is there, and kCorrupt if the tree or the index of a checkpoint of
-// ours is damaged.
-OpenCheckpoint ReadCheckpoint(Source& source, const std::string& path);
+// ours is damaged. `caching` is for the data of tensors.
+OpenCheckpoint ReadCheckpoint(Source& source, const std::string& path,
+                              Caching caching = Caching::kDirect);
 
 }  // namespace tensorkeep

@@ -62,8 +62,8 @@ Job::Copies SaveJob::copies() const {
   return out_of_staging_ ? Copies::kOutOfStaging : Copies::kSome;
 }
 
-// Long enough for one spare core to finish, and no longer: with none, a checkpoint is that much
-// later.
+// 1 s and 2 s for each GB, which one spare core needs to finish. After that the save runs at full
+// priority, so a loop that uses every core delays it by no more.
 Clock::duration SaveJob::background_time() const {
   constexpr uint64_t kMinBytes =
       16 * kMiB;  // A smaller save costs the caller too little to matter.
@@ -145,8 +145,8 @@ std::deque<SaveJob::InFlightBatch>* SaveJob::QueueToEncode() {
   if (!staged_.empty() && !staged_.front().transfer.empty()) return &staged_;
   // Copies go first, so a batch that is still with the caller has found staging full.
   if (!with_caller_.empty()) return &with_caller_;
-  // The caller is waiting for the last copies, so encoding takes neither their cores nor the
-  // caller's.
+  // The caller is waiting for the last copies. Encoding begins beside them only on threads that
+  // they do not need, less one, whose core is kept for the caller.
   if (copying_ > 0 && running() + 1 >= threads_) return nullptr;
   if (!staged_.empty()) return &staged_;
   return gate_is_open() && !in_place_.empty() ? &in_place_ : nullptr;

@@ -103,9 +103,9 @@ MemoryStats Engine::memory_stats() {
   return {resources_->used(), resources_->peak, resources_->pooled()};
 }
 
-Clock::duration Engine::serial_time() {
+Clock::duration Engine::parallel_time() {
   const Lock lock(*this);
-  return serial_time_;
+  return parallel_time_;
 }
 
 void Engine::Submit(const std::shared_ptr<Job>& job, std::optional<Milestone> hurry_until) {
@@ -115,12 +115,12 @@ void Engine::Submit(const std::shared_ptr<Job>& job, std::optional<Milestone> hu
     if (job->background_time() > Clock::duration()) {
       StartThreads(background_);
       background_ends_.push(job->created_ + job->background_time());
-      foreground_.compute_wanted.notify_one();  // To set its alarm.
+      // A thread of the foreground has to take note of the deadline: see SleepOrTrim.
+      foreground_.compute_wanted.notify_one();
     }
   } catch (const Error&) {
     hurry_until = Milestone::kDone;  // The system allows no more threads.
   }
-  CountSerialTime();
   if (idle_since_) {
     // Fades slowly, so that a quick restore between two saves does not hide their rhythm.
     usual_pause_ = std::max(Clock::now() - *idle_since_, usual_pause_ - usual_pause_ / 8);
@@ -241,10 +241,9 @@ void Engine::Work(Pool& pool, Lane lane, uint64_t generation) {
 }
 
 Engine::Pool& Engine::PoolFor(const Job& job, Lane lane) {
-  const Milestone next = job.status_.released ? Milestone::kDone : Milestone::kReleased;
   const bool frees_garbage = lane == Lane::kCopy && !job.garbage_.empty();
   const bool is_background = background_.compute_threads > 0 && !job.failed() && !frees_garbage &&
-                             job.waits_.hurried_until < next && job.MayRunInBackground(lane) &&
+                             !job.is_awaited() && job.MayRunInBackground(lane) &&
                              job.age() < job.background_time();
   return is_background ? background_ : foreground_;
 }
@@ -255,6 +254,20 @@ bool Engine::RunAny(Pool& pool, Lane lane, Lock& lock) {
     if (&PoolFor(*job, lane) == &pool && RunNext(pool, *job, lane, lock)) return true;
   }
   return false;
+}
+
+void Engine::HurryHoldersOfMemory(Job& job) {
+  if (background_.compute_threads == 0 || !job.is_awaited()) return;
+  bool any =
+      job.copies() == Job::Copies::kOutOfStaging && WaitGraph::Hurry(job, Milestone::kReleased);
+  if (job.lacks_transfer_) {
+    for (const auto& [key, other] : working_) {
+      if (other != &job && other->storage_ == job.storage_ &&
+          other->background_time() > other->age())
+        any |= WaitGraph::Hurry(*other, Milestone::kDone);
+    }
+  }
+  if (any) WakeWorkers();
 }
 
 std::optional<Task> Engine::NextTask(Job& job, Lane lane) {
@@ -288,7 +301,10 @@ bool Engine::RunNext(Pool& pool, Job& job, Lane lane, Lock& lock) {
     Update(job, lock);
     return true;
   }
-  if (!task) return false;
+  if (!task) {
+    HurryHoldersOfMemory(job);
+    return false;
+  }
 
   const bool is_io = lane == Lane::kIo;
   const uint64_t generation = generation_;
@@ -298,7 +314,7 @@ bool Engine::RunNext(Pool& pool, Job& job, Lane lane, Lock& lock) {
   job.io_tasks_ += permits;
   job.running_on_caller_memory_ += task->uses_caller_memory ? 1 : 0;
   ++job.running_;
-  CountSerialTime();
+  CountParallelTime();
   ++running_;
   job.resources_->peak = std::max(job.resources_->peak, job.resources_->used());
   if (lane != Lane::kCopy) {
@@ -348,17 +364,16 @@ bool Engine::RunNext(Pool& pool, Job& job, Lane lane, Lock& lock) {
 void Engine::Complete(Job& job, const Task& task, std::optional<Error> error, Lock& lock) {
   job.running_on_caller_memory_ -= task.uses_caller_memory ? 1 : 0;
   --job.running_;
-  CountSerialTime();
+  CountParallelTime();
   --running_;
   if (error && !job.failed()) job.status_.error = std::move(error);
   if (task.finish) task.finish();
   Update(job, lock);
 }
 
-void Engine::CountSerialTime() {
+void Engine::CountParallelTime() {
   const Clock::time_point since = std::exchange(counted_until_, Clock::now());
-  if (!jobs_.empty() && running_ < resources_->settings.threads)
-    serial_time_ += counted_until_ - since;
+  if (running_ >= resources_->settings.threads) parallel_time_ += counted_until_ - since;
 }
 
 void Engine::Update(Job& job, Lock& lock) {
@@ -403,7 +418,6 @@ void Engine::UpdateOne(Job& job, Lock& lock) {
 
   if (status.done) {
     status.elapsed = job.age();
-    CountSerialTime();
     if (job.order.storage) lock.Drop(job.resources_->EndJobOn(*job.order.storage));
     job.storage_ = nullptr;
     lock.Drop(std::move(job.resources_));

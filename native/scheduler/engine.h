@@ -38,8 +38,8 @@ class Engine {
   Settings settings();
   MemoryStats memory_stats();
 
-  // The total time for which there were jobs, but fewer tasks were running than there are threads.
-  Clock::duration serial_time();
+  // The total time for which at least as many tasks ran, blocked ones too, as there are threads.
+  Clock::duration parallel_time();
 
   // Starts threads if need be, and keeps the job until it is done. Never waits for another job.
   void Submit(const std::shared_ptr<Job>& job, std::optional<Milestone> hurry_until = {});
@@ -71,7 +71,8 @@ class Engine {
  private:
   class Lock;
 
-  // The threads of one priority. There are two, since a thread cannot raise its priority again.
+  // The threads of one priority. The engine has two pools, since a thread cannot raise its priority
+  // again.
   struct Pool {
     const bool is_background;
     std::condition_variable compute_wanted;
@@ -89,6 +90,10 @@ class Engine {
   // The pool that is to run the job's next task of that lane.
   Pool& PoolFor(const Job& job, Lane lane) REQUIRES(engine_lock);
 
+  // For a job that has no task to give: if it is awaited and short of memory, the jobs that it
+  // needs memory from leave the background.
+  void HurryHoldersOfMemory(Job& job) REQUIRES(engine_lock);
+
   // Both return whether they ran a task, for which they unlock meanwhile.
   bool RunAny(Pool& pool, Lane lane, Lock& lock) REQUIRES(engine_lock);
   bool RunNext(Pool& pool, Job& job, Lane lane, Lock& lock) REQUIRES(engine_lock);
@@ -96,8 +101,8 @@ class Engine {
   void Complete(Job& job, const Task& task, std::optional<Error> error, Lock& lock)
       REQUIRES(engine_lock);
 
-  // Call before the number of jobs or of running tasks changes.
-  void CountSerialTime() REQUIRES(engine_lock);
+  // Call before the number of running tasks changes.
+  void CountParallelTime() REQUIRES(engine_lock);
 
   // Call when a job has changed. Moves it on, and all that were waiting for it.
   void Update(Job& job, Lock& lock) REQUIRES(engine_lock);
@@ -127,7 +132,7 @@ class Engine {
   std::priority_queue<Clock::time_point, std::vector<Clock::time_point>, std::greater<>>
       background_ends_ GUARDED_BY(engine_lock);
   size_t running_ GUARDED_BY(engine_lock) = 0;  // Tasks.
-  Clock::duration serial_time_ GUARDED_BY(engine_lock) = {};
+  Clock::duration parallel_time_ GUARDED_BY(engine_lock) = {};
   Clock::time_point counted_until_ GUARDED_BY(engine_lock);
   std::optional<Clock::time_point> idle_since_ GUARDED_BY(engine_lock);
   Clock::duration usual_pause_ GUARDED_BY(engine_lock) = {};

@@ -93,11 +93,13 @@ class Job : public std::enable_shared_from_this<Job> {
   // Empty if there is no room yet. Take it only for work that then waits for nothing but this
   // job's storage: other jobs on that storage cannot go on without it.
   MutableBytes TryTakeTransfer(size_t size) REQUIRES(engine_lock) {
+    lacks_transfer_ = true;
     if (storage_->next_served != nullptr && storage_->next_served != this) return {};
     ClaimTransfer();
     Arena& arena = storage_->transfer != nullptr ? *storage_->transfer : storage_->fallback;
     const MutableBytes piece = arena.TryTake(size).value_or(MutableBytes());
-    storage_->next_served = piece.empty() ? this : nullptr;
+    lacks_transfer_ = piece.empty();
+    storage_->next_served = lacks_transfer_ ? this : nullptr;
     return piece;
   }
 
@@ -124,6 +126,11 @@ class Job : public std::enable_shared_from_this<Job> {
   friend class Engine;
   friend class WaitGraph;
 
+  // Whether somebody is waiting for a milestone that it has yet to reach.
+  bool is_awaited() const REQUIRES(engine_lock) {
+    return waits_.hurried_until >= (status_.released ? Milestone::kDone : Milestone::kReleased);
+  }
+
   const Clock::time_point created_ = Clock::now();
   JobStatus status_ GUARDED_BY(engine_lock);
   Waits waits_ GUARDED_BY(engine_lock);
@@ -135,6 +142,7 @@ class Job : public std::enable_shared_from_this<Job> {
   size_t running_ GUARDED_BY(engine_lock) = 0;
   size_t running_on_caller_memory_ GUARDED_BY(engine_lock) = 0;
   size_t io_tasks_ GUARDED_BY(engine_lock) = 0;
+  bool lacks_transfer_ GUARDED_BY(engine_lock) = false;  // Its last request was refused.
 };
 
 }  // namespace tensorkeep

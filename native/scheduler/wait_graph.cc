@@ -72,6 +72,7 @@ void WaitGraph::Advance(Job& job, std::vector<Job*>& affected) {
     const auto size_class = std::bit_width(order.bytes / kMiB) / 4;
     if (order.storage && !order.gate)
       Join(job, Kind::kPlace, Concat(size_class, " ", *order.storage));
+    if (waits.hurried_until) Hurry(job, *waits.hurried_until);
   }
   waits.has_begun =
       !waits.Holds(Kind::kPlace) || waits.tickets.back().Blocker(Order::kOverlap) == nullptr;
@@ -90,25 +91,36 @@ void WaitGraph::SetTarget(Job& job, const std::string& target, std::vector<Job*>
     }
   }
   Join(job, Kind::kCommit, target, overtaken);
-  // The job has only now learnt which saves it waits for.
-  if (const auto until = std::exchange(job.waits_.hurried_until, {})) Hurry(job, *until);
+  if (job.waits_.hurried_until) Hurry(job, *job.waits_.hurried_until);
   Leave(job, Kind::kFindTarget, affected);
 }
 
-void WaitGraph::Hurry(Job& job, Milestone until) {
+bool WaitGraph::Hurry(Job& job, Milestone until) {
+  bool any_is_new = false;
   for (std::vector<std::pair<Job*, Milestone>> open = {{&job, until}}; !open.empty();) {
     const auto [next, milestone] = open.back();
     open.pop_back();
-    if (next == nullptr || next->waits_.hurried_until >= milestone) continue;
-    next->waits_.hurried_until = milestone;
-    if (milestone == Milestone::kReleased && next->status_.released) continue;
-    for (Job* earlier : next->waits_.predecessors) open.emplace_back(earlier, Milestone::kDone);
-    for (const Waits::Ticket& ticket : next->waits_.tickets) {
-      if (ticket.kind == Kind::kFindTarget) continue;
-      open.emplace_back(ticket.Blocker(ticket.kind == Kind::kPlace ? Order::kOverlap : 1),
-                        ticket.kind == Kind::kDevice ? Milestone::kReleased : Milestone::kDone);
+    if (next == nullptr) continue;
+    Waits& waits = next->waits_;
+    const bool is_new = waits.hurried_until < milestone;
+    if (!is_new && next != &job) continue;
+    if (is_new) waits.hurried_until = milestone;
+    any_is_new |= is_new;
+    // A snapshot waits only for its devices, unless it does not fit and has to be written at once.
+    const bool has_to_begin =
+        milestone == Milestone::kDone || next->copies() == Job::Copies::kOutOfStaging;
+    for (const Waits::Ticket& ticket : waits.tickets) {
+      if (ticket.kind == Kind::kDevice) {
+        open.emplace_back(ticket.Blocker(1), Milestone::kReleased);
+      } else if (has_to_begin && ticket.kind != Kind::kFindTarget) {
+        open.emplace_back(ticket.Blocker(ticket.kind == Kind::kPlace ? Order::kOverlap : 1),
+                          Milestone::kDone);
+      }
     }
+    if (!has_to_begin) continue;
+    for (Job* earlier : waits.predecessors) open.emplace_back(earlier, Milestone::kDone);
   }
+  return any_is_new;
 }
 
 void WaitGraph::SetBlocked(ThreadId thread, std::optional<Goal> goal) {

@@ -47,7 +47,8 @@ class PosixFile : public File {
       : descriptor_(std::move(descriptor)),
         path_(std::move(path)),
         size_(size),
-        opened_direct_(caching == Caching::kDirect && !IsInPageCache(descriptor_.get(), size) &&
+        opened_direct_(caching != Caching::kCached &&
+                       (caching == Caching::kDirect || !IsInPageCache(descriptor_.get(), size)) &&
                        SetDirect(descriptor_.get(), true)) {}
 
   size_t ReadSome(uint64_t offset, MutableBytes into) override {

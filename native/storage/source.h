@@ -14,8 +14,9 @@ namespace tensorkeep {
 inline constexpr size_t kDirectAlignment = 4096;
 
 // kDirect asks to bypass the page cache, and promises aligned transfers. Where the file system
-// refuses, or the cache has the whole file already, it works like kCached.
-enum class Caching { kCached, kDirect };
+// refuses, it works like kCached. kDirectUnlessCached reads from the cache if that has the whole
+// file already, so it is no check of the disk.
+enum class Caching { kCached, kDirect, kDirectUnlessCached };
 
 // An open file. Destroying it closes it. Transfers may run concurrently.
 class File {
