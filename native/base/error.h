@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <memory>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -43,11 +44,14 @@ inline Code CodeNamed(std::string_view name) {
 }
 
 // The only exception that native code throws on purpose. Its message is shown to users.
-class Error : public std::runtime_error {
+class Error : public std::exception {
  public:
   Error(Code code, const std::string& message, int system_error = 0)
-      : std::runtime_error(message), code_(code), system_error_(system_error) {}
+      : message_(std::make_shared<const std::string>(message)),
+        code_(code),
+        system_error_(system_error) {}
 
+  const char* what() const noexcept override { return message_ ? message_->c_str() : ""; }
   Code code() const { return code_; }
 
   // The errno behind the failure, or 0.
@@ -59,6 +63,9 @@ class Error : public std::runtime_error {
   }
 
  private:
+  // Copies on several threads have it in common. std::runtime_error would count them inside the
+  // standard library, where ThreadSanitizer cannot see that and reports a race.
+  std::shared_ptr<const std::string> message_;
   Code code_;
   int system_error_;
 };

@@ -44,6 +44,7 @@ const commit = tk.save(new URL('file:///a'), state, {
   onProgress: (progress) => typeOf(progress).is<tk.Progress>(),
 } satisfies tk.SaveOptions);
 typeOf(commit).is<tk.CommitFuture>();
+commit.releasedSync();
 typeOf(commit.state).is<tk.CommitState>();
 typeOf(await commit).is<tk.SaveReport>();
 typeOf((await commit).phases).is<tk.SavePhases>();
