@@ -42,6 +42,9 @@ class Repository : public Source {
   // if the run has a live one.
   virtual std::unique_ptr<FileLock> LockRun(const std::string& lock_file) = 0;
 
+  // Whether LockRun would find a live writer. It creates and sweeps nothing.
+  virtual bool IsRunLocked(const std::string& /*lock_file*/) { return false; }
+
   // Like List, but throws kNotFound where a missing directory can be told from an empty one.
   virtual std::vector<std::string> ListRun(const std::string& directory) = 0;
 
@@ -52,6 +55,10 @@ class Repository : public Source {
 
   // Takes a step away at once and durably, and then removes its files. It may be absent.
   virtual void RemoveStep(const std::string& path) = 0;
+
+  // Moves whatever is at `from` to a free path at once and durably, creating the directory above
+  // that. False if the storage cannot rename.
+  virtual bool RenameStep(const std::string& /*from*/, const std::string& /*to*/) { return false; }
 };
 
 // Commits by renaming a directory.
