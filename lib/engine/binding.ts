@@ -74,12 +74,19 @@ export interface Document {
 
 /** How the chunks of an array are stored. native/codec/chunk_codec.h explains the fields. */
 export interface Codec {
-  readonly compression: 'none' | 'blosc' | 'zstd' | 'deflate';
+  readonly compression: 'none' | 'blosc' | 'zstd' | 'deflate' | 'varint';
   readonly check: 'none' | 'crc32c' | 'crc32';
   readonly width: number;
   readonly isBigEndian: boolean;
   readonly headerBytes: number;
   readonly order: readonly number[];
+  readonly strides?: readonly number[];
+  readonly packing?: {
+    readonly kind: 'bits' | 'float16' | 'scaledFloat32' | 'scaledInt32';
+    readonly bits: number;
+    readonly scale?: number;
+    readonly offset?: number;
+  };
 }
 
 /** How an array is cut and encoded, whichever program wrote it. */
@@ -87,6 +94,8 @@ export interface ArrayType extends TensorSpec {
   readonly chunkShape: Shape;
   readonly itemSize: number;
   readonly codec: Codec;
+  /** Set if the array is only a stand-in for a leaf that cannot be read: why. */
+  readonly unreadable?: string;
 }
 
 /** An array's type in a save, and how it lies in memory. */
