@@ -9,6 +9,8 @@
 namespace tensorkeep {
 namespace {
 
+constexpr std::string_view kSingleFile = "model.safetensors";
+
 void CheckOverwrite(const std::string& path, bool overwrite) {
   if (!overwrite)
     throw Taken(path,
@@ -26,21 +28,26 @@ void CheckMayReplaceFile(Source& source, const std::string& path,
 }
 
 bool IsPartOfShards(std::string_view name) {
-  return (name.starts_with("model-") && name.ends_with(".safetensors")) ||
+  return (name.starts_with("model-") && name.ends_with(".safetensors")) || name == kSingleFile ||
          name == "model.safetensors.index.json" || name == kSealFile || name == ".DS_Store";
 }
 
-void CheckMayReplaceShards(Source& /*source*/, const std::string& path,
-                           const std::vector<std::string>& names, bool overwrite) {
-  if (const auto other = std::ranges::find_if_not(names, IsPartOfShards); other != names.end()) {
-    throw Taken(path, Concat("holds \"", *other, "\", which is no shard and would be lost; ",
-                             "choose a new or empty directory"));
-  }
-  CheckOverwrite(path, overwrite);
+// `options` must outlive the result.
+Artifact ArtifactFor(const SafetensorsOutput::Options& options) {
+  if (!options.is_directory) return {CheckMayReplaceFile, nullptr, kSingleFile};
+  const auto owns = [&written = options.names](std::string_view name) {
+    return IsPartOfShards(name) || std::ranges::find(written, name) != written.end();
+  };
+  const auto check = [owns](Source& /*source*/, const std::string& path,
+                            const std::vector<std::string>& names, bool overwrite) {
+    if (const auto other = std::ranges::find_if_not(names, owns); other != names.end()) {
+      throw Taken(path, Concat("holds \"", *other, "\", which is no shard and would be lost; ",
+                               "choose a new or empty directory"));
+    }
+    CheckOverwrite(path, overwrite);
+  };
+  return {check, owns};
 }
-
-constexpr Artifact kSafetensorsFile{CheckMayReplaceFile, nullptr, "model.safetensors"};
-constexpr Artifact kSafetensorsShards{CheckMayReplaceShards, IsPartOfShards};
 
 }  // namespace
 
@@ -48,14 +55,14 @@ SafetensorsOutput::SafetensorsOutput(Repository& repository, std::string path, O
     : sink_(repository.sink()),
       path_(std::move(path)),
       options_(std::move(options)),
+      artifact_(ArtifactFor(options_)),
       transaction_(repository.NewTransaction(
-          path_, {.overwrite = options_.overwrite,
-                  .artifact = options_.is_directory ? &kSafetensorsShards : &kSafetensorsFile})) {}
+          path_, {.overwrite = options_.overwrite, .artifact = &artifact_})) {}
 
 std::shared_ptr<File> SafetensorsOutput::AddFile(const std::string& name, Bytes header) {
   if (files_.empty()) transaction_->Begin();
-  const std::string path = JoinPath(transaction_->directory(),
-                                    options_.is_directory ? name : kSafetensorsFile.file_name);
+  const std::string path =
+      JoinPath(transaction_->directory(), options_.is_directory ? name : kSingleFile);
   files_.push_back(sink_.CreateForRandomWrites(path, options_.spool_directory));
   WriteAll(*files_.back(), 0, header);
   return files_.back();

@@ -11,6 +11,8 @@ class SafetensorsOutput {
     bool overwrite = false;
     bool is_directory = false;
     std::string spool_directory;  // For Sink::CreateForRandomWrites.
+    // All that is going to be added to a directory. Besides shards, only these may be replaced.
+    std::vector<std::string> names;
   };
 
   SafetensorsOutput(Repository& repository, std::string path, Options options);
@@ -32,6 +34,7 @@ class SafetensorsOutput {
   Sink& sink_;
   const std::string path_;
   const Options options_;
+  const Artifact artifact_;
   std::unique_ptr<Transaction> transaction_;  // Null after End.
   std::vector<std::shared_ptr<File>> files_;
 };

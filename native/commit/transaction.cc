@@ -33,12 +33,15 @@ void CheckMayReplaceCheckpoint(Source& /*source*/, const std::string& path,
     throw Taken(path,
                 "already holds a checkpoint; to replace it, pass { overwrite: true }, or pass "
                 "--overwrite to the command");
-  CheckNothingIsLost(kCheckpointArtifact, path, names);
+  CheckNothingIsLost(CheckpointArtifact(), path, names);
 }
 
 }  // namespace
 
-const Artifact kCheckpointArtifact{CheckMayReplaceCheckpoint, IsPartOfCheckpoint};
+const Artifact& CheckpointArtifact() {
+  static const auto* const artifact = new Artifact{CheckMayReplaceCheckpoint, IsPartOfCheckpoint};
+  return *artifact;
+}
 
 void CheckNothingIsLost(const Artifact& artifact, const std::string& path,
                         const std::vector<std::string>& names) {

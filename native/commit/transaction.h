@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "base/error.h"
 #include "storage/source.h"
 
@@ -8,15 +10,17 @@ namespace tensorkeep {
 // A kind of thing that transactions publish. It decides what they may replace.
 struct Artifact {
   // Throws kAlreadyExists unless what is at `path` may be replaced. `names` are its entries.
-  void (*check_may_replace)(Source& source, const std::string& path,
-                            const std::vector<std::string>& names, bool overwrite);
+  std::function<void(Source& source, const std::string& path, const std::vector<std::string>& names,
+                     bool overwrite)>
+      check_may_replace;
   // Whether an entry of a directory belongs to the artifact, and so may be lost with it.
-  bool (*owns)(std::string_view name) = nullptr;
+  std::function<bool(std::string_view name)> owns;
   // Set if it is no directory but one file, which has this name in the transaction's directory.
   std::string_view file_name;
 };
 
-extern const Artifact kCheckpointArtifact;
+// Never destroyed, since threads may commit while the process exits.
+const Artifact& CheckpointArtifact();
 
 // Builds a directory and then puts it, or its one file, at a path in one step. Whenever power
 // fails, the path leads to what it held before or to the whole new artifact. Call the methods in
@@ -28,7 +32,7 @@ class Transaction {
     // The caller has locked the directory above and swept it, so that need not be listed, however
     // large it is.
     bool sole_writer = false;
-    const Artifact* artifact = &kCheckpointArtifact;
+    const Artifact* artifact = &CheckpointArtifact();
   };
 
   virtual ~Transaction() = default;
