@@ -1,9 +1,11 @@
 #include "binding/client.h"
 #include "binding/convert.h"
+#include "binding/devices.h"
 #include "binding/exports.h"
 #include "commit/safetensors_output.h"
 #include "device/cpu_device.h"
 #include "device/spill_file.h"
+#include "slicing/transpose.h"
 #include "storage/files.h"
 
 namespace tensorkeep::binding {
@@ -51,10 +53,12 @@ Napi::Value BeginOutput(const Napi::CallbackInfo& info) {
     return Planned{ToText(file["name"]), std::string(AsText(ToView(file["header"]).bytes)),
                    ToSizes(file["sizes"])};
   };
-  const SafetensorsOutput::Options options{ToBool(spec["overwrite"]), ToBool(spec["isDirectory"]),
-                                           ToText(spec["spoolDirectory"])};
+  std::vector<Planned> planned = ToVector(spec["files"], to_planned);
+  SafetensorsOutput::Options options{ToBool(spec["overwrite"]), ToBool(spec["isDirectory"]),
+                                     ToText(spec["spoolDirectory"])};
+  for (const Planned& file : planned) options.names.push_back(file.name);
   const std::string path = ToText(spec["path"]);
-  const auto begin = [path, options, files = ToVector(spec["files"], to_planned)] {
+  const auto begin = [path, options, files = std::move(planned)] {
     const auto output = std::make_shared<SafetensorsOutput>(RepositoryFor(path), path, options);
     const std::shared_ptr<Device> device = LeaseFileDevice();
     Memories parts;
@@ -92,12 +96,45 @@ Napi::Value Spill(const Napi::CallbackInfo& info) {
   return Client::StartCall(info.Env(), directory, spill, FromParts);
 }
 
+// The memory of a view that must hold the elements of `box`.
+uint8_t* MemoryOfBox(Napi::Value view, const Box& box, size_t item_size) {
+  const MutableBytes bytes = ToView(view).bytes;
+  if (bytes.size() != box.Elements() * item_size)
+    throw Error(Code::kInvalidArgument, "a buffer was detached or resized");
+  return bytes.data();
+}
+
+Napi::Value TransposeView(const Napi::CallbackInfo& info) {
+  const Box box{.shape = ToSizes(info[0])};
+  const std::vector<size_t> axes = ToSizes(info[1]);
+  const size_t item_size = ToSize(info[2]);
+  CopyTransposed(box.shape, axes, item_size, MemoryOfBox(info[3], box, item_size),
+                 MemoryOfBox(info[4], box, item_size));
+  return {};
+}
+
+Napi::Value CopyOverlap(const Napi::CallbackInfo& info) {
+  const auto from = info[0].As<Napi::Object>();
+  const auto to = info[1].As<Napi::Object>();
+  const size_t item_size = ToSize(info[2]);
+  const size_t rank = from.Get("shape").As<Napi::Array>().Length();
+  const Box from_box = ToBox(from, rank);
+  const Box to_box = ToBox(to, rank);
+  const uint8_t* const source = MemoryOfBox(from["memory"], from_box, item_size);
+  uint8_t* const target = MemoryOfBox(to["memory"], to_box, item_size);
+  if (const std::optional<Region> region = Overlap(from_box, to_box, item_size))
+    CopyRegion(*region, source, target);
+  return {};
+}
+
 }  // namespace
 
 void ExportOutputs(Napi::Object exports) {
   Export(exports, "beginOutput", BeginOutput);
   Export(exports, "endOutput", EndOutput);
   Export(exports, "spill", Spill);
+  Export(exports, "transpose", TransposeView);
+  Export(exports, "copyOverlap", CopyOverlap);
 }
 
 }  // namespace tensorkeep::binding
