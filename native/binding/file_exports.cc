@@ -5,6 +5,8 @@
 #include "binding/client.h"
 #include "binding/convert.h"
 #include "format/ocdbt_listing.h"
+#include "storage/memory_source.h"
+#include "storage/object_store.h"
 
 namespace tensorkeep::binding {
 namespace {
@@ -15,6 +17,12 @@ Napi::Value StartOnFiles(const Napi::CallbackInfo& info, Work work, Convert conv
   const std::shared_ptr<FileSet> files = ObjectAt<OpenCheckpoint>(info[0])->files;
   return Client::StartCall(
       info.Env(), files->directory(), [files, work] { return work(*files); }, convert);
+}
+
+// Calls `work` with 0 to count - 1: several at a time where each call waits for a network.
+void ForEachRequest(const FileSet& files, size_t count, const std::function<void(size_t)>& work) {
+  if (!StorageNameOf(files.directory()).empty()) return SeveralAtOnce(count, work);
+  for (size_t i = 0; i < count; ++i) work(i);
 }
 
 // The rows of a table that comes as a Float64Array.
@@ -41,9 +49,8 @@ Napi::Object FromFound(Napi::Env env, std::string_view name, const FileSet::Foun
 
 Napi::Value FindFiles(const Napi::CallbackInfo& info) {
   const auto find = [names = ToVector(info[1], ToText)](FileSet& files) {
-    std::vector<OcdbtListing::DataFile> all;
-    all.reserve(names.size());
-    for (const std::string& name : names) all.push_back({name, files.Add(name)});
+    std::vector<OcdbtListing::DataFile> all(names.size());
+    ForEachRequest(files, all.size(), [&](size_t i) { all[i] = {names[i], files.Add(names[i])}; });
     return all;
   };
   return StartOnFiles(info, find, [](Napi::Env env, const auto& all) {
@@ -59,21 +66,49 @@ Napi::Value ListFiles(const Napi::CallbackInfo& info) {
 
 Napi::Value ReadFiles(const Napi::CallbackInfo& info) {
   const auto read = [rows = ToRows<3>(info[1])](FileSet& files) {
-    std::vector<std::string> all;
-    for (const auto& [file, offset, length] : rows) {
+    std::vector<std::string> all(rows.size());
+    ForEachRequest(files, all.size(), [&](size_t i) {
+      const auto [file, offset, length] = rows[i];
       const auto number = static_cast<uint32_t>(file);
       try {
-        all.push_back(files.Read(number, offset, length));
-        if (all.back().size() != length) throw Corrupt("the file is cut short");
+        all[i] = files.Read(number, offset, length);
+        if (all[i].size() != length) throw Corrupt("the file is cut short");
       } catch (const Error& error) {
         throw error.code() == Code::kCorrupt ? error.In(files.NameOf(number)) : error;
       }
-    }
+    });
     return all;
   };
   return StartOnFiles(info, read, [](Napi::Env env, const auto& all) {
     return FromVector(env, all, [&](const std::string& bytes) { return FromBytes(env, bytes); });
   });
+}
+
+Napi::Value AddContents(const Napi::CallbackInfo& info) {
+  FileSet& files = *ObjectAt<OpenCheckpoint>(info[0])->files;
+  const std::string name = ToText(info[1]);
+  const Bytes bytes = ToView(info[2]).bytes;
+  return FromFound(info.Env(), name,
+                   {{.kind = FileInfo::Kind::kOther, .size = bytes.size()},
+                    files.AddContents(name, std::string(AsText(bytes)))});
+}
+
+Napi::Value LendBytes(const Napi::CallbackInfo& info) {
+  struct Loan {
+    Loan(const View& view, bool in_place)
+        : pin(in_place ? PinBuffer(view.buffer) : nullptr),
+          copy(pin ? "" : AsText(view.bytes)),
+          file(pin ? view.bytes : AsBytes(copy)) {}
+
+    BufferPin pin;
+    std::string copy;
+    MemoryFileLoan file;  // Last, so that it ends before the memory does.
+  };
+  const auto loan = std::make_shared<Loan>(ToView(info[0]), ToBool(info[1]));
+  Napi::Object object = Napi::Object::New(info.Env());
+  object["path"] = loan->file.path();
+  object["handle"] = NewHandle(info.Env(), std::shared_ptr<void>(loan));
+  return object;
 }
 
 Napi::Value FromListing(Napi::Env env, const OcdbtListing& listing) {
@@ -114,6 +149,8 @@ void ExportFiles(Napi::Object exports) {
   Export(exports, "findFiles", FindFiles);
   Export(exports, "listFiles", ListFiles);
   Export(exports, "readFiles", ReadFiles);
+  Export(exports, "addContents", AddContents);
+  Export(exports, "lendBytes", LendBytes);
   Export(exports, "listOcdbt", ListOcdbtIndex);
   Export(exports, "setArrays", SetArrays);
 }

@@ -1,4 +1,6 @@
 #include "commit/repository.h"
+#include "storage/memory_source.h"
+#include "storage/remote_source.h"
 #include "storage/s3_store.h"
 
 namespace tensorkeep {
@@ -12,10 +14,12 @@ struct Scheme {
 }  // namespace
 
 Source& SourceFor(std::string_view path) {
-  // lib/storage/location.ts has a row for each, which says how its URLs are spelt.
+  // lib/storage/location.ts and source.ts make the paths of each.
   static const std::array schemes = {
       Scheme{"/", NewDiskRepository(LocalFileSystem()).release()},
       Scheme{"s3://", NewStoreRepository(S3Store()).release()},
+      Scheme{"remote://", &RemoteSource()},
+      Scheme{"memory://", &MemorySource()},
   };
   for (const auto& [prefix, source] : schemes) {
     if (path.starts_with(prefix)) return *source;

@@ -12,18 +12,14 @@ constexpr size_t kMaxOpenFiles = 32;
 // Reading the header of a smaller file may well have brought all of it into the cache.
 constexpr uint64_t kMinDirectBytes = kMiB;
 
-class FileInMemory : public File {
+class FileInMemory : public ReadOnlyFile {
  public:
   explicit FileInMemory(std::string bytes) : bytes_(std::move(bytes)) {}
 
   size_t ReadSome(uint64_t offset, MutableBytes into) override {
     return bytes_.copy(reinterpret_cast<char*>(into.data()), into.size(), offset);
   }
-  size_t WriteSome(uint64_t /*offset*/, Bytes /*bytes*/) override {
-    throw Error(Code::kIo, "it is read-only");
-  }
   uint64_t size() const override { return bytes_.size(); }
-  void SyncAndClose() override {}
 
  private:
   std::string bytes_;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/bytes.h"
+#include "base/error.h"
 
 // How files are read and made, on any storage. Paths are absolute, or URLs. Failures are thrown as
 // Error, with the errno if there is one.
@@ -35,6 +36,14 @@ class File {
 
   // Makes the contents durable, though not the name, and closes the file.
   virtual void SyncAndClose() = 0;
+};
+
+class ReadOnlyFile : public File {
+ public:
+  size_t WriteSome(uint64_t /*offset*/, Bytes /*bytes*/) override {
+    throw Error(Code::kIo, "the file is open only for reading");
+  }
+  void SyncAndClose() override {}
 };
 
 struct FileInfo {
