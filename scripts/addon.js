@@ -1,21 +1,25 @@
-// Gets the addon to where lib/engine/load.ts looks for it. package.json's scripts run this:
+// Gets the addon to where lib/engine/load.ts looks for it. It runs on every platform, and travels in
+// the tarball, so it needs nothing but Node.
 //
-//   build     compiles the addon in a checkout
+//   build     compiles the addon, in a checkout or in an installed package
 //   prepare   also compiles the TypeScript, and lays out all that a tarball carries
 //   units     writes the translation units into a directory, and prints their paths
-//   install   in an installed package, compiles the addon unless there is one that loads
 import { spawnSync } from 'node:child_process';
+import { createHash } from 'node:crypto';
 import {
   cpSync,
   existsSync,
   mkdirSync,
   readdirSync,
   readFileSync,
+  realpathSync,
   rmSync,
   writeFileSync,
 } from 'node:fs';
+import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 
+const isProgram = realpathSync(process.argv[1]) === fileURLToPath(import.meta.url);
 process.chdir(fileURLToPath(new URL('..', import.meta.url)));
 
 /**
@@ -27,85 +31,107 @@ const vendored = {
   'node-addon-api': ['napi.h', 'napi-inl.h', 'LICENSE.md'],
 };
 
-const remove = (path) => rmSync(path, { recursive: true, force: true });
+/** Package managers take a binding.gyp at the top of a package for an install script. */
+const PACKED_GYP_FILE = 'vendor/binding.gyp';
 
-function run(command, ...args) {
-  const { status, error } = spawnSync(command, args, { stdio: 'inherit' });
-  if (error) console.error(`Cannot run ${command}: ${error.message}`);
-  return status === 0;
+const remove = (path) => rmSync(path, { recursive: true, force: true });
+const textOf = (path) => (existsSync(path) ? readFileSync(path, 'utf8') : undefined);
+
+/** A fresh copy would make all that depends on it compile again. */
+export function writeIfChanged(path, text) {
+  if (textOf(path) !== text) writeFileSync(path, text);
 }
+
+/** Through the shell, which alone finds npm's commands on Windows. */
+const run = (command, env = process.env) =>
+  spawnSync(command, { shell: true, stdio: 'inherit', env }).status === 0;
+
+/** Paths within `directory`, with forward slashes. */
+const filesIn = (directory, pattern) =>
+  readdirSync(directory, { recursive: true })
+    .map((name) => name.replaceAll('\\', '/'))
+    .filter((name) => pattern.test(name))
+    .sort();
 
 /**
  * Each directory of native/ is compiled as one unit, in a third of the time that its files take one
- * by one. Clang's analyzer looks into included sources only if the unit has this name.
+ * by one. Clang's analyzer looks into included sources only if the unit has this name. Files named
+ * win32_* are for Windows, and posix_* for the rest.
  */
-function units(directory) {
+export function units(directory) {
   mkdirSync(directory, { recursive: true });
-  for (const part of readdirSync('native').sort()) {
-    const sources = readdirSync(`native/${part}`, { recursive: true }).filter((name) =>
-      name.endsWith('.cc'),
-    );
-    if (sources.length === 0) continue;
-    const text = sources
-      .sort()
-      .map((name) => `#include "${part}/${name}"  // NOLINT\n`)
-      .join('');
+  const includeOf = (file) => {
+    const line = `#include "${file}"  // NOLINT\n`;
+    if (file.includes('/win32_')) return `#ifdef _WIN32\n${line}#endif\n`;
+    return file.includes('/posix_') ? `#ifndef _WIN32\n${line}#endif\n` : line;
+  };
+  const sources = filesIn('native', /\.cc$/);
+  return [...new Set(sources.map((file) => file.split('/')[0]))].map((part) => {
     const path = `${directory}/UnifiedSource-${part}.cc`;
-    if (!existsSync(path) || readFileSync(path, 'utf8') !== text) writeFileSync(path, text);
-    console.log(path);
-  }
+    const own = sources.filter((file) => file.startsWith(`${part}/`));
+    writeIfChanged(path, own.map(includeOf).join(''));
+    return path;
+  });
 }
 
-function compile() {
-  if (run('node-gyp', 'configure', 'build', '--jobs', 'max', '--loglevel', 'warn')) return;
-  console.error(
-    "\nCannot compile tensorkeep's native addon. That takes a C++20 compiler, make and Python 3:\n" +
-      '  Debian, Ubuntu   apt-get install g++ make python3\n' +
-      '  macOS            xcode-select --install\n' +
-      "Without a network, also tell node-gyp where Node's headers are: npm_config_nodedir=/usr",
-  );
-  process.exit(1);
-}
-
-function build() {
+export function vendor() {
   for (const [name, files] of Object.entries(vendored)) {
     const [from, to] = [`node_modules/${name}`, `vendor/${name}`];
-    const { version } = JSON.parse(readFileSync(`${from}/package.json`, 'utf8'));
-    // A fresh copy would make everything compile again.
-    if (existsSync(`${to}/VERSION`) && readFileSync(`${to}/VERSION`, 'utf8') === version) continue;
+    const { version } = JSON.parse(textOf(`${from}/package.json`));
+    if (textOf(`${to}/VERSION`) === version) continue;
     remove(to);
     for (const file of files) cpSync(`${from}/${file}`, `${to}/${file}`, { recursive: true });
     writeFileSync(`${to}/VERSION`, version);
   }
-  compile();
+}
+
+/** Binaries of other sources than these must never be packed with them. */
+export function dropStalePrebuilds() {
+  const hash = createHash('sha256');
+  for (const file of filesIn('native', /\.(cc|h)$/))
+    hash.update(`${file}\n${textOf(`native/${file}`).replaceAll('\r', '')}`);
+  for (const name of Object.keys(vendored)) hash.update(textOf(`vendor/${name}/VERSION`));
+  const sources = hash.digest('hex');
+  if (textOf('prebuilds/SOURCES') === sources) return;
+  if (existsSync('prebuilds')) console.error('Removing prebuilds/, which is of other sources');
+  remove('prebuilds');
+  mkdirSync('prebuilds');
+  writeFileSync('prebuilds/SOURCES', sources);
+}
+
+function build() {
+  if (existsSync('lib')) vendor();
+  else cpSync(PACKED_GYP_FILE, 'binding.gyp');
+  const command = 'node-gyp configure build --jobs max --loglevel warn';
+  // Where Node came with its headers, node-gyp need not download them.
+  const prefix = join(process.execPath, '../..');
+  const hasHeaders = existsSync(join(prefix, 'include/node/node_api.h'));
+  const env = { ...(hasHeaders && { npm_config_nodedir: prefix }), ...process.env };
+  // npm has a node-gyp of its own, which is on the PATH only of what it runs.
+  if (run(env.npm_config_node_gyp ? command : `npm exec --call "${command}"`, env)) return;
+  console.error(
+    "\nCannot compile tensorkeep's native addon. That takes npm, a C++20 compiler and Python 3:\n" +
+      '  Debian, Ubuntu   apt-get install g++ make python3\n' +
+      '  Alpine           apk add g++ make python3\n' +
+      '  macOS            xcode-select --install\n' +
+      '  Windows          Python, and Visual Studio 2022 with "Desktop development with C++"',
+  );
+  process.exit(1);
 }
 
 function prepare() {
   build();
   remove('dist');
   if (!run('tsc')) process.exit(1);
-  remove('prebuilds');
-  cpSync(
-    'build/Release/tensorkeep.node',
-    `prebuilds/${process.platform}-${process.arch}/tensorkeep.node`,
-  );
+  cpSync('binding.gyp', PACKED_GYP_FILE);
+  // Without `npm run prebuilds`, as when installing from git, the package serves this machine alone.
+  dropStalePrebuilds();
+  const hasMusl = textOf('/proc/self/maps')?.includes('/ld-musl-');
+  const prebuilt = `prebuilds/${process.platform}-${process.arch}/tensorkeep${hasMusl ? '.musl' : ''}.node`;
+  if (!existsSync(prebuilt)) cpSync('build/Release/tensorkeep.node', prebuilt);
 }
 
-/** In a process of its own, since a binary for another system can crash the one that loads it. */
-function addonLoads() {
-  const probe = "(await import('./dist/lib/engine/load.js')).loadAddon()";
-  const env = { ...process.env, TENSORKEEP_ADDON: '' };
-  return (
-    spawnSync(process.execPath, ['--input-type=module', '--eval', probe], { env }).status === 0
-  );
+if (isProgram) {
+  const [command, directory] = process.argv.slice(2);
+  ({ build, prepare, units: () => console.log(units(directory).join('\n')) })[command]();
 }
-
-function install() {
-  if (existsSync('lib')) return; // A checkout, where `prepare` comes next.
-  // What an earlier install compiled may have come along from another machine.
-  if (existsSync('build') && !addonLoads()) remove('build');
-  const fromSource = ['true', 'tensorkeep'].includes(process.env.npm_config_build_from_source);
-  if (fromSource || !addonLoads()) compile();
-}
-
-({ build, prepare, units, install })[process.argv[2]](process.argv[3]);

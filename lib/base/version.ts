@@ -1,3 +1,3 @@
-import { createRequire } from 'node:module';
+import { thisPackage } from './package.js';
 
-export const version: string = createRequire(import.meta.url)('../../../package.json').version;
+export const version: string = thisPackage().version;

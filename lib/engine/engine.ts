@@ -1,9 +1,10 @@
-import { getSystemErrorName, types } from 'node:util';
+import { types } from 'node:util';
 import { threadId } from 'node:worker_threads';
 import { CheckpointError, withoutFrames } from '../base/error.js';
 import type { Binding, Failure, Milestone, Settings } from './binding.js';
 import { loadAddon } from './load.js';
 import { machineLimits } from './machine.js';
+import { describeErrno } from './system-error.js';
 
 /** What to call when an operation's status has changed, by its handle. */
 export const listeners = new Map<number, () => void>();
@@ -78,9 +79,8 @@ export function errorFromFailure(
 ): CheckpointError {
   const text = context === '' ? message : `${context}: ${message}`;
   if (errno === 0) return withoutFrames(new CheckpointError(code, text));
-  const name = getSystemErrorName(-errno);
-  const cause = withoutFrames(Object.assign(new Error(message), { code: name, errno: -errno }));
-  return withoutFrames(new CheckpointError(code, `${text} (${name})`, { cause }));
+  const cause = withoutFrames(Object.assign(new Error(message), describeErrno(errno)));
+  return withoutFrames(new CheckpointError(code, `${text} (${cause.code})`, { cause }));
 }
 
 /** Calls the addon, and turns what it throws into a CheckpointError. */

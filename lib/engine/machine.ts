@@ -4,7 +4,7 @@ import { posix } from 'node:path';
 
 type ReadFile = (path: string) => string;
 
-function readIfPresent(path: string): string {
+export function readIfPresent(path: string): string {
   try {
     return readFileSync(path, 'utf8');
   } catch {

@@ -1,14 +1,17 @@
-#include <dlfcn.h>
-
+#include "binding/convert.h"
 #include "binding/exports.h"
+#include "system/facility.h"
+#include "system/library.h"
 
 namespace {
 
-Napi::Object Initialize(Napi::Env /*env*/, Napi::Object exports) {
+Napi::Object Initialize(Napi::Env env, Napi::Object exports) {
   // Node unloads an addon with the last worker that uses it, but the engine's threads live on.
-  Dl_info self{};
-  if (dladdr(reinterpret_cast<void*>(&Initialize), &self) != 0) {
-    dlopen(self.dli_fname, RTLD_LAZY | RTLD_NODELETE);
+  tensorkeep::StayLoaded();
+  try {
+    tensorkeep::MayUse(tensorkeep::Facility::kLocks);  // So that a mistake shows at once.
+  } catch (const tensorkeep::Error& error) {
+    throw Napi::Error(env, tensorkeep::binding::FromError(env, error));
   }
   tensorkeep::binding::ExportEngine(exports);
   tensorkeep::binding::ExportSaves(exports);

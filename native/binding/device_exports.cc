@@ -45,7 +45,8 @@ Napi::Value Wrap(const Napi::CallbackInfo& info) {
   if (info[1].IsTypedArray() || info[1].IsDataView()) {
     const View view = ToView(info[1]);
     return NewHandle(info.Env(),
-                     DeviceMemory(WrapHostMemory(&device, view.bytes, PinBuffer(view.buffer))));
+                     DeviceMemory(WrapHostMemory(&device, view.bytes,
+                                                 PinBufferForGood({info.Env(), view.buffer}))));
   }
   const auto buffer = info[1].As<Napi::Object>();
   const auto address = [&](const char* name) {
@@ -85,6 +86,7 @@ void ExportDevices(Napi::Object exports) {
 
   Export(exports, "allocate", Allocate);
   Export(exports, "wrap", Wrap);
+  exports["canPinBuffersForGood"] = CanPinBuffersForGood(exports.Env());
   Export(exports, "openCuda", OpenCuda);
 
   Export(exports, "bufferOf", BufferOf);

@@ -2,15 +2,16 @@
 
 #include <array>
 
+#include "system/cpu.h"
+
 #if defined(__x86_64__)
 #include <immintrin.h>
-#define TENSORKEEP_CRC_TARGET __attribute__((target("sse4.2")))
+#define TENSORKEEP_CRC_TARGET __attribute__((target("sse4.2,crc32")))
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_CRC32)
 #include <arm_acle.h>
 #define TENSORKEEP_CRC_TARGET
 #elif defined(__aarch64__) && defined(__linux__) && !defined(__clang__)
 #include <arm_acle.h>
-#include <sys/auxv.h>
 #define TENSORKEEP_CRC_TARGET __attribute__((target("+crc")))
 #endif
 
@@ -115,14 +116,15 @@ __attribute__((target("avx2,vpclmulqdq"))) uint32_t Crc32cFolded(Bytes bytes, ui
   const __m256i factors = _mm256_set_epi64x(kForHigh, kForLow, kForHigh, kForLow);
   __m256i sums[kVectors];
   std::memcpy(sums, bytes.data(), kFoldBytes);
-  sums[0] ^= _mm256_set_epi64x(0, 0, 0, ~before);
+  sums[0] = _mm256_xor_si256(sums[0], _mm256_set_epi64x(0, 0, 0, ~before));
   for (bytes = bytes.subspan(kFoldBytes); bytes.size() >= kFoldBytes;
        bytes = bytes.subspan(kFoldBytes)) {
     for (size_t i = 0; i < kVectors; ++i) {
       if (i % 2 == 0) PrefetchBeyond(&bytes[i * sizeof(__m256i)]);
-      sums[i] = _mm256_clmulepi64_epi128(sums[i], factors, 0x00) ^
-                _mm256_clmulepi64_epi128(sums[i], factors, 0x11) ^
-                _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes.data()) + i);
+      const __m256i moved = _mm256_xor_si256(_mm256_clmulepi64_epi128(sums[i], factors, 0x00),
+                                             _mm256_clmulepi64_epi128(sums[i], factors, 0x11));
+      sums[i] = _mm256_xor_si256(
+          moved, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes.data()) + i));
     }
   }
   std::array<uint8_t, kFoldBytes> last;
@@ -137,14 +139,10 @@ __attribute__((target("avx2,vpclmulqdq"))) uint32_t Crc32cFolded(Bytes bytes, ui
 }  // namespace
 
 bool HasHardwareCrc32c() {
-#if !defined(TENSORKEEP_CRC_TARGET)
-  return false;
-#elif defined(__x86_64__)
-  return __builtin_cpu_supports("sse4.2") != 0;
-#elif defined(__ARM_FEATURE_CRC32)
-  return true;
+#ifdef TENSORKEEP_CRC_TARGET
+  return CpuHas(CpuFeature::kCrc32c);
 #else
-  return (getauxval(AT_HWCAP) & HWCAP_CRC32) != 0;
+  return false;
 #endif
 }
 
@@ -159,8 +157,7 @@ uint32_t Crc32cPortable(Bytes bytes, uint32_t before) {
 
 uint32_t Crc32c(Bytes bytes, uint32_t before) {
 #ifdef __x86_64__
-  static const bool folds =
-      __builtin_cpu_supports("vpclmulqdq") != 0 && __builtin_cpu_supports("avx2") != 0;
+  static const bool folds = CpuHas(CpuFeature::kCarrylessMultiply);
   if (folds && bytes.size() >= 4 * kFoldBytes) return Crc32cFolded(bytes, before);
 #endif
 #ifdef TENSORKEEP_CRC_TARGET

@@ -8,6 +8,8 @@
 #include <immintrin.h>
 #endif
 
+#include "system/cpu.h"
+
 namespace tensorkeep {
 namespace {
 
@@ -59,7 +61,9 @@ __attribute__((target("avx2"))) Fingerprint HashAvx2(Bytes block, const Key& key
   }
   Fingerprint result{};
   for (size_t lane = 0; lane < kLanes; ++lane) {
-    for (int part = 0; part < 4; ++part) result[lane] += static_cast<uint64_t>(sums[lane][part]);
+    std::array<uint64_t, 4> parts;
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(parts.data()), sums[lane]);
+    for (const uint64_t part : parts) result[lane] += part;
   }
   return result;
 }
@@ -91,7 +95,7 @@ Fingerprint FingerprintPortable(Bytes bytes) { return HashTree(bytes, 0, HashPor
 
 Fingerprint FingerprintOf(Bytes bytes) {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") != 0) return HashTree(bytes, 0, HashAvx2);
+  if (CpuHas(CpuFeature::kVectors)) return HashTree(bytes, 0, HashAvx2);
 #endif
   return FingerprintPortable(bytes);
 }

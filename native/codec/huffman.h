@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/bytes.h"
+#include "system/cpu.h"
 
 // zstd frames (RFC 8878) of one block that has only Huffman-coded literals, in four streams. Any
 // zstd reads them. A float's exponents have few values and short codes, so coding several at a
@@ -53,7 +54,7 @@ Span SegmentOf(Span content, size_t stream) {
 #ifdef __x86_64__
 __attribute__((target("bmi2"))) auto CallWithBmi2(const auto& loop) { return loop(); }
 auto WithFastShifts(const auto& loop) {
-  return __builtin_cpu_supports("bmi2") ? CallWithBmi2(loop) : loop();
+  return CpuHas(CpuFeature::kFastShifts) ? CallWithBmi2(loop) : loop();
 }
 #else
 auto WithFastShifts(const auto& loop) { return loop(); }

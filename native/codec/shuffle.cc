@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "system/cpu.h"
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 #define TENSORKEEP_VECTOR_TARGET __attribute__((target("avx2")))
@@ -124,15 +126,7 @@ TENSORKEEP_VECTOR_TARGET size_t JoinVectors(ConstPlanes planes, size_t count, ui
 
 }  // namespace
 
-bool HasVectorShuffle() {
-#if defined(__x86_64__)
-  return __builtin_cpu_supports("avx2") != 0;
-#elif defined(__aarch64__)
-  return true;
-#else
-  return false;
-#endif
-}
+bool HasVectorShuffle() { return CpuHas(CpuFeature::kVectors); }
 
 void SplitPlanesPortable(const uint8_t* elements, size_t first, size_t count, Planes planes) {
   const size_t width = planes.size();

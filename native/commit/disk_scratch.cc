@@ -48,7 +48,7 @@ Leftover::State SweepScratch(FileSystem& disk, const DiskScratch& scratch,
   const bool has_displaced = disk.Stat(scratch.displaced()).exists();
   // A displaced checkpoint is its path's only one until another has been committed there.
   if (has_displaced && disk.Stat(scratch.fresh()).exists() &&
-      !(scratch.IsFor(target) && HoldsSeal(disk, target))) {
+      !(scratch.IsFor(disk, target) && HoldsSeal(disk, target))) {
     return Leftover::State::kDisplaced;
   }
   if (dry_run) return Leftover::State::kDead;
@@ -57,7 +57,7 @@ Leftover::State SweepScratch(FileSystem& disk, const DiskScratch& scratch,
   disk.SyncDirectory(ParentOf(target));
   scratch.Discard(disk, scratch.fresh());
   if (has_displaced) scratch.Discard(disk, scratch.displaced());
-  disk.Remove(scratch.lock(), FileInfo::Kind::kOther);
+  scratch.RemoveLock(disk);
   return Leftover::State::kDead;
 }
 
@@ -78,8 +78,10 @@ std::vector<DiskScratch> DiskScratch::In(FileSystem& disk, const std::string& di
   return all;
 }
 
-bool DiskScratch::IsFor(const std::string& target) const {
-  return stem_.substr(0, stem_.size() - kRandomIdLength) == StemWithoutId(target);
+bool DiskScratch::IsFor(FileSystem& disk, const std::string& target) const {
+  // Only the file system knows which spellings it takes for one name: `Run` and `run`, perhaps.
+  const DiskScratch respelt(StemWithoutId(target) + stem_.substr(stem_.size() - kRandomIdLength));
+  return respelt.stem_ == stem_ || disk.Stat(respelt.fresh()).exists();
 }
 
 std::string DiskScratch::Target() const {
@@ -96,13 +98,18 @@ void DiskScratch::Discard(FileSystem& disk, const std::string& directory) const 
   // Should the owner be alive after all (locks that other hosts cannot see), the rename makes its
   // commit fail, where removing file by file could let it publish half a checkpoint.
   RemoveTree(disk, gone());
-  if (disk.Stat(directory).kind == FileInfo::Kind::kDirectory) disk.Rename(directory, gone());
+  if (disk.Stat(directory).kind == FileInfo::Kind::kDirectory)
+    WhileBusy(disk, kBriefWait, [&] { disk.Rename(directory, gone()); });
   RemoveTree(disk, gone());
+}
+
+void DiskScratch::RemoveLock(FileSystem& disk) const {
+  WhileBusy(disk, kBriefWait, [&] { disk.Remove(lock(), FileInfo::Kind::kOther); });
 }
 
 std::string FindDisplaced(FileSystem& disk, const std::string& target) {
   for (const DiskScratch& scratch : DiskScratch::In(disk, ParentOf(target))) {
-    if (scratch.IsFor(target) && scratch.IsMidSwap(disk)) return scratch.displaced();
+    if (scratch.IsMidSwap(disk) && scratch.IsFor(disk, target)) return scratch.displaced();
   }
   return "";
 }

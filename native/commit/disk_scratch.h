@@ -16,7 +16,8 @@ class DiskScratch {
   // The names of all saves, live or dead, that have anything in `directory`.
   static std::vector<DiskScratch> In(FileSystem& disk, const std::string& directory);
 
-  bool IsFor(const std::string& target) const;
+  // Ask only while fresh() exists.
+  bool IsFor(FileSystem& disk, const std::string& target) const;
 
   // What it is for, unless that had a name too long to repeat.
   std::string Target() const;
@@ -37,6 +38,8 @@ class DiskScratch {
 
   // Removes a directory of this save, after a rename that takes all of it away at once.
   void Discard(FileSystem& disk, const std::string& directory) const;
+
+  void RemoveLock(FileSystem& disk) const;
 
  private:
   explicit DiskScratch(std::string stem) : stem_(std::move(stem)) {}

@@ -9,6 +9,9 @@ namespace {
 // Each retry means that another process changed the same path in the last few microseconds.
 constexpr int kPlacingAttempts = 100;
 
+// How long a commit waits for those who read the old checkpoint, or scan the new one, on Windows.
+constexpr std::chrono::milliseconds kWaitForReaders{60'000};
+
 }  // namespace
 
 DiskTransaction::DiskTransaction(FileSystem& disk, std::string path, Options options)
@@ -25,7 +28,8 @@ const std::string& DiskTransaction::Target() {
 void DiskTransaction::Begin() {
   Target();
   if (!options_.sole_writer) {
-    if (!HoldsSeal(disk_, target_)) PutBackDisplaced(disk_, target_);
+    if (!HoldsSeal(disk_, target_))
+      WhileBusy(disk_, kWaitForReaders, [&] { PutBackDisplaced(disk_, target_); });
     SweepBeside(disk_, target_);
   }
   CheckTarget();
@@ -83,7 +87,8 @@ bool DiskTransaction::TryToPlace(const DiskScratch& scratch) {
   // new one that lies beside it, so that name has to be durable first.
   disk_.SyncDirectory(ParentOf(target_));
   scratch.Discard(disk_, scratch.displaced());  // From an attempt that another save overtook.
-  return disk_.Rename(target_, scratch.displaced()) && disk_.Rename(directory_, target_);
+  return disk_.Rename(target_, scratch.displaced()) &&
+         WhileBusy(disk_, kWaitForReaders, [&] { return disk_.Rename(directory_, target_); });
 }
 
 void DiskTransaction::Commit() {
@@ -97,7 +102,7 @@ void DiskTransaction::Commit() {
                     ENOENT);
       }
       if (++attempt > kPlacingAttempts) throw SystemError(EBUSY, "replace", target_);
-    } while (!TryToPlace(scratch));
+    } while (!WhileBusy(disk_, kWaitForReaders, [&] { return TryToPlace(scratch); }));
     disk_.SyncDirectory(ParentOf(target_));
     unsettled_ = false;
   } catch (...) {
@@ -107,16 +112,19 @@ void DiskTransaction::Commit() {
 }
 
 void DiskTransaction::Undo(const DiskScratch& scratch) {
+  const auto rename = [&](const std::string& from, const std::string& to) {
+    return WhileBusy(disk_, kBriefWait, [&] { return disk_.Rename(from, to); });
+  };
   try {
     if (disk_.Stat(target_).id == directory_id_) {
       if (disk_.Stat(directory_).exists()) {
         disk_.Exchange(directory_, target_);
       } else {
-        disk_.Rename(target_, directory_);
+        rename(target_, directory_);
       }
     }
     // If someone has put other files at the path, the displaced checkpoint has to stay aside.
-    if (!disk_.Rename(scratch.displaced(), target_) && scratch.IsMidSwap(disk_) &&
+    if (!rename(scratch.displaced(), target_) && scratch.IsMidSwap(disk_) &&
         !HoldsSeal(disk_, target_)) {
       return;
     }
@@ -132,7 +140,7 @@ void DiskTransaction::End() noexcept {
     if (scratch_ && !unsettled_) {
       scratch_->Discard(disk_, scratch_->fresh());
       scratch_->Discard(disk_, scratch_->displaced());
-      disk_.Remove(scratch_->lock(), FileInfo::Kind::kOther);
+      scratch_->RemoveLock(disk_);
     }
   } catch (const std::exception&) {
     scratch_.reset();  // Unlocked, so the next save removes it.

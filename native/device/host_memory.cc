@@ -3,13 +3,15 @@
 #include <algorithm>
 #include <utility>
 
+#include "system/pages.h"
+
 namespace tensorkeep {
 namespace {
 
 // Pages of its own go back to the system at once and can be pinned, but are not worth it for
 // little.
 bool HasOwnPages(size_t size, MemoryKind kind) {
-  return size >= 4 * kKiB || (size > 0 && kind == MemoryKind::kPinnedHost);
+  return size >= PageSize() || (size > 0 && kind == MemoryKind::kPinnedHost);
 }
 
 class HostMemory : public Memory {

@@ -1,7 +1,5 @@
 #include "probe/probes.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <chrono>
 #include <future>
@@ -13,8 +11,13 @@
 #include "codec/chunk_codec.h"
 #include "save/item_save.h"
 #include "storage/files.h"
-#include "storage/posix_file.h"
 #include "system/pages.h"
+
+#ifdef __linux__
+#include <fcntl.h>
+
+#include "storage/posix_file.h"
+#endif
 
 namespace tensorkeep::probe {
 namespace {
@@ -137,7 +140,7 @@ void WarmFreeMemory(size_t size) {
 }
 
 bool DropFromPageCache([[maybe_unused]] const std::string& path) {
-#ifdef POSIX_FADV_DONTNEED
+#ifdef __linux__
   for (const std::string& name : LocalFileSystem().List(path))
     DropFromPageCache(JoinPath(path, name));
   return posix_fadvise(OpenDescriptor(path, O_RDONLY).get(), 0, 0, POSIX_FADV_DONTNEED) == 0;

@@ -15,9 +15,10 @@ size_t ByteSize(const std::vector<size_t>& shape, size_t item_size, size_t limit
   if (std::ranges::find(shape, 0) != shape.end()) return 0;
   size_t size = item_size;
   for (const size_t length : shape) {
-    if (__builtin_mul_overflow(size, length, &size) || size > limit) {
+    if (size > limit / length) {
       throw Error(Code::kLimit, Concat(what, " is larger than the limit of ", limit, " bytes"));
     }
+    size *= length;
   }
   return size;
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+
 #include "storage/source.h"
 
 namespace tensorkeep {
@@ -32,6 +34,11 @@ class FileSystem : public Source, public Sink {
 
   // Swaps two paths atomically.
   virtual Exchanged Exchange(const std::string& a, const std::string& b) = 0;
+
+  // On Windows, a directory cannot be renamed while a file in it is open, and some programs open
+  // files so that they cannot be removed. Such calls fail with EBUSY, and this lets time pass
+  // before the next try. False, at once, where open files are in nobody's way.
+  virtual bool WaitForOpenFiles(std::chrono::milliseconds /*time*/) { return false; }
 };
 
 // The machine's own file systems. Never destroyed.

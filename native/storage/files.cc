@@ -13,13 +13,35 @@ std::string JoinPath(std::string_view directory, std::string_view name) {
 }
 
 std::string ParentOf(std::string_view path) {
-  return std::string(path.substr(0, std::max<size_t>(path.rfind('/'), 1)));
+  return std::string(path.substr(0, std::max(path.rfind('/'), RootOf(path).size())));
 }
 
 std::string NameOf(std::string_view path) { return std::string(path.substr(path.rfind('/') + 1)); }
 
+std::string_view RootOf(std::string_view path) {
+  if (path.starts_with("//")) {
+    const size_t share = std::min(path.find('/', 2), path.size());
+    return path.substr(0, std::min(path.find('/', share + 1), path.size() - 1) + 1);
+  }
+  if (path.starts_with('/')) return path.substr(0, 1);
+  return path.substr(0, path.size() >= 3 && path.substr(1, 2) == ":/" ? 3 : 0);
+}
+
+std::string FoldedPath(std::string_view path) {
+  std::string name = NameOf(path);
+  for (char& letter : name) {
+    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  }
+#if defined(__APPLE__) || defined(_WIN32)
+  // Only the volume knows which other letters it takes for the same, so all such names count as
+  // one.
+  if (std::ranges::any_of(name, [](char letter) { return (letter & 0x80) != 0; })) name = "?";
+#endif
+  return JoinPath(ParentOf(path), name);
+}
+
 std::string StorageNameOf(std::string_view path) {
-  if (path.starts_with('/')) return "";
+  if (!RootOf(path).empty()) return "";
   return std::string(path.substr(0, path.find('/', path.find("://") + 3)));
 }
 
@@ -75,9 +97,26 @@ void WriteDurably(Sink& sink, const std::string& path, Bytes bytes) {
 void MakeDirectories(FileSystem& disk, const std::string& path) {
   if (disk.Stat(path).exists()) return;
   const std::string parent = ParentOf(path);
+  if (parent == path) throw SystemError(ENOENT, "find the drive", path);
   MakeDirectories(disk, parent);
   disk.MakeDirectory(path, 0777);
   disk.SyncDirectory(parent);
+}
+
+std::chrono::milliseconds PauseOrThrow(FileSystem& disk, const Error& error,
+                                       std::chrono::milliseconds waited,
+                                       std::chrono::milliseconds limit) {
+  using std::chrono::milliseconds;
+  if (error.system_error() != EBUSY || IsHeldOpen(error)) throw error;
+  if (waited >= limit) {
+    throw Error(Code::kTimeout,
+                Concat(error.what(), "; after ", limit.count() / 1000,
+                       " s, this program or another still has a file open there"),
+                EBUSY);
+  }
+  const milliseconds pause = std::clamp(waited / 2, milliseconds(1), milliseconds(100));
+  if (!disk.WaitForOpenFiles(pause)) throw error;
+  return pause;
 }
 
 void RemoveTree(FileSystem& disk, const std::string& path) {
@@ -86,13 +125,13 @@ void RemoveTree(FileSystem& disk, const std::string& path) {
   if (info.kind == FileInfo::Kind::kDirectory) {
     for (const std::string& name : disk.List(path)) RemoveTree(disk, JoinPath(path, name));
   }
-  disk.Remove(path, info.kind);
+  WhileBusy(disk, kBriefWait, [&] { disk.Remove(path, info.kind); });
 }
 
 std::unique_ptr<File> CreateSpillFile(FileSystem& disk, const std::string& directory) {
   const std::string path = JoinPath(directory, Concat("tensorkeep-spill-", RandomId()));
   std::unique_ptr<File> file = disk.Create(path, Caching::kCached);
-  disk.Remove(path, FileInfo::Kind::kOther);
+  RemoveTree(disk, path);
   return file;
 }
 

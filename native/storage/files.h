@@ -1,16 +1,25 @@
 #pragma once
 
+#include <cerrno>
 #include <optional>
 #include <string>
 
+#include "base/error.h"
 #include "storage/file_system.h"
 
 // Whole operations, made of the seam's single calls.
 namespace tensorkeep {
 
 std::string JoinPath(std::string_view directory, std::string_view name);
-std::string ParentOf(std::string_view path);
+std::string ParentOf(std::string_view path);  // A root is its own.
 std::string NameOf(std::string_view path);
+
+// How a local path begins: "/", or on Windows "C:/" or "//host/share/". Empty for a URL.
+std::string_view RootOf(std::string_view path);
+
+// The same for all spellings that a file system may take for one resolved path, such as `Run` and
+// `run` on macOS and Windows. Different paths may share it too.
+std::string FoldedPath(std::string_view path);
 
 // What tells one storage from another: "s3://bucket" for a URL in that bucket, and "" for the
 // machine's own file systems.
@@ -36,6 +45,31 @@ void WriteDurably(Sink& sink, const std::string& path, Bytes bytes);
 
 // Creates a directory and any missing ancestors, with durable names.
 void MakeDirectories(FileSystem& disk, const std::string& path);
+
+// How long a virus scanner or an indexer is given to close a file.
+inline constexpr std::chrono::milliseconds kBriefWait{2000};
+
+// One round of WhileBusy, which has caught `error`. Returns how long it has paused.
+std::chrono::milliseconds PauseOrThrow(FileSystem& disk, const Error& error,
+                                       std::chrono::milliseconds waited,
+                                       std::chrono::milliseconds limit);
+
+// Repeats `call` while an open file is in its way. After `limit`, throws kTimeout with EBUSY.
+template <typename Call>
+auto WhileBusy(FileSystem& disk, std::chrono::milliseconds limit, Call call) {
+  for (std::chrono::milliseconds waited{0};;) {
+    try {
+      return call();
+    } catch (const Error& error) {
+      waited += PauseOrThrow(disk, error, waited, limit);
+    }
+  }
+}
+
+// Whether WhileBusy has given up.
+inline bool IsHeldOpen(const Error& error) {
+  return error.code() == Code::kTimeout && error.system_error() == EBUSY;
+}
 
 // Removes whatever is at the path. Never follows a symbolic link.
 void RemoveTree(FileSystem& disk, const std::string& path);

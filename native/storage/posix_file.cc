@@ -1,12 +1,14 @@
 #include "storage/posix_file.h"
 
 #include <fcntl.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 
 #include <algorithm>
 #include <random>
 
 #include "base/error.h"
+#include "system/facility.h"
 
 namespace tensorkeep {
 namespace {
@@ -15,8 +17,11 @@ constexpr size_t kMaxTransfer = kGiB;  // macOS refuses transfers of 2 GiB and m
 
 // Set after opening, not by open(): where that refuses O_DIRECT it has already created the file.
 bool SetDirect([[maybe_unused]] int descriptor, [[maybe_unused]] bool direct) {
-#ifdef O_DIRECT
+#if defined(O_DIRECT)
   return fcntl(descriptor, F_SETFL, direct ? O_DIRECT : 0) == 0;
+#elif defined(F_NOCACHE)
+  // macOS takes any alignment, and uses the cache for pages that it has already.
+  return fcntl(descriptor, F_NOCACHE, direct ? 1 : 0) == 0;
 #else
   return false;
 #endif
@@ -25,7 +30,8 @@ bool SetDirect([[maybe_unused]] int descriptor, [[maybe_unused]] bool direct) {
 // Whether the page cache has all of a file, by a sample. The places are drawn anew each time, since
 // asking for a page that is absent may have the kernel fetch it.
 bool IsInPageCache([[maybe_unused]] int descriptor, [[maybe_unused]] uint64_t size) {
-#ifdef RWF_NOWAIT
+#ifdef __linux__
+  constexpr int kNoWait = 8;  // RWF_NOWAIT. Both it and the call go by number, for musl.
   constexpr uint64_t kSamples = 16;
   if (size < kSamples) return false;
   thread_local std::mt19937_64 random(std::random_device{}());
@@ -33,7 +39,7 @@ bool IsInPageCache([[maybe_unused]] int descriptor, [[maybe_unused]] uint64_t si
     char byte = 0;
     const iovec into{&byte, 1};
     const uint64_t offset = size / kSamples * part + random() % (size / kSamples);
-    if (preadv2(descriptor, &into, 1, static_cast<off_t>(offset), RWF_NOWAIT) != 1) return false;
+    if (syscall(SYS_preadv2, descriptor, &into, 1, offset, 0, kNoWait) != 1) return false;
   }
   return true;
 #else
@@ -47,7 +53,7 @@ class PosixFile : public File {
       : descriptor_(std::move(descriptor)),
         path_(std::move(path)),
         size_(size),
-        opened_direct_(caching != Caching::kCached &&
+        opened_direct_(caching != Caching::kCached && MayUse(Facility::kDirectIo) &&
                        (caching == Caching::kDirect || !IsInPageCache(descriptor_.get(), size)) &&
                        SetDirect(descriptor_.get(), true)) {}
 

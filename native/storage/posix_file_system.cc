@@ -14,11 +14,34 @@
 #include "base/error.h"
 #include "storage/files.h"
 #include "storage/posix_file.h"
+#include "system/facility.h"
 
 namespace tensorkeep {
 namespace {
 
 bool LeadsNowhere(int error) { return error == ENOENT || error == ENOTDIR; }
+
+// Whether the file system has no such operation.
+bool IsUnsupported(int error) {
+  constexpr int kKernelNotSupported = 524;  // Linux's own ENOTSUPP, which some drivers let out.
+  // The second and the third differ on macOS.
+  constexpr std::array kErrors = {ENOSYS, ENOTSUP, EOPNOTSUPP, kKernelNotSupported};
+  return std::ranges::find(kErrors, error) != kErrors.end();
+}
+
+// Returns 0, or -1 with errno set.
+int SwapNames([[maybe_unused]] const char* a, [[maybe_unused]] const char* b) {
+#if defined(__APPLE__)
+  return renamex_np(a, b, RENAME_SWAP);
+#elif defined(__linux__)
+  // By number, since musl has no renameat2().
+  constexpr unsigned kRenameExchange = 2;
+  return static_cast<int>(syscall(SYS_renameat2, AT_FDCWD, a, AT_FDCWD, b, kRenameExchange));
+#else
+  errno = ENOSYS;
+  return -1;
+#endif
+}
 
 uint64_t Nanoseconds(timespec time) {
   return static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + static_cast<uint64_t>(time.tv_nsec);
@@ -69,11 +92,10 @@ class PosixFileSystem : public FileSystem {
     // NFS grants an exclusive lock only on a file that is open for writing.
     Descriptor file = OpenDescriptor(path, O_RDWR | O_CREAT | O_NOFOLLOW);
     if (file.get() < 0) throw SystemError(errno, "create", path);
+    if (!MayUse(Facility::kLocks)) return std::make_unique<PosixLock>(std::move(file), false);
     if (Uninterrupted([&] { return flock(file.get(), LOCK_EX | LOCK_NB); }) != 0) {
       if (errno == EWOULDBLOCK) return nullptr;
-      if (errno != ENOLCK && errno != ENOSYS && errno != ENOTSUP) {
-        throw SystemError(errno, "lock", path);
-      }
+      if (errno != ENOLCK && !IsUnsupported(errno)) throw SystemError(errno, "lock", path);
       return std::make_unique<PosixLock>(std::move(file), false);
     }
     // The last holder may have removed the file since it was opened.
@@ -163,26 +185,20 @@ class PosixFileSystem : public FileSystem {
     throw SystemError(error, "rename", Concat(from, " to ", to));
   }
 
-  Exchanged Exchange([[maybe_unused]] const std::string& a,
-                     [[maybe_unused]] const std::string& b) override {
-#ifdef __linux__
-    // By number, since musl and older glibc have no renameat2().
-    constexpr unsigned kRenameExchange = 2;
-    const auto exchange = [&] {
-      return syscall(SYS_renameat2, AT_FDCWD, a.c_str(), AT_FDCWD, b.c_str(), kRenameExchange);
-    };
-    if (Uninterrupted(exchange) == 0) return Exchanged::kDone;
-    const int error = errno;
-    if (error == ENOENT) return Exchanged::kAbsent;
-    if (error != EINVAL && error != ENOSYS && error != ENOTSUP) {
-      throw SystemError(error, "replace", b);
-    }
-#endif
-    return Exchanged::kUnsupported;
+  Exchanged Exchange(const std::string& a, const std::string& b) override {
+    if (!MayUse(Facility::kExchange)) return Exchanged::kUnsupported;
+    if (Uninterrupted([&] { return SwapNames(a.c_str(), b.c_str()); }) == 0)
+      return Exchanged::kDone;
+    if (errno == ENOENT) return Exchanged::kAbsent;
+    // ENOTEMPTY comes from a driver that ignores the flag, and tries a plain rename.
+    if (errno == EINVAL || errno == ENOTEMPTY || IsUnsupported(errno))
+      return Exchanged::kUnsupported;
+    throw SystemError(errno, "replace", b);
   }
 
   bool Link(const std::string& from, const std::string& to) override {
-    return Uninterrupted([&] { return link(from.c_str(), to.c_str()); }) == 0;
+    return MayUse(Facility::kHardLinks) &&
+           Uninterrupted([&] { return link(from.c_str(), to.c_str()); }) == 0;
   }
 
   void Remove(const std::string& path, FileInfo::Kind kind) override {

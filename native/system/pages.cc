@@ -1,10 +1,9 @@
 #include "system/pages.h"
-#include "base/mutex.h"
-
-#include <sys/mman.h>
 
 #include <map>
 #include <utility>
+
+#include "base/mutex.h"
 
 namespace tensorkeep {
 namespace {
@@ -27,17 +26,7 @@ Offers& AllOffers() {
 
 }  // namespace
 
-Pages::Pages(size_t size) {
-  void* const start = mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (start == MAP_FAILED) return;
-  bytes_ = {static_cast<uint8_t*>(start), size};
-  AdviseHugePages(bytes_);
-#ifdef MADV_DONTFORK
-  // Spawning a child would otherwise make all of it copy-on-write, also under direct I/O.
-  madvise(start, size, MADV_DONTFORK);
-#endif
-}
+Pages::Pages(size_t size) : bytes_(Map(size)) { AdviseHugePages(bytes_); }
 
 Pages::Pages(Pages&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
 
@@ -49,19 +38,8 @@ Pages& Pages::operator=(Pages&& other) noexcept {
 Pages::~Pages() {
   if (bytes_.empty()) return;
   WithdrawPages(bytes_);
-  munmap(bytes_.data(), bytes_.size());
+  Unmap(bytes_);
 }
-
-bool PinPages(MutableBytes pages) {
-#ifdef MLOCK_ONFAULT
-  // Each page as it is first touched, so that the caller does not wait for all of them now.
-  return mlock2(pages.data(), pages.size(), MLOCK_ONFAULT) == 0;
-#else
-  return mlock(pages.data(), pages.size()) == 0;
-#endif
-}
-
-void UnpinPages(MutableBytes pages) { munlock(pages.data(), pages.size()); }
 
 void OfferPages(MutableBytes pages) {
   Offers& offers = AllOffers();
@@ -86,21 +64,6 @@ std::shared_ptr<void> TakeOfferAt(const uint8_t* address,
   if (address >= offer.pages.data() + offer.pages.size()) return nullptr;
   if (!offer.taken) offer.taken = take(offer.pages);
   return offer.taken;
-}
-
-void DiscardPages(MutableBytes pages) {
-  WithdrawPages(pages);
-  UnpinPages(pages);
-  madvise(pages.data(), pages.size(), MADV_DONTNEED);
-}
-
-void AdviseHugePages([[maybe_unused]] MutableBytes range) {
-#ifdef MADV_HUGEPAGE
-  constexpr size_t kHugePage = 2 * kMiB;
-  const size_t head = -reinterpret_cast<uintptr_t>(range.data()) % kHugePage;
-  if (range.size() < head + kHugePage) return;
-  madvise(range.data() + head, RoundDown(range.size() - head, kHugePage), MADV_HUGEPAGE);
-#endif
 }
 
 }  // namespace tensorkeep

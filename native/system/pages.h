@@ -8,6 +8,9 @@
 // The seam for virtual memory.
 namespace tensorkeep {
 
+// 4 KiB on most systems, and 16 KiB on Apple's processors.
+size_t PageSize();
+
 // Owns page-aligned address space, which takes memory only as it is touched.
 class Pages {
  public:
@@ -23,6 +26,9 @@ class Pages {
   MutableBytes bytes() const { return bytes_; }
 
  private:
+  static MutableBytes Map(size_t size);
+  static void Unmap(MutableBytes pages);
+
   MutableBytes bytes_;
 };
 

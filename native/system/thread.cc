@@ -1,39 +1,8 @@
 #include "system/thread.h"
 
-#include <pthread.h>
-#include <unistd.h>
-
-#include <csignal>
-
-#ifdef __linux__
-#include <sched.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
-#endif
-
 #include "base/error.h"
 
 namespace tensorkeep {
-namespace {
-
-void ApplyToThisThread([[maybe_unused]] const ThreadOptions& options) {
-  sigset_t blocked;
-  sigfillset(&blocked);
-  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT}) sigdelset(&blocked, fault);
-  pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
-#ifdef __linux__
-  pthread_setname_np(pthread_self(), options.name);
-  KeepThisThreadOn(options.cores);
-  if (options.yields_to_waker) {
-    const sched_param no_priority{};
-    pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
-  }
-  // On Linux, each thread has a nice value of its own.
-  if (options.is_background) setpriority(PRIO_PROCESS, static_cast<id_t>(syscall(SYS_gettid)), 19);
-#endif
-}
-
-}  // namespace
 
 std::thread StartThread(ThreadOptions options, std::function<void()> body) {
   try {
@@ -45,28 +14,6 @@ std::thread StartThread(ThreadOptions options, std::function<void()> body) {
     throw Error(Code::kLimit,
                 Concat("cannot start a thread (", error.what(), "); configure fewer threads"));
   }
-}
-
-void KeepThisThreadOn([[maybe_unused]] const std::vector<size_t>& cores) {
-#ifdef __linux__
-  cpu_set_t set;
-  CPU_ZERO(&set);
-  for (const size_t core : cores.empty() ? AllowedCores() : cores) CPU_SET(core, &set);
-  pthread_setaffinity_np(pthread_self(), sizeof set, &set);
-#endif
-}
-
-std::vector<size_t> AllowedCores() {
-  std::vector<size_t> allowed;
-#ifdef __linux__
-  cpu_set_t cores;
-  if (sched_getaffinity(getpid(), sizeof cores, &cores) == 0) {
-    for (size_t core = 0; core < CPU_SETSIZE; ++core) {
-      if (CPU_ISSET(core, &cores)) allowed.push_back(core);
-    }
-  }
-#endif
-  return allowed;
 }
 
 }  // namespace tensorkeep

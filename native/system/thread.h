@@ -20,6 +20,9 @@ struct ThreadOptions {
 // Starts a thread that receives no asynchronous signals. Throws kLimit if the system refuses.
 std::thread StartThread(ThreadOptions options, std::function<void()> body);
 
+// What StartThread does first of all on its thread.
+void ApplyToThisThread(const ThreadOptions& options);
+
 // Moves the calling thread to some cores, or with none, to all that the process may use.
 void KeepThisThreadOn(const std::vector<size_t>& cores);
 

@@ -1,11 +1,10 @@
-#include "system/signals.h"
-
 #include <array>
 #include <atomic>
 #include <csignal>
 
 #include "base/error.h"
 #include "base/mutex.h"
+#include "system/signals.h"
 
 namespace tensorkeep {
 namespace {
