@@ -1,9 +1,10 @@
+import { types } from 'node:util';
 import type { DataOf, DType, TypedArray } from '../base/dtype.js';
 import { CheckpointError, callerError, invalidArgument } from '../base/error.js';
 import { anything, checkOptions } from '../base/options.js';
 import { checkShape, type Shape } from '../base/shape.js';
 import { tensor } from '../base/tensor.js';
-import { canLend, engine } from '../engine/engine.js';
+import { engine } from '../engine/engine.js';
 import { EngineMemory } from './backend.js';
 import { DeviceTensor } from './device-tensor.js';
 import { Sharding } from './sharding.js';
@@ -14,6 +15,17 @@ export interface AssembleOptions<D extends DType = DType> {
   readonly sharding: Sharding;
   /** By default, that of the typed arrays. */
   readonly dtype?: D;
+}
+
+function checkCanWrap(buffer: ArrayBufferLike): void {
+  if (types.isSharedArrayBuffer(buffer)) return;
+  if (buffer.resizable)
+    throw new CheckpointError('INVALID_ARGUMENT', 'its buffer could shrink while in use');
+  if (engine().canPinBuffersForGood) return;
+  throw new CheckpointError(
+    'UNSUPPORTED',
+    'in this runtime its buffer could be freed while in use; put it in a SharedArrayBuffer, or copy it with devicePut()',
+  );
 }
 
 /**
@@ -57,8 +69,7 @@ export function tensorFromShards<D extends DType>(
     if (devices[i].isRemote) return undefined;
     try {
       const shard = tensor(buffers[next++] as TypedArray, { shape: box.shape, dtype } as object);
-      if (!canLend(shard.data))
-        throw new CheckpointError('INVALID_ARGUMENT', 'its buffer could shrink while in use');
+      checkCanWrap(shard.data.buffer);
       dtype = shard.dtype;
       return shard.data as DataOf<D>;
     } catch (error) {

@@ -10,6 +10,7 @@ import { allocateOnDevices, DeviceTensor, relayOf, type TensorData } from './dev
 export interface Move {
   readonly spec: TensorSpec;
   readonly from: TensorData;
+  /** On the host, an array that the user does not have yet, and so cannot transfer meanwhile. */
   readonly to: TensorData;
 }
 
@@ -19,13 +20,17 @@ export interface ShardMove {
   readonly to: readonly NativeShard[];
 }
 
-export function shardsOf(contents: TensorData, { shape }: TensorSpec): NativeShard[] {
-  if (contents instanceof DeviceTensor) return contents.nativeShards();
+/** As the source of a move. Host memory that the engine cannot hold on to is copied first. */
+export function shardsOf(contents: TensorData, spec: TensorSpec): NativeShard[] {
+  if (contents instanceof DeviceTensor || canLend(contents)) return targetShardsOf(contents, spec);
   const { buffer, byteOffset, byteLength } = contents;
-  const memory = canLend(contents)
-    ? contents
-    : new DataView(buffer.slice(byteOffset, byteOffset + byteLength));
-  return [{ start: shape.map(() => 0), shape, memory }];
+  return targetShardsOf(new DataView(buffer.slice(byteOffset, byteOffset + byteLength)), spec);
+}
+
+/** As the target of a move, which is never a copy. */
+export function targetShardsOf(contents: TensorData, { shape }: TensorSpec): NativeShard[] {
+  if (contents instanceof DeviceTensor) return contents.nativeShards();
+  return [{ start: shape.map(() => 0), shape, memory: contents }];
 }
 
 /** The arguments of the operation that makes the copies. */
@@ -48,7 +53,7 @@ function start(moves: readonly Move[]): Promise<void> {
       moves.map(({ spec, from, to }) => ({
         spec,
         from: shardsOf(from, spec),
-        to: shardsOf(to, spec),
+        to: targetShardsOf(to, spec),
       })),
     ),
   );
@@ -60,7 +65,7 @@ function checkIsHere({ spec, from, to }: Move): void {
   const held = [
     ...new Map(from.nativeShards().map((box) => [`${box.start}:${box.shape}`, box])).values(),
   ];
-  const wanted = to instanceof DeviceTensor ? to.memoryShards() : shardsOf(to, spec);
+  const wanted = to instanceof DeviceTensor ? to.memoryShards() : targetShardsOf(to, spec);
   const shared = (a: Box, b: Box): number =>
     elementCount(
       a.start.map((start, axis) =>
