@@ -15,6 +15,8 @@ export interface MemoryStats {
   readonly pooled: number;
   /** The tensors that each device has allocated, which are outside the budget. */
   readonly devices: Readonly<Record<string, Readonly<Record<MemoryKind, MemoryUse>>>>;
+  /** The spare memory of each GPU that `snapshot: 'device'` has been asked of. */
+  readonly deviceSnapshots: Readonly<Record<string, Pick<MemoryStats, 'used' | 'pooled'>>>;
 }
 
 export function memoryStats(): MemoryStats {
@@ -26,5 +28,6 @@ export function memoryStats(): MemoryStats {
     peak,
     pooled,
     devices: Object.fromEntries(devices),
+    deviceSnapshots: engine().spareMemory(),
   };
 }

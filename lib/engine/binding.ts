@@ -47,6 +47,7 @@ export interface Settings {
   readonly memoryBudget: number;
   readonly reserveBytes: number;
   readonly idleTimeoutMs?: number;
+  readonly deviceSnapshotBudget?: number;
 }
 
 /** Part of a tensor, in device memory (by its handle) or in a view. */
@@ -186,6 +187,8 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
     /** By memory kind, if a device was named. */
     device: Record<string, MemoryUse>;
   };
+  /** For each device that has been asked for a snapshot. */
+  spareMemory(): Record<string, { used: number; pooled: number }>;
   /** Ends when all that any thread has started so far has ended. Nothing if the engine is idle. */
   barrier(): Handle<void> | undefined;
 
@@ -229,6 +232,8 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
     readonly path: string;
     readonly overwrite: boolean;
     readonly borrow: boolean;
+    /** Whether GPUs take the snapshot of their tensors in their own spare memory. */
+    readonly onDevices?: boolean;
     /** A zstd level, or 0 to choose by sampling. */
     readonly level: number;
     readonly checkReplicas: boolean;

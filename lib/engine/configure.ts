@@ -21,6 +21,8 @@ export interface EngineOptions {
    * between saves, from 30 seconds to an hour.
    */
   readonly idleTimeoutMs?: number;
+  /** The most bytes of each CUDA GPU that `snapshot: 'device'` takes. By default a quarter of its memory. */
+  readonly deviceSnapshotBudget?: number;
 }
 
 export const aCoreList: Rule = [
@@ -51,6 +53,7 @@ export function configure(options: EngineOptions): void {
     memoryBudget: anInteger(engine().minMemoryBudget),
     reserveBytes: anInteger(0),
     idleTimeoutMs: anInteger(0, 2 ** 40),
+    deviceSnapshotBudget: anInteger(0),
   });
   checkCores(options.cores ?? []);
   const current = engine().status().settings;

@@ -38,7 +38,20 @@ Device& ToDevice(Napi::Value id) {
     throw Error(Code::kInvalidArgument, Concat("there is no ", name));
   const MutexLock lock(Table().mutex);
   if (platform == "cpu") return Table().cpu.try_emplace(ordinal, name).first->second;
-  return Table().cuda.try_emplace(ordinal, static_cast<int>(ordinal), SpillFromCuda).first->second;
+  return Table()
+      .cuda.try_emplace(ordinal, static_cast<int>(ordinal), SpillFromCuda, PinReservedMemory)
+      .first->second;
+}
+
+void PinReservedMemory() {
+  cuda::CudaDevice* open = nullptr;
+  MutexLock lock(Table().mutex);
+  for (auto& [ordinal, device] : Table().cuda) {
+    if (device.is_open()) open = &device;
+  }
+  lock.Unlock();
+  if (open != nullptr)
+    SharedEngine().ForEachReserved([&](MutableBytes pages) { open->LockPages(pages); });
 }
 
 void SetCudaSpillDirectory(std::string directory, bool only_if_unset) {
@@ -77,7 +90,7 @@ std::vector<Shard> ToShards(Napi::Value array, size_t rank, size_t item_size,
       const DeviceMemory& held = MemoryAt(memory);
       shard.memory = held.memory();
       shard.memory->FollowProducer(operation.followed);
-      if (BufferPin owner = held.PinOwner()) operation.pins.push_back(std::move(owner));
+      if (BufferPin owner = held.PinOwner()) operation.owners.push_back(std::move(owner));
     } else {
       const View view = ToView(memory);
       operation.pins.push_back(PinBuffer(view.buffer));

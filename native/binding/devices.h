@@ -12,6 +12,9 @@ namespace tensorkeep::binding {
 // destroyed.
 Device& ToDevice(Napi::Value id);
 
+// Has a GPU's driver lock the engine's reserved pages, if a GPU is in use.
+void PinReservedMemory();
+
 // For all CUDA devices, from now on.
 void SetCudaSpillDirectory(std::string directory, bool only_if_unset);
 

@@ -18,6 +18,8 @@ Settings ToSettings(Napi::Value value) {
   const Napi::Value idle_timeout = object["idleTimeoutMs"];
   if (!idle_timeout.IsUndefined())
     settings.idle_timeout = std::chrono::milliseconds(ToSize(idle_timeout));
+  if (const Napi::Value budget = object["deviceSnapshotBudget"]; !budget.IsUndefined())
+    settings.device_snapshot_budget = ToSize(budget);
   return settings;
 }
 
@@ -37,6 +39,7 @@ Napi::Value Attach(const Napi::CallbackInfo& info) {
 
 Napi::Value Configure(const Napi::CallbackInfo& info) {
   SharedEngine().Configure(ToSettings(info[0]));
+  PinReservedMemory();
   return {};
 }
 
@@ -47,6 +50,8 @@ Napi::Object FromSettings(Napi::Env env, const Settings& settings) {
   object["memoryBudget"] = FromSize(env, settings.memory_budget);
   object["reserveBytes"] = FromSize(env, settings.reserved_bytes);
   if (settings.idle_timeout) object["idleTimeoutMs"] = settings.idle_timeout->count();
+  if (settings.device_snapshot_budget)
+    object["deviceSnapshotBudget"] = FromSize(env, *settings.device_snapshot_budget);
   return object;
 }
 
@@ -60,6 +65,18 @@ Napi::Object FromUsage(Napi::Env env, const Device& device) {
     kinds[kMemoryKindNames[kind]] = use;
   }
   return kinds;
+}
+
+Napi::Value GetSpareMemory(const Napi::CallbackInfo& info) {
+  const Napi::Env env = info.Env();
+  Napi::Object devices = Napi::Object::New(env);
+  for (const auto& [device, use] : SharedEngine().spare_pool()->uses()) {
+    Napi::Object object = Napi::Object::New(env);
+    object["used"] = FromSize(env, use.used);
+    object["pooled"] = FromSize(env, use.pooled);
+    devices[device->name()] = object;
+  }
+  return devices;
 }
 
 Napi::Value GetStatus(const Napi::CallbackInfo& info) {
@@ -141,6 +158,7 @@ void ExportEngine(Napi::Object exports) {
   Export(exports, "attach", Attach);
   Export(exports, "configure", Configure);
   Export(exports, "status", GetStatus);
+  Export(exports, "spareMemory", GetSpareMemory);
   Export(exports, "barrier", Barrier);
   Export(exports, "poll", Poll);
   Export(exports, "block", Block);

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 
 #include "base/error.h"
@@ -81,6 +82,15 @@ struct Shard {
   std::shared_ptr<Memory> memory;
 };
 
+// A copy within one device, into memory from its AllocateSpare.
+struct SpareCopy {
+  const Memory* from;
+  size_t from_offset;
+  const Memory* to;
+  size_t to_offset;
+  size_t size;
+};
+
 // Told once that queued work has ended, and how.
 using Fence = std::function<void(std::optional<Error>)>;
 
@@ -107,6 +117,21 @@ class Device {
   // Returns at once. Runs `copies` on one of the device's own threads, and then `fence`. If it
   // throws, it does neither.
   virtual void Enqueue(std::function<void()> copies, Fence fence) = 0;
+
+  // The rest is for snapshots on the device, which only memory that copies by DMA is asked for.
+  struct Capacity {
+    size_t free = 0;
+    size_t total = 0;
+  };
+  virtual Capacity capacity() { return {}; }
+
+  // Memory that is neither cleared nor counted in `usage`. Null if there is no room.
+  virtual std::shared_ptr<Memory> AllocateSpare(size_t /*size*/) { return nullptr; }
+
+  // Call on the thread that gives work on the sources. Returns without waiting for the device. The
+  // copies come after all that the sources' producers have been given, and before what those, or
+  // the device, are given later. Enqueue starts no thread after this.
+  virtual void StartSpareCopies(std::span<const SpareCopy> /*copies*/) {}
 
  private:
   friend class Memory;

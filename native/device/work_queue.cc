@@ -19,13 +19,19 @@ void WorkQueue::Configure(size_t max_threads, std::optional<std::vector<size_t>>
   cores_ = std::move(cores);
 }
 
+void WorkQueue::StartThreads() {
+  const MutexLock lock(mutex_);
+  while (threads_.size() < max_threads_) AddThread();
+}
+
+void WorkQueue::AddThread() {
+  threads_.reserve(max_threads_);
+  threads_.push_back(StartThread({thread_name_, {}, /*yields_to_waker=*/true}, [this] { Work(); }));
+}
+
 void WorkQueue::Add(std::function<void()> work, Fence fence) {
   const MutexLock lock(mutex_);
-  if (threads_.size() < max_threads_ && threads_.size() <= busy_ + queue_.size()) {
-    threads_.reserve(max_threads_);
-    threads_.push_back(
-        StartThread({thread_name_, {}, /*yields_to_waker=*/true}, [this] { Work(); }));
-  }
+  if (threads_.size() < max_threads_ && threads_.size() <= busy_ + queue_.size()) AddThread();
   queue_.emplace_back(std::move(work), std::move(fence));
   wake_.notify_one();
 }

@@ -22,10 +22,14 @@ class WorkQueue {
   // threads where they are.
   void Configure(size_t max_threads, std::optional<std::vector<size_t>> cores);
 
+  // Starts all threads now, so that Add may be called by one whose priority they must not inherit.
+  void StartThreads();
+
   // As Device::Enqueue.
   void Add(std::function<void()> work, Fence fence);
 
  private:
+  void AddThread() REQUIRES(mutex_);
   void Work();
 
   const char* const thread_name_;

@@ -9,6 +9,9 @@
 namespace tensorkeep {
 namespace {
 
+// A GPU copies to the host in order, so the loop's own readbacks wait behind at most so many.
+constexpr size_t kMaxDrainingBatches = 4;
+
 template <typename T>
 T TakeFront(std::deque<T>& queue) {
   T front = std::move(queue.front());
@@ -35,10 +38,6 @@ SaveJob::SaveJob(Repository& repository, SaveRequest request, const Settings& se
                     true};
   }
   for (ItemRequest& item : std::exchange(request_.items, {})) {
-    for (const auto& [array, memories] : item.sources.shards) {
-      for (const std::shared_ptr<Memory>& memory : memories)
-        order.Claim(memory ? memory->device() : nullptr);
-    }
     order.bytes += item.plan->written_bytes();
     // A small file touches little of the buffer that it allocates.
     const size_t buffer =
@@ -46,11 +45,16 @@ SaveJob::SaveJob(Repository& repository, SaveRequest request, const Settings& se
     OutputFiles outputs(FileCount(*item.plan, request_, settings), buffer, settings.memory_budget);
     items_.push_back(std::make_unique<ItemSave>(repository, std::move(item), std::move(outputs),
                                                 !request_.run || request_.incremental));
-    for (const Batch& batch : items_.back()->plan().batches())
-      (batch.access == Access::kCopy ? with_caller_ : in_place_)
+    const Snapshot& snapshot = *items_.back()->snapshot;
+    order.devices.merge(snapshot.Devices());
+    for (const Batch& batch : items_.back()->plan().batches()) {
+      std::deque<InFlightBatch>& unless_spare =
+          batch.access == Access::kCopy ? with_caller_ : in_place_;
+      (snapshot.IsInSpareMemory(batch) ? in_spare_ : unless_spare)
           .push_back({items_.back().get(), &batch});
+    }
   }
-  unwritten_ = with_caller_.size() + in_place_.size();
+  unwritten_ = with_caller_.size() + in_spare_.size() + in_place_.size();
   const Publisher::Save save{repository, request_, items_, result_};
   publisher_ = request_.cluster ? NewClusterPublisher(save, *request_.cluster)
                                 : std::make_unique<LocalPublisher>(save);
@@ -114,8 +118,10 @@ std::optional<Task> SaveJob::NextCopy() {
 
 Task SaveJob::CopyTask(InFlightBatch flight) {
   const size_t cores = flight.item->snapshot->CopiesByDma(*flight.batch) ? 0 : 1;
+  const size_t drains = flight.item->snapshot->IsInSpareMemory(*flight.batch) ? 1 : 0;
   copying_ += cores;
-  Task task{.uses_caller_memory = true};
+  draining_ += drains;
+  Task task{.uses_caller_memory = drains == 0};
   if (flight.batch->on_devices) {
     task.start = [flight](const Fence& fence) {
       flight.item->snapshot->StartCopyFromDevices(*flight.batch, flight.snapshot, fence);
@@ -123,8 +129,9 @@ Task SaveJob::CopyTask(InFlightBatch flight) {
   } else {
     task.run = [flight] { flight.item->snapshot->CopyFromHost(*flight.batch, flight.snapshot); };
   }
-  task.finish = [this, flight, cores]() REQUIRES(engine_lock) {
+  task.finish = [this, flight, cores, drains]() REQUIRES(engine_lock) {
     copying_ -= cores;
+    draining_ -= drains;
     CountReleased(*flight.item);
     // Batches that already hold a transfer buffer go first. Otherwise a batch that needs a buffer
     // could wait for ever on one queued behind it.
@@ -149,6 +156,7 @@ std::deque<SaveJob::InFlightBatch>* SaveJob::QueueToEncode() {
   // they do not need, less one, whose core is kept for the caller.
   if (copying_ > 0 && running() + 1 >= threads_) return nullptr;
   if (!staged_.empty()) return &staged_;
+  if (!in_spare_.empty() && draining_ < kMaxDrainingBatches) return &in_spare_;
   return gate_is_open() && !in_place_.empty() ? &in_place_ : nullptr;
 }
 
@@ -165,7 +173,7 @@ std::optional<Task> SaveJob::NextEncode() {
     if (queue->front().transfer.empty()) return std::nullopt;
   }
   const auto flight = std::make_shared<InFlightBatch>(TakeFront(*queue));
-  if (direct && batch.on_devices) {
+  if (in_place && batch.on_devices) {
     flight->snapshot = flight->transfer.subspan(encoded);
     return CopyTask(*flight);
   }

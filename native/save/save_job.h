@@ -9,7 +9,7 @@ namespace tensorkeep {
 // the last copy on the host's cores has ended, and overlaps with writing and with copies by DMA.
 // When staging is full, batches are encoded straight from the caller's memory instead (or, from a
 // device, through the buffer that they are encoded into), so a save never waits for room that only
-// it could free.
+// it could free. A batch whose snapshot is in a device's spare memory takes that way too.
 class SaveJob : public Job {
  public:
   SaveJob(Repository& repository, SaveRequest request, const Settings& settings);
@@ -71,11 +71,13 @@ class SaveJob : public Job {
 
   // A batch is in one of these queues, or in a task.
   std::deque<InFlightBatch> with_caller_ GUARDED_BY(engine_lock);
+  std::deque<InFlightBatch> in_spare_ GUARDED_BY(engine_lock);
   std::deque<InFlightBatch> staged_ GUARDED_BY(engine_lock);
   std::deque<InFlightBatch> in_place_ GUARDED_BY(engine_lock);  // Those that need no snapshot.
   std::deque<InFlightBatch> encoded_ GUARDED_BY(engine_lock);
   size_t unwritten_ GUARDED_BY(engine_lock) = 0;
-  size_t copying_ GUARDED_BY(engine_lock) = 0;  // On the host's cores, and not by DMA.
+  size_t copying_ GUARDED_BY(engine_lock) = 0;   // On the host's cores, and not by DMA.
+  size_t draining_ GUARDED_BY(engine_lock) = 0;  // From spare memory.
   bool out_of_staging_ GUARDED_BY(engine_lock) = false;
 };
 

@@ -2,10 +2,38 @@
 
 #include <algorithm>
 
+#include "device/device_copies.h"
 #include "slicing/stream_copy.h"
 #include "system/pages.h"
 
 namespace tensorkeep {
+
+Snapshot::Snapshot(std::shared_ptr<const SavePlan> plan, Sources sources)
+    : plan_(std::move(plan)), sources_(std::move(sources)) {
+  // A comparison reads every replica, of which the devices would keep only one.
+  if (!sources_.on_devices || sources_.compare_replicas) return;
+  on_devices_ = DeviceSnapshot(*plan_, sources_.shards, *sources_.on_devices);
+  const auto is_left = [&](const Batch& one) { return one.on_devices && !IsInSpareMemory(one); };
+  if (std::ranges::any_of(plan_->batches(), is_left)) return;
+  std::erase_if(sources_.shards, [&](const auto& entry) {
+    return plan_->SourceOf(entry.first).access == Access::kCopy;
+  });
+}
+
+bool Snapshot::IsInSpareMemory(const Batch& batch) const {
+  return batch.on_devices &&
+         on_devices_.PlaceOf(plan_->ChunksOf(batch).front(), 0).block != nullptr;
+}
+
+std::set<Device*> Snapshot::Devices() const {
+  std::set<Device*> devices;
+  for (const auto& [array, memories] : sources_.shards) {
+    for (const std::shared_ptr<Memory>& memory : memories) {
+      if (memory && memory->device() != nullptr) devices.insert(memory->device());
+    }
+  }
+  return devices;
+}
 
 void Snapshot::CopyFromHost(const Batch& batch, MutableBytes to) const {
   for (const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) {
@@ -41,19 +69,22 @@ void Snapshot::ClearGaps(const SavePlan::Chunk& chunk, uint8_t* place) const {
 }
 
 void Snapshot::StartCopyFromDevices(const Batch& batch, MutableBytes to, const Fence& fence) {
-  std::vector<DeviceWork> work;
+  DeviceCopies copies;
   for (const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) {
     uint8_t* const place = &to[chunk.staged_at];
     ClearGaps(chunk, place);
-    for (const Slice& slice : plan_->SlicesOf(chunk)) {
-      const Memory* memory = sources_.shards.at(chunk.array)[slice.slot].get();
-      work.push_back({memory->device(),
-                      [memory, &slice, place] { memory->StartCopyToHost(slice.region, place); }});
+    for (size_t nth = 0; const Slice& slice : plan_->SlicesOf(chunk)) {
+      Region region = slice.region;
+      const DeviceSnapshot::Place spare = on_devices_.PlaceOf(chunk, nth++);
+      if (spare.block != nullptr) region.from_offset = spare.offset;
+      copies.ToHost(
+          spare.block != nullptr ? *spare.block : *sources_.shards.at(chunk.array)[slice.slot],
+          std::move(region), place);
     }
   }
   const bool pinned = sources_.pin_buffers && PinPages(to);
   if (sources_.pin_buffers && !pinned) pinning_refused_ = true;
-  EnqueueAll(std::move(work),
+  EnqueueAll(copies.TakeWork(),
              [pinned, to, fence, comparisons = Comparisons(batch, to)](std::optional<Error> error) {
                if (pinned) UnpinPages(to);
                if (error) return fence(std::move(error));
@@ -63,6 +94,7 @@ void Snapshot::StartCopyFromDevices(const Batch& batch, MutableBytes to, const F
 
 bool Snapshot::CopiesByDma(const Batch& batch) const {
   if (!batch.on_devices) return false;
+  if (IsInSpareMemory(batch)) return true;
   const SavePlan::Chunk& chunk = plan_->ChunksOf(batch).front();
   return sources_.shards.at(chunk.array)[plan_->SlicesOf(chunk)[0].slot]->copies_by_dma();
 }

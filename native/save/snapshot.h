@@ -3,8 +3,7 @@
 #include <atomic>
 #include <map>
 
-#include "device/device.h"
-#include "save/save_plan.h"
+#include "save/device_snapshot.h"
 
 namespace tensorkeep {
 
@@ -36,14 +35,20 @@ class Snapshot {
   struct Sources {
     // One for each of the plan's arrays; null for one that is on devices.
     std::vector<const uint8_t*> host;
-    // For each array that is, one for each slot of its placement; null in other processes'.
-    std::map<uint32_t, std::vector<std::shared_ptr<Memory>>> shards;
+    ShardMemories shards;
     bool compare_replicas = false;
     bool pin_buffers = false;
+    std::optional<DeviceSnapshot::Request> on_devices;
   };
 
-  Snapshot(std::shared_ptr<const SavePlan> plan, Sources sources)
-      : plan_(std::move(plan)), sources_(std::move(sources)) {}
+  // Starts the snapshot on the devices, if one is asked for.
+  Snapshot(std::shared_ptr<const SavePlan> plan, Sources sources);
+
+  // Whether the batch is part of that, and so has no more need of the caller's memory.
+  bool IsInSpareMemory(const Batch& batch) const;
+
+  // Those whose memory is yet to be read.
+  std::set<Device*> Devices() const;
 
   // Lays out a batch's chunks in `to`, as the plan has them.
   void CopyFromHost(const Batch& batch, MutableBytes to) const;
@@ -63,6 +68,7 @@ class Snapshot {
 
   const std::shared_ptr<const SavePlan> plan_;
   Sources sources_;
+  DeviceSnapshot on_devices_;
   std::atomic<bool> pinning_refused_ = false;
 };
 

@@ -38,6 +38,7 @@ class Arena {
     return std::less_equal()(memory_.data(), piece.data()) &&
            std::less()(piece.data(), memory_.data() + memory_.size());
   }
+  MutableBytes touched_pages() const { return memory_.first(touched_); }
   size_t capacity() const { return capacity_; }
   size_t lent() const { return lent_; }
   size_t touched() const { return touched_; }  // An upper bound on what is resident.

@@ -80,7 +80,7 @@ std::shared_ptr<Job> NewTransferJob(std::span<const Move> moves) {
   for (size_t rotation = 0; const Move& move : moves) {
     for (const Shard& from : move.from) order.Claim(from.memory->device());
     for (const Shard& to : move.to) {
-      order.Claim(to.memory->device());
+      order.ClaimToWrite(*to.memory);
       for (const Shard* from : SourcesFor(to, move, rotation++)) {
         const std::optional<Region> whole = Overlap(from->box, to.box, move.item_size);
         for (Region& part : whole.value().Split(kMaxChunkBytes)) {

@@ -103,6 +103,33 @@ MemoryStats Engine::memory_stats() {
   return {resources_->used(), resources_->peak, resources_->pooled()};
 }
 
+std::shared_ptr<SparePool> Engine::spare_pool() {
+  const Lock lock(*this);
+  return resources_->spare;
+}
+
+void Engine::ForEachReserved(const std::function<void(MutableBytes)>& use) {
+  std::shared_ptr<Resources> kept;  // Reserved pages are never trimmed, only replaced.
+  std::vector<MutableBytes> ranges;
+  {
+    const Lock lock(*this);
+    kept = resources_;
+    if (kept->settings.reserved_bytes > 0)
+      ranges = {kept->staging.touched_pages(), kept->transfer.touched_pages()};
+  }
+  for (const MutableBytes pages : ranges) use(pages);
+}
+
+std::set<const Memory*> Engine::PendingGpuWrites() {
+  std::set<const Memory*> pending;
+  const Lock lock(*this);
+  for (const auto& [number, job] : jobs_) {
+    if (!job->status_.released)
+      pending.insert(job->order.gpu_writes.begin(), job->order.gpu_writes.end());
+  }
+  return pending;
+}
+
 Clock::duration Engine::parallel_time() {
   const Lock lock(*this);
   return parallel_time_;
@@ -472,6 +499,7 @@ void Engine::SleepOrTrim(Lock& lock) {
   }
   lock.Drop(resources_->staging.Trim());
   lock.Drop(resources_->transfer.Trim());
+  lock.Drop(resources_->spare->Trim());
 }
 
 }  // namespace tensorkeep

@@ -23,7 +23,7 @@ struct Waiter {
 // Runs jobs on threads of its own, within a memory budget. Thread-safe.
 //
 // It has one lock, which is taken once for each task. Tasks run without it, and nothing large is
-// freed under it. Under it, only Job::on_change and the arenas take other locks.
+// freed under it. Under it, only Job::on_change and the pools of memory take other locks.
 class Engine {
  public:
   explicit Engine(Settings settings = {});
@@ -37,6 +37,14 @@ class Engine {
 
   Settings settings();
   MemoryStats memory_stats();
+  std::shared_ptr<SparePool> spare_pool();
+
+  // Calls `use` with the pages that Settings::reserved_bytes has made ready, if any.
+  void ForEachReserved(const std::function<void(MutableBytes)>& use);
+
+  // The memory that jobs are yet to write by DMA. A snapshot on a device does not wait for jobs, so
+  // it has to leave that out.
+  std::set<const Memory*> PendingGpuWrites();
 
   // The total time for which at least as many tasks ran, blocked ones too, as there are threads.
   Clock::duration parallel_time();

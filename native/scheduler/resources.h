@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "device/spare_pool.h"
 #include "scheduler/arena.h"
 #include "slicing/chunk_grid.h"
 
@@ -21,6 +22,7 @@ struct Settings {
   // How long idle memory is kept. By default it follows the pauses between saves.
   std::optional<std::chrono::milliseconds> idle_timeout;
   size_t reserved_bytes = 0;  // Of staging, made ready at once and never trimmed.
+  std::optional<size_t> device_snapshot_budget;  // See SparePool.
 
   // How many blocking operations the jobs on one storage share.
   size_t io_permits() const;
@@ -64,6 +66,8 @@ class Resources {
   const Settings settings;
   Arena transfer;  // Encoded chunks on their way to or from a file.
   Arena staging;   // Snapshots that wait to be encoded, and the buffers of uploads.
+  const std::shared_ptr<SparePool> spare =
+      std::make_shared<SparePool>(settings.device_snapshot_budget);
   std::map<std::string, StorageUse> storages;
   size_t peak = 0;
 

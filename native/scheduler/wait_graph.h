@@ -46,7 +46,12 @@ struct Order {
   void Claim(Device* device) {
     if (device != nullptr) devices.insert(device);
   }
+  void ClaimToWrite(const Memory& memory) {
+    Claim(memory.device());
+    if (memory.copies_by_dma()) gpu_writes.push_back(&memory);
+  }
   std::set<Device*> devices;
+  std::vector<const Memory*> gpu_writes;  // See Engine::PendingGpuWrites.
 
   // The job's work other than copying begins only once these jobs are done, and the earlier ones of
   // its series.

@@ -85,4 +85,12 @@ SAME_SIDE(to, dst)
 SAME_FIELD(width, WidthInBytes)
 SAME_FIELD(height, Height)
 
+#if CUDA_VERSION >= 13000
+SAME_TYPE(CopyAttributes, CUmemcpyAttributes)
+TENSORKEEP_NEWER_CUDA_FUNCTIONS(SAME_FUNCTION)
+SAME_VALUE(CopyAttributes::SourceOrder::kStream, CU_MEMCPY_SRC_ACCESS_ORDER_STREAM)
+static_assert(offsetof(CopyAttributes, source_order) ==
+              offsetof(CUmemcpyAttributes, srcAccessOrder));
+#endif
+
 }  // namespace tensorkeep::cuda

@@ -35,6 +35,22 @@ test('the driver is not loaded until devices are asked for', async () => {
   expect(printed).toBe('false 4 true');
 });
 
+test.each(['before', 'after'])('reserveBytes pins, %s a GPU is first used', async (order) => {
+  await outputOf(
+    { directory: scratch(), order },
+    withDriver(`
+      const reserve = () => configure({ threads: 2, memoryBudget: 512 * MiB, reserveBytes: 40 * MiB });
+      const [gpu] = cudaDevices();
+      if (order === 'before') reserve();
+      assert.equal(count('openContexts'), 0);
+      const w = await devicePut(noise(40 * MiB), gpu);
+      if (order === 'after') reserve();
+      const registrations = count('cuMemHostRegister_v2');
+      await save(directory + '/a', { w });
+      assert.equal(count('cuMemHostRegister_v2'), registrations);`),
+  );
+});
+
 test('staging is pinned once, as far as it is used, and unpinned when it is given back', async () => {
   await run(`
     configure({ memoryBudget: 1024 * MiB });

@@ -12,6 +12,7 @@
 #include "checks.cc"
 #include "device/cuda/context.cc"
 #include "device/cuda/copier.cc"
+#include "device/cuda/copy_list.cc"
 #include "device/cuda/copy_stream.cc"
 #include "device/cuda/cuda_device.cc"
 #include "device/cuda/driver.cc"

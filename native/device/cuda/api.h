@@ -50,6 +50,16 @@ struct Copy2D {
   size_t height;
 };
 
+// For all copies of a batch. The hints are for managed memory, and stay zeros.
+struct CopyAttributes {
+  enum class SourceOrder { kStream = 1 };
+
+  SourceOrder source_order = SourceOrder::kStream;
+  int source_hint[2] = {};
+  int destination_hint[2] = {};
+  unsigned flags = 0;
+};
+
 // F(name after "cu", the symbol's suffix, parameters...). A symbol with no suffix where cuda.h has
 // one is an older function, often with 32-bit sizes. None is a _ptsz variant, so the null stream is
 // the legacy default stream.
@@ -66,10 +76,12 @@ struct Copy2D {
   F(ThreadExchangeStreamCaptureMode, "", CaptureMode*)                      \
   F(MemAlloc, "_v2", Pointer*, size_t)                                      \
   F(MemFree, "_v2", Pointer)                                                \
+  F(MemGetInfo, "_v2", size_t*, size_t*)                                    \
   F(MemHostRegister, "_v2", void*, size_t, unsigned)                        \
   F(MemHostUnregister, "", void*)                                           \
   F(PointerGetAttributes, "", unsigned, PointerAttribute*, void**, Pointer) \
   F(MemsetD8Async, "", Pointer, unsigned char, size_t, StreamHandle)        \
+  F(MemcpyAsync, "", Pointer, Pointer, size_t, StreamHandle)                \
   F(MemcpyDtoHAsync, "_v2", void*, Pointer, size_t, StreamHandle)           \
   F(MemcpyHtoDAsync, "_v2", Pointer, const void*, size_t, StreamHandle)     \
   F(Memcpy2DAsync, "_v2", const Copy2D*, StreamHandle)                      \
@@ -84,10 +96,16 @@ struct Copy2D {
   F(EventRecord, "", EventHandle, StreamHandle)                             \
   F(EventSynchronize, "", EventHandle)
 
+// Those that drivers before CUDA 13 lack. They are then null.
+#define TENSORKEEP_NEWER_CUDA_FUNCTIONS(F)                                                  \
+  F(MemcpyBatchAsync, "_v2", Pointer*, Pointer*, size_t*, size_t, CopyAttributes*, size_t*, \
+    size_t, StreamHandle)
+
 #define TENSORKEEP_CUDA_MEMBER(name, suffix, ...) Result (*name)(__VA_ARGS__) = nullptr;
 
 struct Api {
   TENSORKEEP_CUDA_FUNCTIONS(TENSORKEEP_CUDA_MEMBER)
+  TENSORKEEP_NEWER_CUDA_FUNCTIONS(TENSORKEEP_CUDA_MEMBER)
 };
 
 }  // namespace tensorkeep::cuda

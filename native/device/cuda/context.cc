@@ -31,4 +31,15 @@ Event RecordEvent(const Context& context, StreamHandle stream) {
   return event;
 }
 
+void Follow(const Context& context, StreamHandle stream, StreamHandle other) {
+  const Event event = RecordEvent(context, other);
+  context.Call("wait for a stream", &Api::StreamWaitEvent, stream, event.get(), 0U);
+}
+
+Stream NewStream(const Context& context) {
+  StreamHandle stream = nullptr;
+  context.Call("make a stream", &Api::StreamCreate, &stream, kStreamNonBlocking);
+  return {stream, [&context](StreamHandle made) { context.Try(&Api::StreamDestroy, made); }};
+}
+
 }  // namespace tensorkeep::cuda

@@ -62,4 +62,12 @@ using Event = std::shared_ptr<OpaqueEvent>;
 // The context must outlive it. A thread that waits for it sleeps rather than spins.
 Event RecordEvent(const Context& context, StreamHandle stream);
 
+// What `stream` is given from now on waits for all that `other` has been given so far.
+void Follow(const Context& context, StreamHandle stream, StreamHandle other);
+
+// One that is not tied to the legacy default stream, and so runs beside a framework's kernels. The
+// context must outlive it.
+using Stream = std::shared_ptr<OpaqueStream>;
+Stream NewStream(const Context& context);
+
 }  // namespace tensorkeep::cuda

@@ -41,7 +41,7 @@ void Copier::StartRows(const Plane& plane, LockedPages* locked) {
       StartLongRow(part, locked);
     } else if (room > 0) {
       part.height = std::min(plane.height - done, 1 + (room - plane.width) / plane.host_pitch);
-      stream_.StartCopy(part);
+      stream_.StartPinnedCopy(part);
     } else {
       part.height = std::min(plane.height - done, kBufferBytes / plane.width);
       StartThroughPool(part);

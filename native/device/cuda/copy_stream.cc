@@ -10,12 +10,13 @@ namespace {
 // Each event is a gap between two copies, but nothing before it can be encoded until it is reached.
 constexpr size_t kBytesPerEvent = 16 * kMiB;
 
+// A larger copy takes longer than the call that starts it.
+constexpr size_t kMaxHeldBackBytes = 128 * kKiB;
+constexpr size_t kMaxHeldBackCopies = 1024;
+
 }  // namespace
 
-CopyStream::CopyStream(const Context& context) : context_(context) {
-  StreamHandle stream = nullptr;
-  context.Call("make a stream", &Api::StreamCreate, &stream, kStreamNonBlocking);
-  stream_.reset(stream, [&context](StreamHandle made) { context.Try(&Api::StreamDestroy, made); });
+CopyStream::CopyStream(const Context& context) : context_(context), stream_(NewStream(context)) {
   watcher_ = StartThread({"tensorkeep-cuda"}, [this] { Watch(); });
 }
 
@@ -49,13 +50,34 @@ void CopyStream::StartCopy(const Plane& plane) {
   }
 }
 
+void CopyStream::StartPinnedCopy(const Plane& plane) {
+  if (plane.height > 1 || plane.width > kMaxHeldBackBytes || !CopyList::HasBatchCall())
+    return StartCopy(plane);
+  const auto host = static_cast<Pointer>(reinterpret_cast<uintptr_t>(plane.host));
+  const bool to_host = plane.direction == Direction::kToHost;
+  const MutexLock lock(mutex_);
+  held_back_.Add(to_host ? host : plane.device, to_host ? plane.device : host, plane.width);
+  started_bytes_ += plane.width;
+  if (held_back_.size() == kMaxHeldBackCopies) StartHeldBack();
+}
+
+void CopyStream::StartHeldBack() {
+  try {
+    std::exchange(held_back_, {}).Start(context_, stream_.get());
+  } catch (const Error& error) {
+    held_back_error_ = error;  // They may be anyone's, so the stream fails as a whole.
+  }
+}
+
 void CopyStream::StartZeroing(Pointer pointer, size_t size) {
   context_.Call("clear memory", &Api::MemsetD8Async, pointer, uint8_t{0}, size, stream_.get());
 }
 
 void CopyStream::Follow(StreamHandle producer) {
-  const Event event = RecordEvent(context_, producer);
-  context_.Call("wait for a stream", &Api::StreamWaitEvent, stream_.get(), event.get(), 0U);
+  MutexLock lock(mutex_);
+  StartHeldBack();
+  lock.Unlock();
+  cuda::Follow(context_, stream_.get(), producer);
 }
 
 void CopyStream::After(Fence fence) {
@@ -70,7 +92,9 @@ std::optional<Error> CopyStream::Finish() {
 }
 
 void CopyStream::CloseGroup() {
+  StartHeldBack();
   Group& group = closed_.emplace_back();
+  group.error = held_back_error_;
   group.fences.swap(open_);
   closed_bytes_ = started_bytes_;
   try {
@@ -82,10 +106,10 @@ void CopyStream::CloseGroup() {
 
 std::optional<Error> CopyStream::WaitFor(const Group& group) const {
   if (group.end && context_.Try(&Api::EventSynchronize, group.end.get()) == Result::kSuccess)
-    return std::nullopt;
+    return group.error;
   // Buffers are reused after the fence, so only a stream that has stopped may end the wait early.
   const Result result = context_.Try(&Api::StreamSynchronize, stream_.get());
-  if (result == Result::kSuccess) return std::nullopt;
+  if (result == Result::kSuccess) return group.error;
   return context_.Failure("finish its copies", result);
 }
 

@@ -5,15 +5,14 @@
 #include <thread>
 
 #include "base/mutex.h"
-#include "device/cuda/context.h"
+#include "device/cuda/copy_list.h"
 #include "device/cuda/plane.h"
 #include "device/device.h"
 
 namespace tensorkeep::cuda {
 
 // The stream that carries all of a device's copies, and a thread that waits for them. Whoever
-// starts copies need not wait, so the GPU always has the next one. The stream is not tied to the
-// legacy default stream, so it runs beside a framework's kernels. Thread-safe.
+// starts copies need not wait, so the GPU always has the next one. Thread-safe.
 class CopyStream {
  public:
   // The context must outlive it.
@@ -24,6 +23,11 @@ class CopyStream {
 
   // The host's side should lie within one registration; otherwise the driver blocks, or refuses.
   void StartCopy(const Plane& plane);
+
+  // The same where it does lie within one. A small copy may be held back to go with others, at the
+  // latest before the next fence.
+  void StartPinnedCopy(const Plane& plane);
+
   void StartZeroing(Pointer pointer, size_t size);
 
   // What is started from now on waits for all that `producer` has been given so far.
@@ -43,19 +47,23 @@ class CopyStream {
   // Fences that share one wait.
   struct Group {
     std::vector<Fence> fences;
-    Event end;  // Null if the driver had none to give.
+    Event end;                   // Null if the driver had none to give.
+    std::optional<Error> error;  // Of copies that were held back.
   };
 
+  void StartHeldBack() REQUIRES(mutex_);
   void CloseGroup() REQUIRES(mutex_);
   std::optional<Error> WaitFor(const Group& group) const;
   void Watch();
 
   const Context& context_;
-  std::shared_ptr<OpaqueStream> stream_;
+  const Stream stream_;
   std::atomic<size_t> started_bytes_ = 0;
 
   Mutex mutex_;
   std::condition_variable wake_;
+  CopyList held_back_ GUARDED_BY(mutex_);
+  std::optional<Error> held_back_error_ GUARDED_BY(mutex_);
   std::vector<Fence> open_ GUARDED_BY(mutex_);
   size_t closed_bytes_ GUARDED_BY(mutex_) = 0;
   std::deque<Group> closed_ GUARDED_BY(mutex_);

@@ -4,8 +4,11 @@
 
 namespace tensorkeep::cuda {
 
-CudaDevice::CudaDevice(int ordinal, Spill spill)
-    : Device(Concat("cuda:", ordinal)), ordinal_(ordinal), spill_(std::move(spill)) {}
+CudaDevice::CudaDevice(int ordinal, Spill spill, std::function<void()> on_open)
+    : Device(Concat("cuda:", ordinal)),
+      ordinal_(ordinal),
+      spill_(std::move(spill)),
+      on_open_(std::move(on_open)) {}
 
 std::shared_ptr<Memory> CudaDevice::Allocate(size_t size, MemoryKind kind) {
   if (kind == MemoryKind::kDevice) return AllocateGpuMemory(*this, Open(), size);
@@ -39,23 +42,44 @@ void CudaDevice::Enqueue(std::function<void()> copies, Fence fence) {
       });
 }
 
+Device::Capacity CudaDevice::capacity() {
+  Capacity found;
+  Open().context->Call("measure its memory", &Api::MemGetInfo, &found.free, &found.total);
+  return found;
+}
+
+std::shared_ptr<Memory> CudaDevice::AllocateSpare(size_t size) {
+  return AllocateSpareGpuMemory(*this, Open(), size);
+}
+
+void CudaDevice::StartSpareCopies(std::span<const SpareCopy> copies) {
+  queue_.StartThreads();
+  StartSpareGpuCopies(Open(), copies);
+}
+
 std::shared_ptr<Memory> CudaDevice::Wrap(const ExternalBuffer& buffer) {
   return WrapGpuMemory(*this, Open(), buffer);
 }
 
 Gpu& CudaDevice::Open() {
-  const MutexLock lock(opening_);
-  if (!gpu_) {
-    gpu_ = std::make_unique<Gpu>(ordinal_);
-    stream_ = &gpu_->copier.stream();
-  }
-  return *gpu_;
+  MutexLock lock(opening_);
+  if (gpu_) return *gpu_;
+  Gpu& gpu = *(gpu_ = std::make_unique<Gpu>(ordinal_));
+  stream_ = &gpu.copier.stream();
+  lock.Unlock();
+  on_open_();
+  return gpu;
+}
+
+bool CudaDevice::LockPages(MutableBytes pages) {
+  const std::shared_ptr<LockedPages> locked = LockedPages::At(Open().context, pages.data());
+  return locked && locked->Lock(pages);
 }
 
 bool CudaDevice::Pin(MutableBytes pages) {
-  const std::shared_ptr<const Context>& context = Open().context;
+  Open();  // First, since it may throw.
   OfferPages(pages);
-  if (LockedPages::At(context, pages.data())->LockAll()) return true;
+  if (LockPages(pages)) return true;
   WithdrawPages(pages);
   return false;
 }

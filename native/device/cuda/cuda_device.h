@@ -12,11 +12,21 @@ class CudaDevice : public Device {
   // Makes memory of the kind kDisk.
   using Spill = std::function<std::shared_ptr<Memory>(Device&, size_t size)>;
 
-  // The driver must have a device with that ordinal.
-  CudaDevice(int ordinal, Spill spill);
+  // The driver must have a device with that ordinal. `on_open` is called by the thread that has
+  // opened it.
+  CudaDevice(
+      int ordinal, Spill spill, std::function<void()> on_open = [] {});
 
   std::shared_ptr<Memory> Allocate(size_t size, MemoryKind kind) override;
   void Enqueue(std::function<void()> copies, Fence fence) override;
+  Capacity capacity() override;
+  std::shared_ptr<Memory> AllocateSpare(size_t size) override;
+  void StartSpareCopies(std::span<const SpareCopy> copies) override;
+
+  bool is_open() const { return stream_ != nullptr; }
+
+  // Locks pages that are on offer now, and not as they are first copied to. It serves every GPU.
+  bool LockPages(MutableBytes pages);
 
   // See WrapGpuMemory.
   std::shared_ptr<Memory> Wrap(const ExternalBuffer& buffer);
@@ -28,6 +38,7 @@ class CudaDevice : public Device {
 
   const int ordinal_;
   const Spill spill_;
+  const std::function<void()> on_open_;
   Mutex opening_;
   std::unique_ptr<Gpu> gpu_ GUARDED_BY(opening_);
   std::atomic<CopyStream*> stream_ = nullptr;  // That of `gpu_`, for those who do not open it.

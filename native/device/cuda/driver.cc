@@ -19,8 +19,10 @@ Driver LoadDriver() {
   if (driver.library == nullptr) return driver;
 #define TENSORKEEP_FIND(name, suffix, ...) Find(driver, driver.api.name, "cu" #name suffix);
   TENSORKEEP_CUDA_FUNCTIONS(TENSORKEEP_FIND)
-#undef TENSORKEEP_FIND
   if (!driver.problem.empty()) return driver;
+  TENSORKEEP_NEWER_CUDA_FUNCTIONS(TENSORKEEP_FIND)
+  driver.problem.clear();
+#undef TENSORKEEP_FIND
 
   int count = 0;
   Result result = driver.api.Init(0);

@@ -38,6 +38,8 @@ class ExternalMemory : public GpuMemory {
   ExternalMemory(Device& device, Gpu& gpu, const ExternalBuffer& buffer, unsigned long long id)
       : GpuMemory(device, gpu, buffer.pointer, buffer.size), stream_(buffer.stream), id_(id) {}
 
+  std::optional<StreamHandle> producer() const override { return stream_; }
+
   void FollowProducer(Producers& followed) const override {
     if (size() == 0) return;
     const Context& context = *gpu().context;

@@ -15,10 +15,8 @@ void Complete(CopyStream& stream, const std::function<void()>& start) {
 
 class OwnMemory : public GpuMemory {
  public:
-  OwnMemory(Device& device, Gpu& gpu, Pointer pointer, size_t size)
-      : GpuMemory(device, gpu, pointer, size) {
-    CountAs(MemoryKind::kDevice);
-  }
+  using GpuMemory::CountAs;
+  using GpuMemory::GpuMemory;
 
   ~OwnMemory() override {
     if (size() == 0) return;
@@ -54,9 +52,8 @@ void GpuMemory::StartCopyFromHost(const Region& region, const uint8_t* host) {
 }
 
 std::shared_ptr<Memory> AllocateGpuMemory(Device& device, Gpu& gpu, size_t size) {
-  if (size == 0) return std::make_shared<OwnMemory>(device, gpu, 0, 0);
   Pointer pointer = 0;
-  Result result = gpu.context->Try(&Api::MemAlloc, &pointer, size);
+  Result result = size == 0 ? Result::kSuccess : gpu.context->Try(&Api::MemAlloc, &pointer, size);
   if (result == Result::kOutOfMemory) {
     WaitForFence([&](Fence fence) { gpu.frees.Add([] {}, std::move(fence)); });
     result = gpu.context->Try(&Api::MemAlloc, &pointer, size);
@@ -64,8 +61,37 @@ std::shared_ptr<Memory> AllocateGpuMemory(Device& device, Gpu& gpu, size_t size)
   if (result != Result::kSuccess)
     throw gpu.context->Failure(Concat("allocate ", size, " bytes"), result);
   auto memory = std::make_shared<OwnMemory>(device, gpu, pointer, size);
-  gpu.copier.stream().StartZeroing(pointer, size);
+  memory->CountAs(MemoryKind::kDevice);
+  if (size > 0) gpu.copier.stream().StartZeroing(pointer, size);
   return memory;
+}
+
+std::shared_ptr<Memory> AllocateSpareGpuMemory(Device& device, Gpu& gpu, size_t size) {
+  Pointer pointer = 0;
+  if (gpu.context->Try(&Api::MemAlloc, &pointer, size) != Result::kSuccess) return nullptr;
+  return std::make_shared<OwnMemory>(device, gpu, pointer, size);
+}
+
+void StartSpareGpuCopies(Gpu& gpu, std::span<const SpareCopy> copies) {
+  std::set<StreamHandle> producers;
+  CopyList list;
+  for (const SpareCopy& copy : copies) {
+    const auto& from = dynamic_cast<const GpuMemory&>(*copy.from);
+    if (const std::optional<StreamHandle> producer = from.producer()) producers.insert(*producer);
+    list.Add(dynamic_cast<const GpuMemory&>(*copy.to).pointer() + copy.to_offset,
+             from.pointer() + copy.from_offset, copy.size);
+  }
+  const Context& context = *gpu.context;
+  StreamHandle const stream = gpu.snapshots.get();
+  try {
+    for (StreamHandle const producer : producers) Follow(context, stream, producer);
+    list.Start(context, stream);
+    for (StreamHandle const producer : producers) Follow(context, producer, stream);
+    gpu.copier.stream().Follow(stream);
+  } catch (...) {
+    context.Try(&Api::StreamSynchronize, stream);  // What did start still uses the memory.
+    throw;
+  }
 }
 
 }  // namespace tensorkeep::cuda

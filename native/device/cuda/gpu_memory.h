@@ -11,6 +11,9 @@ struct Gpu {
 
   const std::shared_ptr<const Context> context;
   Copier copier;
+  // For copies into spare memory. A framework waits for those, so they must not queue behind copies
+  // to the host.
+  const Stream snapshots = NewStream(*context);
   // cuMemFree may wait for every kernel on the device, which neither JavaScript nor a thread with
   // the engine's lock can afford.
   WorkQueue frees{"tensorkeep-free", 1};
@@ -30,9 +33,13 @@ class GpuMemory : public Memory {
   void StartCopyToHost(const Region& region, uint8_t* host) const override;
   void StartCopyFromHost(const Region& region, const uint8_t* host) override;
 
+  Pointer pointer() const { return pointer_; }
+
+  // The stream on which a framework writes to it, if one does.
+  virtual std::optional<StreamHandle> producer() const { return std::nullopt; }
+
  protected:
   Gpu& gpu() const { return gpu_; }
-  Pointer pointer() const { return pointer_; }
 
  private:
   Gpu& gpu_;
@@ -41,5 +48,9 @@ class GpuMemory : public Memory {
 
 // Zeros. Throws kLimit or kIo.
 std::shared_ptr<Memory> AllocateGpuMemory(Device& device, Gpu& gpu, size_t size);
+
+// As Device::AllocateSpare and Device::StartSpareCopies.
+std::shared_ptr<Memory> AllocateSpareGpuMemory(Device& device, Gpu& gpu, size_t size);
+void StartSpareGpuCopies(Gpu& gpu, std::span<const SpareCopy> copies);
 
 }  // namespace tensorkeep::cuda

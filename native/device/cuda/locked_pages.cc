@@ -37,9 +37,9 @@ size_t LockedPages::LockFrom(const uint8_t* address) {
   return block == Block::kLocked ? start + size - offset : 0;
 }
 
-bool LockedPages::LockAll() {
-  for (size_t offset = 0; offset < pages_.size(); offset += kBlock) {
-    if (LockFrom(&pages_[offset]) == 0) return false;
+bool LockedPages::Lock(MutableBytes range) {
+  for (size_t offset = 0; offset < range.size(); offset += kBlock) {
+    if (LockFrom(&range[offset]) == 0) return false;
   }
   return true;
 }

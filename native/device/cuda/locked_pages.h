@@ -26,7 +26,8 @@ class LockedPages {
   // into a second registration. 0 if the driver refuses, which it is asked only once.
   size_t LockFrom(const uint8_t* address);
 
-  bool LockAll();
+  // Locks the blocks of a range that begins with one. False if the driver refuses any.
+  bool Lock(MutableBytes range);
 
  private:
   enum class Block : uint8_t { kUntried, kLocked, kRefused };

@@ -22,7 +22,7 @@ int64_t doubleCount(const char* name);
 // A function fails `times` times with `result`, once it has been called `after` more times.
 void doubleFail(const char* symbol, int64_t after, int64_t times, Result result);
 
-// Only so many more copies are done, or with a negative count, all.
+// Only so many more copies to or from the host are done, or with a negative count, all.
 void doubleAllowCopies(int64_t count);
 
 // These act on a stream of the current context. A kernel that takes `ms`, or with a negative time,

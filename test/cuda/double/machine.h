@@ -34,7 +34,7 @@ struct Mark {
 
 struct Operation {
   std::function<void()> run;
-  bool is_copy = false;
+  bool is_copy = false;         // To or from the host.
   std::vector<uintptr_t> uses;  // The starts of allocations and registrations.
   std::vector<Mark> after;
   std::chrono::steady_clock::time_point due;

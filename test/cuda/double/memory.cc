@@ -37,7 +37,7 @@ uint8_t* Resolve(Call& call, const Copy2D& copy, const Copy2D::Side& side, Opera
 
 Mark StartCopy(Call& call, const Copy2D& copy, StreamHandle stream) {
   call.Require(copy.width > 0 && copy.height > 0, kInvalidValue, "there is nothing to copy");
-  Operation operation{.is_copy = true};
+  Operation operation{.is_copy = copy.from.type != copy.to.type};
   const uint8_t* const from = Resolve(call, copy, copy.from, operation);
   uint8_t* const to = Resolve(call, copy, copy.to, operation);
   operation.run = [copy, from, to] {
@@ -55,6 +55,13 @@ Mark StartCopy(Call& call, const Copy2D& copy, StreamHandle stream) {
 
 Copy2D::Side OnHost(const void* host) { return {.type = MemoryType::kHost, .host = host}; }
 Copy2D::Side OnDevice(Pointer device) { return {.type = MemoryType::kDevice, .device = device}; }
+
+// With unified addressing, the driver knows where a pointer leads.
+Copy2D::Side SideOf(Call& call, Pointer pointer) {
+  const bool on_device =
+      FindRange(call.machine.allocations, pointer) != call.machine.allocations.end();
+  return on_device ? OnDevice(pointer) : OnHost(reinterpret_cast<void*>(pointer));
+}
 
 void Register(Call& call, void* host, size_t size, bool portable) {
   Ranges& registrations = call.machine.registrations;
@@ -115,6 +122,13 @@ DRIVER_FUNCTION cuMemFree_v2(Pointer pointer) {
     munmap(reinterpret_cast<void*>(pointer), size);
     call.context().allocated -= size;
     machine.counts["deviceBytes"] -= static_cast<int64_t>(size);
+  });
+}
+
+DRIVER_FUNCTION cuMemGetInfo_v2(size_t* free, size_t* total) {
+  return Call::Make(__func__, Call::kContext, [&](Call& call) {
+    *free = kDeviceBytes - call.context().allocated;
+    *total = kDeviceBytes;
   });
 }
 
@@ -203,6 +217,26 @@ DRIVER_FUNCTION cuMemcpyHtoDAsync_v2(Pointer to, const void* from, size_t size,
                                      StreamHandle stream) {
   return Call::Make(__func__, Call::kContext, [&](Call& call) {
     StartCopy(call, {OnHost(from), OnDevice(to), size, 1}, stream);
+  });
+}
+
+DRIVER_FUNCTION cuMemcpyAsync(Pointer to, Pointer from, size_t size, StreamHandle stream) {
+  return Call::Make(__func__, Call::kContext, [&](Call& call) {
+    StartCopy(call, {SideOf(call, from), SideOf(call, to), size, 1}, stream);
+  });
+}
+
+DRIVER_FUNCTION cuMemcpyBatchAsync_v2(Pointer* to, Pointer* from, size_t* sizes, size_t count,
+                                      CopyAttributes* attributes, size_t* firsts,
+                                      size_t attribute_count, StreamHandle stream) {
+  return Call::Make(__func__, Call::kContext, [&](Call& call) {
+    call.Require(reinterpret_cast<uintptr_t>(stream) > 1, kInvalidValue, "the legacy stream");
+    call.Require(attribute_count == 1 && count > 0 && firsts[0] == 0 &&
+                     attributes->source_order == CopyAttributes::SourceOrder::kStream,
+                 kInvalidValue, "the double knows only one set of attributes, in stream order");
+    // Backwards, since a batch promises no order.
+    for (size_t i = count; i-- > 0;)
+      StartCopy(call, {SideOf(call, from[i]), SideOf(call, to[i]), sizes[i], 1}, stream);
   });
 }
 
