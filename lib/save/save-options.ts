@@ -10,9 +10,10 @@ export interface SaveOptions extends Watch, ReplicaOptions {
   readonly overwrite?: boolean;
   /**
    * `'copy'` (the default) takes a snapshot before `save` returns. `'borrow'` returns at once, and
-   * the caller leaves the tensors alone until `await commit.released`.
+   * the caller leaves the tensors alone until `await commit.released`. `'device'` is like `'copy'`,
+   * but a GPU copies its tensors into its own spare memory, and `save` does not wait for that.
    */
-  readonly snapshot?: 'copy' | 'borrow';
+  readonly snapshot?: 'copy' | 'borrow' | 'device';
   /** `'auto'` (the default) compresses what is worth it. A zstd level from 1 to 22 tries harder. */
   readonly compression?: 'auto' | 'none' | number;
   /** Stores tensors in another dtype. The engine's threads convert them, after the snapshot. */
@@ -27,7 +28,7 @@ export interface SaveOptions extends Watch, ReplicaOptions {
 
 export const saveRules: Record<keyof SaveOptions, Rule> = {
   overwrite: aBoolean,
-  snapshot: oneOf('copy', 'borrow'),
+  snapshot: oneOf('copy', 'borrow', 'device'),
   compression: [
     "'auto', 'none' or a zstd level from 1 to 22",
     (value) => value === 'auto' || value === 'none' || isIntegerIn(value, 1, 22),

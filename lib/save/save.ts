@@ -104,6 +104,7 @@ function requestFor(
       documents: [...plan.documentsOf(flat, metadata), stepDocument(plainMetadata)],
     })),
     borrow: options.snapshot === 'borrow' && items.every(canBorrow),
+    onDevices: options.snapshot === 'device',
     level: typeof compression === 'number' ? compression : 0,
     step: step && { ...step, documents: [...step.documents, stepDocument(plainMetadata, step)] },
     cluster: round && { ...round.request, facts: factsOf(path, items) },

@@ -98,6 +98,8 @@ ItemRequest ToItem(Napi::Object item, Napi::Object save, Operation& operation) {
                       .sources = {.compare_replicas = ToBool(save["checkReplicas"]),
                                   .pin_buffers = ToBool(save["pinnedTransfer"])},
                       .documents = ToDocuments(item["documents"])};
+  if (save.Get("onDevices").ToBoolean())
+    request.sources.on_devices = {SharedEngine().spare_pool(), SharedEngine().PendingGpuWrites()};
   const SavePlan& plan = *request.plan;
   std::vector<BufferPin>* const pins = ToBool(save["borrow"]) ? &operation.pins : nullptr;
   const auto sources = item.Get("sources").As<Napi::Array>();
