@@ -145,13 +145,17 @@ export function atEnd(lastStep?: number): Policy {
   }));
 }
 
-const CATCHABLE = ['SIGTERM', 'SIGINT', 'SIGHUP', 'SIGUSR1', 'SIGUSR2', 'SIGXCPU'];
+const CATCHABLE = ['SIGTERM', 'SIGINT', 'SIGHUP', 'SIGUSR1', 'SIGUSR2', 'SIGXCPU', 'SIGBREAK'];
+
+/** Windows has no signals but those of its console: Ctrl-C, Ctrl-Break, and SIGHUP when it closes. */
+const PREEMPTIONS: readonly NodeJS.Signals[] =
+  process.platform === 'win32' ? ['SIGINT', 'SIGBREAK'] : ['SIGTERM', 'SIGUSR1'];
 
 /**
  * Catches the signals, so that they do not end the process. After one, the next `maybeSave` saves,
  * blocks until that is durable, and sets `manager.shouldStop`. The loop need not yield for this.
  */
-export function onPreemption(signals: readonly NodeJS.Signals[] = ['SIGTERM', 'SIGUSR1']): Policy {
+export function onPreemption(signals: readonly NodeJS.Signals[] = PREEMPTIONS): Policy {
   checkArgument('The argument of onPreemption()', signals, [
     `an array of some of ${CATCHABLE.join(', ')}`,
     (value) => Array.isArray(value) && value.every((name) => CATCHABLE.includes(name)),

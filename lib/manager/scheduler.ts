@@ -172,7 +172,9 @@ export class Preemption {
   readonly #listener = (): void => {};
 
   constructor(signals: readonly NodeJS.Signals[]) {
-    this.#watches = [...new Set(signals)].map((name) => {
+    // A signal that this platform lacks never comes, so one list can serve all platforms.
+    const known = signals.filter((name) => constants.signals[name] !== undefined);
+    this.#watches = [...new Set(known)].map((name) => {
       // With a listener, Node installs its handler now and leaves it alone. Ours goes in front and
       // calls it, so that the program's own listeners still hear of the signal.
       if (isMainThread) process.on(name, this.#listener);

@@ -50,7 +50,8 @@ class DiskRepository : public Repository {
   }
 
   std::vector<std::string> ListRun(const std::string& directory) override {
-    if (disk_.Stat(directory + "/").kind != FileInfo::Kind::kDirectory)
+    const std::string real = disk_.RealPath(directory);
+    if (real.empty() || disk_.Stat(real).kind != FileInfo::Kind::kDirectory)
       throw Error(Code::kNotFound, "there is no such directory");
     return disk_.List(directory);
   }
@@ -64,7 +65,7 @@ class DiskRepository : public Repository {
     const std::string gone = DiskScratch::For(path).gone();
     if (info.kind != FileInfo::Kind::kDirectory) {
       disk_.Remove(path, info.kind);  // A link to a step elsewhere, which is not ours to empty.
-    } else if (!disk_.Rename(path, gone)) {
+    } else if (!WhileBusy(disk_, kBriefWait, [&] { return disk_.Rename(path, gone); })) {
       return;
     }
     // Or power loss could bring back its name with only some of its files.

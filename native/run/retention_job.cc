@@ -125,8 +125,13 @@ void RetentionJob::Prune() {
     const bool is_mirrored = mirror != nullptr && mirror->HoldsStep(InMirror(step));
     if (mirror != nullptr && is_local && !is_mirrored) continue;
     // In this order, or a crash in between would have the step copied again.
-    if (is_local) run.Remove(step);
-    if (is_mirrored) mirror->Remove(InMirror(step));
+    try {
+      if (is_local) run.Remove(step);
+      if (is_mirrored) mirror->Remove(InMirror(step));
+    } catch (const Error& error) {
+      if (!IsHeldOpen(error)) throw;
+      continue;  // On Windows, a step that is being read stays whole until a later pruning.
+    }
     result_.removed.push_back(step);
   }
 }

@@ -4,6 +4,7 @@
 
 #include "commit/transaction.h"
 #include "save/save_request.h"
+#include "storage/files.h"
 
 namespace tensorkeep {
 
@@ -50,7 +51,7 @@ class LocalPublisher : public Publisher {
   explicit LocalPublisher(const Save& save);
 
   std::function<std::string()> TargetFinder() override {
-    return [this] { return transaction_->Target(); };
+    return [this] { return FoldedPath(transaction_->Target()); };
   }
   Stages Open() override;
   Stages Close() override;
