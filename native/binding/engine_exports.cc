@@ -32,8 +32,8 @@ Napi::Value Attach(const Napi::CallbackInfo& info) {
   const View view = ToView(info[3]);
   if (view.bytes.size() < sizeof(int32_t))
     throw Error(Code::kInvalidArgument, "a flag needs four bytes");
-  client.at_exit = [flag = reinterpret_cast<int32_t*>(view.bytes.data()),
-                    pin = PinBuffer(view.buffer)] { __atomic_store_n(flag, 1, __ATOMIC_SEQ_CST); };
+  client.at_exit = [flag = reinterpret_cast<std::atomic<int32_t>*>(view.bytes.data()),
+                    pin = PinBuffer(view.buffer)] { *flag = 1; };
   return {};
 }
 
@@ -142,7 +142,7 @@ Napi::Value GetSignalCount(const Napi::CallbackInfo& info) {
 
 void ExportEngine(Napi::Object exports) {
   const Napi::Env env = exports.Env();
-  exports["canPinBuffers"] = CanPinBuffers();
+  exports["canPinBuffers"] = CanPinBuffers(env);
   exports["minMemoryBudget"] = FromSize(env, kMinMemoryBudget);
   exports["maxChunkBytes"] = FromSize(env, kMaxChunkBytes);
   exports["maxCastChunkBytes"] = FromSize(env, kMaxCastChunkBytes);

@@ -28,6 +28,9 @@
 #include "slicing/region.cc"
 #include "slicing/stream_copy.cc"
 #include "system/pages.cc"
+#include "system/posix_library.cc"
+#include "system/posix_pages.cc"
+#include "system/posix_thread.cc"
 #include "system/thread.cc"
 
 namespace tensorkeep::cuda {

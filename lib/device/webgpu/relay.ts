@@ -5,7 +5,7 @@ import { engine } from '../../engine/engine.js';
 import { Operation } from '../../engine/operation.js';
 import { type MemoryShard, type Relay, readEach } from '../backend.js';
 import { type DeviceTensor, relayOf, type TensorData } from '../device-tensor.js';
-import { type Move, type ShardMove, shardsOf, startMoves } from '../transfer.js';
+import { type Move, type ShardMove, shardsOf, startMoves, targetShardsOf } from '../transfer.js';
 import type { BufferRange } from './range.js';
 
 /** Only JavaScript can reach a GPUBuffer, and only through the event loop. */
@@ -71,7 +71,7 @@ async function transfer(moves: readonly Move[]): Promise<void> {
         isOnWebGpu(from)
           ? sources[i].map((box) => ({ ...box, memory: wrap(views?.next().value as Uint8Array) }))
           : shardsOf(from, spec);
-      if (!isOnWebGpu(to)) return [{ spec, from: read(), to: shardsOf(to, spec) }];
+      if (!isOnWebGpu(to)) return [{ spec, from: read(), to: targetShardsOf(to, spec) }];
       const cuts = new Map<string, NativeShard & { view: ArrayBufferView }>();
       for (const { memory, ...box } of to.memoryShards()) {
         if (ArrayBuffer.isView(from) && sameShape(box.shape, spec.shape)) {

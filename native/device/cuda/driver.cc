@@ -1,21 +1,26 @@
 #include "device/cuda/driver.h"
 
-#include <dlfcn.h>
-
 #include "base/text.h"
+#include "system/library.h"
 
 namespace tensorkeep::cuda {
 namespace {
 
+#ifdef _WIN32
+constexpr const char* kDriverFile = "nvcuda.dll";
+#else
+constexpr const char* kDriverFile = "libcuda.so.1";
+#endif
+
 template <typename Function>
 void Find(Driver& driver, Function& function, const char* symbol) {
-  function = reinterpret_cast<Function>(dlsym(driver.library, symbol));
+  function = reinterpret_cast<Function>(FindSymbol(driver.library, symbol));
   if (function == nullptr) driver.problem = Concat("it is too old to have ", symbol);
 }
 
 Driver LoadDriver() {
   Driver driver;
-  driver.library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  driver.library = OpenLibrary(kDriverFile);
   if (driver.library == nullptr) return driver;
 #define TENSORKEEP_FIND(name, suffix, ...) Find(driver, driver.api.name, "cu" #name suffix);
   TENSORKEEP_CUDA_FUNCTIONS(TENSORKEEP_FIND)

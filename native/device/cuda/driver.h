@@ -7,7 +7,7 @@
 namespace tensorkeep::cuda {
 
 struct Driver {
-  // Loads and initialises libcuda.so.1 on the first call, for the life of the process. That makes
+  // Loads and initialises the driver on the first call, for the life of the process. That makes
   // no context, and so takes no memory of a GPU.
   static const Driver& Get();
 
