@@ -294,7 +294,7 @@ describe('hostile files', () => {
     [{ a: entry([-1], 0, 4) }, 4, 'CORRUPT', /no valid shape/],
     [{ a: entry([2 ** 50], 0, 2 ** 50) }, 4, 'CORRUPT', /cut short/],
     [{ a: entry(Array(33).fill(1), 0, 1) }, 1, 'LIMIT', /rank 32/],
-    [{ a: { ...entry([2], 0, 1), dtype: 'F4' } }, 1, 'UNSUPPORTED', /dtype 'F4'/],
+    [{ a: { ...entry([2], 0, 1), dtype: 'F3' } }, 1, 'UNSUPPORTED', /dtype 'F3'/],
   ])('safetensors %j', (entries, dataBytes, code, message) =>
     expectFailure(restore(safetensorsWith(entries, dataBytes)), code, message),
   );

@@ -20,24 +20,85 @@ const DTYPES = {
   complex128: { array: Float64Array, complex: true },
   float8_e4m3fn: { array: Uint8Array },
   float8_e5m2: { array: Uint8Array },
+  float8_e3m4: { array: Uint8Array },
+  float8_e4m3: { array: Uint8Array },
+  float8_e4m3fnuz: { array: Uint8Array },
+  float8_e4m3b11fnuz: { array: Uint8Array },
+  float8_e5m2fnuz: { array: Uint8Array },
+  float8_e8m0fnu: { array: Uint8Array },
+  float6_e2m3fn: { array: Uint8Array, bits: 6 },
+  float6_e3m2fn: { array: Uint8Array, bits: 6 },
+  float4_e2m1fn: { array: Uint8Array, bits: 4 },
+  int4: { array: Uint8Array, bits: 4 },
+  uint4: { array: Uint8Array, bits: 4 },
+  int2: { array: Uint8Array, bits: 2 },
+  uint2: { array: Uint8Array, bits: 2 },
 } as const;
 
-/** An element type, by its name in Zarr. */
-export type DType = keyof typeof DTYPES;
+/** In GGUF's quantized dtypes, `bytes` hold `length` elements of the last axis and their scales. */
+export interface Block {
+  readonly length: number;
+  readonly bytes: number;
+  /** Set if native/codec/ggml_blocks.cc cannot give its values. */
+  readonly isOpaque?: true;
+}
+
+const BLOCKS = {
+  q4_0: { length: 32, bytes: 18 },
+  q4_1: { length: 32, bytes: 20 },
+  q5_0: { length: 32, bytes: 22 },
+  q5_1: { length: 32, bytes: 24 },
+  q8_0: { length: 32, bytes: 34 },
+  q2_k: { length: 256, bytes: 84 },
+  q3_k: { length: 256, bytes: 110 },
+  q4_k: { length: 256, bytes: 144 },
+  q5_k: { length: 256, bytes: 176 },
+  q6_k: { length: 256, bytes: 210 },
+  q8_k: { length: 256, bytes: 292 },
+  tq1_0: { length: 256, bytes: 54 },
+  tq2_0: { length: 256, bytes: 66 },
+  mxfp4: { length: 32, bytes: 17 },
+  iq4_nl: { length: 32, bytes: 18 },
+  iq4_xs: { length: 256, bytes: 136 },
+  iq1_s: { length: 256, bytes: 50, isOpaque: true },
+  iq1_m: { length: 256, bytes: 56, isOpaque: true },
+  iq2_xxs: { length: 256, bytes: 66, isOpaque: true },
+  iq2_xs: { length: 256, bytes: 74, isOpaque: true },
+  iq2_s: { length: 256, bytes: 82, isOpaque: true },
+  iq3_xxs: { length: 256, bytes: 98, isOpaque: true },
+  iq3_s: { length: 256, bytes: 110, isOpaque: true },
+  nvfp4: { length: 64, bytes: 36, isOpaque: true },
+} as const satisfies Record<string, Block>;
+
+type ElementDType = keyof typeof DTYPES;
+export type BlockDType = keyof typeof BLOCKS;
+
+/** An element type, by its name in Zarr; or a kind of block, by its name in GGUF in lower case. */
+export type DType = ElementDType | BlockDType;
 
 /**
- * The typed array that holds a dtype. Floats that JavaScript lacks are held as their raw bits, and
- * complex numbers as pairs of a real and an imaginary part.
+ * The typed array that holds a dtype. Numbers that JavaScript lacks are held as their raw bits, those
+ * of less than a byte in the low bits of one. Complex numbers are pairs of a real and an imaginary
+ * part, and blocks are their bytes.
  */
-export type DataOf<D extends DType> = (typeof DTYPES)[D]['array']['prototype'];
+export type DataOf<D extends DType> = (typeof DTYPES &
+  Record<BlockDType, typeof DTYPES.uint8>)[D]['array']['prototype'];
 
 export type TypedArray = DataOf<DType> | Uint8ClampedArray;
 
+/** The dtypes that can be saved, cast to and put on devices: all but blocks. */
 export const dtypeNames = Object.keys(DTYPES) as readonly DType[];
 
+export const blockDTypeNames = Object.keys(BLOCKS) as readonly BlockDType[];
+
+/** Whether it is one of `dtypeNames`. */
 export function isDType(name: unknown): name is DType {
   return typeof name === 'string' && Object.hasOwn(DTYPES, name);
 }
+
+const blocks: ReadonlyMap<unknown, Block> = new Map(Object.entries(BLOCKS));
+
+export const blockOf = (dtype: unknown): Block | undefined => blocks.get(dtype);
 
 export interface TypedArrayClass {
   new (length: number): TypedArray;
@@ -46,21 +107,42 @@ export interface TypedArrayClass {
   readonly BYTES_PER_ELEMENT: number;
 }
 
+interface Traits {
+  readonly array: TypedArrayClass;
+  readonly complex?: true;
+  readonly bits?: number;
+}
+
+const traitsOf = (dtype: DType): Traits => DTYPES[dtype as ElementDType] ?? DTYPES.uint8;
+
 export function arrayClassOf(dtype: DType): TypedArrayClass {
-  return DTYPES[dtype].array;
+  return traitsOf(dtype).array;
 }
 
-/** How many entries of the typed array make up one element. */
+/** How many numbers make up one element. */
 export function partsOf(dtype: DType): number {
-  return 'complex' in DTYPES[dtype] ? 2 : 1;
+  return traitsOf(dtype).complex ? 2 : 1;
 }
 
+/** The bytes of memory for one element. For a block that is a fraction, which a double holds exactly. */
 export function itemSizeOf(dtype: DType): number {
-  return DTYPES[dtype].array.BYTES_PER_ELEMENT * partsOf(dtype);
+  const block = blockOf(dtype);
+  return block
+    ? block.bytes / block.length
+    : arrayClassOf(dtype).BYTES_PER_ELEMENT * partsOf(dtype);
+}
+
+/** For a dtype of less than a byte, its bits. Some formats pack those. */
+export function subByteBitsOf(dtype: DType): number | undefined {
+  return traitsOf(dtype).bits;
 }
 
 /** Why a cast is refused, if it is. */
 export function castProblem(from: DType, to: DType): string | undefined {
+  if (from === to) return undefined;
+  if (blockOf(to)) return `${from} cannot be cast to ${to}, since tensorkeep does not quantize`;
+  if (blockOf(from)?.isOpaque)
+    return `${from} cannot be cast: only its stored bytes are read, and not their values`;
   return partsOf(from) === partsOf(to)
     ? undefined
     : `${from} cannot be cast to ${to}, since only one of them is complex`;

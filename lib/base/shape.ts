@@ -1,4 +1,4 @@
-import { type DType, itemSizeOf } from './dtype.js';
+import { arrayClassOf, blockOf, type DType, itemSizeOf } from './dtype.js';
 import { CheckpointError, invalidArgument } from './error.js';
 import { limits } from './limits.js';
 import { isIntegerIn } from './options.js';
@@ -9,6 +9,14 @@ export type Shape = readonly number[];
 export interface TensorSpec {
   readonly shape: Shape;
   readonly dtype: DType;
+}
+
+/** What is known of a leaf that a file lists, but that cannot be read. */
+export interface Unreadable {
+  /** As the file names it. */
+  readonly dtype: string;
+  readonly shape?: Shape;
+  readonly reason: string;
 }
 
 /** A rectangular part of a tensor. */
@@ -43,6 +51,27 @@ export function byteSize({ shape, dtype }: TensorSpec): number {
   return elementCount(shape) * itemSizeOf(dtype);
 }
 
+/** The length of the typed array that holds a tensor. */
+export function dataLengthOf(spec: TensorSpec): number {
+  return byteSize(spec) / arrayClassOf(spec.dtype).BYTES_PER_ELEMENT;
+}
+
+/** Why a tensor cannot have a shape, if it cannot: a block never reaches into the next row. */
+export function shapeProblem({ shape, dtype }: TensorSpec): string | undefined {
+  const length = blockOf(dtype)?.length ?? 1;
+  if ((shape.at(-1) ?? 1) % length === 0) return undefined;
+  return `the last dimension of ${formatSpec({ shape, dtype })} must be a multiple of ${length}, the length of its blocks`;
+}
+
+/** Blocks are kept only in memory. `place` is where else they were to go, such as `a checkpoint`. */
+export function checkNoBlocks(dtype: DType, subject: string, place: string): void {
+  if (!blockOf(dtype)) return;
+  throw new CheckpointError(
+    'UNSUPPORTED',
+    `${subject} is ${dtype}, which ${place} cannot hold; read it with a cast, such as cast: 'float32'`,
+  );
+}
+
 export function sameShape(a: Shape, b: Shape): boolean {
   if (a.length !== b.length) return false;
   for (let axis = 0; axis < a.length; axis++) if (a[axis] !== b[axis]) return false;
@@ -50,6 +79,6 @@ export function sameShape(a: Shape, b: Shape): boolean {
 }
 
 /** Such as `float32[2, 3]`. */
-export function formatSpec({ shape, dtype }: TensorSpec): string {
+export function formatSpec({ shape, dtype }: { shape: Shape; dtype: string }): string {
   return `${dtype}[${shape.join(', ')}]`;
 }

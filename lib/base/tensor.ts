@@ -1,17 +1,18 @@
 import { types } from 'node:util';
 import {
   arrayClassOf,
+  blockDTypeNames,
   type DataOf,
   type DType,
   dtypeNames,
   dtypeOfClass,
-  partsOf,
+  itemSizeOf,
   type TypedArray,
   type TypedArrayName,
 } from './dtype.js';
 import { CheckpointError, invalidArgument } from './error.js';
 import { anything, checkOptions, oneOf } from './options.js';
-import { checkShape, elementCount, formatSpec, type Shape } from './shape.js';
+import { checkShape, dataLengthOf, formatSpec, type Shape, shapeProblem } from './shape.js';
 
 /** A row-major array with a shape and a dtype. Make one with {@link tensor}. */
 export class Tensor<D extends DType = DType> {
@@ -37,7 +38,7 @@ export interface TensorOptions<D extends DType = DType> {
 
 type DefaultDType<A extends TypedArray> = (typeof dtypeOfClass)[A[typeof Symbol.toStringTag]];
 
-const rules = { shape: anything, dtype: oneOf(...dtypeNames) };
+const rules = { shape: anything, dtype: oneOf(...dtypeNames, ...blockDTypeNames) };
 
 /**
  * Gives a typed array a shape, and perhaps another dtype. The tensor is a view: nothing is copied.
@@ -70,9 +71,11 @@ export function tensor(data: TypedArray, options: TensorOptions = {}): Tensor {
       'The buffer of a tensor has been transferred or shrunk',
     );
   }
-  const shape = options.shape ?? [Math.ceil(data.length / partsOf(dtype))];
+  const shape = options.shape ?? [Math.ceil(data.byteLength / itemSizeOf(dtype))];
   checkShape('The shape of a tensor', shape);
-  const length = elementCount(shape) * partsOf(dtype);
+  const problem = shapeProblem({ shape, dtype });
+  if (problem) throw new CheckpointError('INVALID_ARGUMENT', `Cannot make a tensor: ${problem}`);
+  const length = dataLengthOf({ shape, dtype });
   if (length !== data.length) {
     throw new CheckpointError(
       'INVALID_ARGUMENT',

@@ -1,12 +1,13 @@
 import { inspect as show } from 'node:util';
 import type { Command } from 'commander';
+import { blockOf } from '../base/dtype.js';
 import { byteSize, elementCount } from '../base/shape.js';
 import { formatTable } from '../base/table.js';
 import { formatBytes } from '../base/text.js';
 import { configure } from '../engine/configure.js';
 import { type CheckpointInfo, describeCheckpoint, type TensorInfo } from '../restore/inspect.js';
 import { CheckpointReader } from '../restore/reader.js';
-import { formatPath, hole, isOmitted, type Node, type Value, walk } from '../tree/node.js';
+import { formatPath, hole, isOmitted, type Node, nodesOf, type Value, walk } from '../tree/node.js';
 import { reshape } from '../tree/reshape/reshape.js';
 import { budgetOption, parseCount, selectOption, subcommand } from './arguments.js';
 import { withProgress } from './progress.js';
@@ -46,7 +47,8 @@ export function inspectCommand(): Command {
 
 async function measure(reader: CheckpointReader, root: Node): Promise<Map<number, Statistics>> {
   const tallies: Tally[] = [];
-  walk(root, (node) => node.type === 'array' && tallies.push(new Tally(node)));
+  for (const node of nodesOf(root).arrays)
+    if (!node.unreadable && !blockOf(node.dtype)?.isOpaque) tallies.push(new Tally(node));
   await withProgress('Reading', (onProgress) => readInPieces([reader], tallies, onProgress));
   return new Map(tallies.map((tally) => [tally.nodes[0].index, tally.result()]));
 }
@@ -55,7 +57,7 @@ function listLeaves(reader: CheckpointReader, root: Node, statistics?: Map<numbe
   const tensors: Listed[] = [];
   const values: { path: string; value: Value }[] = [];
   walk(root, (node, keys) => {
-    if (node.type === 'array') {
+    if (node.type === 'array' && !node.unreadable) {
       const { kind, dtype, shape, savedSharding, index } = node;
       const sizes = { bytes: byteSize(node), storedBytes: reader.storedSizeOf(index) };
       const stats = statistics?.get(index);
@@ -90,6 +92,10 @@ async function inspect(reader: CheckpointReader, flags: InspectFlags): Promise<v
     ]);
     sections.push(`${paint('bold', 'Heaviest')}\n${formatTable(lines)}`);
   }
+  if (info.unreadable.length > 0) {
+    const lines = info.unreadable.map(({ path, reason }) => oneLine(`  ${path}: ${reason}`));
+    sections.push([paint('bold', 'Cannot be read'), ...lines].join('\n'));
+  }
   if (statistics) {
     const nonFinite = tensors.filter(({ stats }) => stats && stats.nans + stats.infinities > 0);
     const [first] = nonFinite;
@@ -101,6 +107,8 @@ async function inspect(reader: CheckpointReader, flags: InspectFlags): Promise<v
           )
         : paint('green', 'No NaN and no infinity.'),
     );
+    const skipped = tensors.filter(({ stats }) => !stats).length;
+    if (skipped > 0) sections.push(`Not measured, for their dtype: ${plural(skipped, 'tensor')}.`);
   }
   console.log(sections.join('\n\n'));
 }
@@ -111,6 +119,7 @@ function summary(info: Omit<CheckpointInfo, 'tree'>): string {
   const metadata = show(info.metadata, {
     breakLength: Infinity,
     compact: true,
+    maxArrayLength: 8, // GGUF has a whole vocabulary there.
     maxStringLength: 200,
   });
   return [

@@ -3,6 +3,7 @@ import { CheckpointError } from '../base/error.js';
 import {
   type Box,
   byteSize,
+  checkNoBlocks,
   elementCount,
   formatSpec,
   type Shape,
@@ -216,6 +217,7 @@ export function checkFitsInMemory(bytes: number, context: string): void {
 
 /** A tensor that is yet to be filled. */
 export function allocateOnDevices(spec: TensorSpec, sharding: Sharding): DeviceTensor {
+  checkNoBlocks(spec.dtype, 'A tensor', 'a device');
   const memories: ShardMemory[] = [];
   let placed = sharding;
   try {

@@ -78,6 +78,8 @@ export interface ReadBinding extends OutputBinding {
   ): void;
   /** On the calling thread. The views hold equally many elements, and may overlap. */
   cast(cast: Cast, from: ArrayBufferView, to: ArrayBufferView): void;
+  /** Memory that takes a byte for each element, and packs it into `part`. The caller releases both. */
+  packInto(part: number, bits: number): number;
 }
 
 /** A file to write: its first bytes, and the sizes of the parts that follow those. */

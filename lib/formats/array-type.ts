@@ -1,8 +1,8 @@
-import { arrayClassOf, itemSizeOf } from '../base/dtype.js';
+import { arrayClassOf, blockOf, type DType, itemSizeOf, subByteBitsOf } from '../base/dtype.js';
 import { CheckpointError } from '../base/error.js';
 import { limits } from '../base/limits.js';
-import { byteSize, type Shape, type TensorSpec } from '../base/shape.js';
-import type { ArrayType, Codec } from '../engine/binding.js';
+import { byteSize, formatSpec, type Shape, type TensorSpec } from '../base/shape.js';
+import type { ArrayType, Codec, NativeArray } from '../engine/binding.js';
 
 /** How an array is stored. By default as one chunk, just as it lies in memory. */
 export interface Layout extends TensorSpec, Partial<Omit<Codec, 'width'>> {
@@ -11,6 +11,16 @@ export interface Layout extends TensorSpec, Partial<Omit<Codec, 'width'>> {
 
 export const columnMajor = (shape: Shape): number[] =>
   shape.map((_, axis) => shape.length - 1 - axis);
+
+/** For the formats that pack elements of less than a byte. */
+export function packedLayout(shape: Shape, dtype: DType): Layout {
+  const bits = subByteBitsOf(dtype);
+  return bits ? { shape, dtype, packing: { kind: 'bits', bits } } : { shape, dtype };
+}
+
+/** The size in such a format. It is a fraction if the last byte is not full. */
+export const packedSizeOf = (spec: TensorSpec): number =>
+  (byteSize(spec) * (subByteBitsOf(spec.dtype) ?? 8)) / 8;
 
 export function checkSize(spec: TensorSpec): void {
   const lengths = { ...spec, shape: spec.shape.map((length) => Math.max(length, 1)) };
@@ -22,30 +32,46 @@ export function checkSize(spec: TensorSpec): void {
   }
 }
 
-/** A layout with its defaults filled in, as the engine takes it. */
+const scaleLastAxis = (shape: Shape, factor: number): Shape =>
+  factor === 1 ? shape : shape.with(-1, (shape.at(-1) as number) * factor);
+
+const blockLengthOf = ({ dtype }: TensorSpec): number => blockOf(dtype)?.length ?? 1;
+
+/** A layout with its defaults filled in, as the engine takes it. To the engine, a block is one item. */
 export function arrayTypeOf(layout: Layout): ArrayType {
-  const {
-    shape,
-    dtype,
-    compression = 'none',
-    check = 'none',
-    headerBytes = 0,
-    order = [],
-  } = layout;
-  const { chunkShape = shape.map((length) => Math.max(length, 1)) } = layout;
+  const { dtype, compression = 'none', check = 'none', headerBytes = 0, order = [] } = layout;
+  const shape = scaleLastAxis(layout.shape, 1 / blockLengthOf(layout));
+  const { chunkShape = shape.map((length) => Math.max(length, 1)), strides, packing } = layout;
   checkSize(layout);
   checkSize({ shape: chunkShape, dtype });
   const width = arrayClassOf(dtype).BYTES_PER_ELEMENT;
   const codec = {
-    ...{ compression, check, width, headerBytes },
+    ...{ compression, check, width, headerBytes, strides, packing },
     isBigEndian: layout.isBigEndian === true && width > 1,
     order: order.every((axis, place) => axis === place) ? [] : order,
   };
-  return { shape, dtype, chunkShape, itemSize: itemSizeOf(dtype), codec };
+  return { shape, dtype, chunkShape, itemSize: itemSizeOf(dtype) * blockLengthOf(layout), codec };
+}
+
+/** A target of a read, with its boxes in the engine's items. Throws if one would split a block. */
+export function inItems(type: ArrayType, target: NativeArray | undefined): NativeArray | undefined {
+  const length = blockLengthOf(type);
+  if (length === 1 || !Array.isArray(target)) return target;
+  return target.map((shard) => {
+    const [start, shape] = [shard.start, shard.shape].map((box) => scaleLastAxis(box, 1 / length));
+    if ([...start, ...shape].every(Number.isInteger)) return { ...shard, start, shape };
+    const spec = formatSpec({ ...type, shape: scaleLastAxis(type.shape, length) });
+    throw new CheckpointError(
+      'INVALID_ARGUMENT',
+      `The last dimension of ${spec} can be cut only at multiples of ${length}, the length of its blocks`,
+    );
+  });
 }
 
 /** Reading less than this of an array costs as much as reading all of it. */
-export function readUnitOf({ chunkShape, codec }: ArrayType): Shape {
-  const isSeekable = codec.compression === 'none' && codec.check === 'none';
-  return isSeekable && codec.order.length === 0 ? chunkShape.map(() => 1) : chunkShape;
+export function readUnitOf(type: ArrayType): Shape {
+  const { compression, check, headerBytes, order, strides } = type.codec;
+  const isSeekable = compression === 'none' && check !== 'crc32c' && headerBytes === 0 && !strides;
+  const unit = isSeekable && order.length === 0 ? type.shape.map(() => 1) : type.chunkShape;
+  return scaleLastAxis(unit, blockLengthOf(type));
 }

@@ -1,6 +1,6 @@
 import { CheckpointError } from '../base/error.js';
 import { limits } from '../base/limits.js';
-import { byteSize } from '../base/shape.js';
+import { byteSize, isShape, type TensorSpec } from '../base/shape.js';
 import type { ArrayType } from '../engine/binding.js';
 import type { Damage } from '../engine/read-binding.js';
 import { tooManyNodes } from '../tree/container.js';
@@ -30,12 +30,14 @@ export class Catalog {
   /** As `setArrays` takes them. */
   readonly chunkRows: number[] = [];
   readonly damage: Damage[] = [];
+  /** By type, the shape and dtype that its arrays have for their users. */
+  readonly #specs: TensorSpec[] = [];
   readonly #typeNumbers = new Map<string, number>();
   readonly #fileSizes = new Map<string, number>();
   readonly #lost = new Set<number>();
   readonly #cutFiles = new Set<string>();
   #expectedChunks = 0;
-  #zeroBytes = 0;
+  #unstoredBytes = 0;
 
   /** Of the files that were counted, or hold a chunk. */
   get storedBytes(): number {
@@ -63,11 +65,51 @@ export class Catalog {
     if (type === undefined) {
       type = this.types.push(arrayTypeOf(layout)) - 1;
       Object.freeze(layout.shape); // So that the tensors of a type can share it.
+      this.#specs[type] = layout;
       this.#typeNumbers.set(key, type);
     }
     this.storedSizes.push(0);
+    return new StoredArray(this.#specs[type], this.typeOf.push(type) - 1);
+  }
 
-    return new StoredArray(this.types[type], this.typeOf.push(type) - 1);
+  /** An array of one chunk. */
+  addWhole(layout: Layout, span: Span, place?: ChunkPlace): StoredArray {
+    const array = this.addArray(layout);
+    this.addChunk(array, span, place);
+    return array;
+  }
+
+  /** A leaf that is listed but cannot be read, with its dtype and shape as the file has them. */
+  addUnreadable(reason: string, dtype: unknown, shape?: unknown): StoredArray {
+    const array = this.addArray({ shape: [0], dtype: 'uint8' });
+    this.typeOf[array.index] =
+      this.types.push({ ...this.types[this.typeOf[array.index]], unreadable: reason }) - 1;
+    array.unreadable = {
+      dtype: typeof dtype === 'string' ? dtype.slice(0, 60) : 'unknown',
+      ...(isShape(shape) && shape.length <= limits.rank && { shape }),
+      reason,
+    };
+    return array;
+  }
+
+  /** What `add` gives; or, if that throws `UNSUPPORTED`, a leaf that cannot be read for that reason. */
+  addIfSupported<T>(add: () => T, dtype?: unknown, shape?: unknown): T | StoredArray {
+    try {
+      return add();
+    } catch (error) {
+      if (!(error instanceof CheckpointError) || error.code !== 'UNSUPPORTED') throw error;
+      return this.addUnreadable(error.message, dtype, shape);
+    }
+  }
+
+  /** Call for bytes of tensors that no file holds, since a small file could stand for any amount of work. */
+  expectUnstored(bytes: number): void {
+    this.#unstoredBytes += bytes;
+    if (this.#unstoredBytes > 2 ** 40)
+      throw new CheckpointError(
+        'LIMIT',
+        'It stands for more than 1 TiB of zeros or repeated elements',
+      );
   }
 
   addChunk(
@@ -92,9 +134,7 @@ export class Catalog {
   addZeros(array: StoredArray, number: number): void {
     const { chunkShape: shape, dtype } = this.types[this.typeOf[array.index]];
     const size = byteSize({ shape, dtype });
-    this.#zeroBytes += size;
-    if (this.#zeroBytes > 2 ** 40)
-      throw new CheckpointError('LIMIT', 'It leaves out more than 1 TiB of chunks as zeros');
+    this.expectUnstored(size);
     this.chunkRows.push(array.index, number, 0, ZEROS, 0, size, 0);
   }
 

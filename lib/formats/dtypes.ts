@@ -1,4 +1,4 @@
-import { type DType, dtypeNames, isDType } from '../base/dtype.js';
+import { type DType, isDType } from '../base/dtype.js';
 import { CheckpointError } from '../base/error.js';
 import { describe } from '../base/text.js';
 
@@ -15,7 +15,7 @@ export function parseNumpyDtype(code: unknown): { dtype: DType; isBigEndian: boo
   return isDType(dtype) ? { dtype, isBigEndian: order === '>' } : undefined;
 }
 
-/** safetensors has no complex128. */
+/** All that safetensors has. It packs those of less than a byte. */
 export const safetensorsDtypes: ReadonlyMap<DType, string> = new Map([
   ['bool', 'BOOL'],
   ['int8', 'I8'],
@@ -31,13 +31,19 @@ export const safetensorsDtypes: ReadonlyMap<DType, string> = new Map([
   ['float32', 'F32'],
   ['float64', 'F64'],
   ['complex64', 'C64'],
+  ['float4_e2m1fn', 'F4'],
+  ['float6_e2m3fn', 'F6_E2M3'],
+  ['float6_e3m2fn', 'F6_E3M2'],
   ['float8_e4m3fn', 'F8_E4M3'],
+  ['float8_e4m3fnuz', 'F8_E4M3FNUZ'],
   ['float8_e5m2', 'F8_E5M2'],
+  ['float8_e5m2fnuz', 'F8_E5M2FNUZ'],
+  ['float8_e8m0fnu', 'F8_E8M0'],
 ]);
 
 export function unknownDtype(name: string, code: unknown): CheckpointError {
   return new CheckpointError(
     'UNSUPPORTED',
-    `${describe(name)} has the dtype ${describe(code)}; cast it in Python to one of ${dtypeNames.join(', ')}`,
+    `${describe(name)} has the dtype ${describe(code)}, which is not known; cast it in Python to a common one`,
   );
 }

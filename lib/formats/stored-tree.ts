@@ -1,11 +1,12 @@
 import type { DType, TypedArray } from '../base/dtype.js';
 import { CheckpointError } from '../base/error.js';
 import { limits } from '../base/limits.js';
-import type { Shape, TensorSpec } from '../base/shape.js';
+import type { Shape, TensorSpec, Unreadable } from '../base/shape.js';
 import { isPrimitive, tooManyNodes } from '../tree/container.js';
-import type { ArrayKind, Node, Tree, Value } from '../tree/node.js';
+import type { ArrayKind, Node, RefNode, Tree, Value } from '../tree/node.js';
 
-export type ForeignFormat = 'orbax' | 'safetensors' | 'flax' | 'npy' | 'npz';
+export type ForeignFormat =
+  'orbax' | 'safetensors' | 'pytorch' | 'gguf' | 'onnx' | 'tfjs' | 'flax' | 'npy' | 'npz';
 
 /** An array of a catalog. */
 export class StoredArray implements TensorSpec {
@@ -15,6 +16,7 @@ export class StoredArray implements TensorSpec {
   kind: ArrayKind = 'Tensor';
   /** Set if it stands in the tree as plain data, such as a number. It is then read on opening. */
   toData: ((elements: TypedArray) => unknown) | undefined;
+  unreadable: Unreadable | undefined;
 
   constructor({ shape, dtype }: TensorSpec, index: number) {
     this.shape = shape;
@@ -26,12 +28,14 @@ export class StoredArray implements TensorSpec {
 /** What a parser found. */
 export interface Parsed {
   readonly format: ForeignFormat;
-  /** Of primitives, arrays, objects, Maps that stand for objects, and StoredArrays. */
+  /** Of primitives, arrays, objects, Maps that stand for objects, StoredArrays and Shared ones of those. */
   readonly tree: unknown;
   /** The arrays in it that have `toData`. */
   readonly dataArrays?: readonly StoredArray[];
   readonly metadata?: unknown;
   readonly committedAt?: Date;
+  /** Whether a changed bit in a tensor is sure to be noticed by `verify`. */
+  readonly hasChecksums?: boolean;
 }
 
 export function tooDeep(): CheckpointError {
@@ -43,18 +47,37 @@ export function toSafeNumber(value: number | bigint): number | bigint {
   return Number.isSafeInteger(Number(value)) ? Number(value) : value;
 }
 
+/** Marks an array or a container that comes at several places of a tree, and is one object in all. */
+export class Shared {
+  readonly item: unknown;
+  ref: RefNode | undefined;
+
+  constructor(item: unknown) {
+    this.item = item;
+  }
+}
+
 /** `data` has what stands for each of the `dataArrays`. */
 export function toTree(parsed: unknown, data?: ReadonlyMap<StoredArray, unknown>): Tree {
   const values: Value[] = [];
   let nodes = 0;
   const visit = (item: unknown, depth: number): Node => {
-    if (item instanceof StoredArray && data?.has(item)) return visit(data.get(item), depth);
-    if (++nodes > limits.nodes) throw tooManyNodes();
-    if (isPrimitive(item)) return { type: 'value', index: values.push(item) - 1 };
-    if (item instanceof StoredArray) {
-      const { kind, shape, dtype, index } = item;
-      return { type: 'array', kind, shape, dtype, index };
+    if (item instanceof StoredArray && item.toData) return visit(data?.get(item), depth);
+    if (item instanceof Shared && !item.ref) {
+      const ordinal = nodes;
+      const target = visit(item.item, depth);
+      if (target.type !== 'value')
+        item.ref = target.type === 'ref' ? target : { type: 'ref', target, ordinal };
+      return target;
     }
+    if (++nodes > limits.nodes) throw tooManyNodes();
+    if (item instanceof StoredArray) {
+      const { kind, shape, dtype, index, unreadable } = item;
+      const node = { type: 'array', kind, shape, dtype, index } as const;
+      return unreadable ? { ...node, unreadable } : node;
+    }
+    if (isPrimitive(item)) return { type: 'value', index: values.push(item) - 1 };
+    if (item instanceof Shared) return item.ref as RefNode;
     if (depth === limits.depth) throw tooDeep();
     if (Array.isArray(item))
       return {

@@ -1,10 +1,12 @@
 import { CheckpointError, callerError, listProblems, type Problem } from '../base/error.js';
 import type { ArrayLeaf } from '../tree/array-leaf.js';
+import { withNotes } from '../tree/flat-names.js';
 import { type Match, matchTemplate, type PartialReport } from '../tree/match.js';
 import { someNode, type Tree } from '../tree/node.js';
 import type { Cast } from '../tree/reshape/cast.js';
 import { type Reshaping, reshape } from '../tree/reshape/reshape.js';
 import { dropOmitted } from '../tree/reshape/select.js';
+import { checkReadable } from '../tree/unreadable.js';
 import type { CheckpointReader } from './reader.js';
 
 /** The options of `restore` that decide what tree it gives. */
@@ -48,13 +50,18 @@ export function checkFitOptions({ into, like, partial, cast }: FitOptions): void
 }
 
 /** Reshapes the saved tree, and compares that with the template. Touches neither. */
-export function fitTree(reader: CheckpointReader, options: FitOptions): Fit {
-  const { tree: saved, context } = reader;
+export function fitTree(
+  reader: CheckpointReader,
+  options: FitOptions & { readonly rescue?: boolean },
+): Fit {
+  const { context } = reader;
   const { into, like, select, rename, partial, cast } = options;
   const template = into === undefined ? like : into;
   const reshaping = { select, rename, cast: typeof cast === 'boolean' ? undefined : cast };
+  const isExport = reader.format === 'safetensors';
   let tree: Tree;
   try {
+    const saved = isExport ? withNotes(reader.tree, reader.metadata, template) : reader.tree;
     tree = { ...saved, root: reshape(saved.root, reshaping, template !== undefined) };
   } catch (error) {
     throw callerError(context, error);
@@ -65,11 +72,13 @@ export function fitTree(reader: CheckpointReader, options: FitOptions): Fit {
       values: tree.values,
       partial: Boolean(partial),
       casts: cast === true,
+      isExport,
     });
+    checkReadable(match.tree.root, context);
     checkMatch(match, tree, context);
     if (partial) report(match, partial, reader);
     ({ tree, targets } = match);
-  }
+  } else if (!options.rescue) checkReadable(tree.root, context);
   return { tree: select === undefined && rename === undefined ? tree : dropOmitted(tree), targets };
 }
 

@@ -1,10 +1,11 @@
 import { aFunction, aSignal, checkOptions } from '../base/options.js';
-import { byteSize, type TensorSpec } from '../base/shape.js';
+import { byteSize, type TensorSpec, type Unreadable } from '../base/shape.js';
 import type { ShardingInfo } from '../device/sharding.js';
 import type { Watch } from '../engine/operation.js';
 import type { Location } from '../storage/location.js';
 import { type ArrayKind, formatPath, walk } from '../tree/node.js';
 import { unflatten } from '../tree/unflatten.js';
+import { checkReadable } from '../tree/unreadable.js';
 import type { Format } from './contents.js';
 import { CheckpointReader } from './reader.js';
 
@@ -20,6 +21,11 @@ export interface TensorInfo extends TensorSpec {
   readonly storedBytes: number;
 }
 
+/** A leaf that the file lists, but that cannot be read. */
+export interface UnreadableInfo extends Unreadable {
+  readonly path: string;
+}
+
 export interface CheckpointInfo {
   /** The checkpoint's absolute path. */
   readonly path: string;
@@ -30,7 +36,7 @@ export interface CheckpointInfo {
   readonly bytes: number;
   /** The size of the checkpoint's files. */
   readonly storedBytes: number;
-  /** True for ours and for .npz. Otherwise `verify` can only check that all data is there and decodes. */
+  /** Whether a checksum covers every tensor, as in ours and in .npz. Otherwise `verify` can only check that all data is there and decodes. */
   readonly hasChecksums: boolean;
   /** The `metadata` option of the save, or another format's notes. */
   readonly metadata: Record<string, unknown>;
@@ -38,6 +44,8 @@ export interface CheckpointInfo {
   readonly tree: unknown;
   /** The same TensorInfos, as a list. */
   readonly tensors: readonly TensorInfo[];
+  /** The leaves that `restore` refuses unless `select` leaves them out. They are in `tree` too. */
+  readonly unreadable: readonly UnreadableInfo[];
 }
 
 /** Describes a checkpoint without reading its tensors. Its metadata files are checked. */
@@ -59,6 +67,7 @@ export async function inspect(
 export async function verify(location: Location, options: Watch = {}): Promise<CheckpointInfo> {
   checkOptions('verify()', options, { signal: aSignal, onProgress: aFunction });
   return CheckpointReader.use(location, 'verify', options.signal, async (reader) => {
+    checkReadable(reader.tree.root, reader.context);
     await reader.read({ ...options, pastDamage: true });
     reader.checkWhole();
     return describeCheckpoint(reader);
@@ -67,8 +76,13 @@ export async function verify(location: Location, options: Watch = {}): Promise<C
 
 export function describeCheckpoint(reader: CheckpointReader): CheckpointInfo {
   const tensors = new Map<number, TensorInfo>();
+  const unreadable = new Map<number, UnreadableInfo>();
   walk(reader.tree.root, (node, keys) => {
     if (node.type !== 'array') return;
+    if (node.unreadable) {
+      unreadable.set(node.index, { path: formatPath(keys), ...node.unreadable });
+      return;
+    }
     const { kind, dtype, shape, savedSharding, index } = node;
     const sizes = { bytes: byteSize(node), storedBytes: reader.storedSizeOf(index) };
     tensors.set(index, {
@@ -88,7 +102,10 @@ export function describeCheckpoint(reader: CheckpointReader): CheckpointInfo {
     storedBytes: reader.storedBytes,
     hasChecksums: reader.hasChecksums,
     metadata: unflatten(reader.metadata) as Record<string, unknown>,
-    tree: unflatten(reader.tree, { array: ({ index }) => tensors.get(index) }),
+    tree: unflatten(reader.tree, {
+      array: ({ index }) => tensors.get(index) ?? unreadable.get(index),
+    }),
     tensors: [...tensors.values()],
+    unreadable: [...unreadable.values()],
   };
 }

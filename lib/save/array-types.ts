@@ -1,6 +1,6 @@
 import { type DType, itemSizeOf } from '../base/dtype.js';
 import { CheckpointError } from '../base/error.js';
-import { byteSize } from '../base/shape.js';
+import { byteSize, checkNoBlocks } from '../base/shape.js';
 import type { Relay } from '../device/backend.js';
 import type { Device } from '../device/device.js';
 import type { ReplicaPolicy, SavedType, Slot } from '../engine/binding.js';
@@ -75,6 +75,7 @@ function dealtChunkBytes(arrays: readonly NamedSpec[], options: PlanOptions): nu
 
 function cut(array: NamedSpec, from: DType, dealtBytes: number, options: PlanOptions): PlannedType {
   const { shape, dtype, sharding } = array;
+  checkNoBlocks(from, `Cannot save ${array.name}: it`, 'a checkpoint');
   const isDealt = isCommon(array, options) || (sharding?.replicaCount ?? 1) > 1;
 
   // A cast needs room for a chunk in both dtypes.

@@ -3,12 +3,11 @@ import {
   type DataOf,
   type DType,
   dtypeOfClass,
-  partsOf,
   type TypedArray,
   type TypedArrayClass,
 } from '../base/dtype.js';
 import { CheckpointError } from '../base/error.js';
-import { byteSize, elementCount, formatSpec, type TensorSpec } from '../base/shape.js';
+import { byteSize, dataLengthOf, formatSpec, type TensorSpec } from '../base/shape.js';
 import { hasLostBuffer, Tensor } from '../base/tensor.js';
 import { formatBytes } from '../base/text.js';
 import { allocateOnDevices, DeviceTensor, type TensorData } from '../device/device-tensor.js';
@@ -59,7 +58,7 @@ export function toArrayLeaf(kind: ArrayKind, object: object): ArrayLeaf {
         };
       }
       const { data, shape, dtype } = object as Tensor;
-      if (data.length !== elementCount(shape) * partsOf(dtype)) {
+      if (data.length !== dataLengthOf({ shape, dtype })) {
         throw new Error(
           `its buffer was transferred or resized, and no longer holds ${formatSpec({ shape, dtype })}`,
         );
@@ -114,7 +113,7 @@ export function allocateLeaf(kind: ArrayKind, spec: TensorSpec, sharding?: Shard
 function allocate(kind: ArrayKind, { shape, dtype }: TensorSpec): object {
   switch (kind) {
     case 'Tensor': {
-      const data = new (arrayClassOf(dtype))(elementCount(shape) * partsOf(dtype));
+      const data = new (arrayClassOf(dtype))(dataLengthOf({ shape, dtype }));
       return new Tensor(data as DataOf<DType>, shape, dtype);
     }
     case 'Buffer':

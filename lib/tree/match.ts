@@ -7,6 +7,7 @@ import { adapt, adviceOnForeign } from './adapters.js';
 import { type ArrayLeaf, isArrayKind, toArrayLeaf } from './array-leaf.js';
 import { codecOf } from './classes.js';
 import { type Container, isPrimitive, openContainer } from './container.js';
+import { FlatNames, parseNote, ROOT_NAME } from './flat-names.js';
 import { flatten } from './flatten.js';
 import type { BuiltInKind } from './kinds.js';
 import {
@@ -36,6 +37,8 @@ export interface MatchOptions {
   readonly partial?: boolean;
   /** Nor is another dtype. */
   readonly casts?: boolean;
+  /** The saved tree is an export: it has only flat names, and its values are text. */
+  readonly isExport?: boolean;
 }
 
 /** The paths of the subtrees that only one side has. */
@@ -90,12 +93,14 @@ class Matcher {
   /** If the checkpoint has shared objects: what each node became, for each item that it met. */
   readonly #met: Map<Node, Map<unknown, Node>> | undefined;
   readonly #holdsArrays = new Map<Node, boolean>();
+  readonly #flatNames: FlatNames;
   #lastCopyIndex = 0;
 
   constructor(root: Node, mode: TemplateMode, options: MatchOptions) {
     this.values = [...(options.values ?? [])];
     this.#mode = mode;
     this.#options = options;
+    this.#flatNames = new FlatNames(options.isExport ? root : undefined);
     this.#met = someNode(root, ({ type }) => type === 'ref') ? new Map() : undefined;
   }
 
@@ -138,9 +143,9 @@ class Matcher {
     const kind = kindOf(item);
     switch (saved.type) {
       case 'value':
-        return isPrimitive(item) || item === hole || kind === 'Date'
-          ? saved
-          : this.#differ(saved, item);
+        if (!isPrimitive(item) && item !== hole && kind !== 'Date')
+          return this.#differ(saved, item);
+        return this.#options.isExport ? this.#note(this.values[saved.index], item) : saved;
       case 'ref':
         return this.visit(saved, item);
       case 'array':
@@ -155,8 +160,33 @@ class Matcher {
         return { ...saved, child: this.visit(saved.child, codec.save(item as object)) };
       }
       default:
-        return this.#container(saved, item, openContainer(kind, item as object));
+        return this.#flatNames.isGroup(saved)
+          ? this.#group(saved as KeyedNode, item, kind)
+          : this.#container(saved, item, openContainer(kind, item as object));
     }
+  }
+
+  /** Flat names have lost their classes, so the template's count. */
+  #group(saved: KeyedNode, item: unknown, kind: BuiltInKind | undefined): Node {
+    const isRoot = this.path.length === 0 && saved.keys.length === 1 && saved.keys[0] === ROOT_NAME;
+    const codec = kind === undefined && isObject(item) ? codecOf(item) : undefined;
+    if (codec && !codec.opaque)
+      return {
+        type: 'instance',
+        name: codec.name,
+        child: this.#compare(saved, codec.save(item as object)),
+      };
+    const container = isSpec(item) ? undefined : openContainer(kind, item as object);
+    return isRoot && !container
+      ? this.visit(saved.children[0], item)
+      : this.#container(saved, item, container);
+  }
+
+  #note(text: Value, item: unknown): Node {
+    const parsed = parseNote(text, item);
+    if (!parsed)
+      this.#report(`the checkpoint has the note ${describe(text)}, the template ${describe(item)}`);
+    return this.#keep(parsed?.value);
   }
 
   #array(saved: ArrayNode, item: unknown, kind: BuiltInKind | undefined): Node {
@@ -186,13 +216,15 @@ class Matcher {
     );
   }
 
-  #container(saved: KeyedNode | ListNode, item: unknown, container: Container | undefined): Node {
+  #container(given: KeyedNode | ListNode, item: unknown, container: Container | undefined): Node {
+    const saved = container ? this.#flatNames.regroup(given, container) : given;
     if (container === undefined || familyOf(container.kind) !== familyOf(saved.kind)) {
       return this.#differ(saved, item);
     }
     // A collection without tensors, such as a history of losses, is data and not structure.
     if (
       familyOf(saved.kind) !== 'Object' &&
+      !this.#flatNames.isGroup(given) &&
       !this.#hasArrays(saved) &&
       flatten(item, 'within it', true).contents.length === 0
     ) {

@@ -1,5 +1,5 @@
 import type { TypedArrayName } from '../base/dtype.js';
-import { sameShape, type TensorSpec } from '../base/shape.js';
+import { sameShape, type TensorSpec, type Unreadable } from '../base/shape.js';
 import { printable } from '../base/text.js';
 import type { Sharding, ShardingInfo } from '../device/sharding.js';
 import type { Adapted } from './adapters.js';
@@ -31,6 +31,8 @@ export interface ArrayNode extends TensorSpec {
   readonly adapted?: Adapted;
   /** In a restore that makes several copies of one stored array, the index of that. */
   readonly source?: number;
+  /** In a tree from a file, set if the leaf cannot be read. The shape and dtype then mean nothing. */
+  readonly unreadable?: Unreadable;
   /** Its place in the tree's list of arrays. */
   readonly index: number;
 }

@@ -1,4 +1,4 @@
-import { isDType } from '../base/dtype.js';
+import { blockOf, isDType } from '../base/dtype.js';
 import { formatSpec, isShape, type TensorSpec } from '../base/shape.js';
 import { describe } from '../base/text.js';
 import { Device } from '../device/device.js';
@@ -19,7 +19,7 @@ export function isSpec(item: unknown): item is TensorSpec {
   return (
     kindOf(item) === 'Object' &&
     isShape((item as TensorSpec).shape) &&
-    isDType((item as TensorSpec).dtype)
+    (isDType((item as TensorSpec).dtype) || blockOf((item as TensorSpec).dtype) !== undefined)
   );
 }
 

@@ -27,14 +27,26 @@ size_t ElementSize(napi_typedarray_type type) {
   }
 }
 
+Packing ToPacking(Napi::Value value) {
+  if (value.IsUndefined()) return {};
+  const auto packing = value.As<Napi::Object>();
+  return {.kind = Packing::KindNamed(ToText(packing["kind"])),
+          .bits = ToSize(packing["bits"]),
+          .scale = packing.Get("scale").ToNumber(),
+          .offset = packing.Get("offset").ToNumber()};
+}
+
 ChunkCodec ToCodec(Napi::Value value) {
   const auto codec = value.As<Napi::Object>();
+  const Napi::Value strides = codec["strides"];
   return {.compression = ChunkCodec::CompressionNamed(ToText(codec["compression"])),
           .check = ChunkCodec::CheckNamed(ToText(codec["check"])),
           .width = ToSize(codec["width"]),
           .is_big_endian = ToBool(codec["isBigEndian"]),
           .header_bytes = ToSize(codec["headerBytes"]),
-          .order = ToSizes(codec["order"])};
+          .order = ToSizes(codec["order"]),
+          .strides = strides.IsUndefined() ? std::vector<size_t>() : ToSizes(strides),
+          .packing = ToPacking(codec["packing"])};
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include "binding/devices.h"
 #include "binding/exports.h"
 #include "commit/repository.h"
+#include "restore/packed_memory.h"
 #include "restore/read_job.h"
 
 namespace tensorkeep::binding {
@@ -120,6 +121,10 @@ Napi::Value CastView(const Napi::CallbackInfo& info) {
   return {};
 }
 
+Napi::Value PackIntoPart(const Napi::CallbackInfo& info) {
+  return NewHandle(info.Env(), DeviceMemory(PackInto(MemoryAt(info[0]).memory(), ToSize(info[1]))));
+}
+
 }  // namespace
 
 void ExportReads(Napi::Object exports) {
@@ -127,6 +132,7 @@ void ExportReads(Napi::Object exports) {
 
   Export(exports, "read", Read);
   Export(exports, "cast", CastView);
+  Export(exports, "packInto", PackIntoPart);
 }
 
 }  // namespace tensorkeep::binding

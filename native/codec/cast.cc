@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "codec/ggml_blocks.h"
 #include "codec/small_float.h"
 
 #ifdef __x86_64__
@@ -46,6 +47,20 @@ struct Integer {
   }
 };
 
+// An integer in the low bits of a byte.
+template <int Width, bool IsSigned>
+struct TinyInteger {
+  using Bits = uint8_t;
+  static constexpr int kMask = (1 << Width) - 1;
+  static constexpr int kMin = IsSigned ? -(1 << (Width - 1)) : 0;
+
+  static int64_t Widen(Bits bits) { return ((bits - kMin) & kMask) + kMin; }
+  static Bits Narrow(auto value) {
+    const int whole = std::clamp<int>(Integer<int16_t>::Narrow(value), kMin, kMin + kMask);
+    return static_cast<Bits>(whole & kMask);
+  }
+};
+
 template <typename T>
 struct Float {
   using Bits = T;
@@ -75,6 +90,10 @@ struct Small : Format {
     }
   }
 };
+
+template <int ExponentBits, int MantissaBits, Specials Kind,
+          int Bias = (1 << (ExponentBits - 1)) - 1>
+using Tiny = Small<SmallFloat<uint8_t, ExponentBits, MantissaBits, Kind, Bias>>;
 
 template <typename Kind>
 using WideOf = decltype(Kind::Widen({}));
@@ -198,8 +217,21 @@ const Element& ElementNamed(std::string_view name) {
       Describe<Small<BFloat16>>("bfloat16"),
       Describe<Float<float>>("float32"),
       Describe<Float<double>>("float64"),
-      Describe<Small<Float8E4M3Fn>>("float8_e4m3fn"),
-      Describe<Small<Float8E5M2>>("float8_e5m2"),
+      Describe<TinyInteger<2, true>>("int2"),
+      Describe<TinyInteger<4, true>>("int4"),
+      Describe<TinyInteger<2, false>>("uint2"),
+      Describe<TinyInteger<4, false>>("uint4"),
+      Describe<Tiny<2, 1, Specials::kFinite>>("float4_e2m1fn"),
+      Describe<Tiny<2, 3, Specials::kFinite>>("float6_e2m3fn"),
+      Describe<Tiny<3, 2, Specials::kFinite>>("float6_e3m2fn"),
+      Describe<Tiny<3, 4, Specials::kIeee>>("float8_e3m4"),
+      Describe<Tiny<4, 3, Specials::kIeee>>("float8_e4m3"),
+      Describe<Tiny<4, 3, Specials::kFn>>("float8_e4m3fn"),
+      Describe<Tiny<4, 3, Specials::kFnuz, 8>>("float8_e4m3fnuz"),
+      Describe<Tiny<4, 3, Specials::kFnuz, 11>>("float8_e4m3b11fnuz"),
+      Describe<Tiny<5, 2, Specials::kIeee>>("float8_e5m2"),
+      Describe<Tiny<5, 2, Specials::kFnuz, 16>>("float8_e5m2fnuz"),
+      Describe<Small<PowerOfTwo>>("float8_e8m0fnu"),
   };
   if (name == "complex64") name = "float32";
   if (name == "complex128") name = "float64";
@@ -210,32 +242,36 @@ const Element& ElementNamed(std::string_view name) {
 
 }  // namespace
 
-Cast::Cast(std::string_view from, std::string_view to)
-    : parts_(from.starts_with("complex") ? 2 : 1) {
-  const Element& source = ElementNamed(from);
+Cast::Cast(std::string_view from, std::string_view to) {
+  const GgmlBlock* const block = FindGgmlBlock(from);
+  const Element& source = ElementNamed(block != nullptr ? "float32" : from);
   const Element& target = ElementNamed(to);
   if (from.starts_with("complex") != to.starts_with("complex")) {
     throw Error(Code::kInvalidArgument, Concat("there is no cast from ", from, " to ", to));
   }
-  from_size_ = source.size;
-  to_size_ = target.size;
+  if (from.starts_with("complex")) numbers_ = 2;
+  if (block != nullptr) numbers_ = widened_together_ = block->elements;
+  from_size_ = block != nullptr ? block->bytes : source.size * numbers_;
+  to_size_ = target.size * numbers_;
   if (from == to) return;
-  widen_ = source.widen;
+  widen_ = block != nullptr ? block->dequantize : source.widen;
   narrow_ = target.narrow[source.wide];
 }
 
 void Cast::Run(const uint8_t* from, uint8_t* to, size_t count) const {
-  count *= parts_;
   if (widen_ == nullptr && narrow_ == nullptr) {
     std::copy_n(from, count * from_size_, to);
-  } else if (widen_ == nullptr || narrow_ == nullptr) {
-    (widen_ != nullptr ? widen_ : narrow_)(from, to, count);
+  } else if (widen_ == nullptr) {
+    narrow_(from, to, count * numbers_);
+  } else if (narrow_ == nullptr) {
+    widen_(from, to, count * numbers_ / widened_together_);
   } else {
-    constexpr size_t kBlock = 1024;  // Stays in the first-level cache.
-    alignas(64) std::array<uint8_t, 8 * kBlock> wide;
-    for (size_t done = 0; done < count; done += kBlock) {
-      const size_t now = std::min(kBlock, count - done);
-      widen_(from + done * from_size_, wide.data(), now);
+    constexpr size_t kNumbers = 1024;  // Stays in the first-level cache.
+    alignas(64) std::array<uint8_t, 8 * kNumbers> wide;
+    const size_t step = kNumbers / numbers_;
+    for (size_t done = 0; done < count; done += step) {
+      const size_t now = std::min(step, count - done) * numbers_;
+      widen_(from + done * from_size_, wide.data(), now / widened_together_);
       narrow_(wide.data(), to + done * to_size_, now);
     }
   }

@@ -47,12 +47,30 @@ struct Zlib {
   decltype(&inflate) step = FindInZlib<decltype(inflate)>("inflate");
   decltype(&inflateEnd) end = FindInZlib<decltype(inflateEnd)>("inflateEnd");
   decltype(&crc32) checksum = FindInZlib<decltype(crc32)>("crc32");
+  // Node's zlib finds the processor's CRC instructions when it is asked for this value.
+  uLong empty_checksum = checksum(0, nullptr, 0);
 
   static const Zlib& Get() {
     static const Zlib zlib;
     return zlib;
   }
 };
+
+// The product of two polynomials modulo that of CRC-32, with x^0 in the top bit.
+uint32_t MultiplyCrc32(uint32_t a, uint32_t b) {
+  uint32_t product = 0;
+  for (; a != 0; a <<= 1, b = (b >> 1) ^ ((b & 1) * 0xedb88320)) product ^= (a >> 31) * b;
+  return product;
+}
+
+// zlib has this in crc32_combine, but under another name and with other lengths on each system.
+uint32_t ShiftCrc32(uint32_t crc, uint64_t bytes) {
+  for (uint32_t power = 0x80000000 >> 8; bytes > 0; bytes >>= 1) {
+    if ((bytes & 1) != 0) crc = MultiplyCrc32(crc, power);
+    power = MultiplyCrc32(power, power);
+  }
+  return crc;
+}
 
 class Copier : public Expander {
   size_t Step(Bytes& in, MutableBytes out) override {
@@ -109,9 +127,60 @@ class Inflater : public Expander {
   z_stream stream_{};
 };
 
+// Protocol Buffers' packed integers. Each is cut down to an element, or to a byte of packed ones.
+class VarintExpander : public Expander {
+ public:
+  VarintExpander(const ChunkCodec& codec, uint64_t size)
+      : packing_(codec.packing), width_(codec.width), left_(size) {}
+
+ private:
+  size_t Step(Bytes& in, MutableBytes out) override {
+    size_t filled = 0;
+    while (filled < out.size() && (!ready_.empty() || TakeNumber(in))) {
+      out[filled++] = ready_.front();
+      ready_ = ready_.subspan(1);
+    }
+    complete = shift_ == 0 && ready_.empty();
+    return filled;
+  }
+
+  // False if the input ends first.
+  bool TakeNumber(Bytes& in) {
+    for (bool is_last = false; !is_last; in = in.subspan(1), shift_ += 7) {
+      if (in.empty()) return false;
+      if (shift_ > 63 || left_ == 0) throw Corrupt("its numbers are too long, or too many");
+      number_ |= uint64_t{in.front() & 0x7fU} << shift_;
+      is_last = in.front() < 0x80;
+    }
+    Store(elements_.data(), number_);
+    size_t size = width_;
+    if (packing_.kind == Packing::Kind::kBits) {
+      const auto packed = static_cast<uint8_t>(number_);
+      size = 8 / packing_.bits;
+      packing_.Unpack(&packed, 0, size, elements_.data());
+    }
+    ready_ = Bytes(elements_).first(std::min<uint64_t>(size, left_));
+    left_ -= ready_.size();
+    number_ = shift_ = 0;
+    return true;
+  }
+
+  const Packing packing_;
+  const size_t width_;
+  uint64_t left_;
+  uint64_t number_ = 0;
+  uint64_t shift_ = 0;
+  std::array<uint8_t, 8> elements_{};
+  Bytes ready_;  // What is still to be given of those.
+};
+
 template <typename Kind>
-std::unique_ptr<Expander> NewExpander() {
-  return std::make_unique<Kind>();
+std::unique_ptr<Expander> NewExpander(const ChunkCodec& codec, uint64_t size) {
+  if constexpr (std::is_default_constructible_v<Kind>) {
+    return std::make_unique<Kind>();
+  } else {
+    return std::make_unique<Kind>(codec, size);
+  }
 }
 
 void CopyChunk(Bytes body, MutableBytes chunk) {
@@ -124,15 +193,16 @@ void CopyChunk(Bytes body, MutableBytes chunk) {
 struct CompressionRow {
   std::string_view name;
   void (*decode_whole)(Bytes, MutableBytes);
-  std::unique_ptr<Expander> (*new_expander)();
+  std::unique_ptr<Expander> (*new_expander)(const ChunkCodec&, uint64_t size);
 };
 
 // In the order of ChunkCodec::Compression.
-constexpr std::array<CompressionRow, 4> kCompressions = {{
+constexpr std::array<CompressionRow, 5> kCompressions = {{
     {"none", CopyChunk, NewExpander<Copier>},
     {"blosc", blosc::Decode, nullptr},
     {"zstd", nullptr, NewExpander<ZstdExpander>},
     {"deflate", nullptr, NewExpander<Inflater>},
+    {"varint", nullptr, NewExpander<VarintExpander>},
 }};
 
 const CompressionRow& RowOf(const ChunkCodec& codec) {
@@ -152,7 +222,7 @@ ChunkCodec::Check ChunkCodec::CheckNamed(std::string_view name) {
 }
 
 bool ChunkCodec::IsStreamable() const {
-  return RowOf(*this).new_expander != nullptr && check != Check::kCrc32c;
+  return RowOf(*this).new_expander != nullptr && check != Check::kCrc32c && strides.empty();
 }
 
 void ChunkCodec::Decode(Bytes encoded, std::optional<uint32_t> expected, MutableBytes chunk) const {
@@ -196,8 +266,18 @@ bool ChunkCodec::IsWhole(Bytes encoded, std::optional<uint32_t> expected) {
          stored == Crc32c(encoded.first(encoded.size() - kChecksumSize));
 }
 
+void Crc32Check::Add(uint64_t offset, Bytes part) {
+  const Zlib& zlib = Zlib::Get();
+  const auto crc = static_cast<uint32_t>(
+      zlib.checksum(zlib.empty_checksum, part.data(), static_cast<uInt>(part.size())));
+  // The CRC of all is the XOR of those of the parts, each moved up by the bytes that follow it.
+  crc32_ ^= ShiftCrc32(crc, size_ - offset - part.size());
+  if ((seen_ += part.size()) == size_ && crc32_ != expected_)
+    throw Corrupt("it does not match its checksum, ", Hex(expected_));
+}
+
 ChunkStream::ChunkStream(const ChunkCodec& codec, uint64_t size, uint32_t expected_crc32)
-    : expander_(RowOf(codec).new_expander()),
+    : expander_(RowOf(codec).new_expander(codec, size)),
       start_(codec.header_bytes),
       end_(start_ + size),
       has_crc32_(codec.check == ChunkCodec::Check::kCrc32),

@@ -1,17 +1,19 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "base/bytes.h"
+#include "codec/packing.h"
 
 namespace tensorkeep {
 
 // How the chunks of an array are stored, whichever program wrote them.
 struct ChunkCodec {
   // Each has a row in the table in chunk_codec.cc.
-  enum class Compression { kNone, kBlosc, kZstd, kDeflate };
+  enum class Compression { kNone, kBlosc, kZstd, kDeflate, kVarint };
   enum class Check {
     kNone,
     kCrc32c,  // Zarr's: of the stored bytes, and after them.
@@ -34,10 +36,16 @@ struct ChunkCodec {
   size_t header_bytes = 0;  // What a chunk expands to before its elements.
   // The array's axes from the slowest to the fastest, unless it is row-major.
   std::vector<size_t> order;
+  // For a view of a larger buffer, the bytes from one element to the next along each axis. A chunk
+  // is then stored as the range from its first element to its last.
+  std::vector<size_t> strides;
+  Packing packing;  // Only with no compression, or of bits within varints.
 
-  // Whether any part of a chunk can be read without the rest.
+  // Whether any part of a chunk can be read without the rest. A CRC-32 is then checked only by
+  // reads of all of it.
   bool IsSeekable() const {
-    return compression == Compression::kNone && check == Check::kNone && header_bytes == 0;
+    return compression == Compression::kNone && check != Check::kCrc32c && header_bytes == 0 &&
+           strides.empty();
   }
 
   // Whether a ChunkStream can decode it.
@@ -63,6 +71,21 @@ struct ChunkCodec {
   // Whether the bytes have the checksum that they end with, and that is the `expected` one: so a
   // whole chunk in the wrong place is caught.
   static bool IsWhole(Bytes encoded, std::optional<uint32_t> expected);
+};
+
+// Checks the CRC-32 of bytes that come in parts, in any order. Thread-safe.
+class Crc32Check {
+ public:
+  Crc32Check(uint64_t size, uint32_t expected) : size_(size), expected_(expected) {}
+
+  // With the last part, throws kCorrupt if they do not match.
+  void Add(uint64_t offset, Bytes part);
+
+ private:
+  const uint64_t size_;
+  const uint32_t expected_;
+  std::atomic<uint64_t> seen_ = 0;
+  std::atomic<uint32_t> crc32_ = 0;
 };
 
 class Expander;

@@ -1,6 +1,7 @@
 #include "restore/extent.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 namespace tensorkeep {
@@ -10,6 +11,33 @@ namespace {
 constexpr size_t kWindowBytes = 2 * kMiB;
 
 uint64_t EndOf(const Piece& piece) { return piece.offset + piece.length + piece.stored->padding; }
+
+// Collects a chunk of a strided view from the range that it spans.
+void GatherView(const ChunkPart& part, Bytes range, uint8_t* chunk) {
+  const ChunkGrid& grid = part.type->grid;
+  const Box box = grid.BoxOf(part.chunk);
+  Region region{.run_bytes = grid.item_size()};
+  size_t span = grid.item_size();
+  for (size_t axis = grid.rank(), dense = grid.item_size(); axis-- > 0; dense *= box.shape[axis]) {
+    const size_t count = std::min(box.shape[axis], grid.whole().shape[axis] - box.start[axis]);
+    const size_t stride = part.type->codec.strides.at(axis);
+    if (count == 1) continue;
+    span += (count - 1) * stride;
+    if (region.axes.empty() && stride == region.run_bytes && dense == stride) {
+      region.run_bytes *= count;
+    } else {
+      region.axes.push_back({count, stride, dense});
+    }
+  }
+  if (span > range.size()) throw Corrupt("it reaches past its storage");
+  const auto copy_runs = [&](auto size) {
+    region.ForEachRun([&](size_t from, size_t to) { std::memcpy(chunk + to, &range[from], size); });
+  };
+  // With a constant size, each copy is one instruction and not a call.
+  if (region.run_bytes == 2) return copy_runs(std::integral_constant<size_t, 2>());
+  if (region.run_bytes == 4) return copy_runs(std::integral_constant<size_t, 4>());
+  copy_runs(region.run_bytes);
+}
 
 }  // namespace
 
@@ -65,7 +93,7 @@ void Extent::Decode() {
     } catch (const Error& error) {
       const StoredChunk& chunk = *piece.stored;
       const ChunkGrid& grid = piece.part.type->grid;
-      const std::string name = piece.kind == Piece::Kind::kVerbatim
+      const std::string name = piece.part.type->codec.IsSeekable()
                                    ? "the data"
                                    : "chunk c" + grid.Coordinates(chunk.number);
       damage.push_back({checkpoint_->files->NameOf(chunk.file),
@@ -84,9 +112,18 @@ void Extent::Decode() {
 
 Extent::Decoded Extent::DecodePiece(const Piece& piece) const {
   const Bytes encoded = memory.subspan(piece.offset - offset_, piece.length);
+  if (piece.check != nullptr) piece.check->Add(piece.offset - piece.stored->offset, encoded);
   if (piece.kind == Piece::Kind::kVerbatim) return {piece.part, encoded.data()};
   const MutableBytes chunk(piece.place != nullptr ? piece.place : &memory[size_], piece.part.size);
-  piece.part.type->codec.Decode(encoded, piece.stored->checksum, chunk);
+  const ChunkCodec& codec = piece.part.type->codec;
+  if (piece.kind == Piece::Kind::kPacked) {
+    codec.packing.Unpack(encoded.data(), piece.first_bit,
+                         chunk.size() / piece.part.type->grid.item_size(), chunk.data());
+  } else if (!codec.strides.empty()) {
+    GatherView(piece.part, encoded, chunk.data());
+  } else {
+    codec.Decode(encoded, piece.stored->checksum, chunk);
+  }
   return {piece.part, chunk.data()};
 }
 

@@ -9,6 +9,7 @@ namespace tensorkeep {
 struct Piece {
   enum class Kind {
     kVerbatim,  // Its bytes are the elements.
+    kPacked,    // They are the elements in fewer bits.
     kEncoded,   // It is decoded in one go.
     kStreamed,  // It is too large for that.
   };
@@ -19,7 +20,9 @@ struct Piece {
   ChunkPart part;
   uint64_t offset;
   uint64_t length;
-  uint8_t* place = nullptr;  // Where the chunk is decoded straight into its target, if anywhere.
+  uint8_t* place = nullptr;     // Where the chunk is decoded straight into its target, if anywhere.
+  Crc32Check* check = nullptr;  // Shared by the pieces of a seekable chunk that is read whole.
+  uint8_t first_bit = 0;        // Where packed elements start in its first byte.
 };
 
 // Pieces that lie side by side in one file, or a single streamed one, on their way to their

@@ -18,16 +18,7 @@ void ReadPlan::AddChunk(const ArrayType& type, const ReadTarget& target, const S
               .part = {&type, chunk.number, 0, chunk_bytes},
               .offset = chunk.offset,
               .length = chunk.length};
-  if (type.codec.IsSeekable() || chunk.file == StoredChunk::kZeros) {
-    if (chunk.first > chunk_bytes || chunk.length > chunk_bytes - chunk.first ||
-        (chunk.first | chunk.length) % type.grid.item_size() != 0) {
-      throw Corrupt("a chunk of ", chunk_bytes, " bytes is stored with ", chunk.length);
-    }
-    piece.kind = Piece::Kind::kVerbatim;
-    piece.part.first = chunk.first;
-    piece.part.size = chunk.length;
-    return AddVerbatim(piece);
-  }
+  if (type.codec.IsSeekable() || chunk.file == StoredChunk::kZeros) return AddSeekable(piece);
   if (WantedOf(piece.part, target).size == 0) return;
   if (type.codec.IsStreamable()) {
     if (std::max<uint64_t>(chunk.length, chunk_bytes) > kMaxChunkBytes)
@@ -41,16 +32,37 @@ void ReadPlan::AddChunk(const ArrayType& type, const ReadTarget& target, const S
 }
 
 // In pieces that threads can share, each cut down to what is wanted of it.
-void ReadPlan::AddVerbatim(const Piece& all) {
+void ReadPlan::AddSeekable(Piece all) {
+  const StoredChunk& chunk = *all.stored;
+  const ArrayType& type = *all.part.type;
+  const size_t item_size = type.grid.item_size();
+  const bool is_packed = type.codec.packing.kind != Packing::Kind::kNone;
+  const size_t item_bits = is_packed ? type.codec.packing.bits : 8 * item_size;
+  // The last byte of packed elements may have bits to spare.
+  const size_t room = all.part.size - std::min<uint64_t>(chunk.first, all.part.size);
+  const size_t count = std::min<uint64_t>(8 * chunk.length / item_bits, room / item_size);
+  if (chunk.first % item_size != 0 || DivideRoundingUp(count * item_bits, 8) != chunk.length)
+    throw Corrupt("a chunk of ", all.part.size, " bytes is stored with ", chunk.length);
+  if (count == 0) return;
+  all.kind = is_packed ? Piece::Kind::kPacked : Piece::Kind::kVerbatim;
+  all.part.first = chunk.first;
+  all.part.size = count * item_size;
+
   const ChunkPart wanted = WantedOf(all.part, *all.target);
-  for (size_t done = 0; done < wanted.size; done += kMaxChunkBytes) {
+  if (type.codec.check == ChunkCodec::Check::kCrc32 && wanted.size == all.part.size)
+    all.check = &checks_.emplace_back(chunk.length, chunk.checksum.value_or(0));
+  const size_t step = RoundDown(kMaxChunkBytes, item_size);
+  for (size_t done = 0; done < wanted.size; done += step) {
     Piece piece = all;
     piece.part.first = wanted.first + done;
-    piece.part.size = std::min(kMaxChunkBytes, wanted.size - done);
+    piece.part.size = std::min(step, wanted.size - done);
     piece.part = WantedOf(piece.part, *all.target);
-    piece.offset += piece.part.first - all.part.first;
-    piece.length = piece.part.size;
-    if (piece.length > 0) pieces_.push_back(piece);
+    if (piece.part.size == 0) continue;
+    const size_t first_bit = (piece.part.first - all.part.first) / item_size * item_bits;
+    piece.offset += first_bit / 8;
+    piece.first_bit = static_cast<uint8_t>(first_bit % 8);
+    piece.length = DivideRoundingUp(piece.first_bit + piece.part.size / item_size * item_bits, 8);
+    pieces_.push_back(piece);
   }
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+
 #include "restore/extent.h"
 
 namespace tensorkeep {
@@ -17,10 +19,11 @@ class ReadPlan {
 
  private:
   void AddChunk(const ArrayType& type, const ReadTarget& target, const StoredChunk& chunk);
-  void AddVerbatim(const Piece& all);
+  void AddSeekable(Piece all);
 
   const OpenCheckpoint& checkpoint_;
   std::vector<Piece> pieces_;
+  std::deque<Crc32Check> checks_;
 };
 
 }  // namespace tensorkeep

@@ -6,7 +6,7 @@ import type { Catalog } from '../catalog.js';
 import { unknownDtype } from '../dtypes.js';
 import type { Files, FoundFile, Span } from '../files.js';
 import { malformed } from '../json.js';
-import type { Parsed, StoredArray } from '../stored-tree.js';
+import { type Parsed, StoredArray } from '../stored-tree.js';
 import { Binary, MsgpackReader } from './msgpack.js';
 
 // Flax's extensions of MessagePack. Tuples are Orbax's addition to them.
@@ -58,12 +58,11 @@ function joinChunks(file: FoundFile, map: Map<string, unknown>): Packed {
 /** What flax.serialization writes, and so flax.training.checkpoints without Orbax. */
 export async function readFlax(files: Files, file: FoundFile, catalog: Catalog): Promise<Parsed> {
   const reader = new MsgpackReader(files, file, async (type, { offset }, contents) => {
-    if (type < ARRAY || type > TUPLE) {
-      throw new CheckpointError(
-        'UNSUPPORTED',
-        `${file.name} has a value of the MessagePack extension ${type}, which is not Flax's`,
+    if (type < ARRAY || type > TUPLE)
+      return catalog.addUnreadable(
+        `it is of the MessagePack extension ${type}, which is not Flax's`,
+        `extension ${type}`,
       );
-    }
     const items = await contents();
     if (type === TUPLE) return items;
     const [first, second, bytes] = Array.isArray(items) ? items : [];
@@ -74,7 +73,12 @@ export async function readFlax(files: Files, file: FoundFile, catalog: Catalog):
         file.name,
         `the ${type === SCALAR ? 'scalar' : 'array'} at byte ${offset} is damaged`,
       );
-    if (!isDType(second)) throw unknownDtype(`the array at byte ${offset}`, second);
+    if (!isDType(second))
+      return catalog.addUnreadable(
+        unknownDtype(`the array at byte ${offset}`, second).message,
+        second,
+        first,
+      );
     return new Packed({ shape: first, dtype: second }, [bytes.span]);
   });
 
@@ -97,9 +101,13 @@ export async function readFlax(files: Files, file: FoundFile, catalog: Catalog):
     if (typeof item === 'string' && item.startsWith('PLACEHOLDER://')) throw oldOrbaxLayout();
     if (Array.isArray(item)) return item.map(unpack);
     if (!(item instanceof Map)) return item;
-    return item.has(CHUNKED)
-      ? add(joinChunks(file, item))
-      : new Map(Array.from(item, ([key, child]) => [key, unpack(child)]));
+    if (!item.has(CHUNKED))
+      return new Map(Array.from(item, ([key, child]) => [key, unpack(child)]));
+    const [first] = itemsOf(item.get('chunks')) ?? [];
+    const odd = first instanceof StoredArray && first.unreadable;
+    return odd
+      ? catalog.addUnreadable(odd.reason, odd.dtype, itemsOf(item.get('shape')))
+      : add(joinChunks(file, item));
   };
   catalog.countFile(file);
   return { format: 'flax', tree: unpack(await reader.readAll()) };

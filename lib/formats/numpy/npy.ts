@@ -8,7 +8,7 @@ import type { Catalog } from '../catalog.js';
 import { parseNumpyDtype, unknownDtype } from '../dtypes.js';
 import { cutShort, type Files, type FoundFile, startOf } from '../files.js';
 import { malformed } from '../json.js';
-import type { Parsed, StoredArray } from '../stored-tree.js';
+import { type Parsed, StoredArray } from '../stored-tree.js';
 
 /** Room for the header of any array whose dtype is read. */
 export const MAX_NPY_HEADER_BYTES = 4096;
@@ -20,8 +20,17 @@ export interface NpyHeader {
   readonly isText: boolean;
 }
 
+/** The code of the dtype and the shape, as far as a header has them. */
+function describeHeader(text: string): { code?: string; shape?: Shape } {
+  const lengths = /['"]shape['"]\s*:\s*\(([\dL,\s]*)\)/.exec(text)?.[1];
+  return {
+    code: /['"]descr['"]\s*:\s*['"]([^'"]*)['"]/.exec(text)?.[1],
+    shape: lengths === undefined ? undefined : (lengths.match(/\d+/g)?.map(Number) ?? []),
+  };
+}
+
 /** Nothing if `head` ends within the header. That is a Python literal, and is never evaluated. */
-export function parseNpyHeader(name: string, head: Buffer): NpyHeader | undefined {
+function parseNpyHeader(name: string, head: Buffer): NpyHeader | undefined {
   if (head.length < 12) return undefined;
   if (head[6] < 1 || head[6] > 3)
     throw new CheckpointError(
@@ -45,11 +54,9 @@ export function parseNpyHeader(name: string, head: Buffer): NpyHeader | undefine
   }
   if (length > head.length) return undefined;
 
-  const code = /['"]descr['"]\s*:\s*['"]([^'"]*)['"]/.exec(text)?.[1];
+  const { code, shape } = describeHeader(text);
   const isFortran = /['"]fortran_order['"]\s*:\s*(True|False)/.exec(text)?.[1];
-  const lengths = /['"]shape['"]\s*:\s*\(([\dL,\s]*)\)/.exec(text)?.[1];
-  const shape = lengths?.match(/\d+/g)?.map(Number) ?? [];
-  if (code === undefined || isFortran === undefined || lengths === undefined || !isShape(shape))
+  if (code === undefined || isFortran === undefined || !isShape(shape))
     throw malformed(name, 'its header lacks a dtype, an order or a shape');
   const order = isFortran === 'True' ? columnMajor(shape) : shape.map((_, axis) => axis);
 
@@ -100,6 +107,14 @@ export class NpyArrays {
     this.#catalog = catalog;
   }
 
+  /** The header in `head`; a leaf that cannot be read, if it tells of one; or nothing if it is cut short. */
+  parse(name: string, head: Buffer): NpyHeader | StoredArray | undefined {
+    const { code = 'structured', shape } = describeHeader(
+      head.toString('latin1', 0, MAX_NPY_HEADER_BYTES),
+    );
+    return this.#catalog.addIfSupported(() => parseNpyHeader(name, head), code, shape);
+  }
+
   add(name: string, { layout, isText }: NpyHeader, storage: Partial<Layout> = {}): StoredArray {
     const array = this.#catalog.addArray({ ...layout, ...storage });
     if (!isText) return array;
@@ -117,9 +132,10 @@ export class NpyArrays {
 
 export async function readNpy(files: Files, file: FoundFile, catalog: Catalog): Promise<Parsed> {
   const [head] = await files.read([startOf(file, MAX_NPY_HEADER_BYTES)]);
-  const header = parseNpyHeader(file.name, head);
-  if (header === undefined) throw cutShort(file);
   const arrays = new NpyArrays(catalog);
+  const header = arrays.parse(file.name, head);
+  if (header === undefined) throw cutShort(file);
+  if (header instanceof StoredArray) return { format: 'npy', tree: header };
   const array = arrays.add(file.name, header);
   const length = byteSize(array);
   if (header.length + length < file.size) {

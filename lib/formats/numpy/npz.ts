@@ -6,8 +6,8 @@ import type { Catalog } from '../catalog.js';
 import type { Files, FoundFile } from '../files.js';
 import { malformed } from '../json.js';
 import { sniff, unreadable } from '../sniff.js';
-import type { Parsed } from '../stored-tree.js';
-import { MAX_NPY_HEADER_BYTES, NpyArrays, parseNpyHeader } from './npy.js';
+import { type Parsed, StoredArray } from '../stored-tree.js';
+import { MAX_NPY_HEADER_BYTES, NpyArrays } from './npy.js';
 import { readZip, type ZipMember } from './zip.js';
 
 /** Deflate cannot expand its input more than this. */
@@ -41,7 +41,7 @@ export async function readNpz(files: Files, file: FoundFile, catalog: Catalog): 
         length: Math.min(stored.length, MAX_NPY_HEADER_BYTES),
       })),
     );
-    members.forEach((member, i) => {
+    for (const [i, member] of members.entries()) {
       const { name, isDeflated, crc32, size, stored } = member;
       const head = expandStart(member, starts[i]);
       if (name.endsWith('data.pkl')) throw unreadable(file, 'pickle');
@@ -53,9 +53,14 @@ export async function readNpz(files: Files, file: FoundFile, catalog: Catalog): 
           `${file.name} is a zip archive with ${describe(name)} in it, which is no NumPy array; unpack it first`,
         );
       }
-      const header = isNpy ? parseNpyHeader(name, head) : undefined;
+      const header = isNpy ? arrays.parse(name, head) : undefined;
       if (header === undefined)
         throw malformed(file.name, `the header of ${describe(name)} is damaged`);
+      if (tree.has(key)) throw malformed(file.name, `it holds ${describe(key)} twice`);
+      if (header instanceof StoredArray) {
+        tree.set(key, header);
+        continue;
+      }
       const storage = {
         compression: isDeflated ? 'deflate' : 'none',
         check: 'crc32',
@@ -67,11 +72,10 @@ export async function readNpz(files: Files, file: FoundFile, catalog: Catalog): 
         size > stored.length * (isDeflated ? MAX_EXPANSION : 1)
       )
         throw malformed(file.name, `the size of ${describe(name)} does not fit its header`);
-      if (tree.has(key)) throw malformed(file.name, `it holds ${describe(key)} twice`);
       catalog.addChunk(array, stored, { crc32 });
       tree.set(key, array);
-    });
+    }
   }
   catalog.countFile(file);
-  return { format: 'npz', tree, dataArrays: arrays.dataArrays };
+  return { format: 'npz', tree, dataArrays: arrays.dataArrays, hasChecksums: true };
 }

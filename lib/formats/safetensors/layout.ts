@@ -1,10 +1,11 @@
 import { itemSizeOf } from '../../base/dtype.js';
 import { CheckpointError } from '../../base/error.js';
-import { byteSize } from '../../base/shape.js';
 import { describe } from '../../base/text.js';
 import type { PlannedFile } from '../../engine/read-binding.js';
+import { ROOT_NAME } from '../../tree/flat-names.js';
 import { type ArrayNode, formatPath, hole, type Tree } from '../../tree/node.js';
 import { walkEveryPath } from '../../tree/paths.js';
+import { packedSizeOf } from '../array-type.js';
 import { safetensorsDtypes } from '../dtypes.js';
 import { MAX_HEADER_BYTES } from './reader.js';
 
@@ -33,6 +34,15 @@ function toText(value: unknown): string {
   });
 }
 
+function problemWith(node: ArrayNode): string | undefined {
+  if (node.unreadable) return `cannot be read: ${node.unreadable.reason}`;
+  const advice = 'cast it, or leave it out';
+  if (!safetensorsDtypes.has(node.dtype))
+    return `is ${node.dtype}, which safetensors lacks; ${advice}`;
+  if (Number.isInteger(packedSizeOf(node))) return undefined;
+  return `is ${node.dtype}, which safetensors packs, and does not fill whole bytes; ${advice}`;
+}
+
 /** Names each leaf by its keys, joined with dots. Those that are no tensors become notes. */
 function nameLeaves(
   { root, values }: Tree,
@@ -47,7 +57,7 @@ function nameLeaves(
   const noteOwners = new Map([...notes.keys()].map((key) => [key, 'an entry of the metadata']));
   walkEveryPath(root, (node, keys) => {
     if (node.type !== 'array' && (node.type !== 'value' || values[node.index] === hole)) return;
-    const name = keys.length === 0 ? 'value' : keys.map(String).join('.').toWellFormed();
+    const name = keys.length === 0 ? ROOT_NAME : keys.map(String).join('.').toWellFormed();
     const path = formatPath(keys);
     if (node.type === 'value' && notes.get(name) === toText(values[node.index])) return;
     const owners = node.type === 'array' ? tensorOwners : noteOwners;
@@ -59,12 +69,10 @@ function nameLeaves(
     }
     owners.set(name, path);
     if (node.type === 'value') notes.set(name, toText(values[node.index]));
-    else if (safetensorsDtypes.has(node.dtype)) tensors.push({ name, node });
     else {
-      throw new CheckpointError(
-        'UNSUPPORTED',
-        `${context}: ${path} is ${node.dtype}, which safetensors lacks; cast it, or leave it out`,
-      );
+      const problem = problemWith(node);
+      if (problem) throw new CheckpointError('UNSUPPORTED', `${context}: ${path} ${problem}`);
+      tensors.push({ name, node });
     }
   });
   return { tensors, notes };
@@ -75,10 +83,10 @@ function dealIntoShards(tensors: readonly Named[], maxBytes: number): Named[][] 
   const shards: Named[][] = [[]];
   let bytes = 0;
   for (const tensor of tensors) {
-    bytes += byteSize(tensor.node);
+    bytes += packedSizeOf(tensor.node);
     if (bytes > maxBytes && shards[shards.length - 1].length > 0) {
       shards.push([]);
-      bytes = byteSize(tensor.node);
+      bytes = packedSizeOf(tensor.node);
     }
     shards[shards.length - 1].push(tensor);
   }
@@ -96,7 +104,7 @@ function layOutFile(
   let end = 0;
   for (const tensor of stored) {
     const start = end;
-    end += byteSize(tensor.node);
+    end += packedSizeOf(tensor.node);
     ranges.set(tensor, [start, end]);
   }
   const entries = tensors.map((tensor): [string, unknown] => {
@@ -143,9 +151,13 @@ export function layOutSafetensors(
   const names = shards.map((_, i) => `model-${pad(i + 1)}-of-${pad(shards.length)}.safetensors`);
   const laidOut = shards.map((shard) => layOutFile(shard, notes, context));
   const files = laidOut.map(
-    ({ header, nodes }, i): PlannedFile => ({ name: names[i], header, sizes: nodes.map(byteSize) }),
+    ({ header, nodes }, i): PlannedFile => ({
+      name: names[i],
+      header,
+      sizes: nodes.map(packedSizeOf),
+    }),
   );
-  const bytes = tensors.reduce((sum, { node }) => sum + byteSize(node), 0);
+  const bytes = tensors.reduce((sum, { node }) => sum + packedSizeOf(node), 0);
   if (maxShardBytes !== undefined) {
     const places = shards.flatMap((shard, i) => shard.map(({ name }) => [name, names[i]]));
     const index = { metadata: { total_size: bytes }, weight_map: Object.fromEntries(places) };

@@ -1,6 +1,7 @@
 import { CheckpointError } from '../../base/error.js';
-import { byteSize, formatSpec, isShape } from '../../base/shape.js';
+import { formatSpec, isShape } from '../../base/shape.js';
 import { describe } from '../../base/text.js';
+import { packedLayout, packedSizeOf } from '../array-type.js';
 import type { Catalog } from '../catalog.js';
 import { safetensorsDtypes, unknownDtype } from '../dtypes.js';
 import {
@@ -52,17 +53,18 @@ export async function readSafetensors(
     if (!isShape(shape) || !isShape(range) || range.length !== 2)
       throw malformed(file.name, `${describe(name)} has no valid shape and offsets`);
     const dtype = dtypeOfCode.get(code);
-    if (dtype === undefined) throw unknownDtype(name, code);
     const size = range[1] - range[0];
-    if (size !== byteSize({ shape, dtype })) {
-      const spec = formatSpec({ shape: shape.slice(0, 32), dtype });
+    if (dtype === undefined ? size < 0 : size !== packedSizeOf({ shape, dtype })) {
+      const spec = formatSpec({ shape: shape.slice(0, 32), dtype: dtype ?? 'unknown' });
       throw malformed(file.name, `${describe(name)} is ${spec}, but takes ${size} bytes`);
     }
-    if (isWanted(name)) {
-      const array = catalog.addArray({ shape, dtype });
-      catalog.addChunk(array, { file, offset: start + range[0], length: size });
-      tree.set(name, array);
-    }
+    if (!isWanted(name)) return range;
+    const span = { file, offset: start + range[0], length: size };
+    const array = dtype
+      ? catalog.addWhole(packedLayout(shape, dtype), span)
+      : catalog.addUnreadable(unknownDtype(name, code).message, code, shape);
+    if (!dtype) catalog.check(array, span);
+    tree.set(name, array);
     return range;
   });
 

@@ -58,6 +58,7 @@ export function planArrayType(
 
 function zeroOf(dtype: DType): unknown {
   if (dtype === 'bool') return false;
+  if (dtype === 'float8_e8m0fnu') return '0x00'; // It has no zero, so this gives its bits.
   return dtype.startsWith('complex') ? [0, 0] : 0;
 }
 

@@ -2,9 +2,17 @@ import { CheckpointError } from '../../base/error.js';
 import { byteSize, elementCount, type Shape } from '../../base/shape.js';
 import { describe } from '../../base/text.js';
 import type { Catalog } from '../catalog.js';
-import { decodeJson, type Files, inBatches, isInItsFile, type Span, wholeOf } from '../files.js';
+import {
+  decodeJson,
+  type Files,
+  fieldsOf,
+  inBatches,
+  isInItsFile,
+  type Span,
+  wholeOf,
+} from '../files.js';
 import { malformed } from '../json.js';
-import type { StoredArray } from '../stored-tree.js';
+import { StoredArray } from '../stored-tree.js';
 import { parseZarrDocument, type ZarrArray } from './document.js';
 
 const MAX_DOCUMENT_BYTES = 64 * 1024;
@@ -93,13 +101,14 @@ export class ZarrStore {
   }
 
   async addArrays(names: readonly string[]): Promise<StoredArray[]> {
-    const arrays: Described[] = [];
+    const arrays: (Described | StoredArray)[] = [];
     for (const batch of inBatches(names)) arrays.push(...(await this.#describe(batch)));
-    for (const parts of inBatches(partsOf(arrays))) await this.#addParts(parts);
-    return arrays.map(({ array }) => array);
+    const readable = arrays.filter((one) => 'zarr' in one);
+    for (const parts of inBatches(partsOf(readable))) await this.#addParts(parts);
+    return arrays.map((one) => ('zarr' in one ? one.array : one));
   }
 
-  async #describe(names: readonly string[]): Promise<Described[]> {
+  async #describe(names: readonly string[]): Promise<(Described | StoredArray)[]> {
     const keys = names.flatMap((name) => [`${name}/.zarray`, `${name}/zarr.json`]);
     const located = await this.#locate(keys);
     const found = names.map((name, i) => {
@@ -116,7 +125,10 @@ export class ZarrStore {
     });
     const documents = await this.#files.read(found.map(({ span }) => span));
     return found.map(({ key }, i) => {
-      const zarr = parseZarrDocument(key, decodeJson(key, documents[i]));
+      const json = fieldsOf(decodeJson(key, documents[i]));
+      const parse = (): ZarrArray => parseZarrDocument(key, json);
+      const zarr = this.#catalog.addIfSupported(parse, json.data_type ?? json.dtype, json.shape);
+      if (zarr instanceof StoredArray) return zarr;
       this.#catalog.expectChunks(
         elementCount(divide(zarr.layout.shape, zarr.keyShape)) * subchunkCount(zarr),
       );

@@ -1,4 +1,12 @@
-import { castProblem, type DType, dtypeNames, dtypeOfClass, isDType } from '../../base/dtype.js';
+import {
+  blockOf,
+  castProblem,
+  type DType,
+  dtypeNames,
+  dtypeOfClass,
+  isDType,
+  subByteBitsOf,
+} from '../../base/dtype.js';
 import { CheckpointError, callerError, invalidArgument } from '../../base/error.js';
 import { isRecord, oneOf, type Rule } from '../../base/options.js';
 import type { TensorSpec } from '../../base/shape.js';
@@ -13,6 +21,7 @@ import { PatternSet } from './pattern.js';
  * Which tensors change their dtype.
  *
  * - A dtype: those of its family (floats, signed integers, unsigned integers or complex numbers).
+ *   Quantized dtypes, which are blocks and integers of less than a byte, also count as floats.
  * - Dtypes by path or glob: the same within each subtree, by the first entry that applies. A tensor
  *   whose path is spelt out is cast whatever its family.
  * - A function: each tensor for which it gives a dtype.
@@ -30,7 +39,13 @@ export const aCast: Rule = [
     (isRecord(value) && Object.values(value).every(isDType)),
 ];
 
-const familyOf = (dtype: DType): string => /float|u?int|complex|bool/.exec(dtype)?.[0] as string;
+const familyOf = (dtype: DType): string | undefined => /float|u?int|complex|bool/.exec(dtype)?.[0];
+
+const isQuantized = (dtype: DType): boolean => Boolean(blockOf(dtype) ?? subByteBitsOf(dtype));
+
+/** Whether a cast to a dtype that names no tensor applies to one of `from`. */
+export const goesWith = (from: DType, to: DType): boolean =>
+  familyOf(from) === familyOf(to) || (isQuantized(from) && familyOf(to) === 'float');
 
 /** A bare typed array stays one where the dtype has a class in every version of Node. */
 function kindAfterCast({ kind, shape }: ArrayNode, dtype: DType): ArrayKind {
@@ -65,7 +80,7 @@ export function castTrees(roots: readonly Node[], cast: Cast): Node[] {
   const paths = new PatternSet(rules.map(([path]) => path));
   const byRules: Chooser = (node, keys) => {
     const applies = (index: number): boolean =>
-      familyOf(rules[index][1]) === familyOf(node.dtype) ||
+      goesWith(node.dtype, rules[index][1]) ||
       (keys.length > 0 && paths.patterns[index].names(keys));
     const first = paths.matching(keys).find(applies);
     return first === undefined ? undefined : rules[first][1];
@@ -78,7 +93,10 @@ export function castTrees(roots: readonly Node[], cast: Cast): Node[] {
     walkEveryPath(root, (node, keys) => {
       if (node.type === 'instance' && codecNamed(node.name)?.opaque)
         encoded.add(node.child.type === 'ref' ? node.child.target : node.child);
-      const dtype = node.type === 'array' && !encoded.has(node) ? choose(node, keys) : undefined;
+      const dtype =
+        node.type === 'array' && !node.unreadable && !encoded.has(node)
+          ? choose(node, keys)
+          : undefined;
       if (node.type !== 'array' || dtype === undefined || changed.has(node)) return;
       const problem = castProblem(node.dtype, dtype);
       if (problem) throw new CheckpointError('INVALID_ARGUMENT', `${formatPath(keys)}: ${problem}`);

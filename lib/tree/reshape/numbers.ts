@@ -1,15 +1,27 @@
 import { types } from 'node:util';
-import { arrayClassOf, type DataOf, type DType, dtypeNames, partsOf } from '../../base/dtype.js';
+import {
+  arrayClassOf,
+  type BlockDType,
+  blockDTypeNames,
+  blockOf,
+  castProblem,
+  type DataOf,
+  type DType,
+  dtypeNames,
+  partsOf,
+} from '../../base/dtype.js';
 import { CheckpointError, invalidArgument } from '../../base/error.js';
 import { anInteger, anything, checkArgument, checkOptions, oneOf } from '../../base/options.js';
-import type { Shape } from '../../base/shape.js';
+import { elementCount, type Shape } from '../../base/shape.js';
 import { Tensor, tensor } from '../../base/tensor.js';
 import { callEngine } from '../../engine/engine.js';
 
-type RealDType = Exclude<DType, 'complex64' | 'complex128'>;
-type SmallFloat = 'float8_e4m3fn' | 'float8_e5m2' | 'float16' | 'bfloat16' | 'float32';
+type RealDType = Exclude<DType, 'complex64' | 'complex128' | BlockDType>;
+type SmallFloat = Exclude<DType, 'float64'> & (`${'b' | ''}float${string}` | BlockDType);
 
-const aRealDType = oneOf(...dtypeNames.filter((dtype) => partsOf(dtype) === 1));
+const realDTypes = dtypeNames.filter((dtype) => partsOf(dtype) === 1);
+const aRealDType = oneOf(...realDTypes);
+const aRealDTypeOrBlock = oneOf(...realDTypes, ...blockDTypeNames);
 
 /** Both views hold equally many elements. */
 export function castView(
@@ -18,13 +30,15 @@ export function castView(
   to: DType,
   target: ArrayBufferView,
 ): void {
+  const problem = castProblem(from, to);
+  if (problem) throw new CheckpointError('UNSUPPORTED', problem);
   callEngine('Cannot cast', (addon) => addon.cast({ from, to }, source, target));
 }
 
-function checkTensor(functionName: string, given: Tensor): void {
+function checkTensor(functionName: string, given: Tensor, aDType = aRealDType): void {
   if (!(given instanceof Tensor))
     throw invalidArgument(`The tensor of ${functionName}`, 'a Tensor in ordinary memory', given);
-  checkArgument(`The dtype of the tensor of ${functionName}`, given.dtype, aRealDType);
+  checkArgument(`The dtype of the tensor of ${functionName}`, given.dtype, aDType);
   tensor(given.data, { shape: given.shape, dtype: given.dtype }); // Its buffer may be lost.
 }
 
@@ -41,8 +55,8 @@ function asFloats(functionName: string, numbers: ArrayLike<number>): Float32Arra
 }
 
 /**
- * A copy of a tensor's elements as numbers: a Float32Array for floats of up to 32 bits, which is
- * exact, and a Float64Array for the other real dtypes.
+ * A copy of a tensor's elements as numbers: a Float32Array for floats of up to 32 bits and for
+ * blocks, which is exact, and a Float64Array for the other real dtypes.
  *
  * @example
  * toNumbers(tensor(new Uint16Array([0x3f80]), { dtype: 'bfloat16' })); // Float32Array [1]
@@ -51,10 +65,10 @@ export function toNumbers<D extends DType>(
   source: Tensor<D>,
 ): D extends SmallFloat ? Float32Array : Float64Array;
 export function toNumbers(source: Tensor): Float32Array | Float64Array {
-  checkTensor('toNumbers()', source);
-  const dtype =
-    source.dtype.includes('float') && source.dtype !== 'float64' ? 'float32' : 'float64';
-  const numbers = new (arrayClassOf(dtype))(source.data.length);
+  checkTensor('toNumbers()', source, aRealDTypeOrBlock);
+  const isSmallFloat = /float(?!64)/.test(source.dtype) || blockOf(source.dtype);
+  const dtype = isSmallFloat ? 'float32' : 'float64';
+  const numbers = new (arrayClassOf(dtype))(elementCount(source.shape));
   castView(source.dtype, source.data, dtype, numbers);
   return numbers as Float32Array | Float64Array;
 }

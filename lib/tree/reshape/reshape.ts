@@ -1,6 +1,8 @@
-import type { Node } from '../node.js';
+import type { DType } from '../../base/dtype.js';
+import { CheckpointError } from '../../base/error.js';
+import { type Node, nodesOf } from '../node.js';
 import { mendRefs } from '../paths.js';
-import { type Cast, castTrees } from './cast.js';
+import { type Cast, castTrees, goesWith } from './cast.js';
 import { type Rename, renameTree } from './rename.js';
 import { type Select, Selection } from './select.js';
 
@@ -32,5 +34,18 @@ export function reshape(
   }
   if (rename !== undefined) root = renameTree(root, rename, !hasTemplate);
   if (root !== saved) root = mendRefs(root);
+  if (typeof cast === 'string') warnIfIdle(root, cast);
   return cast === undefined ? root : castTrees([root], cast)[0];
+}
+
+/** Someone who asks for `int8` of a model in floats expects a smaller one, and would not get it. */
+function warnIfIdle(root: Node, cast: DType): void {
+  const dtypes = [...new Set(nodesOf(root).arrays.map(({ dtype }) => dtype))];
+  if (dtypes.length === 0 || dtypes.some((dtype) => goesWith(dtype, cast))) return;
+  process.emitWarning(
+    new CheckpointError(
+      'MISMATCH',
+      `cast: '${cast}' changes nothing. A dtype alone applies only to tensors of its own family, and these are ${dtypes.join(', ')}. To cast across families, name each tensor or give a function`,
+    ),
+  );
 }
