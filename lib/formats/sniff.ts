@@ -20,6 +20,10 @@ const accidents = {
     'CORRUPT',
     'it is a Git LFS pointer, not the file itself; run "git lfs pull" in its repository',
   ],
+  pointer: [
+    'CORRUPT',
+    'it is a pointer of git-annex or Xet, not the file itself; fetch that, as with "git annex get"',
+  ],
   html: [
     'CORRUPT',
     "it is a web page or a server's error message, not a checkpoint; download it again from the direct link (on Hugging Face, /resolve/ and not /blob/), signed in if need be",
@@ -84,6 +88,7 @@ export function sniff(head: Buffer, size: number): Content {
 
   const text = decodeText(head).trimStart();
   if (text.startsWith('version https://git-lfs')) return 'lfs';
+  if (/^(\/annex\/objects\/|# xet version)/.test(text)) return 'pointer';
   if (/^\{[\s\S]*"(weight_map|total_size)"/.test(text)) return 'index';
   const isPage =
     /^(<[!?a-z]|\{\s*"error"|entry not found|invalid username|access to model|repository not found)/i;
@@ -102,3 +107,5 @@ export function unreadable({ name }: FoundFile, content: Content): CheckpointErr
     : (['UNSUPPORTED', 'an index may list only safetensors files; open it on its own'] as const);
   return new CheckpointError(code, `${name}: ${message}`);
 }
+
+export const adviceOn = (content: keyof typeof accidents): string => accidents[content][1];
