@@ -1,5 +1,6 @@
 import type { DType } from '../base/dtype.js';
 import type { ArrayType, Failure, Handle, NativeArray } from './binding.js';
+import type { OutputBinding } from './output-binding.js';
 
 export interface FoundFile {
   readonly name: string;
@@ -63,6 +64,10 @@ export interface ReadBinding extends OutputBinding {
   listFiles(checkpoint: number, directory: string): Handle<string[]>;
   /** In rows of a file's number, an offset and a length. */
   readFiles(checkpoint: number, spans: Float64Array): Handle<Buffer[]>;
+  /** `Files.addContents`. */
+  addContents(checkpoint: number, name: string, bytes: Uint8Array): FoundFile;
+  /** Offers bytes, or a copy of them, as a file at `path` until the handle is released. */
+  lendBytes(bytes: ArrayBufferView, inPlace: boolean): { handle: number; path: string };
   /** Each key ends with a NUL, and has a row: which of `files`, an offset and a length. */
   listOcdbt(checkpoint: number): Handle<{ keys: string; values: Float64Array; files: FoundFile[] }>;
   /**
@@ -80,28 +85,4 @@ export interface ReadBinding extends OutputBinding {
   cast(cast: Cast, from: ArrayBufferView, to: ArrayBufferView): void;
   /** Memory that takes a byte for each element, and packs it into `part`. The caller releases both. */
   packInto(part: number, bits: number): number;
-}
-
-/** A file to write: its first bytes, and the sizes of the parts that follow those. */
-export interface PlannedFile {
-  readonly name: string;
-  readonly header: Buffer;
-  readonly sizes: readonly number[];
-}
-
-/** The part of the addon that offers parts of files as device memory. The caller releases each part. */
-interface OutputBinding {
-  /** Creates safetensors files beside a path. `parts` has those of one file after the other. */
-  beginOutput(request: {
-    readonly path: string;
-    readonly overwrite: boolean;
-    readonly isDirectory: boolean;
-    /** Where the files wait if the storage takes them only from start to end. */
-    readonly spoolDirectory: string;
-    readonly files: readonly PlannedFile[];
-  }): Handle<{ handle: number; parts: number[] }>;
-  /** Publishes the files durably, or removes them. */
-  endOutput(output: number, commit: boolean): Handle<void>;
-  /** Parts of a file with no name, which goes away with the last of them. */
-  spill(directory: string, sizes: readonly number[]): Handle<number[]>;
 }

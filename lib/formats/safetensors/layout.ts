@@ -1,7 +1,7 @@
 import { itemSizeOf } from '../../base/dtype.js';
 import { CheckpointError } from '../../base/error.js';
 import { describe } from '../../base/text.js';
-import type { PlannedFile } from '../../engine/read-binding.js';
+import type { PlannedFile } from '../../engine/output-binding.js';
 import { ROOT_NAME } from '../../tree/flat-names.js';
 import { type ArrayNode, formatPath, hole, type Tree } from '../../tree/node.js';
 import { walkEveryPath } from '../../tree/paths.js';
