@@ -7,9 +7,9 @@
 #include "base/error.h"
 #include "codec/ggml_blocks.h"
 #include "codec/small_float.h"
+#include "system/cpu.h"
 
 #ifdef __x86_64__
-#include <cpuid.h>
 #include <immintrin.h>
 #endif
 
@@ -145,12 +145,6 @@ Element Describe(std::string_view name) {
 
 #if defined(__x86_64__)
 
-bool HasFloat16Instructions() {
-  unsigned a = 0, b = 0, features = 0, d = 0;
-  return __builtin_cpu_supports("avx") && __get_cpuid(1, &a, &b, &features, &d) != 0 &&
-         (features & bit_F16C) != 0;
-}
-
 __attribute__((target("avx,f16c"))) void WidenFloat16(const uint8_t* from, uint8_t* to,
                                                       size_t count) {
   for (; count >= 8; count -= 8, from += 16, to += 32) {
@@ -172,8 +166,6 @@ __attribute__((target("avx,f16c"))) void NarrowToFloat16(const uint8_t* from, ui
 
 #elif defined(__aarch64__)
 
-bool HasFloat16Instructions() { return true; }
-
 void WidenFloat16(const uint8_t* from, uint8_t* to, size_t count) {
   for (size_t i = 0; i < count; ++i) {
     __fp16 half;
@@ -194,7 +186,7 @@ void NarrowToFloat16(const uint8_t* from, uint8_t* to, size_t count) {
 Element DescribeFloat16() {
   Element element = Describe<Small<Float16>>("float16");
 #if defined(__x86_64__) || defined(__aarch64__)
-  if (HasFloat16Instructions()) {
+  if (CpuHas(CpuFeature::kFloat16)) {
     element.widen = WidenFloat16;
     element.narrow[kFloat] = NarrowToFloat16;
   }

@@ -1,6 +1,5 @@
 #include "codec/chunk_codec.h"
 
-#include <dlfcn.h>
 #include <zlib.h>
 #include <zstd.h>
 
@@ -10,6 +9,7 @@
 #include "base/error.h"
 #include "codec/blosc.h"
 #include "codec/crc32c.h"
+#include "system/library.h"
 
 namespace tensorkeep {
 
@@ -33,10 +33,10 @@ namespace {
 // a host that does not, where the system's serves.
 template <typename Function>
 Function* FindInZlib(const char* name) {
-  void* found = dlsym(RTLD_DEFAULT, name);
+  void* found = FindHostSymbol(name);
   for (const char* file : {"libz.so.1", "libz.dylib"}) {
-    void* const library = found == nullptr ? dlopen(file, RTLD_LAZY) : nullptr;
-    if (library != nullptr) found = dlsym(library, name);
+    void* const library = found == nullptr ? OpenLibrary(file) : nullptr;
+    if (library != nullptr) found = FindSymbol(library, name);
   }
   if (found == nullptr) throw Error(Code::kUnsupported, "zip files need zlib; install that");
   return reinterpret_cast<Function*>(found);
