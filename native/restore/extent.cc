@@ -39,6 +39,14 @@ void GatherView(const ChunkPart& part, Bytes range, uint8_t* chunk) {
   copy_runs(region.run_bytes);
 }
 
+size_t ScratchFor(const Piece& piece) {
+  if (piece.place != nullptr || piece.kind == Piece::Kind::kVerbatim) return 0;
+  return piece.kind == Piece::Kind::kStreamed ? kWindowBytes : piece.part.size;
+}
+
+// The next piece may not have this much of the scratch memory, since a GPU is yet to read it.
+size_t KeptFor(const Piece& piece) { return piece.target->IsUploaded() ? ScratchFor(piece) : 0; }
+
 }  // namespace
 
 Extent::Extent(const OpenCheckpoint& checkpoint, const Piece& first)
@@ -53,7 +61,8 @@ bool Extent::TryToAdd(const Piece& piece, size_t size_limit) {
   if (RoundUp(EndOf(piece), kDirectAlignment) - offset_ > size_limit ||
       decoded_bytes_ + piece.part.size > 2 * kMaxChunkBytes || piece.stored->file != file() ||
       piece.offset > offset_ + size_ + kDirectAlignment || piece.kind == Piece::Kind::kStreamed ||
-      pieces_[0].kind == Piece::Kind::kStreamed) {
+      pieces_[0].kind == Piece::Kind::kStreamed ||
+      kept_bytes_ + ScratchFor(piece) > kMaxChunkBytes) {
     return false;
   }
   Include(piece);
@@ -64,12 +73,10 @@ void Extent::Include(const Piece& piece) {
   pieces_ = {pieces_.data(), pieces_.size() + 1};
   decoded_bytes_ += piece.part.size;
   size_ = std::max(size_, RoundUp(EndOf(piece), kDirectAlignment) - offset_);
-  const bool streamed = piece.kind == Piece::Kind::kStreamed;
-  if (streamed) size_ = std::min(size_, kWindowBytes);
+  if (piece.kind == Piece::Kind::kStreamed) size_ = std::min(size_, kWindowBytes);
   size_ = std::max(size_, kDirectAlignment);
-  if (piece.place == nullptr && piece.kind != Piece::Kind::kVerbatim) {
-    scratch_bytes_ = std::max(scratch_bytes_, streamed ? kWindowBytes : piece.part.size);
-  }
+  scratch_bytes_ = std::max(scratch_bytes_, kept_bytes_ + ScratchFor(piece));
+  kept_bytes_ += KeptFor(piece);
 }
 
 void Extent::Read() {
@@ -81,15 +88,17 @@ void Extent::Read() {
   }
 }
 
-void Extent::Decode() {
+void Extent::Decode(Uploads& uploads) {
   next_ = Step::kDone;
+  uint8_t* scratch = memory.data() + size_;
   for (const Piece& piece : pieces_) {
     std::optional<Decoded> decoded;
     try {
       if (read_error_) throw Error(*read_error_);
       if (std::min(piece.offset + piece.length, offset_ + size_) > offset_ + size_read_)
         throw Corrupt("the file ends before it does");
-      decoded = piece.kind == Piece::Kind::kStreamed ? DecodeWindow(piece) : DecodePiece(piece);
+      decoded =
+          piece.kind == Piece::Kind::kStreamed ? DecodeWindow(piece) : DecodePiece(piece, scratch);
     } catch (const Error& error) {
       const StoredChunk& chunk = *piece.stored;
       const ChunkGrid& grid = piece.part.type->grid;
@@ -103,18 +112,19 @@ void Extent::Decode() {
     if (!decoded) continue;
     const auto& [part, bytes] = *decoded;
     if (piece.place == nullptr || piece.target->data == nullptr)
-      Deliver(part, bytes, *piece.target);
+      Deliver(part, bytes, *piece.target, uploads);
+    scratch += KeptFor(piece);
     bytes_done += part.IsWhole() ? part.type->grid.BytesInside(part.chunk) : part.size;
     if (piece.stored->padding > 0) CheckPadding(piece);
   }
   if (next_ == Step::kDone) stream_.reset();
 }
 
-Extent::Decoded Extent::DecodePiece(const Piece& piece) const {
+Extent::Decoded Extent::DecodePiece(const Piece& piece, uint8_t* scratch) const {
   const Bytes encoded = memory.subspan(piece.offset - offset_, piece.length);
   if (piece.check != nullptr) piece.check->Add(piece.offset - piece.stored->offset, encoded);
   if (piece.kind == Piece::Kind::kVerbatim) return {piece.part, encoded.data()};
-  const MutableBytes chunk(piece.place != nullptr ? piece.place : &memory[size_], piece.part.size);
+  const MutableBytes chunk(piece.place != nullptr ? piece.place : scratch, piece.part.size);
   const ChunkCodec& codec = piece.part.type->codec;
   if (piece.kind == Piece::Kind::kPacked) {
     codec.packing.Unpack(encoded.data(), piece.first_bit,

@@ -42,7 +42,7 @@ class Extent {
 
   Step next() const { return next_; }
   void Read();
-  void Decode();
+  void Decode(Uploads& uploads);  // Those use `memory`, so they must end before the next step.
 
   MutableBytes memory;  // Aligned for direct reads.
   // What Decode has found and done. The caller takes these away.
@@ -67,7 +67,7 @@ class Extent {
   };
 
   void Include(const Piece& piece);
-  Decoded DecodePiece(const Piece& piece) const;
+  Decoded DecodePiece(const Piece& piece, uint8_t* scratch) const;
   std::optional<Decoded> DecodeWindow(const Piece& piece);
   void CheckPadding(const Piece& piece);
 
@@ -76,6 +76,7 @@ class Extent {
   uint64_t offset_;  // Of the next or the last read.
   size_t size_ = 0;
   size_t scratch_bytes_ = 0;  // Room to decode what is not one range of its target.
+  size_t kept_bytes_ = 0;     // How much of that holds decoded pieces for their uploads.
   size_t decoded_bytes_ = 0;
   Step next_ = Step::kRead;
   size_t size_read_ = 0;

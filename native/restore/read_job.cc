@@ -10,7 +10,7 @@ ReadJob::ReadJob(ReadRequest request) : past_damage_(request.past_damage) {
   order.storage = StorageNameOf(request.checkpoint->files->directory());
   for (const ReadTarget& target : request.targets) {
     order.bytes += index.types.at(index.arrays.at(target.array).type).grid.array_bytes();
-    for (const Shard& shard : target.shards) order.Claim(shard.memory->device());
+    for (const Shard& shard : target.shards) order.ClaimToWrite(*shard.memory);
   }
   work_ = std::make_shared<Work>(Work{std::move(request)});
 }
@@ -33,7 +33,12 @@ std::optional<Task> ReadJob::Next(Lane lane) {
   if (to_decode_.empty()) return std::nullopt;
   Extent& extent = *to_decode_.front();
   to_decode_.pop_front();
-  return Task{.run = [&extent] { extent.Decode(); },
+  const auto decode = [&extent](const Fence& fence) {
+    Uploads uploads;
+    extent.Decode(uploads);
+    uploads.Start(fence);
+  };
+  return Task{.start = decode,
               .finish = [this, &extent]() REQUIRES(engine_lock) { AdvanceExtent(extent); },
               .uses_caller_memory = true};
 }

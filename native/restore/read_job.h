@@ -17,7 +17,8 @@ struct ReadRequest {
 };
 
 // The restore pipeline. Neighbouring chunks are read in one piece, and then checked and decoded
-// straight into their targets, while other pieces are being read.
+// straight into their targets, while other pieces are being read. An extent keeps its memory until
+// the GPUs among its targets have copied from it.
 class ReadJob : public Job {
  public:
   explicit ReadJob(ReadRequest request);

@@ -84,7 +84,17 @@ std::vector<uint8_t> MakePlain(const ArrayType& type, const Box& box, const uint
 }
 
 void DeliverBox(const ChunkGrid& grid, const Box& box, const uint8_t* bytes,
-                const ReadTarget& target) {
+                const ReadTarget& target, Uploads& uploads) {
+  if (target.cast && target.IsUploaded()) {
+    std::vector<uint8_t> converted(box.Elements() * target.cast->to_size());
+    target.cast->Run(bytes, converted.data(), box.Elements());
+    const uint8_t* const kept = uploads.Keep(std::move(converted));
+    for (const Shard& shard : target.shards) {
+      if (const std::optional<Region> region = Overlap(box, shard.box, target.cast->to_size()))
+        uploads.Add(kept, *region, *shard.memory);
+    }
+    return;
+  }
   const size_t unit = target.cast ? 1 : grid.item_size();
   if (target.data != nullptr) {
     const std::optional<Region> region = Overlap(box, grid.whole(), unit);
@@ -94,11 +104,15 @@ void DeliverBox(const ChunkGrid& grid, const Box& box, const uint8_t* bytes,
   for (const Shard& shard : target.shards) {
     const std::optional<Region> region = Overlap(box, shard.box, unit);
     if (region && target.cast) CastRegion(*target.cast, *region, bytes, *shard.memory);
-    if (region && !target.cast) shard.memory->CopyFromHost(*region, bytes);
+    if (region && !target.cast) uploads.Add(bytes, *region, *shard.memory);
   }
 }
 
 }  // namespace
+
+bool ReadTarget::IsUploaded() const {
+  return std::ranges::any_of(shards, [](const Shard& one) { return one.memory->copies_by_dma(); });
+}
 
 ChunkPart WantedOf(const ChunkPart& part, const ReadTarget& target) {
   const ArrayType& type = *part.type;
@@ -141,17 +155,20 @@ uint8_t* PlaceOf(const ChunkPart& part, const ReadTarget& target) {
   return nullptr;
 }
 
-void Deliver(const ChunkPart& part, const uint8_t* bytes, const ReadTarget& target) {
+void Deliver(const ChunkPart& part, const uint8_t* bytes, const ReadTarget& target,
+             Uploads& uploads) {
   const ArrayType& type = *part.type;
   if (target.data == nullptr && target.shards.empty()) return;
   if (target.data != nullptr && !target.cast && part.IsWhole() && type.codec.IsPlain()) {
     return type.grid.Scatter(bytes, part.chunk, target.data);
   }
   for (const Box& box : BoxesOf(part)) {
-    if (!type.codec.IsPlain()) {
-      DeliverBox(type.grid, box, MakePlain(type, box, bytes).data(), target);
+    if (type.codec.IsPlain()) {
+      DeliverBox(type.grid, box, bytes, target, uploads);
+    } else if (target.IsUploaded() && !target.cast) {
+      DeliverBox(type.grid, box, uploads.Keep(MakePlain(type, box, bytes)), target, uploads);
     } else {
-      DeliverBox(type.grid, box, bytes, target);
+      DeliverBox(type.grid, box, MakePlain(type, box, bytes).data(), target, uploads);
     }
     bytes += box.Elements() * type.grid.item_size();
   }

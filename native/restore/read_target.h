@@ -1,8 +1,8 @@
 #pragma once
 
 #include "codec/cast.h"
-#include "device/device.h"
 #include "format/array_index.h"
+#include "restore/uploads.h"
 
 namespace tensorkeep {
 
@@ -13,6 +13,9 @@ struct ReadTarget {
   uint8_t* data = nullptr;
   std::vector<Shard> shards;
   std::optional<Cast> cast;  // From the stored dtype to the target's.
+
+  // Whether some shard gets its bytes by DMA, and so after Deliver has returned.
+  bool IsUploaded() const;
 };
 
 // Some of the bytes of one decoded chunk, in the order in which it is stored: whole elements.
@@ -33,6 +36,7 @@ uint8_t* PlaceOf(const ChunkPart& part, const ReadTarget& target);
 
 // However many shards and replicas want a part, it is read and decoded once, and then given to
 // this.
-void Deliver(const ChunkPart& part, const uint8_t* bytes, const ReadTarget& target);
+void Deliver(const ChunkPart& part, const uint8_t* bytes, const ReadTarget& target,
+             Uploads& uploads);
 
 }  // namespace tensorkeep
