@@ -11,6 +11,7 @@ import {
   wholeOf,
 } from '../files.js';
 import type { Parsed } from '../stored-tree.js';
+import { innerDirectoryOf, isAboutStep, wrapsOneArray } from './handlers.js';
 import { parseTime } from './layout.js';
 
 export const UNFINISHED_MARK = '.orbax-checkpoint-tmp';
@@ -19,6 +20,10 @@ export const UNFINISHED_MARK = '.orbax-checkpoint-tmp';
 export interface StepNotes {
   /** The class that wrote each item, if the directory is a step. */
   readonly handlers: ReadonlyMap<string, string>;
+  /** The class that wrote it, if the directory is one tree. */
+  readonly handler: string;
+  /** Nothing if there is no such file. */
+  readonly writer: 'tensorkeep' | 'orbax' | undefined;
   readonly metadata: unknown;
   readonly committedAt: Date | undefined;
   readonly isUnfinished: boolean;
@@ -27,8 +32,11 @@ export interface StepNotes {
 export function parseStepNotes(bytes: Buffer): StepNotes {
   const json = fieldsOf(bytes.length === 0 ? {} : decodeJson(fileNames().step, bytes));
   const handlers = Object.entries(fieldsOf(json.item_handlers));
+  const isOurs = Object.keys(json)[0] === 'commit_timestamp_nsecs';
   return {
     handlers: new Map(handlers.map(([item, name]) => [item, typeof name === 'string' ? name : ''])),
+    handler: typeof json.item_handlers === 'string' ? json.item_handlers : '',
+    writer: bytes.length === 0 ? undefined : isOurs ? 'tensorkeep' : 'orbax',
     metadata: json.custom_metadata,
     committedAt: parseTime(decodeText(bytes).replace(/:\s+/g, ':'), 'commit'),
     isUnfinished: json.commit_timestamp_nsecs === null,
@@ -84,26 +92,15 @@ export async function listItems(files: Files, { handlers }: StepNotes): Promise<
     .map(({ name }) => name);
   const pending = names.find((name) => name.includes(UNFINISHED_MARK));
   if (pending) throw unfinished(`it holds ${pending}`);
-  // A manager's metrics are about the step, and no part of the state.
-  const isMetrics = (name: string): boolean =>
-    name === 'metrics' && /Json|^$/.test(handlers.get(name) ?? '');
   return names
-    .filter((name) => !isMetrics(name))
+    .filter((name) => !isAboutStep(name, handlers.get(name) ?? ''))
     .map((name) => {
-      const handler = handlers.get(name)?.split('.').at(-1) ?? '';
-      const inner = INNER_DIRECTORIES.get(handler);
-      return {
-        name,
-        directory: inner ? `${name}/${inner}` : name,
-        isWrapped: handler === 'ArrayCheckpointHandler' || inner === 'jax_random_key',
-      };
+      const handler = handlers.get(name) ?? '';
+      const inner = innerDirectoryOf(handler);
+      const directory = inner ? `${name}/${inner}` : name;
+      return { name, directory, isWrapped: wrapsOneArray(handler) };
     });
 }
-
-const INNER_DIRECTORIES = new Map([
-  ['JaxRandomKeyCheckpointHandler', 'jax_random_key'],
-  ['NumpyRandomKeyCheckpointHandler', 'np_random_key'],
-]);
 
 /** The names under which Orbax's handlers for JSON save by default. */
 export const isJsonItem = (names: readonly string[]): boolean =>
