@@ -3,6 +3,7 @@ import { checkOptions, oneOf } from '../base/options.js';
 import { CheckpointReader } from '../restore/reader.js';
 import { type SaveOptions, saveRules } from '../save/save-options.js';
 import { type Location, resolveLocation } from '../storage/location.js';
+import type { Source } from '../storage/source.js';
 import { aCast } from '../tree/reshape/cast.js';
 import { aRenaming } from '../tree/reshape/rename.js';
 import { type Reshaping, reshape } from '../tree/reshape/reshape.js';
@@ -52,7 +53,7 @@ function chooseFormat(path: string, options: ConvertOptions): ConvertReport['for
  * await convert('runs/a/100', 'model.safetensors', { select: 'params', cast: 'bfloat16' });
  */
 export async function convert(
-  source: Location,
+  source: Source,
   destination: Location,
   options: ConvertOptions = {},
 ): Promise<ConvertReport> {

@@ -26,6 +26,8 @@ export interface Files {
   list(directory: string): Promise<string[]>;
   /** Throws if a file ends before its span does. */
   read(spans: readonly Span[]): Promise<Buffer[]>;
+  /** Lets bytes that a parser has made serve as a file, for the spans of chunks. They are copied. */
+  addContents(name: string, bytes: Uint8Array): FoundFile;
   /** The keys of the OCDBT store in the directory. Their files may be too short, or absent. */
   listOcdbt(): Promise<{ values: Map<string, Span>; files: readonly FoundFile[] }>;
 }

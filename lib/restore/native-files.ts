@@ -1,3 +1,4 @@
+import { callEngine } from '../engine/engine.js';
 import { type OperationOptions, runOperation, type Start } from '../engine/operation.js';
 import type { Files, FoundFile, Span } from '../formats/files.js';
 
@@ -31,6 +32,12 @@ export class NativeFiles implements Files {
       );
       return (addon) => addon.readFiles(this.handle, rows);
     });
+  }
+
+  addContents(name: string, bytes: Uint8Array): FoundFile {
+    return callEngine(this.#options.context, (addon) =>
+      addon.addContents(this.handle, name, bytes),
+    );
   }
 
   async listOcdbt(): ReturnType<Files['listOcdbt']> {

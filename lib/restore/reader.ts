@@ -6,12 +6,11 @@ import { errorFromFailure } from '../engine/engine.js';
 import type { Watch } from '../engine/operation.js';
 import type { Damage } from '../engine/read-binding.js';
 import { readUnitOf } from '../formats/array-type.js';
-
-import { type Location, resolveLocation } from '../storage/location.js';
+import type { Source } from '../storage/source.js';
 import { formatPath, nodesOf, type Tree, walk } from '../tree/node.js';
 import { type ArrayStore, readArrays, type Target } from './array-store.js';
 import type { Contents, Format } from './contents.js';
-import { Opener } from './open.js';
+import { OpenSource, type Verb } from './open-source.js';
 
 export interface ReadOptions extends Watch {
   /** Where stored arrays go, by index, and the dtype to cast each to. The others are only checked. */
@@ -24,8 +23,38 @@ export interface ReadOptions extends Watch {
   readonly pastDamage?: boolean;
 }
 
+/** The arrays of all of a checkpoint's stores, numbered through. */
+interface Arrays {
+  /** Each with the index of its first array. */
+  readonly stores: readonly (ArrayStore & { readonly first: number })[];
+  /** By index, 1 for each array that holds bytes of its own: the others are further names for those. */
+  readonly isDistinct: Uint8Array;
+  readonly bytes: number;
+}
+
+function numberArrays(contents: Contents): Arrays {
+  const count = contents.stores.reduce((sum, { typeOf }) => sum + typeOf.length, 0);
+  const isDistinct = new Uint8Array(count);
+  let next = 0;
+  const stores = contents.stores.map((store) => {
+    const first = next;
+    const isScalar = store.types.map(({ shape }) => shape.length === 0);
+    for (let i = 0; i < store.typeOf.length; i++)
+      if (isScalar[store.typeOf[i]]) isDistinct[first + i] = 1;
+    next += store.typeOf.length;
+    return { ...store, first };
+  });
+  let bytes = 0;
+  for (const node of nodesOf(contents.tree.root).arrays) {
+    bytes += byteSize(node);
+    isDistinct[node.index] = 1;
+  }
+  return { stores, isDistinct, bytes };
+}
+
 /** An open checkpoint whose metadata has been checked. Array nodes index its stored arrays. */
 export class CheckpointReader {
+  readonly source: OpenSource;
   readonly path: string;
   /** Begins each error message. */
   readonly context: string;
@@ -36,57 +65,47 @@ export class CheckpointReader {
   readonly bytes: number;
   readonly storedBytes: number;
   readonly committedAt: Date | undefined;
-  /** Each with the index of its first array. */
-  readonly #stores: (ArrayStore & { readonly first: number })[] = [];
+  readonly #arrays: Arrays;
   readonly #damage: Damage[];
-  /** By index, 1 for each array that holds bytes of its own: the others are further names for those. */
-  readonly #isDistinct: Uint8Array;
 
   /** Opens a checkpoint for the duration of `use`, once this thread's saves to it have ended. */
   static async use<T>(
-    location: Location,
-    verb: 'restore' | 'verify' | 'inspect' | 'convert' | 'compare' | 'measure',
+    source: Source,
+    verb: Verb,
     signal: AbortSignal | undefined,
     use: (reader: CheckpointReader) => T | Promise<T>,
   ): Promise<T> {
-    const path = resolveLocation(location);
-    const context = `Cannot ${verb} ${path}`;
-
-    const opener = new Opener(signal, verb === 'verify');
+    const open = await OpenSource.open(source, verb, signal);
     try {
-      return await use(new CheckpointReader(path, context, await opener.open(path, context)));
+      return await open.untilAborted(signal, async () => {
+        const result = await use(new CheckpointReader(open));
+        await open.connection.finish?.();
+        return result;
+      });
     } finally {
-      opener.close();
+      await open.close();
     }
   }
 
-  private constructor(path: string, context: string, contents: Contents) {
-    this.path = path;
-    this.context = context;
+  constructor(source: OpenSource, arrays = numberArrays(source.contents)) {
+    const { contents } = source;
+    this.source = source;
+    this.path = source.connection.name;
+    this.context = source.context;
     this.format = contents.format;
     this.tree = contents.tree;
     this.metadata = contents.metadata;
+    this.bytes = arrays.bytes;
     this.storedBytes = contents.storedBytes;
     this.committedAt = contents.committedAt;
+    this.#arrays = arrays;
     this.#damage = [...contents.damage];
-    this.#isDistinct = new Uint8Array(
-      contents.stores.reduce((sum, { typeOf }) => sum + typeOf.length, 0),
-    );
-    let first = 0;
-    for (const store of contents.stores) {
-      this.#stores.push({ ...store, first });
-      this.#record(store, first, store.damage);
-      const isScalar = store.types.map(({ shape }) => shape.length === 0);
-      for (let i = 0; i < store.typeOf.length; i++)
-        if (isScalar[store.typeOf[i]]) this.#isDistinct[first + i] = 1;
-      first += store.typeOf.length;
-    }
-    let bytes = 0;
-    for (const node of nodesOf(this.tree.root).arrays) {
-      bytes += byteSize(node);
-      this.#isDistinct[node.index] = 1;
-    }
-    this.bytes = bytes;
+    for (const store of arrays.stores) this.#record(store, store.first, store.damage);
+  }
+
+  /** A reader of the same open files that knows of no damage but what was found on opening. */
+  fork(): CheckpointReader {
+    return new CheckpointReader(this.source, this.#arrays);
   }
 
   /** Whether a changed bit in a tensor is sure to be noticed. */
@@ -96,7 +115,8 @@ export class CheckpointReader {
 
   /** The store that holds an array, and its index there. */
   locate(arrayIndex: number): { store: ArrayStore; index: number; type: ArrayType } {
-    const store = this.#stores.findLast(({ first }) => first <= arrayIndex) ?? this.#stores[0];
+    const { stores } = this.#arrays;
+    const store = stores.findLast(({ first }) => first <= arrayIndex) ?? stores[0];
     const index = arrayIndex - store.first;
     return { store, index, type: store.types[store.typeOf[index]] };
   }
@@ -115,20 +135,23 @@ export class CheckpointReader {
   async read(options: ReadOptions): Promise<void> {
     const { targets = [], onlyTargets, totalBytes = this.bytes, onProgress } = options;
     const { freshTargets, pastDamage, signal } = options;
+    const { stores, isDistinct } = this.#arrays;
+    const { connection } = this.source;
     const all: Target[] = targets.slice();
     if (!onlyTargets) {
-      const toCheck = this.#isDistinct.slice();
+      if (connection.expectWholeRead) await connection.expectWholeRead();
+      const toCheck = isDistinct.slice();
       for (const target of targets) toCheck[target[0]] = 0;
       for (let at = toCheck.indexOf(1); at !== -1; at = toCheck.indexOf(1, at + 1))
         all.push([at, undefined]);
     }
 
     // All start at once, which gives them their place in the devices' order.
-    const done = this.#stores.map(() => 0);
-    const reads = this.#stores.map(async (store, i) => {
+    const done = stores.map(() => 0);
+    const reads = stores.map(async (store, i) => {
       const { first, typeOf } = store;
       const own =
-        this.#stores.length === 1
+        stores.length === 1
           ? all
           : all
               .filter(([array]) => array >= first && array < first + typeOf.length)

@@ -5,7 +5,7 @@ import { type Box, byteSize, formatSpec } from '../base/shape.js';
 import type { Tensor } from '../base/tensor.js';
 import { checkFitsInMemory } from '../device/device-tensor.js';
 import type { Watch } from '../engine/operation.js';
-import type { Location } from '../storage/location.js';
+import type { Source } from '../storage/source.js';
 import { allocateLeaf } from '../tree/array-leaf.js';
 import { type ArrayNode, formatPath, walk } from '../tree/node.js';
 import { CheckpointReader } from './reader.js';
@@ -63,7 +63,7 @@ function boxOf(node: ArrayNode, ranges: readonly SliceRange[]): Box {
  * const rows = await restoreSlice('runs/a', 'params.embedding', [[100, 200]]);
  */
 export async function restoreSlice<D extends DType = DType>(
-  location: Location,
+  source: Source,
   leafPath: string,
   ranges: readonly SliceRange[] = [],
   options: Watch = {},
@@ -71,7 +71,7 @@ export async function restoreSlice<D extends DType = DType>(
   if (typeof leafPath !== 'string')
     throw invalidArgument('The path of the leaf', "a string such as 'params.w'", leafPath);
   checkOptions('restoreSlice()', options, { signal: aSignal, onProgress: aFunction });
-  return CheckpointReader.use(location, 'restore', options.signal, async (reader) => {
+  return CheckpointReader.use(source, 'restore', options.signal, async (reader) => {
     reader.checkWhole();
     const node = findLeaf(reader, leafPath);
     const box = boxOf(node, ranges);

@@ -17,7 +17,7 @@ import type { DeviceTensor } from '../device/device-tensor.js';
 import { reserveForRestore } from '../device/device-tensor.js';
 import type { Sharding } from '../device/sharding.js';
 import type { Watch } from '../engine/operation.js';
-import type { Location } from '../storage/location.js';
+import type { Source } from '../storage/source.js';
 import { codecNamed } from '../tree/classes.js';
 import { flatten } from '../tree/flatten.js';
 import { formatPath, type Node, nodesOf, someNode, type Tree, walk } from '../tree/node.js';
@@ -82,15 +82,15 @@ export const restoreRules = {
  * const { params } = await restore('runs/a', { select: 'params', cast: 'bfloat16' });
  */
 export function restore<T>(
-  location: Location,
+  source: Source,
   options: RestoreOptions & { readonly into: T },
 ): Promise<T>;
 export function restore<T>(
-  location: Location,
+  source: Source,
   options: RestoreOptions & { readonly like: T },
 ): Promise<Restored<T>>;
-export function restore<T = unknown>(location: Location, options?: RestoreOptions): Promise<T>;
-export async function restore(location: Location, options: RestoreOptions = {}): Promise<unknown> {
+export function restore<T = unknown>(source: Source, options?: RestoreOptions): Promise<T>;
+export async function restore(source: Source, options: RestoreOptions = {}): Promise<unknown> {
   checkOptions('restore()', options, restoreRules);
   checkFitOptions(options);
   const { into, signal } = options;
@@ -108,7 +108,7 @@ export async function restore(location: Location, options: RestoreOptions = {}):
     events.restoreEnd.publish({ path: reader.path, bytes, totalMs: performance.now() - calledAt });
     return tree;
   };
-  return CheckpointReader.use(location, 'restore', signal, use).finally(release);
+  return CheckpointReader.use(source, 'restore', signal, use).finally(release);
 }
 
 function leavesOf(template: unknown): readonly object[] {

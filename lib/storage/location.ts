@@ -22,6 +22,12 @@ const schemes = new Map<string | undefined, Scheme>([
 const schemeOf = (text: string): string | undefined =>
   /^([a-z][a-z0-9+.-]+):\/\//i.exec(text)?.[1].toLowerCase();
 
+/** Whether it is the URL of a web server or a hub. Those are only read, through `connect`. */
+export function isRemote(location: Location): boolean {
+  const text = location instanceof URL ? location.href : location;
+  return typeof text === 'string' && /^(https?|hf):\/\//i.test(text);
+}
+
 /** For a resolved location that is used long after: replaces a worker that has died since. */
 export function connectTo(path: string): void {
   schemes.get(schemeOf(path))?.connect();
@@ -42,9 +48,10 @@ export function resolveLocation(location: Location): string {
     return url;
   }
   if (scheme !== undefined && scheme !== 'file') {
+    const purpose = isRemote(text) ? ' for anything but reading one checkpoint' : '';
     throw new CheckpointError(
       'UNSUPPORTED',
-      `Cannot use ${scheme}:// URLs; give the path of a directory, or s3://bucket/prefix`,
+      `Cannot use ${scheme}:// URLs${purpose}; give the path of a directory, or s3://bucket/prefix`,
     );
   }
   let path: string;

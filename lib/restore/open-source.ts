@@ -1,0 +1,66 @@
+import { abortedError } from '../engine/operation.js';
+import { type Connection, connect, type Source } from '../storage/source.js';
+import type { Contents } from './contents.js';
+import { Opener } from './open.js';
+
+/** What a checkpoint is opened for, as in "Cannot restore". */
+export type Verb = 'restore' | 'verify' | 'inspect' | 'convert' | 'compare' | 'measure' | 'read';
+
+/** A source that has been parsed, with all that must stay open to read its tensors. */
+export class OpenSource {
+  readonly connection: Connection;
+  /** Begins each error message. */
+  readonly context: string;
+  /** Set by `open`. */
+  contents!: Contents;
+  readonly #opener: Opener;
+
+  /** Comes after this thread's saves to the path. The caller closes the result. */
+  static async open(
+    source: Source,
+    verb: Verb,
+    signal: AbortSignal | undefined,
+  ): Promise<OpenSource> {
+    const connecting = connect(source);
+    const connection = connecting instanceof Promise ? await connecting : connecting;
+    const open = new OpenSource(connection, verb, signal);
+    try {
+      open.contents = await open.untilAborted(signal, () =>
+        open.#opener.open(connection.path, open.context),
+      );
+      return open;
+    } catch (error) {
+      await open.close();
+      throw error;
+    }
+  }
+
+  private constructor(connection: Connection, verb: Verb, signal: AbortSignal | undefined) {
+    this.connection = connection;
+    this.context = `Cannot ${verb} ${connection.name}`;
+    this.#opener = new Opener(signal, verb === 'verify');
+  }
+
+  /**
+   * An abort during `work` ends the connection. The engine waits for its reads, and a server that is
+   * silent would otherwise hold up the abort.
+   */
+  async untilAborted<T>(signal: AbortSignal | undefined, work: () => T | Promise<T>): Promise<T> {
+    if (signal === undefined || this.connection.close === undefined) return work();
+    const disconnect = (): void => void this.connection.close?.();
+    signal.addEventListener('abort', disconnect);
+    try {
+      return await work();
+    } catch (error) {
+      throw signal.aborted ? abortedError(this.context, signal) : error;
+    } finally {
+      signal.removeEventListener('abort', disconnect);
+    }
+  }
+
+  /** It may be called twice, and never rejects. */
+  async close(): Promise<void> {
+    this.#opener.close();
+    await this.connection.close?.();
+  }
+}

@@ -1,0 +1,189 @@
+import { setMaxListeners } from 'node:events';
+import { STATUS_CODES } from 'node:http';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { type Dispatcher, EnvHttpProxyAgent } from 'undici';
+import { CheckpointError } from '../../base/error.js';
+import { version } from '../../base/version.js';
+import { type Access, showUrl } from './address.js';
+
+const MAX_CONNECTIONS = 32;
+const MAX_REDIRECTS = 20;
+const MAX_ATTEMPTS = 6;
+const FIRST_PAUSE_MS = 250;
+const MAX_PAUSE_MS = 60_000;
+/** How long a server may be silent. Each such wait counts as half of the attempts. */
+const TIMEOUT_MS = 20_000;
+
+const REDIRECTS = [301, 302, 303, 307, 308];
+const TRANSIENT_STATUSES = [408, 429, 500, 502, 503, 504];
+const TRANSIENT_CODES =
+  /^(ECONNRESET|ECONNABORTED|EPIPE|ETIMEDOUT|EAI_AGAIN|Z_BUF_ERROR|UND_ERR_(SOCKET|\w+_TIMEOUT|RES_CONTENT_LENGTH_MISMATCH))$/;
+/** From a server that has never answered, these mean a wrong address, and are reported at once. */
+const UNREACHABLE_CODES = /^(ECONNREFUSED|ENOTFOUND|E(NET|HOST)UNREACH)$/;
+
+/** A URL, and whether the way to it has stayed within the origin that the headers are for. */
+export interface Target {
+  readonly url: URL;
+  readonly isTrusted: boolean;
+}
+
+export interface Reply {
+  /** After redirects. */
+  readonly from: Target;
+  readonly status: number;
+  /** Read it to its end, or break off, or `discard` the reply. */
+  readonly body: Dispatcher.ResponseData['body'];
+  header(name: string): string | undefined;
+  /** The redirects that led to it, in order. */
+  readonly redirects: readonly Reply[];
+}
+
+/** A failure that may not happen again. */
+export class TransientError extends Error {
+  readonly pauseMs: number | undefined;
+
+  constructor(message: string, pauseMs?: number) {
+    super(message);
+    this.pauseMs = pauseMs;
+  }
+}
+
+/** A short body is read, since that keeps the connection for the next request. */
+export const discard = ({ body }: Reply): void => void body.dump().catch(() => {});
+
+export function describeStatus({ status, from }: Reply): string {
+  return `${showUrl(from.url)} answered ${status} ${STATUS_CODES[status] ?? ''}`.trim();
+}
+
+function pauseAskedBy(reply: Reply): number | undefined {
+  const text = reply.header('retry-after') ?? '';
+  const ms = /^\d+$/.test(text) ? 1000 * Number(text) : Date.parse(text) - Date.now();
+  return Number.isNaN(ms) ? undefined : Math.min(Math.max(ms, 0), MAX_PAUSE_MS);
+}
+
+function follow({ url: from, isTrusted }: Target, location: string): Target {
+  const url = URL.canParse(location, from.href) ? new URL(location, from) : undefined;
+  if (url?.protocol === 'https:' || url?.protocol === from.protocol)
+    return { url, isTrusted: isTrusted && url.origin === from.origin };
+  const to = url ? `a URL of the scheme ${url.protocol}` : 'no valid URL';
+  throw new CheckpointError('IO', `${showUrl(from)} redirects to ${to}, which is not followed`);
+}
+
+function agentFor({ httpProxy, httpsProxy, noProxy }: Access['proxies']): Dispatcher {
+  const withScheme = (proxy: string): string => proxy.replace(/^(?!$|\w+:\/\/)/, 'http://');
+  // This agent warns that it is experimental, which it no longer is in later versions of undici.
+  const { emitWarning } = process;
+  process.emitWarning = () => {};
+  try {
+    return new EnvHttpProxyAgent({
+      httpProxy: withScheme(httpProxy),
+      httpsProxy: withScheme(httpsProxy),
+      noProxy,
+      proxyTunnel: false, // Many proxies open tunnels only for https.
+      connections: MAX_CONNECTIONS,
+      headersTimeout: TIMEOUT_MS,
+      bodyTimeout: TIMEOUT_MS,
+    } as EnvHttpProxyAgent.Options);
+  } catch {
+    throw new CheckpointError('INVALID_ARGUMENT', 'HTTP_PROXY or HTTPS_PROXY is no valid URL');
+  } finally {
+    process.emitWarning = emitWarning;
+  }
+}
+
+/** The requests of one connection: their proxies, credentials, redirects and retries. */
+export class HttpClient {
+  readonly #headers: Access['headers'];
+  readonly #agent: Dispatcher;
+  readonly #closing = new AbortController();
+  #hasBeenAnswered = false;
+  /** Each range of a restore must not wait out the retries that another has just exhausted. */
+  #hasGivenUp = false;
+
+  constructor({ headers, proxies }: Access) {
+    this.#headers = headers;
+    this.#agent = agentFor(proxies);
+    setMaxListeners(0, this.#closing.signal);
+  }
+
+  /** Aborted by `close`. */
+  get closing(): AbortSignal {
+    return this.#closing.signal;
+  }
+
+  /** One attempt, through any redirects. Call it within `retry`. */
+  async get(first: Target, range?: readonly [start: number, end: number]): Promise<Reply> {
+    const redirects: Reply[] = [];
+    for (let from = first; redirects.length <= MAX_REDIRECTS; ) {
+      const reply = { ...(await this.#send(from, range)), redirects };
+      const location = REDIRECTS.includes(reply.status) ? reply.header('location') : undefined;
+      if (location === undefined && !TRANSIENT_STATUSES.includes(reply.status)) return reply;
+      discard(reply);
+      if (location === undefined)
+        throw new TransientError(describeStatus(reply), pauseAskedBy(reply));
+      from = follow(from, location);
+      redirects.push(reply);
+    }
+    throw new CheckpointError(
+      'IO',
+      `${showUrl(first.url)} redirects more than ${MAX_REDIRECTS} times`,
+    );
+  }
+
+  /** Runs `attempt` until it succeeds. An attempt that calls `progressed` does not count as one. */
+  async retry<T>(url: URL, attempt: (progressed: () => void) => Promise<T>): Promise<T> {
+    let failures = 0;
+    const progressed = (): void => {
+      failures = -1;
+      this.#hasGivenUp = false;
+    };
+    for (;;) {
+      try {
+        return await attempt(progressed);
+      } catch (error) {
+        if (error instanceof CheckpointError) throw error;
+        const { code = '', message } = error as NodeJS.ErrnoException;
+        const isTimeout = /TIME(D?)OUT/.test(code);
+        const isTransient =
+          error instanceof TransientError ||
+          TRANSIENT_CODES.test(code) ||
+          (this.#hasBeenAnswered && UNREACHABLE_CODES.test(code));
+        failures += isTimeout ? MAX_ATTEMPTS / 2 : 1;
+        if (!isTransient || failures >= MAX_ATTEMPTS || this.#hasGivenUp) {
+          this.#hasGivenUp ||= isTransient;
+          const why = `cannot fetch ${showUrl(url)}: ${message || code}`;
+          throw new CheckpointError(isTimeout ? 'TIMEOUT' : 'IO', why);
+        }
+        const backoffMs =
+          failures && FIRST_PAUSE_MS * 2 ** (failures - 1) * (0.75 + Math.random() / 2);
+        await sleep((error as TransientError).pauseMs ?? backoffMs, 0, { signal: this.closing });
+      }
+    }
+  }
+
+  /** Fails the requests that are under way. */
+  async close(): Promise<void> {
+    this.#closing.abort();
+    await this.#agent.destroy();
+  }
+
+  async #send(
+    from: Target,
+    range: readonly [number, number] | undefined,
+  ): Promise<Omit<Reply, 'redirects'>> {
+    const { statusCode, headers, body } = await this.#agent.request({
+      method: 'GET',
+      origin: from.url.origin,
+      path: from.url.pathname + from.url.search,
+      headers: {
+        'user-agent': `tensorkeep/${version}`,
+        ...(from.isTrusted && this.#headers),
+        'accept-encoding': 'identity',
+        range: range && `bytes=${range[0]}-${range[1] - 1}`,
+      },
+    });
+    this.#hasBeenAnswered = true;
+    body.on('error', () => {}); // Whoever reads it hears of the error; nobody else needs to.
+    return { from, status: statusCode, body, header: (name) => [headers[name]].flat()[0] };
+  }
+}

@@ -1,0 +1,84 @@
+// hf:// URLs, and the environment variables that Hugging Face's own libraries go by.
+import { existsSync, readFileSync } from 'node:fs';
+import { homedir } from 'node:os';
+import { join, resolve } from 'node:path';
+import { unescape as percentDecode } from 'node:querystring';
+import { CheckpointError, invalidArgument } from '../../base/error.js';
+import { type HubAddress, proxiesFromEnvironment } from './address.js';
+
+const { env } = process;
+
+/** A revision with a slash is percent-encoded, but for the two kinds that the Hub itself makes. */
+const HUB_URL =
+  /^hf:\/\/(?:(models|datasets|spaces)\/)?([\w.-]+\/[\w.-]+)(?:@(refs\/(?:pr|convert)\/[^/]+|[^/]+))?(?:\/(.*))?$/is;
+
+export const isCommit = (revision: unknown): revision is string =>
+  typeof revision === 'string' && /^[0-9a-f]{40}$/.test(revision);
+
+/** Whether a name stays within the directory that it is joined to, on any platform. */
+export const staysWithin = (name: string): boolean =>
+  name.isWellFormed() && !/(^|\/)\.\.?(\/|$)|[\\\0]/.test(name);
+
+const isOn = (value = ''): boolean => /^(1|on|yes|true)$/i.test(value);
+
+export const isOffline = (): boolean => isOn(env.HF_HUB_OFFLINE || env.TRANSFORMERS_OFFLINE);
+
+const expandHome = (path: string): string => resolve(path.replace(/^~(?=$|[\\/])/, homedir));
+
+const hubHome = (): string =>
+  expandHome(env.HF_HOME || join(env.XDG_CACHE_HOME || '~/.cache', 'huggingface'));
+
+function readIfThere(path: string): string | undefined {
+  try {
+    return readFileSync(path, 'utf8').trim();
+  } catch (cause) {
+    const { code = '', message } = cause as NodeJS.ErrnoException;
+    if (['ENOENT', 'ENOTDIR', 'EISDIR'].includes(code)) return undefined;
+    throw new CheckpointError('IO', `Cannot read ${path}: ${message}`, { cause });
+  }
+}
+
+function authorization(): { authorization?: string } {
+  if (isOffline() || isOn(env.HF_HUB_DISABLE_IMPLICIT_TOKEN)) return {};
+  const token =
+    (env.HF_TOKEN || env.HUGGING_FACE_HUB_TOKEN)?.trim() ||
+    readIfThere(expandHome(env.HF_TOKEN_PATH || join(hubHome(), 'token')));
+  return token ? { authorization: `Bearer ${token}` } : {};
+}
+
+function endpoint(): string {
+  const url = env.HF_ENDPOINT || 'https://huggingface.co';
+  if (/^https?:/i.test(url) && URL.canParse(url)) return url.replace(/\/+$/, '');
+  throw new CheckpointError('INVALID_ARGUMENT', 'HF_ENDPOINT must be an http:// or https:// URL');
+}
+
+export function parseHubUrl(text: string, headers: Record<string, string>): HubAddress {
+  const [, kind = 'models', repository, ...rest] = HUB_URL.exec(text) ?? [];
+  const [revision, path] = [rest[0] ?? 'main', rest[1] ?? ''].map((part) => percentDecode(part));
+  if (repository === undefined || ![repository, revision, path].every(staysWithin))
+    throw invalidArgument('A URL of the Hub', 'hf://owner/name[@revision][/path]', text);
+  const type = kind.toLowerCase() as HubAddress['type'];
+  const caches = env.HF_HUB_CACHE || env.HUGGINGFACE_HUB_CACHE || join(hubHome(), 'hub');
+  return {
+    kind: 'hub',
+    url: endpoint(),
+    type,
+    repository,
+    revision,
+    root: path.split('/').filter(Boolean).join('/'),
+    cache: join(expandHome(caches), `${type}--${repository.replace('/', '--')}`),
+    headers: { ...authorization(), ...headers },
+    proxies: proxiesFromEnvironment(),
+  };
+}
+
+/** Where the cache has what a URL names, at the commit that its revision was last seen at. */
+export function snapshotOffline(text: string, { cache, revision, root }: HubAddress): string {
+  const commit = isCommit(revision) ? revision : readIfThere(join(cache, 'refs', revision));
+  const path = isCommit(commit) ? join(cache, 'snapshots', commit, root) : undefined;
+  if (path !== undefined && existsSync(path)) return path;
+  throw new CheckpointError(
+    'NOT_FOUND',
+    `Cannot read ${text}: offline mode is on, and ${cache} does not hold it. Restore all of it once without HF_HUB_OFFLINE`,
+  );
+}
