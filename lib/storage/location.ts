@@ -1,5 +1,5 @@
 import { tmpdir } from 'node:os';
-import { dirname, resolve } from 'node:path';
+import { dirname, resolve, sep } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { CheckpointError, callerError, invalidArgument } from '../base/error.js';
 import { parseS3Url, startS3 } from './s3.js';
@@ -35,7 +35,8 @@ export function connectTo(path: string): void {
 
 /**
  * The absolute path, fixed now so that a later `process.chdir()` does not move it; or the
- * URL in a store, which the engine can reach from now on.
+ * URL in a store, which the engine can reach from now on. Either has `/` between its names, on
+ * Windows too.
  */
 export function resolveLocation(location: Location): string {
   const text = location instanceof URL ? location.href : location;
@@ -56,7 +57,7 @@ export function resolveLocation(location: Location): string {
   }
   let path: string;
   try {
-    path = resolve(scheme === 'file' ? fileURLToPath(text) : text);
+    path = resolve(scheme === 'file' ? fileURLToPath(text) : text).replaceAll(sep, '/');
   } catch (error) {
     throw callerError(`Cannot use the path ${text}`, error);
   }

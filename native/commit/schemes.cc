@@ -1,4 +1,5 @@
 #include "commit/repository.h"
+#include "storage/files.h"
 #include "storage/memory_source.h"
 #include "storage/remote_source.h"
 #include "storage/s3_store.h"
@@ -14,9 +15,10 @@ struct Scheme {
 }  // namespace
 
 Source& SourceFor(std::string_view path) {
+  static Source* const disk = NewDiskRepository(LocalFileSystem()).release();
+  if (!RootOf(path).empty()) return *disk;
   // lib/storage/location.ts and source.ts make the paths of each.
   static const std::array schemes = {
-      Scheme{"/", NewDiskRepository(LocalFileSystem()).release()},
       Scheme{"s3://", NewStoreRepository(S3Store()).release()},
       Scheme{"remote://", &RemoteSource()},
       Scheme{"memory://", &MemorySource()},
