@@ -1,3 +1,4 @@
+import { subByteBitsOf } from '../base/dtype.js';
 import { byteSize, type TensorSpec } from '../base/shape.js';
 import type { NativeShard } from '../engine/binding.js';
 import { engine } from '../engine/engine.js';
@@ -55,7 +56,11 @@ export async function writeSafetensors(
   );
   let isFilled = false;
   try {
-    const all = nodes.map((node, i) => ({ node, to: wholeIn(node, parts[i]) }));
+    const all = nodes.map((node, i) => {
+      const bits = subByteBitsOf(node.dtype);
+      if (bits) parts.push(engine().packInto(parts[i], bits));
+      return { node, to: wholeIn(node, parts[bits ? parts.length - 1 : i]) };
+    });
     await fill(
       all.filter(({ node }) => byteSize(node) > 0),
       context,

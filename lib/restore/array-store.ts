@@ -2,6 +2,7 @@ import type { DType } from '../base/dtype.js';
 import type { ArrayType, NativeArray } from '../engine/binding.js';
 import { type OperationOptions, runOperation } from '../engine/operation.js';
 import type { Cast, Damage } from '../engine/read-binding.js';
+import { inItems } from '../formats/array-type.js';
 
 /** A stored array, where it goes (nowhere, to only check it), and the dtype to cast it to. */
 export type Target = readonly [array: number, target: NativeArray | undefined, dtype?: DType];
@@ -24,21 +25,28 @@ export interface StoreReadOptions extends OperationOptions {
   readonly pastDamage?: boolean;
 }
 
-export function readArrays(
+export async function readArrays(
   { handle, types, typeOf }: ArrayStore,
   targets: readonly Target[],
   { freshTargets = false, pastDamage = false, ...options }: StoreReadOptions,
 ): Promise<Damage[]> {
   const arrays = new Uint32Array(targets.length);
   const casts: Cast[] = []; // Sparse.
+  const unreadable: Damage[] = [];
   const memories = targets.map((target, i) => {
     arrays[i] = target[0];
-    const from = types[typeOf[arrays[i]]].dtype;
+    const type = types[typeOf[arrays[i]]];
+    if (type.unreadable) {
+      const failure = { code: 'UNSUPPORTED', message: type.unreadable, errno: 0 } as const;
+      unreadable.push({ file: '.', failure, array: target[0] });
+    }
+    const from = type.dtype;
     const to = target[2] ?? from;
     if (to !== from) casts[i] = { from, to };
-    return target[1];
+    return inItems(type, target[1]);
   });
-  return runOperation(options, (addon) =>
+  const damage = await runOperation(options, (addon) =>
     addon.read({ checkpoint: handle, arrays, targets: memories, casts, freshTargets, pastDamage }),
   );
+  return damage.concat(unreadable);
 }

@@ -21,6 +21,8 @@ export interface Contents {
   readonly metadata: Tree;
   readonly committedAt: Date | undefined;
   readonly storedBytes: number;
+  /** By default, only our own format has them. */
+  readonly hasChecksums?: boolean;
   /** What is not within a store. */
   readonly damage: readonly Damage[];
 }

@@ -31,7 +31,7 @@ export class OpenSource {
       return open;
     } catch (error) {
       await open.close();
-      throw error;
+      throw await open.explain(error);
     }
   }
 
@@ -56,6 +56,12 @@ export class OpenSource {
     } finally {
       signal.removeEventListener('abort', disconnect);
     }
+  }
+
+  /** An error that names the true cause, if the files are only pointers to the real ones. */
+  async explain(error: unknown): Promise<unknown> {
+    const { explainPlaceholders } = await import('../formats/placeholders.js');
+    return explainPlaceholders(this.connection.path, error);
   }
 
   /** It may be called twice, and never rejects. */

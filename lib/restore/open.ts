@@ -83,7 +83,7 @@ export class Opener {
   /** Tells the engine of the arrays, and reads those that stand for plain data. */
   async #finish({ handle }: NativeFiles, catalog: Catalog, parsed: Parsed): Promise<Contents> {
     const { types, typeOf, storedSizes, damage, storedBytes } = catalog;
-    const { format, dataArrays = [], committedAt } = parsed;
+    const { format, dataArrays = [], committedAt, hasChecksums } = parsed;
     callEngine(this.#options.context, (addon) =>
       addon.setArrays(
         handle,
@@ -119,6 +119,7 @@ export class Opener {
       metadata,
       committedAt,
       storedBytes,
+      hasChecksums,
       damage: [],
     };
   }

@@ -65,6 +65,8 @@ export class CheckpointReader {
   readonly bytes: number;
   readonly storedBytes: number;
   readonly committedAt: Date | undefined;
+  /** Whether a changed bit in a tensor is sure to be noticed. */
+  readonly hasChecksums: boolean;
   readonly #arrays: Arrays;
   readonly #damage: Damage[];
 
@@ -82,6 +84,8 @@ export class CheckpointReader {
         await open.connection.finish?.();
         return result;
       });
+    } catch (error) {
+      throw await open.explain(error);
     } finally {
       await open.close();
     }
@@ -98,6 +102,7 @@ export class CheckpointReader {
     this.bytes = arrays.bytes;
     this.storedBytes = contents.storedBytes;
     this.committedAt = contents.committedAt;
+    this.hasChecksums = contents.hasChecksums ?? contents.format === 'tensorkeep';
     this.#arrays = arrays;
     this.#damage = [...contents.damage];
     for (const store of arrays.stores) this.#record(store, store.first, store.damage);
@@ -106,11 +111,6 @@ export class CheckpointReader {
   /** A reader of the same open files that knows of no damage but what was found on opening. */
   fork(): CheckpointReader {
     return new CheckpointReader(this.source, this.#arrays);
-  }
-
-  /** Whether a changed bit in a tensor is sure to be noticed. */
-  get hasChecksums(): boolean {
-    return this.format === 'tensorkeep' || this.format === 'npz';
   }
 
   /** The store that holds an array, and its index there. */
