@@ -80,7 +80,7 @@ class Loader {
   void ReadDocument(const SealedFile& sealed) {
     const bool needed = sealed.name == kTreeFile || sealed.name == kManifestFile ||
                         sealed.name == kChecksumsFile || sealed.name.ends_with(kIndexSuffix);
-    metadata_bytes_ += std::min(sealed.size, 2 * kMaxMetadataFileBytes);
+    metadata_bytes_ += std::min<uint64_t>(sealed.size, 2 * kMaxMetadataFileBytes);
     const size_t limit = sealed.name == kTreeFile ? kMaxTreeFileBytes : kMaxMetadataFileBytes;
     if (sealed.size > limit || metadata_bytes_ > 2 * kMaxMetadataFileBytes) {
       throw Error(Code::kLimit,
