@@ -1,0 +1,85 @@
+import { types } from 'node:util';
+import { type DataOf, type DType, dtypeNames } from '../base/dtype.js';
+import { CheckpointError, invalidArgument } from '../base/error.js';
+import { aFunction, checkArgument, oneOf } from '../base/options.js';
+import {
+  checkShape,
+  formatSpec,
+  type Shape,
+  type TensorSpec,
+  type Unreadable,
+} from '../base/shape.js';
+import { Tensor, tensor } from '../base/tensor.js';
+import { isArrayKind, kindFits } from './array-leaf.js';
+import type { ArrayKind, ArrayNode } from './node.js';
+
+/** A bare typed array is given the shape and dtype that were declared. */
+type Made<D extends DType> = Tensor<D> | DataOf<D>;
+
+interface Declared<D extends DType> extends Partial<Pick<ArrayNode, 'kind' | 'unreadable'>> {
+  readonly shape: Shape;
+  readonly dtype: D;
+}
+
+/**
+ * A tensor whose shape and dtype are known, and whose values are made only when they are read. Make
+ * one with {@link lazyTensor}.
+ */
+export class LazyTensor<D extends DType = DType> implements TensorSpec {
+  readonly shape: Shape;
+  readonly dtype: D;
+  /** The class that it has when it is restored from a checkpoint. */
+  readonly kind: ArrayKind;
+  /** @internal Set if it stands for a stored leaf that cannot be read. */
+  readonly unreadable: Unreadable | undefined;
+  readonly #make: () => Made<D> | Promise<Made<D>>;
+
+  /** @internal Checks nothing. */
+  constructor(
+    { shape, dtype, kind = 'Tensor', unreadable }: Declared<D>,
+    make: () => Made<D> | Promise<Made<D>>,
+  ) {
+    this.shape = Object.isFrozen(shape) ? shape : Object.freeze([...shape]);
+    this.dtype = dtype;
+    this.kind = kind;
+    this.unreadable = unreadable;
+    this.#make = make;
+  }
+
+  /** @internal Exists if a part costs less than the whole. */
+  slice?(ranges: readonly (readonly [number, number] | null)[]): Promise<Tensor<D>>;
+
+  /** Makes the values. Nothing is kept, so each call makes them anew. */
+  async read(): Promise<Tensor<D>> {
+    const { shape, dtype } = this;
+    const made: unknown = await this.#make();
+    if (types.isTypedArray(made)) return tensor(made as DataOf<D>, { shape, dtype });
+    if (!(made instanceof Tensor))
+      throw invalidArgument('What a lazy tensor makes', 'a Tensor or a typed array', made);
+    // Its buffer may be lost, which this finds.
+    if (formatSpec(made) === formatSpec(this)) return tensor(made.data, { shape, dtype });
+    throw new CheckpointError(
+      'INVALID_ARGUMENT',
+      `A lazy tensor was declared as ${formatSpec(this)}, but its function made ${formatSpec(made)}`,
+    );
+  }
+}
+
+/**
+ * A leaf for `exportSafetensors`, or for the `transform` of `convert`. They call `make` when its
+ * turn comes and write the result before they call the next, so the tree may be larger than memory.
+ *
+ * @example
+ * const doubled = lazyTensor(stored, async () => (await stored.read()).data.map((x) => 2 * x));
+ */
+export function lazyTensor<D extends DType>(
+  spec: { readonly shape: Shape; readonly dtype: D },
+  make: () => Made<D> | Promise<Made<D>>,
+): LazyTensor<D> {
+  const { shape, dtype, kind } = Object(spec);
+  checkShape('The shape of lazyTensor()', shape);
+  checkArgument('The dtype of lazyTensor()', dtype, oneOf(...dtypeNames));
+  checkArgument('The second argument of lazyTensor()', make, aFunction);
+  const keepsKind = isArrayKind(kind) && kindFits(kind, { shape, dtype });
+  return new LazyTensor({ shape, dtype, kind: keepsKind ? kind : 'Tensor' }, make);
+}
