@@ -72,14 +72,8 @@ bool Extent::TryToAdd(const Piece& piece, size_t size_limit) {
 void Extent::Include(const Piece& piece) {
   pieces_ = {pieces_.data(), pieces_.size() + 1};
   decoded_bytes_ += piece.part.size;
-<<<<<<< ours
-  size_ = std::max(size_, RoundUp(EndOf(piece), kDirectAlignment) - offset_);
-  if (piece.kind == Piece::Kind::kStreamed) size_ = std::min(size_, kWindowBytes);
-=======
   size_ = std::max<uint64_t>(size_, RoundUp(EndOf(piece), kDirectAlignment) - offset_);
-  const bool streamed = piece.kind == Piece::Kind::kStreamed;
-  if (streamed) size_ = std::min(size_, kWindowBytes);
->>>>>>> theirs
+  if (piece.kind == Piece::Kind::kStreamed) size_ = std::min(size_, kWindowBytes);
   size_ = std::max(size_, kDirectAlignment);
   scratch_bytes_ = std::max(scratch_bytes_, kept_bytes_ + ScratchFor(piece));
   kept_bytes_ += KeptFor(piece);
