@@ -17,6 +17,7 @@ export class StoredArray implements TensorSpec {
   /** Set if it stands in the tree as plain data, such as a number. It is then read on opening. */
   toData: ((elements: TypedArray) => unknown) | undefined;
   unreadable: Unreadable | undefined;
+  keyImplementation: string | undefined;
 
   constructor({ shape, dtype }: TensorSpec, index: number) {
     this.shape = shape;
@@ -72,8 +73,9 @@ export function toTree(parsed: unknown, data?: ReadonlyMap<StoredArray, unknown>
     }
     if (++nodes > limits.nodes) throw tooManyNodes();
     if (item instanceof StoredArray) {
-      const { kind, shape, dtype, index, unreadable } = item;
+      const { kind, shape, dtype, index, unreadable, keyImplementation } = item;
       const node = { type: 'array', kind, shape, dtype, index } as const;
+      if (keyImplementation !== undefined) return { ...node, keyImplementation };
       return unreadable ? { ...node, unreadable } : node;
     }
     if (isPrimitive(item)) return { type: 'value', index: values.push(item) - 1 };

@@ -33,6 +33,8 @@ export interface ArrayNode extends TensorSpec {
   readonly source?: number;
   /** In a tree from a file, set if the leaf cannot be read. The shape and dtype then mean nothing. */
   readonly unreadable?: Unreadable;
+  /** In a tree from a checkpoint: it is the data of JAX's PRNG keys of this implementation. */
+  readonly keyImplementation?: string;
   /** Its place in the tree's list of arrays. */
   readonly index: number;
 }

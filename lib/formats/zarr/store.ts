@@ -8,6 +8,7 @@ import {
   fieldsOf,
   inBatches,
   isInItsFile,
+  joinName,
   type Span,
   wholeOf,
 } from '../files.js';
@@ -54,7 +55,7 @@ function* partsOf(arrays: readonly Described[]): Generator<Part> {
   for (const described of arrays) {
     const { name, zarr } = described;
     for (const coordinates of coordinatesIn(divide(zarr.layout.shape, zarr.keyShape)))
-      yield { ...described, key: `${name}/${zarr.keyOf(coordinates)}`, coordinates };
+      yield { ...described, key: joinName(name, zarr.keyOf(coordinates)), coordinates };
   }
 }
 
@@ -109,7 +110,7 @@ export class ZarrStore {
   }
 
   async #describe(names: readonly string[]): Promise<(Described | StoredArray)[]> {
-    const keys = names.flatMap((name) => [`${name}/.zarray`, `${name}/zarr.json`]);
+    const keys = names.flatMap((name) => [joinName(name, '.zarray'), joinName(name, 'zarr.json')]);
     const located = await this.#locate(keys);
     const found = names.map((name, i) => {
       const at = located[2 * i] ? 2 * i : 2 * i + 1;
