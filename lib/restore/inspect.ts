@@ -2,7 +2,7 @@ import { aFunction, aSignal, checkOptions } from '../base/options.js';
 import { byteSize, type TensorSpec, type Unreadable } from '../base/shape.js';
 import type { ShardingInfo } from '../device/sharding.js';
 import type { Watch } from '../engine/operation.js';
-import type { Location } from '../storage/location.js';
+import type { Source } from '../storage/source.js';
 import { type ArrayKind, formatPath, walk } from '../tree/node.js';
 import { unflatten } from '../tree/unflatten.js';
 import { checkReadable } from '../tree/unreadable.js';
@@ -27,7 +27,7 @@ export interface UnreadableInfo extends Unreadable {
 }
 
 export interface CheckpointInfo {
-  /** The checkpoint's absolute path. */
+  /** The checkpoint's absolute path, or its URL without credentials. */
   readonly path: string;
   /** What it is stored as, which is told by its contents. */
   readonly format: Format;
@@ -50,11 +50,11 @@ export interface CheckpointInfo {
 
 /** Describes a checkpoint without reading its tensors. Its metadata files are checked. */
 export async function inspect(
-  location: Location,
+  source: Source,
   options: Pick<Watch, 'signal'> = {},
 ): Promise<CheckpointInfo> {
   checkOptions('inspect()', options, { signal: aSignal });
-  return CheckpointReader.use(location, 'inspect', options.signal, (reader) => {
+  return CheckpointReader.use(source, 'inspect', options.signal, (reader) => {
     reader.checkWhole();
     return describeCheckpoint(reader);
   });
@@ -64,9 +64,9 @@ export async function inspect(
  * Reads every byte of a checkpoint, within the memory budget, and resolves like {@link inspect} if
  * all is well. Otherwise it rejects with `CORRUPT`, whose `problems` list every damaged leaf.
  */
-export async function verify(location: Location, options: Watch = {}): Promise<CheckpointInfo> {
+export async function verify(source: Source, options: Watch = {}): Promise<CheckpointInfo> {
   checkOptions('verify()', options, { signal: aSignal, onProgress: aFunction });
-  return CheckpointReader.use(location, 'verify', options.signal, async (reader) => {
+  return CheckpointReader.use(source, 'verify', options.signal, async (reader) => {
     checkReadable(reader.tree.root, reader.context);
     await reader.read({ ...options, pastDamage: true });
     reader.checkWhole();
