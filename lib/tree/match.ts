@@ -6,6 +6,7 @@ import { DeviceTensor } from '../device/device-tensor.js';
 import { adapt, adviceOnForeign } from './adapters.js';
 import { type ArrayLeaf, isArrayKind, toArrayLeaf } from './array-leaf.js';
 import { codecOf } from './classes.js';
+import { isClonedTensor } from './cloned-tensor.js';
 import { type Container, isPrimitive, openContainer } from './container.js';
 import { FlatNames, parseNote, ROOT_NAME } from './flat-names.js';
 import { flatten } from './flatten.js';
@@ -190,7 +191,9 @@ class Matcher {
   }
 
   #array(saved: ArrayNode, item: unknown, kind: BuiltInKind | undefined): Node {
-    const leaf = isArrayKind(kind) ? toArrayLeaf(kind, item as object) : undefined;
+    const isClone = kind === 'Object' && isClonedTensor(openContainer(kind, item as object));
+    const leafKind = isClone ? 'Tensor' : kind;
+    const leaf = isArrayKind(leafKind) ? toArrayLeaf(leafKind, item as object) : undefined;
     const adapted = kind === undefined && isObject(item) ? adapt(item) : undefined;
     const wanted = leaf ?? adapted ?? (this.#mode === 'like' && isSpec(item) ? item : undefined);
     if (wanted === undefined) return this.#differ(saved, item);
