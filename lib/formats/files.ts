@@ -7,7 +7,7 @@ export type { FoundFile };
 
 import { tooManyNodes } from '../tree/container.js';
 import { hasMoreItemsThan, malformed } from './json.js';
-import { parsePythonJson } from './metrics.js';
+import { parsePythonJson } from './python-json.js';
 
 /** Bytes of a file. */
 export interface Span {
@@ -88,16 +88,12 @@ export function decodeJson(name: string, bytes: Buffer): unknown {
   if (hasMoreItemsThan(bytes, 12 * limits.nodes)) throw tooManyNodes();
   const text = decodeText(bytes);
   try {
-    return JSON.parse(text);
+    return parsePythonJson(text);
   } catch (error) {
-    try {
-      return parsePythonJson(text); // It is slower, and takes NaN and Infinity.
-    } catch {
-      throw malformed(
-        name,
-        `it is not JSON, or is cut short: ${explainSyntax(text, error as Error)}`,
-      );
-    }
+    throw malformed(
+      name,
+      `it is not JSON, or is cut short: ${explainSyntax(text, error as Error)}`,
+    );
   }
 }
 
