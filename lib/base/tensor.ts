@@ -11,7 +11,7 @@ import {
   type TypedArrayName,
 } from './dtype.js';
 import { CheckpointError, invalidArgument } from './error.js';
-import { anything, checkOptions, oneOf } from './options.js';
+import { anything, checkOptions, isRecord, oneOf } from './options.js';
 import { checkShape, dataLengthOf, formatSpec, type Shape, shapeProblem } from './shape.js';
 
 /** A row-major array with a shape and a dtype. Make one with {@link tensor}. */
@@ -55,7 +55,17 @@ export function tensor<A extends TypedArray>(
   data: A,
   options?: TensorOptions<DefaultDType<A>>,
 ): Tensor<DefaultDType<A>>;
-export function tensor(data: TypedArray, options: TensorOptions = {}): Tensor {
+/** Gives its class back to a Tensor that has come through `postMessage` or `structuredClone`. */
+export function tensor<D extends DType>(cloned: Tensor<D>): Tensor<D>;
+export function tensor(data: TypedArray | Tensor, options: TensorOptions = {}): Tensor {
+  if (
+    isRecord(data) &&
+    'data' in data &&
+    data.shape &&
+    data.dtype &&
+    Object.keys(Object(options)).length === 0
+  )
+    return tensor(data.data, { shape: data.shape, dtype: data.dtype });
   if (!types.isTypedArray(data))
     throw invalidArgument('The data of a tensor', 'a typed array', data);
   checkOptions('tensor()', options, rules);
