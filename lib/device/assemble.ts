@@ -1,11 +1,12 @@
-import { types } from 'node:util';
+import { markAsUntransferable } from 'node:worker_threads';
 import type { DataOf, DType, TypedArray } from '../base/dtype.js';
 import { CheckpointError, callerError, invalidArgument } from '../base/error.js';
 import { anything, checkOptions } from '../base/options.js';
 import { checkShape, type Shape } from '../base/shape.js';
 import { tensor } from '../base/tensor.js';
-import { engine } from '../engine/engine.js';
+import { canLend, engine } from '../engine/engine.js';
 import { EngineMemory } from './backend.js';
+import type { Device } from './device.js';
 import { DeviceTensor } from './device-tensor.js';
 import { Sharding } from './sharding.js';
 
@@ -17,15 +18,34 @@ export interface AssembleOptions<D extends DType = DType> {
   readonly dtype?: D;
 }
 
-function checkCanWrap(buffer: ArrayBufferLike): void {
-  if (types.isSharedArrayBuffer(buffer)) return;
-  if (buffer.resizable)
-    throw new CheckpointError('INVALID_ARGUMENT', 'its buffer could shrink while in use');
-  if (engine().canPinBuffersForGood) return;
-  throw new CheckpointError(
-    'UNSUPPORTED',
-    'in this runtime its buffer could be freed while in use; put it in a SharedArrayBuffer, or copy it with devicePut()',
-  );
+function refuseTransfer(): never {
+  throw new TypeError('This buffer belongs to a tensor, and cannot be transferred in this runtime');
+}
+
+/**
+ * The caller's own array. It cannot be copied instead, so where the engine cannot hold on to a
+ * transferred buffer, transfers are refused.
+ */
+class CallerMemory extends EngineMemory {
+  readonly #view: ArrayBufferView;
+  readonly #size: number;
+
+  constructor(device: Device, view: ArrayBufferView) {
+    super(engine().wrap(device.localId, view));
+    this.#view = view;
+    this.#size = view.byteLength;
+    if (canLend(view)) return;
+    markAsUntransferable(view.buffer);
+    // Node 22 and Bun let these pass over that mark.
+    for (const method of ['transfer', 'transferToFixedLength'].filter((key) => key in view.buffer))
+      Reflect.defineProperty(view.buffer, method, { value: refuseTransfer });
+  }
+
+  /** A byte stream takes a buffer in spite of all that. */
+  check(): void {
+    if (this.#view.byteLength === this.#size || canLend(this.#view)) return;
+    throw new CheckpointError('INVALID_ARGUMENT', 'The buffer of a shard has been transferred');
+  }
 }
 
 /**
@@ -69,7 +89,8 @@ export function tensorFromShards<D extends DType>(
     if (devices[i].isRemote) return undefined;
     try {
       const shard = tensor(buffers[next++] as TypedArray, { shape: box.shape, dtype } as object);
-      checkCanWrap(shard.data.buffer);
+      if ((shard.data.buffer as ArrayBuffer).resizable)
+        throw new CheckpointError('INVALID_ARGUMENT', 'its buffer could shrink while in use');
       dtype = shard.dtype;
       return shard.data as DataOf<D>;
     } catch (error) {
@@ -78,8 +99,6 @@ export function tensorFromShards<D extends DType>(
   });
   if (dtype === undefined)
     throw invalidArgument('With no shard in this process, the option dtype', 'given', dtype);
-  const memories = views.map(
-    (view, i) => view && new EngineMemory(engine().wrap(devices[i].localId, view)),
-  );
+  const memories = views.map((view, i) => view && new CallerMemory(devices[i], view));
   return new DeviceTensor({ shape, dtype }, sharding, memories, views);
 }

@@ -13,8 +13,6 @@ export interface DeviceBinding {
     },
   ): void;
   allocate(device: string, size: number, kind: string): { handle: number; asAsked: boolean };
-  /** Whether `wrap` can hold on to a buffer that is not shared. */
-  readonly canPinBuffersForGood: boolean;
   /** Operations keep `owner` alive until they have released the memory; the handle does not. */
   wrap(
     device: string,

@@ -18,29 +18,17 @@ constexpr const char* kSharedPtrWitness =
     "_ZN2v811ArrayBuffer3NewEPNS_7IsolateESt10shared_ptrINS_12BackingStoreEE";
 #endif
 
-// Methods of v8::ArrayBuffer. A napi_value has the bits of a v8::Local, which are what they expect
-// as `this` and as arguments.
-struct V8Methods {
-  BufferPin (*get_backing_store)(napi_value buffer) = nullptr;
-  void (*set_detach_key)(napi_value buffer, napi_value key) = nullptr;
+// v8::ArrayBuffer::GetBackingStore, or null. A napi_value has the bits of a v8::Local, which are
+// what it expects as `this`.
+using GetBackingStore = BufferPin (*)(napi_value buffer);
 
-  static const V8Methods& Get() {
-    static const V8Methods methods = [] {
-      V8Methods found;
-      if (!MayUse(Facility::kBufferPins) || FindHostSymbol(kSharedPtrWitness) == nullptr)
-        return found;
-      Find(found.get_backing_store, "_ZN2v811ArrayBuffer15GetBackingStoreEv");
-      Find(found.set_detach_key, "_ZN2v811ArrayBuffer12SetDetachKeyENS_5LocalINS_5ValueEEE");
-      return found;
-    }();
-    return methods;
-  }
-
-  template <typename Function>
-  static void Find(Function& function, const char* symbol) {
-    function = reinterpret_cast<Function>(FindHostSymbol(symbol));
-  }
-};
+GetBackingStore FindGetBackingStore() {
+  static void* const found =
+      MayUse(Facility::kBufferPins) && FindHostSymbol(kSharedPtrWitness) != nullptr
+          ? FindHostSymbol("_ZN2v811ArrayBuffer15GetBackingStoreEv")
+          : nullptr;
+  return reinterpret_cast<GetBackingStore>(found);
+}
 
 // By trying, since no version number promises it: does a transfer to another length leave the
 // pinned memory alone, and copy out of it?
@@ -55,28 +43,13 @@ bool PinSurvivesResizingTransfer(Napi::Env env) {
 }  // namespace
 
 bool CanPinBuffers(Napi::Env env) {
-  static const bool can =
-      V8Methods::Get().get_backing_store != nullptr && PinSurvivesResizingTransfer(env);
+  static const bool can = FindGetBackingStore() != nullptr && PinSurvivesResizingTransfer(env);
   return can;
 }
 
-bool CanPinBuffers() { return V8Methods::Get().get_backing_store != nullptr; }
-
 BufferPin PinBuffer(napi_value buffer) {
-  const auto get_backing_store = V8Methods::Get().get_backing_store;
+  const GetBackingStore get_backing_store = FindGetBackingStore();
   return get_backing_store == nullptr ? nullptr : get_backing_store(buffer);
-}
-
-bool CanPinBuffersForGood(Napi::Env env) {
-  const V8Methods& v8 = V8Methods::Get();
-  return CanPinBuffers(env) || (v8.get_backing_store != nullptr && v8.set_detach_key != nullptr);
-}
-
-BufferPin PinBufferForGood(Napi::Value buffer) {
-  const Napi::Env env = buffer.Env();
-  if (buffer.IsArrayBuffer() && !CanPinBuffers(env) && CanPinBuffersForGood(env))
-    V8Methods::Get().set_detach_key(buffer, Napi::Object::New(env));
-  return PinBuffer(buffer);
 }
 
 }  // namespace tensorkeep::binding

@@ -16,16 +16,8 @@ using BufferPin = std::shared_ptr<void>;
 // where V8 is out of reach (Bun, Deno, another C++ library than Node's), nor where `transfer()`
 // reallocates the memory in spite of it (Node 22).
 bool CanPinBuffers(Napi::Env env);
-bool CanPinBuffers();
 
 // `buffer` is an ArrayBuffer or a SharedArrayBuffer. Empty where V8 is out of reach.
 BufferPin PinBuffer(napi_value buffer);
-
-// Whether PinBufferForGood holds. It does wherever V8 is within reach.
-bool CanPinBuffersForGood(Napi::Env env);
-
-// For memory that is used for as long as a tensor lives, and so cannot be copied instead. Where a
-// pin alone would not hold, every later transfer of the buffer throws a TypeError.
-BufferPin PinBufferForGood(Napi::Value buffer);
 
 }  // namespace tensorkeep::binding

@@ -44,9 +44,9 @@ Napi::Value Wrap(const Napi::CallbackInfo& info) {
   Device& device = ToDevice(info[0]);
   if (info[1].IsTypedArray() || info[1].IsDataView()) {
     const View view = ToView(info[1]);
-    return NewHandle(info.Env(),
-                     DeviceMemory(WrapHostMemory(&device, view.bytes,
-                                                 PinBufferForGood({info.Env(), view.buffer}))));
+    const auto memory = WrapHostMemory(&device, view.bytes, PinBuffer(view.buffer));
+    if (CanPinBuffers(info.Env())) return NewHandle(info.Env(), DeviceMemory(memory));
+    return NewHandle(info.Env(), DeviceMemory(memory, info[1].As<Napi::Object>()));
   }
   const auto buffer = info[1].As<Napi::Object>();
   const auto address = [&](const char* name) {
@@ -86,7 +86,6 @@ void ExportDevices(Napi::Object exports) {
 
   Export(exports, "allocate", Allocate);
   Export(exports, "wrap", Wrap);
-  exports["canPinBuffersForGood"] = CanPinBuffersForGood(exports.Env());
   Export(exports, "openCuda", OpenCuda);
 
   Export(exports, "bufferOf", BufferOf);

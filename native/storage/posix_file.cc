@@ -1,11 +1,14 @@
 #include "storage/posix_file.h"
 
 #include <fcntl.h>
-#include <sys/syscall.h>
 #include <sys/uio.h>
 
 #include <algorithm>
 #include <random>
+
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 
 #include "base/error.h"
 #include "system/facility.h"

@@ -14,16 +14,19 @@ Mutex mutex;
 struct Watch {
   std::atomic<uint32_t> count = 0;
   std::atomic<void (*)(int)> forward_to = nullptr;
+  std::atomic<void (*)(int, siginfo_t*, void*)> forward_with_details_to = nullptr;
   int users GUARDED_BY(mutex) = 0;
   struct sigaction before GUARDED_BY(mutex) {};
 };
 
 std::array<Watch, NSIG> watches;
 
-void Count(int number) {
+void Count(int number, siginfo_t* details, void* context) {
   Watch& watch = watches[static_cast<size_t>(number)];
   ++watch.count;
   if (const auto forward_to = watch.forward_to.load()) forward_to(number);
+  if (const auto forward_to = watch.forward_with_details_to.load())
+    forward_to(number, details, context);
 }
 
 }  // namespace
@@ -32,16 +35,18 @@ void StartCountingSignal(int number, bool forward) {
   const MutexLock lock(mutex);
   Watch& watch = watches.at(static_cast<size_t>(number));
   struct sigaction counting {};
-  counting.sa_handler = Count;
-  counting.sa_flags = SA_RESTART;
+  counting.sa_sigaction = Count;
+  counting.sa_flags = SA_RESTART | SA_SIGINFO;
   sigfillset(&counting.sa_mask);
   struct sigaction before {};
   sigaction(number, nullptr, &before);
-  if (before.sa_handler != Count) {
-    const bool is_plain_function = (before.sa_flags & SA_SIGINFO) == 0 &&
-                                   before.sa_handler != SIG_DFL && before.sa_handler != SIG_IGN;
+  if (before.sa_sigaction != Count) {
+    // Node's handler for listeners takes only the number, and Deno's takes the details too.
+    const bool forwards = forward && before.sa_handler != SIG_DFL && before.sa_handler != SIG_IGN;
+    const bool takes_details = (before.sa_flags & SA_SIGINFO) != 0;
     watch.before = before;
-    watch.forward_to = forward && is_plain_function ? before.sa_handler : nullptr;
+    watch.forward_to = forwards && !takes_details ? before.sa_handler : nullptr;
+    watch.forward_with_details_to = forwards && takes_details ? before.sa_sigaction : nullptr;
     if (sigaction(number, &counting, nullptr) != 0) {
       throw Error(Code::kInvalidArgument, Concat("signal ", number, " cannot be caught"));
     }
@@ -54,7 +59,7 @@ void StopCountingSignal(int number) {
   Watch& watch = watches.at(static_cast<size_t>(number));
   struct sigaction now {};
   sigaction(number, nullptr, &now);
-  if (--watch.users == 0 && now.sa_handler == Count) sigaction(number, &watch.before, nullptr);
+  if (--watch.users == 0 && now.sa_sigaction == Count) sigaction(number, &watch.before, nullptr);
 }
 
 uint32_t SignalCount(int number) { return watches.at(static_cast<size_t>(number)).count; }
