@@ -12,6 +12,7 @@ import type { SaveOptions } from '../save/save-options.js';
 import { spoolDirectoryFor } from '../storage/location.js';
 import { allocateLeaf, toArrayLeaf, toNativeArray } from '../tree/array-leaf.js';
 import { type ArrayNode, type Tree, walk } from '../tree/node.js';
+import { markAsKey } from '../tree/prng-keys.js';
 import { ArrayStandIn, InstanceStandIn } from '../tree/stand-ins.js';
 import { unflatten } from '../tree/unflatten.js';
 import { readInto } from './read-into.js';
@@ -62,6 +63,8 @@ export async function rewrite(
     const standIns = new Map(
       nodes.map((node, i) => [node, new ArrayStandIn(node.kind, tensors[i])]),
     );
+    for (const [{ keyImplementation }, standIn] of standIns)
+      if (keyImplementation) markAsKey(standIn, keyImplementation);
     const state = unflatten(tree, {
       array: (node) => standIns.get(node),
       instance: ({ name }, inner) => new InstanceStandIn(name, inner),

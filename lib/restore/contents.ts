@@ -64,7 +64,10 @@ export interface OpenItem extends Contents {
 /** A step as one tree: that of its only item, or an object of its items by name. */
 export function joinItems(
   items: readonly OpenItem[],
-  step: Pick<Contents, 'committedAt' | 'storedBytes' | 'damage'> & { readonly metadata: unknown },
+  step: Pick<Contents, 'committedAt' | 'storedBytes' | 'damage'> & {
+    readonly metadata: unknown;
+    readonly isSealed: boolean;
+  },
 ): Contents {
   let values: Value[] = [];
   const stores: ArrayStore[] = [];
@@ -84,16 +87,22 @@ export function joinItems(
     keys: items.map(({ name }) => name),
     children: roots,
   };
-  const isOurs = items.every(({ format }) => format === 'tensorkeep');
+  const own = items.find(({ format }) => format === 'tensorkeep');
+  // The seal of a step covers its JSON items.
+  const isOurs = items.every(
+    ({ format, stores }) =>
+      format === 'tensorkeep' || (step.isSealed && stores[0].typeOf.length === 0),
+  );
   return {
-    ...step,
+    committedAt: step.committedAt,
+    damage: step.damage,
     format: isOurs ? 'tensorkeep' : 'orbax',
     tree: { root: items.length === 1 ? roots[0] : mendRefs(all), values },
     stores,
     // Our items have the step's metadata as it was given, and not only as JSON.
     metadata:
-      isOurs || Object.keys(Object(step.metadata)).length === 0
-        ? items[0].metadata
+      (isOurs && own) || Object.keys(Object(step.metadata)).length === 0
+        ? (own ?? items[0]).metadata
         : toTree(step.metadata),
     storedBytes: items.reduce((sum, { storedBytes }) => sum + storedBytes, step.storedBytes),
   };

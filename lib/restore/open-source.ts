@@ -1,3 +1,4 @@
+import { CheckpointError } from '../base/error.js';
 import { abortedError } from '../engine/operation.js';
 import { type Connection, connect, type Source } from '../storage/source.js';
 import type { Contents } from './contents.js';
@@ -58,10 +59,14 @@ export class OpenSource {
     }
   }
 
-  /** An error that names the true cause, if the files are only pointers to the real ones. */
+  /** An error that names the true cause, if the files are gone, or only pointers to the real ones. */
   async explain(error: unknown): Promise<unknown> {
+    const { path } = this.connection;
+    const mayHaveVanished = (error as CheckpointError).code === 'CORRUPT' && !this.connection.close;
+    if (mayHaveVanished && (await this.#opener.isGone(path)))
+      return new CheckpointError('NOT_FOUND', `${this.context}: it was removed while it was read`);
     const { explainPlaceholders } = await import('../formats/placeholders.js');
-    return explainPlaceholders(this.connection.path, error);
+    return explainPlaceholders(path, error);
   }
 
   /** It may be called twice, and never rejects. */

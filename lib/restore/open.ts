@@ -44,6 +44,18 @@ export class Opener {
     }
   }
 
+  /** A step that is pruned while it is read loses its files one by one, which looks like damage. */
+  async isGone(path: string): Promise<boolean> {
+    try {
+      engine().release(
+        (await runOperation(this.#options, (addon) => addon.open(path, false))).handle,
+      );
+      return false;
+    } catch (error) {
+      return (error as CheckpointError).code === 'NOT_FOUND';
+    }
+  }
+
   close(): void {
     for (const handle of this.#handles.splice(0)) engine().release(handle);
   }
@@ -57,7 +69,11 @@ export class Opener {
     if (opened.kind === 'own') {
       if (opened.tree.length > 0 || isItem) return ownContents(opened);
       const { stepText, storedBytes, damage } = opened;
-      return this.#openStep(path, files, parseStepNotes(stepText), storedBytes, damage);
+      return this.#openStep(path, files, parseStepNotes(stepText), {
+        storedBytes,
+        damage,
+        isSealed: true,
+      });
     }
     const catalog = new Catalog();
     if (opened.kind === 'file') {
@@ -77,7 +93,11 @@ export class Opener {
     const found = await readDirectory(files, catalog, isItem);
     return 'tree' in found
       ? this.#finish(files, catalog, found)
-      : this.#openStep(path, files, found, catalog.storedBytes, []);
+      : this.#openStep(path, files, found, {
+          storedBytes: catalog.storedBytes,
+          damage: [],
+          isSealed: false,
+        });
   }
 
   /** Tells the engine of the arrays, and reads those that stand for plain data. */
@@ -128,8 +148,7 @@ export class Opener {
     path: string,
     files: NativeFiles,
     notes: StepNotes,
-    storedBytes: number,
-    damage: readonly Damage[],
+    step: { storedBytes: number; damage: readonly Damage[]; isSealed: boolean },
   ): Promise<Contents> {
     const items: OpenItem[] = [];
     let nodes = 0;
@@ -140,7 +159,14 @@ export class Opener {
     }
     if (items.length === 0) throw new CheckpointError('CORRUPT', 'it is a step with no items');
     const { committedAt, metadata } = notes;
-    return joinItems(items, { committedAt, metadata: fieldsOf(metadata), storedBytes, damage });
+    // Only Orbax's steps have no seal. Without this, one item would pass for the whole of a step.
+    const hasLostSeal =
+      !step.isSealed &&
+      notes.writer !== 'orbax' &&
+      items.some(({ format }) => format === 'tensorkeep');
+    const failure = { code: 'CORRUPT', message: 'the file is missing', errno: 0 } as const;
+    const damage = hasLostSeal ? [{ file: fileNames().seal, failure }] : step.damage;
+    return joinItems(items, { ...step, damage, committedAt, metadata: fieldsOf(metadata) });
   }
 
   async #openItem(step: string, { name, directory, isWrapped }: Item): Promise<OpenItem> {

@@ -21,6 +21,7 @@ import type { Source } from '../storage/source.js';
 import { codecNamed } from '../tree/classes.js';
 import { flatten } from '../tree/flatten.js';
 import { formatPath, type Node, nodesOf, someNode, type Tree, walk } from '../tree/node.js';
+import { markAsKey } from '../tree/prng-keys.js';
 import { aCast } from '../tree/reshape/cast.js';
 import { aRenaming } from '../tree/reshape/rename.js';
 import { aSelection } from '../tree/reshape/select.js';
@@ -192,7 +193,11 @@ function build(
   return unflatten(tree, {
     array(node) {
       const problem = damaged.size === 0 ? undefined : damaged.get(node.source ?? node.index);
-      if (problem === undefined) return destinations.leafOf(node);
+      if (problem === undefined) {
+        const leaf = destinations.leafOf(node);
+        if (leaf && node.keyImplementation) markAsKey(leaf, node.keyImplementation);
+        return leaf;
+      }
       return new CheckpointError('CORRUPT', `${problem.path} is damaged: ${problem.message}`, {
         problems: [problem],
       });
