@@ -127,6 +127,10 @@ export interface Saved {
   readonly storedBytes: number;
   readonly writtenBytes: number;
   readonly pinningRefused: boolean;
+  /** The text of the step's _STEP_NOTES, if this process wrote that. */
+  readonly stepNotes?: string;
+  /** Why the base could not be used. */
+  readonly baseFailure?: Failure;
   /** From the start until it could use the disk, and until its last chunk was written. */
   readonly begunMs: number;
   readonly writtenMs: number;
@@ -146,6 +150,8 @@ export interface SaveStep {
   /** None in a cluster, but on the primary. */
   readonly run: number | undefined;
   readonly incremental: boolean;
+  /** Members for the JSON of its _STEP_NOTES, each after a comma. */
+  readonly moreNotes?: string;
   readonly documents: readonly Document[];
 }
 
@@ -238,6 +244,8 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
     readonly level: number;
     readonly checkReplicas: boolean;
     readonly pinnedTransfer: boolean;
+    /** A checkpoint whose chunks need not be written again, or ''. */
+    readonly base?: string;
     readonly items: readonly SaveItem[];
     readonly step?: SaveStep;
     readonly cluster?: ClusterRequest;
