@@ -6,8 +6,10 @@ import type { TensorData } from '../device/device-tensor.js';
 import { type Adapted, adapt, adviceOnForeign } from './adapters.js';
 import { type ArrayLeaf, isArrayKind, toArrayLeaf } from './array-leaf.js';
 import { codecOf } from './classes.js';
+import { isClonedTensor } from './cloned-tensor.js';
 import { isPrimitive, openContainer, tooManyNodes } from './container.js';
 import { type BuiltInKind, builtInKindOf } from './kinds.js';
+import { LazyTensor } from './lazy-tensor.js';
 import type { Loans } from './loans.js';
 import {
   type ArrayNode,
@@ -108,6 +110,7 @@ class Flattener {
     }
     if (item instanceof InstanceStandIn)
       return { type: 'instance', name: item.name, child: this.visit(item.state) };
+    if (item instanceof LazyTensor) return this.#lazy(item);
     const adapted = kind === undefined && codecOf(item) === undefined ? adapt(item) : undefined;
     if (adapted) return this.#adapted(adapted);
     if (kind === 'Date') return this.#value(new Date((item as Date).getTime()));
@@ -123,7 +126,9 @@ class Flattener {
     }
     const container = openContainer(kind, item);
     let node: Node;
-    if (container === undefined) {
+    if (isClonedTensor(container)) {
+      node = this.#array(item, toArrayLeaf('Tensor', item), false, model);
+    } else if (container === undefined) {
       node = this.#instance(item);
     } else if (container.keys === undefined) {
       node = {
@@ -162,6 +167,15 @@ class Flattener {
       !model.isStandIn &&
       sameShape(model.shape, shape);
     return fits ? model : { type: 'array', kind, shape, dtype, sharding, held, index };
+  }
+
+  #lazy(item: LazyTensor): Node {
+    if (!this.#loans?.takesLazy)
+      throw new Error(
+        'it is a lazy tensor; await its read(), or use convert() or exportSafetensors()',
+      );
+    const node = this.#array(item, { ...item, object: item, contents: new Uint8Array(0) });
+    return { ...node, unreadable: item.unreadable };
   }
 
   #adapted(adapted: Adapted): Node {

@@ -11,13 +11,16 @@ let heldBytes = 0;
 
 /** What one call has borrowed from frameworks. */
 export class Loans {
+  /** Whether the call reads lazy tensors, each in its turn. Any other refuses them. */
+  readonly takesLazy: boolean;
   readonly #mayHold: boolean;
   readonly #brief: Loan[] = [];
   readonly #held: Loan[] = [];
   #heldBytes = 0;
 
   /** With `mayHold`, immutable values are kept in place of a copy, up to the memory budget. */
-  constructor(mayHold: boolean) {
+  constructor(mayHold: boolean, { takesLazy = false } = {}) {
+    this.takesLazy = takesLazy;
     this.#mayHold = mayHold;
   }
 
