@@ -52,9 +52,12 @@ class Turns {
 Napi::Value ReserveTurn(const Napi::CallbackInfo& info) {
   const Napi::Env env = info.Env();
   Operation operation{NewDeviceTurn(ToDevice(info[0]), ToThreadId(info[2]))};
-  const size_t token = Turns::Shared().Add(
-      {operation.job,
-       ToVector(info[1], [](Napi::Value handle) { return MemoryAt(handle).memory(); })});
+  const auto hold = [&](Napi::Value handle) {
+    const DeviceMemory& held = MemoryAt(handle);
+    if (BufferPin owner = held.PinOwner()) operation.owners.push_back(std::move(owner));
+    return held.memory();
+  };
+  const size_t token = Turns::Shared().Add({operation.job, ToVector(info[1], hold)});
   operation.on_detach = [token] { Turns::Shared().End(token); };
   Napi::Object object = Napi::Object::New(env);
   object["token"] = FromSize(env, token);
