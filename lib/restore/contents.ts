@@ -1,6 +1,7 @@
 import { CheckpointError } from '../base/error.js';
 import { callEngine } from '../engine/engine.js';
 import type { Damage, Opened } from '../engine/read-binding.js';
+import type { Files } from '../formats/files.js';
 import { parseTime } from '../formats/orbax/layout.js';
 import { type ForeignFormat, toTree } from '../formats/stored-tree.js';
 import { parseTreeFile } from '../formats/tensorkeep/tree-file-reader.js';
@@ -23,6 +24,8 @@ export interface Contents {
   readonly storedBytes: number;
   /** By default, only our own format has them. */
   readonly hasChecksums?: boolean;
+  /** The directory that was opened, if one of its files was taken for the model. */
+  readonly folder?: Files;
   /** What is not within a store. */
   readonly damage: readonly Damage[];
 }

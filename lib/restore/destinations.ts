@@ -16,6 +16,7 @@ import type { NativeArray } from '../engine/binding.js';
 import { canLend } from '../engine/engine.js';
 import { type ArrayLeaf, allocateLeaf, toNativeArray } from '../tree/array-leaf.js';
 import { type ArrayNode, formatPath, type Node, nodesOf, walk } from '../tree/node.js';
+import { allocateShared } from './shared-memory.js';
 
 interface Place {
   readonly node: ArrayNode;
@@ -35,6 +36,7 @@ export class Destinations {
   readonly arrays: [number, NativeArray, DType][] = [];
   readonly #root: Node;
   readonly #context: string;
+  readonly #isShared: boolean;
   /** By the index of their node. Copies have negative ones, which become plain properties. */
   readonly #placeOf: (Place | undefined)[] = [];
   readonly #places: readonly Place[];
@@ -43,7 +45,14 @@ export class Destinations {
   /** Tensors behind a relay get their values only at the end, and must have no other work until then. */
   #endReservation = (): void => {};
 
-  constructor(root: Node, targets: ReadonlyMap<number, ArrayLeaf>, context: string) {
+  /** With `isShared`, new leaves on the host are in shared memory. */
+  constructor(
+    root: Node,
+    targets: ReadonlyMap<number, ArrayLeaf>,
+    context: string,
+    isShared: boolean,
+  ) {
+    this.#isShared = isShared;
     this.#root = root;
     this.#context = context;
     const overlapping = findOverlapping(targets);
@@ -153,7 +162,8 @@ export class Destinations {
   #prepare(place: Place, needsBounce: boolean): void {
     const { node } = place;
     if (place.contents === undefined && !node.adapted) {
-      ({ object: place.object, contents: place.contents } = allocateLeaf(
+      const allocate = this.#isShared && !node.sharding ? allocateShared : allocateLeaf;
+      ({ object: place.object, contents: place.contents } = allocate(
         node.kind,
         node,
         node.sharding,

@@ -14,6 +14,7 @@ export class OpenSource {
   readonly context: string;
   /** Set by `open`. */
   contents!: Contents;
+  isClosed = false;
   readonly #opener: Opener;
 
   /** Comes after this thread's saves to the path. The caller closes the result. */
@@ -71,6 +72,7 @@ export class OpenSource {
 
   /** It may be called twice, and never rejects. */
   async close(): Promise<void> {
+    this.isClosed = true;
     this.#opener.close();
     await this.connection.close?.();
   }

@@ -91,13 +91,12 @@ export class Opener {
     )
       throw unfinished(`its name has ${UNFINISHED_MARK} in it`);
     const found = await readDirectory(files, catalog, isItem);
-    return 'tree' in found
-      ? this.#finish(files, catalog, found)
-      : this.#openStep(path, files, found, {
-          storedBytes: catalog.storedBytes,
-          damage: [],
-          isSealed: false,
-        });
+    if (!('tree' in found)) {
+      const { storedBytes } = catalog;
+      return this.#openStep(path, files, found, { storedBytes, damage: [], isSealed: false });
+    }
+    const contents = await this.#finish(files, catalog, found);
+    return found.format === 'orbax' ? contents : { ...contents, folder: files };
   }
 
   /** Tells the engine of the arrays, and reads those that stand for plain data. */

@@ -33,6 +33,8 @@ import { CheckpointReader } from './reader.js';
 export interface RestoreOptions extends Watch, FitOptions {
   /** Go on past damage, with a warning. Each damaged leaf comes back as a CheckpointError. */
   readonly rescue?: boolean;
+  /** Puts each new leaf in a SharedArrayBuffer, so that a worker gets it without a copy. */
+  readonly shared?: boolean;
 }
 
 /** What a `like` template of type `T` restores as. */
@@ -69,6 +71,7 @@ export const restoreRules = {
   partial: orBoolean(aFunction),
   cast: orBoolean(aCast),
   rescue: aBoolean,
+  shared: aBoolean,
   signal: aSignal,
   onProgress: aFunction,
 };
@@ -91,10 +94,20 @@ export function restore<T>(
   options: RestoreOptions & { readonly like: T },
 ): Promise<Restored<T>>;
 export function restore<T = unknown>(source: Source, options?: RestoreOptions): Promise<T>;
-export async function restore(source: Source, options: RestoreOptions = {}): Promise<unknown> {
+export function restore(source: Source, options: RestoreOptions = {}): Promise<unknown> {
+  return restoreWith(options, (use) =>
+    CheckpointReader.use(source, 'restore', options.signal, use),
+  );
+}
+
+/** `withReader` calls its argument with the open checkpoint, and gives that call's result. */
+export async function restoreWith(
+  options: RestoreOptions,
+  withReader: (use: (reader: CheckpointReader) => Promise<unknown>) => Promise<unknown>,
+): Promise<unknown> {
   checkOptions('restore()', options, restoreRules);
   checkFitOptions(options);
-  const { into, signal } = options;
+  const { into } = options;
   const calledAt = performance.now();
   // A restore takes its place in a device's order only once the checkpoint is open.
   const release = reserveForRestore(
@@ -109,7 +122,7 @@ export async function restore(source: Source, options: RestoreOptions = {}): Pro
     events.restoreEnd.publish({ path: reader.path, bytes, totalMs: performance.now() - calledAt });
     return tree;
   };
-  return CheckpointReader.use(source, 'restore', signal, use).finally(release);
+  return withReader(use).finally(release);
 }
 
 function leavesOf(template: unknown): readonly object[] {
@@ -134,10 +147,10 @@ async function restoreFrom(
   reader: CheckpointReader,
   { tree, targets }: Fit,
   totalBytes: number,
-  { into, select, partial, rescue = false, signal, onProgress }: RestoreOptions,
+  { into, select, partial, rescue = false, shared = false, signal, onProgress }: RestoreOptions,
 ): Promise<unknown> {
   checkClasses(tree.root, reader.context);
-  const destinations = new Destinations(tree.root, targets, reader.context);
+  const destinations = new Destinations(tree.root, targets, reader.context, shared);
   try {
     await reader.read({
       targets: destinations.arrays,

@@ -70,9 +70,12 @@ export async function startHub({ listsBlobs = true } = {}) {
   const commits = new Map();
   const refs = new Map();
   const blobs = new Map();
-  const cdn = await listen((request, response) =>
-    sendBytes(request, response, blobs.get(pathOf(request).slice(1))),
-  );
+  const cdn = await listen((request, response) => {
+    const [, sha, hash] = pathOf(request).split('/');
+    // huggingface_hub tells a CDN by its host name alone, and so wants these from this one too.
+    const headers = { 'x-repo-commit': sha, etag: `"${hash}"` };
+    sendBytes(request, response, blobs.get(hash), { headers });
+  });
   const hub = await listen((request, response) => {
     const refuse = (status, code) => response.writeHead(status, { 'x-error-code': code }).end();
     const { pathname, searchParams } = new URL(request.url, hub.url);
@@ -97,7 +100,7 @@ export async function startHub({ listsBlobs = true } = {}) {
     if (!file.lfs) return sendBytes(request, response, blobs.get(file.blobId), { headers });
     const { sha256, size } = file.lfs;
     const linked = { 'x-linked-etag': `"${sha256}"`, 'x-linked-size': size };
-    response.writeHead(302, { ...headers, ...linked, location: `${cdn.url}/${sha256}?sign=1` });
+    response.writeHead(302, { ...headers, ...linked, location: `${cdn.url}/${sha}/${sha256}` });
     response.end();
   });
 

@@ -152,6 +152,8 @@ export class HubCache {
   readonly #present: Blob[] = [];
   readonly #fetched = new Map<Blob, PartialBlob>();
   #isFilling = false;
+  /** A connection fills the cache only once, however often it is read. */
+  #hasEnded = false;
   /** A cache that is full or read-only must not fail the read. */
   #trouble: Error | undefined;
 
@@ -184,13 +186,16 @@ export class HubCache {
 
   /** From now on, what is fetched is also written down. */
   startFilling(): void {
-    this.#isFilling = this.#trouble === undefined;
+    this.#isFilling = !this.#hasEnded;
   }
 
   /** Adds the files that were read to the snapshot, and gives warnings. Throws if one is damaged. */
   async commit(commit: string, revision: string): Promise<string[]> {
+    const isFilled = this.#isFilling;
+    this.#hasEnded ||= isFilled;
+    this.#isFilling = false;
     try {
-      if (this.#isFilling) await this.#publish(commit, revision);
+      if (isFilled) await this.#publish(commit, revision);
     } catch (error) {
       if (error instanceof CheckpointError && error.code === 'CORRUPT') throw error;
       this.#trouble = error as Error;
@@ -200,6 +205,7 @@ export class HubCache {
 
   discard(): void {
     this.#isFilling = false;
+    this.#hasEnded = true;
     for (const partial of this.#fetched.values()) partial.discard();
   }
 
