@@ -1,26 +1,30 @@
 import { CheckpointError } from '../base/error.js';
-import { checkOptions, oneOf } from '../base/options.js';
+import { aFunction, checkOptions, oneOf } from '../base/options.js';
+import type { CheckpointHandle } from '../restore/handle.js';
 import { CheckpointReader } from '../restore/reader.js';
 import { type SaveOptions, saveRules } from '../save/save-options.js';
 import { type Location, resolveLocation } from '../storage/location.js';
 import type { Source } from '../storage/source.js';
 import { aCast } from '../tree/reshape/cast.js';
 import { aRenaming } from '../tree/reshape/rename.js';
-import { type Reshaping, reshape } from '../tree/reshape/reshape.js';
-import { aSelection, dropOmitted } from '../tree/reshape/select.js';
-import { unflatten } from '../tree/unflatten.js';
+import type { Reshaping } from '../tree/reshape/reshape.js';
+import { aSelection } from '../tree/reshape/select.js';
 import { type ExportOptions, exportRules } from './export.js';
-import { readInto } from './read-into.js';
-import { rewrite } from './rewrite.js';
-import { type ConvertReport, writeSafetensors } from './safetensors-writer.js';
+import type { ConvertReport } from './safetensors-writer.js';
 
 export interface ConvertOptions extends ExportOptions, Reshaping, Pick<SaveOptions, 'compression'> {
   /** By default safetensors if the destination ends in `.safetensors` or `maxShardBytes` is given. */
   readonly format?: ConvertReport['format'];
+  /**
+   * Gives the tree to write, or a promise of it, in place of the source's own. Its leaves may be
+   * stored tensors of any open checkpoint, and lazy ones. `select`, `rename` and `cast` come after it.
+   */
+  readonly transform?: (source: CheckpointHandle) => unknown;
 }
 
 const rules = {
   format: oneOf('tensorkeep', 'safetensors'),
+  transform: aFunction,
   select: aSelection,
   rename: aRenaming,
   cast: aCast,
@@ -47,7 +51,8 @@ function chooseFormat(path: string, options: ConvertOptions): ConvertReport['for
 
 /**
  * Writes anything that `restore` reads as a checkpoint or as safetensors, durably and atomically,
- * within the memory budget. `metadata` is added to the source's own.
+ * within the memory budget. `metadata` is added to the source's own. A Hugging Face folder that
+ * becomes a directory of safetensors keeps its config and tokenizer files.
  *
  * @example
  * await convert('runs/a/100', 'model.safetensors', { select: 'params', cast: 'bfloat16' });
@@ -60,13 +65,8 @@ export async function convert(
   const path = resolveLocation(destination);
   checkOptions('convert()', options, rules);
   const format = chooseFormat(path, options);
-  return CheckpointReader.use(source, 'convert', options.signal, (reader) => {
+  return CheckpointReader.use(source, 'convert', options.signal, async (reader) => {
     reader.checkWhole();
-    const tree = dropOmitted({ ...reader.tree, root: reshape(reader.tree.root, options) });
-    const metadata = { ...(unflatten(reader.metadata) as object), ...options.metadata };
-    if (format === 'tensorkeep') return rewrite(reader, tree, path, { ...options, metadata });
-    return writeSafetensors(path, tree, { ...options, metadata }, (parts) =>
-      readInto(reader, parts, options),
-    );
+    return (await import('./conversion.js')).writeConverted(reader, path, format, options);
   });
 }

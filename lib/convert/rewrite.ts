@@ -1,4 +1,4 @@
-import { byteSize } from '../base/shape.js';
+import { byteSize, checkNoBlocks } from '../base/shape.js';
 import type { Tensor } from '../base/tensor.js';
 import { EngineMemory } from '../device/backend.js';
 import { deviceAt } from '../device/device.js';
@@ -6,16 +6,16 @@ import { DeviceTensor } from '../device/device-tensor.js';
 import { Mesh } from '../device/mesh.js';
 import { engine } from '../engine/engine.js';
 import { runOperation, type Watch } from '../engine/operation.js';
-import type { CheckpointReader } from '../restore/reader.js';
 import { save } from '../save/save.js';
 import type { SaveOptions } from '../save/save-options.js';
 import { spoolDirectoryFor } from '../storage/location.js';
 import { allocateLeaf, toArrayLeaf, toNativeArray } from '../tree/array-leaf.js';
-import { type ArrayNode, type Tree, walk } from '../tree/node.js';
+import { type ArrayNode, formatPath, type Tree, walk } from '../tree/node.js';
 import { markAsKey } from '../tree/prng-keys.js';
 import { ArrayStandIn, InstanceStandIn } from '../tree/stand-ins.js';
 import { unflatten } from '../tree/unflatten.js';
-import { readInto } from './read-into.js';
+import { checkReadable } from '../tree/unreadable.js';
+import type { Fill } from './fill.js';
 import type { ConvertReport } from './safetensors-writer.js';
 
 /** Room for arrays between reading and saving them: in memory if they are few, or else in a file. */
@@ -36,16 +36,22 @@ async function makeRoom(
   return nodes.map((node, i) => new DeviceTensor(node, sharding, [new EngineMemory(parts[i])]));
 }
 
-/** Saves a tree whose arrays are a reader's. Reading is the first half of the progress. */
+/** Saves a tree whose arrays `fill` gives. That is the first half of the progress. */
 export async function rewrite(
-  reader: CheckpointReader,
-  tree: Tree,
   path: string,
+  tree: Tree,
   options: Pick<SaveOptions, 'overwrite' | 'compression' | 'metadata' | 'signal' | 'onProgress'>,
+  fill: Fill,
 ): Promise<ConvertReport> {
   const { overwrite, compression, metadata, signal, onProgress } = options;
   const nodes: ArrayNode[] = [];
-  walk(tree.root, (node) => node.type === 'array' && nodes.push(node));
+  const context = `Cannot save ${path}`;
+  checkReadable(tree.root, context);
+  walk(tree.root, (node, keys) => {
+    if (node.type !== 'array') return;
+    checkNoBlocks(node.dtype, `${context}: ${formatPath(keys)}`, 'a checkpoint');
+    nodes.push(node);
+  });
   const half =
     (halvesDone: number): Watch['onProgress'] =>
     (progress) => {
@@ -59,7 +65,7 @@ export async function rewrite(
       node,
       to: toNativeArray(toArrayLeaf('Tensor', tensors[i]).contents),
     }));
-    await readInto(reader, parts, { signal, onProgress: half(0) });
+    await fill(parts, { signal, onProgress: half(0) }, context);
     const standIns = new Map(
       nodes.map((node, i) => [node, new ArrayStandIn(node.kind, tensors[i])]),
     );

@@ -2,10 +2,12 @@ import { subByteBitsOf } from '../base/dtype.js';
 import { byteSize, type TensorSpec } from '../base/shape.js';
 import type { NativeShard } from '../engine/binding.js';
 import { engine } from '../engine/engine.js';
-import { abortedError, runOperation } from '../engine/operation.js';
+import { abortedError, runOperation, type Watch } from '../engine/operation.js';
+import type { PlannedFile } from '../engine/output-binding.js';
 import { layOutSafetensors } from '../formats/safetensors/layout.js';
 import { spoolDirectoryFor } from '../storage/location.js';
-import type { ArrayNode, Tree } from '../tree/node.js';
+import type { Tree } from '../tree/node.js';
+import type { Fill } from './fill.js';
 
 /** What a conversion or an export wrote. */
 export interface ConvertReport {
@@ -18,33 +20,37 @@ export interface ConvertReport {
   readonly storedBytes: number;
 }
 
-/** An array, and the place in a file for all of it. */
-export interface Part {
-  readonly node: ArrayNode;
-  readonly to: readonly NativeShard[];
-}
-
 function wholeIn({ shape }: TensorSpec, memory: NativeShard['memory']): NativeShard[] {
   return [{ start: shape.map(() => 0), shape, memory }];
 }
 
-interface WriteOptions {
+interface WriteOptions extends Watch {
   readonly metadata: object;
   readonly overwrite?: boolean;
   readonly maxShardBytes?: number;
-  readonly signal?: AbortSignal;
+  /** Files to put beside the weights, which then go into a directory even without shards. */
+  readonly companions?: readonly PlannedFile[];
 }
 
 /** Creates the files, lets `fill` put the tensors into them, and publishes them durably and atomically. */
 export async function writeSafetensors(
   path: string,
   tree: Tree,
-  { metadata, overwrite = false, maxShardBytes, signal }: WriteOptions,
-  fill: (parts: readonly Part[], context: string) => Promise<void>,
+  { metadata, overwrite = false, maxShardBytes, companions, signal, onProgress }: WriteOptions,
+  fill: Fill,
 ): Promise<ConvertReport> {
   const context = `Cannot export to ${path}`;
-  const { files, nodes, bytes } = layOutSafetensors(tree, metadata, maxShardBytes, context);
-  const isDirectory = maxShardBytes !== undefined;
+  const {
+    files: weights,
+    nodes,
+    bytes,
+  } = layOutSafetensors(tree, metadata, maxShardBytes, context);
+  const isSharded = maxShardBytes !== undefined;
+  const isDirectory = isSharded || companions !== undefined;
+  const files = [
+    ...(isSharded ? weights : [{ ...weights[0], name: 'model.safetensors' }]),
+    ...(companions ?? []),
+  ];
   const { handle, parts } = await runOperation({ context }, (addon) =>
     addon.beginOutput({
       path,
@@ -63,6 +69,7 @@ export async function writeSafetensors(
     });
     await fill(
       all.filter(({ node }) => byteSize(node) > 0),
+      { signal, onProgress },
       context,
     );
     if (signal?.aborted) throw abortedError(context, signal);
