@@ -1,5 +1,5 @@
 import { formatBytes } from '../lib/base/text.js';
-import { modesOf, peerNames } from './peer-contenders.js';
+import { hostPeers } from './peer-contenders.js';
 import type { WorkloadResult } from './report.js';
 
 const columns = [
@@ -32,7 +32,8 @@ export function drawChart(workloads: readonly WorkloadResult[], caption: string)
   let y = 30;
   for (const { workload, bytes, leaves, contenders } of workloads) {
     const peers = contenders.filter(
-      ({ name }) => peerNames.flatMap(modesOf).includes(name) || name.startsWith('v8'),
+      ({ name }) =>
+        Object.values(hostPeers).some(({ modes }) => modes.includes(name)) || name.startsWith('v8'),
     );
     const shown = [{ ...contenders[0], name: 'tensorkeep' }, ...peers];
     y += 24;

@@ -1,3 +1,6 @@
+export const peerNames = ['orbax', 'flax', 'safetensors', 'pytorch'] as const;
+export type PeerName = (typeof peerNames)[number];
+
 /** What one round measured. Times are in milliseconds. */
 export interface Sample {
   /** Until the caller may go on. */
@@ -20,6 +23,8 @@ export interface Sample {
   readonly busiestShare?: number;
   /** How far resident memory rose during the save. */
   readonly extraMemoryBytes?: number;
+  /** For a peer that was asked to use a GPU: 1 if it found one. */
+  readonly onGpu?: number;
 }
 
 /** A way to save and restore the workload, or a limit of the machine. */
@@ -30,11 +35,13 @@ export interface Contender {
   close?(): void;
 }
 
-/** A measurement that has no peers. `size` scales its data. */
+/** A measurement with a report of its own. `size` scales its data. */
 export type Scenario = (options: {
   directory: string;
   runs: number;
   size?: number;
+  /** Those that `--peers` asks for. */
+  peers: readonly PeerName[];
 }) => Promise<{ figures: Record<string, number>; summary: string }>;
 
 export function median(values: readonly number[]): number {

@@ -4,21 +4,21 @@ const BASELINE_MS = 150;
 const activations = new Float32Array(2 ** 20).fill(1);
 
 /** Stands for one operation of a training step: it takes about a millisecond, on one thread. */
-function operate(): void {
+function operateOnCpu(): void {
   for (let i = 0; i < activations.length; i++) activations[i] = 2 - activations[i];
 }
 
 /** Operates until `isOver`, and gives the number of operations. */
-function operateUntil(isOver: () => boolean): number {
+function operateUntil(operate: () => void, isOver: () => boolean): number {
   let count = 0;
   for (; !isOver(); count++) operate();
   return count;
 }
 
 /** The time of an operation with nothing beside it. */
-function timeOperation(): number {
+function timeOperation(operate: () => void): number {
   const start = performance.now();
-  const count = operateUntil(() => performance.now() - start > BASELINE_MS);
+  const count = operateUntil(operate, () => performance.now() - start > BASELINE_MS);
   return (performance.now() - start) / count;
 }
 
@@ -27,10 +27,10 @@ function timeOperation(): number {
  * operations in that time take alone. `begin` starts the save, and gives a test of whether it has
  * ended. bench/peers/peer.py does the same.
  */
-export function timeLost(begin: () => () => boolean): number {
-  const before = timeOperation();
+export function timeLost(begin: () => () => boolean, operate = operateOnCpu): number {
+  const before = timeOperation(operate);
   const start = performance.now();
-  const count = operateUntil(begin());
+  const count = operateUntil(operate, begin());
   const elapsed = performance.now() - start;
-  return elapsed - (count * (before + timeOperation())) / 2;
+  return elapsed - (count * (before + timeOperation(operate))) / 2;
 }

@@ -1,6 +1,6 @@
 // The program that `tensorkeep bench` starts.
 import { appendFileSync, mkdirSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
-import { cpus, tmpdir } from 'node:os';
+import { cpus } from 'node:os';
 import { join, resolve } from 'node:path';
 import { Argument, type Command, Option } from 'commander';
 import { CheckpointError } from '../lib/base/error.js';
@@ -17,7 +17,8 @@ import { configure } from '../lib/engine/configure.js';
 import { engine } from '../lib/engine/engine.js';
 import { machineLimits } from '../lib/engine/machine.js';
 import { drawChart } from './chart.js';
-import { type PeerName, peerNames, pythonOf } from './peer-contenders.js';
+import { type PeerName, peerNames } from './contender.js';
+import { hostPeers, pythonOf } from './peer-contenders.js';
 import { formatWorkload, type WorkloadResult } from './report.js';
 import { runWorkload } from './run.js';
 import { scenarios } from './scenarios.js';
@@ -75,14 +76,12 @@ async function bench(chosen: (typeof cases)[number][], flags: BenchFlags): Promi
   }
   configure({ threads: flags.threads, memoryBudget: flags.budget, idleTimeoutMs: 3_600_000 });
   const { threads, memoryBudget } = engine().status().settings;
-  const peersDirectory = process.env.TENSORKEEP_PEERS ?? join(tmpdir(), 'tensorkeep-peers');
-  const peers = new Map(
-    (flags.peers === true ? peerNames : (flags.peers ?? [])).map((peer) => [
-      peer,
-      pythonOf(peer, peersDirectory),
-    ]),
-  );
-  if (flags.svg !== undefined) appendFileSync(flags.svg, ''); // Fails now, and not after minutes.
+  const peers = flags.peers === true ? peerNames : (flags.peers ?? []);
+  const wanted: readonly (typeof cases)[number][] = chosen.length > 0 ? chosen : workloadNames;
+  const wantedWorkloads = workloadNames.filter((name) => wanted.includes(name));
+  // These fail now, and not after minutes.
+  if (wantedWorkloads.length > 0) for (const peer of peers) pythonOf(hostPeers[peer].environment);
+  if (flags.svg !== undefined) appendFileSync(flags.svg, '');
   const directory = scratchDirectory(flags.dir);
   const note = (text: string): void => console.error(`Note: ${text}.`);
   if (!engine().probes.dropFromPageCache(directory))
@@ -103,8 +102,7 @@ async function bench(chosen: (typeof cases)[number][], flags: BenchFlags): Promi
     );
   }
   const workloads: WorkloadResult[] = [];
-  const wanted: readonly (typeof cases)[number][] = chosen.length > 0 ? chosen : workloadNames;
-  for (const workload of workloadNames.filter((name) => wanted.includes(name))) {
+  for (const workload of wantedWorkloads) {
     const specs = leafSpecs(workload, flags.size);
     const contenders = await runWorkload(specs, {
       directory,
@@ -130,7 +128,12 @@ async function bench(chosen: (typeof cases)[number][], flags: BenchFlags): Promi
   for (const [name, run] of Object.entries(scenarios).filter(([name]) =>
     wanted.some((one) => one === name),
   )) {
-    const { figures, summary } = await run({ directory, runs: flags.runs, size: flags.size });
+    const { figures, summary } = await run({
+      directory,
+      runs: flags.runs,
+      size: flags.size,
+      peers,
+    });
     others[name] = figures;
     if (!flags.json) console.log(`\n${name}: ${summary}`);
   }

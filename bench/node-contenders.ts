@@ -20,12 +20,12 @@ import type { State } from './workloads.js';
 
 type Arrays = Record<string, ArrayBufferView>;
 
-function arraysOf(state: State): Arrays {
+export function arraysOf(state: State): Arrays {
   return Object.fromEntries(Object.entries(state).map(([name, { data }]) => [name, data]));
 }
 
 /** A time counts only if the right bytes came back. */
-function checkEqual(name: string, expected: Arrays, found: Arrays): void {
+export function checkEqual(name: string, expected: Arrays, found: Arrays): void {
   const bytesOf = (view: ArrayBufferView, at: number): Buffer =>
     Buffer.from(view.buffer, view.byteOffset + at, Math.min(2 ** 30, view.byteLength - at));
   for (const [key, view] of Object.entries(expected)) {
@@ -36,7 +36,7 @@ function checkEqual(name: string, expected: Arrays, found: Arrays): void {
   }
 }
 
-async function timeColdRestore<T>(
+export async function timeColdRestore<T>(
   path: string,
   state: State,
   work: () => Promise<T>,

@@ -1,46 +1,49 @@
 import { spawn } from 'node:child_process';
 import { existsSync } from 'node:fs';
+import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { createInterface } from 'node:readline';
-import { fileURLToPath } from 'node:url';
+import { thisPackage } from '../lib/base/package.js';
 import { CheckpointError } from '../lib/index.js';
-import type { Contender } from './contender.js';
+import type { Contender, PeerName } from './contender.js';
 import type { LeafSpec } from './workloads.js';
 
-/** The Python environment of each peer, as bench/peers/setup names them. */
-const environments = { orbax: 'jax', flax: 'jax', safetensors: 'jax', pytorch: 'torch' } as const;
+/** How a peer is run. */
+export interface PeerProgram {
+  /** As bench/peers/setup names it. */
+  readonly environment: string;
+  readonly script: string;
+  /** With its defaults, and in the best mode that it documents. */
+  readonly modes: readonly string[];
+}
 
-export type PeerName = keyof typeof environments;
-export const peerNames = Object.keys(environments) as PeerName[];
+export const hostPeers: Record<PeerName, PeerProgram> = {
+  orbax: { environment: 'jax', script: 'peer.py', modes: ['orbax', 'orbax, jax.Array'] },
+  flax: { environment: 'jax', script: 'peer.py', modes: ['flax'] },
+  safetensors: { environment: 'jax', script: 'peer.py', modes: ['safetensors'] },
+  pytorch: { environment: 'torch', script: 'peer.py', modes: ['pytorch', 'pytorch, tuned'] },
+};
 
-/** The ways in which a peer is run: with its defaults, and in the best mode that it documents. */
-export const modesOf = (peer: PeerName): string[] =>
-  ({ orbax: ['orbax', 'orbax, jax.Array'], pytorch: ['pytorch', 'pytorch, tuned'] })[
-    peer as string
-  ] ?? [peer];
-
-// This module runs from dist/bench/.
-const script = fileURLToPath(new URL('../../bench/peers/peer.py', import.meta.url));
-
-export function pythonOf(peer: PeerName, peersDirectory: string): string {
-  const python = join(peersDirectory, environments[peer], 'bin', 'python');
+export function pythonOf(environment: string): string {
+  const peers = process.env.TENSORKEEP_PEERS ?? join(tmpdir(), 'tensorkeep-peers');
+  const python = join(peers, environment, 'bin', 'python');
   if (existsSync(python)) return python;
   throw new CheckpointError(
     'NOT_FOUND',
-    `There is no ${python}; install the peers with bench/peers/setup`,
+    `There is no ${python}; install it with bench/peers/setup ${environment}`,
   );
 }
 
 /** A peer's modes, in a process of its own that keeps its copy of the workload from round to round. */
 export function peerContenders(
-  peer: PeerName,
-  python: string,
+  { environment, script, modes }: PeerProgram,
   specs: readonly LeafSpec[],
 ): Contender[] {
-  const child = spawn(python, [script], { stdio: ['pipe', 'pipe', 'inherit'] });
+  const file = join(thisPackage().directory, 'bench', 'peers', script);
+  const child = spawn(pythonOf(environment), ['-B', file], { stdio: ['pipe', 'pipe', 'inherit'] });
   const replies = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
   child.stdin.on('error', () => {}); // A peer that died is noticed by its silence.
-  return modesOf(peer).map((name, nth) => ({
+  return modes.map((name, nth) => ({
     name,
     async round(path, isFirst) {
       // Only now, so that it does not compete with another contender's round.

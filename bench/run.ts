@@ -1,7 +1,7 @@
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { Bench } from 'tinybench';
-import { type Contender, median, type Sample } from './contender.js';
+import { type Contender, median, type PeerName, type Sample } from './contender.js';
 import { settleMemory } from './memory.js';
 import {
   limitsContender,
@@ -9,7 +9,7 @@ import {
   shardedContender,
   tensorkeepContender,
 } from './node-contenders.js';
-import { type PeerName, peerContenders } from './peer-contenders.js';
+import { hostPeers, peerContenders } from './peer-contenders.js';
 import { generate, type LeafSpec, perturb, type State, totalBytes } from './workloads.js';
 
 export interface RunOptions {
@@ -17,8 +17,7 @@ export interface RunOptions {
   readonly directory: string;
   /** How many rounds count. One more comes first, and is reported apart. */
   readonly runs: number;
-  /** Each peer with its Python. */
-  readonly peers: ReadonlyMap<PeerName, string>;
+  readonly peers: readonly PeerName[];
   readonly baselines: boolean;
   readonly sharded: boolean;
   readonly note: (text: string) => void;
@@ -60,7 +59,6 @@ async function baselinesFor(
   ];
 }
 
-/** Runs the contenders in turns, so that a machine whose speed drifts treats them alike. */
 export async function runWorkload(
   specs: readonly LeafSpec[],
   options: RunOptions,
@@ -74,9 +72,21 @@ export async function runWorkload(
     limitsContender(state, () => samples.get(ours)?.[0].storedBytes ?? 0),
     ...(options.sharded ? [shardedContender(state)] : []),
     ...(options.baselines ? await baselinesFor(state, totalBytes(specs), options.note) : []),
-    ...[...options.peers].flatMap(([peer, python]) => peerContenders(peer, python, specs)),
+    ...options.peers.flatMap((peer) => peerContenders(hostPeers[peer], specs)),
   ];
+  const beforeEach = async (): Promise<void> => {
+    perturb(state);
+    await settleMemory(state);
+  };
+  return runInTurns(contenders, { ...options, beforeEach }, samples);
+}
 
+/** In turns, so that a machine whose speed drifts treats them alike. `samples` is filled as they go. */
+export async function runInTurns(
+  contenders: readonly Contender[],
+  options: Pick<RunOptions, 'directory' | 'runs'> & { beforeEach(): Promise<void> },
+  samples = new Map<Contender, Sample[]>(),
+): Promise<ContenderResult[]> {
   const path = join(options.directory, 'checkpoint');
   const bench = new Bench({ iterations: 1, time: 0, warmup: false, throws: true });
   for (const contender of contenders) {
@@ -87,10 +97,7 @@ export async function runWorkload(
       async () => taken.push(await contender.round(path, taken.length === 0)),
       {
         async: true,
-        beforeEach: async () => {
-          perturb(state);
-          await settleMemory(state);
-        },
+        beforeEach: options.beforeEach,
         afterEach: () => rm(path, { recursive: true, force: true }),
       },
     );

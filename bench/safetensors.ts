@@ -1,7 +1,7 @@
 import { spawn } from 'node:child_process';
 import { createReadStream, createWriteStream } from 'node:fs';
 import { rm } from 'node:fs/promises';
-import { devNull, tmpdir } from 'node:os';
+import { devNull } from 'node:os';
 import { join } from 'node:path';
 import { createInterface } from 'node:readline';
 import { pipeline } from 'node:stream/promises';
@@ -10,7 +10,7 @@ import { engine } from '../lib/engine/engine.js';
 import { CheckpointError, exportSafetensors, restore } from '../lib/index.js';
 import { median, type Scenario, timed } from './contender.js';
 import { settleMemory } from './memory.js';
-import { pythonOf } from './peer-contenders.js';
+import { hostPeers, pythonOf } from './peer-contenders.js';
 import { milliseconds, ratio } from './report.js';
 import { generate, leafSpecs } from './workloads.js';
 
@@ -27,10 +27,7 @@ interface Loader {
 function startPython(): Loader | undefined {
   let python: string;
   try {
-    python = pythonOf(
-      'safetensors',
-      process.env.TENSORKEEP_PEERS ?? join(tmpdir(), 'tensorkeep-peers'),
-    );
+    python = pythonOf(hostPeers.safetensors.environment);
   } catch {
     return undefined;
   }

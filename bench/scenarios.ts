@@ -2,6 +2,7 @@ import { busy } from './busy.js';
 import { cluster } from './cluster.js';
 import { codec } from './codec.js';
 import { dispatch } from './dispatch.js';
+import { gpu } from './gpu.js';
 import { loop } from './loop.js';
 import { incremental, steps, sweep } from './manager-scenarios.js';
 import { rules } from './rules.js';
@@ -11,6 +12,7 @@ import { threads } from './threads.js';
 export const scenarios = {
   loop,
   busy,
+  gpu,
   codec,
   threads,
   dispatch,

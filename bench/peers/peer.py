@@ -124,8 +124,16 @@ class TunedPyTorch(PyTorch):
         from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
         super().__init__(arrays)
-        # The four options need a GPU or another process, or return before the snapshot is taken.
-        self.stager = DefaultStager(StagingOptions(False, False, False, False))
+        # The other two options need another process, or return before the snapshot is taken.
+        with_gpu = getattr(self, "on_gpu", False)
+        self.stager = DefaultStager(
+            StagingOptions(
+                use_pinned_memory=with_gpu,
+                use_shared_memory=False,
+                use_async_staging=False,
+                use_non_blocking_copy=with_gpu,
+            )
+        )
 
     def start(self, path):
         writer = self.dcp.FileSystemWriter(path, thread_count=len(os.sched_getaffinity(0)))
@@ -172,17 +180,23 @@ def finish(peer, path):
     for_each_descriptor(path, os.fsync)  # Not every peer syncs by itself.
 
 
-def time_lost(peer, path):
-    """As timeLost in bench/lost.ts. An operation lets go of the GIL, as a framework's do, and
-    then has to get it back from the peer's threads."""
+def operation_on_cpu():
+    """It lets go of the GIL, as a framework's do, and then has to get it back from the peer's
+    threads."""
     import numpy as np
 
     activations = np.ones(2**20, np.float32)
+    return lambda: np.cbrt(activations, out=activations)
+
+
+def time_lost(peer, path):
+    """As timeLost in bench/lost.ts."""
+    operate = getattr(peer, "operation", operation_on_cpu)()
 
     def operate_until(is_over):
         count = 0
         while not is_over():
-            np.cbrt(activations, out=activations)
+            operate()
             count += 1
         return count
 
@@ -235,21 +249,14 @@ def measure(peer, arrays, path):
         "durableMs": 1000 * (durable - began),
         "restoreMs": 1000 * (restore_ended - restore_began),
         "storedBytes": stored,
+        **({"onGpu": int(peer.on_gpu)} if hasattr(peer, "on_gpu") else {}),
     }
 
 
-def main():
+def serve(peers):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     arrays = generate(json.loads(input()))
-    peers = {
-        "orbax": Orbax,
-        "orbax, jax.Array": OrbaxOnJax,
-        "flax": Flax,
-        "safetensors": Safetensors,
-        "pytorch": PyTorch,
-        "pytorch, tuned": TunedPyTorch,
-    }
     started = {}
     for line in sys.stdin:
         mode, path = json.loads(line)
@@ -261,4 +268,13 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    serve(
+        {
+            "orbax": Orbax,
+            "orbax, jax.Array": OrbaxOnJax,
+            "flax": Flax,
+            "safetensors": Safetensors,
+            "pytorch": PyTorch,
+            "pytorch, tuned": TunedPyTorch,
+        }
+    )

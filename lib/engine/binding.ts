@@ -266,6 +266,12 @@ interface Probes {
     width: number,
   ): { encodeMs: number; decodeMs: number; storedBytes: number };
   timeMerge(plan: number, directory: string): number;
+  /** See native/probe/gpu_loop.h. Release its handle. */
+  newGpuLoop(
+    ordinal: number,
+    stateBytes: number,
+  ): { handle: number; state: bigint; stream: bigint; isDouble: boolean };
+  runGpuLoop(loop: number, action: 'operate' | 'startClearing' | 'copyToPinned'): void;
   warmFreeMemory(size: number): void;
   dropFromPageCache(path: string): boolean;
 }

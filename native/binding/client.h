@@ -70,8 +70,8 @@ struct Operation {
   std::vector<BufferPin> pins;
   // Keep alive what a save encodes in place, until it is done.
   std::vector<BufferPin> in_place_pins;
-  // Keep a framework's GPU memory alive until the job is done, since a snapshot on the device may
-  // read it after the job has released it.
+  // Keep the owners of device memory alive until the job is done, since a snapshot on the device
+  // may read it after the job has released it.
   std::vector<BufferPin> owners;
   std::vector<std::shared_ptr<LateMemory>> late;  // For `supply` to fill in.
   Producers followed;                // The queues whose earlier work its copies wait for.

@@ -1,6 +1,9 @@
+#include <bit>
+
 #include "binding/client.h"
 #include "binding/convert.h"
 #include "binding/exports.h"
+#include "probe/gpu_loop.h"
 #include "probe/probes.h"
 
 namespace tensorkeep::binding {
@@ -47,6 +50,27 @@ Napi::Value DropFromPageCache(const Napi::CallbackInfo& info) {
   return Napi::Boolean::New(info.Env(), probe::DropFromPageCache(ToText(info[0])));
 }
 
+Napi::Value NewGpuLoop(const Napi::CallbackInfo& info) {
+  const Napi::Env env = info.Env();
+  auto loop = std::make_shared<probe::GpuLoop>(static_cast<int>(ToSize(info[0])), ToSize(info[1]));
+  Napi::Object object = Napi::Object::New(env);
+  object["state"] = Napi::BigInt::New(env, uint64_t{loop->state()});
+  object["stream"] = Napi::BigInt::New(env, std::bit_cast<uint64_t>(loop->stream()));
+  object["isDouble"] = probe::GpuLoop::HasDoubleForDriver();
+  object["handle"] = NewHandle(env, std::shared_ptr<void>(std::move(loop)));
+  return object;
+}
+
+Napi::Value RunGpuLoop(const Napi::CallbackInfo& info) {
+  using probe::GpuLoop;
+  constexpr std::array kActions = {&GpuLoop::Operate, &GpuLoop::StartClearing,
+                                   &GpuLoop::CopyToPinned};
+  const auto action =
+      Named<size_t>(ToText(info[1]), std::array{"operate", "startClearing", "copyToPinned"});
+  std::invoke(kActions.at(action), std::static_pointer_cast<GpuLoop>(ObjectAt<void>(info[0])));
+  return {};
+}
+
 }  // namespace
 
 void ExportProbes(Napi::Object exports) {
@@ -57,6 +81,8 @@ void ExportProbes(Napi::Object exports) {
   Export(probes, "timeColdRead", TimeColdRead);
   Export(probes, "timeCodec", TimeCodec);
   Export(probes, "timeMerge", TimeMerge);
+  Export(probes, "newGpuLoop", NewGpuLoop);
+  Export(probes, "runGpuLoop", RunGpuLoop);
   Export(probes, "warmFreeMemory", WarmFreeMemory);
   Export(probes, "dropFromPageCache", DropFromPageCache);
 }

@@ -1,0 +1,176 @@
+import { rm } from 'node:fs/promises';
+import { join } from 'node:path';
+import { byteSize } from '../lib/base/shape.js';
+import { formatTable } from '../lib/base/table.js';
+import { formatBytes } from '../lib/base/text.js';
+import { callEngine, engine } from '../lib/engine/engine.js';
+import {
+  CheckpointError,
+  type CommitFuture,
+  configure,
+  cudaDevices,
+  type Device,
+  deviceGet,
+  dispose,
+  memoryStats,
+  restore,
+  save,
+  tensorFromCuda,
+} from '../lib/index.js';
+import { type Contender, type PeerName, type Scenario, timed } from './contender.js';
+import { timeLost } from './lost.js';
+import { settleMemory } from './memory.js';
+import { arraysOf, checkEqual, timeColdRestore } from './node-contenders.js';
+import { type PeerProgram, peerContenders, pythonOf } from './peer-contenders.js';
+import { milliseconds, ratio } from './report.js';
+import { type ContenderResult, runInTurns } from './run.js';
+import { generate, type LeafSpec, leafSpecs, type State, totalBytes } from './workloads.js';
+
+const modes = ['copy', 'borrow', 'device'] as const;
+const columns = ['lostMs', 'blockedMs', 'durableMs', 'restoreMs', 'restoreIntoMs'] as const;
+
+const gpuPeers: Partial<Record<PeerName, PeerProgram>> = {
+  orbax: { environment: 'jax-cuda', script: 'gpu_peer.py', modes: ['orbax'] },
+  pytorch: {
+    environment: 'torch-cuda',
+    script: 'gpu_peer.py',
+    modes: ['pytorch', 'pytorch, tuned'],
+  },
+};
+
+/** A state in one allocation that is not the engine's, with a stream that works on it. */
+function openLoop(gpu: Device, specs: readonly LeafSpec[]) {
+  const { handle, state, stream, isDouble } = callEngine('Cannot set up the GPU', ({ probes }) =>
+    probes.newGpuLoop(gpu.ordinal, totalBytes(specs)),
+  );
+  let pointer = state;
+  const wrap = ({ name, shape, dtype }: LeafSpec) => {
+    const leaf = tensorFromCuda([{ pointer, stream }], { shape, dtype, sharding: gpu });
+    pointer += BigInt(byteSize(leaf));
+    return [name, leaf] as const;
+  };
+  return {
+    isDouble,
+    tree: Object.fromEntries(specs.map(wrap)),
+    run: (action: 'operate' | 'startClearing' | 'copyToPinned'): void =>
+      callEngine('Cannot work on the GPU', ({ probes }) => probes.runGpuLoop(handle, action)),
+    [Symbol.dispose]: (): void => engine().release(handle),
+  };
+}
+
+type Loop = ReturnType<typeof openLoop>;
+
+function snapshotContender(snapshot: (typeof modes)[number], loop: Loop, state: State): Contender {
+  const name = `tensorkeep, ${snapshot}`;
+  const { tree } = loop;
+  const saveAnew = async <T>(
+    path: string,
+    beside: (start: () => CommitFuture) => T,
+  ): Promise<T> => {
+    await rm(path, { recursive: true, force: true });
+    let commit: CommitFuture | undefined;
+    const result = beside(() => {
+      commit = save(path, tree, { snapshot });
+      return commit;
+    });
+    await commit;
+    return result;
+  };
+  return {
+    name,
+    async round(path) {
+      const { blockedMs, totalMs } = await save(path, tree, { snapshot });
+      const lostMs = await saveAnew(path, (start) =>
+        timeLost(
+          () => {
+            const commit = start();
+            return () => commit.state !== 'pending';
+          },
+          () => loop.run('operate'),
+        ),
+      );
+      // The state is wiped as early as the mode allows, so only an exact snapshot brings it back.
+      await saveAnew(path, (start) => {
+        start().releasedSync();
+        loop.run('startClearing');
+      });
+      const [restoreMs, fresh] = await timeColdRestore(path, state, () =>
+        restore(path, { like: tree }),
+      );
+      dispose(fresh);
+      const [restoreIntoMs] = await timeColdRestore(path, state, () =>
+        restore(path, { into: tree }),
+      );
+      checkEqual(name, arraysOf(state), arraysOf((await deviceGet(tree)) as State));
+      return { blockedMs, durableMs: totalMs, lostMs, restoreMs, restoreIntoMs };
+    },
+  };
+}
+
+function plainContender(loop: Loop): Contender {
+  return {
+    name: 'plain pinned copy',
+    async round() {
+      const [ms] = await timed(() => loop.run('copyToPinned'));
+      return { blockedMs: ms, lostMs: ms };
+    },
+  };
+}
+
+function formatResults(results: readonly ContenderResult[]): string {
+  const plain = results[modes.length].median;
+  return [
+    formatTable([
+      ['', 'lost', 'blocked', 'durable', 'restore', 'into', '1st blocked'],
+      ...results.map(({ name, first, median }) => [
+        first.onGpu === 0 ? `${name} (FOUND NO GPU)` : name,
+        ...[...columns.map((key) => median[key]), first.blockedMs].map(milliseconds),
+      ]),
+    ]),
+    `Every restore was exact. Against the plain copy, a loop loses ${modes
+      .map((mode, i) => `${ratio(results[i].median.lostMs, plain.lostMs)} with ${mode}`)
+      .join(', ')}.`,
+  ].join('\n');
+}
+
+/** Saves and restores of `adam` on the first CUDA GPU, in each snapshot mode. */
+export const gpu: Scenario = async ({ directory, runs, size, peers }) => {
+  const [device] = cudaDevices();
+  if (!device)
+    throw new CheckpointError('UNSUPPORTED', 'There is no CUDA GPU; see what nvidia-smi says');
+  const programs = peers.flatMap((peer) => gpuPeers[peer] ?? []);
+  for (const { environment } of programs) pythonOf(environment); // Fails now, and not after minutes.
+  const specs = leafSpecs('adam', size);
+  const bytes = totalBytes(specs);
+  const state = generate(specs);
+  using loop = openLoop(device, specs);
+  const source = join(directory, 'source');
+  await save(source, state);
+  await restore(source, { into: loop.tree });
+  await rm(source, { recursive: true });
+  configure({ reserveBytes: bytes });
+
+  const results = await runInTurns(
+    [
+      ...modes.map((mode) => snapshotContender(mode, loop, state)),
+      plainContender(loop),
+      ...programs.flatMap((program) => peerContenders(program, specs)),
+    ],
+    { directory, runs, beforeEach: () => settleMemory(state) },
+  );
+  const spareBytes = memoryStats().deviceSnapshots[device.id].pooled;
+  configure({ reserveBytes: 0 });
+  const figures = results.flatMap(({ name, median }) =>
+    Object.entries(median).map(([key, value]) => [`${name}: ${key}`, value]),
+  );
+  return {
+    figures: { bytes, spareBytes, isDouble: Number(loop.isDouble), ...Object.fromEntries(figures) },
+    summary: [
+      `adam, ${formatBytes(bytes)}, on ${device.id}, with ${formatBytes(spareBytes)} of spare memory`,
+      ...(loop.isDouble
+        ? ['THE DRIVER IS THE TEST DOUBLE: these times say nothing about any GPU.']
+        : []),
+      formatResults(results),
+    ].join('\n'),
+  };
+};
