@@ -41,7 +41,13 @@ export {
 } from './manager/policies.js';
 export type { StepInfo } from './manager/step-directory.js';
 export type { Format } from './restore/contents.js';
-export { type CheckpointInfo, inspect, type TensorInfo, verify } from './restore/inspect.js';
+export {
+  type CheckpointInfo,
+  inspect,
+  type TensorInfo,
+  type UnreadableInfo,
+  verify,
+} from './restore/inspect.js';
 export { type Restored, type RestoreOptions, restore } from './restore/restore.js';
 export { restoreSlice, type SliceRange } from './restore/restore-slice.js';
 export {

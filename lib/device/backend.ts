@@ -43,8 +43,17 @@ export interface Relay {
   slotChooser(policy: ReplicaPolicy): (tensor: TensorSpec, sharding: Sharding) => number[];
   /** Submits copies to the host before it returns. `onLoss` must end all use of their views. */
   read(memories: readonly Memory[], onLoss: () => void): Readback;
+  /** The bytes may change once it has resolved. */
+  write(parts: readonly PartWrite[]): Promise<void>;
   /** At least one side of each move is on this relay's devices. */
   transfer(moves: readonly Move[]): Promise<void>;
+}
+
+/** Bytes for a part of a shard. Unless they end with the shard, they end at a multiple of 4. */
+export interface PartWrite {
+  readonly memory: Memory;
+  readonly offset: number;
+  readonly bytes: Uint8Array;
 }
 
 export interface Readback {

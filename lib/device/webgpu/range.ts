@@ -33,6 +33,17 @@ export class BufferRange implements Memory {
     return this.facts;
   }
 
+  /** What holds `size` of the shard's bytes as they are on the host, from `offset` on. */
+  part(offset: number, size: number): BufferRange {
+    const { facts } = this;
+    const scale = facts.wideBools ? WORD : 1;
+    return new BufferRange(this.queue, {
+      ...facts,
+      offset: facts.offset + scale * offset,
+      size: scale * size,
+    });
+  }
+
   /** Whether its first or last word also holds bytes that are someone else's. */
   get sharesWords(): boolean {
     return !this.facts.own && this.end - this.start > this.facts.size;

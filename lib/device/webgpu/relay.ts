@@ -29,6 +29,13 @@ export const webgpuRelay: Relay = {
       ({ queue }) => queue,
       (queue, own) => queue.read(own, onLoss),
     ),
+  write: (parts) =>
+    writeAll(
+      parts.map(({ memory, offset, bytes }) => [
+        (memory as BufferRange).part(offset, bytes.length),
+        bytes,
+      ]),
+    ),
   transfer,
 };
 
@@ -36,6 +43,13 @@ const isOnWebGpu = (contents: TensorData): contents is DeviceTensor =>
   relayOf(contents) === webgpuRelay;
 
 type Write = readonly [BufferRange, ArrayBufferView];
+
+async function writeAll(writes: readonly Write[]): Promise<void> {
+  const queues = new Set(writes.map(([{ queue }]) => queue));
+  await Promise.all(
+    [...queues].map((queue) => queue.write(writes.filter(([to]) => to.queue === queue))),
+  );
+}
 
 /** The engine cuts and joins shards, and needs a device to do it on. */
 const CPU = 'cpu:0';
@@ -90,10 +104,7 @@ async function transfer(moves: readonly Move[]): Promise<void> {
     copying = new Operation(...startMoves(shardMoves));
     const { error } = await copying.ended();
     if (error) throw error;
-    const queues = new Set(writes.map(([{ queue }]) => queue));
-    await Promise.all(
-      [...queues].map((queue) => queue.write(writes.filter(([to]) => to.queue === queue))),
-    );
+    await writeAll(writes);
   } finally {
     for (const memory of wrapped) engine().release(memory);
     readback.release();
