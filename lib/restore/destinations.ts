@@ -11,11 +11,11 @@ import {
   reserveForRestore,
   residentBytes,
 } from '../device/device-tensor.js';
-import { transfer } from '../device/transfer.js';
 import type { NativeArray } from '../engine/binding.js';
 import { canLend } from '../engine/engine.js';
 import { type ArrayLeaf, allocateLeaf, toNativeArray } from '../tree/array-leaf.js';
 import { type ArrayNode, formatPath, type Node, nodesOf, walk } from '../tree/node.js';
+import type { RelayedTarget } from './relayed.js';
 import { allocateShared } from './shared-memory.js';
 
 interface Place {
@@ -34,6 +34,8 @@ interface Place {
 export class Destinations {
   /** What the engine writes to, each with the index of its stored array and the dtype to give it. */
   readonly arrays: [number, NativeArray, DType][] = [];
+  /** What it cannot write to. */
+  readonly relayed: RelayedTarget[] = [];
   readonly #root: Node;
   readonly #context: string;
   readonly #isShared: boolean;
@@ -42,7 +44,7 @@ export class Destinations {
   readonly #places: readonly Place[];
   /** Only errors need them. */
   #paths: Map<Node, string> | undefined;
-  /** Tensors behind a relay get their values only at the end, and must have no other work until then. */
+  /** Tensors behind a relay are in no order of the engine, and must have no other work until the end. */
   #endReservation = (): void => {};
 
   /** With `isShared`, new leaves on the host are in shared memory. */
@@ -71,7 +73,7 @@ export class Destinations {
       this.#placeOf[node.index] = place;
       const isUnsafe =
         ArrayBuffer.isView(contents) && (!canLend(contents) || overlapping.has(node.index));
-      if (isUnsafe || node.adapted || node.sharding?.backend.relay) {
+      if (isUnsafe || node.adapted) {
         bounced.add(place);
         bytes += byteSize(node);
       } else if (contents === undefined) {
@@ -127,17 +129,11 @@ export class Destinations {
       }
     }
     const bounced = whole.filter(({ bounce }) => bounce);
-    const bounces = bounced.flatMap(({ node, contents: to, bounce }) =>
-      to && bounce ? { spec: node, from: bounce.contents as ArrayBufferView, to } : [],
-    );
-    const copies = bounces.flatMap(({ to, ...move }) =>
-      ArrayBuffer.isView(to) ? { ...move, to } : [],
+    const copies = bounced.flatMap(({ node, contents: to, bounce }) =>
+      ArrayBuffer.isView(to) ? { spec: node, from: bounce?.contents as ArrayBufferView, to } : [],
     );
     for (const { from, to } of copies) copyBytes(from, to);
     const untied = copies.filter(({ from, to }) => !sameBytes(from, to)).map(({ spec }) => spec);
-    const uploads = bounces.filter(({ to }) => relayOf(to));
-    if (uploads.length > 0)
-      await transfer(uploads).finally(reserveForRestore(uploads.map(({ to }) => to)));
     untied.push(...(await this.#adapt(bounced, assign)));
     if (untied.length === 0) return;
     const problems = untied.map((node) => ({
@@ -169,6 +165,10 @@ export class Destinations {
         node.sharding,
       ));
       place.isNew = true;
+    }
+    if (relayOf(place.contents)) {
+      this.relayed.push([node.source ?? node.index, place.contents as DeviceTensor]);
+      return;
     }
     if (needsBounce) place.bounce = allocateLeaf('Tensor', node);
     let target = toNativeArray((place.bounce?.contents ?? place.contents) as TensorData);

@@ -29,6 +29,7 @@ import { unflatten } from '../tree/unflatten.js';
 import { Destinations } from './destinations.js';
 import { checkFitOptions, type Fit, type FitOptions, fitTree } from './fit.js';
 import { CheckpointReader } from './reader.js';
+import { readWithRelayed } from './relayed.js';
 
 export interface RestoreOptions extends Watch, FitOptions {
   /** Go on past damage, with a warning. Each damaged leaf comes back as a CheckpointError. */
@@ -152,7 +153,7 @@ async function restoreFrom(
   checkClasses(tree.root, reader.context);
   const destinations = new Destinations(tree.root, targets, reader.context, shared);
   try {
-    await reader.read({
+    await readWithRelayed(reader, destinations.relayed, {
       targets: destinations.arrays,
       onlyTargets: select !== undefined || Boolean(partial),
       totalBytes,
