@@ -7,6 +7,8 @@
 #include "codec/crc32c.h"
 #include "format/layout.h"
 #include "storage/files.h"
+#include "storage/object_store.h"
+#include "storage/remote_source.h"
 
 namespace tensorkeep {
 namespace {
@@ -31,7 +33,11 @@ class Loader {
     if (!seal) throw Corrupt(kSealFile, ": the file is missing");
 
     std::vector<SealedFile> data_files;
-    for (const SealedFile& file : ParseSeal(seal_text)) {
+    const std::vector<SealedFile> sealed = ParseSeal(seal_text);
+    // A web server's answers are remembered, so this spares the loop a round trip for each file.
+    if (MinParallelCalls(directory_) > 1)
+      SeveralAtOnce(sealed.size(), [&](size_t i) { Open(sealed[i].name); });
+    for (const SealedFile& file : sealed) {
       checkpoint_.stored_bytes += file.size;
       if (file.checksum) {
         ReadDocument(file);
