@@ -3,6 +3,8 @@ import { cluster } from './cluster.js';
 import { codec } from './codec.js';
 import { dispatch } from './dispatch.js';
 import { gpu } from './gpu.js';
+import { handle } from './handle.js';
+import { http } from './http.js';
 import { loop } from './loop.js';
 import { incremental, steps, sweep } from './manager-scenarios.js';
 import { rules } from './rules.js';
@@ -22,4 +24,6 @@ export const scenarios = {
   cluster,
   safetensors,
   rules,
+  http,
+  handle,
 };

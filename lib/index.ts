@@ -8,6 +8,7 @@ export type { PerRank } from './cluster/per-rank.js';
 export type { EtcdOptions } from './cluster/setup.js';
 export { type ConvertOptions, convert } from './convert/convert.js';
 export { type ExportOptions, exportSafetensors } from './convert/export.js';
+export { concatenate, split, transpose } from './convert/rearrange.js';
 export type { ConvertReport } from './convert/safetensors-writer.js';
 export { tensorFromShards } from './device/assemble.js';
 export type { MemoryKind } from './device/backend.js';
@@ -41,6 +42,7 @@ export {
 } from './manager/policies.js';
 export type { StepInfo } from './manager/step-directory.js';
 export type { Format } from './restore/contents.js';
+export type { CheckpointHandle, EntriesOptions, StoredTensor } from './restore/handle.js';
 export {
   type CheckpointInfo,
   inspect,
@@ -48,6 +50,8 @@ export {
   type UnreadableInfo,
   verify,
 } from './restore/inspect.js';
+export { openCheckpoint } from './restore/open-checkpoint.js';
+export type { TensorReadOptions } from './restore/read-tensors.js';
 export { type Restored, type RestoreOptions, restore } from './restore/restore.js';
 export { restoreSlice, type SliceRange } from './restore/restore-slice.js';
 export {
@@ -59,8 +63,10 @@ export {
 export { save } from './save/save.js';
 export type { SaveOptions } from './save/save-options.js';
 export { configureS3, type S3Options } from './storage/s3.js';
+export type { Source } from './storage/source.js';
 export { type Adapter, type Loan, registerAdapter } from './tree/adapters.js';
 export { type ClassCodec, registerClass } from './tree/classes.js';
+export { type LazyTensor, lazyTensor } from './tree/lazy-tensor.js';
 export type { PartialReport } from './tree/match.js';
 export { walkOffloaded } from './tree/placement/offload.js';
 export { deviceGet, devicePut, dispose, type Placement, setMesh } from './tree/placement/put.js';

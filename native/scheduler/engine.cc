@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "scheduler/call_job.h"
+#include "storage/remote_source.h"
 #include "system/thread.h"
 
 namespace tensorkeep {
@@ -305,8 +306,9 @@ std::optional<Task> Engine::NextTask(Job& job, Lane lane) {
   if (lane == Lane::kIo && job.storage_ != nullptr) {
     // A job's first task may go over the limit, so that one read never waits for a large save's
     // syncs.
-    const size_t permits = job.resources_->settings.io_permits() * (job.io_tasks_ == 0 ? 2 : 1);
-    if (job.storage_->io_tasks >= permits) return std::nullopt;
+    const size_t permits =
+        std::max(job.resources_->settings.io_permits(), MinParallelCalls(*job.order.storage));
+    if (job.storage_->io_tasks >= permits * (job.io_tasks_ == 0 ? 2 : 1)) return std::nullopt;
   }
   if (lane == Lane::kCopy || job.waits_.has_begun || job.failed()) return job.Next(lane);
   if (lane != Lane::kIo || !job.order.find_target) return std::nullopt;
