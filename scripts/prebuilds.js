@@ -7,7 +7,7 @@
 import { execFileSync, spawnSync } from 'node:child_process';
 import { cpSync, mkdirSync, readFileSync } from 'node:fs';
 import { availableParallelism } from 'node:os';
-import { join } from 'node:path';
+import { dirname, join } from 'node:path';
 import { parseArgs } from 'node:util';
 import { dropStalePrebuilds, units, vendor, writeIfChanged } from './addon.js';
 
@@ -108,6 +108,8 @@ function build(name, isQuick) {
   const file = `prebuilds/${platform}-${arch}/tensorkeep${libc ? `.${libc}` : ''}.node`;
   const output = isQuick ? `build-dev/quick/${file}` : file;
   cpSync(`${work}/tensorkeep.node`, output);
+  if (platform === 'win32')
+    cpSync(`${tools}/zig/lib/zig/libc/mingw/COPYING`, `${dirname(output)}/MINGW-W64-LICENSE`);
   console.log(output);
 }
 
