@@ -69,6 +69,12 @@ function safetensorsWith(entries, dataBytes) {
 describe.each([
   ['model.safetensors', 'safetensors'],
   ['sharded', 'safetensors'],
+  ['model.pt', 'pytorch'],
+  ['older.pt', 'pytorch'],
+  ['model.gguf', 'gguf'],
+  ['gguf-split', 'gguf'],
+  ['model.onnx', 'onnx'],
+  ['onnx-external', 'onnx'],
   ['flax.msgpack', 'flax'],
   ['chunked.msgpack', 'flax'],
   ['stored.npz', 'npz'],
@@ -82,7 +88,7 @@ describe.each([
     expect(await verify(path)).toMatchObject({
       format,
       bytes: 102,
-      hasChecksums: format === 'npz',
+      hasChecksums: format === 'npz' || name === 'model.pt',
     });
   });
 
@@ -184,8 +190,8 @@ describe('accidents', () => {
     ['a web page', '\n<!DOCTYPE html><title>404</title>', 'CORRUPT', /web page/],
     ["a server's refusal", 'Entry not found', 'CORRUPT', /error message/],
     ['an empty file', '', 'CORRUPT', /empty/],
-    ["torch.save's zip", torchZip, 'UNSUPPORTED', /never run.*safetensors\.torch\.save_file/],
-    ['a bare pickle', latin1('\x80\x02\x8a\nl\xfc'), 'UNSUPPORTED', /never run/],
+    ["the start of torch.save's zip", torchZip, 'CORRUPT', /cut short/],
+    ['the start of a pickle', latin1('\x80\x02\x8a\nl\xfc'), 'CORRUPT', /cut short/],
     ['a gzip', gzipSync('data'), 'UNSUPPORTED', /unpack it first/],
     ['something else', 'some text of no format', 'UNSUPPORTED', /none of the formats/],
   ])(

@@ -34,6 +34,7 @@ export class Catalog {
   readonly #specs: TensorSpec[] = [];
   readonly #typeNumbers = new Map<string, number>();
   readonly #fileSizes = new Map<string, number>();
+  readonly #unclaimed = new Map<string, number>();
   readonly #lost = new Set<number>();
   readonly #cutFiles = new Set<string>();
   #expectedChunks = 0;
@@ -119,6 +120,10 @@ export class Catalog {
   ): void {
     if (!this.check(array, span)) return;
     this.storedSizes[array.index] += span.length;
+    // Views and external data may overlap, so chunks can have more bytes than their file.
+    const unclaimed = (this.#unclaimed.get(span.file.name) ?? span.file.size) - span.length;
+    this.#unclaimed.set(span.file.name, Math.max(unclaimed, 0));
+    if (unclaimed < 0) this.expectUnstored(-unclaimed);
     if (byteSize(array) > 0)
       this.chunkRows.push(
         array.index,

@@ -1,23 +1,18 @@
 import { CheckpointError } from '../base/error.js';
 import { fileNames } from '../engine/engine.js';
-import { type Files, type FoundFile, inBatches, joinName, startOf } from './files.js';
+import { type Files, type FoundFile, joinName } from './files.js';
+import { inNaturalOrder, listNames } from './names.js';
 import { UNFINISHED_MARK } from './orbax/step.js';
-import { type Content, isReadable, SNIFFED_BYTES, sniffFile, unreadable } from './sniff.js';
+import { lazily } from './readers.js';
 
 /** How much is looked at in search of a hint. */
 const MAX_SEARCHED = 200;
 
-/** Names decide only which file an error speaks of, and what a hint points at. */
-const WEIGHTS_NAME = /\.(safetensors|npy|npz|msgpack|pt|pth|bin|ckpt|pkl|h5|gguf)$|\.index\.json$/;
+/** What a hint points at. */
+const WEIGHTS_NAME =
+  /\.(safetensors|npy|npz|msgpack|pt|pth|bin|ckpt|pkl|h5|gguf|onnx)$|(\.index|^model)\.json$/;
 
-const inNaturalOrder = new Intl.Collator('en', { numeric: true }).compare;
-
-function listNames(names: readonly string[]): string {
-  const sorted = names.toSorted(inNaturalOrder);
-  return sorted.length > 20
-    ? `${sorted.length - 20} earlier ones, and ${sorted.slice(-20).join(', ')}`
-    : sorted.join(', ');
-}
+export const modelFolder = lazily(() => import('./model-folder.js'));
 
 /** Those of the directories that are checkpoints or steps, ours or Orbax's. */
 async function findCheckpoints(files: Files, directories: readonly string[]): Promise<string[]> {
@@ -55,41 +50,6 @@ async function searchBelow(files: Files, top: readonly string[]): Promise<string
   return [];
 }
 
-interface Sniffed {
-  readonly file: FoundFile;
-  readonly content: Content;
-  readonly listsSafetensors: boolean;
-}
-
-async function sniffAll(files: Files, entries: readonly FoundFile[]): Promise<Sniffed[]> {
-  const all: Sniffed[] = [];
-  for (const batch of inBatches(entries.filter(({ kind }) => kind === 'file'))) {
-    const heads = await files.read(batch.map((file) => startOf(file, SNIFFED_BYTES)));
-    batch.forEach((file, i) => {
-      const listsSafetensors = heads[i]
-        .toString('latin1')
-        .replaceAll('\0', '')
-        .includes('.safetensors');
-      all.push({ file, content: sniffFile(heads[i], file), listsSafetensors });
-    });
-  }
-  return all;
-}
-
-/** A model's directory often has the same weights in several formats, and then safetensors counts. */
-function candidatesAmong(all: readonly Sniffed[]): Sniffed[] {
-  const preferences: ((one: Sniffed) => boolean)[] = [
-    ({ content, listsSafetensors }) => content === 'index' && listsSafetensors,
-    ({ file }) => file.name.endsWith('.safetensors.index.json'),
-    ({ content }) => content === 'safetensors',
-    // These say why the weights are not there.
-    ({ file, content }) => !isReadable(content) && file.name.endsWith('.safetensors'),
-    ({ content }) => isReadable(content) && content !== 'index',
-    ({ content }) => content === 'index',
-  ];
-  return preferences.map((test) => all.filter(test)).find((found) => found.length > 0) ?? [];
-}
-
 /** The one file that stands for a directory that is no checkpoint itself. Throws a hint if there is none. */
 export async function chooseFile(files: Files, entries: readonly FoundFile[]): Promise<FoundFile> {
   const directories = entries.filter(({ kind }) => kind === 'directory').map(({ name }) => name);
@@ -105,27 +65,9 @@ export async function chooseFile(files: Files, entries: readonly FoundFile[]): P
     );
   }
 
-  const all = await sniffAll(files, entries);
-  const candidates = candidatesAmong(all);
-  if (candidates.length === 1 || candidates.some(({ content }) => !isReadable(content))) {
-    const [{ file, content }] = candidates;
-    if (!isReadable(content) || !/-\d+-of-0*([2-9]|[1-9]\d+)\./.test(file.name)) return file;
-  }
-  if (candidates.length > 0) {
-    const names = candidates.map(({ file }) => file.name);
-    const areShards = names.every((name) => /-\d+-of-\d+\./.test(name));
-    throw new CheckpointError(
-      'NOT_FOUND',
-      areShards
-        ? `it has shards (${listNames(names)}) but not their index file; fetch that too, or give one of the shards`
-        : `it holds several checkpoints; give one of ${listNames(names)}`,
-    );
-  }
-  const accident = all.find(
-    ({ file, content }) =>
-      content === 'lfs' || (content !== 'unknown' && WEIGHTS_NAME.test(file.name)),
-  );
-  if (accident) throw unreadable(accident.file, accident.content);
+  const { findModel } = await modelFolder();
+  const model = await findModel(files, entries);
+  if (model) return model;
 
   const pending = directories.filter((name) => name.includes(UNFINISHED_MARK));
   const below = await searchBelow(

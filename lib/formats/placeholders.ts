@@ -43,8 +43,8 @@ async function findPlaceholders(root: string): Promise<Problem[]> {
 export async function explainPlaceholders(path: string, error: unknown): Promise<unknown> {
   if (!(error instanceof CheckpointError) || !isAbsolute(path)) return error;
   if (error.code !== 'CORRUPT' && !/none of the formats/.test(error.message)) return error;
+  if (/: it is a (symbolic link|Git LFS pointer|pointer of)/.test(error.message)) return error;
   const all = await findPlaceholders(path);
-  if (all.length === 0 || all.some(({ message }) => error.message.includes(message))) return error;
   // In a model's folder, other formats of the model may well be pointers, and have no part in this.
   const names = ({ file = '' }: Problem): boolean => error.message.includes(file);
   const isOfTree = ({ file = '' }: Problem): boolean =>

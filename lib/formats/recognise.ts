@@ -2,33 +2,21 @@ import { CheckpointError } from '../base/error.js';
 import { fileNames } from '../engine/engine.js';
 import type { Catalog } from './catalog.js';
 import { chooseFile } from './directory.js';
-import { type Files, type FoundFile, fieldsOf, startOf } from './files.js';
-import { readFlax } from './flax/flax.js';
-import { readNpy } from './numpy/npy.js';
-import { readNpz } from './numpy/npz.js';
+import { decodeText, type Files, type FoundFile, fieldsOf, startOf } from './files.js';
 import { isJsonItem, readLooseItem, readStepNotes, type StepNotes } from './orbax/step.js';
 import { readOrbaxTree } from './orbax/tree.js';
-import { readSafetensors, readSafetensorsIndex } from './safetensors/reader.js';
-import { SNIFFED_BYTES, sniffFile, unreadable } from './sniff.js';
+import { readerOf } from './readers.js';
+import { isReadable, SNIFFED_BYTES, sniffFile, unreadable } from './sniff.js';
 import type { Parsed } from './stored-tree.js';
-
-const readers = new Map<
-  string,
-  (files: Files, file: FoundFile, catalog: Catalog) => Promise<Parsed>
->([
-  ['safetensors', readSafetensors],
-  ['index', readSafetensorsIndex],
-  ['npy', readNpy],
-  ['zip', readNpz],
-  ['msgpack', readFlax],
-]);
 
 /** Reads a file by what it holds, whatever its name. */
 export async function readFile(files: Files, file: FoundFile, catalog: Catalog): Promise<Parsed> {
-  const content = sniffFile((await files.read([startOf(file, SNIFFED_BYTES)]))[0], file);
-  const read = readers.get(content);
-  if (read === undefined) throw unreadable(file, content);
-  return read(files, file, catalog);
+  const [head] = await files.read([startOf(file, SNIFFED_BYTES)]);
+  let content = sniffFile(head, file);
+  // What makes JSON an index may come anywhere in it.
+  if (content === 'unknown' && /^\s*[[{]\s*[{"]/.test(decodeText(head))) content = 'index';
+  if (!isReadable(content)) throw unreadable(file, content);
+  return (await readerOf(content))(files, file, catalog);
 }
 
 async function holdsZarrArray(files: Files, entries: readonly FoundFile[]): Promise<boolean> {

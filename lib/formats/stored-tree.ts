@@ -6,7 +6,16 @@ import { isPrimitive, tooManyNodes } from '../tree/container.js';
 import type { ArrayKind, Node, RefNode, Tree, Value } from '../tree/node.js';
 
 export type ForeignFormat =
-  'orbax' | 'safetensors' | 'pytorch' | 'gguf' | 'onnx' | 'tfjs' | 'flax' | 'npy' | 'npz';
+  | 'orbax'
+  | 'safetensors'
+  | 'pytorch'
+  | 'pickle'
+  | 'gguf'
+  | 'onnx'
+  | 'tfjs'
+  | 'flax'
+  | 'npy'
+  | 'npz';
 
 /** An array of a catalog. */
 export class StoredArray implements TensorSpec {
@@ -46,6 +55,16 @@ export function tooDeep(): CheckpointError {
 /** A number if that holds it exactly. */
 export function toSafeNumber(value: number | bigint): number | bigint {
   return Number.isSafeInteger(Number(value)) ? Number(value) : value;
+}
+
+/** Items in row-major order, as nested arrays of a shape. */
+export function nest(shape: Shape, items: readonly unknown[]): unknown {
+  if (shape.length === 0) return items[0];
+  if (items.length === 0) return [];
+  const step = items.length / shape[0];
+  return Array.from({ length: shape[0] }, (_, i) =>
+    nest(shape.slice(1), items.slice(i * step, (i + 1) * step)),
+  );
 }
 
 /** Marks an array or a container that comes at several places of a tree, and is one object in all. */

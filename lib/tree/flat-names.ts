@@ -54,7 +54,8 @@ export class FlatNames {
     const names = namesOf(container);
     const places = new Map(names.map((name, i) => [name, i]));
     const own = new Set(saved.keys.map(String));
-    const open = new Set(names.filter((name) => !own.has(name)));
+    // An array's elements are grouped also where the template has fewer, so that a message can say so.
+    const open = { has: (name: string) => !own.has(name) && (places.has(name) || !container.keys) };
     const children = new Map<unknown, Node>();
     saved.keys.forEach((key, i) => {
       const prefix =

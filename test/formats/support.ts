@@ -9,18 +9,21 @@ const peers = process.env.TENSORKEEP_PEERS ?? join(tmpdir(), 'tensorkeep-peers')
 
 export const fixtures = join(root, 'test/formats/fixtures');
 
-/** Calls a function of writers.py. Fails if bench/peers/setup has not installed the writers. */
-export function python(name, args) {
+/** Calls a function of a script. Fails if bench/peers/setup has not installed its environment. */
+const callerOf = (environment, script) => (name, args) => {
   const output = execFileSync(
-    join(peers, 'jax/bin/python'),
-    [join(root, 'test/formats/writers.py'), name],
+    join(peers, environment, 'bin/python'),
+    [join(root, 'test/formats', script), name],
     {
       input: JSON.stringify(args),
       maxBuffer: 2 ** 28,
     },
   );
   return JSON.parse(output.toString());
-}
+};
+
+export const python = callerOf('jax', 'writers.py');
+export const models = callerOf('models', 'models.py');
 
 /** As writers.py describes a tree. */
 export const describeTree = (tree) =>

@@ -1,4 +1,4 @@
-// Writes valid inputs for foreign.js and the native `stream` fuzzer. Usage: node foreign-seeds.js CORPUS
+// Writes valid inputs for foreign.js, the targets of single parsers and the native `stream` fuzzer. Usage: node foreign-seeds.js CORPUS
 import { mkdirSync, readdirSync, readFileSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
@@ -48,6 +48,11 @@ write('foreign', [
   ].map(read),
   read('w.npy').replace('>f4', '<U1'),
   pack(filesOf('sharded')),
+  pack({
+    'config.json': '{}',
+    'pytorch_model.bin': read('older.pt'),
+    'model.onnx': read('model.onnx'),
+  }),
   pack(filesOf('orbax-files')),
   pack(filesOf('orbax-items/config')),
   pack({
@@ -62,6 +67,35 @@ write('foreign', [
   pack({ _CHECKPOINT_METADATA: read('orbax-items/_CHECKPOINT_METADATA'), 'state/_METADATA': '{}' }),
   pack({ '1/_METADATA': '{}', 'a/b/model.pt': '\x80\x02' }),
 ]);
+
+const manifest = [
+  {
+    paths: ['a', 'b'],
+    weights: [
+      { name: 'text', shape: [1], dtype: 'string' },
+      {
+        name: 'q',
+        shape: [2],
+        dtype: 'int32',
+        quantization: { dtype: 'uint16', min: 0, scale: 2 },
+      },
+      { name: 'w', shape: [2, 1], dtype: 'float32' },
+    ],
+  },
+];
+const models = {
+  pytorch: ['model.pt', 'older.pt', 'protocol-0.pkl', 'protocol-5.pkl'].map(read),
+  gguf: [read('model.gguf'), pack(filesOf('gguf-split'))],
+  onnx: [read('model.onnx'), pack(filesOf('onnx-external'))],
+  tfjs: [
+    pack({
+      'model.json': JSON.stringify({ weightsManifest: manifest }),
+      a: '\x01\0\0\0xqqqqww',
+      b: 'wwwwww',
+    }),
+  ],
+};
+for (const [target, seeds] of Object.entries(models)) write(target, seeds);
 
 // One zstd frame of 48 bytes, and then its shard's index.
 const frame = read('orbax-files/w/c/0/0').slice(0, -20);

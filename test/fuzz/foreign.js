@@ -1,13 +1,21 @@
 // The libFuzzer target for other programs' files. Any input gives a tree or a CheckpointError.
+// The targets of single parsers are made from it.
 import { ok } from 'node:assert';
 import { arrayClassOf } from '../../dist/lib/base/dtype.js';
 import { CheckpointError } from '../../dist/lib/base/error.js';
 import { elementCount } from '../../dist/lib/base/shape.js';
 import { Catalog } from '../../dist/lib/formats/catalog.js';
+import { modelFolder } from '../../dist/lib/formats/directory.js';
 import { listItems } from '../../dist/lib/formats/orbax/step.js';
+import { readerOf } from '../../dist/lib/formats/readers.js';
 import { readDirectory, readFile } from '../../dist/lib/formats/recognise.js';
 import { toTree } from '../../dist/lib/formats/stored-tree.js';
 import { unflatten } from '../../dist/lib/tree/unflatten.js';
+
+// libFuzzer never lets the event loop run, so all that is imported lazily has to be there already.
+await modelFolder();
+for (const content of ['pytorch', 'gguf', 'onnx', 'index', 'npy', 'zip', 'msgpack'])
+  await readerOf(content);
 
 /** An input that starts with this is a directory. Each file is this, a name, a line break and bytes. */
 export const NEXT_FILE = '\xff//';
@@ -48,6 +56,12 @@ class FilesInMemory {
     });
   }
 
+  addContents(label, bytes) {
+    const name = `${label} ${this.#contents.size}`;
+    this.#contents.set(name, bytes);
+    return { name, kind: 'file', number: bytes.length, size: bytes.length };
+  }
+
   async listOcdbt() {
     const files = await this.find([...this.#contents.keys()]);
     return {
@@ -57,17 +71,21 @@ class FilesInMemory {
   }
 }
 
-async function parse(bytes, catalog) {
+/** With `content`, the first file goes to that parser, whatever it begins with. */
+async function parse(bytes, catalog, content) {
   const [start, ...parts] = bytes.toString('latin1').split(NEXT_FILE);
-  if (start !== '' || parts.length === 0) {
-    const files = new FilesInMemory(new Map([['file', bytes]]));
-    return readFile(files, (await files.find(['file']))[0], catalog);
-  }
-  const entries = parts.map((part) => [
-    part.split('\n')[0],
-    Buffer.from(part.slice(part.indexOf('\n') + 1), 'latin1'),
-  ]);
+  const isDirectory = start === '' && parts.length > 0;
+  const entries = isDirectory
+    ? parts.map((part) => [
+        part.split('\n')[0],
+        Buffer.from(part.slice(part.indexOf('\n') + 1), 'latin1'),
+      ])
+    : [['file', bytes]];
   const files = new FilesInMemory(new Map(entries));
+  if (content || !isDirectory) {
+    const read = content ? await readerOf(content) : readFile;
+    return read(files, (await files.find([entries[0][0]]))[0], catalog);
+  }
   const found = await readDirectory(files, catalog, entries[0][0] === 'metadata');
   return 'tree' in found ? found : { tree: await listItems(files, found) };
 }
@@ -84,10 +102,10 @@ function checkRows({ chunkRows }) {
   }
 }
 
-export async function fuzz(bytes) {
+export const fuzzerOf = (content) => async (bytes) => {
   try {
     const catalog = new Catalog();
-    const { tree, metadata, dataArrays = [] } = await parse(bytes, catalog);
+    const { tree, metadata, dataArrays = [] } = await parse(bytes, catalog, content);
     checkRows(catalog);
     const dataOf = ({ toData, dtype, shape }) =>
       toData(new (arrayClassOf(dtype))(elementCount(shape)));
@@ -97,4 +115,6 @@ export async function fuzz(bytes) {
     if (!(error instanceof CheckpointError)) throw error;
   }
   ok(Object.keys(Object.prototype).length === 0, 'A prototype was polluted');
-}
+};
+
+export const fuzz = fuzzerOf();

@@ -3,15 +3,13 @@ import { CheckpointError } from '../../base/error.js';
 import { byteSize } from '../../base/shape.js';
 import { describe } from '../../base/text.js';
 import type { Catalog } from '../catalog.js';
-import type { Files, FoundFile } from '../files.js';
+import { type Files, type FoundFile, inBatches } from '../files.js';
 import { malformed } from '../json.js';
-import { sniff, unreadable } from '../sniff.js';
+import { readerOf } from '../readers.js';
+import { sniff } from '../sniff.js';
 import { type Parsed, StoredArray } from '../stored-tree.js';
+import { findTorchPickle, MAX_EXPANSION, readZip, type ZipMember } from '../zip.js';
 import { MAX_NPY_HEADER_BYTES, NpyArrays } from './npy.js';
-import { readZip, type ZipMember } from './zip.js';
-
-/** Deflate cannot expand its input more than this. */
-const MAX_EXPANSION = 1032;
 
 /** Enough of a member to hold its .npy header. */
 function expandStart({ name, isDeflated, stored }: ZipMember, start: Buffer): Buffer {
@@ -32,9 +30,10 @@ function expandStart({ name, isDeflated, stored }: ZipMember, start: Buffer): Bu
 export async function readNpz(files: Files, file: FoundFile, catalog: Catalog): Promise<Parsed> {
   const tree = new Map<string, unknown>();
   const arrays = new NpyArrays(catalog);
-  for await (const batch of readZip(files, file)) {
-    // Archivers add entries for directories, and the one of macOS notes of its own.
-    const members = batch.filter(({ name }) => !/\/$|^__MACOSX\/|(^|\/)\.DS_Store$/.test(name));
+  const all = await readZip(files, file);
+  // PyTorch's pickle comes first, unless the archive was packed again.
+  if (findTorchPickle(all)) return (await readerOf('pytorch'))(files, file, catalog);
+  for (const members of inBatches(all)) {
     const starts = await files.read(
       members.map(({ stored }) => ({
         ...stored,
@@ -44,7 +43,6 @@ export async function readNpz(files: Files, file: FoundFile, catalog: Catalog): 
     for (const [i, member] of members.entries()) {
       const { name, isDeflated, crc32, size, stored } = member;
       const head = expandStart(member, starts[i]);
-      if (name.endsWith('data.pkl')) throw unreadable(file, 'pickle');
       const key = name.replace(/\.npy$/, '');
       const isNpy = sniff(head, size) === 'npy';
       if (!isNpy && key === name) {

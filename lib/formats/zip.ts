@@ -1,6 +1,6 @@
-import { CheckpointError } from '../../base/error.js';
-import { describe } from '../../base/text.js';
-import { engine } from '../../engine/engine.js';
+import { CheckpointError } from '../base/error.js';
+import { describe } from '../base/text.js';
+import { engine } from '../engine/engine.js';
 import {
   cutShort,
   type Files,
@@ -8,8 +8,8 @@ import {
   inBatches,
   isInItsFile,
   type Span,
-} from '../files.js';
-import { malformed } from '../json.js';
+} from './files.js';
+import { malformed } from './json.js';
 
 export interface ZipMember {
   readonly name: string;
@@ -19,6 +19,9 @@ export interface ZipMember {
   readonly size: number;
   readonly stored: Span;
 }
+
+/** Deflate cannot expand its input more than this. */
+export const MAX_EXPANSION = 1032;
 
 // The records of PKWARE's APPNOTE: each one's signature, and its size without names and extras.
 const LOCAL = { signature: 0x04034b50, size: 30 };
@@ -91,8 +94,8 @@ function* parseDirectory(file: FoundFile, directory: Buffer): Generator<ZipMembe
   }
 }
 
-/** The members of a zip file, in batches, with the place of their bytes. */
-export async function* readZip(files: Files, file: FoundFile): AsyncGenerator<ZipMember[]> {
+/** The members of a zip file, with the place of their bytes. */
+export async function readZip(files: Files, file: FoundFile): Promise<ZipMember[]> {
   const directory = await findDirectory(files, file);
   if (!isInItsFile(directory)) throw malformed(file.name, 'its list of members lies outside it');
   if (directory.length > engine().maxTreeFileBytes)
@@ -102,6 +105,7 @@ export async function* readZip(files: Files, file: FoundFile): AsyncGenerator<Zi
     );
   // Members that overlap could make a small file stand for any amount of work.
   let unclaimed = directory.offset;
+  const all: ZipMember[] = [];
   for (const members of inBatches(parseDirectory(file, (await files.read([directory]))[0]))) {
     for (const { stored } of members) {
       unclaimed -= LOCAL.size + stored.length;
@@ -111,13 +115,19 @@ export async function* readZip(files: Files, file: FoundFile): AsyncGenerator<Zi
     const headers = await files.read(
       members.map(({ stored }) => ({ ...stored, length: LOCAL.size })),
     );
-    yield members.map((member, i) => {
+    members.forEach((member, i) => {
       const header = headers[i];
       const offset =
         member.stored.offset + LOCAL.size + header.readUInt16LE(26) + header.readUInt16LE(28);
       if (!isAt(header, 0, LOCAL) || offset + member.stored.length > directory.offset)
         throw malformed(file.name, `the header of ${describe(member.name)} is damaged`);
-      return { ...member, stored: { ...member.stored, offset } };
+      all.push({ ...member, stored: { ...member.stored, offset } });
     });
   }
+  // Archivers add entries for directories, and the one of macOS notes of its own.
+  return all.filter(({ name }) => !/\/$|^__MACOSX\/|(^|\/)\.DS_Store$/.test(name));
 }
+
+/** The pickle that makes a zip one of PyTorch's. */
+export const findTorchPickle = (members: readonly ZipMember[]): ZipMember | undefined =>
+  members.find(({ name }) => /^([^/]*\/)?data\.pkl$/.test(name));

@@ -1,0 +1,4 @@
+// The libFuzzer target for ONNX.
+import { fuzzerOf } from './foreign.js';
+
+export const fuzz = fuzzerOf('onnx');
