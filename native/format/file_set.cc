@@ -25,6 +25,10 @@ class FileInMemory : public ReadOnlyFile {
   std::string bytes_;
 };
 
+Error ChangedMeanwhile(std::string_view name) {
+  return {Code::kIo, Concat(name, " changed while it was being read; try again")};
+}
+
 }  // namespace
 
 std::string FileSet::PathOf(const std::string& name) const {
@@ -80,7 +84,7 @@ std::shared_ptr<File> FileSet::Open(uint32_t number, Caching wanted) {
   const FileInfo now = Look(entry.name);
   if (now.id != entry.info.id || now.size != entry.info.size ||
       now.modified_ns != entry.info.modified_ns) {
-    throw Error(Code::kIo, Concat(entry.name, " changed while it was being read; try again"));
+    throw ChangedMeanwhile(entry.name);
   }
   std::shared_ptr<File> closed;
   lock.Lock();
@@ -99,6 +103,18 @@ std::shared_ptr<File> FileSet::Open(uint32_t number, Caching wanted) {
 std::string FileSet::NameOf(uint32_t number) {
   const MutexLock lock(mutex_);
   return entries_.at(number).name;
+}
+
+void FileSet::CheckNotRewritten(uint32_t number) {
+  MutexLock lock(mutex_);
+  const Entry& entry = entries_.at(number);
+  lock.Unlock();
+  if (entry.is_pinned || !StorageNameOf(directory_).empty()) return;
+  const FileInfo now = Look(entry.name);
+  // With another file at its name, the one that is open is still as it was.
+  if (!now.exists() || now.id != entry.info.id) return;
+  if (now.size != entry.info.size || now.modified_ns != entry.info.modified_ns)
+    throw ChangedMeanwhile(entry.name);
 }
 
 std::string FileSet::Read(uint32_t number, uint64_t offset, size_t length) {

@@ -40,6 +40,10 @@ class FileSet {
   std::shared_ptr<File> Open(uint32_t number, Caching wanted);
   std::string NameOf(uint32_t number);
 
+  // Call after a read. Throws if a local file has been written to in place since it was added, as
+  // torch.save and cp do: its bytes then no longer match what was parsed.
+  void CheckNotRewritten(uint32_t number);
+
   // As much of the range as the file holds.
   std::string Read(uint32_t number, uint64_t offset, size_t length);
 

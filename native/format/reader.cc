@@ -153,7 +153,9 @@ size_t OpenCheckpoint::ReadData(uint32_t file, uint64_t offset, MutableBytes int
     std::ranges::fill(into, 0);
     return into.size();
   }
-  return ReadAll(*files->Open(file, Caching::kDirect), offset, into);
+  const size_t size = ReadAll(*files->Open(file, Caching::kDirect), offset, into);
+  files->CheckNotRewritten(file);
+  return size;
 }
 
 OpenCheckpoint ReadCheckpoint(Source& source, const std::string& path, Caching caching) {
