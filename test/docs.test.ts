@@ -43,6 +43,8 @@ test.each([
   'docs/cli.md',
   'docs/migrating.md',
   'docs/other-formats.md',
+  'docs/sources.md',
+  'docs/surgery.md',
 ])('the samples of %s run in order', async (page) => {
   const samples = [
     ...readFileSync(join(root, page), 'utf8').matchAll(/^```(js|sh|console)\n([\s\S]*?)^```/gm),
