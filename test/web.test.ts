@@ -13,7 +13,7 @@ import {
   verify,
 } from 'tensorkeep';
 import { describe, expect, test } from 'vitest';
-import { root } from './support/child.js';
+import { root, startNode } from './support/child.js';
 import { expectFailure, expectSame, MiB, randomTensor } from './support/data.js';
 import { dataFilesIn, flipBit, scratch } from './support/files.js';
 import { listen, pathOf, sendBytes, sendFile, serve, setEnv } from './support/web.js';
@@ -214,6 +214,21 @@ describe('credentials', () => {
     }
     const { message } = await expectFailure(restore(at('none')), 'NOT_FOUND', /404/);
     expect(message).not.toMatch(/cret/);
+  });
+
+  test('come from --header on the command line', async () => {
+    const { directory } = await exported();
+    const site = await listen((request, response) => {
+      if (request.headers['x-key'] === 'a: b') sendFile(request, response, directory);
+      else response.writeHead(401).end();
+    });
+    const copy = join(directory, 'copy');
+    const args = ['convert', `${site.url}/m`, copy, '--header', 'X-Key: a: b'];
+    expect(await startNode(['dist/lib/cli/main.js', ...args]).ended).toMatchObject({
+      code: 0,
+      stderr: '',
+    });
+    expectSame(await restore(copy), model);
   });
 
   test('that expire are renewed from the first URL', async () => {

@@ -5,10 +5,13 @@ import { type ConvertOptions, convert } from '../convert/convert.js';
 import { configure } from '../engine/configure.js';
 import { budgetOption, parseSize, selectOption, subcommand } from './arguments.js';
 import { untilInterrupted } from './exit.js';
+import { type HeaderFlags, headerOption, withHeaders } from './headers.js';
 import { withProgress } from './progress.js';
 import { oneLine, plural, printJson } from './terminal.js';
 
-interface ConvertFlags extends Pick<ConvertOptions, 'format' | 'overwrite' | 'compression'> {
+interface ConvertFlags
+  extends HeaderFlags,
+    Pick<ConvertOptions, 'format' | 'overwrite' | 'compression'> {
   readonly select?: string[];
   readonly rename?: Map<string, string>;
   readonly cast?: Map<string, DType>;
@@ -48,9 +51,10 @@ export function convertCommand(): Command {
     [
       'model.safetensors runs/imported',
       'runs/a/100 model.safetensors --select params --rename params= --cast bfloat16',
+      'hf://owner/name local-model --format safetensors --cast bfloat16',
     ],
   )
-    .argument('<source>', 'a checkpoint, a step of a run, or a file of another format')
+    .argument('<source>', 'a checkpoint, a step of a run, a file of another format, or a URL')
     .argument('<destination>', 'a directory; or a file that ends in .safetensors')
     .addOption(
       new Option('--format <format>', "by default, as the destination's name says").choices([
@@ -72,6 +76,7 @@ export function convertCommand(): Command {
     )
     .option('--compression <level>', 'auto, none, or a zstd level', parseCompression)
     .option('--overwrite', 'replace the destination')
+    .addOption(headerOption())
     .addOption(budgetOption())
     .action(run);
 }
@@ -85,7 +90,7 @@ async function run(source: string, destination: string, flags: ConvertFlags): Pr
   configure({ memoryBudget: flags.budget });
   const report = await untilInterrupted((signal) =>
     withProgress('Converting', (onProgress) =>
-      convert(source, destination, {
+      convert(withHeaders(source, flags), destination, {
         format,
         select,
         rename,

@@ -30,7 +30,9 @@ export class Refusal {
     return this.reply.status === 404 || this.reply.status === 410;
   }
 
-  toError(advice = 'if it needs credentials, pass a Request with headers, or --header'): Error {
+  toError(
+    advice = 'if it needs credentials, pass a Request with headers, or --header to inspect or convert',
+  ): Error {
     const hint = [401, 403].includes(this.reply.status) ? `; ${advice}` : '';
     return new CheckpointError(
       this.isAbsence ? 'NOT_FOUND' : 'IO',
