@@ -10,6 +10,10 @@ import { scratch } from './support/files.js';
 
 const cli = (...args) => startNode(['dist/lib/cli/main.js', ...args]).ended;
 
+test('bundling has renamed no export', () => {
+  for (const [name, value] of Object.entries(tensorkeep)) expect(value.name).toBe(name);
+});
+
 test('the exports are the promised ones', () => {
   expect(Object.keys(tensorkeep).sort()).toMatchInlineSnapshot(`
     [
