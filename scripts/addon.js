@@ -122,7 +122,7 @@ function build() {
 function prepare() {
   build();
   remove('dist');
-  if (!run('tsc')) process.exit(1);
+  if (!run('tsc && node scripts/bundle.js')) process.exit(1);
   cpSync('binding.gyp', PACKED_GYP_FILE);
   // Without `npm run prebuilds`, as when installing from git, the package serves this machine alone.
   dropStalePrebuilds();
