@@ -1,49 +1,23 @@
-import { spawn } from 'node:child_process';
 import { createReadStream, createWriteStream } from 'node:fs';
 import { rm } from 'node:fs/promises';
 import { devNull } from 'node:os';
 import { join } from 'node:path';
-import { createInterface } from 'node:readline';
 import { pipeline } from 'node:stream/promises';
-import { fileURLToPath } from 'node:url';
 import { engine } from '../lib/engine/engine.js';
-import { CheckpointError, exportSafetensors, restore } from '../lib/index.js';
+import { exportSafetensors, restore } from '../lib/index.js';
 import { median, type Scenario, timed } from './contender.js';
 import { settleMemory } from './memory.js';
-import { hostPeers, pythonOf } from './peer-contenders.js';
+import { type PythonLoader, startLoader } from './python-loader.js';
 import { milliseconds, ratio } from './report.js';
 import { generate, leafSpecs } from './workloads.js';
 
-// This module runs from dist/bench/.
-const script = fileURLToPath(new URL('../../bench/peers/load_safetensors.py', import.meta.url));
-
-interface Loader {
-  /** The milliseconds that a cold load takes. */
-  load(file: string): Promise<number>;
-  close(): void;
-}
-
 /** Nothing if the peers are not installed. */
-function startPython(): Loader | undefined {
-  let python: string;
+function startPython(): PythonLoader | undefined {
   try {
-    python = pythonOf(hostPeers.safetensors.environment);
+    return startLoader('safetensors');
   } catch {
     return undefined;
   }
-  const child = spawn(python, ['-B', script], { stdio: ['pipe', 'pipe', 'inherit'] });
-  const replies = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
-  child.stdin.on('error', () => {}); // A peer that died is noticed by its silence.
-  return {
-    async load(file) {
-      child.stdin.write(`${JSON.stringify(file)}\n`);
-      const reply = await replies.next();
-      if (reply.done)
-        throw new CheckpointError('IO', "Python's safetensors ended without an answer");
-      return Number(reply.value);
-    },
-    close: () => child.kill(),
-  };
 }
 
 /** Loads one file into new memory from a cold page cache, in turns with Python's loader. */
@@ -61,7 +35,7 @@ export const safetensors: Scenario = async ({ directory, runs, size }) => {
         engine().probes.dropFromPageCache(directory);
         await settleMemory(state);
         ours.push((await timed(() => restore(file)))[0]);
-        if (python) theirs.push(await python.load(file));
+        if (python) theirs.push(await python.time(file));
       }
       await pipeline(createReadStream(file), createWriteStream(devNull)); // Into the page cache.
       const cached: number[] = [];

@@ -7,6 +7,7 @@ import { handle } from './handle.js';
 import { http } from './http.js';
 import { loop } from './loop.js';
 import { incremental, steps, sweep } from './manager-scenarios.js';
+import { pytorch } from './pytorch.js';
 import { rules } from './rules.js';
 import { safetensors } from './safetensors.js';
 import { threads } from './threads.js';
@@ -23,6 +24,7 @@ export const scenarios = {
   steps,
   cluster,
   safetensors,
+  pytorch,
   rules,
   http,
   handle,
