@@ -43,9 +43,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace tensorkeep;
   if (size < 5) return 0;
   const ChunkCodec codec{
-      .compression =
-          ChunkCodec::CompressionNamed(std::array{"none", "zstd", "deflate"}[data[0] % 3]),
+      .compression = ChunkCodec::CompressionNamed(
+          std::array{"none", "zstd", "deflate", "varint"}[data[0] % 4]),
       .check = data[0] >= 128 ? ChunkCodec::Check::kCrc32 : ChunkCodec::Check::kNone,
+      .width = size_t{1} << (data[0] >> 2 & 3),
       .header_bytes = data[2]};
   const Bytes stored(data + 5, size - 5);
   const size_t expanded = Load<uint16_t>(data + 3);
