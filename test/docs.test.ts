@@ -45,6 +45,7 @@ test.each([
   'docs/other-formats.md',
   'docs/sources.md',
   'docs/surgery.md',
+  'docs/dtypes.md',
 ])('the samples of %s run in order', async (page) => {
   const samples = [
     ...readFileSync(join(root, page), 'utf8').matchAll(/^```(js|sh|console)\n([\s\S]*?)^```/gm),
