@@ -390,6 +390,22 @@ def load_safetensors(paths):
     return [load(Path(path)) for path in paths]
 
 
+def exchange_small_dtypes(ours, theirs, names):
+    """Restores our checkpoint with Orbax, and has Orbax save every pattern of bits of each dtype."""
+    import jax.numpy as jnp
+    import orbax.checkpoint as ocp
+
+    def patterns(dtype):
+        bits = (ml_dtypes.finfo if "float" in dtype.__name__ else ml_dtypes.iinfo)(dtype).bits
+        return np.arange(2**bits, dtype="uint8").view(dtype)
+
+    tree = {name: patterns(getattr(ml_dtypes, name)) for name in names}
+    for version in (2, 3):
+        checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_zarr3=version == 3))
+        checkpointer.save(f"{theirs}/{version}", {name: jnp.asarray(array) for name, array in tree.items()})
+    return describe(ocp.PyTreeCheckpointer().restore(ours))
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
