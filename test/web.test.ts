@@ -223,11 +223,13 @@ describe('credentials', () => {
       else response.writeHead(401).end();
     });
     const copy = join(directory, 'copy');
-    const args = ['convert', `${site.url}/m`, copy, '--header', 'X-Key: a: b'];
-    expect(await startNode(['dist/lib/cli/main.js', ...args]).ended).toMatchObject({
-      code: 0,
-      stderr: '',
-    });
+    for (const [command, ...rest] of [['inspect'], ['convert', copy]]) {
+      const args = [command, `${site.url}/m`, ...rest, '--header', 'X-Key: a: b'];
+      expect(await startNode(['dist/lib/cli/main.js', ...args]).ended).toMatchObject({
+        code: 0,
+        stderr: '',
+      });
+    }
     expectSame(await restore(copy), model);
   });
 

@@ -10,13 +10,14 @@ import { CheckpointReader } from '../restore/reader.js';
 import { formatPath, hole, isOmitted, type Node, nodesOf, type Value, walk } from '../tree/node.js';
 import { reshape } from '../tree/reshape/reshape.js';
 import { budgetOption, parseCount, selectOption, subcommand } from './arguments.js';
+import { type HeaderFlags, headerOption, withHeaders } from './headers.js';
 import { withProgress } from './progress.js';
 import { readInPieces } from './read-pieces.js';
 import { type Statistics, Tally } from './statistics.js';
 import { formatTime, oneLine, paint, plural, printJson } from './terminal.js';
 import { treeRows } from './tree-view.js';
 
-interface InspectFlags {
+interface InspectFlags extends HeaderFlags {
   readonly select?: string[];
   readonly depth?: number;
   readonly top: number;
@@ -31,17 +32,19 @@ export function inspectCommand(): Command {
   return subcommand(
     'inspect',
     "show a checkpoint's tree, with shapes, dtypes, sizes and shardings",
-    ['runs/a/100 --depth 2', 'model.safetensors --select "**.bias" --stats'],
+    ['runs/a/100 --depth 2', 'model.safetensors --select "**.bias" --stats', 'hf://owner/name'],
   )
-    .argument('<path>', 'a checkpoint, a step of a run, or a file of another format')
+    .argument('<path>', 'a checkpoint, a step of a run, a file of another format, or a URL')
     .addOption(selectOption())
     .option('--depth <levels>', 'show only this many levels', parseCount)
     .option('--top <count>', 'how many of the heaviest tensors to name', parseCount, 5)
     .option('--stats', 'read the tensors, for their min, max, mean, NaNs and infinities')
+    .addOption(headerOption())
     .addOption(budgetOption())
     .action((path: string, flags: InspectFlags) => {
       configure({ memoryBudget: flags.budget });
-      return CheckpointReader.use(path, 'inspect', undefined, (reader) => inspect(reader, flags));
+      const source = withHeaders(path, flags);
+      return CheckpointReader.use(source, 'inspect', undefined, (reader) => inspect(reader, flags));
     });
 }
 

@@ -147,6 +147,20 @@ test('a damaged index of subchunks is noticed by its checksum', async () => {
   await expectFailure(restore(path), 'CORRUPT', /index of the chunk/);
 });
 
+test('Orbax reads the small dtypes that we save, and we those that it saves', async () => {
+  const names = 'e3m4 e4m3fn e4m3fnuz e4m3b11fnuz e5m2 e5m2fnuz e8m0fnu'
+    .split(' ')
+    .map((kind) => `float8_${kind}`)
+    .concat('float4_e2m1fn', 'int4', 'int2');
+  const everyPattern = (dtype) =>
+    tensor(Uint8Array.from(Array(2 ** Number(/\d/.exec(dtype)[0])).keys()), { dtype });
+  const tree = Object.fromEntries(names.toSorted().map((dtype) => [dtype, everyPattern(dtype)]));
+  const [ours, theirs] = [freshPath(), scratch()];
+  await save(ours, tree);
+  expect(python('exchange_small_dtypes', { ours, theirs, names })).toEqual(describeTree(tree));
+  for (const zarrVersion of ['2', '3']) expectSame(await restore(join(theirs, zarrVersion)), tree);
+});
+
 test("Python's safetensors reads what we export, single and sharded", async () => {
   const dtypes = Object.keys(storage).filter((dtype) => dtype !== 'complex128');
   const tree = {
