@@ -49,6 +49,14 @@ function percentEncode(character: string): string {
   return `%${code > 0xff ? 'u' : ''}${code.toString(16).toUpperCase().padStart(2, '0')}`;
 }
 
+function checkLength(name: string): void {
+  if (name.length * 3 <= limits.nameBytes || Buffer.byteLength(name) <= limits.nameBytes) return;
+  throw new CheckpointError(
+    'LIMIT',
+    `The keys of one path add up to more than ${limits.nameBytes} bytes: ${name.slice(0, 80)}...`,
+  );
+}
+
 function withoutInstances(node: Node): OrbaxLeaf {
   if (node.type === 'ref') return withoutInstances(node.target);
   return node.type === 'instance' ? withoutInstances(node.child) : node;
@@ -76,12 +84,7 @@ class Namer {
   #visit(child: Node, prefix: string, key: OrbaxKey): void {
     const node = withoutInstances(child);
     const name = prefix + key;
-    if (name.length * 3 > limits.nameBytes && Buffer.byteLength(name) > limits.nameBytes) {
-      throw new CheckpointError(
-        'LIMIT',
-        `The keys of one path add up to more than ${limits.nameBytes} bytes: ${name.slice(0, 80)}...`,
-      );
-    }
+    checkLength(name);
     this.#keys.push(key);
     if ('children' in node && node.children.length > 0) this.#visitChildren(node, `${name}.`);
     else this.#visitLeaf(node, name, this.#keys);
@@ -111,6 +114,7 @@ class Namer {
 
   #spell(key: string, child: Node): string {
     if (key.length <= LONGEST_KEY && /^[\w-]+$/.test(key)) return key;
+    checkLength(key);
     // TensorStore takes names for paths: an empty one, or a slash at either end, is ambiguous.
     let spelt = key.slice(0, LONGEST_KEY).replace(/[\p{Cc}\p{Cs}]|^\/|\/$/gu, percentEncode) || '%';
     if (this.#escapeDots) spelt = spelt.replaceAll('.', percentEncode);

@@ -40,15 +40,25 @@ function namedSharding({ mesh, spec }: Sharding): string {
   });
 }
 
+/** Whole on the first device, whichever platform that has. */
+const ON_ONE_DEVICE = JSON.stringify({
+  sharding_type: 'NamedSharding',
+  shape: [1],
+  axis_names: ['device'],
+  partition_spec: [],
+  device_mesh: { mesh: [{ id: 0 }] },
+});
+
 /** Orbax's record of shardings: JSON text within JSON, by each array's name in base64url. */
 export function shardingDocument(
-  arrays: readonly { readonly name: string; readonly sharding: Sharding }[],
+  arrays: readonly { readonly name: string; readonly sharding?: Sharding }[],
 ): Document {
   const text = new TextParts("The tree's shardings", limits.orbaxTreeBytes);
-  const spelt = new Map<Sharding, string>();
+  const spelt = new Map<Sharding | undefined, string>();
   arrays.forEach(({ name, sharding }, i) => {
     const key = Buffer.from(name).toString('base64').replaceAll('+', '-').replaceAll('/', '_');
-    if (!spelt.has(sharding)) spelt.set(sharding, JSON.stringify(namedSharding(sharding)));
+    if (!spelt.has(sharding))
+      spelt.set(sharding, JSON.stringify(sharding ? namedSharding(sharding) : ON_ONE_DEVICE));
     text.add(`${i === 0 ? '{' : ','}"${key}":${spelt.get(sharding)}`);
   });
   text.add('}');

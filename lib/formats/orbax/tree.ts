@@ -8,6 +8,7 @@ import { oldOrbaxLayout } from '../flax/flax.js';
 import { malformed } from '../json.js';
 import { type Parsed, type StoredArray, tooDeep, toSafeNumber } from '../stored-tree.js';
 import { type Locate, locateFiles, ZarrStore } from '../zarr/store.js';
+import { readKeys } from './prng-keys.js';
 
 interface Branch {
   isList?: boolean;
@@ -128,8 +129,10 @@ export async function readOrbaxTree(files: Files, catalog: Catalog): Promise<Par
       json.store_array_data_equal_to_fill_value !== true,
     );
     const arrays = await store.addArrays([...stored.keys()]);
-    [...stored.values()].forEach(({ branch, type }, i) => {
+    const keys = arrays.some(({ dtype }) => dtype === 'uint32') && (await readKeys(files, catalog));
+    [...stored.values()].forEach(({ branch, name, type }, i) => {
       branch.leaf = { value: arrays[i] };
+      if (keys) arrays[i].keyImplementation = keys.get(name);
       if (type === 'scalar' && standForScalar(arrays[i])) dataArrays.push(arrays[i]);
     });
   }

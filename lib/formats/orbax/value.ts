@@ -1,7 +1,7 @@
 import { hole, type Value } from '../../tree/node.js';
 
 /** What Python gets for a value: a scalar of a dtype, a string, or None. */
-export type OrbaxValueType = 'bool' | 'int64' | 'float64' | 'string' | 'None';
+export type OrbaxValueType = 'bool' | 'int64' | 'uint64' | 'float64' | 'string' | 'None';
 
 export function orbaxValueType(value: Value): OrbaxValueType {
   switch (typeof value) {
@@ -10,7 +10,8 @@ export function orbaxValueType(value: Value): OrbaxValueType {
     case 'number':
       return Number.isSafeInteger(value) && !Object.is(value, -0) ? 'int64' : 'float64';
     case 'bigint':
-      return BigInt.asIntN(64, value) === value ? 'int64' : 'string';
+      if (BigInt.asIntN(64, value) === value) return 'int64';
+      return BigInt.asUintN(64, value) === value ? 'uint64' : 'string';
     default:
       return value === null || value === undefined || value === hole ? 'None' : 'string';
   }

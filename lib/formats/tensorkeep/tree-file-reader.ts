@@ -9,6 +9,7 @@ import { isArrayKind, kindFits } from '../../tree/array-leaf.js';
 import { isPrimitive, tooManyNodes } from '../../tree/container.js';
 import { hole, type KeyedNode, type Node, type Tree, type Value } from '../../tree/node.js';
 import { hasMoreItemsThan, malformed, parseJson } from '../json.js';
+import type { KeysByName } from '../orbax/prng-keys.js';
 
 /** Finds a stored array by name. Its `index` becomes that of the array node. */
 export type FindArray = (name: string) => (TensorSpec & { readonly index: number }) | undefined;
@@ -18,9 +19,16 @@ export function parseTreeFile(file: Buffer, findArray: FindArray): { tree: Tree;
   if (hasMoreItemsThan(file, 12 * limits.nodes)) throw tooManyNodes();
   const json = parseJson(fileNames().tree, file.toString());
   return {
-    tree: parseTree(json.tree, findArray),
+    tree: parseTree(json.tree, findArray, parsePrngKeys(json.prngKeys)),
     metadata: parseTree(json.metadata, () => undefined),
   };
+}
+
+function parsePrngKeys(json: unknown = []): KeysByName {
+  const pairs = listIn(json).map(listIn);
+  if (pairs.every((pair) => pair.length === 2 && pair.every((part) => typeof part === 'string')))
+    return new Map(pairs as [string, string][]);
+  throw malformed(fileNames().tree, 'its PRNG keys are not pairs of names');
 }
 
 function listIn(json: unknown): unknown[] {
@@ -76,7 +84,7 @@ function isPair(node: Node): boolean {
   return node.type === 'list' && node.kind === 'Array' && node.children.length === 2;
 }
 
-function parseTree(json: unknown, findArray: FindArray): Tree {
+function parseTree(json: unknown, findArray: FindArray, prngKeys?: KeysByName): Tree {
   const parts = json as { root?: unknown; values?: unknown } | null | undefined;
   const values = listIn(parts?.values).map(parseValue);
   const used = new Set<number>();
@@ -108,7 +116,10 @@ function parseTree(json: unknown, findArray: FindArray): Tree {
         );
       }
       used.add(index);
-      return { type: 'array', kind, shape, dtype, savedSharding: parseSharding(second), index };
+      const savedSharding = parseSharding(second);
+      const node = { type: 'array', kind, shape, dtype, savedSharding, index } as const;
+      const keyImplementation = prngKeys?.get(first);
+      return keyImplementation === undefined ? node : { ...node, keyImplementation };
     }
     if (kind === 'Ref' && typeof first === 'number') {
       const target = nodes[first];

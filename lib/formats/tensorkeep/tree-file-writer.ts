@@ -2,6 +2,7 @@ import type { Document } from '../../engine/binding.js';
 import { engine, fileNames } from '../../engine/engine.js';
 import { hole, type Node, type Tree, type Value } from '../../tree/node.js';
 import { TextParts } from '../json.js';
+import type { KeysByName } from '../orbax/prng-keys.js';
 
 /** The file that holds the exact JavaScript tree. docs/format.md specifies it. */
 
@@ -48,6 +49,7 @@ export function treeDocument(
   structure: readonly Buffer[],
   values: readonly Value[],
   metadata: Tree,
+  keys: KeysByName = new Map(),
 ): Document {
   const text = newText();
   const addTree = (start: string, root: readonly Buffer[], leaves: readonly Value[]): void => {
@@ -59,6 +61,7 @@ export function treeDocument(
   };
   addTree('{"tree":', structure, values);
   addTree(',"metadata":', encodeStructure(metadata.root, []), metadata.values);
+  if (keys.size > 0) text.add(`,"prngKeys":${JSON.stringify([...keys])}`);
   text.add('}');
   return { name: fileNames().tree, parts: text.finish() };
 }
