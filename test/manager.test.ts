@@ -142,16 +142,16 @@ describe('steps', () => {
     rmSync(join(manager.path, '2/default'), { recursive: true });
     await expectFailure(manager.resume(stateAt(0)), 'CORRUPT', /3\/default/);
     const warned = warnings();
-    expectSame(await manager.resume(stateAt(0), { fallback: true }), {
-      step: 1,
-      state: stateAt(1),
-    });
+    expectSame(await manager.restore('latest', { fallback: true }), stateAt(1));
     expect(warned[0][0].message).toMatch(
       /Restored step 1, since these are damaged: .*3, .*2\. Call rewind\(1\)/,
     );
     await manager.close();
+    expectSame(await manager.resume(stateAt(0), { fallback: true }), {
+      step: 1,
+      state: stateAt(1),
+    });
     const reopened = await open({}, manager.path);
-    await reopened.resume(stateAt(0), { fallback: true });
     await expectFailure(() => reopened.maybeSave(3, 0), 'ALREADY_EXISTS', /rewind/);
     spoil(1);
     await expectFailure(

@@ -1,9 +1,9 @@
 import { lstatSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import type { CheckpointError } from '../base/error.js';
-import type { StepInfo } from '../manager/step-directory.js';
+import type { StepInfo } from '../manager/step-info.js';
 import { CheckpointReader } from '../restore/reader.js';
-import { childOf, localPathOf } from '../storage/location.js';
+import { localPathOf } from '../storage/location.js';
 
 const STEPS_AT_ONCE = 16;
 
@@ -34,30 +34,24 @@ export function diskUse(paths: readonly string[]): DiskUse {
   return { bytes, ownBytes };
 }
 
-/** In a store, where nothing is shared. An item that does not open counts as nothing. */
-async function storeUse({ path, items }: StepInfo): Promise<DiskUse> {
-  let bytes = 0;
-  for (const item of items) {
-    bytes += await CheckpointReader.use(
-      childOf(path, item),
-      'measure',
-      undefined,
-      (reader) => reader.storedBytes,
-    ).catch((error: CheckpointError) => {
-      if (error.code === 'IO' || error.code === 'TIMEOUT') throw error;
-      return 0;
-    });
-  }
+/** In a store, where nothing is shared. A step that does not open counts as nothing. */
+async function storeUse(path: string): Promise<DiskUse> {
+  const bytes = await CheckpointReader.use(
+    path,
+    'measure',
+    undefined,
+    (reader) => reader.storedBytes,
+  ).catch((error: CheckpointError) => {
+    if (error.code === 'IO' || error.code === 'TIMEOUT') throw error;
+    return 0;
+  });
   return { bytes, ownBytes: bytes };
 }
 
-/** Each step with what it takes, on a disk or in a store. */
-export async function measureSteps(steps: readonly StepInfo[]): Promise<(StepInfo & DiskUse)[]> {
-  const measure = async (step: StepInfo) => ({
-    ...step,
-    ...(!localPathOf(step.path) ? await storeUse(step) : diskUse([step.path])),
-  });
-  const measured: (StepInfo & DiskUse)[] = [];
+/** What each step takes, on a disk or in a store. */
+export async function measureSteps(steps: readonly StepInfo[]): Promise<DiskUse[]> {
+  const measure = ({ path }: StepInfo) => (localPathOf(path) ? diskUse([path]) : storeUse(path));
+  const measured: DiskUse[] = [];
   for (let i = 0; i < steps.length; i += STEPS_AT_ONCE)
     measured.push(...(await Promise.all(steps.slice(i, i + STEPS_AT_ONCE).map(measure))));
   return measured;

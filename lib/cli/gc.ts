@@ -1,21 +1,24 @@
-import { basename } from 'node:path';
-import { type Command, InvalidArgumentError, Option } from 'commander';
-import { CheckpointError } from '../base/error.js';
+import { type Command, InvalidArgumentError } from 'commander';
 import { formatTable } from '../base/table.js';
 import { formatBytes } from '../base/text.js';
 import { runOperation } from '../engine/operation.js';
 import type { Leftover } from '../engine/run-binding.js';
-import { Ledger, type Pruning } from '../manager/ledger.js';
-import { CheckpointManager } from '../manager/manager.js';
+import { listDirectory } from '../formats/run/survey.js';
+import { Ledger } from '../manager/ledger.js';
 import { atSteps, bestN, everyNSteps, latestN, type Policy, scoreOf } from '../manager/policies.js';
-import { listNames, type StepInfo } from '../manager/step-directory.js';
+import { lastFiniteSteps } from '../manager/step-info.js';
 import { localPathOf, resolveLocation } from '../storage/location.js';
 import { parseCount, subcommand } from './arguments.js';
-import { diskUse, measureSteps } from './disk-use.js';
-import { untilInterrupted } from './exit.js';
-import { findRun, prefixOption, type Run } from './runs.js';
+import { diskUse } from './disk-use.js';
+import {
+  conclusion,
+  NOTHING_REMOVED,
+  type RemovalPlan,
+  removalRows,
+  removeSteps,
+} from './removal.js';
+import { findRun, modeOption, prefixOption, type Run, refuse } from './runs.js';
 import { oneLine, paint, printJson } from './terminal.js';
-import { verifyOne } from './verify.js';
 
 interface GcFlags {
   readonly delete?: true;
@@ -49,22 +52,21 @@ export function gcCommand(): Command {
   )
     .argument('<directory>', 'a run, or any directory that checkpoints are saved in')
     .option('--delete', 'really remove')
-    .optionsGroup('Steps go only if a rule is given and none keeps them. The latest always stays:')
+    .optionsGroup(
+      'Steps go only if a rule is given and none keeps them. The latest always stays,\nand so does the last finite step of a run that has diverged:',
+    )
     .option('--keep-latest <count>', 'keep the newest steps', parseCount)
     .option('--keep-every <n>', 'keep the steps that are multiples of n', parseCount)
     .option('--keep-step <step>', 'keep this step (repeatable)', collectStep)
     .option('--keep-best <count>', 'keep the best steps, by --metric and --mode', parseCount)
     .option('--metric <name>', 'such as loss')
-    .addOption(new Option('--mode <mode>', 'which end is best').choices(['min', 'max']))
+    .addOption(modeOption())
     .addOption(prefixOption())
     .action(gc);
 }
 
-const refuse = (message: string): CheckpointError =>
-  new CheckpointError('INVALID_ARGUMENT', message);
-
 /** A misspelt metric or step would keep nothing, and so is refused. */
-function planPruning(steps: readonly StepInfo[], flags: GcFlags): Pruning {
+function planPruning({ steps }: Run, flags: GcFlags): RemovalPlan {
   const { keepLatest, keepEvery, keepStep, keepBest, metric, mode } = flags;
   const keep: Policy[] = [];
   if (keepLatest) keep.push(latestN(keepLatest));
@@ -84,34 +86,9 @@ function planPruning(steps: readonly StepInfo[], flags: GcFlags): Pruning {
   }
   const ledger = new Ledger([], keep);
   ledger.reset(steps);
-  return ledger.pruning();
-}
-
-async function prune(path: string, run: Run, { expired, needed }: Pruning): Promise<void> {
-  const manager = await CheckpointManager.open(path, run.naming).catch((error: CheckpointError) => {
-    if (error.code !== 'ALREADY_EXISTS') throw error;
-    throw new CheckpointError(
-      error.code,
-      `${path} is being written by a live run, so no step was deleted; try again when that has ended`,
-    );
-  });
-  try {
-    for (const step of needed) {
-      const verdict = await verifyOne(step);
-      if (verdict.status === 'ok') continue;
-      const { code, message, problems } = verdict.error;
-      throw new CheckpointError(
-        code,
-        `No step was deleted, since step ${step.step}, which was to stay, cannot be read. ${message}`,
-        { problems },
-      );
-    }
-    await untilInterrupted(async (signal) => {
-      for (const { step } of expired) if (!signal.aborted) await manager.delete(step);
-    });
-  } finally {
-    await manager.close();
-  }
+  const { expired, needed } = ledger.pruning();
+  const lastFinite = lastFiniteSteps(steps);
+  return { steps: expired.filter(({ step }) => !lastFinite.has(step)), obstacles: [], needed };
 }
 
 async function gc(directory: string, flags: GcFlags): Promise<void> {
@@ -120,54 +97,40 @@ async function gc(directory: string, flags: GcFlags): Promise<void> {
   )
     throw refuse('--keep-best, --metric and --mode go together');
   const path = resolveLocation(directory);
-  await listNames(path); // Says so if there is no such directory.
+  await listDirectory(path); // Says so if there is no such directory.
   const sweep = (dryRun: boolean): Promise<Leftover[]> =>
     runOperation({ context: `Cannot sweep ${path}` }, (addon) => addon.sweep(path, dryRun));
 
+  const dryRun = !flags.delete;
   const hasRule = flags.keepLatest ?? flags.keepEvery ?? flags.keepStep ?? flags.keepBest;
-  const run = hasRule === undefined ? undefined : await findRun(path, flags.prefix);
-  const pruning = run && planPruning(run.steps, flags);
-  const steps = (await measureSteps(pruning?.expired ?? [])).map(({ step, path, ownBytes }) => ({
-    step,
-    path,
-    bytes: ownBytes,
-  }));
-  const leftovers = (await sweep(true)).map((leftover) => ({
-    ...leftover,
-    bytes: !localPathOf(path) ? (leftover.bytes ?? 0) : diskUse(leftover.paths).ownBytes,
-  }));
+  const run = hasRule === undefined ? undefined : await findRun(path, flags.prefix, 'refuse');
+  if (run) planPruning(run, flags); // Refuses a wrong rule before anything is removed.
+  // A save that ends during the sweep has no paths left.
+  const leftovers = (await sweep(true))
+    .filter(({ paths }) => paths.length > 0)
+    .map((leftover) => ({
+      ...leftover,
+      bytes: !localPathOf(path) ? (leftover.bytes ?? 0) : diskUse(leftover.paths).ownBytes,
+    }));
   const dead = leftovers.filter(({ state }) => state === 'dead');
-  // On a disk, files that only the expired steps share are freed too.
-  const freedBytes = !localPathOf(path)
-    ? [...steps, ...dead].reduce((sum, { bytes }) => sum + bytes, 0)
-    : diskUse([...steps.map((step) => step.path), ...dead.flatMap(({ paths }) => paths)]).ownBytes;
+  if (flags.delete) await sweep(false);
+  const pruned = run
+    ? await removeSteps(run, (now) => planPruning(now, flags), dryRun)
+    : NOTHING_REMOVED;
+  const freedBytes = dead.reduce((sum, { bytes }) => sum + bytes, pruned.freedBytes);
+  const { steps, refusal } = pruned;
+  if (flags.json) return printJson({ path, dryRun, freedBytes, leftovers, steps, refusal });
 
-  if (flags.delete) {
-    await sweep(false);
-    if (run && pruning && steps.length > 0) await prune(path, run, pruning);
-  }
-  if (flags.json) {
-    printJson({ path, dryRun: !flags.delete, freedBytes, leftovers, steps });
-    return;
-  }
-  const remove = paint('red', flags.delete ? 'removed' : 'would remove');
   const rows = [
-    ...leftovers.map(({ paths, state, bytes }) => [
-      state === 'dead' ? remove : paint('green', 'kept'),
-      oneLine(basename(paths[0]).replace(/\.\w+$/, '.*')),
+    ...leftovers.map(({ paths: [first], state, bytes }) => [
+      state === 'dead' ? paint('red', dryRun ? 'would remove' : 'removed') : paint('green', 'kept'),
+      oneLine(first.slice(first.lastIndexOf('/') + 1).replace(/\.\w+$/, '.*')),
       reasons[state],
       formatBytes(bytes),
     ]),
-    ...steps.map(({ step, bytes }) => [
-      remove,
-      `step ${step}`,
-      'no rule keeps it',
-      formatBytes(bytes),
-    ]),
+    ...removalRows(pruned, dryRun, 'no rule keeps it'),
   ];
   if (run?.steps.length === 0) console.log(`${oneLine(path)} has no steps for the rules to judge.`);
   if (rows.length > 0) console.log(`${formatTable(rows, 3)}\n`);
-  if (dead.length + steps.length === 0) console.log('Nothing to remove.');
-  else if (flags.delete) console.log(`Freed ${formatBytes(freedBytes)}.`);
-  else console.log(`This was a dry run. Add --delete to free ${formatBytes(freedBytes)}.`);
+  console.log(conclusion({ ...pruned, freedBytes }, dryRun, dead.length + steps.length === 0));
 }

@@ -1,14 +1,24 @@
 import { Option } from 'commander';
 import { CheckpointError } from '../base/error.js';
-import type { ManagerOptions } from '../manager/options.js';
-import { listNames, StepDirectory, type StepInfo } from '../manager/step-directory.js';
-
-export type Naming = Pick<ManagerOptions, 'stepPrefix' | 'stepDigits'>;
+import type { Ranking } from '../formats/metrics.js';
+import { parseStepName, prefixOf, stemOf } from '../formats/run/names.js';
+import {
+  type Entry,
+  listDirectory,
+  readStrays,
+  type Survey,
+  surveyRun,
+} from '../formats/run/survey.js';
+import { scoreOf } from '../manager/policies.js';
+import { infoOf, isSound, recordOf, type StepInfo } from '../manager/step-info.js';
 
 export interface Run {
-  readonly naming: Naming;
+  readonly survey: Survey;
   readonly steps: readonly StepInfo[];
 }
+
+export const refuse = (message: string): CheckpointError =>
+  new CheckpointError('INVALID_ARGUMENT', message);
 
 export function prefixOption(): Option {
   return new Option(
@@ -17,34 +27,90 @@ export function prefixOption(): Option {
   );
 }
 
-/** The ways in which the names could be those of steps. */
-function namingsOf(names: readonly string[]): Naming[] {
-  const digitsByPrefix = new Map<string | undefined, number>();
-  for (const name of names) {
-    const [, prefix, number] = /^(?:(\w[\w.-]*)_)?(\d+)$/.exec(name) ?? [];
-    if (number === undefined) continue;
-    const digits = number.startsWith('0') ? number.length : 1;
-    digitsByPrefix.set(prefix, Math.max(digits, digitsByPrefix.get(prefix) ?? 1));
-  }
-  return [...digitsByPrefix].map(([stepPrefix, stepDigits]) => ({ stepPrefix, stepDigits }));
+export interface RankingFlags {
+  readonly metric?: string;
+  readonly mode?: 'min' | 'max';
 }
 
-/** The steps in a resolved location, however they are named. Takes no lock and changes nothing. */
-export async function findRun(path: string, prefix: string | undefined): Promise<Run> {
-  const runs: Run[] = [];
-  for (const naming of namingsOf(await listNames(path))) {
-    const steps = await new StepDirectory(path, naming.stepPrefix, naming.stepDigits).read();
-    if (steps.length > 0) runs.push({ naming, steps });
+export const metricOption = (): Option =>
+  new Option('--metric <name>', "what says which step is best; by default the manager's");
+
+export const modeOption = (): Option =>
+  new Option('--mode <mode>', 'which end of --metric is best').choices(['min', 'max']);
+
+const runOf = (survey: Survey): Run => ({
+  survey,
+  steps: survey.steps.map((entry) => infoOf(entry)),
+});
+
+/** The steps whose names begin with `stem`. Takes no lock and changes nothing. */
+export async function readRun(path: string, stem: string): Promise<Run> {
+  return runOf(await surveyRun(path, stem, await listDirectory(path)));
+}
+
+/** One for each way in which steps are named in a directory, the one with the most steps first. */
+async function readRuns(path: string, names: readonly string[]): Promise<Survey[]> {
+  const byStem = new Map<string, string[]>();
+  for (const name of names) {
+    const stem = parseStepName(name)?.stem;
+    if (stem !== undefined) byStem.get(stem)?.push(name) ?? byStem.set(stem, [name]);
   }
-  const chosen = runs.filter(
-    ({ naming }) => prefix === undefined || prefix === (naming.stepPrefix ?? ''),
+  const surveys: Survey[] = [];
+  for (const [stem, own] of byStem) {
+    const survey = await surveyRun(path, stem, own);
+    const isRun =
+      survey.steps.some(({ kind }) => kind !== 'other') ||
+      survey.extras.some(({ kind, condition }) => condition === 'unfinished' && kind !== 'empty');
+    const taken = new Set(own);
+    if (isRun) surveys.push({ ...survey, otherNames: names.filter((name) => !taken.has(name)) });
+  }
+  // Names such as `best-500` are a run's only where there are no others.
+  const usual = surveys.filter(({ stem }) => prefixOf(stem) !== undefined);
+  return (usual.length > 0 ? usual : surveys).sort((a, b) => b.steps.length - a.steps.length);
+}
+
+/**
+ * The run in a resolved location, however its steps are named. Where there are several and no
+ * `prefix`, a command that shows the rest as strays gets the `largest`, and any other an error.
+ */
+export async function findRun(
+  path: string,
+  prefix: string | undefined,
+  several: 'largest' | 'refuse',
+): Promise<Run> {
+  const names = await listDirectory(path);
+  const surveys = await readRuns(path, names);
+  if (surveys.length === 0) return runOf(await surveyRun(path, stemOf(prefix), names));
+  const chosen = surveys.filter(
+    ({ stem }) => prefix === undefined || stem === stemOf(prefix) || stem === prefix,
   );
-  if (runs.length === 0 || chosen.length === 1) return chosen[0] ?? { naming: {}, steps: [] };
-  const choices = runs.map(({ naming }) => `--prefix '${naming.stepPrefix ?? ''}'`);
+  if (chosen.length === 1 || (chosen.length > 1 && several === 'largest')) return runOf(chosen[0]);
+  const choices = surveys.map(({ stem }) => `--prefix '${prefixOf(stem) ?? stem}'`);
   const problem =
     chosen.length > 1 ? 'has steps with several kinds of name' : 'has no steps with that prefix';
-  throw new CheckpointError(
-    'INVALID_ARGUMENT',
-    `${path} ${problem}; choose ${choices.join(' or ')}`,
-  );
+  throw refuse(`${path} ${problem}; choose ${choices.join(' or ')}`);
+}
+
+/** All in a run's directory that looks like a step or a checkpoint, and is none of its steps. */
+export async function othersIn({ survey }: Run): Promise<Entry[]> {
+  return [...survey.extras, ...(await readStrays(survey.path, survey.otherNames))];
+}
+
+/** That of the flags, or else the one that the manager of the newest step had. */
+export function rankingOf(
+  steps: readonly StepInfo[],
+  { metric, mode }: RankingFlags,
+): Ranking | undefined {
+  if (metric !== undefined && mode) return { metric, mode };
+  if (metric !== undefined || mode) throw refuse('--metric and --mode go together');
+  const noted = steps.findLast((info) => recordOf(info).notes.best);
+  return noted && recordOf(noted).notes.best;
+}
+
+/** Of equals, the earliest. */
+export function bestOf(steps: readonly StepInfo[], ranking: Ranking): StepInfo | undefined {
+  const score = (info?: StepInfo): number => (info ? scoreOf(info.metrics, ranking) : Infinity);
+  let best: StepInfo | undefined;
+  for (const info of steps) if (isSound(info) && score(info) < score(best)) best = info;
+  return best;
 }

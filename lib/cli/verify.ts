@@ -1,14 +1,17 @@
 import type { Command } from 'commander';
-import { CheckpointError, listProblems } from '../base/error.js';
+import { CheckpointError, type ErrorCode, listProblems, type Problem } from '../base/error.js';
 import { formatBytes, printable } from '../base/text.js';
 import { configure } from '../engine/configure.js';
-import type { StepInfo } from '../manager/step-directory.js';
+import { directoryOfItem } from '../formats/run/layout.js';
+import { parseStepName } from '../formats/run/names.js';
+import { type Entry, isStep, readEntries, wrongPlace } from '../formats/run/survey.js';
+import { infoOf, recordOf, type StepInfo, stepExists } from '../manager/step-info.js';
 import { verify } from '../restore/inspect.js';
-import { resolveLocation } from '../storage/location.js';
+import { childOf, isRemote, resolveLocation } from '../storage/location.js';
 import { budgetOption, subcommand } from './arguments.js';
 import { exitCodes } from './exit.js';
 import { withProgress } from './progress.js';
-import { findRun, prefixOption } from './runs.js';
+import { findRun, othersIn, prefixOption } from './runs.js';
 import { oneLine, paint, plural, printJson } from './terminal.js';
 
 interface VerifyFlags {
@@ -25,7 +28,8 @@ export type Verdict = { readonly path: string } & (
       readonly hasChecksums: boolean;
     }
   | {
-      readonly status: 'damaged' | 'failed';
+      /** The last three are only said of what lies in a run, and are no failure. */
+      readonly status: 'damaged' | 'failed' | 'unfinished' | 'foreign' | 'pruned';
       readonly error: Pick<CheckpointError, 'code' | 'message' | 'problems'>;
     }
 );
@@ -35,33 +39,66 @@ export function verifyCommand(): Command {
     'runs/a/100',
     'runs/a',
   ])
-    .argument('<paths...>', 'checkpoints, or directories of runs for all their steps')
+    .argument('<paths...>', 'checkpoints; or runs, or directories of runs, for all their steps')
     .addOption(prefixOption())
     .addOption(budgetOption())
     .action(verifyAll);
 }
 
-/** `damage` is what is already known of a step. */
-export async function verifyOne({
-  path,
-  damage,
-}: Pick<StepInfo, 'path' | 'damage'>): Promise<Verdict> {
+function verdictOn(
+  path: string,
+  status: Exclude<Verdict['status'], 'ok'>,
+  {
+    code,
+    message,
+    problems = [],
+  }: { code: ErrorCode; message: string; problems?: readonly Problem[] },
+): Verdict {
+  return { path, status, error: { code, message, problems } };
+}
+
+async function verifyPath(path: string): Promise<Verdict> {
   try {
     const { tensors, bytes, hasChecksums } = await withProgress('Verifying', (onProgress) =>
       verify(path, { onProgress }),
     );
-    if (damage !== undefined) throw new CheckpointError('CORRUPT', damage);
     return { path, status: 'ok', tensors: tensors.length, bytes, hasChecksums };
   } catch (error) {
     if (!(error instanceof CheckpointError)) throw error;
-    const { code, message, problems } = error;
-    return {
-      path,
-      status: code === 'CORRUPT' ? 'damaged' : 'failed',
-      error: { code, message, problems },
-    };
+    return verdictOn(path, error.code === 'CORRUPT' ? 'damaged' : 'failed', error);
   }
 }
+
+/** All of a step, with what the classifier has already found wrong with it. */
+export async function verifyStep(info: StepInfo): Promise<Verdict> {
+  const { path, damage } = info;
+  const { layout, damageCode: code = 'CORRUPT' } = recordOf(info);
+  let verdict = await verifyPath(path);
+  // The further items of a plain checkpoint are no part of its tree.
+  for (const [item, { files }] of layout.isPlain ? layout.items : []) {
+    const directory = directoryOfItem(layout, item);
+    if (verdict.status !== 'ok' || directory === '' || files) continue;
+    const part = await verifyPath(childOf(path, directory));
+    verdict =
+      part.status === 'ok'
+        ? { ...verdict, tensors: verdict.tensors + part.tensors, bytes: verdict.bytes + part.bytes }
+        : { ...part, path };
+  }
+  if (damage === undefined || verdict.status === 'damaged') return verdict;
+  return verdictOn(path, code === 'CORRUPT' ? 'damaged' : 'failed', { code, message: damage });
+}
+
+/** A run's writer may prune a step before its turn comes, or while it is read. */
+async function verifyInRun(entry: Entry): Promise<Verdict> {
+  const { path, condition, problem } = entry;
+  if (problem && (condition === 'unfinished' || condition === 'foreign'))
+    return verdictOn(path, condition, problem);
+  const verdict = await verifyStep(infoOf({ step: 0, ...entry }));
+  if (verdict.status === 'ok' || (await stepExists({ path }))) return verdict;
+  return verdictOn(path, 'pruned', { code: 'NOT_FOUND', message: 'it was removed meanwhile' });
+}
+
+const isFailure = ({ status }: Verdict): boolean => status === 'damaged' || status === 'failed';
 
 function formatVerdict(verdict: Verdict): string {
   const path = oneLine(verdict.path);
@@ -70,38 +107,64 @@ function formatVerdict(verdict: Verdict): string {
     return `${paint('green', 'ok')}       ${path} (${plural(verdict.tensors, 'tensor')}, ${formatBytes(verdict.bytes)}${caveat})`;
   }
   const { message, problems } = verdict.error;
-  const details = problems.length > 0 ? printable(listProblems(problems)) : `\n  ${message}`;
+  if (!isFailure(verdict))
+    return `${paint('yellow', 'skipped')}  ${path} (${verdict.status}: ${oneLine(message)})`;
+  const details =
+    problems.length > 0 ? printable(listProblems(problems)) : `\n  ${printable(message)}`;
   return `${paint('red', verdict.status.padEnd(7))}  ${path}${details}`;
 }
 
-async function checkpointsAt(
-  path: string,
-  prefix: string | undefined,
-): Promise<readonly { path: string }[]> {
-  try {
-    const { steps } = await findRun(path, prefix);
-    if (steps.length > 0) return steps;
-  } catch (error) {
-    // Otherwise it is no directory, and verifying it says what it is.
-    if ((error as CheckpointError).code === 'INVALID_ARGUMENT') throw error;
-  }
-  return [{ path }];
+type Check = () => Promise<Verdict>;
+
+/** For all that looks like a step in a run, or in the runs of a sweep. None if the path is neither. */
+async function checksInRun(path: string, prefix: string | undefined, depth = 0): Promise<Check[]> {
+  const run = await findRun(path, prefix, 'largest');
+  const { steps, otherNames } = run.survey;
+  if (steps.length === 0 && (await wrongPlace(path, otherNames))) return [];
+  const others = prefix === undefined ? await othersIn(run) : run.survey.extras;
+  const trials =
+    depth === 0 && steps.length === 0 ? others.filter(({ kind }) => kind === 'run') : [];
+  const isUnfinished = ({ condition, kind }: Entry) =>
+    condition === 'unfinished' && kind !== 'empty';
+  if (steps.length + trials.length === 0 && !run.survey.extras.some(isUnfinished)) return [];
+  const checks = [...steps, ...others]
+    .filter((entry) => !trials.includes(entry))
+    .map((entry) => () => verifyInRun(entry));
+  for (const trial of trials) checks.push(...(await checksInRun(trial.path, undefined, 1)));
+  return checks;
+}
+
+async function checksAt(location: string, prefix: string | undefined): Promise<Check[]> {
+  if (isRemote(location)) return [() => verifyPath(location)];
+  const path = resolveLocation(location);
+  const inRun = await checksInRun(path, prefix).catch((error: CheckpointError) => {
+    if (error.code === 'INVALID_ARGUMENT') throw error;
+    return []; // It is no directory, and verifying it says what it is.
+  });
+  if (inRun.length > 0) return inRun;
+  const at = path.lastIndexOf('/');
+  const name = path.slice(at + 1);
+  const [entry] = parseStepName(name)
+    ? await readEntries(path.slice(0, at) || '/', [name]).catch(() => [])
+    : [];
+  return [
+    () => (entry && isStep(entry) ? verifyStep(infoOf({ step: 0, ...entry })) : verifyPath(path)),
+  ];
 }
 
 async function verifyAll(locations: string[], flags: VerifyFlags): Promise<void> {
   configure({ memoryBudget: flags.budget });
-  const checkpoints = await Promise.all(
-    locations.map((location) => checkpointsAt(resolveLocation(location), flags.prefix)),
-  );
+  const checks = await Promise.all(locations.map((location) => checksAt(location, flags.prefix)));
   const verdicts: Verdict[] = [];
   // If the output is closed before the end, the rest has not been found whole.
   process.exitCode = exitCodes.failed;
-  for (const checkpoint of checkpoints.flat()) {
-    const verdict = await verifyOne(checkpoint);
+  for (const check of checks.flat()) {
+    const verdict = await check();
     verdicts.push(verdict);
     if (verdict.status === 'damaged') process.exitCode = exitCodes.found;
     if (!flags.json) console.log(formatVerdict(verdict));
   }
-  if (verdicts.every(({ status }) => status === 'ok')) process.exitCode = 0;
+  if (!verdicts.some(isFailure) && verdicts.some(({ status }) => status === 'ok'))
+    process.exitCode = 0;
   if (flags.json) printJson({ checkpoints: verdicts });
 }

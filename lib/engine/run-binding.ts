@@ -1,12 +1,25 @@
 import type { Failure, Handle } from './binding.js';
 
+/** What can be learnt of a path without reading a tensor. native/format/step_reader.h explains it. */
 export interface StepFiles {
-  readonly isStep: boolean;
-  /** Empty if the texts can be trusted. */
-  readonly damage: string;
+  readonly kind: 'absent' | 'directory' | 'file' | 'brokenLink';
+  readonly head?: Buffer;
+  readonly size: number;
+  readonly names: readonly string[];
+  readonly directories: readonly { readonly name: string; readonly names: readonly string[] }[];
+  readonly isSealed: boolean;
   readonly stepText: string;
   readonly metricsText: string;
-  readonly names: readonly string[];
+  readonly notesText: string;
+  readonly damage?: Failure;
+  readonly loss?: Failure;
+}
+
+/** native/run/run.h explains these. */
+export interface RunOptions {
+  readonly isMirror: boolean;
+  readonly keepsLastFinite: boolean;
+  readonly keepsAll: boolean;
 }
 
 /** native/run/retention_job.h explains these two. */
@@ -22,6 +35,7 @@ export interface RetentionRequest {
 
 export interface RetentionResult {
   readonly mirrored: boolean;
+  readonly skipped: boolean;
   readonly removed: readonly string[];
   readonly missing: readonly string[];
   readonly damage: readonly Failure[];
@@ -43,12 +57,22 @@ export interface Leftover {
 /** The part of the addon that looks after the directory of a run. */
 export interface RunBinding {
   /** Locks a run's directory. */
-  openRun(path: string): Handle<number>;
+  openRun(path: string, options: RunOptions): Handle<number>;
   closeRun(run: number): Handle<void>;
+  /** Whether `openRun` would be refused. It creates nothing. */
+  hasWriter(path: string): Handle<boolean>;
+  /** The step that the next save is compared with, or ''; and its leaves that are not finite, if known. */
+  setLatestStep(
+    run: number,
+    path: string,
+    nonFinite: readonly (readonly [leaf: string, lastFiniteStep: number | null])[] | undefined,
+  ): void;
   listRun(directory: string): Handle<string[]>;
   stepExists(path: string): Handle<boolean>;
   readSteps(directory: string, paths: readonly string[]): Handle<StepFiles[]>;
   removeSteps(run: number, paths: readonly string[]): Handle<void>;
+  /** Moves whatever is at a path of the run out of the way. Gives its new path, or '' if it is absent. */
+  setAside(run: number, path: string): Handle<string>;
   /** Copies a step to the mirror if there is one, scrubs, and prunes. */
   retain(request: RetentionRequest): Handle<RetentionResult>;
   /** The leftovers of saves to paths directly in `directory`. */

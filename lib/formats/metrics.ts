@@ -1,37 +1,29 @@
 import type { Document } from '../engine/binding.js';
 import { fileNames } from '../engine/engine.js';
+import { parsePythonJson, spellNumber, spellString } from './python-json.js';
 
-/** What was measured at a step. Only finite numbers count in a comparison. */
+/** What was measured at a step. Only finite numbers and bigints count in a comparison. */
 export type Metrics = Readonly<Record<string, unknown>>;
 
-/** As Python writes JSON, with NaN and Infinity bare, since Orbax compares these values. */
+export interface Ranking {
+  readonly metric: string;
+  /** Whether the least or the greatest value is the best. */
+  readonly mode: 'min' | 'max';
+}
+
+/** As Python writes JSON, since Orbax compares these values. */
 export function metricsDocument(metrics: Metrics): Document {
-  const spell = (value: unknown): string =>
-    typeof value === 'number' || typeof value === 'bigint'
-      ? String(value)
-      : (JSON.stringify(value) ?? 'null');
+  const spell = (value: unknown): string => {
+    if (typeof value === 'number' || typeof value === 'bigint') return spellNumber(value);
+    return typeof value === 'string' ? spellString(value) : String(value ?? null);
+  };
   const entries = Object.entries(metrics).map(
-    ([name, value]) => `${JSON.stringify(name)}:${spell(value)}`,
+    ([name, value]) => `${spellString(name)}:${spell(value)}`,
   );
   return { name: fileNames().metrics, parts: [Buffer.from(`{${entries}}`)] };
 }
 
-/** Reads JSON that may have Python's bare NaN and Infinity. Throws if it is not that. */
-export function parsePythonJson(text: string): unknown {
-  const mark = `\0${Math.random()}`;
-  const quoted = text.replace(/"(?:[^"\\]|\\.)*"|(NaN|-?Infinity)/g, (token, bare) =>
-    bare ? JSON.stringify(mark + bare) : token,
-  );
-  return JSON.parse(quoted, (_, value) =>
-    typeof value === 'string' && value.startsWith(mark) ? Number(value.slice(mark.length)) : value,
-  );
-}
-
-/** Nothing if the text is malformed. */
-export function parseMetrics(text: string): Metrics | undefined {
-  try {
-    return Object(parsePythonJson(text || '{}')) as Metrics;
-  } catch {
-    return undefined;
-  }
+/** Throws if the text is neither empty nor JSON. */
+export function parseMetrics(text: string): Metrics {
+  return Object(parsePythonJson(text || '{}')) as Metrics;
 }

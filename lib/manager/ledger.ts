@@ -1,6 +1,6 @@
 import { callerError } from '../base/error.js';
 import { Policy, type SaveMoment, scoreOf, type Tracker } from './policies.js';
-import type { StepInfo } from './step-directory.js';
+import { isSound, type StepInfo } from './step-info.js';
 
 export type SaveRule = Policy | ((moment: SaveMoment) => boolean);
 /** A function is asked about each step that nothing else keeps, at every save. */
@@ -130,12 +130,14 @@ export class Ledger {
     return this.#saveWhen.some((rule) => basisOf(rule) === basis);
   }
 
-  /** What can go once all steps are durable. The newest always stays. */
+  /** What can go once all steps are durable. The newest always stays, and so does the newest sound one. */
   pruning(): Pruning {
     const kept = new Set([
       ...this.#keepers.flatMap((keeper) => keeper.current?.() ?? []),
       ...this.#ordered.slice(-1),
     ]);
+    const lastSound = this.#ordered.findLast(isSound);
+    if (lastSound) kept.add(lastSound);
     const custom = (this.#keep ?? []).filter((rule) => typeof rule === 'function');
     const all = custom.length > 0 ? this.all() : [];
     for (const info of this.#candidates) {

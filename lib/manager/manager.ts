@@ -1,5 +1,7 @@
 import { CheckpointError } from '../base/error.js';
-import { anInteger, checkArgument, isIntegerIn } from '../base/options.js';
+import { anInteger, checkArgument, isIntegerIn, isRecord, oneOf } from '../base/options.js';
+import { stemOf } from '../formats/run/names.js';
+import type { NumberedEntry } from '../formats/run/survey.js';
 import type { Restored } from '../restore/restore.js';
 import type { CommitFuture } from '../save/commit-future.js';
 import { type Location, resolveLocation } from '../storage/location.js';
@@ -10,17 +12,27 @@ import {
   checkStepOptions,
   type ManagerOptions,
   mirrorOf,
+  type ResumeOptions,
   type StepOptions,
   type StepRestoreOptions,
 } from './options.js';
 import { everyNSteps, Policy, type Ranking, scoreOf } from './policies.js';
-import { type Attempt, checkRestoreOptions, restoreFirstWhole } from './restore-step.js';
+import {
+  type Attempt,
+  checkRestoreOptions,
+  type Request,
+  type RestoredStep,
+  restoreFirstWhole,
+  warnOfFallback,
+} from './restore-step.js';
+import { checkNothingIsMissed, type Resumed, type SetAside, warnOfSetAside } from './resume.js';
 import { RunWriter } from './run-writer.js';
 import { Scheduler } from './scheduler.js';
-import { StepDirectory, type StepInfo } from './step-directory.js';
+import { type Reading, StepDirectory } from './step-directory.js';
+import { finiteSteps, isSound, recordOf, type StepInfo } from './step-info.js';
 import { type WatchOptions, watchSteps } from './watch.js';
 
-type Which = number | 'latest' | 'best';
+type Which = number | 'latest' | 'best' | 'lastFinite';
 
 /**
  * The checkpoints of one training run, each in a directory named for its step.
@@ -40,6 +52,8 @@ export class CheckpointManager implements AsyncDisposable {
   readonly #ranking: Ranking | undefined;
   readonly #closing = new AbortController();
   readonly #decider: SaveDecider;
+  /** What was last read. The ledger has what this manager has done since. */
+  #reading: Reading = { steps: [], unmirrored: [], surveys: [] };
   #writer: RunWriter | undefined;
   #scheduler: Scheduler | undefined;
   #closed: Promise<void> | undefined;
@@ -51,15 +65,16 @@ export class CheckpointManager implements AsyncDisposable {
     const path = resolveLocation(location);
     checkManagerOptions(options);
     const manager = new CheckpointManager(path, { ...options });
-    const { cluster, readOnly, incremental = !cluster } = options;
     try {
       // The primary sweeps the run before the others read it.
       await manager.#together('CheckpointManager.open()', async () => {
-        if (readOnly) return;
-        manager.#writer = await RunWriter.open(manager.#directory, manager.#ledger, {
-          incremental,
-          isFollower: manager.#isFollower,
-        });
+        if (options.readOnly) return;
+        manager.#writer = await RunWriter.open(
+          manager.#directory,
+          manager.#ledger,
+          manager.#options,
+          manager.#ranking,
+        );
       });
       await manager.#together('CheckpointManager.open()', () => manager.reload());
     } catch (error) {
@@ -84,9 +99,9 @@ export class CheckpointManager implements AsyncDisposable {
     this.#options = options;
     this.#directory = new StepDirectory(
       path,
-      options.stepPrefix,
-      options.stepDigits,
+      { stem: stemOf(options.stepPrefix), digits: options.stepDigits },
       mirrorOf(path, options),
+      options.waitForRun,
     );
     this.#ledger = new Ledger(options.saveWhen ?? [everyNSteps(1)], options.keep);
     this.#ranking = options.best ?? this.#policies().find(({ ranking }) => ranking)?.ranking;
@@ -115,12 +130,17 @@ export class CheckpointManager implements AsyncDisposable {
     return this.#byRank()[0]?.step;
   }
 
+  /** The newest step in which no leaf has stopped being finite. */
+  get lastFiniteStep(): number | undefined {
+    return finiteSteps(this.#durable()).findLast(isSound)?.step;
+  }
+
   /** Set once a preemption signal has come and the step after it is durable. */
   get shouldStop(): boolean {
     return this.#scheduler?.shouldStop ?? false;
   }
 
-  /** A step's path, metrics, time and items. */
+  /** A step's path, metrics, time and items, and whether it is damaged or has diverged. */
   info(step: number): StepInfo {
     checkArgument('The step', step, anInteger(0));
     this.#writer?.catchUp();
@@ -161,46 +181,64 @@ export class CheckpointManager implements AsyncDisposable {
   ): Promise<Restored<T>>;
   restore<T = unknown>(which?: Which, options?: StepRestoreOptions): Promise<T>;
   async restore(which: Which = 'latest', options: StepRestoreOptions = {}): Promise<unknown> {
-    const steps = await this.#stepsToTry(which, options);
-    if (steps.length > 0) return (await this.#restore(steps, options)).state;
-    throw new CheckpointError(
-      'NOT_FOUND',
-      `${this.path} has no ${which === 'best' ? 'step with that metric' : 'steps'}`,
-    );
+    await this.#prepareToRestore(which, options);
+    const demands = options.fallback ? 'files' : 'item';
+    const restored = await this.#restore(which, options, demands);
+    warnOfFallback(restored);
+    return restored.state;
   }
 
   /**
-   * Restores the latest step into `initial`'s tensors. If the run has no steps, gives `initial` and
-   * no step. A run that cannot be read is an error, never a fresh start.
+   * Restores the latest step into `initial`'s tensors. Where nothing looks like a checkpoint, gives
+   * `initial` and no step. A run that cannot be read is an error, never a fresh start.
    */
-  async resume<T>(
-    initial: T,
-    options: Omit<StepRestoreOptions, 'into' | 'like'> = {},
-  ): Promise<{ step: number | undefined; state: T }> {
-    const steps = await this.#stepsToTry('latest', options);
-    if (steps.length > 0)
-      return (await this.#restore(steps, { ...options, into: initial })) as {
-        step: number;
-        state: T;
-      };
-    await this.#directory.checkIsFresh();
-    return { step: undefined, state: initial };
+  async resume<T>(initial: T, options: ResumeOptions = {}): Promise<Resumed<T>> {
+    checkArgument('The options of manager.resume()', options, ['an object', isRecord]);
+    const { from = 'latest', ...rest } = options;
+    checkArgument('The option from of manager.resume()', from, oneOf('latest', 'lastFinite'));
+    const { fallback = false } = rest;
+    await this.#prepareToRestore(from, rest);
+    const reading = await this.#together('resume()', () => this.#lookForLaterSteps(fallback));
+
+    const demands = fallback && !this.#isFollower ? 'bytes' : 'files';
+    const restored =
+      this.latestStep === undefined
+        ? undefined
+        : await this.#restore(from, { ...rest, into: initial }, demands);
+    const resumed = { step: restored?.step, state: restored ? (restored.state as T) : initial };
+    if (!this.#writer || this.#closed) {
+      if (restored) warnOfFallback(restored);
+      return resumed;
+    }
+    const isLater = ({ step }: NumberedEntry): boolean => step > (resumed.step ?? -1);
+    const isBlocked = reading.surveys.some(
+      ({ steps, extras }) => steps.some(isLater) || extras.some(isLater),
+    );
+    // The processes of a cluster may see the directory differently, and must all make the same calls.
+    if (!(fallback || from === 'lastFinite') || !(isBlocked || this.#options.cluster))
+      return resumed;
+    const setAside = await this.#setLaterAside(isLater, restored);
+    if (setAside.length === 0) return resumed;
+    warnOfSetAside(resumed.step, setAside);
+    return { ...resumed, setAside };
   }
 
-  /** Deletes one step, whatever `keep` says. */
+  /** Deletes one step, whatever `keep` says. Anything else that has its name is set aside. */
   async delete(step: number): Promise<void> {
-    await this.#remove('delete()', () => [this.info(step)]);
+    checkArgument('The step', step, anInteger(0));
+    await this.#changeTogether('delete()', async (writer) => {
+      if ((await this.#clear(writer, (other) => other === step)) === 0) this.info(step);
+    });
   }
 
-  /** Deletes every step after `step`, newest first, so that the run can go on from there. */
+  /**
+   * Deletes every step after `step`, newest first, so that the run can go on from there. Anything else
+   * that has the name of such a step is set aside.
+   */
   async rewind(step: number): Promise<void> {
     checkArgument('The step', step, anInteger(-1));
-    const later = (): StepInfo[] =>
-      this.#ledger
-        .all()
-        .filter((info) => info.step > step)
-        .reverse();
-    await this.#remove('rewind()', later, () => this.#scheduler?.noteRewound());
+    const clear = (writer: RunWriter) => this.#clear(writer, (other) => other > step);
+    await this.#changeTogether('rewind()', clear, true);
   }
 
   /** Reads the directory again, for what another process has done to it. */
@@ -210,13 +248,14 @@ export class CheckpointManager implements AsyncDisposable {
 
   /** The steps that appear from now on, for an evaluator beside the run's writer. */
   watch(options: WatchOptions = {}): AsyncGenerator<number, void> {
-    const ledger = this.#writer ? undefined : this.#ledger;
-    return watchSteps(this.#directory, ledger, this.latestStep, this.#closing.signal, options);
+    const read = (earlier: Reading): Promise<Reading> =>
+      this.#writer ? this.#directory.read(earlier) : this.#read(earlier);
+    return watchSteps(read, this.#reading, this.latestStep, this.#closing.signal, options);
   }
 
   /** Resolves once a step is in the mirror too, and rejects if the present try at that fails. */
   async mirrored(step: number): Promise<void> {
-    if (!this.#writer?.retention || !this.#directory.mirror) {
+    if (!this.#writer?.retention || !this.#directory.mirrorPath) {
       throw new CheckpointError(
         'INVALID_ARGUMENT',
         `The manager of ${this.path} mirrors nothing; open it with { mirror }, not read-only, and in a cluster ask the primary`,
@@ -264,7 +303,8 @@ export class CheckpointManager implements AsyncDisposable {
   }
 
   #byRank(): StepInfo[] {
-    const ranking = this.#ranking;
+    const noted = this.#durable().findLast((info) => recordOf(info).notes.best);
+    const ranking = this.#ranking ?? (noted && recordOf(noted).notes.best);
     if (!ranking)
       throw new CheckpointError(
         'INVALID_ARGUMENT',
@@ -272,20 +312,41 @@ export class CheckpointManager implements AsyncDisposable {
       );
     const score = ({ metrics }: StepInfo): number => scoreOf(metrics, ranking);
     return this.#durable()
-      .filter((info) => score(info) < Infinity)
+      .filter((info) => isSound(info) && score(info) < Infinity)
       .sort((a, b) => score(a) - score(b));
   }
 
-  async #stepsToTry(which: Which, options: StepRestoreOptions): Promise<StepInfo[]> {
+  async #prepareToRestore(which: Which, options: StepRestoreOptions): Promise<void> {
     checkArgument('The step', which, [
-      "a step, 'latest' or 'best'",
-      (value) => value === 'latest' || value === 'best' || isIntegerIn(value, 0),
+      "a step, 'latest', 'best' or 'lastFinite'",
+      (value) =>
+        /^(latest|best|lastFinite)$/.test(typeof value === 'string' ? value : '') ||
+        isIntegerIn(value, 0),
     ]);
     checkRestoreOptions(options);
     await this.#writer?.settleSaves();
-    // The primary's metrics are the ones on record.
-    if (which === 'best' && this.#isFollower && !this.#closed) await this.reload();
+    // The primary's metrics are the ones on record, and only it hears what is finite.
+    const isPrimarys = which === 'best' || which === 'lastFinite';
+    if (isPrimarys && this.#isFollower && !this.#closed) await this.reload();
+    // After a rewind, a reader would go by the metrics of steps that are gone.
+    if (!this.#writer && !(await this.#directory.isCurrent(this.#reading))) await this.#read();
+  }
+
+  /** Makes sure that the ledger ends where the directory does, and that nothing else there is later. */
+  async #lookForLaterSteps(fallback: boolean): Promise<Reading> {
+    const reading = await this.#directory.read(this.#reading);
+    const [found, known] = [reading.steps.at(-1), this.#durable().at(-1)];
+    if (found?.path !== known?.path || (found?.damage && !known?.damage))
+      await (this.#closed ? this.#read() : this.reload());
+    for (const survey of reading.surveys)
+      await checkNothingIsMissed(survey, this.latestStep, this.#directory.nameOf(7), fallback);
+    return reading;
+  }
+
+  /** In the order in which a fallback tries them. */
+  #stepsToTry(which: Which): StepInfo[] {
     if (which === 'best') return this.#byRank();
+    if (which === 'lastFinite') return finiteSteps(this.#durable()).reverse();
     const newest = which === 'latest' ? Infinity : this.info(which).step;
     return this.#durable()
       .filter(({ step }) => step <= newest)
@@ -293,15 +354,61 @@ export class CheckpointManager implements AsyncDisposable {
   }
 
   async #restore(
-    steps: readonly StepInfo[],
+    which: Which,
     options: StepRestoreOptions,
-  ): Promise<{ step: number; state: unknown }> {
+    demands: Request['demands'],
+  ): Promise<RestoredStep> {
+    const steps = this.#stepsToTry(which);
+    if (steps.length === 0) {
+      const wanted = { latest: 'steps', best: 'step with that metric', lastFinite: 'finite step' };
+      throw new CheckpointError('NOT_FOUND', `${this.path} has no ${Reflect.get(wanted, which)}`);
+    }
     // Each process reads only its own part, so only one may find the damage that all must avoid.
     const attempt: Attempt = (work) =>
       options.fallback ? this.#together('restore({ fallback })', work) : work();
-    const restored = await restoreFirstWhole(steps, options, attempt);
+    const request = { options, demands, mainItem: this.#options.mainItem };
+    const restored = await restoreFirstWhole(steps, request, attempt);
     this.#scheduler?.noteRestored(restored.step);
     return restored;
+  }
+
+  async #setLaterAside(
+    isLater: (entry: NumberedEntry) => boolean,
+    restored: RestoredStep | undefined,
+  ): Promise<SetAside[]> {
+    const damage = new Map(restored?.damaged.map(({ file, message }) => [file, message]));
+    const reasonFor = (entry: NumberedEntry): string | undefined => {
+      if (!isLater(entry)) return undefined;
+      const { path = '', diverged } = this.#ledger.get(entry.step) ?? {};
+      const divergence = diverged && `it has NaN or infinity in ${diverged.leaves[0]}`;
+      return (
+        entry.problem?.message ??
+        damage.get(path) ??
+        divergence ??
+        'it is later than the step that was resumed'
+      );
+    };
+    const move = async (writer: RunWriter): Promise<SetAside[]> =>
+      writer.setAside((await this.#directory.read(this.#reading)).surveys, reasonFor);
+    return (await this.#changeTogether('resume()', move, true)) ?? [];
+  }
+
+  /** Frees the names of some steps, and tells how many things had them. */
+  async #clear(writer: RunWriter, isChosen: (step: number) => boolean): Promise<number> {
+    this.#reading = await this.#directory.read(this.#reading);
+    const { steps, surveys } = this.#reading;
+    const known = this.#ledger.all().filter(({ step }) => isChosen(step));
+    const paths = new Set(known.map(({ path }) => path));
+    const chosen = [
+      ...known,
+      ...steps.filter(({ step, path }) => isChosen(step) && !paths.has(path)),
+    ];
+    const extras = new Set(surveys.flatMap((survey) => survey.extras));
+    const moved = await writer.setAside(surveys, (entry) =>
+      extras.has(entry) && isChosen(entry.step) ? 'it is no step' : undefined,
+    );
+    await writer.remove(chosen.sort((a, b) => b.step - a.step));
+    return chosen.length + moved.length;
   }
 
   #writable(): RunWriter {
@@ -315,12 +422,12 @@ export class CheckpointManager implements AsyncDisposable {
     );
   }
 
-  async #change(name: string, change: (writer: RunWriter) => Promise<void>): Promise<void> {
+  async #change<T>(name: string, change: (writer: RunWriter) => Promise<T>): Promise<T> {
     const writer = this.#writable();
     this.#changing = name;
     try {
       await writer.settle();
-      await change(writer);
+      return await change(writer);
     } finally {
       this.#changing = undefined;
     }
@@ -351,21 +458,29 @@ export class CheckpointManager implements AsyncDisposable {
     return this.#options.cluster?.together(call, work) ?? work();
   }
 
-  #remove(call: string, choose: () => StepInfo[], afterwards = (): void => {}): Promise<void> {
+  /** The primary makes the change, while the others wait, and then read the directory again. */
+  #changeTogether<T>(
+    call: string,
+    change: (writer: RunWriter) => Promise<T>,
+    isRewind = false,
+  ): Promise<T | undefined> {
     return this.#change(call, async (writer) => {
       await this.#together(call, async () => {});
-      await this.#together(call, async () => {
-        if (!this.#isFollower) await writer.remove(choose());
-        afterwards();
+      const result = await this.#together(call, async () => {
+        const outcome = this.#isFollower ? undefined : await change(writer);
+        if (isRewind) this.#scheduler?.noteRewound();
+        return outcome;
       });
       if (this.#isFollower) await this.#read();
+      return result;
     });
   }
 
-  async #read(): Promise<void> {
-    const { steps, unmirrored } = await this.#directory.readTiers();
-    this.#writer?.retention?.giveUp(this.#ledger.all());
-    this.#ledger.reset(steps);
-    this.#writer?.retention?.mirror(unmirrored);
+  async #read(earlier?: Reading): Promise<Reading> {
+    const reading = await this.#directory.read(earlier);
+    this.#reading = reading;
+    if (this.#writer && !this.#closed) await this.#writer.adopt(reading);
+    else this.#ledger.reset(reading.steps);
+    return reading;
   }
 }

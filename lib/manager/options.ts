@@ -1,13 +1,13 @@
 import { CheckpointError } from '../base/error.js';
 import { aBoolean, anInteger, checkOptions, isRecord, oneOf, type Rule } from '../base/options.js';
 import type { Metrics } from '../formats/metrics.js';
+import { DEFAULT_ITEM, isItemName } from '../formats/run/layout.js';
 import type { RestoreOptions } from '../restore/restore.js';
-import { type SaveOptions, saveRules } from '../save/save-options.js';
+import { aLocation, type SaveOptions, saveRules } from '../save/save-options.js';
 import { type Location, localPathOf, resolveLocation } from '../storage/location.js';
 import { isPrimitive } from '../tree/container.js';
 import type { KeepRule, SaveRule } from './ledger.js';
 import { checkRanking, Policy, type Ranking } from './policies.js';
-import { DEFAULT_ITEM, isItemName } from './step-directory.js';
 
 /** The options of `save` that a manager also takes as defaults. */
 type SharedOptions = Omit<SaveOptions, 'overwrite' | 'signal' | 'onProgress'>;
@@ -17,6 +17,8 @@ export interface ManagerOptions extends SharedOptions {
   readonly saveWhen?: readonly SaveRule[];
   /** Which steps stay, besides the latest. By default, all. */
   readonly keep?: readonly KeepRule[];
+  /** Whether the last step in which a leaf was finite stays for as long as it is not. By default it does. */
+  readonly keepLastFinite?: boolean;
   /** What `bestStep` goes by. By default, the metric of a `bestN` or an `onImprovement`. */
   readonly best?: Ranking;
   /** How many saves may be unfinished. By default 2: one being written, and one queued. */
@@ -27,18 +29,27 @@ export interface ManagerOptions extends SharedOptions {
   readonly incremental?: boolean;
   /** Steps are then named `<stepPrefix>_<step>`. Flax's is `checkpoint`. */
   readonly stepPrefix?: string;
-  /** Pads step numbers with zeros. */
+  /** Pads step numbers with zeros. By default, as the run's newest step is padded. */
   readonly stepDigits?: number;
+  /**
+   * The name of the item that holds the state; `null` makes each step a plain checkpoint, as Flax's
+   * are. By default as in the run's newest step, and in a new run `'default'`.
+   */
+  readonly mainItem?: string | null;
   /** A second place, such as `s3://bucket/run`, to which each step is copied once it is durable. */
   readonly mirror?: Location;
   /** Takes no lock and changes nothing, so it works beside the run's writer. */
   readonly readOnly?: boolean;
+  /** With `readOnly`: a run that does not exist yet has no steps, and `watch` waits for them. */
+  readonly waitForRun?: boolean;
 }
 
 export interface StepOptions extends Omit<SaveOptions, 'overwrite' | 'cluster'> {
   readonly metrics?: Metrics;
   /** Further trees by name, such as the data position, which can be restored one by one. */
   readonly items?: Readonly<Record<string, unknown>>;
+  /** Further items that are stored as one file of JSON each: the cheap way for a history or a vocabulary. */
+  readonly jsonItems?: Readonly<Record<string, unknown>>;
   /** This is the last step, for `atEnd()`. */
   readonly final?: boolean;
 }
@@ -49,6 +60,15 @@ export interface StepRestoreOptions extends RestoreOptions {
   /** If the step is damaged, warn and take the one before. */
   readonly fallback?: boolean;
 }
+
+export interface ResumeOptions extends Omit<StepRestoreOptions, 'into' | 'like' | 'fallback'> {
+  /** If the step is damaged, take the one before, and set aside whatever is later than that. */
+  readonly fallback?: boolean;
+  /** `'lastFinite'` goes back to before the run diverged, and sets the later steps aside. */
+  readonly from?: 'latest' | 'lastFinite';
+}
+
+const anItemName = (value: unknown): boolean => typeof value === 'string' && isItemName(value);
 
 const { overwrite: _, signal: _signal, onProgress: _onProgress, ...sharedRules } = saveRules;
 const { overwrite: _overwrite, cluster: _cluster, ...stepSaveRules } = saveRules;
@@ -70,6 +90,7 @@ export function checkManagerOptions(options: ManagerOptions): void {
   checkOptions('CheckpointManager.open()', options, {
     saveWhen: aListOfRules('wantsSave'),
     keep: aListOfRules('keep'),
+    keepLastFinite: aBoolean,
     best: ['{ metric, mode }', isRecord],
     maxPending: anInteger(1),
     whenBusy: oneOf('wait', 'skip', 'replace'),
@@ -79,8 +100,13 @@ export function checkManagerOptions(options: ManagerOptions): void {
       (value) => typeof value === 'string' && /^\w[\w.-]{0,99}$/.test(value),
     ],
     stepDigits: anInteger(1, 20),
-    mirror: ['a path or a URL', (value) => typeof value === 'string' || value instanceof URL],
+    mainItem: [
+      'null, or a name of letters, digits, "_" and "-" other than "metrics"',
+      (value) => value === null || anItemName(value),
+    ],
+    mirror: aLocation,
     readOnly: aBoolean,
+    waitForRun: aBoolean,
     ...sharedRules,
   });
   if (options.best) checkRanking('The option best', options.best);
@@ -88,6 +114,12 @@ export function checkManagerOptions(options: ManagerOptions): void {
     throw new CheckpointError(
       'UNSUPPORTED',
       "In a cluster, steps are not incremental, and whenBusy must be 'wait'",
+    );
+  }
+  if (options.waitForRun && !options.readOnly) {
+    throw new CheckpointError(
+      'INVALID_ARGUMENT',
+      'waitForRun goes with readOnly; a manager that writes creates its run',
     );
   }
   if (options.whenBusy === 'replace' && options.maxPending === 1) {
@@ -114,18 +146,21 @@ export function saveDefaultsOf(options: ManagerOptions): SharedOptions {
   );
 }
 
+const someItems = (what: string): Rule => [
+  `an object of ${what}, named with letters, digits, "_" and "-", and neither "${DEFAULT_ITEM}" nor "metrics"`,
+  (value) =>
+    isRecord(value) &&
+    Object.keys(value).every((name) => isItemName(name) && name !== DEFAULT_ITEM),
+];
+
 export function checkStepOptions(functionName: string, options: StepOptions): void {
   checkOptions(functionName, options, {
     metrics: [
       'an object of numbers and other primitives',
       (value) => isRecord(value) && Object.values(value).every(isPrimitive),
     ],
-    items: [
-      `an object of trees, named with letters, digits, "_" and "-", and neither "${DEFAULT_ITEM}" nor "metrics"`,
-      (value) =>
-        isRecord(value) &&
-        Object.keys(value).every((name) => isItemName(name) && name !== DEFAULT_ITEM),
-    ],
+    items: someItems('trees'),
+    jsonItems: someItems('values'),
     final: aBoolean,
     ...stepSaveRules,
   });

@@ -6,8 +6,8 @@ import {
   oneOf,
   type Rule,
 } from '../base/options.js';
-import type { Metrics } from '../formats/metrics.js';
-import type { StepInfo } from './step-directory.js';
+import type { Metrics, Ranking } from '../formats/metrics.js';
+import type { StepInfo } from './step-info.js';
 
 /** What a policy knows when it is asked whether to save. */
 export interface SaveMoment {
@@ -56,11 +56,7 @@ export class Policy {
   }
 }
 
-export interface Ranking {
-  readonly metric: string;
-  /** Whether the least or the greatest value is the best. */
-  readonly mode: 'min' | 'max';
-}
+export type { Ranking };
 
 export function checkRanking(functionName: string, ranking: Ranking): void {
   const rules: Record<keyof Ranking, Rule> = {
@@ -74,7 +70,7 @@ export function checkRanking(functionName: string, ranking: Ranking): void {
 
 /** Lower is better. Infinity for a metric that is missing or not a finite number. */
 export function scoreOf(metrics: Metrics, { metric, mode }: Ranking): number {
-  const value = metrics[metric];
+  const value = typeof metrics[metric] === 'bigint' ? Number(metrics[metric]) : metrics[metric];
   return Number.isFinite(value) ? (mode === 'min' ? 1 : -1) * (value as number) : Infinity;
 }
 

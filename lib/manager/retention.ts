@@ -5,7 +5,7 @@ import { Operation, type Outcome } from '../engine/operation.js';
 import type { RetentionResult } from '../engine/run-binding.js';
 import type { Ledger, Pruning } from './ledger.js';
 import type { RunLock } from './run-lock.js';
-import { type StepInfo, stepExists } from './step-directory.js';
+import { type StepInfo, stepExists } from './step-info.js';
 
 interface Job extends Pruning {
   readonly info: StepInfo;
@@ -29,6 +29,8 @@ export class Retention {
   readonly #jobs = new Set<Job>();
   /** Steps whose last try at the mirror has failed. */
   readonly #unmirrored = new Map<StepInfo, CheckpointError>();
+  /** Steps that were due for pruning when their turn at the mirror came. */
+  readonly #skipped = new Set<StepInfo>();
   #lookingForMissing: Promise<unknown> | undefined;
 
   constructor(
@@ -45,14 +47,14 @@ export class Retention {
 
   /** For a save that has just begun. */
   follow(info: StepInfo, save: Operation<unknown>, pruning: Pruning): void {
-    this.mirror([...this.#unmirrored.keys()]);
+    this.mirror(this.#toRetry(pruning));
     this.#start(info, pruning, save);
   }
 
   /** Copies durable steps to the mirror, and prunes after the last. */
   mirror(steps: readonly StepInfo[], pruning = NO_PRUNING): void {
     for (const info of steps) {
-      this.#unmirrored.delete(info);
+      this.giveUp([info]);
       this.#start(info, info === steps.at(-1) ? pruning : NO_PRUNING);
     }
   }
@@ -62,16 +64,29 @@ export class Retention {
     const outcome = await [...this.#jobs].find((job) => job.info === info)?.operation.ended();
     const error = outcome ? outcome.error : this.#unmirrored.get(info);
     if (error) throw error;
-    if (outcome?.error === undefined && outcome?.result.mirrored === false)
+    const result = outcome?.error ? undefined : outcome?.result;
+    if (result?.skipped || this.#skipped.has(info))
+      throw new CheckpointError('ABORTED', `Did not mirror ${info.path}: it is due for pruning`);
+    if (result?.mirrored === false)
       throw new CheckpointError('ABORTED', `Cannot mirror ${info.path}: its save did not commit`);
+    if (info.damage !== undefined)
+      throw new CheckpointError('CORRUPT', `Cannot mirror ${info.path}: ${info.damage}`);
   }
 
   /** Gives each step that is not in the mirror one more try, and throws if any fails. */
   async finishMirroring(): Promise<void> {
     if (this.#unmirrored.size === 0) return;
-    this.mirror([...this.#unmirrored.keys()], this.#ledger.pruning());
+    const pruning = this.#ledger.pruning();
+    this.mirror(this.#toRetry(pruning), pruning);
     await this.settle();
     for (const error of this.#unmirrored.values()) throw error;
+  }
+
+  /** Those that failed, and those that were skipped and are to stay after all. In order. */
+  #toRetry({ expired }: Pruning): StepInfo[] {
+    const due = new Set(this.#skipped.size > 0 ? expired : []);
+    const reprieved = [...this.#skipped].filter((info) => !due.has(info));
+    return [...this.#unmirrored.keys(), ...reprieved].sort((a, b) => a.step - b.step);
   }
 
   /** Concludes the jobs that have ended, without waiting for the event loop. */
@@ -87,7 +102,10 @@ export class Retention {
 
   /** For steps that are being removed, or are about to be read again. */
   giveUp(steps: readonly StepInfo[]): void {
-    for (const info of steps) this.#unmirrored.delete(info);
+    for (const info of steps) {
+      this.#unmirrored.delete(info);
+      this.#skipped.delete(info);
+    }
   }
 
   /** After a removal that failed somewhere. One that cannot be looked for stays. */
@@ -130,16 +148,26 @@ export class Retention {
       else this.#failPruning(expired, outcome.error);
       return;
     }
-    const { removed, missing, damage, pruneFailure } = outcome.result;
+    const { skipped, removed, missing, damage, pruneFailure } = outcome.result;
     if (pruneFailure)
       this.#failPruning(
         expired,
         errorFromFailure(pruneFailure, `Cannot prune after saving ${info.path}`),
       );
-    const gone = new Set(removed);
-    this.#ledger.forget(expired.filter(({ path }) => gone.has(path)));
+    if (skipped && this.#ledger.get(info.step) === info) this.#skipped.add(info);
+    // With a mirror that is behind, the job has gone by the pruning of a later step.
+    const jobs = [{ expired, needed }, ...(this.#mirror ? this.#jobs : [])];
+    const among = (list: keyof Pruning, paths: readonly string[]): StepInfo[] => {
+      const wanted = new Set(paths);
+      return paths.length === 0
+        ? []
+        : jobs.flatMap((job) => job[list].filter(({ path }) => wanted.delete(path)));
+    };
+    const gone = among('expired', removed);
+    this.giveUp(gone);
+    this.#ledger.forget(gone);
     if (removed.length > 0) events.prune.publish({ paths: removed });
-    this.#forget(needed.filter(({ path }) => missing.includes(path))); // Removed by hand, perhaps.
+    this.#forget(among('needed', missing)); // Removed by hand, perhaps.
     for (const { message } of damage) {
       const advice =
         'Earlier steps may share the damage, so none was pruned. The next save to begin writes that data anew';
@@ -160,6 +188,13 @@ export class Retention {
   /** The step is safe on the disk, so this is no reason to stop the training. */
   #failMirroring(info: StepInfo, error: CheckpointError): void {
     if (this.#ledger.get(info.step) !== info) return;
+    if (error.code === 'CORRUPT') {
+      // Trying again would not mend it, and no sound step must be pruned for its sake.
+      Object.assign(info, { damage: error.message });
+      this.#ledger.reset(this.#ledger.all());
+      process.emitWarning(error);
+      return;
+    }
     this.#unmirrored.set(info, error);
     const advice = 'The step stays on the disk, and is tried again with the next save';
     process.emitWarning(new CheckpointError(error.code, `${error.message}. ${advice}`));

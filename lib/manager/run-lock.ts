@@ -1,6 +1,8 @@
 import { engine, listeners } from '../engine/engine.js';
 import { runOperation } from '../engine/operation.js';
+import type { RunOptions } from '../engine/run-binding.js';
 import { connectTo, localPathOf } from '../storage/location.js';
+import { recordOf, type StepInfo } from './step-info.js';
 
 /** Locks on a store, which do not end with their process. */
 const leased = new Set<number>();
@@ -16,9 +18,18 @@ export class RunLock {
   readonly #path: string;
   readonly #handle: number;
 
-  static async take(path: string): Promise<RunLock> {
+  /** Whether `take` would be refused now. Changes nothing. */
+  static isTaken(path: string): Promise<boolean> {
+    return runOperation({ context: `Cannot open ${path}` }, (addon) => addon.hasWriter(path));
+  }
+
+  static async take(path: string, given: Partial<RunOptions> = {}): Promise<RunLock> {
+    const options = { isMirror: false, keepsLastFinite: true, keepsAll: false, ...given };
     const context = `Cannot open ${path}`;
-    return new RunLock(path, await runOperation({ context }, (addon) => addon.openRun(path)));
+    return new RunLock(
+      path,
+      await runOperation({ context }, (addon) => addon.openRun(path, options)),
+    );
   }
 
   private constructor(path: string, handle: number) {
@@ -38,6 +49,18 @@ export class RunLock {
     await runOperation({ context: 'Cannot delete a step' }, (addon) =>
       addon.removeSteps(this.handle, paths),
     );
+  }
+
+  /** Moves what is at a path of the run out of its way. Gives the new path, or '' if nothing was there. */
+  setAside(path: string): Promise<string> {
+    return runOperation({ context: `Cannot set ${path} aside` }, (addon) =>
+      addon.setAside(this.handle, path),
+    );
+  }
+
+  /** The step that the next save is compared with, for what is unchanged and what is no longer finite. */
+  setLatest(info: StepInfo | undefined): void {
+    engine().setLatestStep(this.handle, info?.path ?? '', info && recordOf(info).notes.nonFinite);
   }
 
   /** Never fails: a lock that a store does not take back lapses. */

@@ -1,14 +1,28 @@
+import { printable } from '../base/text.js';
 import type { Saved } from '../engine/binding.js';
 import type { Operation } from '../engine/operation.js';
-import { metricsDocument } from '../formats/metrics.js';
+import type { Ranking } from '../formats/metrics.js';
+import { encodeRunNotes, parseRunNotes } from '../formats/run/notes.js';
+import type { NumberedEntry } from '../formats/run/survey.js';
 import { CommitFuture } from '../save/commit-future.js';
 import type { RunningSave } from '../save/running-save.js';
 import { startSave } from '../save/save.js';
 import type { SaveOptions } from '../save/save-options.js';
 import type { Ledger, Pruning } from './ledger.js';
+import type { ManagerOptions } from './options.js';
+import type { SetAside } from './resume.js';
 import { Retention } from './retention.js';
+import { type Arrangement, RunLayout } from './run-layout.js';
 import { RunLock } from './run-lock.js';
-import type { StepDirectory, StepInfo } from './step-directory.js';
+import type { Reading, StepDirectory } from './step-directory.js';
+import {
+  divergedLeaves,
+  isSound,
+  lastFiniteSteps,
+  recordOf,
+  type StepInfo,
+  setRecord,
+} from './step-info.js';
 
 /**
  * Holds a run's lock, and that of its mirror, and follows its saves. In a cluster, only the
@@ -16,25 +30,35 @@ import type { StepDirectory, StepInfo } from './step-directory.js';
  */
 export class RunWriter {
   readonly retention: Retention | undefined;
+  readonly layout: RunLayout;
   readonly #run: RunLock | undefined;
   readonly #mirror: RunLock | undefined;
   readonly #ledger: Ledger;
   readonly #incremental: boolean;
+  readonly #keepsLastFinite: boolean;
   /** Oldest first. */
   readonly #pending = new Map<StepInfo, Operation<Saved>>();
   /** Failed saves that `throwFailure` has yet to look at. It skips those that were awaited. */
   readonly #failed: RunningSave[] = [];
   #failures = 0;
+  /** The leaves that had diverged in the newest step, and so have been warned of. */
+  #diverged = new Set<string>();
 
   static async open(
-    { path, mirror }: StepDirectory,
+    { path, mirrorPath }: StepDirectory,
     ledger: Ledger,
-    { incremental, isFollower }: { incremental: boolean; isFollower: boolean },
+    options: ManagerOptions,
+    best: Ranking | undefined,
   ): Promise<RunWriter> {
-    if (isFollower) return new RunWriter(undefined, undefined, ledger, incremental);
-    const run = await RunLock.take(path);
+    const make = (run?: RunLock, mirror?: RunLock): RunWriter =>
+      new RunWriter(run, mirror, ledger, options, best);
+    if (options.cluster?.isPrimary === false) return make();
+    const run = await RunLock.take(path, {
+      keepsLastFinite: options.keepLastFinite ?? true,
+      keepsAll: options.keep === undefined && mirrorPath === undefined,
+    });
     try {
-      return new RunWriter(run, mirror && (await RunLock.take(mirror.path)), ledger, incremental);
+      return mirrorPath ? make(run, await RunLock.take(mirrorPath, { isMirror: true })) : make(run);
     } catch (error) {
       await run.release();
       throw error;
@@ -45,13 +69,36 @@ export class RunWriter {
     run: RunLock | undefined,
     mirror: RunLock | undefined,
     ledger: Ledger,
-    incremental: boolean,
+    options: ManagerOptions,
+    best: Ranking | undefined,
   ) {
     this.retention = run && new Retention(ledger, this.#pending, run, mirror);
+    this.layout = new RunLayout(options.mainItem, best);
     this.#run = run;
     this.#mirror = mirror;
     this.#ledger = ledger;
-    this.#incremental = incremental;
+    this.#incremental = options.incremental ?? !options.cluster;
+    this.#keepsLastFinite = options.keepLastFinite ?? true;
+  }
+
+  /** Goes on from the steps that were read. No save may be pending. */
+  async adopt({ steps, unmirrored }: Reading): Promise<void> {
+    this.retention?.giveUp(this.#ledger.all());
+    this.#ledger.reset(steps);
+    await this.#goOnFromNewest();
+    if (unmirrored.length === 0) return;
+    const due = new Set(this.#ledger.pruning().expired);
+    const lastFinite = lastFiniteSteps(steps);
+    this.retention?.mirror(
+      unmirrored.filter((info) => !due.has(info) || lastFinite.has(info.step)),
+    );
+  }
+
+  async #goOnFromNewest(): Promise<void> {
+    const steps = this.#ledger.all().filter(isSound);
+    this.#diverged = new Set(steps.at(-1)?.diverged?.leaves);
+    this.#run?.setLatest(steps.at(-1));
+    await this.layout.follow(steps);
   }
 
   /** The steps in the ledger that are not durable yet. */
@@ -61,37 +108,40 @@ export class RunWriter {
 
   save(
     info: StepInfo,
-    trees: ReadonlyMap<string, unknown>,
+    { layout, notes, trees, documents, handlers }: Arrangement,
     options: SaveOptions,
     calledAt: number,
   ): CommitFuture {
-    const documents = Object.keys(info.metrics).length > 0 ? [metricsDocument(info.metrics)] : [];
     const step = {
       run: this.#run?.handle,
       incremental: this.#incremental,
       documents,
-      items: info.items,
+      moreNotes: encodeRunNotes(notes),
+      handlers,
       time: info.time,
-      hasMetrics: documents.length > 0,
     };
+    const { prngKeys } = this.layout;
     let pruning: Pruning;
     let save: RunningSave;
     this.#ledger.add(info);
     try {
       pruning = this.#pruning(options);
-      save = startSave({ path: info.path, trees, step, options, calledAt });
+      save = startSave({ path: info.path, trees, step, prngKeys, options, calledAt });
     } catch (error) {
       this.#ledger.remove([info]);
       throw error;
     }
+    this.layout.note(layout);
     const { operation } = save;
     const failuresBefore = this.#failures;
     this.#pending.set(info, operation);
-    operation.whenDone(({ error }) => {
+    operation.whenDone((outcome) => {
       // What has expired stays if an earlier step has failed, so those are heard first.
       for (const [step, earlier] of this.#pending) if (step.step < info.step) earlier.update();
       this.#pending.delete(info);
-      if (error) {
+      if (!outcome.error && outcome.result.stepNotes)
+        this.#noteFiniteness(info, outcome.result.stepNotes);
+      if (outcome.error) {
         this.#failed.push(save);
         this.#failures++;
         this.#ledger.remove([info]);
@@ -102,6 +152,21 @@ export class RunWriter {
     // A save whose signal was aborted beforehand has ended already, and nothing follows it.
     if (!operation.outcome) this.retention?.follow(info, operation, pruning);
     return new CommitFuture(save);
+  }
+
+  /** Warns once of each leaf that has stopped being finite. */
+  #noteFiniteness(info: StepInfo, notesText: string): void {
+    setRecord(info, { ...recordOf(info), notes: parseRunNotes(notesText) });
+    const leaves = divergedLeaves(recordOf(info)).filter(([leaf]) => !this.#diverged.has(leaf));
+    this.#diverged = new Set(info.diverged?.leaves);
+    if (leaves.length === 0) return;
+    const names = leaves.slice(0, 10).map(([leaf]) => leaf);
+    if (leaves.length > names.length) names.push(`and ${leaves.length - names.length} more`);
+    const fate = this.#keepsLastFinite ? ', and is not pruned while this lasts' : '';
+    process.emitWarning(printable(`${info.path} has NaN or infinity in ${names.join(', ')}.`), {
+      code: 'TENSORKEEP_DIVERGED',
+      detail: `Step ${leaves[0][1]} had none there${fate}. To go back, call resume(state, { from: 'lastFinite' }).`,
+    });
   }
 
   /** Runs the caller's `keep` policies. If one throws, the cluster's other processes are told that this save has failed. */
@@ -161,8 +226,33 @@ export class RunWriter {
       await this.retention?.forgetMissing(steps);
       throw error;
     }
+    await this.#forget(steps);
+  }
+
+  /** Moves out of the way each entry, here or in the mirror, that there is a reason for. Newest first. */
+  async setAside(
+    surveys: Reading['surveys'],
+    reasonFor: (entry: NumberedEntry) => string | undefined,
+  ): Promise<SetAside[]> {
+    const moved: SetAside[] = [];
+    const steps = new Set<StepInfo | undefined>();
+    for (const [tier, survey] of surveys.entries()) {
+      for (const entry of [...survey.extras, ...survey.steps].reverse()) {
+        const reason = reasonFor(entry);
+        const path = reason && (await [this.#run, this.#mirror][tier]?.setAside(entry.path));
+        if (reason && path) moved.push({ step: entry.step, path, reason });
+        if (reason && survey.steps.includes(entry)) steps.add(this.#ledger.get(entry.step));
+      }
+    }
+    await this.#forget([...steps].filter((info) => info !== undefined));
+    return moved;
+  }
+
+  async #forget(steps: readonly StepInfo[]): Promise<void> {
+    const newest = this.#ledger.all().findLast(isSound);
     this.retention?.giveUp(steps);
     this.#ledger.remove(steps);
+    if (newest && steps.includes(newest)) await this.#goOnFromNewest();
   }
 
   /** Brings the ledger up to date, without waiting for the event loop. */

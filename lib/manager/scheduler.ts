@@ -8,7 +8,8 @@ import type { SaveDecider } from './decision.js';
 import type { Ledger } from './ledger.js';
 import { type ManagerOptions, type StepOptions, saveDefaultsOf } from './options.js';
 import type { RunWriter } from './run-writer.js';
-import { DEFAULT_ITEM, type StepDirectory, type StepInfo } from './step-directory.js';
+import type { StepDirectory } from './step-directory.js';
+import { type StepInfo, setRecord } from './step-info.js';
 
 /** Decides which of the steps that a loop offers are saved, and when the loop has to wait. */
 export class Scheduler {
@@ -90,23 +91,25 @@ export class Scheduler {
   save(
     step: number,
     state: unknown,
-    { metrics = {}, items = {}, final: _, ...options }: StepOptions,
+    { metrics = {}, items, jsonItems, final: _, ...options }: StepOptions,
   ): CommitFuture {
     const at = performance.now();
     this.#checkIsNext(step);
     this.#blockUntilPendingAtMost(this.#maxPending - 1);
 
-    const trees = new Map(Object.entries(items));
-    if (state !== undefined || trees.size === 0) trees.set(DEFAULT_ITEM, state);
+    const name = this.#directory.nameOf(step);
+    const contents = this.#writer.layout.arrange(name, state, { metrics, items, jsonItems });
+    const { layout, notes } = contents;
     const info = {
       step,
-      ...this.#directory.pathsOf(step),
+      ...this.#directory.pathsOf(name),
       metrics: Object.freeze({ ...metrics }),
       time: new Date(),
-      items: [...trees.keys()],
+      items: [...layout.items.keys()],
     };
+    setRecord(info, { layout, notes });
     const allOptions = { ...saveDefaultsOf(this.#options), ...options };
-    const commit = this.#writer.save(info, trees, allOptions, at);
+    const commit = this.#writer.save(info, contents, allOptions, at);
     this.#lastSave = { at, blockedMs: performance.now() - at, step };
     return commit;
   }
@@ -141,11 +144,13 @@ export class Scheduler {
     );
   }
 
-  #replaceQueued(step: number, state: unknown, { metrics = {}, items }: StepOptions): void {
+  #replaceQueued(step: number, state: unknown, options: StepOptions): void {
     const queued = this.#writer.pending.at(-1) as StepInfo;
     if (queued.step !== this.#optionalStep || step <= queued.step) return;
-    if (this.#ledger.isValued(queued, metrics)) return;
-    flatten({ state, ...items }, 'Cannot save the step', true); // A bad tree must not cost a good one.
+    if (this.#ledger.isValued(queued, options.metrics ?? {})) return;
+    // A bad tree must not cost a good one.
+    const { trees } = this.#writer.layout.arrange('', state, options);
+    flatten(Object.fromEntries(trees), 'Cannot save the step', true);
     this.#writer.dropNewest();
   }
 

@@ -5,14 +5,28 @@ import { DeviceTensor, relayOf } from '../device/device-tensor.js';
 import type { Document, NativeArray } from '../engine/binding.js';
 import { callEngine, engine } from '../engine/engine.js';
 import { TextParts } from '../formats/json.js';
-import { layOutForOrbax, type OrbaxLayout, stringsDocument } from '../formats/orbax/layout.js';
+import {
+  type KnownKeys,
+  layOutForOrbax,
+  type OrbaxLayout,
+  stringsDocument,
+} from '../formats/orbax/layout.js';
+import type { KeysByName } from '../formats/orbax/prng-keys.js';
 import { type OrbaxValueType, orbaxScalars, orbaxValueType } from '../formats/orbax/value.js';
 import { encodeStructure, treeDocument } from '../formats/tensorkeep/tree-file-writer.js';
 import { toNativeArray } from '../tree/array-leaf.js';
 import type { FlatTree } from '../tree/flatten.js';
 import { formatPath, type Node, sameStructure, type Tree, walk } from '../tree/node.js';
-import { type ArrayTypes, type PlanOptions, planArrayTypes } from './array-types.js';
+import {
+  type PlanOptions as ArrayOptions,
+  type ArrayTypes,
+  planArrayTypes,
+} from './array-types.js';
 import type { LateShard } from './late-sources.js';
+
+interface PlanOptions extends ArrayOptions {
+  readonly knownKeys?: KnownKeys;
+}
 
 /** All about a save that follows from the tree's structure. It holds none of the caller's data. */
 export class Plan {
@@ -22,6 +36,9 @@ export class Plan {
   readonly bytesByDevice: Readonly<Record<string, number>>;
   readonly usesDevices: boolean;
   readonly leafCount: number;
+  /** Of those, the numbers, strings and other primitives. */
+  readonly valueCount: number;
+  readonly prngKeys: KeysByName;
   readonly root: Node;
   readonly options: PlanOptions;
   readonly #valueTypes: readonly OrbaxValueType[];
@@ -30,11 +47,14 @@ export class Plan {
   readonly #relayedSlots: ArrayTypes['relayedSlots'];
 
   constructor(root: Node, valueTypes: readonly OrbaxValueType[], options: PlanOptions) {
-    const { arrays, aliases, notes, scalars, strings, documents } = layOutForOrbax(
+    const { arrays, aliases, notes, scalars, strings, keys, documents } = layOutForOrbax(
       root,
       valueTypes,
+      options.knownKeys ?? new Map(),
     );
     this.root = root;
+    this.valueCount = valueTypes.length;
+    this.prngKeys = keys;
     this.#valueTypes = valueTypes;
     this.options = options;
     this.#layout = { scalars, strings, notes };
@@ -106,7 +126,7 @@ export class Plan {
   /** The files that depend on the tree's values. */
   documentsOf({ values }: Tree, metadata: Tree): Document[] {
     const { strings, notes } = this.#layout;
-    const tree = treeDocument(this.#structure, values, metadata);
+    const tree = treeDocument(this.#structure, values, metadata, this.prngKeys);
     return strings.length === 0 ? [tree] : [tree, stringsDocument(strings, values.concat(notes))];
   }
 }

@@ -3,14 +3,14 @@ import type { CheckpointError } from '../base/error.js';
 import { events } from '../base/events.js';
 import { printable } from '../base/text.js';
 import { warnThatPinningWasRefused } from '../device/device.js';
-import type { Saved } from '../engine/binding.js';
-import { blockUntil } from '../engine/engine.js';
+import type { Failure, Saved } from '../engine/binding.js';
+import { blockUntil, errorFromFailure } from '../engine/engine.js';
 import { Operation, type Outcome, type Start, type Watch } from '../engine/operation.js';
 import { failureOf } from '../engine/service.js';
 import type { Loans } from '../tree/loans.js';
 import type { Node } from '../tree/node.js';
 import type { Commit, CommitState, SaveReport } from './commit-future.js';
-import { warnOfSlowSave } from './slow-save.js';
+import { warnOfPlainLeaves, warnOfSlowSave } from './slow-save.js';
 
 /** Saves that are running, and those that have failed with nobody looking. */
 const running = new Set<RunningSave>();
@@ -37,10 +37,21 @@ export function catchUpWithSaves(): void {
   for (const save of running) if (save.state() === 'pending' && ++pending === 16) return;
 }
 
+let lastBaseFailure: string | undefined;
+
+/** Once for each cause, though every step of a run meets it again. */
+function warnOfBase(path: string, failure: Failure): void {
+  if (failure.message === lastBaseFailure) return;
+  lastBaseFailure = failure.message;
+  process.emitWarning(errorFromFailure(failure, `Saved ${path} without the help of its base`));
+}
+
 export interface SaveFacts extends Watch {
   readonly path: string;
   readonly bytes: number;
   readonly bytesByDevice: Readonly<Record<string, number>>;
+  /** How many leaves are primitives. */
+  readonly valueCount: number;
   /** The structure of each item. */
   readonly roots: ReadonlyMap<string, Node>;
   readonly warnAfterMs: number | false;
@@ -193,6 +204,8 @@ export class RunningSave implements Commit {
     this.#report = report;
     if (outcome.result.pinningRefused) warnThatPinningWasRefused();
     if (warnAfterMs !== false && report.totalMs > warnAfterMs) warnOfSlowSave(report, roots);
+    if (warnAfterMs !== false) warnOfPlainLeaves(report, roots, facts.valueCount);
+    if (outcome.result.baseFailure) warnOfBase(path, outcome.result.baseFailure);
     events.saveEnd.publish({ path, report });
   }
 }

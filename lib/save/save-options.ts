@@ -1,6 +1,7 @@
 import { aBoolean, aFunction, aSignal, isIntegerIn, oneOf, type Rule } from '../base/options.js';
 import { aCluster, type Cluster } from '../cluster/cluster.js';
 import type { Watch } from '../engine/operation.js';
+import type { Location } from '../storage/location.js';
 import { builtInKindOf } from '../tree/kinds.js';
 import { aCast, type Cast } from '../tree/reshape/cast.js';
 import { type ReplicaOptions, replicaRules } from './replica-options.js';
@@ -18,6 +19,11 @@ export interface SaveOptions extends Watch, ReplicaOptions {
   readonly compression?: 'auto' | 'none' | number;
   /** Stores tensors in another dtype. The engine's threads convert them, after the snapshot. */
   readonly cast?: Cast;
+  /**
+   * A checkpoint or a step on the same file system. Data that it already holds is not written again,
+   * but hard-linked, so the new checkpoint is whole without it.
+   */
+  readonly base?: Location;
   /** Saves together with the other processes, which must all make the same call. */
   readonly cluster?: Cluster;
   /** Notes that `inspect` returns and Orbax shows. Like a tree, but with no tensors or classes. */
@@ -25,6 +31,11 @@ export interface SaveOptions extends Watch, ReplicaOptions {
   /** The first save that takes longer warns, and says why. By default 30,000; `false` for never. */
   readonly warnAfterMs?: number | false;
 }
+
+export const aLocation: Rule = [
+  'a path or a URL',
+  (value) => typeof value === 'string' || value instanceof URL,
+];
 
 export const saveRules: Record<keyof SaveOptions, Rule> = {
   overwrite: aBoolean,
@@ -43,6 +54,7 @@ export const saveRules: Record<keyof SaveOptions, Rule> = {
     (value) => value === false || (typeof value === 'number' && value >= 0),
   ],
   cast: aCast,
+  base: aLocation,
   cluster: aCluster,
   signal: aSignal,
   onProgress: aFunction,

@@ -8,10 +8,12 @@ import { DeviceTensor } from '../device/device-tensor.js';
 import type { Binding, SaveStep } from '../engine/binding.js';
 import { canLend, engine } from '../engine/engine.js';
 import { type StepFacts, stepDocument } from '../formats/orbax/layout.js';
+import type { KeysByName } from '../formats/orbax/prng-keys.js';
 import { type Location, resolveLocation } from '../storage/location.js';
 import { type FlatTree, flatten } from '../tree/flatten.js';
 import { Loans } from '../tree/loans.js';
 import { formatPath, type Node, type Tree, walk } from '../tree/node.js';
+import { keysAmong } from '../tree/prng-keys.js';
 import { castTrees } from '../tree/reshape/cast.js';
 import { unflatten } from '../tree/unflatten.js';
 import { CommitFuture } from './commit-future.js';
@@ -40,9 +42,11 @@ export function save(location: Location, tree: unknown, options: SaveOptions = {
 
 export interface SaveCall {
   readonly path: string;
-  /** One tree named '', or the items of a step. */
+  /** By the directory that each goes to. That is '' for the path itself, which comes last. */
   readonly trees: ReadonlyMap<string, unknown>;
   readonly step?: SaveStep & StepFacts;
+  /** For each tree, the PRNG keys that it had in the step before. Brought up to date. */
+  readonly prngKeys?: Map<string, KeysByName>;
   /** Checked already. */
   readonly options: SaveOptions;
   readonly calledAt: number;
@@ -55,7 +59,7 @@ interface Item {
 }
 
 export function startSave(call: SaveCall): RunningSave {
-  const { path, trees, options, calledAt } = call;
+  const { path, options, calledAt } = call;
   const { warnAfterMs = 30_000, signal, onProgress } = options;
   events.saveStart.publish({ path });
   catchUpWithSaves(); // In a loop that never yields, nothing else gives their loans back.
@@ -64,7 +68,7 @@ export function startSave(call: SaveCall): RunningSave {
   let running: RunningSave | undefined;
   try {
     const metadata = flattenMetadata(options.metadata ?? {});
-    const items = planItems(trees, options, loans);
+    const items = planItems(call, loans);
     const late: LateShard[] = [];
     const request = requestFor(call, items, metadata, late, round);
     const facts = { path, ...totalsOf(items), calledAt, warnAfterMs, signal, onProgress, loans };
@@ -95,29 +99,46 @@ function requestFor(
 ): Parameters<Binding['save']>[0] {
   const { overwrite = false, compression, checkReplicas = false, pinnedTransfer = false } = options;
   const plainMetadata = unflatten(metadata);
+  const isPlain = items.at(-1)?.name === '';
   return {
     ...{ path, overwrite, checkReplicas, pinnedTransfer },
+    base: baseOf(options, step),
     items: items.map(({ name, flat, plan }) => ({
       name,
       plan: plan.handle,
       sources: plan.sourcesOf(flat, late),
-      documents: [...plan.documentsOf(flat, metadata), stepDocument(plainMetadata)],
+      documents: [
+        ...plan.documentsOf(flat, metadata),
+        stepDocument(plainMetadata, name === '' ? step : undefined),
+      ],
     })),
     borrow: options.snapshot === 'borrow' && items.every(canBorrow),
     onDevices: options.snapshot === 'device',
     level: typeof compression === 'number' ? compression : 0,
-    step: step && { ...step, documents: [...step.documents, stepDocument(plainMetadata, step)] },
+    step: step && {
+      ...step,
+      documents: [...step.documents, ...(isPlain ? [] : [stepDocument(plainMetadata, step)])],
+    },
     cluster: round && { ...round.request, facts: factsOf(path, items) },
   };
 }
 
-function planItems(trees: SaveCall['trees'], options: SaveOptions, loans: Loans): Item[] {
+function baseOf({ base, cluster }: SaveOptions, step: SaveStep | undefined): string {
+  if (base === undefined) return '';
+  if (!cluster && step?.incremental !== false) return resolveLocation(base);
+  throw new CheckpointError(
+    'UNSUPPORTED',
+    `A save ${cluster ? 'in a cluster' : 'with incremental: false'} writes everything, and so takes no base`,
+  );
+}
+
+function planItems({ trees, options, prngKeys }: SaveCall, loans: Loans): Item[] {
   const { cast, cluster, compression } = options;
   // The caller's getters and functions run here, and never once there are plans to keep valid.
   const flats = [...trees].map(([name, tree], i) =>
     flatten(
       tree,
-      `Cannot save ${trees.size > 1 ? `the item ${name}` : 'the tree'}`,
+      `Cannot save ${trees.size > 1 && name !== '' ? `the item ${name}` : 'the tree'}`,
       true,
       loans,
       likelyStructure(i, trees.size),
@@ -142,8 +163,13 @@ function planItems(trees: SaveCall['trees'], options: SaveOptions, loans: Loans)
         ranks: cluster?.ranks ?? [0],
         rank: cluster?.rank ?? 0,
         castFrom: castRoots && dtypesOf(flat.root),
+        knownKeys: new Map<number | string, string>([
+          ...(prngKeys?.get(name) ?? []),
+          ...keysAmong(flat.objects),
+        ]),
       },
     );
+    prngKeys?.set(name, plan.prngKeys);
     return { name, flat, plan };
   });
 }
@@ -160,13 +186,21 @@ function canBorrow({ flat }: Item): boolean {
   return flat.contents.every((contents) => contents instanceof DeviceTensor || canLend(contents));
 }
 
-function totalsOf(items: readonly Item[]): Pick<SaveFacts, 'bytes' | 'bytesByDevice' | 'roots'> {
+function totalsOf(
+  items: readonly Item[],
+): Pick<SaveFacts, 'bytes' | 'bytesByDevice' | 'roots' | 'valueCount'> {
   const bytesByDevice: Record<string, number> = {};
   for (const [device, bytes] of items.flatMap(({ plan }) => Object.entries(plan.bytesByDevice))) {
     bytesByDevice[device] = (bytesByDevice[device] ?? 0) + bytes;
   }
   const bytes = items.reduce((sum, { plan }) => sum + plan.bytes, 0);
-  return { bytes, bytesByDevice, roots: new Map(items.map(({ name, plan }) => [name, plan.root])) };
+  const valueCount = items.reduce((sum, { plan }) => sum + plan.valueCount, 0);
+  return {
+    bytes,
+    bytesByDevice,
+    valueCount,
+    roots: new Map(items.map(({ name, plan }) => [name, plan.root])),
+  };
 }
 
 function flattenMetadata(metadata: object): Tree {

@@ -87,3 +87,53 @@ export function warnOfSlowSave(
     ].join('\n'),
   });
 }
+
+/** Fewer primitives than this cost too little to speak of. */
+const MANY_VALUES = 10_000;
+
+/** About what Orbax's layout stores for each primitive, and the bytes that save in the same time. */
+const BYTES_PER_VALUE = 200;
+const TIME_PER_VALUE_IN_BYTES = 5000;
+
+let warnedOfPlainLeaves = false;
+
+function countValues(node: Node): number {
+  if (node.type === 'instance') return countValues(node.child);
+  if (!('children' in node)) return Number(node.type === 'value');
+  return node.children.reduce((sum, child) => sum + countValues(child), 0);
+}
+
+/** Goes down for as long as one child has most of the primitives. */
+function findValues(node: Node, path: Primitive[]): { path: Primitive[]; count: number } {
+  if (node.type === 'instance') return findValues(node.child, path);
+  const count = countValues(node);
+  const at =
+    'children' in node ? node.children.findIndex((one) => 2 * countValues(one) > count) : -1;
+  if (at === -1 || !('children' in node)) return { path, count };
+  return findValues(node.children[at], [...path, node.type === 'keyed' ? node.keys[at] : at]);
+}
+
+/** Says once that most of a save's size or time went to primitives, each of which is stored by itself. */
+export function warnOfPlainLeaves(
+  { path, bytes, storedBytes }: SaveReport,
+  roots: ReadonlyMap<string, Node>,
+  valueCount: number,
+): void {
+  if (warnedOfPlainLeaves || valueCount < MANY_VALUES) return;
+  const isMostOfSize = 2 * valueCount * BYTES_PER_VALUE > storedBytes;
+  const isMostOfTime = valueCount * TIME_PER_VALUE_IN_BYTES > bytes;
+  if (!isMostOfSize && !isMostOfTime) return;
+  warnedOfPlainLeaves = true;
+  const most = [...roots]
+    .map(([item, root]) => findValues(root, roots.size > 1 && item !== '' ? [item] : []))
+    .reduce((a, b) => (b.count > a.count ? b : a));
+  process.emitWarning(
+    `Most of the ${isMostOfSize ? 'size' : 'time'} of saving ${printable(path)} went to plain numbers and strings: ${formatPath(most.path)} has ${most.count.toLocaleString('en-US')}.`,
+    {
+      code: 'TENSORKEEP_PLAIN_LEAVES',
+      detail:
+        'Each is stored as an array of its own. Keep numbers in a typed array, or give such data to a CheckpointManager as jsonItems.\n' +
+        'This is said once, and warnAfterMs: false turns it off.',
+    },
+  );
+}

@@ -8,7 +8,13 @@ namespace {
 
 Napi::Value OpenRun(const Napi::CallbackInfo& info) {
   const std::string path = ToText(info[0]);
-  const auto open = [path] { return std::make_shared<Run>(RepositoryFor(path), path); };
+  const auto given = info[1].As<Napi::Object>();
+  const RunOptions options{.is_mirror = ToBool(given["isMirror"]),
+                           .keeps_last_finite = ToBool(given["keepsLastFinite"]),
+                           .keeps_all = ToBool(given["keepsAll"])};
+  const auto open = [path, options] {
+    return std::make_shared<Run>(RepositoryFor(path), path, options);
+  };
   return Client::StartCall(info.Env(), path, open, NewHandle<std::shared_ptr<Run>>);
 }
 
@@ -20,6 +26,27 @@ Napi::Value CloseRun(const Napi::CallbackInfo& info) {
     return true;
   };
   return Client::StartCall(info.Env(), run->directory(), unlock, FromNothing);
+}
+
+Napi::Value HasWriter(const Napi::CallbackInfo& info) {
+  const std::string path = ToText(info[0]);
+  const auto ask = [path] { return Run::HasWriter(RepositoryFor(path), path); };
+  return Client::StartCall(info.Env(), path, ask, Napi::Boolean::New);
+}
+
+Napi::Value SetLatestStep(const Napi::CallbackInfo& info) {
+  LatestStep latest{ToText(info[1])};
+  if (!info[2].IsUndefined()) {
+    const auto leaves = ToVector(info[2], [](Napi::Value value) {
+      const auto pair = value.As<Napi::Array>();
+      const Napi::Value step = pair.Get(1U);
+      return std::pair(ToText(pair.Get(0U)),
+                       step.IsNull() ? std::nullopt : std::optional<uint64_t>(ToSize(step)));
+    });
+    latest.non_finite.emplace(leaves.begin(), leaves.end());
+  }
+  ObjectAt<Run>(info[0])->SetLatest(std::move(latest));
+  return {};
 }
 
 Napi::Value ListRun(const Napi::CallbackInfo& info) {
@@ -36,12 +63,24 @@ Napi::Value StepExists(const Napi::CallbackInfo& info) {
 
 Napi::Array FromSteps(Napi::Env env, const std::vector<StepFiles>& steps) {
   return FromVector(env, steps, [&](const StepFiles& step) {
+    constexpr std::array kKinds = {"absent", "directory", "file", "brokenLink"};
     Napi::Object object = Napi::Object::New(env);
-    object["isStep"] = step.is_step;
-    object["damage"] = step.damage ? step.damage->what() : "";
+    object["kind"] = kKinds.at(static_cast<size_t>(step.kind));
+    if (step.kind == StepFiles::Kind::kFile) object["head"] = FromBytes(env, step.head);
+    object["size"] = FromSize(env, step.size);
+    object["names"] = FromTexts(env, step.names);
+    object["directories"] = FromVector(env, step.inner_names, [&](const auto& entry) {
+      Napi::Object directory = Napi::Object::New(env);
+      directory["name"] = entry.first;
+      directory["names"] = FromTexts(env, entry.second);
+      return directory;
+    });
+    object["isSealed"] = step.is_sealed;
     object["stepText"] = step.step_text;
     object["metricsText"] = step.metrics_text;
-    object["names"] = FromTexts(env, step.names);
+    object["notesText"] = step.notes_text;
+    if (step.damage) object["damage"] = FromError(env, *step.damage);
+    if (step.loss) object["loss"] = FromError(env, *step.loss);
     return object;
   });
 }
@@ -66,9 +105,19 @@ Napi::Value RemoveSteps(const Napi::CallbackInfo& info) {
   return Client::StartCall(info.Env(), run->directory(), remove, FromNothing);
 }
 
+Napi::Value SetAside(const Napi::CallbackInfo& info) {
+  const std::shared_ptr<Run> run = ObjectAt<Run>(info[0]);
+  const auto move = [run, path = ToText(info[1])] { return run->SetAside(path); };
+  const auto convert = [](Napi::Env env, const std::string& path) {
+    return Napi::String::New(env, path);
+  };
+  return Client::StartCall(info.Env(), run->directory(), move, convert);
+}
+
 Napi::Object FromRetention(Napi::Env env, const RetentionResult& result) {
   Napi::Object object = Napi::Object::New(env);
   object["mirrored"] = result.mirrored;
+  object["skipped"] = result.skipped;
   object["removed"] = FromTexts(env, result.removed);
   object["missing"] = FromTexts(env, result.missing);
   object["damage"] =
@@ -118,10 +167,13 @@ Napi::Value Sweep(const Napi::CallbackInfo& info) {
 void ExportRuns(Napi::Object exports) {
   Export(exports, "openRun", OpenRun);
   Export(exports, "closeRun", CloseRun);
+  Export(exports, "hasWriter", HasWriter);
+  Export(exports, "setLatestStep", SetLatestStep);
   Export(exports, "listRun", ListRun);
   Export(exports, "stepExists", StepExists);
   Export(exports, "readSteps", ReadSteps);
   Export(exports, "removeSteps", RemoveSteps);
+  Export(exports, "setAside", SetAside);
   Export(exports, "retain", Retain);
   Export(exports, "sweep", Sweep);
 }

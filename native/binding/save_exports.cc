@@ -29,6 +29,7 @@ SavePlan::Source ToSource(Napi::Value value) {
   const auto type = value.As<Napi::Object>();
   SavePlan::Source source{
       Named<Access>(ToText(type["access"]), std::array{"copy", "inPlace", "late"})};
+  source.finite = FiniteCheck(ToText(type["dtype"]));
   if (const Napi::Value given = type["cast"]; !given.IsUndefined()) {
     const Cast cast = ToCast(given);
     source.conversion = {cast,
@@ -97,7 +98,9 @@ ItemRequest ToItem(Napi::Object item, Napi::Object save, Operation& operation) {
                       .plan = ObjectAt<const SavePlan>(item["plan"]),
                       .sources = {.compare_replicas = ToBool(save["checkReplicas"]),
                                   .pin_buffers = ToBool(save["pinnedTransfer"])},
-                      .documents = ToDocuments(item["documents"])};
+                      .documents = ToDocuments(item["documents"]),
+                      .base = ToText(save["base"]),
+                      .check_finite = !save.Get("step").IsUndefined()};
   if (save.Get("onDevices").ToBoolean())
     request.sources.on_devices = {SharedEngine().spare_pool(), SharedEngine().PendingGpuWrites()};
   const SavePlan& plan = *request.plan;
@@ -129,6 +132,8 @@ Napi::Value FromSaveResult(Napi::Env env, const SaveResult& result) {
   object["storedBytes"] = FromSize(env, result.stored_bytes);
   object["writtenBytes"] = FromSize(env, result.written_bytes);
   object["pinningRefused"] = result.pinning_refused;
+  object["stepNotes"] = result.step_notes;
+  if (result.base_error) object["baseFailure"] = FromError(env, *result.base_error);
   object["begunMs"] = ToMilliseconds(result.until_begun);
   object["writtenMs"] = ToMilliseconds(result.until_written);
   return object;
@@ -151,6 +156,7 @@ Napi::Value Save(const Napi::CallbackInfo& info) {
     if (!step.Get("run").IsUndefined()) request.run = ObjectAt<Run>(step["run"]);
     request.incremental = ToBool(step["incremental"]);
     request.step_documents = ToDocuments(step["documents"]);
+    request.more_step_notes = ToText(step["moreNotes"]);
   }
   if (const auto cluster = spec.Get("cluster").As<Napi::Object>(); !cluster.IsUndefined())
     request.cluster = ToCluster(cluster);

@@ -44,9 +44,14 @@ class DiskRepository : public Repository {
 
   std::unique_ptr<FileLock> LockRun(const std::string& lock_file) override {
     MakeDirectories(disk_, ParentOf(lock_file));
+    if (IsLink(lock_file)) disk_.Remove(lock_file, FileInfo::Kind::kOther);
     std::unique_ptr<FileLock> lock = disk_.TryLock(lock_file);
     if (lock) SweepBeside(disk_, lock_file);
     return lock;
+  }
+
+  bool IsRunLocked(const std::string& lock_file) override {
+    return disk_.Stat(lock_file).exists() && !IsLink(lock_file) && !disk_.TryLock(lock_file);
   }
 
   std::vector<std::string> ListRun(const std::string& directory) override {
@@ -73,7 +78,22 @@ class DiskRepository : public Repository {
     RemoveTree(disk_, gone);
   }
 
+  bool RenameStep(const std::string& from, const std::string& to) override {
+    MakeDirectories(disk_, ParentOf(to));
+    if (!WhileBusy(disk_, kBriefWait, [&] { return disk_.Rename(from, to); }))
+      throw Error(Code::kIo, Concat("cannot move ", from, " to ", to));
+    disk_.SyncDirectory(ParentOf(to));
+    disk_.SyncDirectory(ParentOf(from));
+    return true;
+  }
+
  private:
+  // A run that was copied with `cp -rs` has a link to the original's lock file, which is not its
+  // own.
+  bool IsLink(const std::string& path) {
+    return disk_.RealPath(path) != JoinPath(disk_.RealPath(ParentOf(path)), NameOf(path));
+  }
+
   FileSystem& disk_;
 };
 

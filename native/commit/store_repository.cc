@@ -101,10 +101,10 @@ class StoreRepository : public Repository, private Sink {
   StepFiles ReadStep(const std::string& path) override {
     for (std::string place = FollowMarkers(path); !place.empty();) {
       StepFiles step = ReadAnsweredStep(place);
-      if (step.is_step && !step.damage && !step.step_text.empty()) return step;
+      if (!step.damage && !step.loss && !step.step_text.empty()) return step;
       const std::string before = std::exchange(place, FollowMarkers(path));
       // It can also have been absent, then begun and committed while it was read.
-      if (place == before) return step.is_step ? ReadAnsweredStep(place) : step;
+      if (place == before) return step.names.empty() ? step : ReadAnsweredStep(place);
     }
     return {};
   }

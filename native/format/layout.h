@@ -16,6 +16,8 @@ inline constexpr std::string_view kManifestFile = "manifest.ocdbt";
 inline constexpr std::string_view kOrbaxTreeFile = "_METADATA";
 inline constexpr std::string_view kOrbaxStepFile = "_CHECKPOINT_METADATA";
 inline constexpr std::string_view kMetricsFile = "metrics/metrics";
+inline constexpr std::string_view kStepNotesFile = "_STEP_NOTES";
+inline constexpr std::string_view kSetAsideDirectory = "set-aside";
 inline constexpr std::string_view kDataDirectory = "d";
 inline constexpr std::string_view kIndexSuffix = ".index";
 

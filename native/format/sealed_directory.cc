@@ -17,10 +17,10 @@ uint64_t NowNs() {
 
 std::string SealedDirectory::Prepare(std::string_view name) {
   std::string path = JoinPath(path_, name);
-  const std::string directory = ParentOf(path);
   const MutexLock lock(mutex_);
-  if (directory != path_ &&
-      std::ranges::find(subdirectories_, directory) == subdirectories_.end()) {
+  for (size_t end = name.find('/'); end != std::string::npos; end = name.find('/', end + 1)) {
+    const std::string directory = JoinPath(path_, name.substr(0, end));
+    if (std::ranges::find(subdirectories_, directory) != subdirectories_.end()) continue;
     sink_.MakeDirectory(directory, 0777);
     subdirectories_.push_back(directory);
   }

@@ -25,7 +25,7 @@ class SealedDirectory {
  public:
   SealedDirectory(Sink& sink, std::string path) : sink_(sink), path_(std::move(path)) {}
 
-  // Where a file goes. Makes the directory that its name starts with, if it starts with one.
+  // Where a file goes. Makes the directories that its name starts with.
   std::string Prepare(std::string_view name);
 
   const std::string& path() const { return path_; }

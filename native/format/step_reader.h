@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -8,15 +10,30 @@
 
 namespace tensorkeep {
 
-// What the directory of one step of a run says about itself.
+// What can be learnt of a path that may be a step without reading any tensor. These are only facts:
+// lib/formats/run/classify.ts says what they mean.
 struct StepFiles {
-  bool is_step = false;  // False for what is gone, or is not a checkpoint of ours or Orbax's.
-  std::optional<Error> damage;  // Why the texts below cannot be trusted.
+  enum class Kind { kAbsent, kDirectory, kFile, kBrokenLink };
+
+  Kind kind = Kind::kAbsent;
+  std::string head;                // The first bytes of a file.
+  uint64_t size = 0;               // Of a file.
+  std::vector<std::string> names;  // Everything in a directory.
+  // The same for the directories in it. Of a large one, only the files that a checkpoint may have.
+  std::map<std::string, std::vector<std::string>> inner_names;
+  bool is_sealed = false;  // By tensorkeep.
+
+  // Empty if the file is absent.
   std::string step_text;
   std::string metrics_text;
-  std::vector<std::string> names;  // Everything in it.
+  std::string notes_text;
+  std::optional<Error> damage;  // Why those texts cannot be trusted.
+
+  // Of the files that its seal and those of its items list, the first that is missing or cut short.
+  std::optional<Error> loss;
 };
 
-StepFiles ReadStepFiles(Source& source, const std::string& directory);
+// Follows symbolic links. A step that is removed meanwhile is absent, and never damaged.
+StepFiles ReadStepFiles(Source& source, const std::string& path);
 
 }  // namespace tensorkeep

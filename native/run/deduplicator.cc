@@ -1,7 +1,9 @@
 #include "run/deduplicator.h"
 
 #include <algorithm>
+#include <tuple>
 
+#include "format/layout.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
@@ -10,21 +12,91 @@ namespace {
 // Each costs every later save a link, and every reader a descriptor.
 constexpr size_t kMaxLinkedFiles = 64;
 
+// A file is linked if at least this part of it is in use. Once its own checkpoint is pruned, the
+// rest is dead space; if that lasts, the rest burdens only those who copy this one.
+constexpr uint64_t kLeastUsedPart = 2;
+constexpr uint64_t kLeastUsedPartOfLasting = 32;
+
 }  // namespace
 
-void Deduplicator::Inherit(Run& run, const std::string& item, CheckpointWriter& writer) {
-  run_ = &run;
-  previous_ = run.DedupIndexOf(item);
-  if (!previous_) return;
-  for (const DedupIndex::File& file : previous_->files) {
-    const std::string path = JoinPath(previous_->directory, file.name);
-    const FileInfo now = source_.Stat(path);
-    const bool untouched = file.info.exists() && now.id == file.info.id &&
-                           now.size == file.info.size && now.modified_ns == file.info.modified_ns;
-    linked_as_.push_back(untouched && !run.IsCorrupt(file.name)
-                             ? writer.Link(path, file.name, now.size)
-                             : std::nullopt);
+std::optional<uint32_t> Deduplicator::Link(const std::string& path, const std::string& name,
+                                           bool lasts, CheckpointWriter& writer) {
+  if (const auto known = linked_.find(name); known != linked_.end()) {
+    known->second.lasts |= lasts;
+    return known->second.number;
   }
+  if (run_ != nullptr && run_->IsCorrupt(name)) return std::nullopt;
+  // A hard link to a symbolic link would leave this checkpoint depending on the other.
+  const std::string real = source_.RealPath(path);
+  const std::optional<uint32_t> number =
+      real.empty() ? std::nullopt : writer.Link(real, name, source_.Stat(real).size);
+  if (number) linked_.emplace(name, LinkedFile{*number, lasts});
+  return number;
+}
+
+bool Deduplicator::InheritStored(const OpenCheckpoint& checkpoint, bool lasts,
+                                 CheckpointWriter& writer) {
+  std::map<uint32_t, std::optional<uint32_t>> numbers;
+  for (const StoredArray& array : checkpoint.index.arrays) {
+    for (const StoredChunk& chunk : array.chunks) {
+      const auto [number, is_new] = numbers.try_emplace(chunk.file);
+      if (is_new) {
+        const std::string name = checkpoint.files->NameOf(chunk.file);
+        if (ParentOf(name) == kDataDirectory &&
+            std::ranges::find(checkpoint.damage, name, &Damage::file) == checkpoint.damage.end()) {
+          number->second = Link(JoinPath(checkpoint.files->directory(), name), name, lasts, writer);
+        }
+      }
+      if (!number->second) continue;
+      const ChunkPlace place{*number->second, chunk.offset, static_cast<uint32_t>(chunk.length),
+                             chunk.checksum.value_or(0)};
+      stored_.emplace(std::pair(place.length, place.checksum), place);
+    }
+  }
+  return numbers.empty() ||
+         std::ranges::any_of(numbers, [](const auto& file) { return file.second.has_value(); });
+}
+
+void Deduplicator::InheritFromRun(Run& run, const std::string& item, CheckpointWriter& writer) {
+  run_ = &run;
+  if (!StorageNameOf(run.directory()).empty()) return;  // A store has no links.
+  const bool lasts = run.options().keeps_all;
+  previous_ = run.DedupIndexOf(item);
+  if (previous_) {
+    for (const DedupIndex::File& file : previous_->files) {
+      const std::string path = JoinPath(previous_->directory, file.name);
+      const FileInfo now = source_.Stat(path);
+      const bool untouched = file.info.exists() && now.id == file.info.id &&
+                             now.size == file.info.size && now.modified_ns == file.info.modified_ns;
+      linked_as_.push_back(untouched ? Link(path, file.name, lasts, writer) : std::nullopt);
+    }
+    return;
+  }
+  const std::string step = run.latest()->path;
+  if (step.empty()) return;
+  try {
+    InheritStored(ReadCheckpoint(source_, item.empty() ? step : JoinPath(step, item)), lasts,
+                  writer);
+  } catch (const Error&) {
+    return;  // The step has no such item, or is gone or damaged, so everything is written.
+  }
+}
+
+void Deduplicator::InheritFromBase(const std::string& base, CheckpointWriter& writer) {
+  const OpenCheckpoint top = ReadCheckpoint(source_, base);
+  if (top.kind != OpenCheckpoint::Kind::kOwn) {
+    throw Error(Code::kUnsupported,
+                "it is not a checkpoint or a step that tensorkeep wrote; convert() it to one");
+  }
+  bool is_linked = InheritStored(top, true, writer);
+  for (const std::string& name :
+       top.tree.empty() ? source_.List(base) : std::vector<std::string>()) {
+    const std::string item = JoinPath(base, name);
+    if (source_.Stat(JoinPath(item, kTreeFile)).exists())
+      is_linked &= InheritStored(ReadCheckpoint(source_, item), true, writer);
+  }
+  if (is_linked) return;
+  throw Error(Code::kIo, "its files cannot be hard-linked; it has to be on the same file system");
 }
 
 bool Deduplicator::Reuse(size_t record, const ChunkKey& key) {
@@ -45,6 +117,23 @@ bool Deduplicator::Reuse(size_t record, const ChunkKey& key) {
   return true;
 }
 
+bool Deduplicator::ReuseStored(size_t record, Bytes encoded, const CheckpointWriter& writer,
+                               ChunkFetcher& fetcher) {
+  if (stored_.empty()) return false;
+  const auto found =
+      stored_.find({static_cast<uint32_t>(encoded.size()), ChunkCodec::Checksum(encoded)});
+  if (found == stored_.end()) return false;
+  const ChunkPlace& place = found->second;
+  try {
+    if (AsText(fetcher.Fetch(writer.PathOf(place.file), place)) != AsText(encoded)) return false;
+  } catch (const Error&) {
+    return false;  // It is damaged there, and so is written anew.
+  }
+  const MutexLock lock(mutex_);
+  inherited_[place.file].emplace_back(place, record);
+  return true;
+}
+
 void Deduplicator::Settle(std::span<ChunkRecord> records, CheckpointWriter& writer) {
   const MutexLock lock(mutex_);
   SettleInherited(records, writer);
@@ -52,18 +141,19 @@ void Deduplicator::Settle(std::span<ChunkRecord> records, CheckpointWriter& writ
 }
 
 void Deduplicator::SettleInherited(std::span<ChunkRecord> records, CheckpointWriter& writer) {
-  std::vector<std::pair<uint64_t, uint32_t>> by_use;
-  for (const std::optional<uint32_t> file : linked_as_) {
-    if (!file) continue;
-    by_use.emplace_back(0, *file);
-    for (const auto& [place, record] : inherited_[*file]) by_use.back().first += place.length;
+  std::vector<std::tuple<uint64_t, uint32_t, bool>> by_use;
+  for (const auto& [name, file] : linked_) {
+    uint64_t used = 0;
+    for (const auto& [place, record] : inherited_[file.number]) used += place.length;
+    by_use.emplace_back(used, file.number, file.lasts);
   }
   std::ranges::sort(by_use, std::greater());
 
   ChunkFetcher fetcher(source_);
   size_t kept = 0;
-  for (const auto& [used, file] : by_use) {
-    const bool keep = 2 * used >= writer.SizeOf(file) && kept++ < kMaxLinkedFiles;
+  for (const auto& [used, file, lasts] : by_use) {
+    const uint64_t part = lasts ? kLeastUsedPartOfLasting : kLeastUsedPart;
+    const bool keep = used > 0 && part * used >= writer.SizeOf(file) && kept++ < kMaxLinkedFiles;
     std::ranges::sort(inherited_[file]);
     for (const auto& [place, record] : inherited_[file]) {
       records[record].place = place;
@@ -73,7 +163,7 @@ void Deduplicator::SettleInherited(std::span<ChunkRecord> records, CheckpointWri
         chunk = fetcher.Fetch(writer.PathOf(file), place);
         if (chunk.empty()) throw Corrupt(writer.PathOf(file), " is missing");
       } catch (const Error& error) {
-        run_->MarkCorrupt(writer.NameOf(file));
+        if (run_ != nullptr) run_->MarkCorrupt(writer.NameOf(file));
         throw error.In(
             "data from an earlier step cannot be read, and the next save writes it anew");
       }

@@ -1,13 +1,22 @@
 #pragma once
 
 #include "base/mutex.h"
+#include "format/reader.h"
 #include "run/run.h"
 
 namespace tensorkeep {
 
-// Sees to it that one save writes equal chunks once, and none that the previous step's files hold.
-// Those files are hard-linked, so each checkpoint stays complete on its own. Reuse is thread-safe;
-// the other calls come one at a time, in the order in which they are declared.
+// Sees to it that one save writes equal chunks once, and none that the files of the previous step
+// or of a base checkpoint hold. Those files are hard-linked, so each checkpoint stays complete on
+// its own, and they are linked at the start, since their checkpoint may be pruned before this save
+// ends.
+//
+// The chunks of a step that this process wrote are known by their fingerprints, which spares
+// encoding them. Those of any other checkpoint are found by the length and checksum of their
+// encoded bytes, and then compared with what the disk holds.
+//
+// Reuse and ReuseStored are thread-safe; the other calls come one at a time, in the order in which
+// they are declared.
 class Deduplicator {
  public:
   // Smaller chunks cost more to track than to write.
@@ -15,15 +24,22 @@ class Deduplicator {
 
   explicit Deduplicator(Source& source) : source_(source) {}
 
-  // Links now, since that step may be pruned before this save ends. A file that cannot be
-  // linked, has been written to, or is corrupt, is left out, and its chunks are written anew.
-  void Inherit(Run& run, const std::string& item, CheckpointWriter& writer);
+  // A file that cannot be linked, has been written to, or is corrupt, is left out, and its chunks
+  // are written anew.
+  void InheritFromRun(Run& run, const std::string& item, CheckpointWriter& writer);
 
-  // Whether the chunk of a record need not be written. If it must, others with its key will not be.
+  // `base` is a checkpoint or a step. Throws if its files cannot be used.
+  void InheritFromBase(const std::string& base, CheckpointWriter& writer);
+
+  // Whether the chunk of a record need not be encoded. If it must, others with its key will not be.
   bool Reuse(size_t record, const ChunkKey& key);
 
-  // Once all chunks are written, gives the shared ones their places. A linked file stays only if at
-  // least half of it is in use; from any other, the chunks are copied.
+  // Whether an encoded chunk need not be written. It may read the disk.
+  bool ReuseStored(size_t record, Bytes encoded, const CheckpointWriter& writer,
+                   ChunkFetcher& fetcher);
+
+  // Once all chunks are written, gives the reused ones their places. A linked file stays only if
+  // enough of it is in use; from any other, the chunks are copied.
   void Settle(std::span<ChunkRecord> records, CheckpointWriter& writer);
 
   // Once the files are synced. `directory` is where they are going to be.
@@ -32,12 +48,23 @@ class Deduplicator {
                                                std::string directory);
 
  private:
+  struct LinkedFile {
+    uint32_t number;  // The writer's.
+    bool lasts;       // Its checkpoint stays, so its unused chunks take no room of their own.
+  };
+
+  std::optional<uint32_t> Link(const std::string& path, const std::string& name, bool lasts,
+                               CheckpointWriter& writer);
+  // Returns false if there are data files, and none can be linked.
+  bool InheritStored(const OpenCheckpoint& checkpoint, bool lasts, CheckpointWriter& writer);
   void SettleInherited(std::span<ChunkRecord> records, CheckpointWriter& writer) REQUIRES(mutex_);
 
   Source& source_;
   Run* run_ = nullptr;
+  std::map<std::string, LinkedFile> linked_;  // By name.
   std::shared_ptr<const DedupIndex> previous_;
-  std::vector<std::optional<uint32_t>> linked_as_;  // For each file of `previous_`.
+  std::vector<std::optional<uint32_t>> linked_as_;              // For each file of `previous_`.
+  std::map<std::pair<uint32_t, uint32_t>, ChunkPlace> stored_;  // By length and checksum.
 
   Mutex mutex_;
   std::unordered_map<ChunkKey, size_t, ChunkKey::Hash> first_record_ GUARDED_BY(mutex_);

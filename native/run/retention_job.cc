@@ -1,16 +1,24 @@
 #include "run/retention_job.h"
 
+#include <algorithm>
+
 #include "format/layout.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
 
-RetentionJob::RetentionJob(RetentionRequest request) : request_(std::move(request)) {
-  order.storage = StorageNameOf((request_.mirror ? request_.mirror : request_.run)->directory());
-  if (!request_.mirror) return;
+RetentionJob::RetentionJob(RetentionRequest request)
+    : run_(std::move(request.run)),
+      mirror_(std::move(request.mirror)),
+      step_(std::move(request.step)),
+      pruning_(std::make_shared<Pruning>(
+          Pruning{std::move(request.expired), std::move(request.needed)})) {
+  order.storage = StorageNameOf((mirror_ ? mirror_ : run_)->directory());
+  if (!mirror_) return;
   order.bytes = UINT64_MAX;  // Not known before the step is listed, and perhaps very many.
   // Pruning counts on the copies of earlier steps.
-  order.series = {Concat("mirror ", request_.mirror->directory())};
+  order.series = {Concat("mirror ", mirror_->directory())};
+  if (!pruning_->expired.empty()) run_->SetPendingPruning(step_, pruning_);
 }
 
 std::optional<Task> RetentionJob::Next(Lane lane) {
@@ -20,16 +28,9 @@ std::optional<Task> RetentionJob::Next(Lane lane) {
   const bool gives_up = failed() || predecessor_failed();
   if (!gives_up && !uncopied_.empty() && running() < kFilesAtOnce) return CopyTask();
   if (running() > 0) return std::nullopt;
-  if (gives_up || !request_.mirror || phase_ == Phase::kEnd) {
+  if (gives_up || !mirror_ || phase_ == Phase::kEnd) {
     phase_ = Phase::kDone;
-    return Task{.run = [this, gives_up] {
-      if (transaction_) transaction_->End();
-      try {
-        if (!gives_up) Prune();
-      } catch (const Error& error) {
-        result_.prune_error = error;
-      }
-    }};
+    return Task{.run = [this, gives_up] { End(gives_up); }};
   }
   if (phase_ == Phase::kCopy) {
     phase_ = Phase::kEnd;
@@ -42,92 +43,139 @@ std::optional<Task> RetentionJob::Next(Lane lane) {
 }
 
 Task RetentionJob::CopyTask() {
-  const size_t wanted = request_.mirror->repository().sink().write_buffer_bytes();
-  const auto buffer = std::make_shared<MutableBytes>();
+  const size_t wanted = mirror_->repository().sink().write_buffer_bytes();
   // Not from the transfer memory, without which saves cannot go on.
-  if (wanted > 0) *buffer = staging().TryTake(wanted).value_or(MutableBytes());
+  const MutableBytes buffer =
+      wanted > 0 ? staging().TryTake(wanted).value_or(MutableBytes()) : MutableBytes();
   const std::string name = std::move(uncopied_.back());
   uncopied_.pop_back();
-  return {.run = [this, name, buffer] { Copy(name, *buffer); },
-          .finish = [this, buffer]() REQUIRES(engine_lock) { staging().Give(*buffer); }};
+  const auto damage = std::make_shared<std::optional<Error>>();
+  return {.run = [this, name, buffer, damage] { *damage = CopyFile(name, buffer); },
+          .finish =
+              [this, room = buffer, damage]() REQUIRES(engine_lock) mutable {
+                staging().Give(room);
+                if (*damage) result_.damage.push_back(**damage);
+              }};
 }
 
 std::string RetentionJob::InMirror(const std::string& step) const {
-  return JoinPath(request_.mirror->directory(), NameOf(step));
+  return JoinPath(mirror_->directory(), NameOf(step));
 }
 
-// Gives the names of the files to copy: none if an earlier try has succeeded after all.
+std::shared_ptr<const Pruning> RetentionJob::CurrentPruning() const {
+  const std::shared_ptr<const Pruning> newest = run_->NewestPruning();
+  return newest ? newest : pruning_;
+}
+
+// Gives the names of the files to copy: none if the step is skipped, or an earlier try has
+// succeeded after all.
 std::vector<std::string> RetentionJob::BeginCopy() {
-  request_.mirror->ConfirmLock();
-  const StepFiles step = request_.run->repository().ReadStep(request_.step);
-  if (!step.is_step) throw Error(Code::kNotFound, Concat(request_.step, " is gone"));
-  if (step.damage) throw Corrupt(request_.step, " is damaged: ", step.damage->what());
-  Repository& mirror = request_.mirror->repository();
-  const std::string copy = InMirror(request_.step);
+  mirror_->ConfirmLock();
+  const std::vector<std::string> removable = RemovableSteps(*CurrentPruning());
+  result_.skipped = std::ranges::find(removable, step_) != removable.end();
+  if (result_.skipped) return {};
+  const StepFiles step = run_->repository().ReadStep(step_);
+  if (step.kind == StepFiles::Kind::kAbsent)
+    throw Error(Code::kNotFound, Concat(step_, " is gone"));
+  Repository& mirror = mirror_->repository();
   // A step's metadata has the times of its save to the nanosecond, so equal texts mean the same
   // save.
-  if (mirror.HoldsStep(copy) && mirror.ReadStep(copy).step_text == step.step_text) return {};
-  transaction_ = mirror.NewTransaction(copy, {.sole_writer = true});
-  transaction_->Begin();
-  std::vector<std::string> names;
-  ListFiles("", names);
-  // Orbax leaves the seal out on a disk.
-  if (std::ranges::find(names, kSealFile) == names.end()) transaction_->MarkComplete();
-  return names;
+  const StepFiles copy =
+      mirror.HoldsStep(InMirror(step_)) ? mirror.ReadStep(InMirror(step_)) : StepFiles();
+  const bool is_whole = copy.kind == step.kind && copy.names == step.names &&
+                        copy.size == step.size && !copy.damage && !copy.loss;
+  if (is_whole && copy.step_text == step.step_text) return {};
+  copy_.emplace(StepCopy::Place{run_->repository(), step_},
+                StepCopy::Place{mirror, InMirror(step_)});
+  copy_->ExpectChecksums(step);
+  if (!is_whole && copy.kind != StepFiles::Kind::kAbsent) mirror_->SetAside(InMirror(step_));
+  // First, or a mirror that has filled up with old steps would have no room for those that free it.
+  for (const std::string& old : removable) {
+    if (mirror_->HoldsStep(InMirror(old))) mirror_->Remove(InMirror(old));
+  }
+  return copy_->Begin();
 }
 
-void RetentionJob::ListFiles(const std::string& directory, std::vector<std::string>& names) {
-  Source& source = request_.run->repository();
-  directories_.push_back(JoinPath(transaction_->directory(), directory));
-  for (const std::string& entry : source.List(JoinPath(request_.step, directory))) {
-    const std::string name = directory.empty() ? entry : JoinPath(directory, entry);
-    if (source.Stat(JoinPath(request_.step, name)).kind != FileInfo::Kind::kDirectory) {
-      names.push_back(name);
-      continue;
-    }
-    request_.mirror->repository().sink().MakeDirectory(JoinPath(transaction_->directory(), name),
-                                                       0777);
-    ListFiles(name, names);
+// Returns the damage that it has got round.
+std::optional<Error> RetentionJob::CopyFile(const std::string& name, MutableBytes buffer) const {
+  try {
+    copy_->CopyFile(name, buffer);
+    return std::nullopt;
+  } catch (const Error& error) {
+    if (error.code() != Code::kCorrupt) throw;
+    run_->MarkCorrupt(JoinPath(kDataDirectory, NameOf(name)));
+    if (!CopyFromEarlierCopy(name, buffer)) throw;
+    return error;
   }
 }
 
-void RetentionJob::Copy(const std::string& name, MutableBytes buffer) const {
-  const std::string path = JoinPath(request_.step, name);
-  const std::unique_ptr<File> from = request_.run->repository().Open(path, Caching::kDirect);
-  if (!from) throw Error(Code::kNotFound, Concat(path, " is gone, or is not a file"));
-  const std::unique_ptr<File> to = request_.mirror->repository().sink().Create(
-      JoinPath(transaction_->directory(), name), Caching::kCached);
-  to->UseBuffer(buffer);
-  CopyDurably(*from, from->size(), *to, path);
+// A data file that steps have in common may have reached the mirror before it was damaged.
+bool RetentionJob::CopyFromEarlierCopy(const std::string& name, MutableBytes buffer) const {
+  Repository& mirror = mirror_->repository();
+  for (const std::string& step : mirror.List(mirror_->directory())) {
+    if (step.starts_with('.') || step == NameOf(step_)) continue;
+    const std::string path = JoinPath(JoinPath(mirror_->directory(), step), name);
+    if (!mirror.Open(path, Caching::kCached)) continue;
+    try {
+      copy_->CopyFileFrom(mirror, path, name, buffer);
+      return true;
+    } catch (const Error& error) {
+      if (error.code() != Code::kCorrupt) throw;
+    }
+  }
+  return false;
 }
 
 void RetentionJob::CommitCopy() {
-  for (const std::string& directory : directories_)
-    request_.mirror->repository().sink().SyncDirectory(directory);
-  if (transaction_) transaction_->Commit();
-  result_.mirrored = true;
+  if (copy_) copy_->Commit();
+  result_.mirrored = !result_.skipped;
+}
+
+void RetentionJob::End(bool gives_up) {
+  if (copy_) copy_->End();
+  try {
+    if (!gives_up && !result_.skipped) Prune();
+  } catch (const Error& error) {
+    result_.prune_error = error;
+  }
+  run_->SetPendingPruning(step_, nullptr);
+}
+
+// Newest first.
+std::vector<std::string> RetentionJob::RemovableSteps(const Pruning& pruning) {
+  size_t uncopied = 0;
+  result_.missing.clear();
+  for (const std::string& step : pruning.needed) {
+    if (mirror_ && mirror_->HoldsStep(InMirror(step))) continue;
+    if (!run_->HoldsStep(step)) result_.missing.push_back(step);
+    if (mirror_) ++uncopied;
+  }
+  std::vector<std::string> removable;
+  if (!result_.missing.empty()) return removable;
+  for (auto step = pruning.expired.rbegin(); step != pruning.expired.rend(); ++step) {
+    if (run_->IsLastFinite(*step)) continue;
+    if (uncopied > 0 && mirror_->HoldsStep(InMirror(*step))) {
+      --uncopied;
+    } else {
+      removable.push_back(*step);
+    }
+  }
+  return removable;
 }
 
 void RetentionJob::Prune() {
-  Run& run = *request_.run;
-  Run* const mirror = request_.mirror.get();
-  run.ConfirmLock();
-  result_.damage = run.Scrub();
-  bool may_prune = result_.damage.empty();
-  for (const std::string& step : request_.needed) {
-    if (mirror != nullptr ? mirror->HoldsStep(InMirror(step)) : run.HoldsStep(step)) continue;
-    may_prune = false;
-    if (!run.HoldsStep(step)) result_.missing.push_back(step);
-  }
-  if (!may_prune) return;
-  for (const std::string& step : request_.expired) {
-    const bool is_local = run.HoldsStep(step);
-    const bool is_mirrored = mirror != nullptr && mirror->HoldsStep(InMirror(step));
-    if (mirror != nullptr && is_local && !is_mirrored) continue;
+  run_->ConfirmLock();
+  // Before the scrub, which then checks no older a step than the one that this counts on.
+  const std::shared_ptr<const Pruning> pruning = CurrentPruning();
+  if (result_.damage.empty()) result_.damage = run_->Scrub();
+  std::vector<std::string> removable = RemovableSteps(*pruning);
+  if (!result_.damage.empty()) return;
+  std::ranges::reverse(removable);
+  for (const std::string& step : removable) {
     // In this order, or a crash in between would have the step copied again.
     try {
-      if (is_local) run.Remove(step);
-      if (is_mirrored) mirror->Remove(InMirror(step));
+      if (run_->HoldsStep(step)) run_->Remove(step);
+      if (mirror_ && mirror_->HoldsStep(InMirror(step))) mirror_->Remove(InMirror(step));
     } catch (const Error& error) {
       if (!IsHeldOpen(error)) throw;
       continue;  // On Windows, a step that is being read stays whole until a later pruning.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "run/run.h"
+#include "run/step_copy.h"
 #include "scheduler/job.h"
 
 namespace tensorkeep {
@@ -8,23 +9,27 @@ namespace tensorkeep {
 // Steps go by their paths in `run`, also where their copies are meant.
 struct RetentionRequest {
   std::shared_ptr<Run> run;
-  std::shared_ptr<Run> mirror;       // May be null.
-  std::string step;                  // To copy to the mirror.
-  std::vector<std::string> expired;  // Steps to remove,
-  std::vector<std::string> needed;   // provided that these, which were counted on, all exist.
+  std::shared_ptr<Run> mirror;  // May be null.
+  std::string step;             // To copy to the mirror.
+  // As in Pruning.
+  std::vector<std::string> expired;
+  std::vector<std::string> needed;
 };
 
 struct RetentionResult {
   bool mirrored = false;
+  bool skipped = false;              // Not copied, since a later step has made it due for pruning.
   std::vector<std::string> removed;  // Of the expired: those that are gone now.
   std::vector<std::string> missing;  // Of the needed.
-  std::vector<Error> damage;         // What the scrub found. Then nothing is removed.
+  std::vector<Error> damage;         // What the copy or the scrub found. Then nothing is removed.
   std::optional<Error> prune_error;
 };
 
-// What follows each step of a run: copy it to the mirror, scrub, and prune. With a mirror, only
-// steps that have a copy count as there, or are removed. It does nothing if a job that it comes
-// after has failed, and fails only if the copy does.
+// What follows each step of a run: copy it to the mirror, scrub, and prune. It does nothing if a
+// job that it comes after has failed, and fails only if the copy does.
+//
+// A mirror may be behind, so with one the job goes by the pruning of the newest step. For each
+// needed step that has no copy yet, the copy of an expired one stays in its place.
 class RetentionJob : public Job {
  public:
   explicit RetentionJob(RetentionRequest request);
@@ -39,17 +44,23 @@ class RetentionJob : public Job {
   bool Finished() const override REQUIRES(engine_lock) { return phase_ == Phase::kDone; }
   Task CopyTask() REQUIRES(engine_lock);
 
-  // The bodies of tasks. Copy runs beside itself, and each of the others alone.
+  // The bodies of tasks. CopyFile runs beside itself, and each of the others alone.
   std::vector<std::string> BeginCopy();
-  void ListFiles(const std::string& directory, std::vector<std::string>& names);
-  void Copy(const std::string& name, MutableBytes buffer) const;
+  std::optional<Error> CopyFile(const std::string& name, MutableBytes buffer) const;
   void CommitCopy();
+  void End(bool gives_up);
+
+  bool CopyFromEarlierCopy(const std::string& name, MutableBytes buffer) const;
+  std::shared_ptr<const Pruning> CurrentPruning() const;
+  std::vector<std::string> RemovableSteps(const Pruning& pruning);
   void Prune();
   std::string InMirror(const std::string& step) const;
 
-  const RetentionRequest request_;
-  std::unique_ptr<Transaction> transaction_;
-  std::vector<std::string> directories_;  // Of the copy, once it has begun.
+  const std::shared_ptr<Run> run_;
+  const std::shared_ptr<Run> mirror_;
+  const std::string step_;
+  const std::shared_ptr<const Pruning> pruning_;
+  std::optional<StepCopy> copy_;
   RetentionResult result_;
 
   Phase phase_ GUARDED_BY(engine_lock) = Phase::kBegin;

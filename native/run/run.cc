@@ -2,33 +2,88 @@
 
 #include <algorithm>
 
+#include "format/layout.h"
+#include "run/step_copy.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
 
-Run::Run(Repository& repository, const std::string& directory)
-    : repository_(repository),
-      directory_(directory),
-      // The file is never removed: the lock on it, which ends with its process, is what counts.
-      lock_(repository.LockRun(JoinPath(directory, ".tensorkeep-writer"))) {
-  if (lock_) return;
-  throw Error(Code::kAlreadyExists,
-              "another CheckpointManager is writing to it; close that one, or open it with "
-              "{ readOnly: true }");
+namespace {
+
+// It is never removed: the lock on it, which ends with its process, is what counts.
+std::string LockFileOf(const std::string& directory) {
+  return JoinPath(directory, ".tensorkeep-writer");
+}
+
+}  // namespace
+
+bool Run::HasWriter(Repository& repository, const std::string& directory) {
+  return repository.IsRunLocked(LockFileOf(directory));
+}
+
+Run::Run(Repository& repository, std::string directory, RunOptions options)
+    : repository_(repository), directory_(std::move(directory)), options_(options) {
+  const MutexLock lock(lock_mutex_);
+  Lock();
+}
+
+void Run::Lock() {
+  std::unique_ptr<FileLock> taken = repository_.LockRun(LockFileOf(directory_));
+  if (!taken) {
+    throw Error(Code::kAlreadyExists,
+                "another CheckpointManager is writing to it; close that one, or open it with "
+                "{ readOnly: true }");
+  }
+  lock_ = std::move(taken);
+  if (StorageNameOf(directory_).empty() && lock_->enforced())
+    lock_file_id_ = repository_.Stat(LockFileOf(directory_)).id;
 }
 
 void Run::Unlock() {
-  MutexLock lock(mutex_);
+  MutexLock lock(lock_mutex_);
   const std::shared_ptr<FileLock> held = std::move(lock_);
   lock.Unlock();
   if (held) held->Release();
 }
 
 void Run::ConfirmLock() {
-  MutexLock lock(mutex_);
+  MutexLock lock(lock_mutex_);
+  if (lock_ && lock_file_id_) {
+    const FileInfo now = repository_.Stat(LockFileOf(directory_));
+    if (now.exists() && now.id == lock_file_id_) return;
+    // A mirror's volume may come and go. In the run itself, this writer must not prune the steps of
+    // another, even of one that has ended.
+    if (now.exists() && !options_.is_mirror) {
+      throw Error(Code::kAlreadyExists,
+                  Concat(directory_, " was removed or replaced, and another CheckpointManager has ",
+                         "opened it since; close this one"));
+    }
+    Lock();
+  }
   const std::shared_ptr<FileLock> held = lock_;
   lock.Unlock();
   if (held) held->Confirm();
+}
+
+std::shared_ptr<const LatestStep> Run::latest() {
+  const MutexLock lock(mutex_);
+  return latest_;
+}
+
+void Run::SetLatest(LatestStep latest) {
+  const MutexLock lock(mutex_);
+  // After a rewind, the indexes are those of a step that is gone.
+  if (latest.path.empty() || StepNumberOf(latest.path) < StepNumberOf(latest_->path))
+    dedup_indexes_.clear();
+  latest_ = std::make_shared<LatestStep>(std::move(latest));
+}
+
+bool Run::IsLastFinite(const std::string& path) {
+  const std::shared_ptr<const LatestStep> step = latest();
+  const uint64_t number = StepNumberOf(path);
+  return options_.keeps_last_finite && step->non_finite &&
+         std::ranges::any_of(*step->non_finite,
+                             [&](const auto& leaf) { return leaf.second == number; });
 }
 
 std::shared_ptr<const DedupIndex> Run::DedupIndexOf(const std::string& item) {
@@ -62,6 +117,18 @@ bool Run::HoldsStep(const std::string& path) {
   const bool exists = repository_.HoldsStep(path);
   const MutexLock lock(mutex_);
   return exists && !unsaved_.contains(path);
+}
+
+void Run::SetPendingPruning(const std::string& step, std::shared_ptr<const Pruning> pruning) {
+  const MutexLock lock(mutex_);
+  prunings_.erase(StepNumberOf(step));
+  if (pruning) prunings_.emplace(StepNumberOf(step), std::move(pruning));
+}
+
+std::shared_ptr<const Pruning> Run::NewestPruning() {
+  const MutexLock lock(mutex_);
+  const auto later = prunings_.upper_bound(StepNumberOf(latest_->path));
+  return later == prunings_.begin() ? nullptr : std::prev(later)->second;
 }
 
 std::vector<Error> Run::Scrub() {
@@ -100,6 +167,28 @@ std::vector<Error> Run::Scrub() {
 void Run::Remove(const std::string& path) {
   ConfirmLock();
   repository_.RemoveStep(path);
+}
+
+std::string Run::SetAside(const std::string& path) {
+  ConfirmLock();
+  if (!repository_.Stat(path).exists()) return "";
+  const std::string first = JoinPath(JoinPath(directory_, kSetAsideDirectory), NameOf(path));
+  std::string target = first;
+  for (int n = 2; repository_.Stat(target).exists(); ++n) target = Concat(first, ".", n);
+  if (repository_.RenameStep(path, target)) return target;
+
+  StepCopy copy({repository_, path}, {repository_, target});
+  try {
+    for (const std::string& name : copy.Begin()) copy.CopyFile(name, {});
+    copy.Commit();
+  } catch (const Error&) {
+    copy.End();
+    throw;
+  }
+  copy.End();
+  repository_.sink().Remove(path, FileInfo::Kind::kOther);  // It may be one object.
+  repository_.RemoveStep(path);
+  return target;
 }
 
 }  // namespace tensorkeep

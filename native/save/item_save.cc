@@ -1,6 +1,8 @@
 #include "save/item_save.h"
 
 #include <algorithm>
+#include <cstring>
+#include <utility>
 
 #include "codec/crc32c.h"
 #include "format/layout.h"
@@ -18,18 +20,56 @@ ItemSave::ItemSave(Repository& repository, ItemRequest request, OutputFiles outp
       name_(std::move(request.name)),
       plan_(std::move(request.plan)),
       documents_(std::move(request.documents)),
+      base_(std::move(request.base)),
       file_count_(outputs.file_count()),
       deduplicate_(deduplicate),
       deduplicator_(repository),
       records_(plan_->written_chunks()),
-      digests_(plan_->ranks().size() > 1 ? plan_->arrays().size() : 0) {}
+      digests_(plan_->ranks().size() > 1 ? plan_->arrays().size() : 0),
+      finiteness_(request.check_finite ? plan_->arrays().size() : 0) {}
 
 void ItemSave::Begin(const std::string& save_directory, Run* run) {
   directory_ = std::make_unique<SealedDirectory>(
       repository_.sink(), name_.empty() ? save_directory : JoinPath(save_directory, name_));
-  if (!name_.empty()) repository_.sink().MakeDirectory(directory_->path(), 0777);
+  // The step's own files lie in any directory above the item's, so sealing the step syncs that.
+  if (!name_.empty())
+    SealedDirectory(repository_.sink(), save_directory).Prepare(JoinPath(name_, kSealFile));
   writer_ = std::make_unique<CheckpointWriter>(repository_.sink(), *directory_, file_count_);
-  if (deduplicate_ && run != nullptr) deduplicator_.Inherit(*run, name_, *writer_);
+  if (!deduplicate_) return;
+  if (run != nullptr) deduplicator_.InheritFromRun(*run, name_, *writer_);
+  if (!base_.empty()) InheritFromBase(run != nullptr && !run->latest()->path.empty());
+}
+
+// A base only saves room, so a save goes on without one that it cannot use.
+void ItemSave::InheritFromBase(bool may_be_missing) {
+  try {
+    if (!StorageNameOf(base_).empty() || !StorageNameOf(directory_->path()).empty())
+      throw Error(Code::kUnsupported, "an object store has no hard links");
+    deduplicator_.InheritFromBase(base_, *writer_);
+  } catch (const Error& error) {
+    base_error_ = error.In(Concat("the base ", base_));
+    if (error.code() == Code::kNotFound && !may_be_missing) throw Error(*base_error_);
+  }
+}
+
+void ItemSave::CheckFinite(uint32_t array, Bytes elements) {
+  if (finiteness_.empty() || finiteness_[array] == Finiteness::kNan) return;
+  NoteFiniteness(array, plan_->SourceOf(array).finite.Of(elements));
+}
+
+void ItemSave::NoteFiniteness(uint32_t array, Finiteness found) {
+  std::atomic<Finiteness>& worst = finiteness_.at(array);
+  for (Finiteness known = worst; known < found && !worst.compare_exchange_weak(known, found);) {
+  }
+}
+
+NonFiniteArrays ItemSave::non_finite_arrays() const {
+  NonFiniteArrays arrays;
+  for (size_t array = 0; array < finiteness_.size(); ++array) {
+    const Finiteness found = finiteness_[array];
+    if (found != Finiteness::kFinite) arrays.emplace(plan_->arrays()[array].name, found);
+  }
+  return arrays;
 }
 
 // Every chunk comes through here once.
@@ -61,6 +101,7 @@ size_t ItemSave::Encode(const Batch& batch, Bytes staged, MutableBytes out, int 
       conversion->cast.Run(bytes.data(), cast.data(), cast.size() / type.grid.item_size());
       bytes = cast;
     }
+    CheckFinite(chunk.array, bytes);
     if (batch.role == ChunkRole::kSendPart) {
       const size_t elements =
           plan_->BytesInSlices(chunk) / plan_->SourceGridOf(chunk.array).item_size();
@@ -83,13 +124,28 @@ size_t ItemSave::Encode(const Batch& batch, Bytes staged, MutableBytes out, int 
                               .checksum = ChunkCodec::Checksum(encoded)};
     size += encoded.size();
   }
-  const size_t padded = RoundUp(size, kDirectAlignment);
-  std::fill(out.data() + size, out.data() + padded, 0);
-  return padded;
+  return RoundUp(size, kDirectAlignment);
 }
 
-void ItemSave::Write(const Batch& batch, Bytes encoded, OutputFiles::Output output) {
-  const uint64_t offset = writer_->Append(output.file, encoded, output.buffer);
+void ItemSave::Write(const Batch& batch, MutableBytes encoded, OutputFiles::Output output) {
+  // The chunks that the disk turns out to have already are taken out, and the others move up.
+  ChunkFetcher fetcher(repository_);
+  size_t size = 0;
+  for (size_t record = batch.first; record < batch.first + batch.count; ++record) {
+    ChunkPlace& place = records_[record].place;
+    const Bytes chunk = encoded.subspan(place.offset, place.length);
+    const bool is_tracked =
+        plan_->arrays()[records_[record].array].type->grid.chunk_bytes() >= Deduplicator::kMinBytes;
+    if (chunk.empty() ||
+        (is_tracked && deduplicator_.ReuseStored(record, chunk, *writer_, fetcher)))
+      continue;
+    if (place.offset != size) std::memmove(&encoded[size], chunk.data(), chunk.size());
+    place.offset = std::exchange(size, size + chunk.size());
+  }
+  if (size == 0) return;
+  const MutableBytes padded = encoded.first(RoundUp(size, kDirectAlignment));
+  std::ranges::fill(padded.subspan(size), 0);
+  const uint64_t offset = writer_->Append(output.file, padded, output.buffer);
   // The locations of deduplicated chunks are filled in later.
   for (ChunkRecord& record : std::span(records_).subspan(batch.first, batch.count)) {
     record.place.file = output.file;
@@ -121,6 +177,10 @@ void ItemSave::LeaveRankIndex() {
   deduplicator_.Settle(records_, *writer_);
   const MutexLock lock(parts_mutex_);
   RankIndex index{.records = std::move(records_), .parts = std::move(parts_), .digests = Digests()};
+  for (uint32_t array = 0; array < finiteness_.size(); ++array) {
+    if (finiteness_[array] == Finiteness::kInfinite) index.infinite.push_back(array);
+    if (finiteness_[array] == Finiteness::kNan) index.nan.push_back(array);
+  }
   for (uint32_t file = 0; file < file_count_; ++file)
     index.files.push_back({writer_->NameOf(file), writer_->SizeOf(file)});
   WriteDurably(repository_.sink(), RankIndexPath(directory_->path(), plan_->rank()),
@@ -154,6 +214,8 @@ void ItemSave::MergeRankIndexes(int level) {
     for (size_t i = 0; i < indexes.size(); ++i) {
       merger.Compare(others[first + i], indexes[i].digests);
       merger.Add(indexes[i], level, records_);
+      for (const uint32_t array : indexes[i].infinite) NoteFiniteness(array, Finiteness::kInfinite);
+      for (const uint32_t array : indexes[i].nan) NoteFiniteness(array, Finiteness::kNan);
     }
   }
   merger.CheckComplete(records_);
@@ -171,7 +233,8 @@ void ItemSave::Withdraw() noexcept {
 
 uint64_t ItemSave::Seal(const std::string& target, bool build_index) {
   if (build_index)
-    dedup_index_ = deduplicator_.BuildIndex(records_, *writer_, JoinPath(target, name_));
+    dedup_index_ = deduplicator_.BuildIndex(records_, *writer_,
+                                            name_.empty() ? target : JoinPath(target, name_));
   return directory_->Seal();
 }
 

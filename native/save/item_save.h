@@ -16,6 +16,8 @@ struct ItemRequest {
   std::shared_ptr<const SavePlan> plan;
   Snapshot::Sources sources;        // Valid and unchanged until the job has released them.
   std::vector<Document> documents;  // Besides the plan's.
+  std::string base;                 // A checkpoint whose chunks need not be written again, or "".
+  bool check_finite = false;
 };
 
 // One tree on its way into one checkpoint directory: the bodies of a SaveJob's tasks. The job
@@ -25,14 +27,18 @@ class ItemSave {
   // With `deduplicate`, equal chunks are written once.
   ItemSave(Repository& repository, ItemRequest request, OutputFiles output_files, bool deduplicate);
 
+  const std::string& name() const { return name_; }
   const SavePlan& plan() const { return *plan_; }
 
   // With a run, and if it deduplicates, unchanged chunks are taken over from the item's last save.
+  // Throws if the base is missing, unless the run has a step to go on from.
   void Begin(const std::string& save_directory, Run* run);
+  SealedDirectory& directory() { return *directory_; }
+  const std::optional<Error>& base_error() const { return base_error_; }
 
   // `staged` is empty for a batch that is still in the caller's memory. Returns the padded size.
   size_t Encode(const Batch& batch, Bytes staged, MutableBytes out, int level);
-  void Write(const Batch& batch, Bytes encoded, OutputFiles::Output output);
+  void Write(const Batch& batch, MutableBytes encoded, OutputFiles::Output output);
 
   // In place of Encode, for a batch of the host's that is only to be compared.
   void Check(const Batch& batch);
@@ -47,6 +53,9 @@ class ItemSave {
   void LeaveRankIndex();
   void MergeRankIndexes(int level);
   void Withdraw() noexcept;  // Removes what this process has written.
+
+  // With `check_finite`, the arrays that hold NaN or infinity.
+  NonFiniteArrays non_finite_arrays() const;
 
   // Returns the size of its files.
   uint64_t Seal(const std::string& target, bool build_index);
@@ -63,6 +72,9 @@ class ItemSave {
 
  private:
   Bytes BytesOf(const SavePlan::Chunk& chunk, Bytes staged, MutableBytes scratch);
+  void InheritFromBase(bool may_be_missing);
+  void CheckFinite(uint32_t array, Bytes elements);
+  void NoteFiniteness(uint32_t array, Finiteness found);
   RankIndex TakeRankIndex(size_t rank) const;
   std::vector<uint64_t> Digests() const { return {digests_.begin(), digests_.end()}; }
 
@@ -70,13 +82,16 @@ class ItemSave {
   const std::string name_;
   const std::shared_ptr<const SavePlan> plan_;
   const std::vector<Document> documents_;
+  const std::string base_;
+  std::optional<Error> base_error_;
   const uint32_t file_count_;
   const bool deduplicate_;
   std::unique_ptr<SealedDirectory> directory_;
   std::unique_ptr<CheckpointWriter> writer_;
   Deduplicator deduplicator_;
-  std::vector<ChunkRecord> records_;            // One per chunk that is written.
-  std::vector<std::atomic<uint64_t>> digests_;  // One per array, in a cluster.
+  std::vector<ChunkRecord> records_;                 // One per chunk that is written.
+  std::vector<std::atomic<uint64_t>> digests_;       // One per array, in a cluster.
+  std::vector<std::atomic<Finiteness>> finiteness_;  // One per array, with `check_finite`.
   Mutex parts_mutex_;
   std::vector<RankIndex::Part> parts_ GUARDED_BY(parts_mutex_);
   std::shared_ptr<const DedupIndex> dedup_index_;

@@ -1,5 +1,8 @@
 #include "save/publisher.h"
 
+#include "format/layout.h"
+#include "storage/files.h"
+
 namespace tensorkeep {
 
 void Publisher::Append(const ItemSave::Work& work, Stage& stage) {
@@ -14,6 +17,7 @@ LocalPublisher::LocalPublisher(const Save& save)
 
 Publisher::Stages LocalPublisher::Open() {
   return {Do([this] {
+    ConfirmLock();
     transaction_->Begin();
     for (const auto& item : save_.items)
       item->Begin(transaction_->directory(), save_.request.run.get());
@@ -29,16 +33,36 @@ Publisher::Stages LocalPublisher::Close() {
   return {files, Do([this] { Seal(); })};
 }
 
+// On a store, a lock that was lost is found out by the commit's conditional write.
+void LocalPublisher::ConfirmLock() const {
+  if (save_.request.run && StorageNameOf(save_.request.path).empty())
+    save_.request.run->ConfirmLock();
+}
+
+void LocalPublisher::WriteStepDocuments(SealedDirectory& step) {
+  const std::shared_ptr<const LatestStep> latest = save_.request.run->latest();
+  for (const auto& item : save_.items)
+    AddNonFinite(save_.repository, *latest, item->name(), item->non_finite_arrays(), non_finite_);
+  save_.result.step_notes =
+      Concat("{\"nonFinite\":", ToJson(non_finite_), save_.request.more_step_notes, "}");
+  step.Write(kStepNotesFile, save_.result.step_notes);
+  for (const Document& document : save_.request.step_documents) step.Write(document);
+}
+
 void LocalPublisher::Seal() {
   SaveResult& result = save_.result;
+  // An item without a name is the step itself, and its seal covers the step's files too.
+  const bool is_plain = !save_.items.empty() && save_.items.back()->name().empty();
+  if (save_.request.run && is_plain) WriteStepDocuments(save_.items.back()->directory());
   uint64_t not_written = 0;
   for (const auto& item : save_.items) {
     result.stored_bytes += item->Seal(transaction_->Target(), save_.request.incremental);
     not_written += item->bytes_not_written();
+    if (item->base_error()) result.base_error = item->base_error();
   }
-  if (save_.request.run) {
+  if (save_.request.run && !is_plain) {
     SealedDirectory step(save_.repository.sink(), transaction_->directory());
-    for (const Document& document : save_.request.step_documents) step.Write(document);
+    WriteStepDocuments(step);
     result.stored_bytes += step.Seal();
   }
   result.written_bytes = result.stored_bytes - not_written;
@@ -46,10 +70,14 @@ void LocalPublisher::Seal() {
 
 Publisher::Stages LocalPublisher::Commit() {
   return {Do([this] {
+    const SaveRequest& request = save_.request;
+    ConfirmLock();
     transaction_->Commit();
     save_.result.committed = true;
-    if (!save_.request.incremental) return;
-    for (const auto& item : save_.items) item->Committed(*save_.request.run);
+    if (!request.run) return;
+    request.run->SetLatest({request.path, std::move(non_finite_)});
+    if (!request.incremental) return;
+    for (const auto& item : save_.items) item->Committed(*request.run);
   })};
 }
 

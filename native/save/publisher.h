@@ -63,7 +63,11 @@ class LocalPublisher : public Publisher {
   const std::unique_ptr<Transaction> transaction_;
 
  private:
+  void ConfirmLock() const;
+  void WriteStepDocuments(SealedDirectory& step);
   void Seal();
+
+  NonFiniteLeaves non_finite_;
 };
 
 // For a save with a `cluster`. The primary opens a directory and tells the others. Each writes its

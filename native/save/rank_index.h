@@ -27,6 +27,9 @@ struct RankIndex {
   std::vector<Part> parts;
   // For each array that every process has, a checksum of all of this one's values.
   std::vector<uint64_t> digests;
+  // The arrays in which it found infinity and no NaN, and those in which it found NaN.
+  std::vector<uint32_t> infinite;
+  std::vector<uint32_t> nan;
 };
 
 std::string RankIndexPath(const std::string& checkpoint_directory, size_t rank);

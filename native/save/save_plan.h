@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "codec/cast.h"
+#include "codec/finite.h"
 #include "format/writer.h"
 #include "slicing/replicas.h"
 
@@ -53,6 +54,7 @@ class SavePlan {
 
     Access access = Access::kCopy;
     std::optional<Conversion> conversion;
+    FiniteCheck finite;  // For the elements as they are stored.
   };
 
   struct Spec {

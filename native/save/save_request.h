@@ -18,12 +18,13 @@ struct SaveRequest {
   std::string path;
   bool overwrite = false;
   int level = 0;
-  // One without a name, or for a step of a run, any number with names.
+  // One without a name, or for a step of a run, any number with names before that or in its place.
   std::vector<ItemRequest> items;
   // The saves of one run go to the disk one after the other, in the order of their calls.
   std::shared_ptr<Run> run;
   bool incremental = false;  // Without it, no chunks are deduplicated, even within a step.
   std::vector<Document> step_documents;
+  std::string more_step_notes;  // Members for the JSON of kStepNotesFile, each after a comma.
   std::optional<ClusterRequest> cluster;
 
   // A file takes one write at a time, since file systems serialise writes that extend it. So there
@@ -36,6 +37,8 @@ struct SaveResult {
   uint64_t stored_bytes = 0;
   uint64_t written_bytes = 0;  // Without those that were linked, or are other processes'.
   bool pinning_refused = false;
+  std::string step_notes;           // The text of kStepNotesFile, if this process wrote one.
+  std::optional<Error> base_error;  // Why the base could not be used.
   // From the job's creation until it was first to use the disk, and until its last chunk was
   // written.
   Clock::duration until_begun{};

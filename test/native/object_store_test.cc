@@ -277,7 +277,7 @@ TEST_CASE("a step on a store is whole or absent, wherever its save or its remova
     const int found = process.Look(bucket, kStorePath + "/d");
     REQUIRE(!step.damage);
     REQUIRE(step.step_text == (found == kNothing ? "" : Concat("{", found, "}")));
-    REQUIRE(store.repository->HoldsStep(kStorePath) == step.is_step);
+    REQUIRE(store.repository->HoldsStep(kStorePath) == !step.step_text.empty());
     return found;
   };
   SimulatedBucket elsewhere;

@@ -51,7 +51,8 @@ class RunRig : public Rig {
 
   bool IsWhole(SimulatedDisk& on, size_t step) {
     const StepFiles files = ReadStepFiles(on, PathOf(step));
-    return files.is_step && !files.damage && files.metrics_text == "{}" && !CodeOf([&] {
+    return files.is_sealed && !files.damage && !files.loss && files.metrics_text == "{}" &&
+           !CodeOf([&] {
              if (Restore(on, PathOf(step) + "/default", StateAt(step)) != StateAt(step).arrays())
                throw Corrupt();
            });

@@ -135,7 +135,8 @@ describe('a run with a mirror', () => {
     ]);
     stall.abort();
     await manager.mirrored(3);
-    expect(proxy.requests.filter(isMarker)).toHaveLength(3);
+    // Step 2 was due for pruning when its turn came.
+    expect(proxy.requests.filter(isMarker).filter(({ url }) => url.includes('/2/'))).toEqual([]);
     expect([manager.steps, onDisk(path), await inStore(mirror)]).toEqual([[3], ['3'], ['3']]);
   });
 

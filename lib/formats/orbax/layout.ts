@@ -6,8 +6,11 @@ import type { Sharding } from '../../device/sharding.js';
 import type { Document } from '../../engine/binding.js';
 import { fileNames } from '../../engine/engine.js';
 import type { Node, Value } from '../../tree/node.js';
+import { canBeKey } from '../../tree/prng-keys.js';
 import { TextParts } from '../json.js';
+import { TREE_HANDLER } from './handlers.js';
 import { forEachOrbaxLeaf, type OrbaxKey } from './names.js';
+import { type KeysByName, keysDocument } from './prng-keys.js';
 import { jaxCanShard, shardingDocument } from './sharding.js';
 import { spellOutRefs } from './ties.js';
 import { type OrbaxValueType, orbaxString } from './value.js';
@@ -29,18 +32,27 @@ export interface OrbaxLayout {
   /** The values that are stored as arrays of rank 0, and as strings. `index` is the value's. */
   readonly scalars: readonly (NamedSpec & { readonly index: number })[];
   readonly strings: readonly { readonly name: string; readonly index: number }[];
+  readonly keys: KeysByName;
   /** The files that follow from the structure alone. */
   readonly documents: readonly Document[];
 }
 
-export function layOutForOrbax(tree: Node, ownValueTypes: readonly OrbaxValueType[]): OrbaxLayout {
+/** The implementations of the arrays that are PRNG keys, by index or by name. */
+export type KnownKeys = ReadonlyMap<number | string, string>;
+
+export function layOutForOrbax(
+  tree: Node,
+  ownValueTypes: readonly OrbaxValueType[],
+  knownKeys: KnownKeys,
+): OrbaxLayout {
   const { root, notes } = spellOutRefs(tree, ownValueTypes.length);
   const valueTypes = ownValueTypes.concat(notes.map(() => 'string' as const));
   const aliases: { name: string; index: number }[] = [];
   const arrays: NamedSpec[] = [];
   const scalars: (NamedSpec & { index: number })[] = [];
   const strings: { name: string; index: number }[] = [];
-  const sharded: { name: string; sharding: Sharding }[] = [];
+  const sharded: { name: string; sharding?: Sharding }[] = [];
+  const prngKeys: Parameters<typeof keysDocument>[0][number][] = [];
   const text = new TextParts("The tree's paths", limits.orbaxTreeBytes);
   // The engine looks for this start to tell our checkpoints from Orbax's own.
   let before = '{"writer":"tensorkeep","tree_metadata":{';
@@ -50,10 +62,13 @@ export function layOutForOrbax(tree: Node, ownValueTypes: readonly OrbaxValueTyp
     if (leaf.type === 'array') {
       const { shape, dtype, sharding, held } = leaf;
       const isSharded = sharding !== undefined && !leaf.isStandIn && jaxCanShard(leaf, sharding);
-      valueType = isSharded ? 'jax.Array' : 'np.ndarray';
+      const implementation = knownKeys.get(leaf.index) ?? knownKeys.get(name);
+      const isKey = implementation !== undefined && canBeKey(leaf, implementation);
+      if (isKey) prngKeys.push({ name, shape, implementation });
+      valueType = isSharded || isKey ? 'jax.Array' : 'np.ndarray';
       if (leaf.index < arrays.length) aliases.push({ name, index: leaf.index });
       else arrays.push({ name, shape, dtype, sharding, held });
-      if (isSharded) sharded.push({ name, sharding });
+      if (isSharded || isKey) sharded.push(isSharded ? { name, sharding } : { name });
     } else if (leaf.type === 'value') {
       const type = valueTypes[leaf.index];
       valueType = type === 'string' || type === 'None' ? type : 'scalar';
@@ -69,7 +84,9 @@ export function layOutForOrbax(tree: Node, ownValueTypes: readonly OrbaxValueTyp
   );
   const documents: Document[] = [{ name: fileNames().orbaxTree, parts: text.finish() }];
   if (sharded.length > 0) documents.push(shardingDocument(sharded));
-  return { arrays, aliases, notes, scalars, strings, documents };
+  if (prngKeys.length > 0) documents.push(keysDocument(prngKeys));
+  const keys = new Map(prngKeys.map(({ name, implementation }) => [name, implementation]));
+  return { arrays, aliases, notes, scalars, strings, keys, documents };
 }
 
 function treeEntry(keys: readonly OrbaxKey[], valueType: string): string {
@@ -98,8 +115,8 @@ export function stringsDocument(
 }
 
 export interface StepFacts {
-  readonly items: readonly string[];
-  readonly hasMetrics: boolean;
+  /** Orbax's class for each item; or for the tree, if the step is a plain checkpoint. */
+  readonly handlers: Readonly<Record<string, string>> | string;
   readonly time: Date;
 }
 
@@ -114,14 +131,8 @@ export function stepDocument(metadata: unknown, step?: StepFacts): Document {
   }
   const now = BigInt(step?.time.getTime() ?? Date.now()) * 1_000_000n;
   const start = '{"commit_timestamp_nsecs":';
-  const handler =
-    'orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler';
-  const handlers = Object.fromEntries(step?.items.map((item) => [item, handler]) ?? []);
-  if (step?.hasMetrics)
-    handlers.metrics =
-      'orbax.checkpoint._src.handlers.json_checkpoint_handler.JsonCheckpointHandler';
   const text =
-    `${start}${'1'.repeat(19)},"init_timestamp_nsecs":${now},"item_handlers":${JSON.stringify(step ? handlers : handler)},` +
+    `${start}${'1'.repeat(19)},"init_timestamp_nsecs":${now},"item_handlers":${JSON.stringify(step?.handlers ?? TREE_HANDLER)},` +
     `"metrics":{},"performance_metrics":{},"custom_metadata":${custom}}`;
   return { name: fileNames().step, parts: [Buffer.from(text)], timestampAt: start.length };
 }

@@ -1,0 +1,103 @@
+import type { Command } from 'commander';
+import { CheckpointError } from '../base/error.js';
+import { formatTable } from '../base/table.js';
+import { parseStepName } from '../formats/run/names.js';
+import { isSound } from '../manager/step-info.js';
+import { resolveLocation } from '../storage/location.js';
+import { subcommand } from './arguments.js';
+import { conclusion, type RemovalPlan, removalRows, removeSteps } from './removal.js';
+import { type Run, readRun, refuse } from './runs.js';
+import { printJson } from './terminal.js';
+
+interface RemoveFlags {
+  readonly delete?: true;
+  readonly json?: true;
+}
+
+export function rmCommand(): Command {
+  return subcommand('rm', 'remove steps of a run; a dry run unless --delete', [
+    'runs/a/100 runs/a/200',
+    'runs/a/latest --delete',
+  ])
+    .argument('<steps...>', 'steps of one run, or whatever has their names')
+    .option('--delete', 'really remove')
+    .action(rm);
+}
+
+export function rewindCommand(): Command {
+  return subcommand('rewind', 'remove all steps after one; a dry run unless --delete', [
+    'runs/a/200',
+    'runs/a/lastFinite --delete',
+  ])
+    .argument('<step>', 'the step that the run is to go on from')
+    .option('--delete', 'really remove')
+    .action(rewind);
+}
+
+function locateStep(location: string): { run: string; stem: string; step: number } {
+  const path = resolveLocation(location);
+  const at = path.lastIndexOf('/');
+  const name = parseStepName(path.slice(at + 1));
+  if (name) return { run: path.slice(0, at) || '/', ...name };
+  throw refuse(`${path} is not named like a step; give one such as runs/a/100 or runs/a/latest`);
+}
+
+const noSuchStep = ({ survey }: Run, step: number): CheckpointError =>
+  new CheckpointError(
+    'NOT_FOUND',
+    `${survey.path} has no step ${step}; tensorkeep ls lists the steps`,
+  );
+
+/** Newest first, so that a removal that is cut off leaves a run that has only been rewound. */
+function planFor({ steps, survey }: Run, goes: (step: number) => boolean): RemovalPlan {
+  const going = steps.filter(({ step }) => goes(step)).reverse();
+  const staying = steps.findLast((info) => !goes(info.step) && isSound(info));
+  if (!staying && going.some(isSound))
+    throw refuse(
+      `That would leave ${survey.path} without a sound step; to be rid of the run, remove its directory`,
+    );
+  return {
+    steps: going,
+    obstacles: survey.extras.filter(({ step }) => goes(step)),
+    needed: staying && going.some(isSound) ? [staying] : [],
+  };
+}
+
+async function rm(locations: string[], flags: RemoveFlags): Promise<void> {
+  const places = locations.map(locateStep);
+  const [{ run: path, stem }] = places;
+  if (places.some((place) => place.run !== path || place.stem !== stem))
+    throw refuse('Give steps of one run at a time');
+  const run = await readRun(path, stem);
+  const chosen = new Set(places.map(({ step }) => step));
+  const present = new Set([...run.survey.steps, ...run.survey.extras].map(({ step }) => step));
+  for (const step of chosen) if (!present.has(step)) throw noSuchStep(run, step);
+  // Otherwise a slip could set aside one trial of a sweep.
+  if (run.steps.length === 0 && run.survey.extras.some(({ kind }) => kind === 'run'))
+    throw refuse(`${path} holds runs, not steps`);
+  await carryOut(run, (now) => planFor(now, (step) => chosen.has(step)), 'it was named', flags);
+}
+
+async function rewind(location: string, flags: RemoveFlags): Promise<void> {
+  const { run: path, stem, step } = locateStep(location);
+  const plan = (run: Run): RemovalPlan => {
+    const target = run.steps.find((info) => info.step === step);
+    if (!target) throw noSuchStep(run, step);
+    return { ...planFor(run, (other) => other > step), needed: [target] };
+  };
+  await carryOut(await readRun(path, stem), plan, `it is after step ${step}`, flags);
+}
+
+async function carryOut(
+  run: Run,
+  plan: (run: Run) => RemovalPlan,
+  why: string,
+  flags: RemoveFlags,
+): Promise<void> {
+  const dryRun = !flags.delete;
+  const removal = await removeSteps(run, plan, dryRun);
+  if (flags.json) return printJson({ path: run.survey.path, dryRun, ...removal });
+  const rows = removalRows(removal, dryRun, why);
+  if (rows.length > 0) console.log(`${formatTable(rows, 3)}\n`);
+  console.log(conclusion(removal, dryRun, rows.length === 0));
+}

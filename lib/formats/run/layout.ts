@@ -1,0 +1,45 @@
+import { innerDirectoryOf, isTreeHandler } from '../orbax/handlers.js';
+
+/** The item that holds the state, unless a run has another name for it. */
+export const DEFAULT_ITEM = 'default';
+
+/** Orbax's v1 API calls it `state`, and before 0.12 `pytree`. */
+const MAIN_ITEMS = [DEFAULT_ITEM, 'state', 'pytree'];
+
+export interface ItemLayout {
+  /** The class by which Orbax reads it, or '' if the step does not say. */
+  readonly handler: string;
+  /** If it is no tree, its files. One file of JSON is the item's value. */
+  readonly files?: readonly string[];
+  /** It has the file in which Orbax notes PRNG keys. */
+  readonly mayHaveKeys?: boolean;
+}
+
+/** How a step holds its trees. A run is continued in the layout of its newest step. */
+export interface StepLayout {
+  /** Whether the step's directory is itself the main item's checkpoint, as in Flax's runs. */
+  readonly isPlain: boolean;
+  /** The item that holds the state, if that is known. The step need not have it. */
+  readonly main: string | undefined;
+  readonly items: ReadonlyMap<string, ItemLayout>;
+}
+
+export function isItemName(name: string): boolean {
+  return /^[A-Za-z0-9][\w-]{0,99}$/.test(name) && name !== 'metrics';
+}
+
+/** For a step that does not record it. Only Orbax's programs give their one tree a name of their own. */
+export function mainItemAmong(items: StepLayout['items'], isOrbax: boolean): string | undefined {
+  const trees = [...items].filter(([, { handler, files }]) => !files && isTreeHandler(handler));
+  return (
+    MAIN_ITEMS.find((name) => items.has(name)) ??
+    (isOrbax && trees.length === 1 ? trees[0][0] : undefined)
+  );
+}
+
+/** Where an item's contents are within its step; '' for the step itself. */
+export function directoryOfItem({ isPlain, main, items }: StepLayout, name: string): string {
+  if (isPlain && name === main) return '';
+  const inner = innerDirectoryOf(items.get(name)?.handler ?? '');
+  return inner ? `${name}/${inner}` : name;
+}

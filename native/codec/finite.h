@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "base/bytes.h"
+
+namespace tensorkeep {
+
+// The worst among some numbers, in this order.
+enum class Finiteness : uint8_t { kFinite, kInfinite, kNan };
+
+// Looks for NaN and infinity among the elements of one dtype. Immutable, and so thread-safe.
+class FiniteCheck {
+ public:
+  FiniteCheck() = default;
+
+  // By Zarr's name. Integers, and floats that have neither value, are always finite.
+  explicit FiniteCheck(std::string_view dtype);
+
+  // `elements` need no alignment.
+  Finiteness Of(Bytes elements) const;
+
+ private:
+  // In each number of a 64-bit word, the bits just below the sign that are all set in NaN and
+  // infinity.
+  uint64_t mask_ = 0;
+  // For the 8-bit floats that have no such bits, their only NaN.
+  uint8_t nan_byte_ = 0;
+};
+
+}  // namespace tensorkeep
