@@ -1,27 +1,31 @@
 import { isDeepStrictEqual } from 'node:util';
-import { type Command, InvalidArgumentError } from 'commander';
+import { type Command, InvalidArgumentError, Option } from 'commander';
 import { partsOf } from '../base/dtype.js';
 import { elementCount, formatSpec, sameShape } from '../base/shape.js';
 import { formatTable } from '../base/table.js';
 import { configure } from '../engine/configure.js';
+import { inNaturalOrder } from '../formats/run/names.js';
 import { CheckpointReader } from '../restore/reader.js';
-import { budgetOption, selectOption, subcommand } from './arguments.js';
+import { budgetOption, parseCount, selectOption, subcommand } from './arguments.js';
+import { formatGroups, sumUp } from './diff-groups.js';
 import { Distance, type Tolerance } from './distance.js';
 import { exitCodes } from './exit.js';
 import { type Leaf, pairLeaves } from './pair-leaves.js';
 import { withProgress } from './progress.js';
 import { readInPieces } from './read-pieces.js';
 import { formatNumber, paint, printJson } from './terminal.js';
-import { formatValue } from './tree-view.js';
+import { formatValue, hasOwnOrder } from './tree-view.js';
 
 interface DiffFlags extends Tolerance {
   readonly select?: string[];
   readonly structure?: true;
+  readonly sort?: 'name' | 'change';
+  readonly depth?: number;
   readonly budget?: number;
   readonly json?: true;
 }
 
-interface Difference {
+export interface Difference {
   readonly path: string;
   readonly change: 'removed' | 'added' | 'changed';
   /** What each side has, as text. */
@@ -42,7 +46,11 @@ export function diffCommand(): Command {
   return subcommand(
     'diff',
     'compare two checkpoints: their structure, and the largest difference in each leaf',
-    ['runs/a/100 runs/a/200 --select params', 'runs/a/100 model.safetensors --atol 1e-6'],
+    [
+      'runs/a/100 runs/a/200 --select params',
+      'runs/a/best runs/a/latest --depth 2 --sort change',
+      'runs/a/100 model.safetensors --atol 1e-6',
+    ],
   )
     .argument('<a>', 'a checkpoint, a step of a run, or a file of another format')
     .argument('<b>', 'another')
@@ -50,6 +58,13 @@ export function diffCommand(): Command {
     .option('--atol <number>', 'numbers within atol + rtol * |b| count as equal', parseTolerance, 0)
     .option('--rtol <number>', 'see --atol', parseTolerance, 0)
     .option('--structure', 'read no tensors: compare only paths, shapes, dtypes and plain values')
+    .addOption(
+      new Option('--sort <order>', 'by name, or with the largest difference first').choices([
+        'name',
+        'change',
+      ]),
+    )
+    .option('--depth <levels>', 'sum up what lies deeper', parseCount)
     .addOption(budgetOption())
     .action((a: string, b: string, flags: DiffFlags) => {
       configure({ memoryBudget: flags.budget });
@@ -103,6 +118,12 @@ function rowOf({ path, change, a, b, largest, differing, of }: Difference): stri
   return [...row, `largest difference ${formatNumber(largest)}`, `in ${counts.join(' of ')}`];
 }
 
+/** What has no size, such as a leaf that only one side has, comes last. */
+function largestFirst(a: { largest?: number }, b: { largest?: number }): number {
+  const [first, second] = [a.largest ?? -1, b.largest ?? -1];
+  return Number(first < second) - Number(first > second);
+}
+
 async function diff(a: CheckpointReader, b: CheckpointReader, flags: DiffFlags): Promise<void> {
   a.checkWhole();
   b.checkWhole();
@@ -111,19 +132,27 @@ async function diff(a: CheckpointReader, b: CheckpointReader, flags: DiffFlags):
   const readings = distances.filter((distance) => distance !== undefined);
   await withProgress('Comparing', (onProgress) => readInPieces([a, b], readings, onProgress));
 
-  const differences = pairs.flatMap(
-    ([one, other], i) => differenceOf(one, other, distances[i]) ?? [],
-  );
+  const compared = pairs.map(([one, other], i) => ({
+    leaf: (one ?? other) as Leaf,
+    distance: distances[i],
+    difference: differenceOf(one, other, distances[i]),
+  }));
+  const order = flags.sort ?? (hasOwnOrder(a) ? undefined : 'name');
+  if (order) compared.sort((x, y) => inNaturalOrder(x.leaf.flatName, y.leaf.flatName));
+  const differences = compared.flatMap(({ difference }) => difference ?? []);
+  const groups = flags.depth === undefined ? undefined : sumUp(compared, flags.depth);
+  if (order === 'change') for (const list of [differences, groups]) list?.sort(largestFirst);
   if (differences.length > 0) process.exitCode = exitCodes.found;
   if (flags.json) {
-    printJson({ a: a.path, b: b.path, leaves: pairs.length, differences });
+    printJson({ a: a.path, b: b.path, leaves: pairs.length, differences, groups });
     return;
   }
   const counts = (['changed', 'removed', 'added'] as const).map(
     (change) => `${differences.filter((one) => one.change === change).length} ${change}`,
   );
   const same = `${pairs.length - differences.length} ${flags.structure ? 'alike (tensors were not read)' : 'equal'}`;
-  if (differences.length > 0) console.log(`${formatTable(differences.map(rowOf), 4)}\n`);
+  if (differences.length > 0)
+    console.log(`${groups ? formatGroups(groups) : formatTable(differences.map(rowOf), 4)}\n`);
   console.log(
     differences.length > 0
       ? `Leaves: ${[...counts, same].join(', ')}.`

@@ -10,14 +10,28 @@ import {
   isOmitted,
   type Node,
   type Primitive,
+  someNode,
   type Value,
   walk,
 } from '../tree/node.js';
+import { byName, type Child, foldNames, isDotted } from './fold-names.js';
 import type { Statistics } from './statistics.js';
 import { formatNumber, oneLine, paint, plural } from './terminal.js';
 
 /** An array with more values than this, and nothing else, takes one line. */
 const MAX_LISTED_VALUES = 8;
+
+/** Names are folded no deeper, whatever a file has. */
+const MAX_FOLDED_LEVELS = 32;
+
+/** Whether a person chose the order of the keys. Other formats sort them as text, so `10` comes before `2`. */
+export function hasOwnOrder({ format, tree }: CheckpointReader): boolean {
+  const hasFlatNames = someNode(
+    tree.root,
+    (node) => node.type === 'keyed' && node.keys.some(isDotted),
+  );
+  return format === 'tensorkeep' && !hasFlatNames;
+}
 
 export function formatValue(value: Value): string {
   if (value === hole) return '<empty>';
@@ -74,6 +88,7 @@ export function treeRows(
       return [`${oneLine(node.name)} ${what}`, ...sizes];
     }
     if (node.type === 'array') {
+      if (node.unreadable) return [paint('red', 'cannot be read')];
       const sharding = node.savedSharding ? ` ${formatSharding(node.savedSharding)}` : '';
       const figures = statistics?.get(node.index);
       return [
@@ -98,8 +113,11 @@ export function treeRows(
     ...(statistics ? ['min', 'max', 'mean', 'NaN', 'Inf'] : []),
   ];
   const rows = [header.map((cell) => paint('dim', cell))];
+  const keepsOrder = hasOwnOrder(reader);
   const show = (node: Node, label: string, indent: string, level: number): void => {
-    const children = level < depth ? childrenToShow(node) : [];
+    let children = level < depth ? childrenToShow(node) : [];
+    if (level < MAX_FOLDED_LEVELS) children = foldNames(children);
+    if (!keepsOrder) children.sort(byName);
     if (level > 0 || children.length === 0)
       rows.push([label, ...cellsOf(node, children.length > 0)]);
     children.forEach(([key, child], i) => {
@@ -112,11 +130,11 @@ export function treeRows(
   return rows;
 }
 
-function childrenToShow(node: Node): [Primitive, Node][] {
+function childrenToShow(node: Node): Child[] {
   if (node.type === 'instance') return childrenToShow(node.child);
   if (!('children' in node)) return [];
   const children = node.children
-    .map((child, i): [Primitive, Node] => [node.type === 'keyed' ? node.keys[i] : i, child])
+    .map((child, i): Child => [node.type === 'keyed' ? node.keys[i] : i, child])
     .filter(([, child]) => !isOmitted(child));
   const isSeries = node.type === 'list' && children.every(([, { type }]) => type === 'value');
   return isSeries && children.length > MAX_LISTED_VALUES ? [] : children;
