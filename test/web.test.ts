@@ -1,4 +1,4 @@
-import { cpSync, readFileSync, rmSync } from 'node:fs';
+import { cpSync, readFileSync, renameSync, rmSync, writeFileSync } from 'node:fs';
 import { request as forward } from 'node:http';
 import { join } from 'node:path';
 import { gzipSync } from 'node:zlib';
@@ -64,6 +64,20 @@ describe('a web server that lists nothing', () => {
     const [data] = dataFilesIn(join(directory, 'a b#ü'));
     flipBit(join(directory, 'a b#ü', data), 100);
     await expectFailure(verify(address), 'CORRUPT', /checksum/);
+  });
+
+  test.each(['metadata', '_config', 'config.json'])('gives an item called %s', async (item) => {
+    const directory = scratch();
+    const at = (name) => join(directory, 'step', name);
+    cpSync(join(fixtures, 'orbax-items'), at(''), { recursive: true });
+    renameSync(at('config'), at(item));
+    const notes = readFileSync(at('_CHECKPOINT_METADATA'), 'utf8');
+    writeFileSync(at('_CHECKPOINT_METADATA'), notes.replace('"config"', `"${item}"`));
+    const { url } = await serve(directory);
+    expectSame(await restore(`${url}/step`), await restore(at('')));
+
+    renameSync(at(`${item}/metadata`), at(`${item}/process_0.json`));
+    await expectFailure(restore(`${url}/step`), 'UNSUPPORTED', /only a listing would find/);
   });
 
   test('sends only what is selected', async () => {

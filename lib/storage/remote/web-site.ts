@@ -28,28 +28,24 @@ export class WebSite implements Remote {
     this.#root = address.root;
   }
 
-  async find(name: string): Promise<Entry> {
-    const found = await this.#open(name);
-    if (found instanceof WebFile && !found.isPage && !found.hasUrlOfDirectory) return found;
-    const isOptional = name !== this.#root && OPTIONAL_NAME.test(name);
-    if (!isOptional && (await this.#markOf(name))) return 'directory';
-    // Some servers answer for any missing file with their front page, and buckets with 403. That is
-    // taken for absence only where absence is no news: a missing chunk could pass for zeros.
-    if (found instanceof WebFile) return isOptional ? undefined : found;
-    const isAbsent = found.isAbsence || (isOptional && found.reply.status === 403);
-    if (isAbsent && name !== this.#root) return undefined;
-    throw found.toError();
+  find(name: string): Promise<Entry> {
+    const isSought = name === this.#root || this.#located.has(name);
+    return this.#find(name, !isSought && OPTIONAL_NAME.test(name));
   }
 
   async locate(name: string): Promise<Entry> {
-    const entry = await this.find(name);
+    const entry = await this.#find(name, false);
     // The engine asks again when it doubts what it has read, since a save may have come between.
     if (entry === 'directory' && this.#located.has(name))
       await (await this.#markOf(name))?.checkUnchanged();
     this.#located.add(name);
     if (entry instanceof WebFile && entry.isPage && entry.hasUrlOfDirectory)
       throw this.#cannotList(name);
-    return entry;
+    if (entry !== undefined) return entry;
+    throw new CheckpointError(
+      'UNSUPPORTED',
+      `${showUrl(this.#urlOf(name))} is missing, or holds files that only a listing would find; give the URL of another item of the step`,
+    );
   }
 
   async list(directory: string): Promise<string[]> {
@@ -63,6 +59,18 @@ export class WebSite implements Remote {
 
   close(): Promise<void> {
     return this.#client.close();
+  }
+
+  async #find(name: string, isOptional: boolean): Promise<Entry> {
+    const found = await this.#open(name);
+    if (found instanceof WebFile && !found.isPage && !found.hasUrlOfDirectory) return found;
+    if (!isOptional && (await this.#markOf(name))) return 'directory';
+    // Some servers answer for any missing file with their front page, and buckets with 403. That is
+    // taken for absence only where absence is no news: a missing chunk could pass for zeros.
+    if (found instanceof WebFile) return isOptional ? undefined : found;
+    const isAbsent = found.isAbsence || (isOptional && found.reply.status === 403);
+    if (isAbsent && name !== this.#root) return undefined;
+    throw found.toError();
   }
 
   #cannotList(directory: string): CheckpointError {
