@@ -198,51 +198,54 @@ test('convert writes nothing from a damaged source', async () => {
   }
 });
 
-test('convert keeps kinds and classes, and stays near the budget with six times as much', async () => {
-  class Counter {
-    counts = new Uint32Array(3);
-  }
-  registerClass(Counter, {
-    name: 'Counter',
-    save: ({ counts }) => counts,
-    restore: (counts) => Object.assign(new Counter(), { counts }),
-  });
-  const shared = Buffer.from('text');
-  const large = noise(96 * MiB);
-  const tree = {
-    large,
-    counter: new Counter(),
-    pair: [shared, shared],
-    none: new Int8Array(0),
-    one: randomTensor('int8', []),
-    map: new Map([[1, 2n]]),
-  };
-  const values = {
-    source: await saved(tree),
-    file: freshFile(),
-    copy: freshPath(),
-    small: freshPath(),
-  };
-  const growth = await outputOf(
-    values,
-    `
+test.runIf(process.platform === 'linux')(
+  'convert keeps kinds and classes, and stays near the budget with six times as much',
+  async () => {
+    class Counter {
+      counts = new Uint32Array(3);
+    }
+    registerClass(Counter, {
+      name: 'Counter',
+      save: ({ counts }) => counts,
+      restore: (counts) => Object.assign(new Counter(), { counts }),
+    });
+    const shared = Buffer.from('text');
+    const large = noise(96 * MiB);
+    const tree = {
+      large,
+      counter: new Counter(),
+      pair: [shared, shared],
+      none: new Int8Array(0),
+      one: randomTensor('int8', []),
+      map: new Map([[1, 2n]]),
+    };
+    const values = {
+      source: await saved(tree),
+      file: freshFile(),
+      copy: freshPath(),
+      small: freshPath(),
+    };
+    const growth = await outputOf(
+      values,
+      `
     configure({ memoryBudget: 16 * MiB, threads: 2 });
     await convert(source, small, { select: '!large' });
     const before = process.memoryUsage.rss();
     await convert(source, file);
     await convert(source, copy);
     console.log(1024 * fs.readFileSync('/proc/self/status', 'utf8').match(/VmHWM:\\s*(\\d+)/)[1] - before);`,
-  );
-  expect(Number(growth)).toBeLessThan(48 * MiB);
-  expectSame(await restore(values.copy), tree);
-  expectSame({ large, ...(await restore(values.small)) }, tree);
-  expectSame((await restore(values.file)).large.data, large);
-  expect((await inspect(values.copy)).tensors.filter(({ savedSharding }) => savedSharding)).toEqual(
-    [],
-  );
-  expect(existsSync(join(values.copy, '_sharding'))).toBe(false);
-  expect(readdirSync(dirname(values.copy))).toEqual(['checkpoint']);
-});
+    );
+    expect(Number(growth)).toBeLessThan(48 * MiB);
+    expectSame(await restore(values.copy), tree);
+    expectSame({ large, ...(await restore(values.small)) }, tree);
+    expectSame((await restore(values.file)).large.data, large);
+    expect(
+      (await inspect(values.copy)).tensors.filter(({ savedSharding }) => savedSharding),
+    ).toEqual([]);
+    expect(existsSync(join(values.copy, '_sharding'))).toBe(false);
+    expect(readdirSync(dirname(values.copy))).toEqual(['checkpoint']);
+  },
+);
 
 test('a killed export leaves the old file, and the next one clears up', async () => {
   const file = freshFile();

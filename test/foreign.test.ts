@@ -165,7 +165,7 @@ test("a flipped bit in an .npz is caught by the zip's checksum", async () => {
   expect(problems.map(({ path }) => path)).toEqual(['w']);
 });
 
-test('only the bytes that are wanted are read', async () => {
+test.runIf(process.platform === 'linux')('only the bytes that are wanted are read', async () => {
   const file = join(scratch(), 'model.safetensors');
   await exportSafetensors(file, { large: randomTensor('float32', [4096, 1024]), b });
   const bytes = await outputOf(
