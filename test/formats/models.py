@@ -98,7 +98,8 @@ def write_torch(root):
         "parameter": torch.nn.Parameter(torch.randn(2)),
         "channels_last": torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last),
         "numpy": [np.arange(6.0).reshape(2, 3), np.asfortranarray(np.arange(6, dtype=">i2").reshape(2, 3)), np.zeros((0, 2))],
-        "scalars": [np.float64(0.25), np.int32(-7), np.bool_(True)],
+        "scalars": [np.float64(0.25), np.int32(-7), np.bool_(True), np.uint64(2**40), np.str_("é😀")],
+        "labels": [np.array([["cat", ""], ["é😀", "a"]], order="F"), np.array([b"ab", b"c"]), {np.int64(3): 1, np.str_("k"): 2}],
         "plain": [None, True, -1, 255, 65536, -(2**40), 0.1, "é\n\\😀", "x" * 300, b"\0\xff", b"", bytearray(b"ab")],
         "containers": [(), (1,), (1, 2, 3, 4), {5}, frozenset([6]), collections.deque([7]), torch.Size([2, 3])],
         "dicts": [collections.defaultdict(list, a=[1]), collections.Counter("aab"), {1: 2, None: 3, (4, "a"): 5, False: 6}],
@@ -199,6 +200,18 @@ def write_torch_objects(root):
     traced.save(f"{root}/script.pt")
     torch.jit.freeze(traced).save(f"{root}/frozen.pt")
     return describe(linear.state_dict())
+
+
+def write_other_zips(root):
+    import torch
+
+    torch.export.save(torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),)), f"{root}/model.pt2")
+    np.savez(f"{root}/notes.npz", w=np.ones(2))
+    # Keras is not installed, so its file has only the names of a real one.
+    for name, members in {"notes.npz": ["notes.txt"], "model.keras": ["config.json", "model.weights.h5"]}.items():
+        with zipfile.ZipFile(f"{root}/{name}", "a") as archive:
+            for member in members:
+                archive.writestr(member, "text")
 
 
 def finish_gguf(writer):

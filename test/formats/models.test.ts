@@ -120,6 +120,16 @@ describe('PyTorch', () => {
   });
 });
 
+test('other zips are refused for what they are, and a stray member spoils no .npz', async () => {
+  const root = scratch();
+  models('write_other_zips', { root });
+  await expectFailure(inspect(join(root, 'model.pt2')), 'UNSUPPORTED', /torch.export/);
+  await expectFailure(inspect(join(root, 'model.keras')), 'UNSUPPORTED', /Keras/);
+  const npz = join(root, 'notes.npz');
+  expect((await inspect(npz)).unreadable).toMatchObject([{ reason: 'it is no NumPy array' }]);
+  expectSame((await restore(npz, { select: 'w' })).w.data, Float64Array.of(1, 1));
+});
+
 test("GGUF's bytes, values and keys are those of the gguf package", async () => {
   const root = scratch();
   const expected = models('write_gguf', { root });

@@ -29,6 +29,22 @@ function describeHeader(text: string): { code?: string; shape?: Shape } {
   };
 }
 
+/** Nothing unless `code` is a dtype of text, such as `<U8`. */
+export function textLayoutOf(
+  code: string,
+  shape: Shape,
+  order: readonly number[],
+): Layout | undefined {
+  const [, endian, letter, width] = /^([<>|=]?)([US])(\d{1,9})$/.exec(code) ?? [];
+  if (letter === undefined) return undefined;
+  return {
+    shape: [...shape, Number(width)],
+    dtype: letter === 'U' ? 'uint32' : 'uint8',
+    isBigEndian: endian === '>',
+    order: [...order, shape.length],
+  };
+}
+
 /** Nothing if `head` ends within the header. That is a Python literal, and is never evaluated. */
 function parseNpyHeader(name: string, head: Buffer): NpyHeader | undefined {
   if (head.length < 12) return undefined;
@@ -60,16 +76,8 @@ function parseNpyHeader(name: string, head: Buffer): NpyHeader | undefined {
     throw malformed(name, 'its header lacks a dtype, an order or a shape');
   const order = isFortran === 'True' ? columnMajor(shape) : shape.map((_, axis) => axis);
 
-  const [, endian, letter, width] = /^([<>|=]?)([US])(\d{1,9})$/.exec(code) ?? [];
-  if (letter !== undefined) {
-    const layout: Layout = {
-      shape: [...shape, Number(width)],
-      dtype: letter === 'U' ? 'uint32' : 'uint8',
-      isBigEndian: endian === '>',
-      order: [...order, shape.length],
-    };
-    return { length, layout, isText: true };
-  }
+  const layout = textLayoutOf(code, shape, order);
+  if (layout) return { length, layout, isText: true };
   if (/^\|?O\d*$/.test(code)) {
     throw new CheckpointError(
       'UNSUPPORTED',
@@ -83,7 +91,7 @@ function parseNpyHeader(name: string, head: Buffer): NpyHeader | undefined {
 }
 
 /** Nested arrays of strings. The last axis runs along one string, which is padded with zeros. */
-function toStrings(name: string, shape: Shape, elements: TypedArray): unknown {
+export function toStrings(name: string, shape: Shape, elements: TypedArray): unknown {
   if (shape.length > 1) {
     const step = elementCount(shape.slice(1));
     return Array.from({ length: shape[0] }, (_, i) =>
@@ -97,7 +105,10 @@ function toStrings(name: string, shape: Shape, elements: TypedArray): unknown {
   return Array.from(used, (unit) => String.fromCodePoint(unit)).join('');
 }
 
-/** Adds the arrays that .npy files hold, alone or in a zip. */
+const textUnitsOf = ({ shape }: Layout): number =>
+  elementCount(shape.map((length) => Math.max(length, 1)));
+
+/** Adds NumPy's arrays to a catalog. Those of text become strings. */
 export class NpyArrays {
   readonly dataArrays: StoredArray[] = [];
   readonly #catalog: Catalog;
@@ -115,10 +126,18 @@ export class NpyArrays {
     return this.#catalog.addIfSupported(() => parseNpyHeader(name, head), code, shape);
   }
 
-  add(name: string, { layout, isText }: NpyHeader, storage: Partial<Layout> = {}): StoredArray {
+  hasRoomForText(layout: Layout): boolean {
+    return this.#textUnits + textUnitsOf(layout) <= limits.nodes;
+  }
+
+  add(
+    name: string,
+    { layout, isText }: Omit<NpyHeader, 'length'>,
+    storage: Partial<Layout> = {},
+  ): StoredArray {
     const array = this.#catalog.addArray({ ...layout, ...storage });
     if (!isText) return array;
-    this.#textUnits += elementCount(layout.shape.map((length) => Math.max(length, 1)));
+    this.#textUnits += textUnitsOf(layout);
     if (this.#textUnits > limits.nodes)
       throw new CheckpointError(
         'LIMIT',

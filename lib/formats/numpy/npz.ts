@@ -26,6 +26,25 @@ function expandStart({ name, isDeflated, stored }: ZipMember, start: Buffer): Bu
   }
 }
 
+/** The other zips that models come in, by a member that marks them. */
+const OTHER_ZIPS: readonly (readonly [RegExp, string])[] = [
+  [
+    /(^|\/)(archive_format|serialized_exported_program\.json)$/,
+    "an archive of torch.export, which is not read; give the program's state_dict to torch.save",
+  ],
+  [
+    /^model\.weights\.h5$/,
+    'a Keras model with its weights in HDF5, which is not read; save its arrays with numpy.savez or as safetensors',
+  ],
+];
+
+function refuseZip(file: FoundFile, members: readonly ZipMember[]): CheckpointError {
+  const what =
+    OTHER_ZIPS.find(([mark]) => members.some(({ name }) => mark.test(name)))?.[1] ??
+    `a zip archive with ${describe(members[0].name)} in it, which is no NumPy array; unpack it first`;
+  return new CheckpointError('UNSUPPORTED', `${file.name} is ${what}`);
+}
+
 /** A zip of .npy files, as numpy.savez and savez_compressed write it. */
 export async function readNpz(files: Files, file: FoundFile, catalog: Catalog): Promise<Parsed> {
   const tree = new Map<string, unknown>();
@@ -33,6 +52,7 @@ export async function readNpz(files: Files, file: FoundFile, catalog: Catalog): 
   const all = await readZip(files, file);
   // PyTorch's pickle comes first, unless the archive was packed again.
   if (findTorchPickle(all)) return (await readerOf('pytorch'))(files, file, catalog);
+  const hasArrays = all.some(({ name }) => name.endsWith('.npy'));
   for (const members of inBatches(all)) {
     const starts = await files.read(
       members.map(({ stored }) => ({
@@ -45,15 +65,12 @@ export async function readNpz(files: Files, file: FoundFile, catalog: Catalog): 
       const head = expandStart(member, starts[i]);
       const key = name.replace(/\.npy$/, '');
       const isNpy = sniff(head, size) === 'npy';
-      if (!isNpy && key === name) {
-        throw new CheckpointError(
-          'UNSUPPORTED',
-          `${file.name} is a zip archive with ${describe(name)} in it, which is no NumPy array; unpack it first`,
-        );
-      }
-      const header = isNpy ? arrays.parse(name, head) : undefined;
-      if (header === undefined)
-        throw malformed(file.name, `the header of ${describe(name)} is damaged`);
+      const isStray = !isNpy && key === name;
+      if (isStray && !hasArrays) throw refuseZip(file, all);
+      const header = isStray
+        ? catalog.addUnreadable('it is no NumPy array', 'file')
+        : isNpy && arrays.parse(name, head);
+      if (!header) throw malformed(file.name, `the header of ${describe(name)} is damaged`);
       if (tree.has(key)) throw malformed(file.name, `it holds ${describe(key)} twice`);
       if (header instanceof StoredArray) {
         tree.set(key, header);

@@ -14,10 +14,14 @@ export class Global {
   constructor(readonly name: string) {}
 }
 
-/** Stays in the file. `text` is set for the `str` of Python 2, which serves as text and as bytes. */
+/**
+ * Stays in the file, and a short one has a `copy` too. `text` is set for the `str` of Python 2, which
+ * serves as text and as bytes.
+ */
 export class Bytes {
   constructor(
     readonly span: Span,
+    readonly copy?: Buffer,
     readonly text?: string,
   ) {}
 }
@@ -172,14 +176,14 @@ class Machine {
       case '\x8d': // BINUNICODE8
         return cursor.text(this.#unsigned(8));
       case 'C': // SHORT_BINBYTES
-        return new Bytes(cursor.skip(this.#unsigned(1)));
+        return this.#shortBytes(this.#unsigned(1));
       case 'B': // BINBYTES
         return new Bytes(cursor.skip(this.#unsigned(4)));
       case '\x8e': // BINBYTES8
       case '\x96': // BYTEARRAY8
         return new Bytes(cursor.skip(this.#unsigned(8)));
       case 'U': // SHORT_BINSTRING
-        return this.#oldString(this.#unsigned(1));
+        return this.#shortBytes(this.#unsigned(1), true);
       case 'T': // BINSTRING
         return this.#oldString(this.#unsigned(4));
       case ']': // EMPTY_LIST
@@ -300,12 +304,20 @@ class Machine {
     return this.#integer(length);
   }
 
+  #shortBytes(length: number, isText = false): Bytes {
+    const cursor = this.#cursor;
+    cursor.expectText(length);
+    const span = { file: cursor.file, offset: cursor.position, length };
+    const copy = Buffer.from(cursor.take(length));
+    return new Bytes(span, copy, isText ? copy.toString() : undefined);
+  }
+
   /** A long one is most likely an array's data, and is left in the file. */
   async #oldString(length: number): Promise<Bytes> {
     const cursor = this.#cursor;
     if (length > 64 * 1024) return new Bytes(cursor.skip(length));
     const span = { file: cursor.file, offset: cursor.position, length };
-    return new Bytes(span, await cursor.text(length));
+    return new Bytes(span, undefined, await cursor.text(length));
   }
 
   #global(parts: readonly unknown[]): Global {

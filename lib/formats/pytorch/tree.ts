@@ -3,8 +3,8 @@ import { isPrimitive, tooManyNodes } from '../../tree/container.js';
 import { formatPath } from '../../tree/node.js';
 import type { Catalog } from '../catalog.js';
 import type { Files, FoundFile } from '../files.js';
-import { type Parsed, Shared, type StoredArray } from '../stored-tree.js';
-import { addNumpyArray, scalarReader } from './numpy.js';
+import { type Parsed, Shared } from '../stored-tree.js';
+import { numpyNameOf, PickledArrays, scalarOf } from './numpy.js';
 import { Bytes, Call, Global, Persistent } from './pickle.js';
 import { dtypeNameOf, type StorageRef, Tensors } from './tensors.js';
 import { ByteStrings, nameOf, textOf } from './values.js';
@@ -17,7 +17,8 @@ const LISTS = /^(builtins\.(list|tuple|set|frozenset)|collections\.deque|torch\.
 
 /** A key as Python prints it. One that is an object of its own goes by its place in the dict. */
 function keyOf(key: unknown, place: number): string {
-  const print = (one: unknown): string | undefined => {
+  const print = (given: unknown): string | undefined => {
+    const one = scalarOf(given) ?? given;
     if (typeof one === 'boolean') return one ? 'True' : 'False';
     if (one === null) return 'None';
     return isPrimitive(one) ? String(one) : (textOf(one) ?? nameOf(one));
@@ -39,7 +40,7 @@ export class TreeBuilder {
   readonly bytes: ByteStrings;
   readonly #catalog: Catalog;
   readonly #tensors: Tensors;
-  readonly #dataArrays: StoredArray[] = [];
+  readonly #numpy: PickledArrays;
   readonly #built = new Map<unknown, unknown>();
   /** What is being built, each with the length of its path. */
   readonly #open = new Map<unknown, number>();
@@ -51,6 +52,7 @@ export class TreeBuilder {
     this.bytes = new ByteStrings(files);
     this.#catalog = catalog;
     this.#tensors = new Tensors(file, catalog);
+    this.#numpy = new PickledArrays(catalog);
   }
 
   /** `storages` has the values in the pickle that stand for one. */
@@ -65,7 +67,7 @@ export class TreeBuilder {
   }
 
   summary(): Pick<Parsed, 'dataArrays' | 'hasChecksums'> {
-    return { dataArrays: this.#dataArrays, hasChecksums: this.#tensors.hasChecksums };
+    return { dataArrays: this.#numpy.dataArrays, hasChecksums: this.#tensors.hasChecksums };
   }
 
   #child(key: string | number, value: unknown): unknown {
@@ -119,7 +121,8 @@ export class TreeBuilder {
     const name = nameOf(call.callee) ?? '';
     return (
       this.#fromTorch(name, call) ??
-      this.#fromNumpy(name, call) ??
+      scalarOf(call) ??
+      this.#fromNumpy(call) ??
       this.#fromPython(name, call) ??
       this.#inert(call)
     );
@@ -202,10 +205,10 @@ export class TreeBuilder {
     }
   }
 
-  #fromNumpy(name: string, { args, state }: Call): unknown {
+  #fromNumpy({ callee, args, state }: Call): unknown {
     const add = (dtype: unknown, shape: unknown, isFortran: boolean, data: unknown) =>
-      addNumpyArray(this.#catalog, { dtype, shape, isFortran, data: this.bytes.spanOf(data) });
-    switch (name.replace(/^numpy\._?core\./, 'numpy.')) {
+      this.#numpy.add(dtype, shape, isFortran, this.bytes.spanOf(data));
+    switch (numpyNameOf(callee)) {
       case 'numpy.multiarray._reconstruct': {
         if (!Array.isArray(state) || state.length !== 5) return undefined;
         return add(state[2], state[1], state[3] === true, state[4]);
@@ -214,15 +217,10 @@ export class TreeBuilder {
         return ['C', 'F'].includes(args[3] as string)
           ? add(args[1], args[2], args[3] === 'F', args[0])
           : undefined;
-      case 'numpy.multiarray.scalar': {
-        const array = add(args[0], [], false, args[1]);
-        if (array) array.toData = scalarReader(array);
-        if (array?.toData) this.#dataArrays.push(array);
-        return array;
-      }
+      case 'numpy.multiarray.scalar':
+        return add(args[0], [], false, args[1]);
       case 'jax._src.array._reconstruct_array': {
-        const [callee, inner] = args;
-        const call = new Call(callee, Array.isArray(inner) ? inner : []);
+        const call = new Call(args[0], Array.isArray(args[1]) ? args[1] : []);
         return this.#visit(Object.assign(call, { state: args[2] }));
       }
       default:

@@ -24,6 +24,14 @@ export function entryOf(dict: unknown, key: string): unknown {
   return undefined;
 }
 
+/** The bytes of a `bytes` that is short enough to have been kept while parsing. */
+export function shortBytesOf(value: unknown): Buffer | undefined {
+  if (value instanceof Bytes) return value.copy;
+  const isEncoded = value instanceof Call && nameOf(value.callee) === '_codecs.encode';
+  const text = isEncoded ? value.args[0] : value;
+  return typeof text === 'string' && text.length < 256 ? Buffer.from(text, 'latin1') : undefined;
+}
+
 /** Finds where each `bytes` lies. Up to protocol 2, Python 3 writes one as text, which is decoded in memory. */
 export class ByteStrings {
   readonly #files: Files;
