@@ -1,5 +1,5 @@
-# What .ci/run cannot do on one Linux machine: real macOS, Windows and ARM.
-name: platforms
+# What .ci/run cannot do on one Linux machine: the tests on real macOS, Windows and ARM.
+name: Platforms
 
 on:
   push:
@@ -10,24 +10,26 @@ on:
 permissions:
   contents: read
 
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
 jobs:
   # The README's commands, with each system's own compiler and shell.
-  source:
+  clone:
     strategy:
       fail-fast: false
       matrix:
-        os: [macos-15, macos-15-intel, windows-2025, ubuntu-24.04-arm]
-        node: [22, 26]
+        os: [ubuntu-24.04-arm, macos-15, macos-15-intel, windows-2022]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-node@v5
         with:
-          node-version: ${{ matrix.node }}
+          node-version: 24
       - run: npm ci
       - run: npm run example
-      - run: npm run test:scenarios
       - run: npm test
 
   pack:
@@ -51,39 +53,52 @@ jobs:
           path: tensorkeep-*.tgz
           if-no-files-found: error
 
-  # The cross-compiled addons, out of the tarball, on the systems that they are for.
-  prebuilt:
+  # The scenarios, with the prebuilt addons of that tarball.
+  tarball:
     needs: pack
     strategy:
       fail-fast: false
       matrix:
-        os: [macos-15, macos-15-intel, windows-2025, ubuntu-24.04-arm]
-        image: ['']
-        include:
-          - { os: ubuntu-24.04, image: 'node:24-alpine' }
-          - { os: ubuntu-24.04, image: 'registry.access.redhat.com/ubi8/nodejs-22-minimal' }
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, macos-15-intel, windows-2022]
+        node: [20, 26]
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 20
-    defaults:
-      run:
-        shell: bash
+    timeout-minutes: 15
     steps:
+      # Without package.json, so that `tensorkeep` means the installed package.
       - uses: actions/checkout@v5
         with:
           sparse-checkout: /test/
           sparse-checkout-cone-mode: false
       - uses: actions/setup-node@v5
         with:
-          node-version: 24
+          node-version: ${{ matrix.node }}
       - uses: actions/download-artifact@v5
         with:
           name: tarball
-      - run: |
-          echo '{ "type": "module" }' >package.json
-          npm install ./tensorkeep-*.tgz
-      - if: matrix.image == ''
-        run: node test/platforms/scenarios.js
-      - if: matrix.image != ''
-        run: docker run --rm --volume "$PWD:/app" --workdir /app "$IMAGE" node test/platforms/scenarios.js
-        env:
-          IMAGE: ${{ matrix.image }}
+      - run: npm init --yes && npm pkg set name=user type=module && npm install ./tensorkeep-*.tgz
+        shell: bash
+      - run: node test/platforms/scenarios.js
+
+  # The same on the oldest glibc that the addon is built for, and on musl.
+  container:
+    needs: pack
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { image: 'rockylinux:8', setup: 'dnf --assumeyes module install nodejs:22' }
+          - { image: 'node:24-alpine', setup: 'true' }
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          sparse-checkout: /test/
+          sparse-checkout-cone-mode: false
+      - uses: actions/download-artifact@v5
+        with:
+          name: tarball
+      - run: >
+          docker run --volume "$PWD:/user" --workdir /user '${{ matrix.image }}' sh -c
+          '${{ matrix.setup }} && npm init --yes && npm pkg set type=module &&
+          npm install ./tensorkeep-*.tgz && node test/platforms/scenarios.js'
