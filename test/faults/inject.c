@@ -9,11 +9,14 @@
 //   flaky        interrupt every other call, and cut transfers short
 //   no-pinning   refuse to lock memory, on any thread
 //   no-exchange  refuse RENAME_EXCHANGE, as NFS does
+//   open-files   refuse to rename a directory in which this process keeps a file open, as Windows does
 //   no-direct    refuse O_DIRECT at once; late-direct refuses only the transfers
 #define _GNU_SOURCE
+#include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -123,7 +126,25 @@ int flock(int fd, int operation) { return Strikes("lock") ? -1 : REAL(flock)(fd,
 
 int mkdir(const char* path, mode_t mode) { return Strikes("mkdir") ? -1 : REAL(mkdir)(path, mode); }
 
+static int HasFileOpenIn(const char* directory) {
+  DIR* const descriptors = opendir("/proc/self/fd");
+  const size_t length = strlen(directory);
+  int found = 0;
+  for (const struct dirent* entry; !found && (entry = readdir(descriptors)) != NULL;) {
+    char path[PATH_MAX] = "";
+    readlinkat(dirfd(descriptors), entry->d_name, path, sizeof path - 1);
+    found = strncmp(path, directory, length) == 0 && path[length] == '/';
+  }
+  closedir(descriptors);
+  return found;
+}
+
 int rename(const char* from, const char* to) {
+  // On Windows the engine waits for the file to be closed. Here that has to be done for it.
+  for (int waited_ms = 0; Word("open-files") && HasFileOpenIn(from); ++waited_ms) {
+    if (waited_ms == 3000) return Refuses(EBUSY);
+    usleep(1000);
+  }
   return Strikes("rename") ? -1 : REAL(rename)(from, to);
 }
 

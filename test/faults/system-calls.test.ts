@@ -169,3 +169,40 @@ test('where memory cannot be pinned, that is said once and all goes on unpinned'
   ]);
   expectSame((await restore(path)).data, noise(2 ** 20));
 });
+
+test('no call leaves a file open that would keep Windows from renaming its directory', async () => {
+  const [path, copy, run] = [freshPath(), freshPath(), freshPath()];
+  const output = await outputOf(
+    { path, copy, run },
+    `
+    const w = noise(600_000);
+    const overwrite = () => save(path, { w }, { overwrite: true });
+    await overwrite();
+    for (const read of [
+      () => restore(path),
+      () => restoreSlice(path, 'w', [[0, 1]]),
+      () => inspect(path),
+      () => verify(path),
+      () => convert(path, copy),
+      () => assert.rejects(restore(path, { into: { w: new Uint8Array(1) } }), { code: 'MISMATCH' }),
+    ]) {
+      await read();
+      await overwrite();
+    }
+    const handle = await openCheckpoint(path);
+    await handle.read('w');
+    await assert.rejects(overwrite(), (error) => error.cause.code === 'EBUSY');
+    await handle.close();
+    await overwrite();
+
+    for (const steps of [[1, 2], [3, 4]]) {
+      const manager = await CheckpointManager.open(run, { keep: [latestN(1)] });
+      await manager.resume({ w });
+      for (const step of steps) await manager.save(step, { w });
+      await manager.close();
+      console.log(fs.readdirSync(run).filter((name) => !name.startsWith('.')).join());
+    }`,
+    faulty('open-files no-exchange'),
+  );
+  expect(output).toBe('2\n4');
+});
