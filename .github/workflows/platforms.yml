@@ -86,8 +86,8 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { image: 'rockylinux:8', setup: 'dnf --assumeyes module install nodejs:22' }
-          - { image: 'node:24-alpine', setup: 'true' }
+          - { image: "rockylinux:8", setup: "dnf --assumeyes module install nodejs:22" }
+          - { image: "node:24-alpine", setup: "true" }
     runs-on: ubuntu-24.04
     timeout-minutes: 15
     steps:
