@@ -17,6 +17,7 @@ bool SyncFilter::operator()(const SimulatedDisk::Operation& operation) {
 std::unique_ptr<SimulatedDisk> CrashRig::NewDisk() {
   SimulatedDisk disk;
   disk.can_exchange = scenario_ != Scenario::kOverwriteWithoutExchange;
+  disk.is_windows = scenario_ == Scenario::kOverwriteOnWindows;
   if (scenario_ != Scenario::kFirstSave) Save(disk, old, kTarget);
   return disk.AfterPowerLoss([](size_t) { return Fate::kKept; });
 }

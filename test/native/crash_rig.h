@@ -7,10 +7,11 @@ namespace tensorkeep {
 
 inline const std::string kTarget = "/runs/a/step";
 
-enum class Scenario { kFirstSave, kOverwrite, kOverwriteWithoutExchange };
+enum class Scenario { kFirstSave, kOverwrite, kOverwriteWithoutExchange, kOverwriteOnWindows };
 
 inline constexpr Scenario kScenarios[] = {Scenario::kFirstSave, Scenario::kOverwrite,
-                                          Scenario::kOverwriteWithoutExchange};
+                                          Scenario::kOverwriteWithoutExchange,
+                                          Scenario::kOverwriteOnWindows};
 
 // What a reader finds at kTarget.
 enum class Found { kNothing, kOld, kNew, kBroken };

@@ -54,6 +54,7 @@ struct Export {
 size_t ExportViolations(const Export& model, Scenario scenario, SyncFilter& syncs) {
   SimulatedDisk start;
   start.can_exchange = scenario != Scenario::kOverwriteWithoutExchange;
+  start.is_windows = scenario == Scenario::kOverwriteOnWindows;
   const char before = scenario == Scenario::kFirstSave ? '-' : 'a';
   if (before == 'a') model.Write(start, 'a');
   const auto disk = start.AfterPowerLoss([](size_t) { return SimulatedDisk::Fate::kKept; });

@@ -32,7 +32,11 @@ void SimulatedDisk::Edit::ApplyTo(Names& names) const {
 class SimulatedDisk::OpenFile : public File {
  public:
   OpenFile(SimulatedDisk& disk, Id id, std::string path)
-      : disk_(disk), id_(id), path_(std::move(path)), size_(disk.nodes_[id].contents.size()) {}
+      : disk_(disk),
+        id_(id),
+        path_(std::move(path)),
+        size_(disk.nodes_[id].contents.size()),
+        hold_(disk.HoldDirectoryOf(path_)) {}
 
   size_t ReadSome(uint64_t offset, MutableBytes into) override {
     const Guard guard = disk_.Begin("read", path_);
@@ -59,6 +63,8 @@ class SimulatedDisk::OpenFile : public File {
   void SyncAndClose() override {
     const Guard guard = disk_.Begin("sync", path_, true);
     if (!disk_.skipping_) disk_.nodes_[id_].contents_synced = true;
+    disk_.nodes_[id_].scanned_until = disk_.now + disk_.scan_time;
+    hold_.reset();
   }
 
  private:
@@ -66,6 +72,7 @@ class SimulatedDisk::OpenFile : public File {
   Id id_;
   std::string path_;
   uint64_t size_;
+  std::shared_ptr<void> hold_;
 };
 
 class SimulatedDisk::Lock : public FileLock {
@@ -94,12 +101,16 @@ std::unique_ptr<SimulatedDisk> SimulatedDisk::NewLikeThis() const {
   auto disk = std::make_unique<SimulatedDisk>();
   disk->can_exchange = can_exchange;
   disk->can_lock = can_lock;
+  disk->ignores_case = ignores_case;
+  disk->is_windows = is_windows;
+  disk->now = now;
   return disk;
 }
 
 std::unique_ptr<SimulatedDisk> SimulatedDisk::AfterKill() const {
   auto disk = NewLikeThis();
   disk->nodes_ = nodes_;
+  for (Node& node : disk->nodes_) node.open_files.reset();
   return disk;
 }
 
@@ -139,10 +150,48 @@ SimulatedDisk::Id SimulatedDisk::Find(const std::string& path) const {
   Id id = kRoot;
   for (std::string_view rest = std::string_view(path).substr(1); !rest.empty() && id != kNone;) {
     const Names& names = nodes_[id].names;
-    const auto found = names.find(std::string(TakeUntil(rest, '/')));
+    const auto found = names.find(NameOnDisk(id, TakeUntil(rest, '/')));
     id = found == names.end() ? kNone : found->second;
   }
   return id;
+}
+
+std::string SimulatedDisk::NameOnDisk(Id directory, std::string_view name) const {
+  if (!ignores_case) return std::string(name);
+  const auto lower = [](char letter) { return std::tolower(letter); };
+  for (const auto& [stored, id] : nodes_[directory].names) {
+    if (std::ranges::equal(stored, name, {}, lower, lower)) return stored;
+  }
+  return std::string(name);
+}
+
+std::string SimulatedDisk::NameOnDisk(const std::string& path) const {
+  return NameOnDisk(Find(ParentOf(path)), NameOf(path));
+}
+
+std::shared_ptr<void> SimulatedDisk::HoldDirectoryOf(const std::string& path) {
+  std::weak_ptr<void>& open_files = nodes_[Find(ParentOf(path))].open_files;
+  std::shared_ptr<void> hold = open_files.lock();
+  if (!hold) open_files = hold = std::make_shared<char>();
+  return hold;
+}
+
+bool SimulatedDisk::IsHeld(Id id) const {
+  const Node& node = nodes_[id];
+  return now < node.scanned_until || !node.open_files.expired() ||
+         std::ranges::any_of(node.names, [&](const auto& entry) { return IsHeld(entry.second); });
+}
+
+void SimulatedDisk::RefuseIfHeld(const char* action, const std::string& path) const {
+  if (is_windows && IsHeld(Find(path))) throw SystemError(EBUSY, action, path);
+}
+
+bool SimulatedDisk::WaitForOpenFiles(std::chrono::milliseconds time) {
+  if (!is_windows) return false;
+  if (while_waiting) while_waiting();
+  const Guard guard(mutex_);
+  now += time;
+  return true;
 }
 
 void SimulatedDisk::Change(const std::string& directory, const Edit& change) {
@@ -188,7 +237,9 @@ FileInfo SimulatedDisk::Stat(const std::string& path) {
 
 std::string SimulatedDisk::RealPath(const std::string& path) {
   const Guard guard = Begin("resolve", path);
-  return Find(ParentOf(path)) == kNone ? "" : path;
+  return Find(ParentOf(path)) == kNone ? ""
+         : ignores_case                ? JoinPath(ParentOf(path), NameOnDisk(path))
+                                       : path;
 }
 
 std::vector<std::string> SimulatedDisk::List(const std::string& directory) {
@@ -215,22 +266,24 @@ void SimulatedDisk::SyncDirectory(const std::string& path) {
 bool SimulatedDisk::Rename(const std::string& from, const std::string& to) {
   const Guard guard = Begin("rename", from, true);
   if (Find(from) == kNone || !nodes_[Find(to)].names.empty()) return false;
+  RefuseIfHeld("rename", from);
+  RefuseIfHeld("replace", to);
   if (const Id id = Find(from); ParentOf(from) != ParentOf(to)) {
     // Weaker than POSIX: either directory's half may be lost alone.
-    Change(ParentOf(to), {.removed = {{NameOf(to), Find(to)}}, .added = {{NameOf(to), id}}});
-    Change(ParentOf(from), {.removed = {{NameOf(from), id}}});
+    Change(ParentOf(to), {.removed = {{NameOnDisk(to), Find(to)}}, .added = {{NameOf(to), id}}});
+    Change(ParentOf(from), {.removed = {{NameOnDisk(from), id}}});
     return true;
   }
-  Change(ParentOf(to), {.removed = {{NameOf(from), Find(from)}, {NameOf(to), Find(to)}},
+  Change(ParentOf(to), {.removed = {{NameOnDisk(from), Find(from)}, {NameOnDisk(to), Find(to)}},
                         .added = {{NameOf(to), Find(from)}}});
   return true;
 }
 
 FileSystem::Exchanged SimulatedDisk::Exchange(const std::string& a, const std::string& b) {
   const Guard guard = Begin("exchange", a, true);
-  if (!can_exchange) return Exchanged::kUnsupported;
+  if (!can_exchange || is_windows) return Exchanged::kUnsupported;
   if (Find(a) == kNone || Find(b) == kNone) return Exchanged::kAbsent;
-  Change(ParentOf(a), {.removed = {{NameOf(a), Find(a)}, {NameOf(b), Find(b)}},
+  Change(ParentOf(a), {.removed = {{NameOnDisk(a), Find(a)}, {NameOnDisk(b), Find(b)}},
                        .added = {{NameOf(a), Find(b)}, {NameOf(b), Find(a)}}});
   return Exchanged::kDone;
 }
@@ -246,7 +299,8 @@ void SimulatedDisk::Remove(const std::string& path, FileInfo::Kind /*kind*/) {
   const Guard guard = Begin("remove", path, true);
   if (Find(path) == kNone) return;
   if (!nodes_[Find(path)].names.empty()) throw SystemError(ENOTEMPTY, "remove", path);
-  Change(ParentOf(path), {.removed = {{NameOf(path), Find(path)}}});
+  RefuseIfHeld("remove", path);
+  Change(ParentOf(path), {.removed = {{NameOnDisk(path), Find(path)}}});
 }
 
 }  // namespace tensorkeep

@@ -30,7 +30,17 @@ class SimulatedDisk : public FileSystem {
   bool can_exchange = true;
   bool can_lock = true;
   bool can_link = true;
+  bool ignores_case = false;  // Of ASCII letters.
   size_t most_bytes_per_call = SIZE_MAX;
+
+  // The rules of Windows, at their strictest. There is no exchange. A directory with an open file
+  // anywhere in it cannot be renamed, nor removed though that file has been. And for `scan_time`
+  // after a file is written, a virus scanner has it open so that it cannot be renamed or removed
+  // either. Time passes only in WaitForOpenFiles, which calls `while_waiting` with no lock held.
+  bool is_windows = false;
+  std::chrono::milliseconds scan_time{2};
+  std::chrono::milliseconds now{0};
+  std::function<void()> while_waiting;
 
   // So that it can be given to whatever takes a repository.
   const std::unique_ptr<Repository> repository = NewDiskRepository(*this);
@@ -60,6 +70,7 @@ class SimulatedDisk : public FileSystem {
   Exchanged Exchange(const std::string& a, const std::string& b) override;
   bool Link(const std::string& from, const std::string& to) override;
   void Remove(const std::string& path, FileInfo::Kind kind) override;
+  bool WaitForOpenFiles(std::chrono::milliseconds time) override;
 
  private:
   class OpenFile;
@@ -85,12 +96,19 @@ class SimulatedDisk : public FileSystem {
     Names names;
     Names durable_names;
     std::vector<Edit> unsynced_changes;
+    std::chrono::milliseconds scanned_until{0};
+    std::weak_ptr<void> open_files;  // Those that were opened by a name in this directory.
   };
 
   using Guard = std::unique_lock<std::mutex>;
 
   Guard Begin(const char* name, const std::string& path, bool changes = false);
   Id Find(const std::string& path) const;
+  std::string NameOnDisk(Id directory, std::string_view name) const;
+  std::string NameOnDisk(const std::string& path) const;
+  std::shared_ptr<void> HoldDirectoryOf(const std::string& path);
+  bool IsHeld(Id id) const;
+  void RefuseIfHeld(const char* action, const std::string& path) const;
   Id Add(const std::string& path, bool is_directory);
   void Change(const std::string& directory, const Edit& change);
   std::unique_ptr<SimulatedDisk> NewLikeThis() const;

@@ -44,4 +44,18 @@ TEST_CASE("a displaced checkpoint is not overwritten unasked, and never comes ba
   }
 }
 
+TEST_CASE("where case is ignored, a displaced checkpoint is found under any spelling of its path") {
+  CrashRig rig(Scenario::kOverwriteWithoutExchange);
+  const std::string shouted = "/runs/a/STEP";
+  const auto disk = KilledInMidSwap(rig, *rig.NewDisk());
+  CHECK(CodeOf([&] { rig.Restore(*disk, shouted, rig.old); }) == Code::kNotFound);
+  disk->ignores_case = true;
+  CHECK(rig.Restore(*disk, shouted, rig.old) == rig.old.arrays());
+  const auto unasked = rig.Start(*disk, rig.fresh.Request(shouted, /*overwrite=*/false));
+  CHECK(rig.Finish(*unasked)->code() == Code::kAlreadyExists);
+  CHECK(!rig.Save(*disk, rig.fresh, kTarget));
+  CHECK(rig.Look(*disk) == Found::kNew);
+  CHECK(disk->List("/runs/a").size() == 1);
+}
+
 }  // namespace tensorkeep
