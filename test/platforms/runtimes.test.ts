@@ -19,15 +19,19 @@ import { expectSame } from '../support/data.js';
 import { sample } from './sample.js';
 import { installTools, stageProject } from './stage.js';
 
-const tools = installTools('node22', 'node24', 'node26', 'bun', 'deno', 'wine', 'arm64');
+const tools = installTools('node22', 'node24', 'node26', 'bun', 'deno', 'wine', 'arm64', 'gcc');
 const project = mkdtempSync(join(tmpdir(), 'tensorkeep-runtimes-'));
 const wineEnv = { WINEPREFIX: join(tools, 'wine/prefix'), WINEDEBUG: '-all', LC_ALL: 'C.UTF-8' };
 
 const node = (version) => [join(tools, `node${version}/bin/node`)];
+const oldGlibc = join(tools, 'gcc/x86_64-conda-linux-gnu/sysroot/lib64');
 const runtimes = {
   'this Node': [process.execPath],
   'Node 22': node(22),
-  'Node 24': node(24),
+  'Node 24 on glibc 2.28': [
+    ...[join(oldGlibc, 'ld-linux-x86-64.so.2'), '--library-path', oldGlibc],
+    ...node(24),
+  ],
   'Node 26': node(26),
   Bun: [join(tools, 'bun/node_modules/@oven/bun-linux-x64/bin/bun')],
   Deno: [join(tools, 'deno/node_modules/@deno/linux-x64-glibc/deno'), 'run', '--allow-all'],
@@ -112,7 +116,7 @@ test('borrow and into copy only where a buffer cannot be held', async () => {
   expect(canHold).toEqual({
     'this Node': process.version.startsWith('v22') ? 'copied' : 'borrowed',
     'Node 22': 'copied',
-    'Node 24': 'borrowed',
+    'Node 24 on glibc 2.28': 'borrowed',
     'Node 26': 'borrowed',
     Bun: 'copied',
     Deno: 'copied',
