@@ -10,11 +10,12 @@ import {
   writeFileSync,
 } from 'node:fs';
 import { tmpdir } from 'node:os';
-import { delimiter, join } from 'node:path';
+import { delimiter, dirname, join } from 'node:path';
 import { afterAll, beforeAll, expect, test } from 'vitest';
+import { installTools } from '../platforms/stage.js';
 import { root } from '../support/child.js';
 
-// Two of these tests compile the addon. Its paths are the same as in the checkout, so with ccache
+// Several of these tests compile the addon. Its paths are the same as in the checkout, so with ccache
 // on the PATH that takes seconds.
 
 const directory = mkdtempSync(join(tmpdir(), 'tensorkeep-install-'));
@@ -37,6 +38,8 @@ const userEnv = {
   npm_config_fund: 'false',
   npm_config_update_notifier: 'false',
   npm_config_prefer_offline: 'true',
+  YARN_ENABLE_TELEMETRY: 'false',
+  YARN_ENABLE_IMMUTABLE_INSTALLS: 'false',
 };
 
 function attempt(cwd, [command, ...args], env = {}) {
@@ -56,18 +59,35 @@ function run(cwd, command, env = {}) {
 }
 
 /** An environment that has Node, npm and a shell, but no compiler, make or Python. */
-function withoutCompiler() {
+function withoutCompiler(node = process.execPath) {
   const bin = mkdtempSync(join(directory, 'bin-'));
-  for (const name of ['node', 'npm', 'sh'])
+  symlinkSync(node, join(bin, 'node'));
+  for (const name of ['npm', 'sh'])
     symlinkSync(run(directory, ['sh', '-c', `command -v ${name}`]), join(bin, name));
   return { PATH: bin };
 }
 
-function newProject(name, source, env) {
-  const project = join(directory, name);
+const tools = installTools('managers', 'node24');
+const manager = (path) => join(tools, 'managers/node_modules', path);
+const node24 = join(tools, 'node24/bin/node');
+const yarn = ['node', manager('@yarnpkg/cli-dist/bin/yarn.js')];
+
+/** How each adds a package, with its default settings, and then starts Node. */
+const managers = {
+  'npm 11': { add: ['node', manager('npm11/bin/npm-cli.js'), 'install'], node: ['node'] },
+  'npm 12': { add: [node24, manager('npm/bin/npm-cli.js'), 'install'], node: ['node'] },
+  pnpm: { add: [manager('@pnpm/exe.linux-x64/pnpm'), 'add'], node: ['node'] },
+  Yarn: { add: [...yarn, 'add'], node: [...yarn, 'node'] },
+};
+
+function newProject(name, command, env) {
+  // With a space and a quote, which the command in an error has to survive.
+  const project = join(directory, `the user's ${name}`);
   cpSync(join(root, 'test/install/user'), project, { recursive: true });
   writeFileSync(join(project, 'package.json'), '{ "private": true }');
-  run(project, ['npm', 'install', source], env);
+  const { status, stdout, stderr } = attempt(project, command, env);
+  expect(status, stdout + stderr).toBe(0);
+  expect(stdout + stderr).not.toMatch(/tensorkeep.*(script|approve|buil[dt])|approve-/i);
   return project;
 }
 
@@ -108,29 +128,45 @@ test('the tarball has the prebuilt addon and no clutter, and satisfies publint a
   ]);
 });
 
-test('the tarball installs without a compiler', () => {
-  const project = newProject('prebuilt', tarball, withoutCompiler());
-  expect(existsSync(join(project, 'node_modules/tensorkeep/build'))).toBe(false);
-  expectToWork(project);
+test('the tarball works from ES modules, CommonJS, TypeScript and the command line', () => {
+  expectToWork(newProject('prebuilt', ['npm', 'install', tarball], withoutCompiler()));
 });
 
-test('an addon that is absent or does not load says how to mend it, and that works', () => {
-  const project = newProject('source', tarball, { npm_config_ignore_scripts: 'true' });
-  const addon = join(project, 'node_modules/tensorkeep', prebuilt);
-  rmSync(addon);
-  expect(attempt(project, ['node', 'import.mjs']).stderr).toMatch(
-    /no native addon for .*\n.*npm rebuild tensorkeep/,
+test.each(Object.keys(managers))(
+  'with %s, it installs with no script or compiler, and the advice of a failed load works',
+  (name) => {
+    const { add, node } = managers[name];
+    const project = newProject(name, [...add, tarball], withoutCompiler());
+    expect(run(project, [...node, 'import.mjs'], withoutCompiler())).toBe('saved');
+
+    const where = "require.resolve('tensorkeep/package.json')";
+    const addon = join(dirname(run(project, [...node, '--print', where])), prebuilt);
+    rmSync(addon);
+    expect(attempt(project, [...node, 'import.mjs']).stderr).toMatch(/no native addon for linux/);
+    writeFileSync(addon, 'for another system');
+    const { stderr } = attempt(project, [...node, 'import.mjs']);
+    const advice = ['sh', '-c', /Cannot load .*\n.*\n +(node .* build)\n/.exec(stderr)[1]];
+    expect(attempt(project, advice, withoutCompiler())).toMatchObject({
+      status: 1,
+      stderr: expect.stringContaining('apt-get install g++'),
+    });
+    run(project, advice);
+    expect(run(project, [...node, 'import.mjs'])).toBe('saved');
+  },
+);
+
+test.each(['esm', 'cjs'])('a bundle in %s that has swallowed the package says so', (format) => {
+  const project = newProject(format, ['npm', 'install', tarball]);
+  writeFileSync(join(project, 'app.mjs'), "import { save } from 'tensorkeep'; save('a', 1);");
+  const bundle = `out/app.${format === 'esm' ? 'mjs' : 'cjs'}`;
+  const bundler = [tool('rolldown'), 'app.mjs', '--platform=node', `--format=${format}`];
+  run(project, [...bundler, '--no-codeSplitting', '--file', bundle]);
+  expect(attempt(project, ['node', bundle]).stderr).toMatch(
+    /has been bundled.*Mark it as external/,
   );
-  writeFileSync(addon, 'for another system');
-  expect(attempt(project, ['node', 'import.mjs']).stderr).toMatch(
-    /Cannot load .*\n.*npm rebuild tensorkeep/,
-  );
-  expect(attempt(project, ['npm', 'rebuild', 'tensorkeep'], withoutCompiler())).toMatchObject({
-    status: 1,
-    stderr: expect.stringContaining('apt-get install g++'),
-  });
-  run(project, ['npm', 'rebuild', 'tensorkeep']);
-  expectToWork(project);
+  run(project, [...bundler, '--external=tensorkeep', '--file', bundle]);
+  run(project, ['node', bundle]);
+  expect(existsSync(join(project, 'a/commit_success.txt'))).toBe(true);
 });
 
 test('a git URL installs', () => {
@@ -152,5 +188,5 @@ test('a git URL installs', () => {
   ]);
   // Or that dev dependency would first look for a binary on GitHub.
   const env = { npm_config_build_from_source: 'zstd-napi' };
-  expectToWork(newProject('git', `git+file://${repository}`, env));
+  expectToWork(newProject('git', ['npm', 'install', `git+file://${repository}`], env));
 });
