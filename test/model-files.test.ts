@@ -34,6 +34,7 @@ const DANGLING = Symbol('a link to nothing');
 function folderWith(files) {
   const directory = scratch();
   for (const [name, contents] of Object.entries(files)) {
+    mkdirSync(join(directory, name, '..'), { recursive: true });
     if (contents === DANGLING) symlinkSync('../blobs/gone', join(directory, name));
     else writeFileSync(join(directory, name), contents);
   }
@@ -70,6 +71,7 @@ describe('a directory', () => {
     'rng_state_0.pth': pt,
     'training_args.bin': pt,
   };
+  const gzip = latin1('\x1f\x8b\x08');
   const hdf5 = latin1('\x89HDF\r\n');
 
   test.each([
@@ -121,6 +123,10 @@ describe('a directory', () => {
     ['pytorch', { 'pytorch_model.bin.index.json': indexOf('part.bin'), 'part.bin': pt }],
     ['flax', { 'flax_model.msgpack.index.json': indexOf('part.msgpack'), 'part.msgpack': flax }],
     ['onnx', { 'net.onnx': onnx, 'net.onnx_data': latin1('\x91\x01') }],
+    ['pytorch', { 'pytorch_model.bin': pt, 'spiece.model': POINTER, 'model.tar.gz': gzip }],
+    ['pytorch', { 'best.pt': pt, 'best.pt.bak': pt, 'best.pt.gz': gzip, 'plot.png': POINTER }],
+    ['pytorch', { 'mp_rank_00_model_states.pt': pt, 'zero_pp_rank_0_optim_states.pt': pt }],
+    ['safetensors', { 'model.safetensors': safetensors, 'checkpoint-5/model.safetensors': '' }],
     ['npz', { 'weights.npz': npz, ...config }],
   ])('stands for its %s model (%#)', async (format, files) => {
     const info = await verify(folderWith(files));
@@ -167,6 +173,26 @@ describe('a directory', () => {
     ],
     [{ ...config, ...trainer }, /own weights are missing: it has only optimizer.pt, /],
     [{ ...config, 'stats.npy': npy }, /own weights are missing: it has only stats.npy/],
+    [{ ...config, 'value_head.safetensors': safetensors }, /only value_head.safetensors/],
+    [{ ...config, 'model.safetensors.bak': safetensors }, /only model.safetensors.bak/],
+    [{ 'consolidated.01.pth': pt }, /own weights are missing/],
+    [{ 'loss.npy': npy, 'checkpoint-5/model.pt': pt }, /only loss.npy.*try checkpoint-5$/],
+    [
+      { ...config, 'adapter_model.safetensors': safetensors, 'pytorch_model.bin': pt },
+      /one of adapter_model.safetensors, pytorch_model.bin$/,
+    ],
+    ...Object.entries({
+      net: DANGLING,
+      'network.pkl': DANGLING,
+      'llama-7b.bin': POINTER,
+      'best.pth.tar': POINTER,
+      'best.pt.gz': gzip,
+      'best.weights': hdf5,
+      'ggml-base.bin': 'lmgg',
+    }).map(([name, contents]) => [
+      { [name]: contents, 'ema.pt': pt },
+      new RegExp(`several.*\\n  ${name}: `),
+    ]),
     [{ 'pytorch_model-00002-of-00002.bin': pt }, /not their index file/],
   ])('in doubt names the rivals (%#)', (files, message) =>
     expectFailure(restore(folderWith(files)), 'NOT_FOUND', message),
@@ -229,6 +255,14 @@ describe('a directory', () => {
     ],
     [{ '__0_0.distcp': pt, '__1_0.distcp': pt }, 'UNSUPPORTED', /dcp_to_torch/],
     [{ 'a.index.json': indexOf('a.index.json') }, 'UNSUPPORTED', /another format/],
+    [
+      { 'model.weights.json': indexOf(['a.h5']), 'a.h5': hdf5 },
+      'UNSUPPORTED',
+      /a.h5: it is an HDF5/,
+    ],
+    [{ 'a.index.json': indexOf(['a.bin']), 'a.bin': pt }, 'UNSUPPORTED', /several files for one/],
+    [{ 'model.onnx': Buffer.alloc(5000) }, 'CORRUPT', /begins with zeros/],
+    [{ 'model.safetensors': '../../blobs/a1' }, 'CORRUPT', /link that was copied as text/],
     [{ 'a.index.json': '{"files": []}' }, 'CORRUPT', /no weight_map/],
   ])('says why its model cannot be opened (%#)', (files, code, message) =>
     expectFailure(restore(folderWith(files)), code, message),

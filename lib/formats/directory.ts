@@ -65,15 +65,13 @@ export async function chooseFile(files: Files, entries: readonly FoundFile[]): P
     );
   }
 
+  const pending = directories.filter((name) => name.includes(UNFINISHED_MARK));
+  const finished = directories.filter((name) => !name.includes(UNFINISHED_MARK));
   const { findModel } = await modelFolder();
-  const model = await findModel(files, entries);
+  const model = await findModel(files, entries, () => searchBelow(files, finished));
   if (model) return model;
 
-  const pending = directories.filter((name) => name.includes(UNFINISHED_MARK));
-  const below = await searchBelow(
-    files,
-    directories.filter((name) => !pending.includes(name)),
-  );
+  const below = await searchBelow(files, finished);
   let hint = '';
   if (below.length > 0) hint = `, but may be too high: try ${listNames(below)}`;
   else if (pending.length > 0) hint = `, only what Orbax has not finished: ${listNames(pending)}`;

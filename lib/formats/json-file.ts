@@ -74,7 +74,7 @@ export async function listedBy(files: Files, file: FoundFile): Promise<string[]>
   const json = await readJson(files, file);
   const names =
     manifestOf(json)?.flatMap((group) => fieldsOf(group).paths) ??
-    Object.values(fieldsOf(fieldsOf(json).weight_map));
+    Object.values(fieldsOf(fieldsOf(json).weight_map)).flat();
   return [...new Set(names)].flatMap((name) =>
     typeof name === 'string' ? relativeName(file, name) : [],
   );

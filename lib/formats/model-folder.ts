@@ -1,91 +1,29 @@
+// Which entry of a directory is its model.
 import { CheckpointError } from '../base/error.js';
-import { type Files, type FoundFile, inBatches, startOf } from './files.js';
+import {
+  type Candidate,
+  canBeRead,
+  describeAll,
+  hasWeightsName,
+  isArrays,
+  isDerived,
+  isIndex,
+  isSafetensors,
+  mayHideWeights,
+  problemOf,
+  SHARD,
+  USUAL_STEM,
+} from './candidate.js';
+import type { Files, FoundFile } from './files.js';
 import { listedBy } from './json-file.js';
 import { listNames } from './names.js';
-import { type Content, isReadable, SNIFFED_BYTES, sniffFile, unreadable } from './sniff.js';
 
-// Contents tell what a file is. Names tell what it was meant to be, which matters when it is not.
-
-const UNFINISHED = /\.(part|partial|incomplete|crdownload|download|aria2|tmp)$|\.part\d+of\d+$/;
-const SHARD = /-\d+-of-(\d+)(?=\.|$)/;
-const INDEX = /\.index(?=(\.\w+)?\.json$)|(?<=\.index(\.\w+)?)\.json$/g;
-const WEIGHTS =
-  /\.(safetensors|npy|npz|msgpack|pt|pth|ckpt|gguf|onnx|pt2|distcp|h5|keras|tflite|ot)$/;
-const NEVER_READ = /\.(h5|keras|tflite|ot|pt2)$|^openvino_/;
+const BACKUP = /(\.(bak|backup|old|orig)|~)$/;
+/** Models that were trained in parallel have a numbered file for each rank, and no index. */
+const LATER_RANK = /^(consolidated\.|mp_rank_)0*[1-9]/;
 /** What trainers and tokenizers keep beside a model, often in the same format. */
 const NO_MODEL =
-  /^(optim(izer)?|(lr_)?scheduler|scaler|sampler|rng_state|random_states|training_args|trainer_state|custom_checkpoint|tokenizer|vocab)([_-]?\d+|_state)?$/;
-const USUAL_STEM = /^(model|adapter_model|diffusion_model|weights|params)(\.|$)/;
-
-/** An entry of a directory that may be its model. */
-interface Candidate {
-  readonly file: FoundFile;
-  /** Not set unless it is a file that could be read. */
-  readonly content?: Content;
-  readonly failure?: unknown;
-  /** The name in lower case, without what marks a shard, an index or a download under way. */
-  readonly base: string;
-  /** What the names of one model in several formats have in common. */
-  readonly stem: string;
-  /** For an index or a manifest, the files that it lists, if it could be parsed. */
-  parts?: readonly string[];
-}
-
-function describeEntry(file: FoundFile, head: unknown): Candidate {
-  const base = file.name
-    .toLowerCase()
-    .replace(UNFINISHED, '')
-    .replace(/\.dvc$/, '')
-    .replace(INDEX, '')
-    .replace(SHARD, '');
-  const stem = base
-    .replace(/\.(safetensors|bin)(?=\.\w+$)|\.\w+$/, '')
-    .replace(/^(diffusion_)?(pytorch|flax|tf|rust|openvino)_/, '$1');
-  return head instanceof Uint8Array
-    ? { file, base, stem, content: sniffFile(head as Buffer, file) }
-    : { file, base, stem, failure: head };
-}
-
-async function describeAll(files: Files, entries: readonly FoundFile[]): Promise<Candidate[]> {
-  const all: Candidate[] = [];
-  const readHeads = (some: readonly FoundFile[]) =>
-    files.read(some.map((file) => startOf(file, SNIFFED_BYTES)));
-  for (const batch of inBatches(entries.filter(({ kind }) => kind === 'file'))) {
-    // One file that may not be read must not hide the others.
-    const heads: unknown[] = await readHeads(batch).catch(() =>
-      Promise.all(batch.map((file) => readHeads([file]).then(([head]) => head, rethrowUnlessIo))),
-    );
-    for (const [i, file] of batch.entries()) all.push(describeEntry(file, heads[i]));
-  }
-  return all.concat(
-    entries.filter(({ kind }) => kind !== 'file').map((file) => describeEntry(file, undefined)),
-  );
-}
-
-function rethrowUnlessIo(error: unknown): unknown {
-  if (error instanceof CheckpointError && error.code === 'IO') return error;
-  throw error;
-}
-
-const canBeRead = ({ content, file }: Candidate): boolean =>
-  content !== undefined && isReadable(content) && !UNFINISHED.test(file.name);
-
-const isIndex = ({ content, file }: Candidate): boolean =>
-  content === 'index' ||
-  content === 'tfjs' ||
-  /\.index(\.\w+)?\.json$|^model(_index)?\.json$/.test(file.name);
-
-const hasWeightsName = (one: Candidate): boolean =>
-  WEIGHTS.test(one.base) ||
-  isIndex(one) ||
-  one.content === 'tensorflow' ||
-  (/\.(bin|pkl)$/.test(one.base) && (USUAL_STEM.test(one.stem) || canBeRead(one)));
-
-const isSafetensors = ({ content, base, parts }: Candidate): boolean =>
-  content === 'safetensors' ||
-  (/\.safetensors(\.\w+)?$/.test(base) &&
-    !(content && isReadable(content) && content !== 'index')) ||
-  (parts?.[0]?.endsWith('.safetensors') ?? false);
+  /^(optim(izer)?|(lr_)?scheduler|scaler|sampler|rng_state|random_states|training_args|trainer_state|custom_checkpoint|tokenizer|vocab|v(alue)?_head|mm_projector|non_lora_trainables)([_-]?\d+|_state)?$|_optim_states$/;
 
 /** Leaves out the files that an index lists, and all but the first of a split GGUF. */
 async function withoutParts(files: Files, all: readonly Candidate[]): Promise<Candidate[]> {
@@ -112,33 +50,20 @@ function yieldsTo(one: Candidate, other: Candidate, hasConfig: boolean): boolean
   // Bare bytes, such as ONNX's external data, can begin as a pickle or MessagePack does.
   if (!hasWeightsName(one) && ['msgpack', 'pickle', 'onnx', 'zip'].includes(one.content ?? ''))
     return hasWeightsName(other) && (isUsual || other.content === 'onnx');
+  if (!hasWeightsName(one) && mayHideWeights(one))
+    return isUsual && canBeRead(other) && one.stem !== other.stem;
+  if (one.stem.startsWith('adapter_') !== other.stem.startsWith('adapter_') && !isArrays(one))
+    return false;
   // The same model in several formats is usual, and then safetensors counts, as it does for Transformers.
   const isSameModel = one.stem === other.stem || (hasConfig && isUsual && isSafetensors(other));
   if (isSameModel && isSafetensors(other) !== isSafetensors(one)) return isSafetensors(other);
-  if (isSameModel && NEVER_READ.test(one.base) !== NEVER_READ.test(other.base))
-    return NEVER_READ.test(one.base);
+  if (isSameModel && isDerived(one) !== isDerived(other)) return isDerived(one);
   if (isSameModel && /^flax_/.test(one.base) && !canBeRead(one))
     return /^pytorch_/.test(other.base);
   // Statistics and embeddings are kept beside a model as arrays.
-  const isArrays = ({ base }: Candidate): boolean => /\.np[yz]$/.test(base);
   if (!isArrays(one) || isArrays(other) || USUAL_STEM.test(one.stem) || !hasWeightsName(other))
     return false;
   return isUsual || one.base.endsWith('.npy');
-}
-
-/** Why a candidate cannot be opened, if that shows already. */
-function problemOf({ file, content, failure }: Candidate): CheckpointError | undefined {
-  const refuse = (why: string) => new CheckpointError('CORRUPT', `${file.name}: ${why}`);
-  if (failure instanceof CheckpointError) return failure;
-  if (file.kind === 'absent')
-    return refuse(
-      'it is a symbolic link to a file that is not there; fetch that, or copy with links followed (cp -L)',
-    );
-  if (UNFINISHED.test(file.name))
-    return refuse('it is a download or a copy that has not finished; finish it, or join its parts');
-  if (file.name.endsWith('.dvc'))
-    return refuse('it is a pointer of DVC, not the file itself; run "dvc pull"');
-  return content === undefined || isReadable(content) ? undefined : unreadable(file, content);
 }
 
 const namesOf = (some: readonly Candidate[]): string =>
@@ -149,30 +74,39 @@ const MAX_COMPARED = 64;
 
 /**
  * The file that a directory stands for, if there is no doubt which is the model. Throws if it has
- * rivals or cannot be opened. Gives nothing if no entry looks like weights.
+ * rivals or cannot be opened. Gives nothing if no entry looks like weights. `findBelow` gives the
+ * subdirectories that hold some.
  */
 export async function findModel(
   files: Files,
   entries: readonly FoundFile[],
+  findBelow: () => Promise<string[]>,
 ): Promise<FoundFile | undefined> {
   const all = await describeAll(files, entries);
   const likely = (await withoutParts(files, all)).filter(
-    (one) => canBeRead(one) || hasWeightsName(one),
+    (one) => canBeRead(one) || hasWeightsName(one) || mayHideWeights(one),
   );
-  if (likely.every(({ file }) => file.kind === 'directory')) {
+  if (
+    !likely.some((one) => one.file.kind !== 'directory' && (canBeRead(one) || hasWeightsName(one)))
+  ) {
     const pointer = all.find(({ content }) => content === 'lfs');
     if (pointer) throw problemOf(pointer);
     return undefined;
   }
 
   const hasConfig = entries.some(({ name }) => /^(adapter_)?config\.json$/.test(name));
-  const isBeside = ({ stem, base }: Candidate): boolean =>
-    NO_MODEL.test(stem) || (hasConfig && /\.np[yz]$/.test(base) && !USUAL_STEM.test(stem));
+  const isSure = likely.some((one) => !NO_MODEL.test(one.stem) && !isArrays(one));
+  const below = isSure ? [] : await findBelow();
+  const isBeside = (one: Candidate): boolean =>
+    NO_MODEL.test(one.stem) ||
+    BACKUP.test(one.base) ||
+    ((hasConfig || below.length > 0) && isArrays(one) && !USUAL_STEM.test(one.stem));
   const models = likely.filter((one) => !isBeside(one));
-  if (models.length === 0) {
+  if (models.every(({ base }) => LATER_RANK.test(base))) {
+    const hint = below.length > 0 ? `, or try ${listNames(below)}` : '';
     throw new CheckpointError(
       'NOT_FOUND',
-      `the model's own weights are missing: it has only ${namesOf(likely)}; to read one of those, give its path`,
+      `the model's own weights are missing: it has only ${namesOf(likely)}; to read one of those, give its path${hint}`,
     );
   }
   const judges =

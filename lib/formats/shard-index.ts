@@ -1,3 +1,4 @@
+import { CheckpointError } from '../base/error.js';
 import { describe } from '../base/text.js';
 import type { Catalog } from './catalog.js';
 import { type Files, type FoundFile, fieldsOf } from './files.js';
@@ -32,7 +33,8 @@ export async function readShardIndex(
   weightMap: unknown,
 ): Promise<Parsed> {
   const shardOf = new Map(Object.entries(fieldsOf(weightMap)));
-  const names = [...new Set(shardOf.values())];
+  // Keras gives a list of files for each layer.
+  const names = [...new Set([...shardOf.values()].flat())];
   if (names.length === 0 || !names.every((name) => typeof name === 'string'))
     throw malformed(index.name, 'its weight_map names no files');
   const shards = await findShards(files, index, names);
@@ -46,6 +48,13 @@ export async function readShardIndex(
     ]);
     return (await readerOf(content))(files, shard, catalog);
   });
+
+  if ([...shardOf.values()].some(Array.isArray)) {
+    throw new CheckpointError(
+      'UNSUPPORTED',
+      `${index.name}: it lists several files for one weight, which is not read; open each of them on its own`,
+    );
+  }
 
   const leaves = new Map<string, [string[], unknown] | undefined>(
     [...shardOf.keys()].map((name) => [name, undefined]),

@@ -35,6 +35,14 @@ const accidents = {
     'CORRUPT',
     'it is a pointer of git-annex or Xet, not the file itself; fetch that, as with "git annex get"',
   ],
+  link: [
+    'CORRUPT',
+    'it is a symbolic link that was copied as text, not the file itself; copy again with links followed (cp -L)',
+  ],
+  zeros: [
+    'CORRUPT',
+    'it begins with zeros, as when a download has only reserved its room; fetch or copy it again',
+  ],
   html: [
     'CORRUPT',
     "it is a web page or a server's error message, not a checkpoint; download it again from the direct link (on Hugging Face, /resolve/ and not /blob/), signed in if need be",
@@ -72,7 +80,7 @@ export type Content = ReadableContent | Accident;
 
 /** Whether it is what a clone or a download leaves in place of any kind of file. */
 export const isStandIn = (content: Content): content is Accident =>
-  ['lfs', 'pointer', 'html', 'empty'].includes(content);
+  ['lfs', 'pointer', 'link', 'html', 'empty'].includes(content);
 
 export const isReadable = (content: Content): content is ReadableContent =>
   readable.some((one) => one === content);
@@ -130,6 +138,7 @@ export function sniff(head: Buffer, size: number): Content {
   const text = decodeText(head).trimStart();
   if (text.startsWith('version https://git-lfs')) return 'lfs';
   if (/^(\/annex\/objects\/|# xet version)/.test(text)) return 'pointer';
+  if (/^(\.\.\/)+[\w./-]+$/.test(text)) return 'link';
   if (/^\{[\s\S]*"(weight_map|total_size)"/.test(text)) return 'index';
   if (
     /^\{[\s\S]*"(modelTopology|weightsManifest|(layers|graph)-model)"|^\[\s*\{\s*"(paths|weights)"/.test(
@@ -147,9 +156,9 @@ export function sniffFile(head: Buffer, { name, size }: FoundFile): Content {
   const content = sniff(head, size);
   // Such a file is several of PyTorch's, one after the other.
   if (content === 'pytorch' && name.endsWith('.distcp')) return 'distributed';
-  return content === 'unknown'
-    ? (names.find(([, pattern]) => pattern.test(name))?.[0] ?? content)
-    : content;
+  if (content !== 'unknown') return content;
+  const named = names.find(([, pattern]) => pattern.test(name))?.[0];
+  return named !== 'tensorflow' && head.every((byte) => byte === 0) ? 'zeros' : (named ?? content);
 }
 
 export const adviceOn = (content: Accident): string => accidents[content][1];
