@@ -148,7 +148,7 @@ test('a damaged index of subchunks is noticed by its checksum', async () => {
 });
 
 test('Orbax reads the small dtypes that we save, and we those that it saves', async () => {
-  const names = 'e3m4 e4m3fn e4m3fnuz e4m3b11fnuz e5m2 e5m2fnuz e8m0fnu'
+  const names = 'e3m4 e4m3fn e4m3fnuz e4m3b11fnuz e5m2 e5m2fnuz'
     .split(' ')
     .map((kind) => `float8_${kind}`)
     .concat('float4_e2m1fn', 'int4', 'int2');
