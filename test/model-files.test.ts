@@ -1,3 +1,4 @@
+import { once } from 'node:events';
 import {
   cpSync,
   mkdirSync,
@@ -415,6 +416,28 @@ describe('pickles', () => {
   ])('that are broken say how: %j', (body, message) =>
     expectFailure(restorePickle(body), 'CORRUPT', message),
   );
+});
+
+test.each(['model.pt', 'stored.npz'])('%s reads the same with padding after it', async (name) => {
+  const padded = Buffer.concat([fixture(name), Buffer.alloc(500), latin1('\n')]);
+  expectSame(await restore(padded), await restore(fixture(name)));
+});
+
+test.each(['sharded/model.safetensors.index.json', 'onnx-external/model.onnx'])(
+  'the bytes of %s are not enough, and the error says so',
+  (name) => expectFailure(restore(fixture(name)), 'UNSUPPORTED', /weights are in other files/),
+);
+
+test('a destination that is named like a format that is not written gives a warning', async () => {
+  const warned = once(process, 'warning');
+  await convert(fixture('model.pt'), `${freshPath()}.gguf`);
+  expect((await warned)[0].message).toMatch(/No .gguf files are written/);
+});
+
+test("a pointer in place of a model's tokenizer is not copied", () => {
+  const files = { 'config.json': '{}', 'model.pt': fixture('model.pt'), 'spiece.model': POINTER };
+  const converted = convert(folderWith(files), freshPath(), { format: 'safetensors' });
+  return expectFailure(converted, 'CORRUPT', /spiece.model: it is a Git LFS pointer/);
 });
 
 describe('damage', () => {

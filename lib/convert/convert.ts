@@ -46,6 +46,11 @@ function chooseFormat(path: string, options: ConvertOptions): ConvertReport['for
       'INVALID_ARGUMENT',
       'Only safetensors is written in shards of a given size; leave that option out',
     );
+  const unwritten = /\.(gguf|onnx|pt|pth|npy|npz|msgpack)$/i.exec(path)?.[0];
+  if (unwritten && options.format === undefined) {
+    const message = `No ${unwritten} files are written, so ${path} will be in the format ${format}; give the option format if that is meant`;
+    process.emitWarning(new CheckpointError('UNSUPPORTED', message));
+  }
   return format;
 }
 

@@ -3,6 +3,7 @@ import { CheckpointError } from '../base/error.js';
 import { formatBytes } from '../base/text.js';
 import type { PlannedFile } from '../engine/output-binding.js';
 import { wholeOf } from '../formats/files.js';
+import { adviceOn, isPointer, SNIFFED_BYTES, sniff } from '../formats/sniff.js';
 import type { CheckpointReader } from '../restore/reader.js';
 import { nodesOf, type Tree } from '../tree/node.js';
 
@@ -10,7 +11,7 @@ const CONFIG = 'config.json';
 
 /** Configs, vocabularies, chat templates, the model's own code, its card and its licence. */
 const COMPANION =
-  /^(?!\.)(?!.*\.index(\.\w+)?\.json$)(.*\.(json|txt|model(\.v\d+)?|spm|tiktoken|bpe|codes|vocab|jinja|py|md)|LICEN[CS]E.*|NOTICE.*)$/i;
+  /^(?!\.)(?!.*\.index(\.\w+)?\.json$)(.*\.(json|txt|model(\.v\d+)?|spm|tiktoken|tokenizer|bpe|codes|vocab|jinja|py|md)|LICEN[CS]E.*|NOTICE.*)$/i;
 
 /** They are all in memory at once. */
 const MAX_BYTES = 2 ** 30;
@@ -48,6 +49,11 @@ export async function readCompanions(
     );
   }
   const contents = await files.read(found.map(wholeOf));
+  for (const [i, { name, size }] of found.entries()) {
+    const content = sniff(contents[i].subarray(0, SNIFFED_BYTES), size);
+    if (isPointer(content))
+      throw new CheckpointError('CORRUPT', `${context}: ${name}: ${adviceOn(content)}`);
+  }
   return found.map(({ name }, i) => ({
     name,
     header: name === CONFIG && cast ? withDtypeOf(cast, contents[i]) : contents[i],

@@ -2,7 +2,14 @@
 // Contents tell what a file is. Names tell what it was meant to be, which matters when it is not.
 import { CheckpointError } from '../base/error.js';
 import { type Files, type FoundFile, inBatches, startOf } from './files.js';
-import { type Content, isReadable, SNIFFED_BYTES, sniffFile, unreadable } from './sniff.js';
+import {
+  type Content,
+  isPointer,
+  isReadable,
+  SNIFFED_BYTES,
+  sniffFile,
+  unreadable,
+} from './sniff.js';
 
 const UNFINISHED = /\.(part|partial|incomplete|crdownload|download|aria2|tmp)$|\.part\d+of\d+$/;
 export const SHARD = /-\d+-of-(\d+)(?=\.|$)/;
@@ -88,7 +95,7 @@ export const hasWeightsName = (one: Candidate): boolean =>
 /** A pointer, a dangling link or a file that may not be read, whose name does not rule out weights. */
 export const mayHideWeights = ({ file, base, content }: Candidate): boolean =>
   file.kind !== 'directory' &&
-  (content === undefined || ['lfs', 'pointer', 'link'].includes(content)) &&
+  (content === undefined || isPointer(content)) &&
   !NEVER_WEIGHTS.test(base);
 
 export const isSafetensors = ({ content, base, parts }: Candidate): boolean =>

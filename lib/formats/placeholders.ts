@@ -1,7 +1,7 @@
 import { lstat, readdir, readFile, readlink, stat } from 'node:fs/promises';
 import { isAbsolute, join } from 'node:path';
 import { CheckpointError, listProblems, type Problem } from '../base/error.js';
-import { adviceOn, SNIFFED_BYTES, sniff } from './sniff.js';
+import { adviceOn, isPointer, SNIFFED_BYTES, sniff } from './sniff.js';
 
 /** How many entries are looked at. */
 const MAX_SEARCHED = 2000;
@@ -15,7 +15,7 @@ async function placeholderAt(path: string): Promise<string | undefined> {
   }
   if (!target.isFile() || target.size > SNIFFED_BYTES) return undefined;
   const content = sniff(await readFile(path), target.size);
-  return content === 'lfs' || content === 'pointer' ? adviceOn(content) : undefined;
+  return isPointer(content) ? adviceOn(content) : undefined;
 }
 
 async function findPlaceholders(root: string): Promise<Problem[]> {

@@ -78,9 +78,13 @@ const accidents = {
 type Accident = keyof typeof accidents;
 export type Content = ReadableContent | Accident;
 
+/** Whether it only says where the real file is. */
+export const isPointer = (content: Content): content is 'lfs' | 'pointer' | 'link' =>
+  ['lfs', 'pointer', 'link'].includes(content);
+
 /** Whether it is what a clone or a download leaves in place of any kind of file. */
 export const isStandIn = (content: Content): content is Accident =>
-  ['lfs', 'pointer', 'link', 'html', 'empty'].includes(content);
+  isPointer(content) || content === 'html' || content === 'empty';
 
 export const isReadable = (content: Content): content is ReadableContent =>
   readable.some((one) => one === content);

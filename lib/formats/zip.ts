@@ -39,18 +39,20 @@ const read64 = (bytes: Buffer, at: number): number => Number(bytes.readBigUInt64
 async function findDirectory(files: Files, file: FoundFile): Promise<Span> {
   const length = Math.min(file.size, END_64.size + LOCATOR_64.size + END.size + 0xffff);
   const [tail] = await files.read([{ file, offset: file.size - length, length }]);
-  // A comment may follow the last record.
-  let end = length - END.size;
-  while (
-    end >= 0 &&
-    !(isAt(tail, end, END) && end + END.size + tail.readUInt16LE(end + 20) === length)
-  )
-    end--;
-  if (end < 0) throw cutShort(file);
-  const end64 = end - LOCATOR_64.size - END_64.size;
-  return isAt(tail, end64, END_64) && isAt(tail, end - LOCATOR_64.size, LOCATOR_64)
-    ? { file, offset: read64(tail, end64 + 48), length: read64(tail, end64 + 40) }
-    : { file, offset: tail.readUInt32LE(end + 16), length: tail.readUInt32LE(end + 12) };
+  for (let end = length - END.size; end >= 0; end--) {
+    if (!isAt(tail, end, END)) continue;
+    const end64 = end - LOCATOR_64.size - END_64.size;
+    const is64 = isAt(tail, end64, END_64) && isAt(tail, end - LOCATOR_64.size, LOCATOR_64);
+    const directory = is64
+      ? { file, offset: read64(tail, end64 + 48), length: read64(tail, end64 + 40) }
+      : { file, offset: tail.readUInt32LE(end + 16), length: tail.readUInt32LE(end + 12) };
+    // The record ends the file, but for its comment. If padding follows, it must adjoin its directory.
+    const isLast = end + END.size + tail.readUInt16LE(end + 20) === length;
+    const start = file.size - length + (is64 ? end64 : end);
+    if (isLast || (directory.length > 0 && directory.offset + directory.length === start))
+      return directory;
+  }
+  throw cutShort(file);
 }
 
 /** The expanded size, the stored size and the offset. Those that need 64 bits are in an extra field. */

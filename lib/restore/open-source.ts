@@ -63,6 +63,13 @@ export class OpenSource {
   /** An error that names the true cause, if the files are gone, or only pointers to the real ones. */
   async explain(error: unknown): Promise<unknown> {
     const { path } = this.connection;
+    const missing = (error as CheckpointError).problems?.[0];
+    if (this.connection.isLoneFile && missing?.message === 'the file is missing') {
+      return new CheckpointError(
+        'UNSUPPORTED',
+        `${this.context}: its weights are in other files, such as ${missing.file}; give its path or URL`,
+      );
+    }
     const mayHaveVanished = (error as CheckpointError).code === 'CORRUPT' && !this.connection.close;
     if (mayHaveVanished && (await this.#opener.isGone(path)))
       return new CheckpointError('NOT_FOUND', `${this.context}: it was removed while it was read`);

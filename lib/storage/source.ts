@@ -15,6 +15,8 @@ export interface Connection {
   readonly name: string;
   /** For the engine. */
   readonly path: string;
+  /** Whether it is a file with no directory around it. */
+  readonly isLoneFile?: boolean;
   /** Says that all tensors are about to be read, so that a source with a cache can fill it. */
   expectWholeRead?(): Promise<void>;
   /** Call if the work has succeeded. Throws if what was fetched fails a last check. */
@@ -54,5 +56,5 @@ function connectBytes(bytes: ArrayBufferView | ArrayBufferLike): Connection {
     if (isOpen) engine().release(loan.handle);
     isOpen = false;
   };
-  return { name: '(bytes in memory)', path: loan.path, close };
+  return { name: '(bytes in memory)', path: loan.path, isLoneFile: true, close };
 }
