@@ -1,11 +1,11 @@
 import { isDType, itemSizeOf } from '../../base/dtype.js';
-import { CheckpointError } from '../../base/error.js';
 import { byteSize, isShape } from '../../base/shape.js';
 import type { Layout } from '../array-type.js';
 import type { Catalog } from '../catalog.js';
 import { unknownDtype } from '../dtypes.js';
 import type { Files, FoundFile, Span } from '../files.js';
 import { malformed } from '../json.js';
+import { oldOrbaxLayout } from '../orbax/tree.js';
 import { type Parsed, StoredArray } from '../stored-tree.js';
 import { Binary, MsgpackReader } from './msgpack.js';
 
@@ -111,11 +111,4 @@ export async function readFlax(files: Files, file: FoundFile, catalog: Catalog):
   };
   catalog.countFile(file);
   return { format: 'flax', tree: unpack(await reader.readAll()) };
-}
-
-export function oldOrbaxLayout(): CheckpointError {
-  return new CheckpointError(
-    'UNSUPPORTED',
-    'it has the layout of early versions of Orbax, with part of the tree in a msgpack file; restore it with Orbax and save it again',
-  );
 }

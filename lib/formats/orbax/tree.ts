@@ -4,7 +4,6 @@ import { describe } from '../../base/text.js';
 import { fileNames } from '../../engine/engine.js';
 import type { Catalog } from '../catalog.js';
 import { type Files, fieldsOf, readJson } from '../files.js';
-import { oldOrbaxLayout } from '../flax/flax.js';
 import { malformed } from '../json.js';
 import { type Parsed, type StoredArray, tooDeep, toSafeNumber } from '../stored-tree.js';
 import { type Locate, locateFiles, ZarrStore } from '../zarr/store.js';
@@ -137,4 +136,11 @@ export async function readOrbaxTree(files: Files, catalog: Catalog): Promise<Par
     });
   }
   return { format: 'orbax', tree: assemble(root), dataArrays, metadata: json.custom_metadata };
+}
+
+export function oldOrbaxLayout(): CheckpointError {
+  return new CheckpointError(
+    'UNSUPPORTED',
+    'it has the layout of early versions of Orbax, with part of the tree in a msgpack file; restore it with Orbax and save it again',
+  );
 }
