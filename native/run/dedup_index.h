@@ -16,6 +16,11 @@ struct ChunkKey {
   size_t size;
   size_t codec;
 
+  static ChunkKey Of(Bytes chunk, const ChunkCodec& codec) {
+    const bool is_raw = codec.compression == ChunkCodec::Compression::kNone;
+    return {FingerprintOf(chunk), chunk.size(), is_raw ? 0 : codec.width};
+  }
+
   bool operator==(const ChunkKey&) const = default;
 
   struct Hash {
@@ -29,9 +34,11 @@ struct DedupIndex {
     std::string name;
     FileInfo info;           // As it was committed.
     bool inherited = false;  // Whether an earlier save wrote it.
+    bool lasts = false;      // Whether that save's checkpoint is not going to be pruned.
   };
 
   std::string directory;
+  std::string base;  // One that it was compared with, and that the next need not read again.
   std::vector<File> files;
   std::unordered_map<ChunkKey, ChunkPlace, ChunkKey::Hash> chunks;
 };
@@ -39,14 +46,18 @@ struct DedupIndex {
 // Reads stored chunks from the disk itself, not from its cache, and checks them.
 class ChunkFetcher {
  public:
-  explicit ChunkFetcher(Source& source);
+  // `read_ahead` is for a caller that takes most chunks of a file, in order.
+  explicit ChunkFetcher(Source& source, size_t read_ahead = 0);
 
   // Valid until the next call. Empty if there is no such file; throws kCorrupt or kIo.
   Bytes Fetch(const std::string& path, const ChunkPlace& place);
 
  private:
   Source& source_;
+  const size_t read_ahead_;
   Pages buffer_;
+  uint64_t held_offset_ = 0;  // The part of the file that is in the buffer.
+  size_t held_size_ = 0;
   std::string path_;
   std::unique_ptr<File> file_;
 };

@@ -36,8 +36,12 @@ std::optional<uint32_t> Deduplicator::Link(const std::string& path, const std::s
 
 bool Deduplicator::InheritStored(const OpenCheckpoint& checkpoint, bool lasts,
                                  CheckpointWriter& writer) {
+  std::unordered_map<std::string_view, const ArrayType*> types;
+  for (const NamedArray& array : arrays_) types.emplace(array.type->document, &*array.type);
   std::map<uint32_t, std::optional<uint32_t>> numbers;
   for (const StoredArray& array : checkpoint.index.arrays) {
+    const auto type = types.find(checkpoint.index.documents.at(array.type));
+    if (type == types.end() || type->second->grid.chunk_bytes() < kMinBytes) continue;
     for (const StoredChunk& chunk : array.chunks) {
       const auto [number, is_new] = numbers.try_emplace(chunk.file);
       if (is_new) {
@@ -47,12 +51,15 @@ bool Deduplicator::InheritStored(const OpenCheckpoint& checkpoint, bool lasts,
           number->second = Link(JoinPath(checkpoint.files->directory(), name), name, lasts, writer);
         }
       }
-      if (!number->second) continue;
+      if (!number->second || chunk.length > kMaxEncodedChunkBytes) continue;
       const ChunkPlace place{*number->second, chunk.offset, static_cast<uint32_t>(chunk.length),
                              chunk.checksum.value_or(0)};
-      stored_.emplace(std::pair(place.length, place.checksum), place);
+      unread_.emplace_back(place, type->second);
     }
   }
+  const auto place_of = [](const auto& chunk) { return chunk.first; };
+  std::ranges::sort(unread_, {}, place_of);
+  unread_.erase(std::ranges::unique(unread_, {}, place_of).begin(), unread_.end());
   return numbers.empty() ||
          std::ranges::any_of(numbers, [](const auto& file) { return file.second.has_value(); });
 }
@@ -68,7 +75,8 @@ void Deduplicator::InheritFromRun(Run& run, const std::string& item, CheckpointW
       const FileInfo now = source_.Stat(path);
       const bool untouched = file.info.exists() && now.id == file.info.id &&
                              now.size == file.info.size && now.modified_ns == file.info.modified_ns;
-      linked_as_.push_back(untouched ? Link(path, file.name, lasts, writer) : std::nullopt);
+      linked_as_.push_back(untouched ? Link(path, file.name, lasts || file.lasts, writer)
+                                     : std::nullopt);
     }
     return;
   }
@@ -83,6 +91,11 @@ void Deduplicator::InheritFromRun(Run& run, const std::string& item, CheckpointW
 }
 
 void Deduplicator::InheritFromBase(const std::string& base, CheckpointWriter& writer) {
+  const auto is_linked_again = [](const std::optional<uint32_t>& file) { return file.has_value(); };
+  if (previous_ && previous_->base == base && std::ranges::all_of(linked_as_, is_linked_again)) {
+    base_ = base;
+    return;
+  }
   const OpenCheckpoint top = ReadCheckpoint(source_, base);
   if (top.kind != OpenCheckpoint::Kind::kOwn) {
     throw Error(Code::kUnsupported,
@@ -95,8 +108,28 @@ void Deduplicator::InheritFromBase(const std::string& base, CheckpointWriter& wr
     if (source_.Stat(JoinPath(item, kTreeFile)).exists())
       is_linked &= InheritStored(ReadCheckpoint(source_, item), true, writer);
   }
-  if (is_linked) return;
-  throw Error(Code::kIo, "its files cannot be hard-linked; it has to be on the same file system");
+  if (!is_linked)
+    throw Error(Code::kIo, "its files cannot be hard-linked; it has to be on the same file system");
+  base_ = base;
+}
+
+void Deduplicator::FingerprintStored(size_t part, size_t parts, const CheckpointWriter& writer) {
+  ChunkFetcher fetcher(source_, kMiB);
+  std::vector<uint8_t> elements;
+  for (size_t i = unread_.size() * part / parts; i < unread_.size() * (part + 1) / parts; ++i) {
+    const auto& [place, type] = unread_[i];
+    elements.resize(type->grid.chunk_bytes());
+    try {
+      type->codec.Decode(fetcher.Fetch(writer.PathOf(place.file), place), place.checksum, elements);
+    } catch (const Error&) {
+      continue;
+    }
+    const ChunkKey key = ChunkKey::Of(elements, type->codec);
+    const MutexLock lock(mutex_);
+    // Of equal chunks, always the same one, so that no more files stay linked than need to.
+    ChunkPlace& known = stored_.try_emplace(key, place).first->second;
+    known = std::min(known, place);
+  }
 }
 
 bool Deduplicator::Reuse(size_t record, const ChunkKey& key) {
@@ -104,6 +137,10 @@ bool Deduplicator::Reuse(size_t record, const ChunkKey& key) {
   const auto [first, is_new] = first_record_.try_emplace(key, record);
   if (!is_new) {
     twins_.emplace_back(record, first->second);
+    return true;
+  }
+  if (const auto stored = stored_.find(key); stored != stored_.end()) {
+    inherited_[stored->second.file].emplace_back(stored->second, record);
     return true;
   }
   if (!previous_) return false;
@@ -114,23 +151,6 @@ bool Deduplicator::Reuse(size_t record, const ChunkKey& key) {
   ChunkPlace place = found->second;
   place.file = *file;
   inherited_[*file].emplace_back(place, record);
-  return true;
-}
-
-bool Deduplicator::ReuseStored(size_t record, Bytes encoded, const CheckpointWriter& writer,
-                               ChunkFetcher& fetcher) {
-  if (stored_.empty()) return false;
-  const auto found =
-      stored_.find({static_cast<uint32_t>(encoded.size()), ChunkCodec::Checksum(encoded)});
-  if (found == stored_.end()) return false;
-  const ChunkPlace& place = found->second;
-  try {
-    if (AsText(fetcher.Fetch(writer.PathOf(place.file), place)) != AsText(encoded)) return false;
-  } catch (const Error&) {
-    return false;  // It is damaged there, and so is written anew.
-  }
-  const MutexLock lock(mutex_);
-  inherited_[place.file].emplace_back(place, record);
   return true;
 }
 
@@ -181,13 +201,16 @@ std::shared_ptr<const DedupIndex> Deduplicator::BuildIndex(std::span<const Chunk
   const MutexLock lock(mutex_);
   auto index = std::make_shared<DedupIndex>();
   index->directory = std::move(directory);
+  index->base = base_;
   std::map<uint32_t, uint32_t> numbers;
   for (const auto& [key, record] : first_record_) {
     ChunkPlace place = records[record].place;
     const auto [number, is_new] = numbers.try_emplace(place.file, index->files.size());
     if (is_new) {
+      const auto linked = linked_.find(writer.NameOf(place.file));
       index->files.push_back({writer.NameOf(place.file), source_.Stat(writer.PathOf(place.file)),
-                              place.file >= writer.copies_file()});
+                              place.file >= writer.copies_file(),
+                              linked != linked_.end() && linked->second.lasts});
     }
     place.file = number->second;
     index->chunks.emplace(key, place);

@@ -11,18 +11,20 @@ namespace tensorkeep {
 // its own, and they are linked at the start, since their checkpoint may be pruned before this save
 // ends.
 //
-// The chunks of a step that this process wrote are known by their fingerprints, which spares
-// encoding them. Those of any other checkpoint are found by the length and checksum of their
-// encoded bytes, and then compared with what the disk holds.
+// Chunks are known by the fingerprints of their elements, since equal elements are not always
+// encoded to equal bytes. Those of a step that this process wrote are at hand. Any other checkpoint
+// is read back and decoded: all of its arrays whose shape, dtype and codec occur in this save.
 //
-// Reuse and ReuseStored are thread-safe; the other calls come one at a time, in the order in which
-// they are declared.
+// FingerprintStored and Reuse may each run beside itself; the other calls come one at a time, in
+// the order in which they are declared.
 class Deduplicator {
  public:
   // Smaller chunks cost more to track than to write.
   static constexpr size_t kMinBytes = 1024;
 
-  explicit Deduplicator(Source& source) : source_(source) {}
+  // `arrays` are those of the save, and outlive this.
+  Deduplicator(Source& source, std::span<const NamedArray> arrays)
+      : source_(source), arrays_(arrays) {}
 
   // A file that cannot be linked, has been written to, or is corrupt, is left out, and its chunks
   // are written anew.
@@ -31,12 +33,12 @@ class Deduplicator {
   // `base` is a checkpoint or a step. Throws if its files cannot be used.
   void InheritFromBase(const std::string& base, CheckpointWriter& writer);
 
+  // Reads one of several equal parts of the chunks whose fingerprints are not at hand. A damaged
+  // chunk is left out, and so is written anew.
+  void FingerprintStored(size_t part, size_t parts, const CheckpointWriter& writer);
+
   // Whether the chunk of a record need not be encoded. If it must, others with its key will not be.
   bool Reuse(size_t record, const ChunkKey& key);
-
-  // Whether an encoded chunk need not be written. It may read the disk.
-  bool ReuseStored(size_t record, Bytes encoded, const CheckpointWriter& writer,
-                   ChunkFetcher& fetcher);
 
   // Once all chunks are written, gives the reused ones their places. A linked file stays only if
   // enough of it is in use; from any other, the chunks are copied.
@@ -60,13 +62,16 @@ class Deduplicator {
   void SettleInherited(std::span<ChunkRecord> records, CheckpointWriter& writer) REQUIRES(mutex_);
 
   Source& source_;
+  const std::span<const NamedArray> arrays_;
   Run* run_ = nullptr;
+  std::string base_;
   std::map<std::string, LinkedFile> linked_;  // By name.
   std::shared_ptr<const DedupIndex> previous_;
-  std::vector<std::optional<uint32_t>> linked_as_;              // For each file of `previous_`.
-  std::map<std::pair<uint32_t, uint32_t>, ChunkPlace> stored_;  // By length and checksum.
+  std::vector<std::optional<uint32_t>> linked_as_;               // For each file of `previous_`.
+  std::vector<std::pair<ChunkPlace, const ArrayType*>> unread_;  // In order, and each once.
 
   Mutex mutex_;
+  std::unordered_map<ChunkKey, ChunkPlace, ChunkKey::Hash> stored_ GUARDED_BY(mutex_);
   std::unordered_map<ChunkKey, size_t, ChunkKey::Hash> first_record_ GUARDED_BY(mutex_);
   std::vector<std::pair<size_t, size_t>> twins_
       GUARDED_BY(mutex_);  // A record, and the first with its key.

@@ -1,8 +1,6 @@
 #include "save/item_save.h"
 
 #include <algorithm>
-#include <cstring>
-#include <utility>
 
 #include "codec/crc32c.h"
 #include "format/layout.h"
@@ -23,7 +21,7 @@ ItemSave::ItemSave(Repository& repository, ItemRequest request, OutputFiles outp
       base_(std::move(request.base)),
       file_count_(outputs.file_count()),
       deduplicate_(deduplicate),
-      deduplicator_(repository),
+      deduplicator_(repository, plan_->arrays()),
       records_(plan_->written_chunks()),
       digests_(plan_->ranks().size() > 1 ? plan_->arrays().size() : 0),
       finiteness_(request.check_finite ? plan_->arrays().size() : 0) {}
@@ -38,6 +36,19 @@ void ItemSave::Begin(const std::string& save_directory, Run* run) {
   if (!deduplicate_) return;
   if (run != nullptr) deduplicator_.InheritFromRun(*run, name_, *writer_);
   if (!base_.empty()) InheritFromBase(run != nullptr && !run->latest()->path.empty());
+}
+
+ItemSave::Work ItemSave::FingerprintStored(Run* run) {
+  constexpr uint64_t kBytesPerTask = 32 * kMiB;
+  const bool reads_latest =
+      run != nullptr && !run->latest()->path.empty() && !run->DedupIndexOf(name_);
+  if (!deduplicate_ || (base_.empty() && !reads_latest)) return {};
+  const size_t parts = plan_->written_bytes() / kBytesPerTask + 1;
+  Work work;
+  for (size_t part = 0; part < parts; ++part)
+    work.emplace_back(
+        [this, part, parts] { deduplicator_.FingerprintStored(part, parts, *writer_); });
+  return work;
 }
 
 // A base only saves room, so a save goes on without one that it cannot use.
@@ -112,10 +123,7 @@ size_t ItemSave::Encode(const Batch& batch, Bytes staged, MutableBytes out, int 
     }
     records_[record] = {chunk.array, chunk.index};
     if (deduplicate_ && bytes.size() >= Deduplicator::kMinBytes &&
-        deduplicator_.Reuse(
-            record,
-            {FingerprintOf(bytes), bytes.size(),
-             type.codec.compression == ChunkCodec::Compression::kNone ? 0 : type.codec.width})) {
+        deduplicator_.Reuse(record, ChunkKey::Of(bytes, type.codec))) {
       continue;
     }
     const Bytes encoded = type.codec.Encode(bytes, level, out.subspan(size, bound));
@@ -124,28 +132,13 @@ size_t ItemSave::Encode(const Batch& batch, Bytes staged, MutableBytes out, int 
                               .checksum = ChunkCodec::Checksum(encoded)};
     size += encoded.size();
   }
-  return RoundUp(size, kDirectAlignment);
+  const size_t padded = RoundUp(size, kDirectAlignment);
+  std::fill(out.data() + size, out.data() + padded, 0);
+  return padded;
 }
 
-void ItemSave::Write(const Batch& batch, MutableBytes encoded, OutputFiles::Output output) {
-  // The chunks that the disk turns out to have already are taken out, and the others move up.
-  ChunkFetcher fetcher(repository_);
-  size_t size = 0;
-  for (size_t record = batch.first; record < batch.first + batch.count; ++record) {
-    ChunkPlace& place = records_[record].place;
-    const Bytes chunk = encoded.subspan(place.offset, place.length);
-    const bool is_tracked =
-        plan_->arrays()[records_[record].array].type->grid.chunk_bytes() >= Deduplicator::kMinBytes;
-    if (chunk.empty() ||
-        (is_tracked && deduplicator_.ReuseStored(record, chunk, *writer_, fetcher)))
-      continue;
-    if (place.offset != size) std::memmove(&encoded[size], chunk.data(), chunk.size());
-    place.offset = std::exchange(size, size + chunk.size());
-  }
-  if (size == 0) return;
-  const MutableBytes padded = encoded.first(RoundUp(size, kDirectAlignment));
-  std::ranges::fill(padded.subspan(size), 0);
-  const uint64_t offset = writer_->Append(output.file, padded, output.buffer);
+void ItemSave::Write(const Batch& batch, Bytes encoded, OutputFiles::Output output) {
+  const uint64_t offset = writer_->Append(output.file, encoded, output.buffer);
   // The locations of deduplicated chunks are filled in later.
   for (ChunkRecord& record : std::span(records_).subspan(batch.first, batch.count)) {
     record.place.file = output.file;

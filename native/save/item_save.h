@@ -24,6 +24,8 @@ struct ItemRequest {
 // decides when each runs, and two that run at once touch different batches and files.
 class ItemSave {
  public:
+  using Work = std::vector<std::function<void()>>;
+
   // With `deduplicate`, equal chunks are written once.
   ItemSave(Repository& repository, ItemRequest request, OutputFiles output_files, bool deduplicate);
 
@@ -33,18 +35,20 @@ class ItemSave {
   // With a run, and if it deduplicates, unchanged chunks are taken over from the item's last save.
   // Throws if the base is missing, unless the run has a step to go on from.
   void Begin(const std::string& save_directory, Run* run);
+  // What has to run between Begin and the first Encode. It may be asked for before Begin.
+  Work FingerprintStored(Run* run);
+  bool has_base() const { return !base_.empty(); }
   SealedDirectory& directory() { return *directory_; }
   const std::optional<Error>& base_error() const { return base_error_; }
 
   // `staged` is empty for a batch that is still in the caller's memory. Returns the padded size.
   size_t Encode(const Batch& batch, Bytes staged, MutableBytes out, int level);
-  void Write(const Batch& batch, MutableBytes encoded, OutputFiles::Output output);
+  void Write(const Batch& batch, Bytes encoded, OutputFiles::Output output);
 
   // In place of Encode, for a batch of the host's that is only to be compared.
   void Check(const Batch& batch);
 
   // The parts of each list can go side by side, and beside those of the other.
-  using Work = std::vector<std::function<void()>>;
   Work FinishDataFiles();
   Work WriteMetadata();
 

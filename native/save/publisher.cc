@@ -16,12 +16,17 @@ LocalPublisher::LocalPublisher(const Save& save)
           {.overwrite = save.request.overwrite, .sole_writer = save.request.run != nullptr})) {}
 
 Publisher::Stages LocalPublisher::Open() {
-  return {Do([this] {
+  Stages stages = {Do([this] {
     ConfirmLock();
     transaction_->Begin();
     for (const auto& item : save_.items)
       item->Begin(transaction_->directory(), save_.request.run.get());
   })};
+  Stage reading;
+  for (const auto& item : save_.items)
+    Append(item->FingerprintStored(save_.request.run.get()), reading);
+  if (!reading.empty()) stages.push_back(std::move(reading));
+  return stages;
 }
 
 Publisher::Stages LocalPublisher::Close() {

@@ -146,9 +146,10 @@ void SaveJob::CountReleased(ItemSave& item) {
 }
 
 std::deque<SaveJob::InFlightBatch>* SaveJob::QueueToEncode() {
-  // What a step can inherit is known only once it is open. And a save of a cluster must not hold
+  // What a save can inherit is known only once it is open. And a save of a cluster must not hold
   // transfer memory while it waits for another process, which may be waiting for an earlier save.
-  if ((request_.run || request_.cluster) && !is_open_) return nullptr;
+  const bool inherits = request_.run || (!items_.empty() && items_.front()->has_base());
+  if ((inherits || request_.cluster) && !is_open_) return nullptr;
   if (!staged_.empty() && !staged_.front().transfer.empty()) return &staged_;
   // Copies go first, so a batch that is still with the caller has found staging full.
   if (!with_caller_.empty()) return &with_caller_;
