@@ -205,6 +205,7 @@ export class CheckpointManager implements AsyncDisposable {
       this.latestStep === undefined
         ? undefined
         : await this.#restore(from, { ...rest, into: initial }, demands);
+    if (fallback && restored) await this.#checkNothingIsMissed(reading, restored.step, true);
     const resumed = { step: restored?.step, state: restored ? (restored.state as T) : initial };
     if (!this.#writer || this.#closed) {
       if (restored) warnOfFallback(restored);
@@ -338,9 +339,19 @@ export class CheckpointManager implements AsyncDisposable {
     const [found, known] = [reading.steps.at(-1), this.#durable().at(-1)];
     if (found?.path !== known?.path || (found?.damage && !known?.damage))
       await (this.#closed ? this.#read() : this.reload());
-    for (const survey of reading.surveys)
-      await checkNothingIsMissed(survey, this.latestStep, this.#directory.nameOf(7), fallback);
+    // What a fallback passes over is known only once it has found a whole step.
+    if (!fallback || this.latestStep === undefined)
+      await this.#checkNothingIsMissed(reading, this.latestStep, fallback);
     return reading;
+  }
+
+  async #checkNothingIsMissed(
+    { surveys }: Reading,
+    step: number | undefined,
+    fallback: boolean,
+  ): Promise<void> {
+    for (const survey of surveys)
+      await checkNothingIsMissed(survey, step, this.#directory.nameOf(7), fallback);
   }
 
   /** In the order in which a fallback tries them. */

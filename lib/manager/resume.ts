@@ -65,7 +65,7 @@ export async function checkNothingIsMissed(
     message: whyNoStep(entry),
   }));
   if (problems.length === 0) return;
-  const message = `The newest step of ${survey.path} is ${newest}, though these may be later:${listProblems(problems)}`;
+  const message = `The newest step of ${survey.path} that can be resumed is ${newest}, though these may be later:${listProblems(problems)}`;
   process.emitWarning(new CheckpointError('MISMATCH', message, { problems }));
 }
 
