@@ -159,3 +159,25 @@ test('a keep function that throws in one rank costs that step alone', async () =
   );
   expect(said).toEqual(fromEach(2, 'ok', 'INVALID_ARGUMENT', 'ok'));
 });
+
+test("NaN in one rank's shard keeps the last finite step, and all ranks go back to it", async () => {
+  const path = freshPath();
+  const said = await runRanks(
+    2,
+    {},
+    { path },
+    `
+    process.removeAllListeners('warning');
+    const sharding = new Mesh(cluster.devices, { all: 2 }).sharding('all');
+    const shardAt = (step) => new Float32Array(1000).fill(rank === 1 && step > 2 ? NaN : step);
+    const stateAt = (step) => ({ w: tensorFromShards([shardAt(step)], { shape: [2000], sharding }) });
+    const manager = await CheckpointManager.open(path, { cluster, keep: [latestN(1)] });
+    for (const step of [1, 2, 3, 4]) await manager.save(step, stateAt(step));
+    const { step, state } = await manager.resume(stateAt(0), { from: 'lastFinite' });
+    await manager.save(3, state);
+    say([step, state.w.shards[0].data[0], manager.latestStep]);
+    await manager.close();`,
+  );
+  expect(said).toEqual(fromEach(2, [2, 2, 3]));
+  expect([stepsIn(path), stepsIn(join(path, 'set-aside'))]).toEqual([[3], [4]]);
+});

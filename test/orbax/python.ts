@@ -6,19 +6,19 @@ import { root } from '../support/child.js';
 
 const peers = process.env.TENSORKEEP_PEERS ?? join(tmpdir(), 'tensorkeep-peers');
 
-/** Calls a function of peer.py with real Orbax. Fails if bench/peers/setup has not installed that. */
-export function python(name, args, env = {}) {
+/** Runs a script of this directory with real Orbax. Fails if bench/peers/setup has not installed that. */
+export function pythonScript(script, args, input = '', env = {}) {
   const output = execFileSync(
     join(peers, 'jax/bin/python'),
-    [join(root, 'test/orbax/peer.py'), name],
-    {
-      input: JSON.stringify(args),
-      env: { ...process.env, JAX_PLATFORMS: 'cpu', ...env },
-      maxBuffer: 2 ** 28,
-    },
+    [join(root, 'test/orbax', script), ...args],
+    { input, env: { ...process.env, JAX_PLATFORMS: 'cpu', ...env }, maxBuffer: 2 ** 28 },
   );
   return JSON.parse(output.toString());
 }
+
+/** Calls a function of peer.py. */
+export const python = (name, args, env = {}) =>
+  pythonScript('peer.py', [name], JSON.stringify(args), env);
 
 /** As peer.py describes an array. */
 export function describe({ dtype, shape, data }) {

@@ -1,7 +1,7 @@
 import { existsSync, readdirSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { bestN, CheckpointManager, configureS3, latestN } from 'tensorkeep';
+import { bestN, CheckpointManager, configureS3, latestN, restore } from 'tensorkeep';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { outputOf, startScript } from '../support/child.js';
 import { expectFailure, expectSame, noise } from '../support/data.js';
@@ -101,6 +101,24 @@ describe('a run on a store', () => {
     expect((await ended).stdout).toMatch(/^saved\n(IO|ALREADY_EXISTS)\n$/);
     await manager.save(2, 2);
     expect([await manager.restore(1), await manager.restore(2)]).toEqual([1, 2]);
+  });
+
+  test('keeps its last finite step, and sets the later ones aside to go back to it', async () => {
+    catchWarnings();
+    const url = minio.freshUrl();
+    const options = { keep: [latestN(1)] };
+    const stateOf = (number) => ({ w: Float32Array.of(number) });
+    const first = await CheckpointManager.open(url, options);
+    for (const [step, number] of [1, 2, Number.NaN, Number.NaN].entries())
+      first.save(step, stateOf(number), { jsonItems: { log: [step] } });
+    await first.close();
+    await using second = await CheckpointManager.open(url, options);
+    const { step, state, setAside } = await second.resume(stateOf(0), { from: 'lastFinite' });
+    expectSame([step, state, second.steps], [1, stateOf(2), [1]]);
+    expectSame(await restore(setAside[0].path), { log: [3], default: stateOf(Number.NaN) });
+    await second.save(3, state);
+    await second.wait();
+    expect(await inStore(url)).toEqual(['3', 'set-aside']);
   });
 
   test('is pruned by a loop that never yields, and unlocked by a process that just ends', async () => {

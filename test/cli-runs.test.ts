@@ -1,0 +1,106 @@
+import fs from 'node:fs';
+import { join } from 'node:path';
+import { CheckpointManager, exportSafetensors, save } from 'tensorkeep';
+import { expect, test } from 'vitest';
+import { startNode } from './support/child.js';
+import { freshPath, scratch } from './support/files.js';
+import { byLoss, catchWarnings, namesIn, open, rot, savedRun } from './support/runs.js';
+
+const cli = (...args) => startNode(['dist/lib/cli/main.js', ...args]).ended;
+const json = async (...args) => JSON.parse((await cli(...args, '--json')).stdout);
+
+/** Steps 1, 2 and so on, each of which holds its loss. */
+async function trial(path, losses) {
+  await using manager = await CheckpointManager.open(path, { best: byLoss });
+  for (const [i, loss] of losses.entries())
+    manager.save(i + 1, { w: Float32Array.of(loss) }, { metrics: { loss } });
+  return path;
+}
+
+test('ls and verify account for all that looks like a step, and rewind clears it', async () => {
+  const run = await savedRun([1, 2]);
+  fs.rmSync(join(run, '2/commit_success.txt'));
+  fs.cpSync(join(run, '1'), join(run, '1.bak'), { recursive: true });
+  fs.mkdirSync(join(run, '3.orbax-checkpoint-tmp'));
+  fs.writeFileSync(join(run, '4'), 'mine');
+  const [listed, verified] = await Promise.all([json('ls', run), json('verify', run)]);
+  expect(listed).toMatchObject({
+    steps: [{ step: 1 }, { step: 2, damage: 'it has lost commit_success.txt' }],
+    others: [
+      { name: '3.orbax-checkpoint-tmp', condition: 'unfinished' },
+      { name: '4', condition: 'foreign' },
+      { name: '1.bak', condition: 'sound' },
+    ],
+  });
+  const statuses = verified.checkpoints.map(({ status }) => status);
+  expect(statuses).toEqual(['ok', 'damaged', 'unfinished', 'foreign', 'ok']);
+
+  const planned = await json('rewind', join(run, '1'));
+  expect(namesIn(run)).toHaveLength(5);
+  expect(await json('rewind', join(run, '1'), '--delete')).toMatchObject({
+    ...planned,
+    dryRun: false,
+  });
+  expect([namesIn(run), namesIn(join(run, 'set-aside'))]).toEqual([
+    ['1', '1.bak', 'set-aside'],
+    ['3.orbax-checkpoint-tmp', '4'],
+  ]);
+});
+
+test('a dry run tells of each refusal that --delete would meet', async () => {
+  const writer = await open(await savedRun([1, 2]));
+  const gc = ['gc', writer.path, '--keep-latest', '1'];
+  const rm = ['rm', join(writer.path, '1')];
+  expect(await json(...gc)).toMatchObject({ steps: [], refusal: { code: 'ALREADY_EXISTS' } });
+  await writer.close();
+  rot(join(writer.path, '2/default'));
+  const [{ refusal }, { error }] = [await json(...rm), await json(...rm, '--delete')];
+  expect([refusal.code, refusal, namesIn(writer.path)]).toEqual(['CORRUPT', error, ['1', '2']]);
+  await cli('rm', join(writer.path, 'latest'), '--delete');
+  expect(namesIn(writer.path)).toEqual(['1']);
+  expect((await cli(...rm, '--delete')).stderr).toMatch(/without a sound step/);
+});
+
+test('trials are ranked, steps have aliases, and divergence is shown and spared', async () => {
+  catchWarnings();
+  const sweep = scratch();
+  await trial(join(sweep, 'a'), [4, 3]);
+  const run = await trial(join(sweep, 'b'), [5, 1, 2, Number.NaN]);
+  const [ranked, listed, diff, gc] = await Promise.all([
+    json('ls', sweep),
+    cli('ls', run),
+    json('diff', join(run, 'best'), join(run, 'lastFinite')),
+    json('gc', run, '--keep-latest', '1'),
+  ]);
+  expect(ranked.trials).toMatchObject([
+    { name: 'b', bestStep: 2, metrics: { loss: 1 }, lastFiniteStep: 3 },
+    { name: 'a', bestStep: 2 },
+  ]);
+  expect(listed.stdout).toMatch(/Step 4 has NaN or infinity in w; the last finite step is 3/);
+  expect(diff).toMatchObject({ a: join(run, '2'), b: join(run, '3') });
+  expect(gc.steps.map(({ step }) => step)).toEqual([1, 2]);
+});
+
+test('flat names fold into a tree and sort as people count, and a diff sums up and sorts', async () => {
+  const changes = { 1: 2, 2: 3, 10: 1 };
+  const layers = (scale) =>
+    Object.fromEntries(
+      Object.entries(changes).map(([i, change]) => [
+        `h${i}`,
+        { b: Float32Array.of(0), w: Float32Array.of(scale * change) },
+      ]),
+    );
+  const file = join(scratch(), 'model.safetensors');
+  await exportSafetensors(file, { layers: layers(0) });
+  const { path } = await save(freshPath(), { layers: layers(1) });
+  const [tree, diff] = await Promise.all([
+    cli('inspect', file, '--depth', '2'),
+    json('diff', file, path, '--depth', '2', '--sort', 'change'),
+  ]);
+  expect(tree.stdout).toMatch(/^layers .*\n├─ h1 .*\n├─ h2 .*\n└─ h10 /m);
+  expect(diff.groups.map(({ path, largest, leaves }) => [path, largest, leaves])).toEqual([
+    ['layers.h2', 3, 2],
+    ['layers.h1', 2, 2],
+    ['layers.h10', 1, 2],
+  ]);
+});

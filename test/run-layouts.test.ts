@@ -1,0 +1,73 @@
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { latestN, restore, save } from 'tensorkeep';
+import { describe, expect, test } from 'vitest';
+import { expectFailure, expectSame } from './support/data.js';
+import { flipBit, freshPath } from './support/files.js';
+import { catchWarnings, namesIn, open, resumed, savedRun, stateAt } from './support/runs.js';
+
+describe('a run is continued in its own layout', () => {
+  test('of numbered plain saves, padded as they are', async () => {
+    const path = freshPath();
+    for (const step of [1, 2]) await save(join(path, `00${step}`), stateAt(step));
+    const manager = await open(path, { keep: [latestN(2)] });
+    expectSame(await manager.resume(stateAt(0)), { step: 2, state: stateAt(2) });
+    manager.save(3, stateAt(3), { metrics: { loss: 1 }, items: { data: { at: 3 } } });
+    await manager.close();
+    expectSame([namesIn(path), await restore(join(path, '003'))], [['002', '003'], stateAt(3)]);
+    const again = await open(path);
+    expectSame(await again.restore(3, { item: 'data' }), { at: 3 });
+    expect(again.metrics(3)).toEqual({ loss: 1 });
+  });
+
+  test('with the main item that it chose', async () => {
+    const path = await savedRun([1], { mainItem: 'model' });
+    await savedRun([2], {}, path);
+    expectSame(await restore(join(path, '2')), { data: { step: 2 }, model: stateAt(2) });
+    expectSame(await resumed(path), { step: 2, state: stateAt(2) });
+  });
+});
+
+describe('a JSON item', () => {
+  const config = { seed: 2n ** 100n + 1n, name: 'é\n', rates: [0.1, Number.NaN, 1e300], no: null };
+
+  test('keeps every digit, stays JSON, and is checked', async () => {
+    const first = await open();
+    await first.save(1, stateAt(1), { jsonItems: { config }, metrics: { tokens: 2n ** 63n - 1n } });
+    await first.close();
+    const manager = await open(first.path);
+    expectSame(await manager.restore(1, { item: 'config' }), config);
+    expect(manager.metrics(1)).toEqual({ tokens: 2n ** 63n - 1n });
+    await manager.save(2, stateAt(2), { items: { config } });
+    expect(readFileSync(join(first.path, '2/config/metadata'), 'utf8')).toBe(
+      String.raw`{"seed":1267650600228229401496703205377,"name":"\u00e9\n","rates":[0.1,NaN,1e+300],"no":null}`,
+    );
+    flipBit(join(first.path, '2/config/metadata'), 12);
+    await expectFailure(manager.restore(2, { item: 'config' }), 'CORRUPT', /config\/metadata/);
+  });
+
+  test('refuses what would not come back', async () => {
+    const manager = await open();
+    const saving = (value) => () => manager.save(1, 0, { jsonItems: { config: { at: [value] } } });
+    for (const value of [new Map(), new Float32Array(1), undefined, new Date()])
+      await expectFailure(saving(value), 'INVALID_ARGUMENT', /config at at\[0\]: JSON cannot/);
+    expect(manager.steps).toEqual([]);
+  });
+
+  test('is advised, once, for a save that is mostly plain numbers', async () => {
+    const warnings = catchWarnings();
+    const log = { losses: Array.from({ length: 10_000 }, (_, i) => i) };
+    const manager = await open();
+    await manager.save(1, stateAt(1), { jsonItems: { log } });
+    expect(warnings).toEqual([]);
+    for (const step of [2, 3]) await manager.save(step, { ...stateAt(step), log });
+    expect(warnings).toEqual([expect.stringMatching(/log.losses has 10,000.*jsonItems/s)]);
+  });
+});
+
+test('one key that is longer than the limit on names is refused', () =>
+  expectFailure(
+    () => save(freshPath(), { ['k'.repeat(600_000)]: 1 }),
+    'LIMIT',
+    /keys of one path/,
+  ));
