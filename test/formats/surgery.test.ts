@@ -35,11 +35,10 @@ async function runExample(name, ...args) {
     { name, args },
     `configure({ memoryBudget: 16 * MiB });
     process.argv = ['node', name, ...args];
-    const before = process.resourceUsage().maxRSS;
+    const before = process.memoryUsage.rss();
     await import('./examples/surgery/' + name);
-    console.log((process.resourceUsage().maxRSS - before) * 1024);`,
+    console.log(1024 * fs.readFileSync('/proc/self/status', 'utf8').match(/VmHWM:\\s*(\\d+)/)[1] - before);`,
   );
-  console.log(output);
   // V8 lets about 64 MiB of dead buffers gather before it collects them.
   expect(Number(output.split('\n').at(-1))).toBeLessThan(160 * MiB);
 }

@@ -14,7 +14,9 @@ const { fuzz } = await import(`./${target}.js`); // Only what is loaded from now
 const counters = new Uint8Array(1 << 16);
 
 function countCoverage(_error, { result }) {
-  for (const { scriptId, functions } of result.filter(({ url }) => url.includes('/dist/lib/'))) {
+  for (const { scriptId, functions } of result.filter(({ url }) =>
+    /\/dist\/(lib|chunks)\//.test(url),
+  )) {
     for (const { startOffset, count } of functions.flatMap(({ ranges }) => ranges)) {
       counters[(scriptId * 7919 + startOffset) % counters.length] = Math.min(count + 1, 255);
     }
