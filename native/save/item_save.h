@@ -37,7 +37,6 @@ class ItemSave {
   void Begin(const std::string& save_directory, Run* run);
   // What has to run between Begin and the first Encode. It may be asked for before Begin.
   Work FingerprintStored(Run* run);
-  bool has_base() const { return !base_.empty(); }
   SealedDirectory& directory() { return *directory_; }
   const std::optional<Error>& base_error() const { return base_error_; }
 

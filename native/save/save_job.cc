@@ -28,7 +28,9 @@ size_t FileCount(const SavePlan& plan, const SaveRequest& request, const Setting
 }  // namespace
 
 SaveJob::SaveJob(Repository& repository, SaveRequest request, const Settings& settings)
-    : request_(std::move(request)), threads_(settings.threads) {
+    : request_(std::move(request)),
+      threads_(settings.threads),
+      may_inherit_(request_.run || (!request_.items.empty() && !request_.items[0].base.empty())) {
   order.storage = StorageNameOf(request_.path);
   if (request_.run) {
     order.series = {Concat("run ", request_.run->directory())};
@@ -148,8 +150,7 @@ void SaveJob::CountReleased(ItemSave& item) {
 std::deque<SaveJob::InFlightBatch>* SaveJob::QueueToEncode() {
   // What a save can inherit is known only once it is open. And a save of a cluster must not hold
   // transfer memory while it waits for another process, which may be waiting for an earlier save.
-  const bool inherits = request_.run || (!items_.empty() && items_.front()->has_base());
-  if ((inherits || request_.cluster) && !is_open_) return nullptr;
+  if ((may_inherit_ || request_.cluster) && !is_open_) return nullptr;
   if (!staged_.empty() && !staged_.front().transfer.empty()) return &staged_;
   // Copies go first, so a batch that is still with the caller has found staging full.
   if (!with_caller_.empty()) return &with_caller_;

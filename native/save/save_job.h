@@ -63,6 +63,7 @@ class SaveJob : public Job {
   SaveResult result_;
   std::unique_ptr<Publisher> publisher_;
   const size_t threads_;
+  const bool may_inherit_;  // From the step before, or from a base.
 
   Phase phase_ GUARDED_BY(engine_lock) = Phase::kQueue;
   Publisher::Stages stages_ GUARDED_BY(engine_lock);  // What is left of the phase.
