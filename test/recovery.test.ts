@@ -80,6 +80,22 @@ describe('a run that is not as the manager left it', () => {
     ]);
   });
 
+  test('never gives the second best step in silence', async () => {
+    const warnings = catchWarnings();
+    const path = await savedRun([1, 2, 3]);
+    remove(path, '1/default/d');
+    const manager = await open(path, { best: byLoss });
+    await expectFailure(manager.restore('best'), 'CORRUPT', /1\/default/);
+    expectSame(await manager.restore('best', { fallback: true }), stateAt(2));
+    remove(path, '1/metrics');
+    await manager.reload();
+    expectSame(await manager.restore('best'), stateAt(2));
+    expect(warnings).toEqual([
+      expect.stringMatching(/Restored step 2, since/),
+      expect.stringMatching(/best step is chosen without.*metrics is missing/s),
+    ]);
+  });
+
   test('refuses two saves under one number', async () => {
     const path = await savedRun([1, 2]);
     copy(join(await savedRun([2]), '2'), join(path, '002'));

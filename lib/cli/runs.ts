@@ -9,8 +9,8 @@ import {
   type Survey,
   surveyRun,
 } from '../formats/run/survey.js';
-import { scoreOf } from '../manager/policies.js';
-import { infoOf, isSound, recordOf, type StepInfo } from '../manager/step-info.js';
+import { notedRanking } from '../manager/ranking.js';
+import { infoOf, type StepInfo } from '../manager/step-info.js';
 
 export interface Run {
   readonly survey: Survey;
@@ -103,14 +103,5 @@ export function rankingOf(
 ): Ranking | undefined {
   if (metric !== undefined && mode) return { metric, mode };
   if (metric !== undefined || mode) throw refuse('--metric and --mode go together');
-  const noted = steps.findLast((info) => recordOf(info).notes.best);
-  return noted && recordOf(noted).notes.best;
-}
-
-/** Of equals, the earliest. */
-export function bestOf(steps: readonly StepInfo[], ranking: Ranking): StepInfo | undefined {
-  const score = (info?: StepInfo): number => (info ? scoreOf(info.metrics, ranking) : Infinity);
-  let best: StepInfo | undefined;
-  for (const info of steps) if (isSound(info) && score(info) < score(best)) best = info;
-  return best;
+  return notedRanking(steps);
 }

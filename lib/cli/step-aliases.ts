@@ -1,10 +1,10 @@
 import type { Command } from 'commander';
 import { CheckpointError } from '../base/error.js';
 import { listDirectory } from '../formats/run/survey.js';
-import { finiteSteps, isSound, type StepInfo } from '../manager/step-info.js';
+import { rankSteps, warnOfLostMetrics } from '../manager/ranking.js';
+import { finiteSteps, type StepInfo } from '../manager/step-info.js';
 import { isRemote, resolveLocation } from '../storage/location.js';
 import {
-  bestOf,
   findRun,
   metricOption,
   modeOption,
@@ -20,10 +20,11 @@ interface AliasFlags extends RankingFlags {
 
 function stepNamed(alias: string, steps: readonly StepInfo[], flags: AliasFlags) {
   if (alias === 'latest') return steps.at(-1);
-  if (alias === 'lastFinite') return finiteSteps(steps).findLast(isSound);
+  if (alias === 'lastFinite') return finiteSteps(steps).at(-1);
   const ranking = rankingOf(steps, flags);
-  if (ranking) return bestOf(steps, ranking);
-  throw refuse('The run does not say which step is best; add --metric and --mode');
+  if (!ranking) throw refuse('The run does not say which step is best; add --metric and --mode');
+  warnOfLostMetrics(steps);
+  return rankSteps(steps, ranking).at(0);
 }
 
 /**

@@ -2,9 +2,10 @@ import { formatTable } from '../base/table.js';
 import type { Metrics, Ranking } from '../formats/metrics.js';
 import type { Entry } from '../formats/run/survey.js';
 import { scoreOf } from '../manager/policies.js';
+import { rankSteps } from '../manager/ranking.js';
 import { isSound } from '../manager/step-info.js';
 import type { Value } from '../tree/node.js';
-import { bestOf, findRun, type RankingFlags, rankingOf, refuse } from './runs.js';
+import { findRun, type RankingFlags, rankingOf, refuse } from './runs.js';
 import { formatNumber, formatTime, oneLine, paint, plural } from './terminal.js';
 import { formatValue } from './tree-view.js';
 
@@ -41,7 +42,7 @@ export async function rankTrials(entries: readonly Entry[], flags: RankingFlags)
   );
   const ranking = agree ? first : undefined;
   const trials = runs.map(({ name, path, steps }): Trial => {
-    const best = ranking && bestOf(steps, ranking);
+    const best = ranking && rankSteps(steps, ranking).at(0);
     const latest = steps.findLast(isSound);
     return {
       ...{ name, path, steps: steps.length },

@@ -16,7 +16,8 @@ import {
   type StepOptions,
   type StepRestoreOptions,
 } from './options.js';
-import { everyNSteps, Policy, type Ranking, scoreOf } from './policies.js';
+import { everyNSteps, Policy, type Ranking } from './policies.js';
+import { notedRanking, rankSteps, warnOfLostMetrics } from './ranking.js';
 import {
   type Attempt,
   checkRestoreOptions,
@@ -29,7 +30,7 @@ import { checkNothingIsMissed, type Resumed, type SetAside, warnOfSetAside } fro
 import { RunWriter } from './run-writer.js';
 import { Scheduler } from './scheduler.js';
 import { type Reading, StepDirectory } from './step-directory.js';
-import { finiteSteps, isSound, recordOf, type StepInfo } from './step-info.js';
+import { finiteSteps, type StepInfo } from './step-info.js';
 import { type WatchOptions, watchSteps } from './watch.js';
 
 type Which = number | 'latest' | 'best' | 'lastFinite';
@@ -132,7 +133,7 @@ export class CheckpointManager implements AsyncDisposable {
 
   /** The newest step in which no leaf has stopped being finite. */
   get lastFiniteStep(): number | undefined {
-    return finiteSteps(this.#durable()).findLast(isSound)?.step;
+    return finiteSteps(this.#durable()).at(-1)?.step;
   }
 
   /** Set once a preemption signal has come and the step after it is durable. */
@@ -304,17 +305,13 @@ export class CheckpointManager implements AsyncDisposable {
   }
 
   #byRank(): StepInfo[] {
-    const noted = this.#durable().findLast((info) => recordOf(info).notes.best);
-    const ranking = this.#ranking ?? (noted && recordOf(noted).notes.best);
+    const ranking = this.#ranking ?? notedRanking(this.#durable());
     if (!ranking)
       throw new CheckpointError(
         'INVALID_ARGUMENT',
         'No metric says which step is best; open the manager with { best: { metric, mode } }',
       );
-    const score = ({ metrics }: StepInfo): number => scoreOf(metrics, ranking);
-    return this.#durable()
-      .filter((info) => isSound(info) && score(info) < Infinity)
-      .sort((a, b) => score(a) - score(b));
+    return rankSteps(this.#durable(), ranking);
   }
 
   async #prepareToRestore(which: Which, options: StepRestoreOptions): Promise<void> {
@@ -370,6 +367,7 @@ export class CheckpointManager implements AsyncDisposable {
     demands: Request['demands'],
   ): Promise<RestoredStep> {
     const steps = this.#stepsToTry(which);
+    if (which === 'best') warnOfLostMetrics(this.#durable());
     if (steps.length === 0) {
       const wanted = { latest: 'steps', best: 'step with that metric', lastFinite: 'finite step' };
       throw new CheckpointError('NOT_FOUND', `${this.path} has no ${Reflect.get(wanted, which)}`);
