@@ -1,5 +1,6 @@
 import fs from 'node:fs';
 import { dirname, join } from 'node:path';
+import { gzipSync } from 'node:zlib';
 import fc from 'fast-check';
 import { CheckpointError, CheckpointManager, latestN } from 'tensorkeep';
 import { expect, test } from 'vitest';
@@ -49,7 +50,7 @@ const mangles = {
     return [{ name }];
   },
   rename({ name, path }, choice) {
-    const other = pick([`${name}.bak`, `${name} copy`, `step-${name}`, `old_${name}`], choice);
+    const other = pick([`${name}.bak`, `${name} copy`, `step-${name}`, `.${name}`], choice);
     fs.renameSync(path, join(dirname(path), other));
     return [{ name: other }];
   },
@@ -75,10 +76,15 @@ const mangles = {
     }
     return [{ name, whole: true }];
   },
-  breakLink({ name, path }, _, outside) {
+  breakLink({ name, path }, choice, outside) {
     remove(path);
-    fs.symlinkSync(outside, path);
+    fs.symlinkSync(pick([outside, name], choice), path);
     return [{ name }];
+  },
+  pack({ name, path }) {
+    remove(path);
+    fs.writeFileSync(`${path}.tar.gz`, gzipSync('its files'));
+    return [{ name: `${name}.tar.gz` }];
   },
   replaceByFile({ name, path }) {
     remove(path);
@@ -142,7 +148,7 @@ test('a mangled run gives its newest whole step, or names what is in the way', a
     await manager.wait();
     expectSame(await manager.restore(), stateAt(41));
     const aside = fs.existsSync(join(run, 'set-aside')) ? namesIn(join(run, 'set-aside')) : [];
-    expect([...namesIn(run), ...aside]).toEqual(
+    expect([...fs.readdirSync(run), ...aside]).toEqual(
       expect.arrayContaining(later.map(({ name }) => name)),
     );
     // Pruning a link leaves what it points to.

@@ -1,9 +1,10 @@
-import { readFileSync } from 'node:fs';
+import { cpSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { latestN, restore, save } from 'tensorkeep';
 import { describe, expect, test } from 'vitest';
+import { root } from './support/child.js';
 import { expectFailure, expectSame } from './support/data.js';
-import { flipBit, freshPath } from './support/files.js';
+import { dataFilesIn, flipBit, freshPath } from './support/files.js';
 import { catchWarnings, namesIn, open, resumed, savedRun, stateAt } from './support/runs.js';
 
 describe('a run is continued in its own layout', () => {
@@ -18,6 +19,17 @@ describe('a run is continued in its own layout', () => {
     const again = await open(path);
     expectSame(await again.restore(3, { item: 'data' }), { at: 3 });
     expect(again.metrics(3)).toEqual({ loss: 1 });
+  });
+
+  test('as the release wrote it, whose frozen data is not written again', async () => {
+    const path = freshPath();
+    cpSync(join(root, 'test/golden/v1-run'), path, { recursive: true });
+    const manager = await open(path);
+    const state = await manager.restore();
+    await manager.save(3, state);
+    expectSame(await manager.restore(3), state);
+    const [before, after] = ['2', '3'].map((step) => dataFilesIn(join(path, step, 'default')));
+    expect(after.filter((file) => before.includes(file))).not.toEqual([]);
   });
 
   test('with the main item that it chose', async () => {

@@ -43,9 +43,12 @@ export async function checkNothingIsMissed(
 
   const numberOf = (stray: Entry): number => savedAs(stray)?.step ?? greatestNumberIn(stray.name);
   const laterExtras = survey.extras.filter(({ step }) => step > newest);
+  // Such as `7.tar.gz`.
+  const isPackedStep = ({ name }: Entry): boolean =>
+    parseStepName(name.replace(/\.[a-z][\w.]*$/i, ''))?.stem === survey.stem;
   const laterStrays = strays.filter(
     (stray) =>
-      /^(step|checkpoint|part)$/.test(stray.kind) &&
+      (/^(step|checkpoint|part)$/.test(stray.kind) || isPackedStep(stray)) &&
       numberOf(stray) > newest &&
       (savedAs(stray)?.stem ?? survey.stem) === survey.stem,
   );

@@ -1,3 +1,4 @@
+import { constants } from 'node:os';
 import type { ErrorCode } from '../../base/error.js';
 import { fileNames } from '../../engine/engine.js';
 import type { StepFiles } from '../../engine/run-binding.js';
@@ -116,7 +117,8 @@ const corrupt = (message: string): Finding['problem'] => ({ code: 'CORRUPT', mes
 
 /** Says what the thing with this name and these files is, and whether it can serve as a step. */
 export function classify(name: string, files: StepFiles): Finding {
-  if (files.kind === 'brokenLink') {
+  const isLoop = files.damage?.errno === constants.errno.ELOOP && files.names.length === 0;
+  if (files.kind === 'brokenLink' || isLoop) {
     const problem = corrupt('it is a link to something that is not there');
     return { ...NO_CONTENTS, kind: 'other', condition: 'damaged', problem };
   }

@@ -133,9 +133,9 @@ function conflictWith(before: NumberedEntry, entry: NumberedEntry): string | und
   return isOlder ? `it was saved as ${entry.notes.name}, before ${before.name}` : undefined;
 }
 
-/** Logs and pictures are often many, and are not worth a look. */
+/** Not worth a look: our own locks and unfinished saves; and logs and pictures, which are often many. */
 const isOrdinary = (name: string): boolean =>
-  name.startsWith('.') ||
+  /^(\..*)?\.tensorkeep-|^\._/s.test(name) ||
   name === SET_ASIDE ||
   /\.(txt|log|out|err|md|csv|tsv|jsonl?|ya?ml|toml|png|jpe?g|gif|svg|wav|mp4|py|[cm]?[jt]s|sh)$|tfevents/i.test(
     name,
