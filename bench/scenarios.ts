@@ -9,6 +9,7 @@ import { loop } from './loop.js';
 import { incremental, steps, sweep } from './manager-scenarios.js';
 import { pytorch } from './pytorch.js';
 import { rules } from './rules.js';
+import { divergence, gc, history, restarts } from './run-scenarios.js';
 import { safetensors } from './safetensors.js';
 import { threads } from './threads.js';
 
@@ -22,6 +23,10 @@ export const scenarios = {
   incremental,
   sweep,
   steps,
+  restarts,
+  divergence,
+  history,
+  gc,
   cluster,
   safetensors,
   pytorch,
