@@ -2,7 +2,7 @@
 //
 //   node scripts/prebuilds.js [--quick] [TARGET...]
 //
-// With --quick, all but linux-x64 are unoptimised, which is enough to test them, and they go to
+// With --quick they are unoptimised, which is enough to test them, and go to
 // build-dev/quick/prebuilds/, where `npm pack` does not look. LAUNCHER goes before each compiler.
 import { execFileSync, spawnSync } from 'node:child_process';
 import { cpSync, mkdirSync, readFileSync } from 'node:fs';
@@ -67,8 +67,7 @@ function build(name, isQuick) {
     encoding: 'utf8',
     stdio: ['ignore', 'pipe', 'inherit'],
   }).trim();
-  const isOptimised = !isQuick || name === 'linux-x64';
-  const work = `build-dev/${isOptimised ? 'release' : 'quick'}/${name}`;
+  const work = `build-dev/${isQuick ? 'quick' : 'release'}/${name}`;
   mkdirSync(work, { recursive: true });
   const sources = units('build-dev/units');
   if (name.startsWith('win32')) {
@@ -77,7 +76,7 @@ function build(name, isQuick) {
   }
   const settings = {
     ...commands,
-    flags: isOptimised ? '-O3' : '-O0 -DZSTD_NO_INLINE',
+    flags: isQuick ? '-O0 -DZSTD_NO_INLINE' : '-O3',
     node_headers: nodeHeaders,
   };
   writeIfChanged(`${work}/settings`, JSON.stringify(settings));

@@ -9,7 +9,7 @@
 //   flaky        interrupt every other call, and cut transfers short
 //   no-pinning   refuse to lock memory, on any thread
 //   no-exchange  refuse RENAME_EXCHANGE, as NFS does
-//   open-files   refuse to rename a directory in which this process keeps a file open, as Windows does
+//   open-files   refuse to rename a directory in which this process has a file open, like Windows
 //   no-direct    refuse O_DIRECT at once; late-direct refuses only the transfers
 #define _GNU_SOURCE
 #include <dirent.h>
