@@ -67,15 +67,15 @@ function withoutCompiler(node = process.execPath) {
   return { PATH: bin };
 }
 
-const tools = installTools('managers', 'node24');
+const tools = installTools('managers', 'node26');
 const manager = (path) => join(tools, 'managers/node_modules', path);
-const node24 = join(tools, 'node24/bin/node');
+const node26 = join(tools, 'node26/bin/node');
 const yarn = ['node', manager('@yarnpkg/cli-dist/bin/yarn.js')];
 
 /** How each adds a package, with its default settings, and then starts Node. */
 const managers = {
   'npm 11': { add: ['node', manager('npm11/bin/npm-cli.js'), 'install'], node: ['node'] },
-  'npm 12': { add: [node24, manager('npm/bin/npm-cli.js'), 'install'], node: ['node'] },
+  'npm 12': { add: [node26, manager('npm/bin/npm-cli.js'), 'install'], node: ['node'] },
   pnpm: { add: [manager('@pnpm/exe.linux-x64/pnpm'), 'add'], node: ['node'] },
   Yarn: { add: [...yarn, 'add'], node: [...yarn, 'node'] },
 };

@@ -13,11 +13,18 @@ export const installTools = (...names) =>
     stdio: ['ignore', 'pipe', 'inherit'],
   }).trim();
 
-/** A project that has the package as a tarball would install it, and the scenarios. */
+/**
+ * A project that has the package as a tarball would install it, and the scenarios. The local build
+ * serves Linux on x64 unless that has been cross-compiled too.
+ */
 export function stageProject(project) {
   const copy = (from, to) =>
     cpSync(resolve(root, from), join(project, to), { recursive: true, dereference: true });
   for (const path of ['package.json', 'dist']) copy(path, `node_modules/tensorkeep/${path}`);
+  copy(
+    'build/Release/tensorkeep.node',
+    'node_modules/tensorkeep/prebuilds/linux-x64/tensorkeep.node',
+  );
   copy(prebuilds, 'node_modules/tensorkeep/prebuilds');
   const { dependencies } = JSON.parse(readFileSync(join(root, 'package.json'), 'utf8'));
   for (const name of Object.keys(dependencies).filter((name) => !name.startsWith('@types/')))
