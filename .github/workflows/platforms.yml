@@ -1,4 +1,5 @@
-# What .ci/run cannot do on one Linux machine: the tests on real macOS, Windows and ARM.
+# What .ci/run has no machine or no time for: the tests on real macOS, Windows and ARM, every prebuilt
+# addon, and every runtime.
 name: Platforms
 
 on:
@@ -43,15 +44,32 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: npm ci
       - run: npm run prebuilds
-      - run: npx vitest run --project platforms binaries
-        env:
-          TEST_PREBUILDS: prebuilds
       - run: npm pack
       - uses: actions/upload-artifact@v4
         with:
           name: tarball
           path: tensorkeep-*.tgz
           if-no-files-found: error
+
+  # The symbols of that tarball's addons; Bun, Deno, Wine and qemu-user; the quick tests on other Nodes.
+  runtimes:
+    needs: pack
+    runs-on: ubuntu-24.04
+    container: node:20-bookworm
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - uses: actions/download-artifact@v5
+        with:
+          name: tarball
+      - run: npm ci && tar -xzf tensorkeep-*.tgz
+      - run: npx vitest run --project platforms
+        env:
+          TEST_PREBUILDS: package/prebuilds
+      - run: npm run test:nodes
 
   # The scenarios, with the prebuilt addons of that tarball.
   tarball:
