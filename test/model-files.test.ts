@@ -262,6 +262,11 @@ describe('a directory', () => {
       /a.h5: it is an HDF5/,
     ],
     [{ 'a.index.json': indexOf(['a.bin']), 'a.bin': pt }, 'UNSUPPORTED', /several files for one/],
+    [
+      { 'model.safetensors/a': '', 'model.pt': pt },
+      'NOT_FOUND',
+      /no plain file.*instead.*model.pt/,
+    ],
     [{ 'model.onnx': Buffer.alloc(5000) }, 'CORRUPT', /begins with zeros/],
     [{ 'model.safetensors': '../../blobs/a1' }, 'CORRUPT', /link that was copied as text/],
     [{ 'a.index.json': '{"files": []}' }, 'CORRUPT', /no weight_map/],

@@ -118,6 +118,8 @@ export function problemOf({ file, content, failure }: Candidate): CheckpointErro
     return refuse(
       'it is a symbolic link to a file that is not there; fetch that, or copy with links followed (cp -L)',
     );
+  if (file.kind !== 'file')
+    return new CheckpointError('NOT_FOUND', `${file.name}: it is no plain file; give its own path`);
   if (UNFINISHED.test(file.name))
     return refuse('it is a download or a copy that has not finished; finish it, or join its parts');
   if (file.name.endsWith('.dvc'))
