@@ -9,6 +9,7 @@ import assert from 'node:assert/strict';
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import * as fs from 'node:fs';
+import { createServer } from 'node:http';
 import { tmpdir } from 'node:os';
 import { dirname, join, relative } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -220,6 +221,44 @@ const scenarios = {
     assertBytes(state.frozen, frozen);
     assert.deepEqual(await again.restore(3, { item: 'data' }), { at: 3 });
     await again.close();
+  },
+
+  async 'a manager sets a damaged step aside, and goes on'(directory) {
+    const manager = await tk.CheckpointManager.open(directory);
+    for (const step of [1, 2]) await manager.save(step, stateAt(step));
+    await manager.close();
+    fs.rmSync(join(directory, '2/default/manifest.ocdbt'));
+    const again = await tk.CheckpointManager.open(directory);
+    const { state, setAside } = await again.resume(stateAt(0), { fallback: true });
+    assert.deepEqual([state.step, setAside.map(({ step }) => step)], [1, [2]]);
+    assert.ok(fs.existsSync(setAside[0].path));
+    await again.save(2, stateAt(2));
+    assertWhole(await again.restore(2));
+    await again.close();
+  },
+
+  async 'a model is read from a web server, in ranges, and from memory'(directory) {
+    const w = weights(1e6);
+    await tk.exportSafetensors(join(directory, 'a.safetensors'), { w });
+    const bytes = fs.readFileSync(join(directory, 'a.safetensors'));
+    assertBytes((await tk.restore(bytes)).w.data, w);
+    const server = createServer(({ headers }, response) => {
+      const [first, asked] = headers.range.match(/\d+/g).map(Number);
+      const last = Math.min(asked, bytes.length - 1);
+      response.writeHead(206, {
+        etag: '"a"',
+        'content-range': `bytes ${first}-${last}/${bytes.length}`,
+      });
+      response.end(bytes.subarray(first, last + 1));
+    });
+    await once(server.listen(0, '127.0.0.1'), 'listening');
+    try {
+      const url = `http://127.0.0.1:${server.address().port}/a.safetensors`;
+      assertBytes((await tk.restore(url)).w.data, w);
+    } finally {
+      server.close();
+      server.closeAllConnections();
+    }
   },
 
   async 'a loop that never yields saves when it is preempted'(directory) {
