@@ -13,6 +13,13 @@ const [name, directory, argument] = isMainThread ? process.argv.slice(2) : worke
 const range = (count) => Array.from({ length: count }, (_, i) => i);
 const inWorker = (...args) => new Worker(new URL(import.meta.url), { workerData: args });
 
+/** Every runtime borrows shared memory. A copy that outgrows the budget would wait for the store. */
+function borrowable(bytes) {
+  const shared = new Uint8Array(new SharedArrayBuffer(bytes.length));
+  shared.set(bytes);
+  return shared;
+}
+
 /** Points s3:// at a mock on loopback that accepts connections and never answers, until `hangUp`. */
 async function stallStore() {
   const sockets = [];
@@ -126,9 +133,8 @@ const scenarios = {
     const { reached, hangUp } = await stallStore();
     tk.configure({ memoryBudget: 32 * MiB });
     const state = { w: noise(40 * MiB) };
-    const remote = range(20).map((i) =>
-      tk.save(`s3://stalled/${i}`, state, { snapshot: 'borrow' }),
-    );
+    const lent = { w: borrowable(state.w) };
+    const remote = range(20).map((i) => tk.save(`s3://stalled/${i}`, lent, { snapshot: 'borrow' }));
     const reads = range(20).map((i) => assert.rejects(tk.inspect(`s3://stalled/other-${i}`)));
     await reached;
     await tk.save(directory, state);
@@ -196,7 +202,7 @@ const scenarios = {
     const states = [
       { w: noise(100) },
       { w: noise(300_000) },
-      { w: noise(9 * MiB) },
+      { w: borrowable(noise(9 * MiB)) },
       ...onDevices.map((w) => ({ w })),
     ];
     const managers = await Promise.all(
