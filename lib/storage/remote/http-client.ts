@@ -1,7 +1,8 @@
 import { setMaxListeners } from 'node:events';
 import { STATUS_CODES } from 'node:http';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { type Dispatcher, EnvHttpProxyAgent } from 'undici';
+// By its file, since for the bare name Bun gives a module of its own, whose agents do nothing.
+import { type Dispatcher, EnvHttpProxyAgent } from 'undici/index.js';
 import { CheckpointError } from '../../base/error.js';
 import { version } from '../../base/version.js';
 import { type Access, showUrl } from './address.js';
