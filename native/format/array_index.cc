@@ -76,7 +76,7 @@ class IndexBuilder {
       throw Corrupt("the index points outside the checkpoint's data files");
     }
     StoredArray& array = ArrayNamed(entry.key.substr(0, name_length));
-    array.chunk_keys->emplace_back(entry.key.substr(name_length + kZarrChunkKey.size()));
+    array.chunk_keys->append(entry.key.substr(name_length + kZarrChunkKey.size())).push_back('\0');
     array.chunks.push_back(
         {.file = file, .offset = at.offset, .length = at.length, .checksum = NextChecksum()});
     ++chunk_count_;
@@ -151,12 +151,13 @@ void ArrayIndex::SetTypes(std::vector<ArrayType> given) {
   for (StoredArray& array : arrays) {
     const ChunkGrid& grid = types.at(array.type).grid;
     const auto keys = std::exchange(array.chunk_keys, std::nullopt);
-    if (keys && keys->size() != grid.chunk_count()) {
+    if (keys && array.chunks.size() != grid.chunk_count()) {
       throw Corrupt("the array \"", array.name, "\" should have ", grid.chunk_count(),
-                    " chunks but has ", keys->size());
+                    " chunks but has ", array.chunks.size());
     }
-    for (size_t next = 0; StoredChunk & chunk : array.chunks) {
-      if (keys) chunk.number = grid.ChunkAt((*keys)[next++]).value_or(SIZE_MAX);
+    std::string_view rest = keys ? *keys : std::string_view();
+    for (StoredChunk& chunk : array.chunks) {
+      if (keys) chunk.number = grid.ChunkAt(TakeUntil(rest, '\0')).value_or(SIZE_MAX);
       if (chunk.number >= grid.chunk_count())
         throw Corrupt("the array \"", array.name, "\" has a chunk that does not fit it");
     }

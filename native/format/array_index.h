@@ -38,8 +38,9 @@ struct StoredArray {
   std::string name;
   uint32_t type = 0;
   std::vector<StoredChunk> chunks;
-  // For each chunk, its key in an OCDBT index, until the array's type says what number that is.
-  std::optional<std::vector<std::string>> chunk_keys;
+  // Each chunk's coordinates in an OCDBT index, followed by a NUL, until the array's type says what
+  // number that is.
+  std::optional<std::string> chunk_keys;
 };
 
 // The arrays of a checkpoint, whichever program wrote it.

@@ -10,6 +10,53 @@
 #include "storage/files.h"
 
 namespace tensorkeep {
+namespace {
+
+// The keys of an index, in order: one for each array's zarr.json and one for each chunk, under each
+// of the array's names. There may be millions, so their texts lie in one string.
+class IndexKeys {
+ public:
+  static constexpr uint32_t kDocument = UINT32_MAX;
+
+  struct Key {
+    std::string_view text;
+    uint32_t array;
+    uint32_t chunk;  // Which of the records, or kDocument.
+  };
+
+  IndexKeys(std::span<const NamedArray> arrays, std::span<const ChunkRecord> chunks) {
+    keys_.reserve(arrays.size() + chunks.size());
+    ends_.reserve(keys_.capacity());
+    for (uint32_t i = 0; i < arrays.size(); ++i) Add(arrays[i], kZarrDocumentKey, i, kDocument);
+    for (uint32_t i = 0; i < chunks.size(); ++i) {
+      const NamedArray& array = arrays[chunks[i].array];
+      const std::string coordinates = array.type->grid.Coordinates(chunks[i].chunk);
+      Add(array, std::string(kZarrChunkKey) + coordinates, chunks[i].array, i);
+    }
+    // Only now, since the string moves as it grows.
+    for (size_t i = 0, start = 0; i < keys_.size(); start = ends_[i++])
+      keys_[i].text = std::string_view(texts_).substr(start, ends_[i] - start);
+    std::ranges::sort(keys_, {}, &Key::text);
+  }
+
+  std::span<const Key> sorted() const { return keys_; }
+
+ private:
+  void Add(const NamedArray& named, std::string_view suffix, uint32_t array, uint32_t chunk) {
+    const auto add = [&](const std::string& name) {
+      ends_.push_back(texts_.append(name).append(suffix).size());
+      keys_.push_back({.array = array, .chunk = chunk});
+    };
+    add(named.name);
+    std::ranges::for_each(named.aliases, add);
+  }
+
+  std::string texts_;
+  std::vector<size_t> ends_;
+  std::vector<Key> keys_;
+};
+
+}  // namespace
 
 CheckpointWriter::CheckpointWriter(Sink& sink, SealedDirectory& directory, uint32_t new_files)
     : sink_(sink),
@@ -75,42 +122,22 @@ void CheckpointWriter::RemoveDataFiles() noexcept {
 
 void CheckpointWriter::WriteIndex(std::span<const NamedArray> arrays,
                                   std::span<const ChunkRecord> chunks) {
-  struct Key {
-    std::string text;
-    const NamedArray* array;
-    const ChunkRecord* chunk;  // Null for the array's zarr.json.
-  };
-  std::vector<Key> keys;
-  keys.reserve(arrays.size() + chunks.size());
-  const auto add = [&](const NamedArray& array, const ChunkRecord* chunk) {
-    const std::string rest =
-        chunk == nullptr ? std::string(kZarrDocumentKey)
-                         : Concat(kZarrChunkKey, array.type->grid.Coordinates(chunk->chunk));
-    keys.push_back({array.name + rest, &array, chunk});
-    for (const std::string& alias : array.aliases) keys.push_back({alias + rest, &array, chunk});
-  };
-  for (const NamedArray& array : arrays) add(array, nullptr);
-  for (const ChunkRecord& chunk : chunks) add(arrays[chunk.array], &chunk);
-  std::ranges::stable_sort(keys, {}, &Key::text);
-
-  std::vector<ocdbt::Entry> entries;
-  entries.reserve(keys.size());
+  const IndexKeys keys(arrays, chunks);
   std::vector<uint32_t> checksums;
-  for (const auto& [text, array, chunk] : keys) {
-    if (chunk == nullptr) {
-      entries.push_back({.key = text, .value = array->type->document});
-    } else {
-      const ocdbt::Location location{NameOf(chunk->place.file), chunk->place.offset,
-                                     chunk->place.length};
-      entries.push_back({.key = text, .location = location});
-      checksums.push_back(chunk->place.checksum);
-    }
-  }
+  const auto entry_at = [&](size_t i) -> ocdbt::Entry {
+    const IndexKeys::Key& key = keys.sorted()[i];
+    if (key.chunk == IndexKeys::kDocument)
+      return {.key = key.text, .value = arrays[key.array].type->document};
+    const ChunkPlace& place = chunks[key.chunk].place;
+    checksums.push_back(place.checksum);
+    return {.key = key.text, .location = {NameOf(place.file), place.offset, place.length}};
+  };
+  const std::string nodes_file = Concat(data_stem_, kIndexSuffix);
+  const ocdbt::EncodedStore store =
+      ocdbt::Encode(keys.sorted().size(), entry_at, nodes_file, NowNs());
   // Ending with the count means that the file is never empty.
   checksums.push_back(static_cast<uint32_t>(checksums.size()));
 
-  const std::string nodes_file = Concat(data_stem_, kIndexSuffix);
-  const ocdbt::EncodedStore store = ocdbt::Encode(entries, nodes_file, NowNs());
   if (!store.nodes.empty()) directory_.Write(nodes_file, store.nodes);
   directory_.Write(kManifestFile, store.manifest);
   directory_.Write(kChecksumsFile, {reinterpret_cast<const char*>(checksums.data()),

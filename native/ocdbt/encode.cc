@@ -66,11 +66,11 @@ class TreeWriter {
   explicit TreeWriter(std::string_view file) : file_(file) {}
 
   // Returns the root.
-  Subtree Write(std::span<const Entry> entries) {
-    std::vector<Subtree> level = WriteLevel(entries);
+  Subtree Write(size_t count, const std::function<Entry(size_t)>& entry_at) {
+    std::vector<Subtree> level = WriteLevel<Entry>(count, entry_at);
     while (level.size() > 1) {
       ++height_;
-      level = WriteLevel<Subtree>(level);
+      level = WriteLevel<Subtree>(level.size(), [&](size_t i) { return level[i]; });
     }
     return level.empty() ? Subtree{} : level[0];
   }
@@ -80,19 +80,18 @@ class TreeWriter {
 
  private:
   template <typename Item>
-  std::vector<Subtree> WriteLevel(std::span<const Item> items) {
+  std::vector<Subtree> WriteLevel(size_t count, const std::function<Item(size_t)>& item_at) {
     std::vector<Subtree> level;
-    while (!items.empty()) {
-      size_t count = 0;
-      for (size_t weight = 0; count < items.size() && weight < kNodeTarget; ++count) {
-        weight += Weight(items[count]);
+    std::vector<Item> items;  // Of one node.
+    for (size_t next = 0; next < count; items.clear()) {
+      for (size_t weight = 0; next < count && weight < kNodeTarget; ++next) {
+        weight += Weight(items.emplace_back(item_at(next)));
       }
       Subtree node{.key = items[0].key, .offset = nodes_.size()};
-      nodes_ += Wrap(kNodeMagic, Body(items.first(count), node));
+      nodes_ += Wrap(kNodeMagic, Body(std::span<const Item>(items), node));
       node.length = nodes_.size() - node.offset;
       node.tree_bytes += node.length;
       level.push_back(node);
-      items = items.subspan(count);
     }
     return level;
   }
@@ -161,22 +160,26 @@ void PutConfiguration(std::string& out) {
 
 }  // namespace
 
-EncodedStore Encode(std::span<const Entry> entries, std::string_view nodes_file,
-                    uint64_t commit_time_ns) {
-  for (size_t i = 0; i < entries.size(); ++i) {
-    if (entries[i].key.size() > kMaxKeyLength || i >= kMaxKeys) {
+EncodedStore Encode(size_t count, const std::function<Entry(size_t)>& entry_at,
+                    std::string_view nodes_file, uint64_t commit_time_ns) {
+  std::string_view previous_key;
+  const auto checked_entry_at = [&](size_t i) {
+    const Entry entry = entry_at(i);
+    if (entry.key.size() > kMaxKeyLength || i >= kMaxKeys) {
       throw Error(Code::kLimit, "the index would have too many keys, or one that is too long");
     }
-    if (i > 0 && entries[i - 1].key >= entries[i].key) {
-      throw Error(Code::kInvalidArgument, Concat("the key ", entries[i].key, " is out of order"));
+    if (i > 0 && previous_key >= entry.key) {
+      throw Error(Code::kInvalidArgument, Concat("the key ", entry.key, " is out of order"));
     }
-  }
+    previous_key = entry.key;
+    return entry;
+  };
   TreeWriter tree(nodes_file);
-  const Subtree root = tree.Write(entries);
+  const Subtree root = tree.Write(count, checked_entry_at);
 
   std::string manifest;
   PutConfiguration(manifest);
-  PutFileTable(manifest, {entries.empty() ? "" : nodes_file});
+  PutFileTable(manifest, {count == 0 ? "" : nodes_file});
   PutVarint(manifest, 1);  // One version,
   PutVarint(manifest, 1);  // of generation 1.
   PutFixed(manifest, tree.height());

@@ -38,10 +38,17 @@ struct EncodedStore {
   std::string nodes;
 };
 
-// A store with one version. `entries` are sorted by key, and the caller writes `nodes` to a file
-// called `nodes_file`.
-EncodedStore Encode(std::span<const Entry> entries, std::string_view nodes_file,
-                    uint64_t commit_time_ns);
+// A store with one version. The caller writes `nodes` to a file called `nodes_file`. `entry_at` is
+// asked once for each number below `count`, in order, and gives the entries sorted by key. What
+// they refer to must stay valid until this returns.
+EncodedStore Encode(size_t count, const std::function<Entry(size_t)>& entry_at,
+                    std::string_view nodes_file, uint64_t commit_time_ns);
+
+inline EncodedStore Encode(std::span<const Entry> entries, std::string_view nodes_file,
+                           uint64_t commit_time_ns) {
+  return Encode(
+      entries.size(), [&](size_t i) { return entries[i]; }, nodes_file, commit_time_ns);
+}
 
 // Returns the bytes at a location, valid until ForEachEntry returns, or throws.
 using ReadNode = std::function<Bytes(const Location&)>;
