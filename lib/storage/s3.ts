@@ -16,12 +16,22 @@ export interface S3Options {
   };
   /** Whether the bucket goes in the path, not the host name. By default, if an endpoint is set. */
   readonly forcePathStyle?: boolean;
-  /** By default 32. */
+  /** By default 32 for each worker thread. */
   readonly maxConnections?: number;
   /** Tries for each request. By default `AWS_MAX_ATTEMPTS`, or 8. */
   readonly maxAttempts?: number;
   /** How long a try may make no progress; the third such try is the last. By default 20,000. */
   readonly timeoutMs?: number;
+  /**
+   * How long a request that the store throttles is tried again. By default 300,000; or, where the
+   * tries are limited by `maxAttempts` or `AWS_MAX_ATTEMPTS`, no longer than those take.
+   */
+  readonly throttleMs?: number;
+  /**
+   * Declares that no other process writes to the same prefixes, which lets a store without
+   * conditional writes be used. By default, whether `TENSORKEEP_S3_SINGLE_WRITER` is `1`.
+   */
+  readonly singleWriter?: boolean;
   /** How long this process may be silent before others take it for dead. By default 30,000. */
   readonly leaseMs?: number;
 }
@@ -56,6 +66,8 @@ export function configureS3(options: S3Options = {}): void {
     maxConnections: anInteger(1, 1024),
     maxAttempts: anInteger(1, 100),
     timeoutMs: anInteger(1, 3_600_000),
+    throttleMs: anInteger(0, 86_400_000),
+    singleWriter: aBoolean,
     leaseMs: anInteger(1000, 3_600_000),
   });
   const { endpoint, credentials, leaseMs = 30_000 } = options;
@@ -118,5 +130,5 @@ let worker: ServiceWorker | undefined;
 
 /** Each thread that uses S3 has a worker, since that of another thread ends with it. */
 export function startS3(): void {
-  if (!worker?.alive) worker = new ServiceWorker('s3', new URL('s3-service.js', import.meta.url));
+  if (!worker?.alive) worker = new ServiceWorker('s3', new URL('s3/service.js', import.meta.url));
 }

@@ -2,16 +2,19 @@ import { Agent as HttpAgent } from 'node:http';
 import { Agent as HttpsAgent } from 'node:https';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type * as Sdk from '@aws-sdk/client-s3';
-import { CheckpointError } from '../base/error.js';
-import type { S3Options } from './s3.js';
+import { CheckpointError } from '../../base/error.js';
+import type { S3Options } from '../s3.js';
 import {
   explain,
+  hasExpiredToken,
+  isMendedBySigning,
+  isThrottling,
   isTransient,
   mayHaveHappened,
   NoRegion,
   type SdkError,
   Stalled,
-} from './s3-errors.js';
+} from './errors.js';
 
 /** One try at a request. */
 export interface Attempt {
@@ -23,7 +26,11 @@ export interface Attempt {
   progress(): void;
 }
 
+/** Fewer bytes than this are a trickle, and no progress. */
+export const PROGRESS_BYTES = 256 * 2 ** 10;
+
 const MAX_STALLS = 3;
+const MAX_SIGNINGS = 3;
 
 /**
  * A client, with bounds on its connections, retries and time. The SDK's own retries are off: they
@@ -33,16 +40,22 @@ export class Connection {
   readonly client: Sdk.S3Client;
   readonly #maxAttempts: number;
   readonly #timeoutMs: number;
+  readonly #throttleMs: number;
   #free: number;
   readonly #waiting: (() => void)[] = [];
   /** Whether the last request to end got no answer. Cleaning up after it then gets one try. */
   #silent = false;
+  /** When a request last ran out of time for being throttled. Cleaning up does not wait as long again. */
+  #throttledOutAt = Number.NEGATIVE_INFINITY;
+  #renewsCredentials = false;
   #secrets: readonly (string | undefined)[] = [];
 
   constructor(sdk: typeof Sdk, options: S3Options) {
     const { endpoint, region, profile, credentials, maxConnections = 32 } = options;
     const { AWS_ENDPOINT_URL, AWS_ENDPOINT_URL_S3, AWS_MAX_ATTEMPTS } = process.env;
-    this.#maxAttempts = options.maxAttempts ?? (Number(AWS_MAX_ATTEMPTS) || 8);
+    const maxAttempts = options.maxAttempts ?? (Number(AWS_MAX_ATTEMPTS) || undefined);
+    this.#maxAttempts = maxAttempts ?? 8;
+    this.#throttleMs = options.throttleMs ?? (maxAttempts === undefined ? 300_000 : 0);
     this.#timeoutMs = options.timeoutMs ?? 20_000;
     this.#free = maxConnections;
     const pool = { keepAlive: true, maxSockets: maxConnections };
@@ -53,6 +66,7 @@ export class Connection {
       requestHandler: { httpAgent: new HttpAgent(pool), httpsAgent: new HttpsAgent(pool) },
       retryStrategy: { retry: (next, args) => next(args) },
       expectContinueHeader: false,
+      ...{ ignoreCache: true }, // Or a token that is renewed in the shared file would never be read.
       responseChecksumValidation: 'WHEN_REQUIRED', // The engine checks all that it reads.
     });
     // Ages are taken by the store's clock, so that no two machines need agree on the time.
@@ -69,8 +83,12 @@ export class Connection {
 
   /** Tries `work` until it succeeds or is given up. `what` continues "cannot ...". */
   async run<T>(what: string, work: (attempt: Attempt) => Promise<T>, patience = 1): Promise<T> {
+    const startedAt = performance.now();
+    const isCleanUp = startedAt - this.#throttledOutAt < this.#timeoutMs;
+    const deadline = startedAt + (isCleanUp ? 0 : this.#throttleMs);
     let repeated = false;
     let stalls = this.#silent ? MAX_STALLS - 1 : 0;
+    let [failures, signings] = [0, 0];
     for (let tries = 1; ; tries++) {
       try {
         const result = await this.#try(work, repeated, patience * this.#timeoutMs);
@@ -79,14 +97,21 @@ export class Connection {
       } catch (thrown) {
         if (thrown instanceof CheckpointError) throw thrown;
         const error = thrown as SdkError;
+        if (isMendedBySigning(error) && ++signings < MAX_SIGNINGS) {
+          this.#renewsCredentials ||= hasExpiredToken(error);
+          continue;
+        }
         if (error instanceof Stalled) stalls++;
-        if (!isTransient(error) || tries >= this.#maxAttempts || stalls >= MAX_STALLS) {
+        const isThrottled = isThrottling(error);
+        if (!isThrottled) failures++;
+        else if (performance.now() >= deadline) failures = tries;
+        if (!isTransient(error) || failures >= this.#maxAttempts || stalls >= MAX_STALLS) {
           this.#silent = error instanceof Stalled;
+          if (isThrottled && !isCleanUp) this.#throttledOutAt = performance.now();
           throw explain(error, what, tries, this.#secrets);
         }
         repeated ||= mayHaveHappened(error);
-        const asked = 1000 * Number(error.$response?.headers?.['retry-after']) || 0;
-        await sleep(Math.min(Math.max(asked, 25 * 2 ** tries * (1 + Math.random())), 20_000));
+        await sleep(pauseAfter(error, tries));
       }
     }
   }
@@ -119,11 +144,21 @@ export class Connection {
 
   /** Also learns the secrets, to keep them out of messages. */
   async #resolveSettings(): Promise<void> {
-    const { accessKeyId, secretAccessKey, sessionToken } = await this.client.config.credentials();
+    const forceRefresh = this.#renewsCredentials;
+    this.#renewsCredentials = false;
+    const { accessKeyId, secretAccessKey, sessionToken } = await this.client.config.credentials({
+      forceRefresh,
+    });
     if (!this.#secrets.includes(secretAccessKey))
       this.#secrets = [sessionToken, secretAccessKey, accessKeyId, ...this.#secrets.slice(0, 3)];
     await this.client.config.region().catch((error: Error) => {
       throw new NoRegion(error.message);
     });
   }
+}
+
+/** It doubles up to about 5 s, unless the store asks for longer. */
+function pauseAfter(error: SdkError, tries: number): number {
+  const asked = 1000 * Number(error.$response?.headers?.['retry-after']) || 0;
+  return Math.max(Math.min(asked, 20_000), 25 * 2 ** Math.min(tries, 7) * (1 + Math.random()));
 }

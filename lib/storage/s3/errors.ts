@@ -1,9 +1,9 @@
-import { CheckpointError, type ErrorCode } from '../base/error.js';
+import { CheckpointError, type ErrorCode } from '../../base/error.js';
 
 /** What the SDK, or the network below it, throws. */
 export interface SdkError extends Error {
   readonly code?: string;
-  readonly $metadata?: { readonly httpStatusCode?: number };
+  readonly $metadata?: { readonly httpStatusCode?: number; readonly clockSkewCorrected?: true };
   readonly $response?: { readonly statusCode?: number; readonly headers?: Record<string, string> };
 }
 
@@ -21,11 +21,27 @@ export function statusOf({ $metadata, $response }: SdkError): number | undefined
   return $metadata?.httpStatusCode ?? $response?.statusCode;
 }
 
+export const isNoKey = (error: SdkError): boolean => error.name === 'NoSuchKey';
+export const isNoUpload = (error: SdkError): boolean => error.name === 'NoSuchUpload';
+export const isUnmet = (error: SdkError): boolean => statusOf(error) === 412 || isNoKey(error);
+
+/** The store asks for fewer requests, which it may do for minutes while it scales up. */
+export const isThrottling = (error: SdkError): boolean => [429, 503].includes(statusOf(error) ?? 0);
+
+export const hasExpiredToken = ({ name }: SdkError): boolean =>
+  /^(ExpiredToken(Exception)?|TokenRefreshRequired)$/.test(name);
+
+/** Whether the next try is signed otherwise: by the store's clock, or with credentials read anew. */
+export const isMendedBySigning = (error: SdkError): boolean =>
+  hasExpiredToken(error) ||
+  (statusOf(error) === 403 &&
+    (error.name === 'RequestTimeTooSkewed' || error.$metadata?.clockSkewCorrected === true));
+
 const NETWORK =
   /^(ECONN(RESET|REFUSED|ABORTED)|EPIPE|ETIMEDOUT|E(HOST|NET)(UNREACH|DOWN)|EAI_AGAIN|ERR_STREAM_PREMATURE_CLOSE)$/;
-/** Refusals that a second try can mend: a slow or garbled body, a clock that the SDK has now set. */
+/** Refusals that a second try can mend. The last two also come in the body of a 200, which some SDKs call 400. */
 const PASSING =
-  /^(RequestTimeout|IncompleteBody|BadDigest|XAmzContent\w+Mismatch|RequestTimeTooSkewed|SlowDown)$/;
+  /^(RequestTimeout|IncompleteBody|BadDigest|XAmzContent\w+Mismatch|SlowDown|InternalError)$/;
 
 export function isTransient(error: SdkError): boolean {
   if (error instanceof Stalled || error instanceof CutShort) return true;
@@ -37,8 +53,12 @@ export function isTransient(error: SdkError): boolean {
 
 export function mayHaveHappened(error: SdkError): boolean {
   const status = statusOf(error) ?? 0;
+  if (error.name === 'InternalError') return true;
   return error.code !== 'ECONNREFUSED' && !(status >= 400 && status < 500);
 }
+
+/** What the SDK calls an error that the store has not named. */
+const NAMELESS = /^(Unknown\w*|Error|\d+)$/;
 
 function diagnose(error: SdkError): [ErrorCode, advice?: string] {
   const status = statusOf(error);
@@ -48,6 +68,20 @@ function diagnose(error: SdkError): [ErrorCode, advice?: string] {
   if (error.name === 'NoSuchBucket') return ['NOT_FOUND', 'create the bucket, or check its name'];
   if (region && (status === 301 || status === 400))
     return ['IO', `the bucket is in ${region}, so set AWS_REGION to that`];
+  if (hasExpiredToken(error))
+    return ['IO', 'the session token has expired; renew it, or use a profile or role that does'];
+  // The answer to a HEAD names no cause, and S3 allows 15 minutes.
+  const skew = Math.abs(Date.parse(error.$response?.headers?.date ?? '') - Date.now()) / 60_000;
+  const isNameless = NAMELESS.test(error.name);
+  if (error.name === 'RequestTimeTooSkewed' || (status === 403 && isNameless && skew >= 15)) {
+    const amount = skew >= 1 ? ` by ${Math.round(skew)} minutes` : '';
+    return ['IO', `this machine's clock differs from the store's${amount}; set it`];
+  }
+  if (isThrottling(error))
+    return [
+      'IO',
+      'the store is throttling or unavailable; throttleMs of configureS3() says how long to wait',
+    ];
   if (status === 401 || status === 403)
     return ['IO', 'check the credentials, and that they may list, read, write and delete there'];
   if (status === 501)
@@ -72,7 +106,7 @@ export function explain(
     );
   }
   const status = statusOf(error);
-  const name = /^(Unknown\w*|Error|\d+)$/.test(error.name) ? '' : ` ${error.name}`;
+  const name = NAMELESS.test(error.name) ? '' : ` ${error.name}`;
   const detail = /^Unknown\w*$/.test(error.message) ? '' : ` (${error.message.split('\n')[0]})`;
   let reason = status
     ? `the store answered ${status}${name}${detail}`
