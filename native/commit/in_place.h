@@ -1,0 +1,31 @@
+#pragma once
+
+#include "commit/repository.h"
+
+// Some directories cannot be renamed: a mount point, one in a lower layer of an image, any on
+// gcsfuse or Mountpoint. Their contents are changed in place, and committed by a marker, with the
+// very code that does so on a store. One process at a time does that, under a lock in the
+// directory, and it first finishes or undoes what a dead one has left.
+namespace tensorkeep {
+
+// Gives `target` the files of `built`, which are durable and may be gone afterwards. `is_complete`
+// is Transaction::MarkComplete, for a directory that has no seal.
+void CommitInPlace(FileSystem& disk, const std::string& built, const std::string& target,
+                   const Transaction::Options& options, bool is_complete);
+
+// Takes a checkpoint away at once and durably, and then removes its files and its directory.
+void RemoveInPlace(FileSystem& disk, const std::string& target);
+
+// Whether a directory with these entries is being changed, or was when its writer died.
+bool IsChangingInPlace(const std::vector<std::string>& names);
+
+// Waits for a live writer, or clears up after a dead one.
+void FinishInPlace(FileSystem& disk, const std::string& target);
+
+// The same without waiting, and with a report. The directory goes too, if that leaves it empty.
+std::vector<Leftover> SweepInPlace(FileSystem& disk, const std::string& target, bool dry_run);
+
+// Where the committed files of a directory that is changing are, or "" if there are none.
+std::string LocateInPlace(FileSystem& disk, const std::string& target);
+
+}  // namespace tensorkeep
