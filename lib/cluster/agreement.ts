@@ -3,6 +3,7 @@ import type { Cluster } from './cluster.js';
 import {
   COUNTERS_PER_MANAGER,
   type Decision,
+  HORIZON,
   MAX_MANAGERS,
   OFFERED,
   POLLS,
@@ -51,9 +52,11 @@ export class Agreement {
       this.#cluster.link.askAndBlock(CONTEXT, 'requestSave', [this.#run], [reason]);
   }
 
-  /** Gives the reasons for which all processes save this step; none if they do not. */
+  /** Gives the reasons for which all processes save this step; none if they do not. Throws if the primary is gone. */
   offer(step: number): Reason[] {
     Atomics.store(this.#cluster.counters, this.#offset + OFFERED, BigInt(step));
+    if (step > Atomics.load(this.#cluster.counters, this.#offset + HORIZON))
+      this.#cluster.link.askAndBlock(CONTEXT, 'checkPrimary', [step]);
     this.#catchUp();
     const due = this.#decisions.filter(({ from }) => from <= step);
     this.#decisions = this.#decisions.filter(({ from }) => from > step);

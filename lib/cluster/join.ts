@@ -1,6 +1,7 @@
 import { createHash } from 'node:crypto';
 import { CheckpointError } from '../base/error.js';
 import {
+  aBoolean,
   anInteger,
   anything,
   checkArgument,
@@ -85,6 +86,7 @@ function etcdAddress(url: string, options: EtcdOptions): EtcdAddress {
     key: anything,
     username: anything,
     password: anything,
+    compact: aBoolean,
   });
   const [, scheme, list, prefix] = /^(etcds?):\/\/([^/@?]+)\/+([^@?]*[^/@?])\/*$/i.exec(url) ?? [];
   const hosts = list?.split(',').map((host) => (/:\d+$/.test(host) ? host : `${host}:2379`));
@@ -171,12 +173,13 @@ export async function joinCluster(options: ClusterOptions): Promise<Cluster> {
 }
 
 /** Raised with each change to worker/status.ts that an earlier build would misread. */
-const PROTOCOL = 2;
+const PROTOCOL = 3;
 
 /** The variables for rank and size. A launcher that runs within another comes first. */
 const launchers = [
   ['RANK', 'WORLD_SIZE'],
   ['OMPI_COMM_WORLD_RANK', 'OMPI_COMM_WORLD_SIZE'],
+  ['PMI_RANK', 'PMI_SIZE'], // MPICH and Intel MPI.
   ['SLURM_PROCID', 'SLURM_STEP_NUM_TASKS'],
   ['SLURM_PROCID', 'SLURM_NTASKS'],
   ['JOB_COMPLETION_INDEX', 'WORLD_SIZE'], // An indexed Job of Kubernetes.
@@ -205,7 +208,7 @@ export function rankAndSize(given: { rank?: number; size?: number }): {
     return { rank: given.rank ?? numberIn(names[0]), size: given.size ?? numberIn(names[1]) };
   throw new CheckpointError(
     'INVALID_ARGUMENT',
-    'joinCluster() finds no rank and size. Start the processes with torchrun, srun or mpirun, ' +
+    'joinCluster() finds no rank and size. Start the processes with torchrun, srun, mpirun or mpiexec, ' +
       'set RANK and WORLD_SIZE, or pass the options rank and size',
   );
 }

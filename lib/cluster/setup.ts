@@ -8,6 +8,11 @@ export interface EtcdOptions {
   readonly key?: string | Uint8Array;
   readonly username?: string;
   readonly password?: string;
+  /**
+   * Whether the primary compacts etcd's history, which would otherwise fill its quota. That drops old
+   * revisions of all keys, not only of this cluster's. By default it does.
+   */
+  readonly compact?: boolean;
 }
 
 export interface EtcdAddress extends EtcdOptions {
@@ -29,16 +34,18 @@ export interface ClusterSetup {
   readonly terms: string;
   readonly timeoutMs: number;
   readonly leaseMs: number;
-  /** Shared memory, with the counters {@link OFFERED} and {@link POLLS} for each open manager. */
+  /** Shared memory, with the counters below for each open manager. */
   readonly counters: BigInt64Array;
 }
 
 export const MAX_MANAGERS = 1024;
-export const COUNTERS_PER_MANAGER = 2;
+export const COUNTERS_PER_MANAGER = 3;
 /** The last step that the training loop has offered. */
 export const OFFERED = 0;
 /** How many polls this process has voted in. */
 export const POLLS = 1;
+/** The last step that a follower may offer without asking: once the primary is gone, the last that it got to. */
+export const HORIZON = 2;
 
 /** Why one process asks all processes to save. */
 export type Reason = 'time' | 'preemption';

@@ -1,5 +1,8 @@
+#include "commit/directory_store.h"
 #include "commit/disk_transaction.h"
+#include "commit/in_place.h"
 #include "commit/repository.h"
+#include "commit/store_scratch.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
@@ -10,9 +13,9 @@ class DiskRepository : public Repository {
   explicit DiskRepository(FileSystem& disk) : disk_(disk) {}
 
   std::unique_ptr<File> Open(const std::string& path, Caching caching) override {
-    return disk_.Open(path, caching);
+    return disk_.Open(ObjectOf(path), caching);
   }
-  FileInfo Stat(const std::string& path) override { return disk_.Stat(path); }
+  FileInfo Stat(const std::string& path) override { return disk_.Stat(ObjectOf(path)); }
   std::vector<std::string> List(const std::string& path) override { return disk_.List(path); }
   std::string RealPath(const std::string& path) override { return disk_.RealPath(path); }
   Sink& sink() override { return disk_; }
@@ -30,7 +33,7 @@ class DiskRepository : public Repository {
       found.path = is_displaced ? displaced : target;
       found.info = disk_.Stat(found.path);
     }
-    return found;
+    return found.info.kind == FileInfo::Kind::kDirectory ? FollowMarker(found) : found;
   }
 
   std::unique_ptr<Transaction> NewTransaction(std::string path,
@@ -61,33 +64,56 @@ class DiskRepository : public Repository {
     return disk_.List(directory);
   }
 
-  StepFiles ReadStep(const std::string& path) override { return ReadStepFiles(disk_, path); }
+  StepFiles ReadStep(const std::string& path) override {
+    StepFiles step = ReadStepFiles(disk_, path);
+    // A step is never overwritten, so one that is changing in place is whole or absent.
+    const bool is_changing = step.kind == StepFiles::Kind::kDirectory &&
+                             (step.loss || !step.is_sealed) && IsChangingInPlace(disk_, path);
+    if (is_changing && LocateInPlace(disk_, path).empty()) return {};
+    if (is_changing) step = ReadStepFiles(disk_, path);
+    std::erase_if(step.names, IsHousekeeping);
+    return step;
+  }
+
   bool HoldsStep(const std::string& path) override { return disk_.Stat(path).exists(); }
 
   void RemoveStep(const std::string& path) override {
     const FileInfo info = disk_.Stat(path);
     if (!info.exists()) return;
-    const std::string gone = DiskScratch::For(path).gone();
+    const DiskScratch scratch = DiskScratch::For(path);
     if (info.kind != FileInfo::Kind::kDirectory) {
       disk_.Remove(path, info.kind);  // A link to a step elsewhere, which is not ours to empty.
-    } else if (!WhileBusy(disk_, kBriefWait, [&] { return disk_.Rename(path, gone); })) {
-      return;
+    } else if (TryToRename(disk_, path, scratch.gone()) == Renamed::kRefused) {
+      // The lock's file is what leads a sweep to the step, should this process die.
+      const std::unique_ptr<FileLock> lock = disk_.TryLock(scratch.lock());
+      disk_.SyncDirectory(ParentOf(path));
+      RemoveInPlace(disk_, path);
+      scratch.RemoveLock(disk_);
     }
     // Or power loss could bring back its name with only some of its files.
     disk_.SyncDirectory(ParentOf(path));
-    RemoveTree(disk_, gone);
+    RemoveTree(disk_, scratch.gone());
   }
 
   bool RenameStep(const std::string& from, const std::string& to) override {
     MakeDirectories(disk_, ParentOf(to));
-    if (!WhileBusy(disk_, kBriefWait, [&] { return disk_.Rename(from, to); }))
-      throw Error(Code::kIo, Concat("cannot move ", from, " to ", to));
+    const Renamed renamed = TryToRename(disk_, from, to);
+    if (renamed == Renamed::kRefused) return false;
+    if (renamed == Renamed::kBlocked) throw Error(Code::kIo, Concat("cannot move ", from, " to ", to));
     disk_.SyncDirectory(ParentOf(to));
     disk_.SyncDirectory(ParentOf(from));
     return true;
   }
 
  private:
+  // A commit in place keeps the directory, so the marker is what tells it from the one before.
+  Location FollowMarker(Location found) {
+    const FileInfo marker = disk_.Stat(JoinPath(found.path, kSealFile));
+    found.info.changed_ns += marker.id + marker.changed_ns;
+    if (IsChangingInPlace(disk_, found.path)) found.path = LocateInPlace(disk_, found.path);
+    return found.path.empty() ? Location() : found;
+  }
+
   // A run that was copied with `cp -rs` has a link to the original's lock file, which is not its
   // own.
   bool IsLink(const std::string& path) {

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/random_id.h"
 #include "codec/crc32c.h"
+#include "commit/in_place.h"
 #include "format/layout.h"
 #include "storage/files.h"
 
@@ -55,6 +56,7 @@ Leftover::State SweepScratch(FileSystem& disk, const DiskScratch& scratch,
   // The dead save's last rename may not be durable, and if power failed now, the directory
   // being emptied could turn out to be the checkpoint again.
   disk.SyncDirectory(ParentOf(target));
+  SweepInPlace(disk, scratch.Target(), false);
   scratch.Discard(disk, scratch.fresh());
   if (has_displaced) scratch.Discard(disk, scratch.displaced());
   scratch.RemoveLock(disk);
@@ -98,8 +100,12 @@ void DiskScratch::Discard(FileSystem& disk, const std::string& directory) const 
   // Should the owner be alive after all (locks that other hosts cannot see), the rename makes its
   // commit fail, where removing file by file could let it publish half a checkpoint.
   RemoveTree(disk, gone());
-  if (disk.Stat(directory).kind == FileInfo::Kind::kDirectory)
-    WhileBusy(disk, kBriefWait, [&] { disk.Rename(directory, gone()); });
+  if (disk.Stat(directory).kind == FileInfo::Kind::kDirectory &&
+      TryToRename(disk, directory, gone()) == Renamed::kRefused) {
+    // Losing the seal first has the same effect on a commit in place.
+    disk.Remove(JoinPath(directory, kSealFile), FileInfo::Kind::kOther);
+    RemoveTree(disk, directory);
+  }
   RemoveTree(disk, gone());
 }
 
@@ -143,6 +149,7 @@ std::vector<Leftover> SweepDirectory(FileSystem& disk, const std::string& direct
     }
     leftover.state = SweepScratch(disk, scratch, scratch.Target(), dry_run);
   }
+  std::ranges::move(SweepInPlace(disk, directory, dry_run), std::back_inserter(leftovers));
   return leftovers;
 }
 

@@ -1,6 +1,8 @@
 #include "commit/disk_transaction.h"
 
 #include "base/error.h"
+#include "commit/directory_store.h"
+#include "commit/in_place.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
@@ -27,7 +29,12 @@ const std::string& DiskTransaction::Target() {
 
 void DiskTransaction::Begin() {
   Target();
-  if (!options_.sole_writer) {
+  // What lies beside a mount point is on another volume, which may be small or read-only.
+  is_mount_point_ = disk_.IsMountPoint(target_);
+  const std::string neighbour = is_mount_point_ ? JoinPath(target_, "save") : target_;
+  if (is_mount_point_) {
+    SweepBeside(disk_, neighbour);
+  } else if (!options_.sole_writer) {
     if (!HoldsSeal(disk_, target_))
       WhileBusy(disk_, kWaitForReaders, [&] { PutBackDisplaced(disk_, target_); });
     SweepBeside(disk_, target_);
@@ -36,7 +43,7 @@ void DiskTransaction::Begin() {
   // A sweep by someone else can take the lock between the file's creation and our own attempt.
   for (int attempt = 0; !lock_; ++attempt) {
     if (attempt == kPlacingAttempts) throw SystemError(EWOULDBLOCK, "lock a file beside", target_);
-    scratch_ = DiskScratch::For(target_);
+    scratch_ = DiskScratch::For(neighbour);
     lock_ = disk_.TryLock(scratch_->lock());
     directory_ = scratch_->fresh();
   }
@@ -55,9 +62,14 @@ bool DiskTransaction::CheckTarget() const {
                                         : "exists and is not a directory, and these files need a "
                                           "directory; choose another path");
     }
-    const std::vector<std::string> names = disk_.List(target_);
+    std::vector<std::string> names = disk_.List(target_);
     // Another save may have replaced the directory and begun to empty it while it was listed.
     if (disk_.Stat(target_).id != info.id) continue;
+    if (is_directory && IsChangingInPlace(disk_, target_)) {
+      FinishInPlace(disk_, target_);
+      continue;
+    }
+    if (is_mount_point_) std::erase_if(names, IsHousekeeping);
     if (is_directory && names.empty()) return false;
     options_.artifact->check_may_replace(disk_, target_, names, options_.overwrite);
     return true;
@@ -78,7 +90,10 @@ bool DiskTransaction::TryToPlace(const DiskScratch& scratch) {
   // Filling the gap of another save's swap would leave two checkpoints that claim the path.
   if (!occupied && !options_.sole_writer && PutBackDisplaced(disk_, target_)) return false;
   unsettled_ = true;
-  if (!occupied) return disk_.Rename(directory_, target_);
+  return occupied ? TryToSwap(scratch) : disk_.Rename(directory_, target_);
+}
+
+bool DiskTransaction::TryToSwap(const DiskScratch& scratch) {
   const FileSystem::Exchanged exchanged = disk_.Exchange(directory_, target_);
   if (exchanged != FileSystem::Exchanged::kUnsupported)
     return exchanged == FileSystem::Exchanged::kDone;
@@ -93,7 +108,11 @@ bool DiskTransaction::TryToPlace(const DiskScratch& scratch) {
 
 void DiskTransaction::Commit() {
   if (!scratch_) throw Error(Code::kInvalidArgument, "Commit without Begin");
-  const DiskScratch& scratch = *scratch_;
+  if (is_mount_point_ || !CommitByRenaming(*scratch_))
+    CommitInPlace(disk_, directory_, target_, options_, is_complete_);
+}
+
+bool DiskTransaction::CommitByRenaming(const DiskScratch& scratch) {
   try {
     int attempt = 0;
     do {
@@ -101,19 +120,23 @@ void DiskTransaction::Commit() {
         throw Error(Code::kIo, Concat(directory_, " was removed while it was being written"),
                     ENOENT);
       }
-      if (++attempt > kPlacingAttempts) throw SystemError(EBUSY, "replace", target_);
+      if (++attempt > kPlacingAttempts) throw SystemError(EAGAIN, "replace", target_);
     } while (!WhileBusy(disk_, kWaitForReaders, [&] { return TryToPlace(scratch); }));
     disk_.SyncDirectory(ParentOf(target_));
     unsettled_ = false;
+    return true;
   } catch (...) {
-    if (unsettled_) Undo(scratch);
-    throw;
+    if (!unsettled_) throw;
+    Undo(scratch);
+    if (unsettled_ || !IsRenameRefused(disk_, CurrentError())) throw;
+    return false;
   }
 }
 
 void DiskTransaction::Undo(const DiskScratch& scratch) {
   const auto rename = [&](const std::string& from, const std::string& to) {
-    return WhileBusy(disk_, kBriefWait, [&] { return disk_.Rename(from, to); });
+    return disk_.Stat(from).exists() &&
+           WhileBusy(disk_, kBriefWait, [&] { return disk_.Rename(from, to); });
   };
   try {
     if (disk_.Stat(target_).id == directory_id_) {

@@ -8,7 +8,8 @@
 
 namespace tensorkeep {
 
-// Builds the directory beside its path, and renames it or its one file.
+// Builds the directory beside its path, and renames it or its one file. Where the directory or the
+// path cannot be renamed, it commits in place: see in_place.h.
 class DiskTransaction : public Transaction {
  public:
   DiskTransaction(FileSystem& disk, std::string path, Options options);
@@ -16,6 +17,7 @@ class DiskTransaction : public Transaction {
   const std::string& Target() override;
   void Begin() override;
   const std::string& directory() const override { return directory_; }
+  void MarkComplete() override { is_complete_ = true; }
   void Commit() override;
   void End() noexcept override;
 
@@ -23,8 +25,12 @@ class DiskTransaction : public Transaction {
   // Whether there is something to replace. Throws if the path may not be taken.
   bool CheckTarget() const;
 
+  // False, with all as it was, if the file system refuses.
+  bool CommitByRenaming(const DiskScratch& scratch);
+
   // False if someone else changed the target meanwhile.
   bool TryToPlace(const DiskScratch& scratch);
+  bool TryToSwap(const DiskScratch& scratch);
   bool TryToPlaceFile();
   void Undo(const DiskScratch& scratch);
 
@@ -34,6 +40,8 @@ class DiskTransaction : public Transaction {
   std::string target_;
   std::string directory_;
   uint64_t directory_id_ = 0;
+  bool is_mount_point_ = false;
+  bool is_complete_ = false;
   std::optional<DiskScratch> scratch_;
   std::unique_ptr<FileLock> lock_;
   // Set while the disk may still take one of the scratch directories for the checkpoint.

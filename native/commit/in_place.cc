@@ -119,12 +119,14 @@ void CommitInPlace(FileSystem& disk, const std::string& built, const std::string
 void RemoveInPlace(FileSystem& disk, const std::string& target) {
   CommitLock lock(disk, target, CommitLock::IfTaken::kWait);
   DirectoryStore store(disk, target);
+  lock.ClearUp();
   RemovePrefix(store, target);
+  store.Tidy();
   RemoveTree(disk, target);
 }
 
-bool IsChangingInPlace(const std::vector<std::string>& names) {
-  return std::ranges::find(names, kCommitLockFile) != names.end();
+bool IsChangingInPlace(FileSystem& disk, const std::string& target) {
+  return disk.Stat(JoinPath(target, kCommitLockFile)).exists();
 }
 
 void FinishInPlace(FileSystem& disk, const std::string& target) {
@@ -134,8 +136,8 @@ void FinishInPlace(FileSystem& disk, const std::string& target) {
 }
 
 std::vector<Leftover> SweepInPlace(FileSystem& disk, const std::string& target, bool dry_run) {
+  if (!IsChangingInPlace(disk, target)) return {};
   const std::string lock_file = JoinPath(target, kCommitLockFile);
-  if (!disk.Stat(lock_file).exists()) return {};
   CommitLock lock(disk, target, CommitLock::IfTaken::kGiveUp);
   if (lock.held() == nullptr) return {{{lock_file}, Leftover::State::kLive}};
   if (!lock.held()->enforced()) return {{{lock_file}, Leftover::State::kUnknown}};
@@ -152,8 +154,7 @@ std::string LocateInPlace(FileSystem& disk, const std::string& target) {
   const std::string place = NewStoreRepository(store)->Locate(target).path;
   // Before the marker, data files come with no flag to hide them.
   const auto is_data = [&](const std::string& name) {
-    return IsHousekeeping(name) || HasUniqueName(JoinPath(target, name)) ||
-           StoreScratch::Of(JoinPath(target, name));
+    return IsHousekeeping(name) || HasUniqueName(JoinPath(target, name));
   };
   const bool is_vacant =
       place == target && std::ranges::all_of(DirectoryStore::FilesBelow(disk, target), is_data);

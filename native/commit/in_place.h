@@ -16,8 +16,8 @@ void CommitInPlace(FileSystem& disk, const std::string& built, const std::string
 // Takes a checkpoint away at once and durably, and then removes its files and its directory.
 void RemoveInPlace(FileSystem& disk, const std::string& target);
 
-// Whether a directory with these entries is being changed, or was when its writer died.
-bool IsChangingInPlace(const std::vector<std::string>& names);
+// Whether the directory is being changed, or was when its writer died.
+bool IsChangingInPlace(FileSystem& disk, const std::string& target);
 
 // Waits for a live writer, or clears up after a dead one.
 void FinishInPlace(FileSystem& disk, const std::string& target);

@@ -12,6 +12,8 @@
 namespace tensorkeep {
 namespace {
 
+constexpr size_t kMaxParts = 10'000;
+
 class Download : public File {
  public:
   Download(ObjectStore& store, ObjectInfo info, std::string start)
@@ -73,13 +75,13 @@ class Upload : public File {
   size_t WriteSome(uint64_t offset, Bytes bytes) override {
     if (offset != size_)
       throw Error(Code::kUnsupported, Concat(url_, " can only be written from start to end"));
-    if (filled_ == PartBytes()) SendPart();
-    if (buffer_.size() < PartBytes()) {
-      own_memory_ = Pages(PartBytes());
+    if (filled_ == part_bytes_) SendPart();
+    if (buffer_.size() < part_bytes_) {
+      own_memory_ = Pages(part_bytes_);
       buffer_ = own_memory_.bytes();
       if (buffer_.empty()) throw std::bad_alloc();
     }
-    bytes = bytes.first(std::min(bytes.size(), PartBytes() - filled_));
+    bytes = bytes.first(std::min(bytes.size(), part_bytes_ - filled_));
     std::ranges::copy(bytes, &buffer_[filled_]);
     filled_ += bytes.size();
     size_ += bytes.size();
@@ -87,6 +89,7 @@ class Upload : public File {
   }
 
   void UseBuffer(MutableBytes buffer) override { buffer_ = buffer; }
+  void ExpectAtMost(uint64_t bytes) override { part_bytes_ = PartBytesFor(bytes); }
   uint64_t size() const override { return 0; }
 
   void SyncAndClose() override {
@@ -110,12 +113,9 @@ class Upload : public File {
   }
 
  private:
-  // S3 takes 10,000 parts, which at these sizes make the 5 TB that it takes for an object.
-  size_t PartBytes() const { return kPartBytes << (receipts_.size() / 1000); }
-
   void SendPart() {
-    if (receipts_.size() == 10'000)
-      throw Error(Code::kLimit, Concat(url_, " would be past the limit of 5 TB for an object"));
+    if (receipts_.size() == kMaxParts)
+      throw Error(Code::kLimit, Concat(url_, " would have more than ", kMaxParts, " parts"));
     sent_ = true;
     if (upload_.empty()) {
       // No listing shows an unfinished upload, so an empty object stands for it in the scratch.
@@ -137,6 +137,7 @@ class Upload : public File {
   ObjectStore& store_;
   const std::string path_;
   const std::string url_;
+  size_t part_bytes_ = kPartBytes;
   Pages own_memory_;
   MutableBytes buffer_;
   size_t filled_ = 0;
@@ -179,6 +180,19 @@ class SpooledFile : public File {
 };
 
 }  // namespace
+
+size_t PartBytesFor(uint64_t most_bytes) {
+  return std::max<size_t>(kPartBytes, RoundUp(DivideRoundingUp(most_bytes, kMaxParts), kMiB));
+}
+
+bool CopyToObject(ObjectStore& store, const std::string& from, uint64_t size,
+                  const std::string& path) {
+  if (ObjectOf(path) != path) store.Put(path, {}, {});  // The note, as for an upload.
+  const ObjectStore::PutResult copy = store.Copy(ObjectOf(from), size, ObjectOf(path), {});
+  // One that was sent again for lack of an answer finds its upload finished already.
+  return copy.written ||
+         (copy.repeated && store.Head(ObjectOf(path)).value_or(ObjectInfo()).size == size);
+}
 
 std::unique_ptr<File> SpoolInFrontOf(std::unique_ptr<File> file, const std::string& directory) {
   return std::make_unique<SpooledFile>(std::move(file), directory);

@@ -117,7 +117,7 @@ class StoreRepository : public Repository, private Sink {
   void RemoveStep(const std::string& path) override { RemovePrefix(store_, path); }
 
  private:
-  size_t write_buffer_bytes() const override { return kPartBytes; }
+  size_t write_buffer_bytes(uint64_t most_bytes) const override { return PartBytesFor(most_bytes); }
 
   std::unique_ptr<File> Create(const std::string& path, Caching /*caching*/) override {
     if (!StoreScratch::Of(path) && store_.Head(path)) throw SystemError(EEXIST, "create", path);
@@ -134,6 +134,11 @@ class StoreRepository : public Repository, private Sink {
   }
   void SyncDirectory(const std::string& /*path*/) override {}
   bool Link(const std::string& /*from*/, const std::string& /*to*/) override { return false; }
+
+  bool copies_remotely() const override { return true; }
+  bool CopyRemotely(const std::string& from, uint64_t size, const std::string& to) override {
+    return CopyToObject(store_, from, size, to);
+  }
 
   void Remove(const std::string& path, FileInfo::Kind kind) override {
     if (kind == FileInfo::Kind::kDirectory) return;

@@ -8,7 +8,6 @@
 #include "format/layout.h"
 #include "storage/files.h"
 #include "storage/object_store.h"
-#include "storage/remote_source.h"
 
 namespace tensorkeep {
 namespace {
@@ -35,7 +34,7 @@ class Loader {
     std::vector<SealedFile> data_files;
     const std::vector<SealedFile> sealed = ParseSeal(seal_text);
     // A web server's answers are remembered, so this spares the loop a round trip for each file.
-    if (MinParallelCalls(directory_) > 1)
+    if (directory_.starts_with("remote://"))
       SeveralAtOnce(sealed.size(), [&](size_t i) { Open(sealed[i].name); });
     for (const SealedFile& file : sealed) {
       checkpoint_.stored_bytes += file.size;

@@ -3,19 +3,23 @@
 #include <algorithm>
 #include <utility>
 
+#include "storage/files.h"
+
 namespace tensorkeep {
 namespace {
 
 // Enough for every thread to hold two chunks and every I/O task one, unless that leaves too little
 // for snapshots.
-size_t TransferBytes(const Settings& settings) {
-  const size_t wanted = (2 * settings.threads + settings.io_permits()) * kMaxTransferPerTask / 2;
+size_t TransferBytes(const Settings& settings, std::string_view storage = "") {
+  const size_t wanted = (2 * settings.threads + settings.io_permits(storage)) * kMaxTransferPerTask / 2;
   return std::max(kMaxTransferPerTask, std::min(wanted, settings.memory_budget / 2));
 }
 
 }  // namespace
 
-size_t Settings::io_permits() const { return std::clamp<size_t>(threads, 4, 64); }
+size_t Settings::io_permits(std::string_view storage) const {
+  return std::max(std::clamp<size_t>(threads, 4, 64), MinParallelCalls(storage));
+}
 
 Resources::Resources(Settings given)
     : settings(std::move(given)),
@@ -29,13 +33,21 @@ void Resources::Reserve() {
   transfer.Touch(transfer.capacity(), settings.threads, settings.cores);
 }
 
-void Resources::ClaimTransfer(StorageUse& storage) {
+void Resources::ClaimTransfer(StorageUse& storage, std::string_view name) {
   if (storage.transfer != nullptr) return;
-  if (!std::exchange(transfer_is_taken_, true)) {
-    storage.transfer = &transfer;
-  } else if (const std::optional<MutableBytes> room = staging.TryTake(transfer.capacity())) {
+  const auto borrow = [&](size_t size) {
+    const std::optional<MutableBytes> room = staging.TryTake(size);
+    if (!room) return false;
     storage.extra = Arena(storage.borrowed = *room);
     storage.transfer = &storage.extra;
+    return true;
+  };
+  const size_t wanted = std::min(TransferBytes(settings, name), staging.capacity() / 4);
+  if (wanted > transfer.capacity() && borrow(wanted)) return;
+  if (!std::exchange(transfer_is_taken_, true)) {
+    storage.transfer = &transfer;
+  } else {
+    borrow(transfer.capacity());
   }
 }
 

@@ -24,8 +24,8 @@ struct Settings {
   size_t reserved_bytes = 0;  // Of staging, made ready at once and never trimmed.
   std::optional<size_t> device_snapshot_budget;  // See SparePool.
 
-  // How many blocking operations the jobs on one storage share.
-  size_t io_permits() const;
+  // How many blocking operations the jobs on a storage share. By default, on the machine's own.
+  size_t io_permits(std::string_view storage = "") const;
 };
 
 class Job;
@@ -54,8 +54,9 @@ class Resources {
   void Reserve();
 
   // The first storage to ask gets the engine's transfer arena, until its jobs have ended. Another
-  // gets one as large out of staging, or none if that is full.
-  void ClaimTransfer(StorageUse& storage);
+  // gets one as large out of staging, or none if that is full. So does one that needs more, for the
+  // many requests that it has in flight.
+  void ClaimTransfer(StorageUse& storage, std::string_view name);
 
   // Returns the storage's entry if this was its last job, to be destroyed without the lock.
   std::map<std::string, StorageUse>::node_type EndJobOn(const std::string& name);

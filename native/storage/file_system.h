@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cerrno>
 #include <chrono>
 
 #include "storage/source.h"
@@ -29,6 +30,14 @@ class FileSystem : public Source, public Sink {
 
   // Atomic. False if `from` is absent, or `to` is a directory with entries.
   virtual bool Rename(const std::string& from, const std::string& to) = 0;
+
+  // Only for a file system that renames nothing, and so shows a file only once it is closed.
+  virtual std::unique_ptr<File> CreateOrTruncate(const std::string& path) {
+    throw SystemError(ENOSYS, "replace", path);
+  }
+
+  // Whether another volume begins at the path. It may miss a second mount of the same volume.
+  virtual bool IsMountPoint(const std::string& /*path*/) { return false; }
 
   enum class Exchanged { kDone, kAbsent, kUnsupported };
 

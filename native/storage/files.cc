@@ -1,6 +1,7 @@
 #include "storage/files.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 #include "base/random_id.h"
@@ -45,6 +46,10 @@ std::string StorageNameOf(std::string_view path) {
   return std::string(path.substr(0, path.find('/', path.find("://") + 3)));
 }
 
+size_t MinParallelCalls(std::string_view path) {
+  return path.starts_with("remote://") || path.starts_with("s3://") ? 16 : 0;
+}
+
 void WriteAll(File& file, uint64_t offset, Bytes bytes) {
   for (size_t done = 0; done < bytes.size();) {
     done += file.WriteSome(offset + done, bytes.subspan(done));
@@ -63,6 +68,7 @@ size_t ReadAll(File& file, uint64_t offset, MutableBytes into) {
 }
 
 void CopyDurably(File& from, uint64_t size, File& to, std::string_view name) {
+  to.ExpectAtMost(size);
   const Pages pages(kMiB);
   if (pages.bytes().empty()) throw std::bad_alloc();
   for (uint64_t offset = 0; offset < size;) {
@@ -101,6 +107,36 @@ void MakeDirectories(FileSystem& disk, const std::string& path) {
   MakeDirectories(disk, parent);
   disk.MakeDirectory(path, 0777);
   disk.SyncDirectory(parent);
+}
+
+bool IsNotSupported(int error) {
+  constexpr int kKernelNotSupported = 524;  // Linux's own ENOTSUPP, which some drivers let out.
+  // The second and the third differ on macOS.
+  constexpr std::array kErrors = {ENOSYS, ENOTSUP, EOPNOTSUPP, kKernelNotSupported};
+  return std::ranges::find(kErrors, error) != kErrors.end();
+}
+
+bool IsRenameRefused(FileSystem& disk, const Error& error) {
+  switch (error.system_error()) {
+    case EXDEV:   // overlayfs, for a directory of a lower layer.
+    case EPERM:   // What rename(2) documents for a file system without it.
+    case EMFILE:  // gcsfuse, for a directory with more files than its --rename-dir-limit.
+      return true;
+    case EBUSY:  // A mount point; but on Windows, an open file.
+      return !disk.WaitForOpenFiles({});
+    default:
+      return IsNotSupported(error.system_error());
+  }
+}
+
+Renamed TryToRename(FileSystem& disk, const std::string& from, const std::string& to) {
+  try {
+    return WhileBusy(disk, kBriefWait, [&] { return disk.Rename(from, to); }) ? Renamed::kDone
+                                                                              : Renamed::kBlocked;
+  } catch (const Error& error) {
+    if (!IsRenameRefused(disk, error)) throw;
+    return Renamed::kRefused;
+  }
 }
 
 std::chrono::milliseconds PauseOrThrow(FileSystem& disk, const Error& error,

@@ -25,6 +25,10 @@ std::string FoldedPath(std::string_view path);
 // machine's own file systems.
 std::string StorageNameOf(std::string_view path);
 
+// How many calls on the storage of a path should be under way at once, at least. A server is far
+// away, and limits the rate of each connection.
+size_t MinParallelCalls(std::string_view path);
+
 void WriteAll(File& file, uint64_t offset, Bytes bytes);
 
 // Fills `into`, or as much of it as the file holds, and returns how much that was.
@@ -45,6 +49,16 @@ void WriteDurably(Sink& sink, const std::string& path, Bytes bytes);
 
 // Creates a directory and any missing ancestors, with durable names.
 void MakeDirectories(FileSystem& disk, const std::string& path);
+
+// Whether an errno says that the file system has no such operation.
+bool IsNotSupported(int error);
+
+// Whether a rename or an exchange has failed because that thing cannot be renamed, now or later.
+bool IsRenameRefused(FileSystem& disk, const Error& error);
+
+// kBlocked is where FileSystem::Rename returns false.
+enum class Renamed { kDone, kBlocked, kRefused };
+Renamed TryToRename(FileSystem& disk, const std::string& from, const std::string& to);
 
 // How long a virus scanner or an indexer is given to close a file.
 inline constexpr std::chrono::milliseconds kBriefWait{2000};

@@ -21,14 +21,6 @@ namespace {
 
 bool LeadsNowhere(int error) { return error == ENOENT || error == ENOTDIR; }
 
-// Whether the file system has no such operation.
-bool IsUnsupported(int error) {
-  constexpr int kKernelNotSupported = 524;  // Linux's own ENOTSUPP, which some drivers let out.
-  // The second and the third differ on macOS.
-  constexpr std::array kErrors = {ENOSYS, ENOTSUP, EOPNOTSUPP, kKernelNotSupported};
-  return std::ranges::find(kErrors, error) != kErrors.end();
-}
-
 // Returns 0, or -1 with errno set.
 int SwapNames([[maybe_unused]] const char* a, [[maybe_unused]] const char* b) {
 #if defined(__APPLE__)
@@ -76,6 +68,19 @@ class PosixFileSystem : public FileSystem {
     return NewPosixFile(std::move(file), path, 0, caching);
   }
 
+  std::unique_ptr<File> CreateOrTruncate(const std::string& path) override {
+    Descriptor file = OpenDescriptor(path, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW);
+    if (file.get() < 0) throw SystemError(errno, "replace", path);
+    return NewPosixFile(std::move(file), path, 0, Caching::kCached);
+  }
+
+  bool IsMountPoint(const std::string& path) override {
+    struct stat own {};
+    struct stat parent {};
+    return lstat(path.c_str(), &own) == 0 && S_ISDIR(own.st_mode) &&
+           lstat(ParentOf(path).c_str(), &parent) == 0 && own.st_dev != parent.st_dev;
+  }
+
   std::unique_ptr<File> Open(const std::string& path, Caching caching) override {
     // Without O_NONBLOCK, a pipe put in a file's place would block for ever.
     Descriptor file = OpenDescriptor(path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
@@ -95,7 +100,7 @@ class PosixFileSystem : public FileSystem {
     if (!MayUse(Facility::kLocks)) return std::make_unique<PosixLock>(std::move(file), false);
     if (Uninterrupted([&] { return flock(file.get(), LOCK_EX | LOCK_NB); }) != 0) {
       if (errno == EWOULDBLOCK) return nullptr;
-      if (errno != ENOLCK && !IsUnsupported(errno)) throw SystemError(errno, "lock", path);
+      if (errno != ENOLCK && errno != EINVAL && !IsNotSupported(errno)) throw SystemError(errno, "lock", path);
       return std::make_unique<PosixLock>(std::move(file), false);
     }
     // The last holder may have removed the file since it was opened.
@@ -173,7 +178,7 @@ class PosixFileSystem : public FileSystem {
     const Descriptor directory = OpenDescriptor(path, O_RDONLY | O_DIRECTORY);
     if (directory.get() < 0) throw SystemError(errno, "open", path);
     // EINVAL: this file system has no such operation (SMB, some FUSE mounts).
-    if (SyncDescriptor(directory.get()) != 0 && errno != EINVAL) {
+    if (SyncDescriptor(directory.get()) != 0 && errno != EINVAL && !IsNotSupported(errno)) {
       throw SystemError(errno, "sync", path);
     }
   }
@@ -191,7 +196,7 @@ class PosixFileSystem : public FileSystem {
       return Exchanged::kDone;
     if (errno == ENOENT) return Exchanged::kAbsent;
     // ENOTEMPTY comes from a driver that ignores the flag, and tries a plain rename.
-    if (errno == EINVAL || errno == ENOTEMPTY || IsUnsupported(errno))
+    if (errno == EINVAL || errno == ENOTEMPTY || IsNotSupported(errno))
       return Exchanged::kUnsupported;
     throw SystemError(errno, "replace", b);
   }

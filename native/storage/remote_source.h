@@ -9,9 +9,4 @@ namespace tensorkeep {
 // Never destroyed.
 Source& RemoteSource();
 
-// How many calls on a storage should be under way at once, at least, to hide its round trips.
-inline size_t MinParallelCalls(std::string_view storage) {
-  return storage.starts_with("remote://") ? 16 : 0;
-}
-
 }  // namespace tensorkeep

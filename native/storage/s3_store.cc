@@ -109,6 +109,8 @@ class S3 : public ObjectStore {
       const MutexLock lock(mutex_);
       request.texts.insert(request.texts.begin(), settings_);
     }
+    // Small requests stay with one worker, which then is the only one to try out each bucket.
+    request.any_worker = request.input.size() + request.output.size() >= kMiB;
     // A worker ends with the thread that started it, which need not be the one that is saving.
     constexpr int kMaxInterruptions = 8;
     for (int interruptions = 0;; ++interruptions) {

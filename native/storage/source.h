@@ -34,6 +34,10 @@ class File {
   // is closed or destroyed. Comes before the first write.
   virtual void UseBuffer(MutableBytes /*buffer*/) {}
 
+  // Says how large a new file may become, for a storage that must choose the size of its parts in
+  // advance. Comes before the first write.
+  virtual void ExpectAtMost(uint64_t /*bytes*/) {}
+
   // Makes the contents durable, though not the name, and closes the file.
   virtual void SyncAndClose() = 0;
 };
@@ -97,8 +101,8 @@ class Sink {
  public:
   virtual ~Sink() = default;
 
-  // How much memory a file holds while it is being written.
-  virtual size_t write_buffer_bytes() const { return 0; }
+  // How much memory a file of at most that size holds while it is being written.
+  virtual size_t write_buffer_bytes(uint64_t /*most_bytes*/) const { return 0; }
 
   // A file to be written from start to end. Fails if the path exists.
   virtual std::unique_ptr<File> Create(const std::string& path, Caching caching) = 0;
@@ -118,6 +122,16 @@ class Sink {
 
   // Makes a hard link. False if that fails for any reason, since the caller can do without.
   virtual bool Link(const std::string& from, const std::string& to) = 0;
+
+  // Whether the storage itself copies a file, with no byte passing through this process. Such a
+  // copy takes the place of a hard link.
+  virtual bool copies_remotely() const { return false; }
+
+  // Makes a durable copy of a file of `size` bytes, or throws. False if `from` is gone.
+  virtual bool CopyRemotely(const std::string& /*from*/, uint64_t /*size*/,
+                            const std::string& /*to*/) {
+    return false;
+  }
 
   // Removes a file, a link or an empty directory, if it is there.
   virtual void Remove(const std::string& path, FileInfo::Kind kind) = 0;

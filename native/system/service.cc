@@ -52,10 +52,19 @@ ServiceReply Service::Call(ServiceRequest request) {
 }
 
 void Service::Offer(uint32_t number, Pending& pending) {
-  const auto attached =
-      std::ranges::find_if(workers_, [](const auto& worker) { return bool{worker.second}; });
-  pending.worker = attached == workers_.end() ? 0 : attached->first;
-  if (pending.worker != 0) attached->second(number);
+  pending.worker = 0;
+  const auto load_of = [&](uint32_t worker) REQUIRES(mutex_) {
+    return std::ranges::count_if(pending_,
+                                 [&](const auto& other) { return other.second.worker == worker; });
+  };
+  uint32_t chosen = 0;
+  for (const auto& [worker, notify] : workers_) {
+    if (!notify) continue;
+    if (chosen == 0 || (pending.request->any_worker && load_of(worker) < load_of(chosen)))
+      chosen = worker;
+  }
+  pending.worker = chosen;
+  if (chosen != 0) workers_.at(chosen)(number);
 }
 
 uint32_t Service::Expect() {

@@ -23,6 +23,8 @@ struct ServiceRequest {
   // Memory that the worker may read, or fill. It must stay valid until the outcome is known.
   Bytes input;
   MutableBytes output;
+  // Whether it goes to the worker that has the fewest requests, for a service that keeps no state.
+  bool any_worker = false;
 };
 
 struct ServiceReply {
@@ -37,7 +39,8 @@ struct ServiceOutcome {
   bool interrupted = false;
 };
 
-// Thread-safe. Of several workers under one name, the one that has been expected longest serves.
+// Thread-safe. Of several workers under one name, the one that has been expected longest serves,
+// unless a request is for any.
 class Service {
  public:
   using Done = std::function<void(ServiceOutcome)>;

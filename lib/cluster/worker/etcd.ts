@@ -1,140 +1,97 @@
-import { rootCertificates } from 'node:tls';
 import type * as Etcd from 'etcd3';
-import { CheckpointError } from '../../base/error.js';
 import type { ClusterSetup, EtcdAddress } from '../setup.js';
 import type { Coordinator, Listener } from './coordinator.js';
+import { EtcdMembers } from './etcd-members.js';
 
-async function loadClient(): Promise<typeof Etcd> {
-  try {
-    return await import('etcd3');
-  } catch (cause) {
-    throw new CheckpointError(
-      'UNSUPPORTED',
-      'an etcd:// coordinator needs the package etcd3; run npm install etcd3',
-      { cause },
-    );
-  }
-}
+/** After so many changes to the cluster's keys, the history before the last such stretch is dropped. */
+const CHANGES_PER_COMPACTION = 500;
 
 /** A key for each process, under a lease of its own. */
 export class EtcdCoordinator implements Coordinator {
   readonly name: string;
   readonly #address: EtcdAddress;
   readonly #setup: ClusterSetup;
-  readonly #library: typeof Etcd;
-  readonly #client: Etcd.Etcd3;
+  readonly #members: EtcdMembers;
   #lease: string | undefined;
-  /** Starts a new watch, if the last watch has broken. */
-  #rewatch: (() => Promise<void>) | undefined;
-  #cancelWatch = (): void => {};
+  /** In which this process's key was last written, as far as it knows. */
+  #ownRevision = '0';
+  #watched: [ranks: readonly number[], listener: Listener] | undefined;
+  /** Undefined while there is no watch that works. */
+  #stream: { cancel(): void } | undefined;
+  #changes = 0;
+  #compactableRevision: string | undefined;
 
   static async connect(address: EtcdAddress, setup: ClusterSetup): Promise<EtcdCoordinator> {
-    return new EtcdCoordinator(await loadClient(), address, setup);
+    return new EtcdCoordinator(await EtcdMembers.connect(address, setup.leaseMs), address, setup);
   }
 
-  private constructor(library: typeof Etcd, address: EtcdAddress, setup: ClusterSetup) {
-    const {
-      hosts,
-      tls,
-      ca = rootCertificates.join('\n'),
-      cert,
-      key,
-      username,
-      password = '',
-    } = address;
-    const bytes = (pem: string | Uint8Array | undefined): Buffer | undefined =>
-      pem ? Buffer.from(pem as string) : undefined;
-    const deadline = (): { deadline: number } => ({ deadline: Date.now() + this.#callMs });
-    this.name = `etcd at ${hosts.join(', ')}`;
+  private constructor(members: EtcdMembers, address: EtcdAddress, setup: ClusterSetup) {
+    this.name = members.name;
     this.#address = address;
     this.#setup = setup;
-    this.#library = library;
-    this.#client = new library.Etcd3({
-      hosts: hosts.map((host) => `${tls ? 'https' : 'http'}://${host}`),
-      credentials: tls
-        ? { rootCertificate: bytes(ca) as Buffer, certChain: bytes(cert), privateKey: bytes(key) }
-        : undefined,
-      auth: username === undefined ? undefined : { username, password, callOptions: deadline },
-      defaultCallOptions: ({ isStream }) => (isStream ? {} : deadline()),
-      grpcOptions: { 'grpc.max_reconnect_backoff_ms': 1000, 'grpc.max_receive_message_length': -1 },
-    });
-  }
-
-  get #callMs(): number {
-    return Math.max(this.#setup.leaseMs / 3, 1000);
+    this.#members = members;
+    members.onFailover = () => this.#dropWatch();
   }
 
   async watch(ranks: readonly number[], listener: Listener): Promise<void> {
-    const rankOf = new Map(ranks.map((rank) => [this.#keyOf(rank), rank]));
-    // The primary watches the keys of all ranks, and a follower only the primary's.
-    const key = Buffer.from(
-      ranks.length === 1 ? this.#keyOf(ranks[0]) : `${this.#address.prefix}rank-`,
-    );
-    const range = {
-      key,
-      range_end: ranks.length === 1 ? undefined : Buffer.from(`${this.#address.prefix}rank.`),
-    };
-    const { kvs, header } = await this.#call(() => this.#client.kv.range(range));
-    const found = new Map(kvs.map((entry) => [String(entry.key), String(entry.value)]));
-    for (const [name, rank] of rankOf) listener(rank, found.get(name));
-
-    const stream = await this.#call(() => this.#client.watchClient.watch());
-    const broken = (): void => {
-      if (this.#cancelWatch === cancel) this.#rewatch = () => this.watch(ranks, listener);
-    };
-    const cancel = (): void => stream.cancel();
-    const cancelLast = this.#cancelWatch;
-    this.#cancelWatch = cancel;
-    this.#rewatch = undefined;
-    cancelLast();
-    stream.on('error', broken).on('end', broken);
-    stream.on('data', ({ canceled, events }) => {
-      if (canceled) broken();
-      for (const { type, kv } of events) {
-        const rank = rankOf.get(String(kv.key));
-        if (rank !== undefined) listener(rank, type === 'Put' ? String(kv.value) : undefined);
-      }
-    });
-    stream.write({
-      create_request: { ...range, start_revision: String(BigInt(header.revision) + 1n) },
-    });
+    this.#watched = [ranks, listener];
+    await this.#keepWatching();
   }
 
   async publish(text: string): Promise<void> {
+    const members = this.#members;
     const TTL = Math.ceil(this.#setup.leaseMs / 1000);
-    this.#lease ??= (await this.#call(() => this.#client.leaseClient.leaseGrant({ TTL }))).ID;
-    const entry = {
-      key: Buffer.from(this.#keyOf(this.#setup.rank)),
-      value: Buffer.from(text),
-      lease: this.#lease,
-    };
-    await this.#call(() => this.#client.kv.put(entry)).catch((error) => {
-      if (error instanceof this.#library.EtcdLeaseInvalidError) this.#lease = undefined;
+    this.#lease ??= (await members.call(({ leaseClient }) => leaseClient.leaseGrant({ TTL }))).ID;
+    try {
+      while (!(await members.call((client) => this.#tryToPut(client, text))));
+    } catch (error) {
+      if (error instanceof members.library.EtcdLeaseInvalidError) this.#lease = undefined;
       throw error;
-    });
+    }
+    this.#countChange(this.#ownRevision);
+    await this.#keepWatching();
   }
 
   async renew(text: string): Promise<void> {
-    if (this.#lease !== undefined && !(await this.#keepAlive(this.#lease))) this.#lease = undefined;
+    const lease = this.#lease;
+    if (lease && !(await this.#members.call((client) => this.#keepAlive(client, lease))))
+      this.#lease = undefined;
     if (this.#lease === undefined) await this.publish(text);
-    await this.#rewatch?.();
+    await this.#keepWatching();
   }
 
   close(): void {
-    this.#client.close();
+    this.#members.close();
   }
 
   #keyOf(rank: number): string {
     return `${this.#address.prefix}rank-${rank}`;
   }
 
-  /** Renews a lease. Gives false if the lease has already expired. */
-  async #keepAlive(ID: string): Promise<boolean> {
-    const stream = await this.#client.leaseClient.leaseKeepAlive({
-      deadline: Date.now() + this.#callMs,
+  /**
+   * Writes only on top of the revision that it knows. Otherwise a write that a frozen member carries
+   * out when it thaws would bring back an older text.
+   */
+  async #tryToPut({ kv }: Etcd.Etcd3, text: string): Promise<boolean> {
+    const key = Buffer.from(this.#keyOf(this.#setup.rank));
+    const { succeeded, header, responses } = await kv.txn({
+      compare: [{ key, target: 'Mod', result: 'Equal', mod_revision: this.#ownRevision }],
+      success: [{ request_put: { key, value: Buffer.from(text), lease: this.#lease } }],
+      failure: [{ request_range: { key, keys_only: true } }],
     });
+    this.#ownRevision = succeeded
+      ? header.revision
+      : (responses[0].response_range.kvs[0]?.mod_revision ?? '0');
+    return succeeded;
+  }
+
+  /** Renews a lease. Gives false if the lease has already expired. */
+  async #keepAlive({ leaseClient }: Etcd.Etcd3, ID: string): Promise<boolean> {
+    const { library, callMs } = this.#members;
+    const stream = await leaseClient.leaseKeepAlive({ deadline: Date.now() + callMs });
     return new Promise((resolve, reject) => {
-      stream.on('error', reject).on('end', () => reject(new Error('it has closed the connection')));
+      stream.on('error', (error) => reject(library.castGrpcError(error)));
+      stream.on('end', () => reject(new library.GRPCUnavailableError('it has hung up')));
       stream.on('data', ({ TTL }) => {
         resolve(Number(TTL) > 0);
         stream.end();
@@ -143,29 +100,64 @@ export class EtcdCoordinator implements Coordinator {
     });
   }
 
-  async #call<T>(call: () => Promise<T>): Promise<T> {
-    try {
-      return await call();
-    } catch (error) {
-      const { message } = error as Error;
-      const library = this.#library;
-      // gRPC reports a failed TLS handshake like a server that is down.
-      if (this.#address.tls && error instanceof library.GRPCUnavailableError)
-        throw new Error(
-          `no connection; is it running, and do etcd.ca and etcd.cert fit it? ${message}`,
-        );
-      const isRefused =
-        error instanceof library.EtcdAuthenticationFailedError ||
-        error instanceof library.EtcdPermissionDeniedError ||
-        // A server that wants a user name answers so to the first request without one.
-        (error instanceof library.GRPCInvalidArgumentError &&
-          this.#address.username === undefined &&
-          this.#lease === undefined);
-      if (!isRefused) throw error;
-      throw new CheckpointError(
-        'IO',
-        `${this.name} and this process do not accept each other; check the option etcd: ${message}`,
-      );
-    }
+  #dropWatch(): void {
+    const stream = this.#stream;
+    this.#stream = undefined;
+    stream?.cancel();
+  }
+
+  async #keepWatching(): Promise<void> {
+    if (this.#stream || !this.#watched) return;
+    const [ranks, listener] = this.#watched;
+    await this.#members.call((client) => this.#startWatch(client, ranks, listener));
+  }
+
+  async #startWatch(
+    { kv, watchClient }: Etcd.Etcd3,
+    ranks: readonly number[],
+    listener: Listener,
+  ): Promise<void> {
+    const rankOf = new Map(ranks.map((rank) => [this.#keyOf(rank), rank]));
+    // The primary watches the keys of all ranks, and a follower only the primary's.
+    const { prefix } = this.#address;
+    const range =
+      ranks.length === 1
+        ? { key: Buffer.from(this.#keyOf(ranks[0])) }
+        : { key: Buffer.from(`${prefix}rank-`), range_end: Buffer.from(`${prefix}rank.`) };
+    const { kvs, header } = await kv.range(range);
+    const found = new Map(kvs.map((entry) => [String(entry.key), String(entry.value)]));
+    for (const [name, rank] of rankOf) listener(rank, found.get(name));
+
+    const stream = await watchClient.watch();
+    const broken = (): void => void (this.#stream === stream && this.#dropWatch());
+    this.#stream = stream;
+    stream.on('error', broken).on('end', broken);
+    stream.on('data', ({ canceled, events }) => {
+      if (canceled) broken();
+      if (this.#stream !== stream) return;
+      for (const { type, kv: entry } of events) {
+        const rank = rankOf.get(String(entry.key));
+        if (rank === undefined) continue;
+        listener(rank, type === 'Put' ? String(entry.value) : undefined);
+        this.#countChange(entry.mod_revision);
+      }
+    });
+    stream.write({
+      create_request: { ...range, start_revision: String(BigInt(header.revision) + 1n) },
+    });
+  }
+
+  /** etcd keeps every text that a key has had, and by default nobody compacts that history. */
+  #countChange(revision: string): void {
+    const { rank, primary, ranks } = this.#setup;
+    if (rank !== primary || this.#address.compact === false) return;
+    // A watch that falls behind the compaction has to start again, so large clusters keep more.
+    if (++this.#changes < Math.max(CHANGES_PER_COMPACTION, 10 * ranks.length)) return;
+    const old = this.#compactableRevision;
+    this.#changes = 0;
+    this.#compactableRevision = revision;
+    if (old === undefined) return;
+    // It fails where someone else has compacted further, or where only an administrator may.
+    this.#members.call(({ kv }) => kv.compact({ revision: old })).catch(() => {});
   }
 }

@@ -86,6 +86,11 @@ export class Membership {
     return this.#statuses.has(rank) && !this.#absences.has(rank);
   }
 
+  /** Whether a peer is present, and this process would have heard if it were not. */
+  hasInSight(rank: number): boolean {
+    return this.isPresent(rank) && !this.#isCutOff;
+  }
+
   /** Ends the handshake: from now on, only the processes seen so far count as peers. */
   pinPeers(): void {
     for (const [rank, { id }] of this.#statuses) this.#ids.set(rank, id);
@@ -126,7 +131,7 @@ export class Membership {
       const check = (isOverdue = false): void => {
         try {
           const result = wait.test();
-          if (result === undefined) this.#throwIfStuck(wait, isOverdue ? ms : undefined);
+          if (result === undefined) this.throwIfStuck(wait, isOverdue ? ms : undefined);
           if (result === undefined) return;
           resolve(result);
         } catch (error) {
@@ -144,12 +149,14 @@ export class Membership {
     });
   }
 
-  #throwIfStuck(wait: Wait<unknown>, overdueMs: number | undefined): void {
+  get #isCutOff(): boolean {
+    return this.#sendError !== undefined && performance.now() - this.#sentAt > this.setup.leaseMs;
+  }
+
+  /** Throws if the coordinator or a late rank is gone, or else if the wait is overdue. */
+  throwIfStuck(wait: Pick<Wait<unknown>, 'late'>, overdueMs?: number): void {
     if (this.#sendError instanceof CheckpointError) throw this.#sendError;
-    const isCutOff =
-      this.#sendError &&
-      (overdueMs !== undefined || performance.now() - this.#sentAt > this.setup.leaseMs);
-    if (isCutOff) {
+    if (this.#isCutOff || (this.#sendError && overdueMs !== undefined)) {
       throw new CheckpointError(
         'TIMEOUT',
         `the coordinator, ${this.#coordinator.name}, has not answered for ${seconds(Math.round(performance.now() - this.#sentAt))}: ${this.#sendError?.message}`,

@@ -1,10 +1,11 @@
-import { type Decision, OFFERED, POLLS, type Reason } from '../setup.js';
+import { type Decision, HORIZON, OFFERED, POLLS, type Reason } from '../setup.js';
 import type { Membership } from './membership.js';
 import type { RankFailure, RankStatus, SaveRequest } from './status.js';
 
 type Poll = NonNullable<RankStatus['poll']>;
 
 const MAX_CLOSED_RUNS = 64;
+const NO_HORIZON = BigInt(Number.MAX_SAFE_INTEGER);
 
 const lastStepIn = (status: RankStatus | undefined, run: number): number =>
   status?.closedRuns?.find(([number]) => number === run)?.[1] ?? -1;
@@ -29,17 +30,18 @@ export class Polls {
 
   constructor(membership: Membership) {
     this.#membership = membership;
-    membership.observers.add(() =>
-      membership.isPrimary
-        ? void this.#lead()
-        : this.#follow(membership.statusOf(membership.setup.primary)?.poll),
-    );
+    membership.observers.add(() => {
+      if (membership.isPrimary) return void this.#lead();
+      this.#follow(membership.statusOf(membership.setup.primary)?.poll);
+      this.#setHorizons();
+    });
   }
 
   openRun(run: number, offset: number): void {
     Atomics.store(this.#membership.setup.counters, offset + OFFERED, -1n);
     Atomics.store(this.#membership.setup.counters, offset + POLLS, 0n);
     this.#runs.set(run, { offset, outcomes: [] });
+    this.#setHorizons();
   }
 
   closeRun(run: number): void {
@@ -77,6 +79,27 @@ export class Polls {
       if ('from' in outcome) return outcomes.shift() as Decision;
       throw this.#membership.errorOf(outcome); // A failure is never consumed, since the peers may have gone on without this process.
     });
+  }
+
+  /** For a step past the horizon. Throws if the primary is still gone. */
+  checkPrimary(step: number): void {
+    const { primary } = this.#membership.setup;
+    this.#membership.throwIfStuck({ late: () => [[primary, `reached step ${step}`]] });
+  }
+
+  /** With rules that only the primary's clock or a signal sets off, a follower would never wait for it. */
+  #setHorizons(): void {
+    const membership = this.#membership;
+    const { primary, counters } = membership.setup;
+    const status = membership.statusOf(primary);
+    for (const [run, { offset }] of this.#runs) {
+      const isGone = !membership.isPrimary && !membership.hasInSight(primary);
+      Atomics.store(
+        counters,
+        offset + HORIZON,
+        isGone ? BigInt(lastStepIn(status, run)) : NO_HORIZON,
+      );
+    }
   }
 
   async #awaitPrimary(test: () => boolean): Promise<void> {

@@ -58,6 +58,8 @@ export default async function start(setup: ClusterSetup): Promise<Serve> {
         return void polls.closeRun(number);
       case 'requestSave':
         return void (await polls.requestSave(number, texts[0] as Reason));
+      case 'checkPrimary':
+        return void polls.checkPrimary(number);
       case 'decisions':
         return (await polls.decisions(number, more)).map((decision) => JSON.stringify(decision));
       default:
