@@ -12,7 +12,7 @@ import type { ClusterSetup } from './setup.js';
 
 /** One process's part in one save. */
 export interface SaveRound {
-  readonly request: Omit<ClusterRequest, 'facts'>;
+  readonly request: Omit<ClusterRequest, 'facts' | 'announcement'>;
   /** Call one of these. The second tells the others of a save that the engine never got. */
   follow(save: Operation<unknown>): void;
   giveUp(error: unknown): void;
@@ -34,6 +34,7 @@ export class Cluster implements AsyncDisposable {
   /** A row for each rank. */
   readonly #rows: Sharding;
   readonly #known: ReadonlySet<Device>;
+  #savesBegun = 0;
 
   /** @internal `roster` has the ids of each rank's devices. */
   constructor(
@@ -136,10 +137,22 @@ export class Cluster implements AsyncDisposable {
     return isYes;
   }
 
+  /** @internal Runs what leads to `beginSave`. If that throws first, the others' save fails too. */
+  asOneSave<T>(work: () => T): T {
+    const before = this.#savesBegun;
+    try {
+      return work();
+    } catch (error) {
+      if (this.#savesBegun === before && this.link.isOpen) this.beginSave().giveUp(error);
+      throw error;
+    }
+  }
+
   /** @internal */
   beginSave(): SaveRound {
     const { link, isPrimary } = this;
     const number = link.nextRound();
+    this.#savesBegun++;
     const giveUp = (error: unknown): void => {
       const { code, message } = failureOf(error);
       link.start(
@@ -163,3 +176,8 @@ export const aCluster: Rule = [
   'a cluster, as from await joinCluster()',
   (value) => value instanceof Cluster,
 ];
+
+/** {@link Cluster.asOneSave}, for options that have not been checked and may name no cluster. */
+export function asOneSave<T>(options: { readonly cluster?: unknown }, work: () => T): T {
+  return options?.cluster instanceof Cluster ? options.cluster.asOneSave(work) : work();
+}

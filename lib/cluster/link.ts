@@ -39,6 +39,10 @@ export class Link {
     return this.#nextRound++;
   }
 
+  get isOpen(): boolean {
+    return this.#closed === undefined;
+  }
+
   checkOpen(): void {
     if (this.#closed) throw new CheckpointError('INVALID_ARGUMENT', 'The cluster is closed');
   }

@@ -121,14 +121,17 @@ export interface ClusterRequest {
   readonly number: number;
   readonly isPrimary: boolean;
   readonly facts: readonly Uint8Array[];
+  readonly announcement: string;
 }
 
 export interface Saved {
   readonly storedBytes: number;
   readonly writtenBytes: number;
   readonly pinningRefused: boolean;
-  /** The text of the step's _STEP_NOTES, if this process wrote that. */
+  /** For a step, the text of its _STEP_NOTES. */
   readonly stepNotes?: string;
+  /** For a follower in a cluster, that of the primary's request. */
+  readonly announcement?: string;
   /** Why the base could not be used. */
   readonly baseFailure?: Failure;
   /** From the start until it could use the disk, and until its last chunk was written. */

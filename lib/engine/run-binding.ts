@@ -18,6 +18,7 @@ export interface StepFiles {
 /** native/run/run.h explains these. */
 export interface RunOptions {
   readonly isMirror: boolean;
+  readonly isFollower: boolean;
   readonly keepsLastFinite: boolean;
   readonly keepsAll: boolean;
 }

@@ -99,7 +99,8 @@ export class Ledger {
   /** For steps that {@link pruning} had expired. */
   forget(pruned: readonly StepInfo[]): void {
     for (const info of pruned) {
-      if (!this.#candidates.delete(info)) continue;
+      if (this.#steps.get(info.step) !== info) continue;
+      this.#candidates.delete(info);
       this.#steps.delete(info.step);
       this.#ordered.splice(this.#ordered.lastIndexOf(info), 1);
     }

@@ -110,12 +110,8 @@ export function checkManagerOptions(options: ManagerOptions): void {
     ...sharedRules,
   });
   if (options.best) checkRanking('The option best', options.best);
-  if (options.cluster && (options.incremental || (options.whenBusy ?? 'wait') !== 'wait')) {
-    throw new CheckpointError(
-      'UNSUPPORTED',
-      "In a cluster, steps are not incremental, and whenBusy must be 'wait'",
-    );
-  }
+  if (options.cluster && (options.whenBusy ?? 'wait') !== 'wait')
+    throw new CheckpointError('UNSUPPORTED', "In a cluster, whenBusy must be 'wait'");
   if (options.waitForRun && !options.readOnly) {
     throw new CheckpointError(
       'INVALID_ARGUMENT',

@@ -13,7 +13,7 @@ function releaseAtExit(): void {
   for (const run of leased) engine().block(engine().closeRun(run), 'done', 2000);
 }
 
-/** The directory of a run, held for writing. */
+/** The directory of a run, held for writing; by a follower in a cluster, under the primary's lock. */
 export class RunLock {
   readonly #path: string;
   readonly #handle: number;
@@ -24,7 +24,7 @@ export class RunLock {
   }
 
   static async take(path: string, given: Partial<RunOptions> = {}): Promise<RunLock> {
-    const options = { isMirror: false, keepsLastFinite: true, keepsAll: false, ...given };
+    const options = { isMirror: false, isFollower: false, keepsLastFinite: true, keepsAll: false, ...given };
     const context = `Cannot open ${path}`;
     return new RunLock(
       path,

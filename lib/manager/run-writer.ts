@@ -8,6 +8,7 @@ import { CommitFuture } from '../save/commit-future.js';
 import type { RunningSave } from '../save/running-save.js';
 import { startSave } from '../save/save.js';
 import type { SaveOptions } from '../save/save-options.js';
+import { announce, heed } from './announcement.js';
 import type { Ledger, Pruning } from './ledger.js';
 import type { ManagerOptions } from './options.js';
 import type { SetAside } from './resume.js';
@@ -26,12 +27,13 @@ import {
 
 /**
  * Holds a run's lock, and that of its mirror, and follows its saves. In a cluster, only the
- * primary's has the locks and runs retention.
+ * primary's has the locks, mirrors and prunes; a follower's hears of that from the primary.
  */
 export class RunWriter {
-  readonly retention: Retention | undefined;
+  readonly retention: Retention;
   readonly layout: RunLayout;
-  readonly #run: RunLock | undefined;
+  readonly #isFollower: boolean;
+  readonly #run: RunLock;
   readonly #mirror: RunLock | undefined;
   readonly #ledger: Ledger;
   readonly #incremental: boolean;
@@ -40,7 +42,6 @@ export class RunWriter {
   readonly #pending = new Map<StepInfo, Operation<Saved>>();
   /** Failed saves that `throwFailure` has yet to look at. It skips those that were awaited. */
   readonly #failed: RunningSave[] = [];
-  #failures = 0;
   /** The leaves that had diverged in the newest step, and so have been warned of. */
   #diverged = new Set<string>();
 
@@ -50,15 +51,16 @@ export class RunWriter {
     options: ManagerOptions,
     best: Ranking | undefined,
   ): Promise<RunWriter> {
-    const make = (run?: RunLock, mirror?: RunLock): RunWriter =>
-      new RunWriter(run, mirror, ledger, options, best);
-    if (options.cluster?.isPrimary === false) return make();
+    const isFollower = options.cluster?.isPrimary === false;
     const run = await RunLock.take(path, {
+      isFollower,
       keepsLastFinite: options.keepLastFinite ?? true,
       keepsAll: options.keep === undefined && mirrorPath === undefined,
     });
     try {
-      return mirrorPath ? make(run, await RunLock.take(mirrorPath, { isMirror: true })) : make(run);
+      const mirror =
+        mirrorPath && !isFollower ? await RunLock.take(mirrorPath, { isMirror: true }) : undefined;
+      return new RunWriter(run, mirror, ledger, options, best);
     } catch (error) {
       await run.release();
       throw error;
@@ -66,30 +68,31 @@ export class RunWriter {
   }
 
   private constructor(
-    run: RunLock | undefined,
+    run: RunLock,
     mirror: RunLock | undefined,
     ledger: Ledger,
     options: ManagerOptions,
     best: Ranking | undefined,
   ) {
-    this.retention = run && new Retention(ledger, this.#pending, run, mirror);
+    this.retention = new Retention(ledger, this.#pending, run, mirror);
     this.layout = new RunLayout(options.mainItem, best);
+    this.#isFollower = options.cluster?.isPrimary === false;
     this.#run = run;
     this.#mirror = mirror;
     this.#ledger = ledger;
-    this.#incremental = options.incremental ?? !options.cluster;
+    this.#incremental = options.incremental ?? true;
     this.#keepsLastFinite = options.keepLastFinite ?? true;
   }
 
   /** Goes on from the steps that were read. No save may be pending. */
   async adopt({ steps, unmirrored }: Reading): Promise<void> {
-    this.retention?.giveUp(this.#ledger.all());
+    this.retention.giveUp(this.#ledger.all());
     this.#ledger.reset(steps);
     await this.#goOnFromNewest();
-    if (unmirrored.length === 0) return;
+    if (unmirrored.length === 0 || !this.#mirror) return;
     const due = new Set(this.#ledger.pruning().expired);
     const lastFinite = lastFiniteSteps(steps);
-    this.retention?.mirror(
+    this.retention.mirror(
       unmirrored.filter((info) => !due.has(info) || lastFinite.has(info.step)),
     );
   }
@@ -97,7 +100,7 @@ export class RunWriter {
   async #goOnFromNewest(): Promise<void> {
     const steps = this.#ledger.all().filter(isSound);
     this.#diverged = new Set(steps.at(-1)?.diverged?.leaves);
-    this.#run?.setLatest(steps.at(-1));
+    this.#run.setLatest(steps.at(-1));
     await this.layout.follow(steps);
   }
 
@@ -113,7 +116,7 @@ export class RunWriter {
     calledAt: number,
   ): CommitFuture {
     const step = {
-      run: this.#run?.handle,
+      run: this.#run.handle,
       incremental: this.#incremental,
       documents,
       moreNotes: encodeRunNotes(notes),
@@ -125,32 +128,31 @@ export class RunWriter {
     let save: RunningSave;
     this.#ledger.add(info);
     try {
-      pruning = this.#pruning(options);
-      save = startSave({ path: info.path, trees, step, prngKeys, options, calledAt });
+      pruning = this.#pruning();
+      const announcement = options.cluster?.isPrimary ? announce(info, pruning) : '';
+      save = startSave({ path: info.path, trees, step, prngKeys, announcement, options, calledAt });
     } catch (error) {
       this.#ledger.remove([info]);
       throw error;
     }
     this.layout.note(layout);
     const { operation } = save;
-    const failuresBefore = this.#failures;
     this.#pending.set(info, operation);
     operation.whenDone((outcome) => {
       // What has expired stays if an earlier step has failed, so those are heard first.
       for (const [step, earlier] of this.#pending) if (step.step < info.step) earlier.update();
       this.#pending.delete(info);
-      if (!outcome.error && outcome.result.stepNotes)
-        this.#noteFiniteness(info, outcome.result.stepNotes);
       if (outcome.error) {
         this.#failed.push(save);
-        this.#failures++;
         this.#ledger.remove([info]);
-      } else if (!this.retention && failuresBefore === this.#failures) {
-        this.#ledger.forget(pruning.expired); // The primary removes them.
+        return;
       }
+      const { stepNotes, announcement } = outcome.result;
+      if (stepNotes) this.#noteFiniteness(info, stepNotes);
+      if (announcement) heed(announcement, info, this.#ledger, this.#keepsLastFinite);
     });
     // A save whose signal was aborted beforehand has ended already, and nothing follows it.
-    if (!operation.outcome) this.retention?.follow(info, operation, pruning);
+    if (!operation.outcome) this.retention.follow(info, operation, pruning);
     return new CommitFuture(save);
   }
 
@@ -159,7 +161,7 @@ export class RunWriter {
     setRecord(info, { ...recordOf(info), notes: parseRunNotes(notesText) });
     const leaves = divergedLeaves(recordOf(info)).filter(([leaf]) => !this.#diverged.has(leaf));
     this.#diverged = new Set(info.diverged?.leaves);
-    if (leaves.length === 0) return;
+    if (leaves.length === 0 || this.#isFollower) return;
     const names = leaves.slice(0, 10).map(([leaf]) => leaf);
     if (leaves.length > names.length) names.push(`and ${leaves.length - names.length} more`);
     const fate = this.#keepsLastFinite ? ', and is not pruned while this lasts' : '';
@@ -169,19 +171,15 @@ export class RunWriter {
     });
   }
 
-  /** Runs the caller's `keep` policies. If one throws, the cluster's other processes are told that this save has failed. */
-  #pruning({ cluster }: SaveOptions): Pruning {
-    try {
-      // If an earlier save fails, what has expired for its sake has to stay.
-      const { expired, needed } = this.#ledger.pruning();
-      return {
-        expired,
-        needed: [...needed, ...this.pending.filter((info) => !expired.includes(info))],
-      };
-    } catch (error) {
-      cluster?.beginSave().giveUp(error);
-      throw error;
-    }
+  /** Runs the caller's `keep` policies. */
+  #pruning(): Pruning {
+    if (this.#isFollower) return { expired: [], needed: [] };
+    // If an earlier save fails, what has expired for its sake has to stay.
+    const { expired, needed } = this.#ledger.pruning();
+    return {
+      expired,
+      needed: [...needed, ...this.pending.filter((info) => !expired.includes(info))],
+    };
   }
 
   /** Gives up the newest save, which has not begun to write unless it is also the oldest. */
@@ -205,7 +203,7 @@ export class RunWriter {
   async settleSaves(): Promise<void> {
     do {
       await Promise.all([...this.#pending.values()].map((save) => save.ended()));
-      if (!this.#mirror) await this.retention?.settle();
+      if (!this.#mirror) await this.retention.settle();
     } while (this.#pending.size > 0);
   }
 
@@ -213,17 +211,17 @@ export class RunWriter {
   async settle(): Promise<void> {
     do {
       await this.settleSaves();
-      await this.retention?.settle();
+      await this.retention.settle();
     } while (this.#pending.size > 0);
   }
 
   /** Removes steps in the order given. */
   async remove(steps: readonly StepInfo[]): Promise<void> {
     try {
-      await this.#run?.remove(steps.map(({ path }) => path));
+      await this.#run.remove(steps.map(({ path }) => path));
       await this.#mirror?.remove(steps.flatMap(({ mirrorPath }) => mirrorPath ?? []));
     } catch (error) {
-      await this.retention?.forgetMissing(steps);
+      await this.retention.forgetMissing(steps);
       throw error;
     }
     await this.#forget(steps);
@@ -250,7 +248,7 @@ export class RunWriter {
 
   async #forget(steps: readonly StepInfo[]): Promise<void> {
     const newest = this.#ledger.all().findLast(isSound);
-    this.retention?.giveUp(steps);
+    this.retention.giveUp(steps);
     this.#ledger.remove(steps);
     if (newest && steps.includes(newest)) await this.#goOnFromNewest();
   }
@@ -258,7 +256,7 @@ export class RunWriter {
   /** Brings the ledger up to date, without waiting for the event loop. */
   catchUp(): void {
     for (const save of this.#pending.values()) save.update();
-    this.retention?.catchUp();
+    this.retention.catchUp();
   }
 
   /** Throws the oldest background failure that the caller has not heard of; those of saves first. */
@@ -268,11 +266,11 @@ export class RunWriter {
       const error = this.#failed.shift()?.takeUnobservedError();
       if (error) throw error;
     }
-    const failure = this.retention?.failures.shift();
+    const failure = this.retention.failures.shift();
     if (failure) throw failure;
   }
 
   async close(): Promise<void> {
-    await Promise.all([this.#run?.release(), this.#mirror?.release()]);
+    await Promise.all([this.#run.release(), this.#mirror?.release()]);
   }
 }

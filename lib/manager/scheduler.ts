@@ -1,6 +1,7 @@
 import { constants } from 'node:os';
 import { isMainThread } from 'node:worker_threads';
 import { CheckpointError } from '../base/error.js';
+import { asOneSave } from '../cluster/cluster.js';
 import { engine } from '../engine/engine.js';
 import type { CommitFuture } from '../save/commit-future.js';
 import { flatten } from '../tree/flatten.js';
@@ -88,7 +89,20 @@ export class Scheduler {
     return commit;
   }
 
-  save(
+  /** For a `maybeSave` whose options are refused. In a cluster, the others must not wait for it. */
+  declineStep(step: number, options: StepOptions, error: unknown): void {
+    const { cluster } = this.#options;
+    if (!cluster) return;
+    const moment = { step, metrics: {}, final: options?.final === true };
+    const decision = this.#decider.decide({ ...moment, msSinceSave: 0, lastBlockedMs: 0 }, false);
+    if (decision !== 'skip' && !this.#isResumed(step)) cluster.beginSave().giveUp(error);
+  }
+
+  save(step: number, state: unknown, options: StepOptions): CommitFuture {
+    return asOneSave(this.#options, () => this.#save(step, state, options));
+  }
+
+  #save(
     step: number,
     state: unknown,
     { metrics = {}, items, jsonItems, final: _, ...options }: StepOptions,

@@ -2,7 +2,7 @@ import type { DType } from '../base/dtype.js';
 import { CheckpointError } from '../base/error.js';
 import { events } from '../base/events.js';
 import { checkOptions } from '../base/options.js';
-import type { SaveRound } from '../cluster/cluster.js';
+import { asOneSave, type SaveRound } from '../cluster/cluster.js';
 import { factsOf } from '../cluster/facts.js';
 import { DeviceTensor } from '../device/device-tensor.js';
 import type { Binding, SaveStep } from '../engine/binding.js';
@@ -35,9 +35,11 @@ import { type SaveOptions, saveRules } from './save-options.js';
  */
 export function save(location: Location, tree: unknown, options: SaveOptions = {}): CommitFuture {
   const calledAt = performance.now();
-  const path = resolveLocation(location);
-  checkOptions('save()', options, saveRules);
-  return new CommitFuture(startSave({ path, trees: new Map([['', tree]]), options, calledAt }));
+  return asOneSave(options, () => {
+    const path = resolveLocation(location);
+    checkOptions('save()', options, saveRules);
+    return new CommitFuture(startSave({ path, trees: new Map([['', tree]]), options, calledAt }));
+  });
 }
 
 export interface SaveCall {
@@ -47,6 +49,8 @@ export interface SaveCall {
   readonly step?: SaveStep & StepFacts;
   /** For each tree, the PRNG keys that it had in the step before. Brought up to date. */
   readonly prngKeys?: Map<string, KeysByName>;
+  /** What the primary of a cluster tells the others once the save is committed. */
+  readonly announcement?: string;
   /** Checked already. */
   readonly options: SaveOptions;
   readonly calledAt: number;
@@ -91,7 +95,7 @@ export function startSave(call: SaveCall): RunningSave {
 
 /** What the engine is to do. Shards that a relay has to bring are appended to `late`. */
 function requestFor(
-  { path, step, options }: SaveCall,
+  { path, step, options, announcement = '' }: SaveCall,
   items: readonly Item[],
   metadata: Tree,
   late: LateShard[],
@@ -119,7 +123,7 @@ function requestFor(
       ...step,
       documents: [...step.documents, ...(isPlain ? [] : [stepDocument(plainMetadata, step)])],
     },
-    cluster: round && { ...round.request, facts: factsOf(path, items) },
+    cluster: round && { ...round.request, facts: factsOf(path, items), announcement },
   };
 }
 
@@ -128,7 +132,7 @@ function baseOf({ base, cluster }: SaveOptions, step: SaveStep | undefined): str
   if (!cluster && step?.incremental !== false) return resolveLocation(base);
   throw new CheckpointError(
     'UNSUPPORTED',
-    `A save ${cluster ? 'in a cluster' : 'with incremental: false'} writes everything, and so takes no base`,
+    `A save ${cluster ? 'in a cluster' : 'with incremental: false'} takes no base`,
   );
 }
 

@@ -122,7 +122,7 @@ ItemRequest ToItem(Napi::Object item, Napi::Object save, Operation& operation) {
 ClusterRequest ToCluster(Napi::Object cluster) {
   ClusterRequest request{.coordinator = &Service::Named(ToText(cluster["service"])),
                          .number = ToSize(cluster["number"]),
-                         .is_primary = ToBool(cluster["isPrimary"])};
+                         .is_primary = ToBool(cluster["isPrimary"]), .announcement = ToText(cluster["announcement"])};
   for (const View& part : ToVector(cluster["facts"], ToView)) request.facts += AsText(part.bytes);
   return request;
 }
@@ -133,6 +133,7 @@ Napi::Value FromSaveResult(Napi::Env env, const SaveResult& result) {
   object["writtenBytes"] = FromSize(env, result.written_bytes);
   object["pinningRefused"] = result.pinning_refused;
   object["stepNotes"] = result.step_notes;
+  object["announcement"] = result.announcement;
   if (result.base_error) object["baseFailure"] = FromError(env, *result.base_error);
   object["begunMs"] = ToMilliseconds(result.until_begun);
   object["writtenMs"] = ToMilliseconds(result.until_written);

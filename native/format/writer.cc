@@ -58,17 +58,18 @@ class IndexKeys {
 
 }  // namespace
 
-CheckpointWriter::CheckpointWriter(Sink& sink, SealedDirectory& directory, uint32_t new_files)
+CheckpointWriter::CheckpointWriter(Sink& sink, SealedDirectory& directory, uint32_t new_files, uint64_t most_bytes)
     : sink_(sink),
       directory_(directory),
       data_stem_(JoinPath(kDataDirectory, RandomId())),
-      copies_file_(new_files) {
+      copies_file_(new_files), most_bytes_(most_bytes) {
   directory_.Prepare(data_stem_);
   for (uint32_t i = 0; i <= copies_file_; ++i) data_files_.push_back({Concat(data_stem_, ".", i)});
 }
 
 std::string CheckpointWriter::PathOf(uint32_t file) const {
-  return JoinPath(directory_.path(), NameOf(file));
+  const std::string& original = data_files_[file].original;
+  return original.empty() ? JoinPath(directory_.path(), NameOf(file)) : original;
 }
 
 uint64_t CheckpointWriter::Append(uint32_t file, Bytes bytes, MutableBytes buffer) {
@@ -76,6 +77,7 @@ uint64_t CheckpointWriter::Append(uint32_t file, Bytes bytes, MutableBytes buffe
   if (!data.file) {
     data.file =
         sink_.Create(PathOf(file), file == copies_file_ ? Caching::kCached : Caching::kDirect);
+    data.file->ExpectAtMost(most_bytes_);
     data.file->UseBuffer(buffer);
   }
   WriteAll(*data.file, data.size, bytes);
@@ -91,22 +93,46 @@ void CheckpointWriter::FinishDataFile(uint32_t file) {
 
 std::optional<uint32_t> CheckpointWriter::Link(const std::string& from, const std::string& name,
                                                uint64_t size) {
-  if (!sink_.Link(from, JoinPath(directory_.path(), name))) return std::nullopt;
-  data_files_.push_back({name, nullptr, size});
+  const bool is_deferred = sink_.copies_remotely();
+  if (!is_deferred && !sink_.Link(from, JoinPath(directory_.path(), name))) return std::nullopt;
+  inherited_numbers_.emplace(name, data_files_.size());
+  data_files_.push_back({name, nullptr, size, true, is_deferred ? from : ""});
   return data_files_.size() - 1;
 }
 
 void CheckpointWriter::SettleLink(uint32_t file, bool keep) {
-  if (!keep) return sink_.Remove(PathOf(file), FileInfo::Kind::kOther);
-  directory_.Record({.name = NameOf(file), .size = SizeOf(file), .inherited = true});
-  bytes_not_written_ += SizeOf(file);
+  DataFile& data = data_files_[file];
+  const std::string original = std::exchange(data.original, "");
+  if (!keep) {
+    if (original.empty()) sink_.Remove(PathOf(file), FileInfo::Kind::kOther);
+    data.size = 0;
+    return;
+  }
+  if (!original.empty() && !sink_.CopyRemotely(original, data.size, PathOf(file)))
+    throw Corrupt(original, " is missing");
+  directory_.Record({.name = data.name, .size = data.size, .inherited = true});
+  bytes_not_written_ += data.size;
 }
 
-uint32_t CheckpointWriter::Adopt(const std::string& name, uint64_t size) {
-  data_files_.push_back({name, nullptr, size});
-  directory_.Record({name, size});
-  bytes_not_written_ += size;
+uint32_t CheckpointWriter::Adopt(const SealedFile& file) {
+  // On a store, several processes may have inherited the same file.
+  if (file.inherited) {
+    const auto [known, is_new] = inherited_numbers_.try_emplace(file.name, data_files_.size());
+    if (!is_new && SizeOf(known->second) > 0) return known->second;
+    known->second = data_files_.size();
+  }
+  data_files_.push_back({file.name, nullptr, file.size, file.inherited});
+  directory_.Record(file);
+  bytes_not_written_ += file.size;
   return data_files_.size() - 1;
+}
+
+std::vector<SealedFile> CheckpointWriter::DataFiles() const {
+  std::vector<SealedFile> files;
+  files.reserve(data_files_.size());
+  for (const DataFile& data : data_files_)
+    files.push_back({.name = data.name, .size = data.size, .inherited = data.inherited});
+  return files;
 }
 
 void CheckpointWriter::RemoveDataFiles() noexcept {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <compare>
+#include <map>
 
 #include "format/array_index.h"
 #include "format/sealed_directory.h"
@@ -34,7 +36,8 @@ struct ChunkRecord {
 // after that, calls may run concurrently, but not two on the same data file.
 class CheckpointWriter {
  public:
-  CheckpointWriter(Sink& sink, SealedDirectory& directory, uint32_t new_files);
+  // No data file gets more than `most_bytes`.
+  CheckpointWriter(Sink& sink, SealedDirectory& directory, uint32_t new_files, uint64_t most_bytes);
 
   // Takes chunks of any size, where the others take only what is aligned for direct I/O.
   uint32_t copies_file() const { return copies_file_; }
@@ -43,18 +46,23 @@ class CheckpointWriter {
   uint64_t Append(uint32_t file, Bytes bytes, MutableBytes buffer = {});
   void FinishDataFile(uint32_t file);
 
-  // Adds another checkpoint's data file by a hard link, if that can be made.
+  // Adds another checkpoint's data file by a hard link, if that can be made. On a store, SettleLink
+  // has it copied instead, so it must stay until then.
   std::optional<uint32_t> Link(const std::string& from, const std::string& name, uint64_t size);
   void SettleLink(uint32_t file, bool keep);
 
-  // Adds a durable data file that another process has written here. Not beside any other call.
-  uint32_t Adopt(const std::string& name, uint64_t size);
+  // Adds a durable data file that another process has written or linked here. Not beside any other
+  // call.
+  uint32_t Adopt(const SealedFile& file);
+
+  // By number, for another process to adopt. Those that were not used or not kept have no size.
+  std::vector<SealedFile> DataFiles() const;
 
   // Removes the files for new chunks, as far as that can be done.
   void RemoveDataFiles() noexcept;
 
   const std::string& NameOf(uint32_t file) const { return data_files_[file].name; }
-  std::string PathOf(uint32_t file) const;
+  std::string PathOf(uint32_t file) const;  // Where it can be read now.
   uint64_t SizeOf(uint32_t file) const { return data_files_[file].size; }
   uint64_t bytes_not_written() const { return bytes_not_written_; }  // Linked or adopted.
 
@@ -65,6 +73,8 @@ class CheckpointWriter {
     std::string name;
     std::unique_ptr<File> file;
     uint64_t size = 0;
+    bool inherited = false;
+    std::string original;  // Of one that has yet to be copied.
   };
 
   Sink& sink_;
@@ -72,8 +82,10 @@ class CheckpointWriter {
   // Random, so that files from two checkpoints cannot be mistaken for each other.
   const std::string data_stem_;
   const uint32_t copies_file_;
+  const uint64_t most_bytes_;
   std::vector<DataFile> data_files_;
-  uint64_t bytes_not_written_ = 0;
+  std::map<std::string, uint32_t> inherited_numbers_;
+  std::atomic<uint64_t> bytes_not_written_ = 0;
 };
 
 }  // namespace tensorkeep

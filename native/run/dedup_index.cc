@@ -4,11 +4,23 @@
 
 #include "base/error.h"
 #include "storage/files.h"
+#include "storage/object_store.h"
 
 namespace tensorkeep {
 
 ChunkFetcher::ChunkFetcher(Source& source, size_t read_ahead)
     : source_(source), read_ahead_(std::min<size_t>(read_ahead, kMaxChunkBytes)) {}
+
+void ChunkFetcher::InRuns(Source& source, size_t count,
+                          const std::function<void(size_t, ChunkFetcher&)>& visit) {
+  // Each holds a chunk beyond the memory budget.
+  constexpr size_t kMaxRuns = 4;
+  const size_t runs = std::min(DivideRoundingUp(count, size_t{8}), kMaxRuns);
+  SeveralAtOnce(runs, [&](size_t run) {
+    ChunkFetcher fetcher(source);
+    for (size_t i = count * run / runs; i < count * (run + 1) / runs; ++i) visit(i, fetcher);
+  });
+}
 
 Bytes ChunkFetcher::Fetch(const std::string& path, const ChunkPlace& place) {
   if (path != path_) {

@@ -49,6 +49,11 @@ class ChunkFetcher {
   // `read_ahead` is for a caller that takes most chunks of a file, in order.
   explicit ChunkFetcher(Source& source, size_t read_ahead = 0);
 
+  // Calls `visit` with 0 to count - 1 on several threads. Each has a fetcher of its own, and takes
+  // neighbouring numbers in order.
+  static void InRuns(Source& source, size_t count,
+                     const std::function<void(size_t, ChunkFetcher&)>& visit);
+
   // Valid until the next call. Empty if there is no such file; throws kCorrupt or kIo.
   Bytes Fetch(const std::string& path, const ChunkPlace& place);
 

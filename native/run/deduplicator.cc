@@ -5,6 +5,7 @@
 
 #include "format/layout.h"
 #include "storage/files.h"
+#include "storage/object_store.h"
 
 namespace tensorkeep {
 namespace {
@@ -35,14 +36,16 @@ std::optional<uint32_t> Deduplicator::Link(const std::string& path, const std::s
 }
 
 bool Deduplicator::InheritStored(const OpenCheckpoint& checkpoint, bool lasts,
-                                 CheckpointWriter& writer) {
+                                 CheckpointWriter& writer, const IsOwn& is_own) {
   std::unordered_map<std::string_view, const ArrayType*> types;
   for (const NamedArray& array : arrays_) types.emplace(array.type->document, &*array.type);
   std::map<uint32_t, std::optional<uint32_t>> numbers;
   for (const StoredArray& array : checkpoint.index.arrays) {
     const auto type = types.find(checkpoint.index.documents.at(array.type));
     if (type == types.end() || type->second->grid.chunk_bytes() < kMinBytes) continue;
+    std::string_view keys = array.chunk_keys ? *array.chunk_keys : std::string_view();
     for (const StoredChunk& chunk : array.chunks) {
+      if (is_own && !is_own(array.name, TakeUntil(keys, '\0'))) continue;
       const auto [number, is_new] = numbers.try_emplace(chunk.file);
       if (is_new) {
         const std::string name = checkpoint.files->NameOf(chunk.file);
@@ -64,10 +67,10 @@ bool Deduplicator::InheritStored(const OpenCheckpoint& checkpoint, bool lasts,
          std::ranges::any_of(numbers, [](const auto& file) { return file.second.has_value(); });
 }
 
-void Deduplicator::InheritFromRun(Run& run, const std::string& item, CheckpointWriter& writer) {
+void Deduplicator::InheritFromRun(Run& run, const std::string& item, CheckpointWriter& writer, const IsOwn& is_own) {
   run_ = &run;
-  if (!StorageNameOf(run.directory()).empty()) return;  // A store has no links.
-  const bool lasts = run.options().keeps_all;
+  // A store's copy takes room for its unused chunks too.
+  const bool lasts = run.options().keeps_all && !run.repository().sink().copies_remotely();
   previous_ = run.DedupIndexOf(item);
   if (previous_) {
     for (const DedupIndex::File& file : previous_->files) {
@@ -84,7 +87,7 @@ void Deduplicator::InheritFromRun(Run& run, const std::string& item, CheckpointW
   if (step.empty()) return;
   try {
     InheritStored(ReadCheckpoint(source_, item.empty() ? step : JoinPath(step, item)), lasts,
-                  writer);
+                  writer, is_own);
   } catch (const Error&) {
     return;  // The step has no such item, or is gone or damaged, so everything is written.
   }
@@ -169,30 +172,52 @@ void Deduplicator::SettleInherited(std::span<ChunkRecord> records, CheckpointWri
   }
   std::ranges::sort(by_use, std::greater());
 
-  ChunkFetcher fetcher(source_);
+  std::vector<std::pair<uint32_t, bool>> fates;
+  std::vector<ChunkRecord*> to_copy;
   size_t kept = 0;
   for (const auto& [used, file, lasts] : by_use) {
     const uint64_t part = lasts ? kLeastUsedPartOfLasting : kLeastUsedPart;
     const bool keep = used > 0 && part * used >= writer.SizeOf(file) && kept++ < kMaxLinkedFiles;
+    fates.emplace_back(file, keep);
     std::ranges::sort(inherited_[file]);
     for (const auto& [place, record] : inherited_[file]) {
       records[record].place = place;
-      if (keep) continue;
-      Bytes chunk;
-      try {
-        chunk = fetcher.Fetch(writer.PathOf(file), place);
-        if (chunk.empty()) throw Corrupt(writer.PathOf(file), " is missing");
-      } catch (const Error& error) {
-        if (run_ != nullptr) run_->MarkCorrupt(writer.NameOf(file));
-        throw error.In(
-            "data from an earlier step cannot be read, and the next save writes it anew");
-      }
-      records[record].place.file = writer.copies_file();
-      records[record].place.offset = writer.Append(writer.copies_file(), chunk);
+      if (!keep) to_copy.push_back(&records[record]);
     }
-    writer.SettleLink(file, keep);
   }
-  writer.FinishDataFile(writer.copies_file());
+  CopyChunks(to_copy, writer);
+  SeveralAtOnce(fates.size(), [&](size_t i) {
+    const auto [file, keep] = fates[i];
+    try {
+      writer.SettleLink(file, keep);
+    } catch (const Error& error) {
+      if (error.code() != Code::kCorrupt) throw;
+      ThrowUnreadable(error, writer.NameOf(file));
+    }
+  });
+}
+
+// Reads go side by side, since each waits for the disk. Appending only fills a cache.
+void Deduplicator::CopyChunks(std::span<ChunkRecord*> records, CheckpointWriter& writer) {
+  Mutex appending;
+  ChunkFetcher::InRuns(source_, records.size(), [&](size_t i, ChunkFetcher& fetcher) {
+    ChunkPlace& place = records[i]->place;
+    Bytes chunk;
+    try {
+      chunk = fetcher.Fetch(writer.PathOf(place.file), place);
+      if (chunk.empty()) throw Corrupt(writer.PathOf(place.file), " is missing");
+    } catch (const Error& error) {
+      ThrowUnreadable(error, writer.NameOf(place.file));
+    }
+    const MutexLock lock(appending);
+    place.file = writer.copies_file();
+    place.offset = writer.Append(place.file, chunk);
+  });
+}
+
+void Deduplicator::ThrowUnreadable(const Error& error, const std::string& file) {
+  if (run_ != nullptr) run_->MarkCorrupt(file);
+  throw error.In("data from an earlier step cannot be read, and the next save writes it anew");
 }
 
 std::shared_ptr<const DedupIndex> Deduplicator::BuildIndex(std::span<const ChunkRecord> records,

@@ -9,7 +9,7 @@ namespace tensorkeep {
 // Sees to it that one save writes equal chunks once, and none that the files of the previous step
 // or of a base checkpoint hold. Those files are hard-linked, so each checkpoint stays complete on
 // its own, and they are linked at the start, since their checkpoint may be pruned before this save
-// ends.
+// ends. A store copies them instead, at the end.
 //
 // Chunks are known by the fingerprints of their elements, since equal elements are not always
 // encoded to equal bytes. Those of a step that this process wrote are at hand. Any other checkpoint
@@ -26,9 +26,12 @@ class Deduplicator {
   Deduplicator(Source& source, std::span<const NamedArray> arrays)
       : source_(source), arrays_(arrays) {}
 
+  // Whether this process writes a chunk, by its array's name and its coordinates.
+  using IsOwn = std::function<bool(std::string_view array, std::string_view coordinates)>;
+
   // A file that cannot be linked, has been written to, or is corrupt, is left out, and its chunks
-  // are written anew.
-  void InheritFromRun(Run& run, const std::string& item, CheckpointWriter& writer);
+  // are written anew. With `is_own`, the chunks of other processes are not read back.
+  void InheritFromRun(Run& run, const std::string& item, CheckpointWriter& writer, const IsOwn& is_own);
 
   // `base` is a checkpoint or a step. Throws if its files cannot be used.
   void InheritFromBase(const std::string& base, CheckpointWriter& writer);
@@ -58,8 +61,10 @@ class Deduplicator {
   std::optional<uint32_t> Link(const std::string& path, const std::string& name, bool lasts,
                                CheckpointWriter& writer);
   // Returns false if there are data files, and none can be linked.
-  bool InheritStored(const OpenCheckpoint& checkpoint, bool lasts, CheckpointWriter& writer);
+  bool InheritStored(const OpenCheckpoint& checkpoint, bool lasts, CheckpointWriter& writer, const IsOwn& is_own = nullptr);
   void SettleInherited(std::span<ChunkRecord> records, CheckpointWriter& writer) REQUIRES(mutex_);
+  void CopyChunks(std::span<ChunkRecord*> records, CheckpointWriter& writer);
+  [[noreturn]] void ThrowUnreadable(const Error& error, const std::string& file);
 
   Source& source_;
   const std::span<const NamedArray> arrays_;

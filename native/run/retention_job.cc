@@ -22,11 +22,11 @@ RetentionJob::RetentionJob(RetentionRequest request)
 }
 
 std::optional<Task> RetentionJob::Next(Lane lane) {
-  // Few, so that the copy leaves the disk and the cores to the saves.
-  constexpr size_t kFilesAtOnce = 2;
+  // Few, so that the copy leaves the disk and the cores to the saves; but one connection is slow.
+  const size_t files_at_once = std::max<size_t>(2, MinParallelCalls(*order.storage) / 2);
   if (lane != Lane::kIo || phase_ == Phase::kDone) return std::nullopt;
   const bool gives_up = failed() || predecessor_failed();
-  if (!gives_up && !uncopied_.empty() && running() < kFilesAtOnce) return CopyTask();
+  if (!gives_up && !uncopied_.empty() && running() < files_at_once) return CopyTask();
   if (running() > 0) return std::nullopt;
   if (gives_up || !mirror_ || phase_ == Phase::kEnd) {
     phase_ = Phase::kDone;
@@ -43,7 +43,7 @@ std::optional<Task> RetentionJob::Next(Lane lane) {
 }
 
 Task RetentionJob::CopyTask() {
-  const size_t wanted = mirror_->repository().sink().write_buffer_bytes();
+  const size_t wanted = mirror_->repository().sink().write_buffer_bytes(0);
   // Not from the transfer memory, without which saves cannot go on.
   const MutableBytes buffer =
       wanted > 0 ? staging().TryTake(wanted).value_or(MutableBytes()) : MutableBytes();
@@ -89,17 +89,30 @@ std::vector<std::string> RetentionJob::BeginCopy() {
                 StepCopy::Place{mirror, InMirror(step_)});
   copy_->ExpectChecksums(step);
   if (!is_whole && copy.kind != StepFiles::Kind::kAbsent) mirror_->SetAside(InMirror(step_));
+  if (mirror.sink().copies_remotely()) earlier_copy_ = NewestEarlierCopy();
   // First, or a mirror that has filled up with old steps would have no room for those that free it.
   for (const std::string& old : removable) {
-    if (mirror_->HoldsStep(InMirror(old))) mirror_->Remove(InMirror(old));
+    if (InMirror(old) != earlier_copy_ && mirror_->HoldsStep(InMirror(old))) mirror_->Remove(InMirror(old));
   }
   return copy_->Begin();
+}
+
+std::string RetentionJob::NewestEarlierCopy() const {
+  std::string newest;
+  for (const std::string& name : mirror_->repository().List(mirror_->directory())) {
+    const std::string path = JoinPath(mirror_->directory(), name);
+    if (!name.starts_with('.') && StepNumberOf(path) < StepNumberOf(step_) &&
+        (newest.empty() || StepNumberOf(path) > StepNumberOf(newest))) {
+      newest = path;
+    }
+  }
+  return newest;
 }
 
 // Returns the damage that it has got round.
 std::optional<Error> RetentionJob::CopyFile(const std::string& name, MutableBytes buffer) const {
   try {
-    copy_->CopyFile(name, buffer);
+    if (earlier_copy_.empty() || !copy_->InheritFile(earlier_copy_, name)) copy_->CopyFile(name, buffer);
     return std::nullopt;
   } catch (const Error& error) {
     if (error.code() != Code::kCorrupt) throw;

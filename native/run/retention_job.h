@@ -46,6 +46,7 @@ class RetentionJob : public Job {
 
   // The bodies of tasks. CopyFile runs beside itself, and each of the others alone.
   std::vector<std::string> BeginCopy();
+  std::string NewestEarlierCopy() const;
   std::optional<Error> CopyFile(const std::string& name, MutableBytes buffer) const;
   void CommitCopy();
   void End(bool gives_up);
@@ -61,6 +62,7 @@ class RetentionJob : public Job {
   const std::string step_;
   const std::shared_ptr<const Pruning> pruning_;
   std::optional<StepCopy> copy_;
+  std::string earlier_copy_;  // A step in the mirror whose data files need not be sent again.
   RetentionResult result_;
 
   Phase phase_ GUARDED_BY(engine_lock) = Phase::kBegin;

@@ -24,7 +24,7 @@ bool Run::HasWriter(Repository& repository, const std::string& directory) {
 Run::Run(Repository& repository, std::string directory, RunOptions options)
     : repository_(repository), directory_(std::move(directory)), options_(options) {
   const MutexLock lock(lock_mutex_);
-  Lock();
+  if (!options.is_follower) Lock();
 }
 
 void Run::Lock() {
@@ -132,14 +132,16 @@ std::shared_ptr<const Pruning> Run::NewestPruning() {
 }
 
 std::vector<Error> Run::Scrub() {
+  if (repository_.sink().copies_remotely()) return {};
   MutexLock lock(mutex_);
   const uint64_t part = scrubs_++ % kScrubPeriod;
   const auto indexes = dedup_indexes_;
   lock.Unlock();
 
   std::vector<Error> damage;
-  ChunkFetcher fetcher(repository_);
-  for (const auto& [item, index] : indexes) {
+  Mutex reporting;
+  for (const auto& entry : indexes) {
+    const DedupIndex* const index = entry.second.get();
     // This step may have linked a file before an earlier scrub had found the file corrupt.
     for (const DedupIndex::File& file : index->files) {
       if (IsCorrupt(file.name))
@@ -151,15 +153,16 @@ std::vector<Error> Run::Scrub() {
         places.push_back(place);
     }
     std::ranges::sort(places);
-    for (const ChunkPlace& place : places) {
-      const std::string& file = index->files[place.file].name;
+    ChunkFetcher::InRuns(repository_, places.size(), [&](size_t i, ChunkFetcher& fetcher) {
+      const std::string& file = index->files[places[i].file].name;
       try {
-        if (!IsCorrupt(file)) fetcher.Fetch(JoinPath(index->directory, file), place);
+        if (!IsCorrupt(file)) fetcher.Fetch(JoinPath(index->directory, file), places[i]);
       } catch (const Error& error) {
+        const MutexLock reports(reporting);
+        if (!IsCorrupt(file)) damage.push_back(error);
         MarkCorrupt(file);
-        damage.push_back(error);
       }
-    }
+    });
   }
   return damage;
 }

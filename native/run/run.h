@@ -19,6 +19,8 @@ struct Pruning {
 
 struct RunOptions {
   bool is_mirror = false;
+  // Another process of a cluster has the lock. This one only remembers what it has written itself.
+  bool is_follower = false;
   bool keeps_last_finite = true;
   // No step is pruned or mirrored, so the unused chunks of a linked file cost nothing.
   bool keeps_all = false;
@@ -72,6 +74,7 @@ class Run {
   std::shared_ptr<const Pruning> NewestPruning();
 
   // Checks the next part of the data that the newest step has inherited, and returns the damage.
+  // A store checks its own objects, and charges for reads, so nothing is read there.
   std::vector<Error> Scrub();
 
   // Takes a directory of the run away in one durable step, and then empties it. It may be absent.

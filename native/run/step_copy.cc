@@ -132,6 +132,16 @@ void StepCopy::CopyFileFrom(Source& source, const std::string& path, const std::
   Copy(source, path, name, buffer);
 }
 
+bool StepCopy::InheritFile(const std::string& earlier_step, const std::string& name) const {
+  // Only data files have names that stand for their contents.
+  if (!to_.repository.sink().copies_remotely() || !ranges_.contains(name)) return false;
+  const std::string earlier = JoinPath(earlier_step, name);
+  const std::unique_ptr<File> copy = to_.repository.Open(earlier, Caching::kDirect);
+  return copy && copy->size() == from_.repository.Stat(JoinPath(from_.path, name)).size &&
+         to_.repository.sink().CopyRemotely(earlier, copy->size(),
+                                            JoinPath(transaction_->directory(), name));
+}
+
 void StepCopy::Copy(Source& source, const std::string& path, const std::string& name,
                     MutableBytes buffer) const {
   const auto ranges = ranges_.find(name);

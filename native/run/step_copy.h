@@ -31,6 +31,10 @@ class StepCopy {
   void CopyFileFrom(Source& source, const std::string& path, const std::string& name,
                     MutableBytes buffer) const;
 
+  // In place of CopyFile, has the storage copy a data file that an earlier step there has too.
+  // False if it cannot, or that step has no such file.
+  bool InheritFile(const std::string& earlier_step, const std::string& name) const;
+
   void Commit();
   void End() noexcept;  // Call it however far the others got.
 

@@ -50,7 +50,8 @@ class Primary : public LocalPublisher {
     const auto invitation = [this] {
       return std::vector{transaction_->directory(), DigestOf(cluster_.facts)};
     };
-    stages.push_back(Ask(cluster_, "invite", invitation, Into(reply_)));
+    // Before it reads back what it may inherit, since the others have their own to read.
+    stages.insert(stages.begin() + 1, Ask(cluster_, "invite", invitation, Into(reply_)));
     return stages;
   }
 
@@ -65,7 +66,7 @@ class Primary : public LocalPublisher {
   Stages End(const std::optional<Error>& failure) override {
     Stages stages = LocalPublisher::End(failure);
     const auto outcome = [this, failure] {
-      return failure ? TextsOf(*failure) : std::vector{Concat(save_.result.stored_bytes)};
+      return failure ? TextsOf(*failure) : std::vector{Concat(save_.result.stored_bytes), save_.result.step_notes, cluster_.announcement};
     };
     // What is committed stays so, even if they cannot be told.
     stages.push_front(Ask(cluster_, failure ? "failed" : "committed", outcome,
@@ -99,7 +100,9 @@ class Follower : public Publisher {
   Follower(const Save& save, const ClusterRequest& cluster) : save_(save), cluster_(cluster) {}
 
   Stages Open() override {
-    return {Ask(cluster_, "attend", nullptr, Into(reply_)), Do([this] { Begin(); })};
+    Stages stages = {Ask(cluster_, "attend", nullptr, Into(reply_)), Do([this] { Begin(); })};
+    AppendFingerprinting(save_, stages);
+    return stages;
   }
 
   Stages Close() override {
@@ -107,7 +110,7 @@ class Follower : public Publisher {
     for (const auto& item : save_.items) Append(item->FinishDataFiles(), files);
     return {files, Do([this] {
               for (const auto& item : save_.items) {
-                item->LeaveRankIndex();
+                item->LeaveRankIndex(save_.request.path, save_.request.incremental);
                 save_.result.written_bytes += item->data_bytes();
               }
             })};
@@ -117,7 +120,10 @@ class Follower : public Publisher {
     reported_ = true;
     return {Ask(cluster_, "report", nullptr, Into(reply_)), Do([this] {
               save_.result.stored_bytes = ParseNumber(reply_.at(0)).value_or(0);
+              save_.result.step_notes = reply_.at(1);
+              save_.result.announcement = reply_.at(2);
               save_.result.committed = true;
+ HandOn(save_, std::nullopt);
             })};
   }
 
@@ -148,7 +154,7 @@ class Follower : public Publisher {
     const std::string& directory = reply_.at(0);
     try {
       if (reply_.at(1) == DigestOf(cluster_.facts)) {
-        for (const auto& item : save_.items) item->Begin(directory, nullptr);
+        for (const auto& item : save_.items) item->Begin(directory, save_.request.run.get());
         return;
       }
       WriteDurably(save_.repository.sink(), FactsPath(directory, save_.items.at(0)->plan().rank()),

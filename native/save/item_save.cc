@@ -1,6 +1,7 @@
 #include "save/item_save.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "codec/crc32c.h"
 #include "format/layout.h"
@@ -32,10 +33,26 @@ void ItemSave::Begin(const std::string& save_directory, Run* run) {
   // The step's own files lie in any directory above the item's, so sealing the step syncs that.
   if (!name_.empty())
     SealedDirectory(repository_.sink(), save_directory).Prepare(JoinPath(name_, kSealFile));
-  writer_ = std::make_unique<CheckpointWriter>(repository_.sink(), *directory_, file_count_);
+  writer_ = std::make_unique<CheckpointWriter>(repository_.sink(), *directory_, file_count_, plan_->EncodedBound());
   if (!deduplicate_) return;
-  if (run != nullptr) deduplicator_.InheritFromRun(*run, name_, *writer_);
+  if (run != nullptr) deduplicator_.InheritFromRun(*run, name_, *writer_, OwnChunks(*run));
   if (!base_.empty()) InheritFromBase(run != nullptr && !run->latest()->path.empty());
+}
+
+// Null where they are all, or nothing is going to be read back.
+Deduplicator::IsOwn ItemSave::OwnChunks(Run& run) const {
+  if (plan_->ranks().size() == 1 || run.DedupIndexOf(name_)) return nullptr;
+  std::unordered_set<std::string> keys;
+  for (const Batch& batch : plan_->batches()) {
+    if (batch.role != ChunkRole::kWrite) continue;
+    for (const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) {
+      keys.insert(Concat(plan_->arrays()[chunk.array].name, kZarrChunkKey,
+                         plan_->TypeOf(chunk).grid.Coordinates(chunk.index)));
+    }
+  }
+  return [keys = std::move(keys)](std::string_view array, std::string_view coordinates) {
+    return keys.contains(Concat(array, kZarrChunkKey, coordinates));
+  };
 }
 
 ItemSave::Work ItemSave::FingerprintStored(Run* run) {
@@ -156,7 +173,8 @@ ItemSave::Work ItemSave::FinishDataFiles() {
 
 ItemSave::Work ItemSave::WriteMetadata() {
   Work work{[this] {
-    deduplicator_.Settle(records_, *writer_);
+    if (plan_->ranks().size() == 1) deduplicator_.Settle(records_, *writer_);
+    writer_->FinishDataFile(writer_->copies_file());
     writer_->WriteIndex(plan_->arrays(), records_);
   }};
   for (const auto documents : {plan_->documents(), std::span(documents_)}) {
@@ -166,16 +184,16 @@ ItemSave::Work ItemSave::WriteMetadata() {
   return work;
 }
 
-void ItemSave::LeaveRankIndex() {
+void ItemSave::LeaveRankIndex(const std::string& target, bool build_index) {
   deduplicator_.Settle(records_, *writer_);
+  writer_->FinishDataFile(writer_->copies_file());
+  if (build_index) BuildDedupIndex(target);
   const MutexLock lock(parts_mutex_);
-  RankIndex index{.records = std::move(records_), .parts = std::move(parts_), .digests = Digests()};
+  RankIndex index{.files = writer_->DataFiles(), .records = std::move(records_), .parts = std::move(parts_), .digests = Digests()};
   for (uint32_t array = 0; array < finiteness_.size(); ++array) {
     if (finiteness_[array] == Finiteness::kInfinite) index.infinite.push_back(array);
     if (finiteness_[array] == Finiteness::kNan) index.nan.push_back(array);
   }
-  for (uint32_t file = 0; file < file_count_; ++file)
-    index.files.push_back({writer_->NameOf(file), writer_->SizeOf(file)});
   WriteDurably(repository_.sink(), RankIndexPath(directory_->path(), plan_->rank()),
                AsBytes(EncodeRankIndex(index)));
 }
@@ -194,6 +212,8 @@ RankIndex ItemSave::TakeRankIndex(size_t rank) const {
 }
 
 void ItemSave::MergeRankIndexes(int level) {
+  // First, so that the writer knows which inherited files it has already. Alone, WriteMetadata does it.
+  if (plan_->ranks().size() > 1) deduplicator_.Settle(records_, *writer_);
   RankIndexMerger merger(plan_->arrays(), Digests(), *writer_);
   const MutexLock lock(parts_mutex_);
   merger.Add({.parts = std::move(parts_)}, level, records_);
@@ -216,7 +236,7 @@ void ItemSave::MergeRankIndexes(int level) {
 
 uint64_t ItemSave::data_bytes() const {
   uint64_t bytes = 0;
-  for (uint32_t file = 0; file < file_count_; ++file) bytes += writer_->SizeOf(file);
+  for (uint32_t file = 0; file <= file_count_; ++file) bytes += writer_->SizeOf(file);
   return bytes;
 }
 
@@ -225,10 +245,13 @@ void ItemSave::Withdraw() noexcept {
 }
 
 uint64_t ItemSave::Seal(const std::string& target, bool build_index) {
-  if (build_index)
-    dedup_index_ = deduplicator_.BuildIndex(records_, *writer_,
-                                            name_.empty() ? target : JoinPath(target, name_));
+  if (build_index) BuildDedupIndex(target);
   return directory_->Seal();
+}
+
+void ItemSave::BuildDedupIndex(const std::string& target) {
+  dedup_index_ = deduplicator_.BuildIndex(records_, *writer_,
+                                          name_.empty() ? target : JoinPath(target, name_));
 }
 
 }  // namespace tensorkeep

@@ -53,7 +53,7 @@ class ItemSave {
 
   // In a cluster, once all batches are written. Each other process leaves its RankIndex in the
   // directory after finishing its data files, and the primary takes those in before its metadata.
-  void LeaveRankIndex();
+  void LeaveRankIndex(const std::string& target, bool build_index);
   void MergeRankIndexes(int level);
   void Withdraw() noexcept;  // Removes what this process has written.
 
@@ -75,6 +75,8 @@ class ItemSave {
 
  private:
   Bytes BytesOf(const SavePlan::Chunk& chunk, Bytes staged, MutableBytes scratch);
+  Deduplicator::IsOwn OwnChunks(Run& run) const;
+  void BuildDedupIndex(const std::string& target);
   void InheritFromBase(bool may_be_missing);
   void CheckFinite(uint32_t array, Bytes elements);
   void NoteFiniteness(uint32_t array, Finiteness found);

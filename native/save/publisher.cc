@@ -9,6 +9,21 @@ void Publisher::Append(const ItemSave::Work& work, Stage& stage) {
   for (const std::function<void()>& part : work) stage.push_back({.run = part});
 }
 
+void Publisher::AppendFingerprinting(const Save& save, Stages& stages) {
+  Stage reading;
+  for (const auto& item : save.items)
+    Append(item->FingerprintStored(save.request.run.get()), reading);
+  if (!reading.empty()) stages.push_back(std::move(reading));
+}
+
+void Publisher::HandOn(const Save& save, std::optional<NonFiniteLeaves> non_finite) {
+  const SaveRequest& request = save.request;
+  if (!request.run) return;
+  request.run->SetLatest({request.path, std::move(non_finite)});
+  if (!request.incremental) return;
+  for (const auto& item : save.items) item->Committed(*request.run);
+}
+
 LocalPublisher::LocalPublisher(const Save& save)
     : save_(save),
       transaction_(save.repository.NewTransaction(
@@ -22,10 +37,7 @@ Publisher::Stages LocalPublisher::Open() {
     for (const auto& item : save_.items)
       item->Begin(transaction_->directory(), save_.request.run.get());
   })};
-  Stage reading;
-  for (const auto& item : save_.items)
-    Append(item->FingerprintStored(save_.request.run.get()), reading);
-  if (!reading.empty()) stages.push_back(std::move(reading));
+  AppendFingerprinting(save_, stages);
   return stages;
 }
 
@@ -75,14 +87,10 @@ void LocalPublisher::Seal() {
 
 Publisher::Stages LocalPublisher::Commit() {
   return {Do([this] {
-    const SaveRequest& request = save_.request;
     ConfirmLock();
     transaction_->Commit();
     save_.result.committed = true;
-    if (!request.run) return;
-    request.run->SetLatest({request.path, std::move(non_finite_)});
-    if (!request.incremental) return;
-    for (const auto& item : save_.items) item->Committed(*request.run);
+    HandOn(save_, std::move(non_finite_));
   })};
 }
 

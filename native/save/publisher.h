@@ -43,6 +43,11 @@ class Publisher {
  protected:
   static Stage Do(std::function<void()> work) { return {Task{.run = std::move(work)}}; }
   static void Append(const ItemSave::Work& work, Stage& stage);
+
+  // Adds the stage in which the items read back what they may inherit, if there is any.
+  static void AppendFingerprinting(const Save& save, Stages& stages);
+  // Once a step is committed, the next goes on from it.
+  static void HandOn(const Save& save, std::optional<NonFiniteLeaves> non_finite);
 };
 
 // For a process that saves alone, and the base of a cluster's primary.

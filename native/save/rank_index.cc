@@ -40,6 +40,7 @@ struct Decoder {
   void operator()(Integer& number) {
     number = Load<Integer>(Take(sizeof number).data());
   }
+  void operator()(bool& flag) { flag = Take(1)[0] != 0; }
   void operator()(std::string& bytes) { bytes = AsText(Take(Load<uint64_t>(Take(8).data()))); }
   void Length(auto& items) {
     const auto length = Load<uint64_t>(Take(8).data());
@@ -51,7 +52,7 @@ struct Decoder {
 void Visit(auto& index, auto& coder) {
   const auto fields = [&](auto&... each) { (coder(each), ...); };
   coder.Length(index.files);
-  for (auto& file : index.files) fields(file.name, file.size);
+  for (auto& file : index.files) fields(file.name, file.size, file.inherited);
   coder.Length(index.records);
   for (auto& [array, chunk, place] : index.records)
     fields(array, chunk, place.file, place.offset, place.length, place.checksum);
@@ -117,9 +118,9 @@ const ArrayType& RankIndexMerger::TypeOf(uint32_t array, uint64_t chunk) const {
 
 void RankIndexMerger::Add(const RankIndex& index, int level, std::vector<ChunkRecord>& records) {
   std::vector<uint32_t> numbers;
-  for (const auto& [name, size] : index.files) {
-    if (!StaysInside(name)) throw Corrupt("it names a file outside the checkpoint");
-    numbers.push_back(size > 0 ? writer_.Adopt(name, size) : 0);
+  for (const SealedFile& file : index.files) {
+    if (!StaysInside(file.name)) throw Corrupt("it names a file outside the checkpoint");
+    numbers.push_back(file.size > 0 ? writer_.Adopt(file) : 0);
   }
   for (ChunkRecord record : index.records) {
     TypeOf(record.array, record.chunk);

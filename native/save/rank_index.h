@@ -9,11 +9,6 @@ namespace tensorkeep {
 
 // One process's contribution.
 struct RankIndex {
-  struct File {
-    std::string name;
-    uint64_t size = 0;
-  };
-
   // An encoded chunk that is zero outside this process's shards.
   struct Part {
     uint32_t array = 0;
@@ -22,7 +17,7 @@ struct RankIndex {
     std::string encoded;
   };
 
-  std::vector<File> files;
+  std::vector<SealedFile> files;  // Without checksums.
   std::vector<ChunkRecord> records;  // Their places index `files`.
   std::vector<Part> parts;
   // For each array that every process has, a checksum of all of this one's values.

@@ -64,6 +64,12 @@ SavePlan::SavePlan(Spec spec) : spec_(std::move(spec)) {
   GroupIntoBatches();
 }
 
+size_t SavePlan::EncodedBound() const {
+  size_t bytes = 0;
+  for (const Batch& batch : batches_) bytes += batch.encoded_bytes;
+  return bytes;
+}
+
 const Placement* SavePlan::PlacementOf(uint32_t array) const {
   const auto found = spec_.placements.find(spec_.type_of[array]);
   return found == spec_.placements.end() ? nullptr : &found->second;

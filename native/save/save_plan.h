@@ -98,6 +98,7 @@ class SavePlan {
   // The chunks that this process writes, which come before its others.
   size_t written_chunks() const { return written_chunks_; }
   size_t written_bytes() const { return written_bytes_; }
+  size_t EncodedBound() const;  // Of all its batches.
 
   // By the numbers that the placements give the devices.
   const std::map<size_t, size_t>& bytes_by_device() const { return bytes_by_device_; }

@@ -1,0 +1,33 @@
+// With each step, the primary of a cluster tells the others what only it decides, so that all have
+// one view of the run. Each process may well have passed metrics of its own.
+import { metricsDocument, parseMetrics } from '../formats/metrics.js';
+import type { Ledger, Pruning } from './ledger.js';
+import { lastFiniteSteps, type StepInfo } from './step-info.js';
+
+interface Announcement {
+  readonly metrics: string;
+  readonly time: number;
+  /** The steps that are pruned next, provided that all of `needed` were saved. */
+  readonly expired: readonly number[];
+  readonly needed: readonly number[];
+}
+
+export function announce({ metrics, time }: StepInfo, { expired, needed }: Pruning): string {
+  const numbers = (steps: readonly StepInfo[]): number[] => steps.map(({ step }) => step);
+  return JSON.stringify({
+    metrics: Buffer.concat(metricsDocument(metrics).parts).toString(),
+    time: time.getTime(),
+    expired: numbers(expired),
+    needed: expired.length === 0 ? [] : numbers(needed),
+  } satisfies Announcement);
+}
+
+/** For a follower, once the step is committed. */
+export function heed(text: string, info: StepInfo, ledger: Ledger, keepsLastFinite: boolean): void {
+  const { metrics, time, expired, needed }: Announcement = JSON.parse(text);
+  Object.assign(info, { metrics: Object.freeze(parseMetrics(metrics)), time: new Date(time) });
+  if (expired.length === 0 || !needed.every((step) => ledger.get(step))) return;
+  const committed = ledger.all().filter(({ step }) => step <= info.step);
+  const spared = keepsLastFinite ? lastFiniteSteps(committed) : new Set();
+  ledger.forget(expired.flatMap((step) => (spared.has(step) ? [] : (ledger.get(step) ?? []))));
+}
