@@ -18,6 +18,7 @@ export default defineConfig({
       project('cuda', 'test/cuda/*.test.ts', 300_000),
       project('store', 'test/store/*.test.ts', 300_000),
       project('cluster', 'test/cluster/*.test.ts', 300_000),
+      project('partitions', 'test/partitions/*.test.ts', 300_000),
       project('formats', 'test/formats/*.test.ts', 300_000),
       project('install', 'test/install/*.test.ts', 300_000),
       project('platforms', 'test/platforms/*.test.ts', 600_000),

@@ -171,11 +171,11 @@ export class RunWriter {
     });
   }
 
-  /** Runs the caller's `keep` policies. */
+  /** Runs the caller's `keep` policies: in every process of a cluster, though only the primary's count. */
   #pruning(): Pruning {
+    const { expired, needed } = this.#ledger.pruning();
     if (this.#isFollower) return { expired: [], needed: [] };
     // If an earlier save fails, what has expired for its sake has to stay.
-    const { expired, needed } = this.#ledger.pruning();
     return {
       expired,
       needed: [...needed, ...this.pending.filter((info) => !expired.includes(info))],

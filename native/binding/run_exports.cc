@@ -9,7 +9,8 @@ namespace {
 Napi::Value OpenRun(const Napi::CallbackInfo& info) {
   const std::string path = ToText(info[0]);
   const auto given = info[1].As<Napi::Object>();
-  const RunOptions options{.is_mirror = ToBool(given["isMirror"]), .is_follower = ToBool(given["isFollower"]),
+  const RunOptions options{.is_mirror = ToBool(given["isMirror"]),
+                           .is_follower = ToBool(given["isFollower"]),
                            .keeps_last_finite = ToBool(given["keepsLastFinite"]),
                            .keeps_all = ToBool(given["keepsAll"])};
   const auto open = [path, options] {

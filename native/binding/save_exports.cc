@@ -122,7 +122,8 @@ ItemRequest ToItem(Napi::Object item, Napi::Object save, Operation& operation) {
 ClusterRequest ToCluster(Napi::Object cluster) {
   ClusterRequest request{.coordinator = &Service::Named(ToText(cluster["service"])),
                          .number = ToSize(cluster["number"]),
-                         .is_primary = ToBool(cluster["isPrimary"]), .announcement = ToText(cluster["announcement"])};
+                         .is_primary = ToBool(cluster["isPrimary"]),
+                         .announcement = ToText(cluster["announcement"])};
   for (const View& part : ToVector(cluster["facts"], ToView)) request.facts += AsText(part.bytes);
   return request;
 }

@@ -199,7 +199,8 @@ ObjectStore::Page DirectoryStore::List(const std::string& prefix, bool shallow,
   Page page;
   if (!prefix.starts_with(JoinPath(root_, ""))) return page;
   const auto add = [&](const std::string& url) {
-    if (std::optional<ObjectInfo> object = Describe(url)) page.objects.push_back(std::move(*object));
+    if (std::optional<ObjectInfo> object = Describe(url))
+      page.objects.push_back(std::move(*object));
   };
   const std::string directory = ParentOf(prefix);
   for (const std::string& name : disk_.List(directory)) {

@@ -99,7 +99,8 @@ class DiskRepository : public Repository {
     MakeDirectories(disk_, ParentOf(to));
     const Renamed renamed = TryToRename(disk_, from, to);
     if (renamed == Renamed::kRefused) return false;
-    if (renamed == Renamed::kBlocked) throw Error(Code::kIo, Concat("cannot move ", from, " to ", to));
+    if (renamed == Renamed::kBlocked)
+      throw Error(Code::kIo, Concat("cannot move ", from, " to ", to));
     disk_.SyncDirectory(ParentOf(to));
     disk_.SyncDirectory(ParentOf(from));
     return true;

@@ -128,9 +128,16 @@ bool DiskTransaction::CommitByRenaming(const DiskScratch& scratch) {
   } catch (...) {
     if (!unsettled_) throw;
     Undo(scratch);
-    if (unsettled_ || !IsRenameRefused(disk_, CurrentError())) throw;
+    if (unsettled_ || !IsRefusal(scratch, CurrentError())) throw;
     return false;
   }
+}
+
+bool DiskTransaction::IsRefusal(const DiskScratch& scratch, const Error& error) const {
+  // This errno may also mean what it says, and then the next rename is likely to work.
+  if (error.system_error() == EMFILE)
+    return TryToRename(disk_, directory_, scratch.gone()) == Renamed::kRefused;
+  return IsRenameRefused(disk_, error);
 }
 
 void DiskTransaction::Undo(const DiskScratch& scratch) {

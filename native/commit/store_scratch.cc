@@ -43,8 +43,13 @@ std::string ObjectOf(const std::string& path) {
 }
 
 std::vector<StagedSave> FindStagedSaves(ObjectStore& store, const std::string& target) {
+  return StagedSavesAmong(ListObjects(store, Concat(target, kMark), false), target);
+}
+
+std::vector<StagedSave> StagedSavesAmong(std::span<const ObjectInfo> objects,
+                                         const std::string& target) {
   std::vector<StagedSave> saves;
-  for (const ObjectInfo& object : ListObjects(store, Concat(target, kMark), false)) {
+  for (const ObjectInfo& object : objects) {
     const std::optional<StoreScratch> names = StoreScratch::Of(object.url);
     if (!names || names->target != target) continue;
     auto save = std::ranges::find(saves, names->id, [](const StagedSave& s) { return s.names.id; });

@@ -56,6 +56,10 @@ struct StagedSave {
 
 std::vector<StagedSave> FindStagedSaves(ObjectStore& store, const std::string& target);
 
+// The same, from a listing that covers them.
+std::vector<StagedSave> StagedSavesAmong(std::span<const ObjectInfo> objects,
+                                         const std::string& target);
+
 // Null if there is none.
 const StagedSave* SaveWithId(const std::vector<StagedSave>& saves, std::string_view id);
 

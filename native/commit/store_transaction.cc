@@ -82,11 +82,12 @@ void StoreTransaction::Begin() {
 Survey StoreTransaction::Check() const {
   // One stranger's file settles it, however many more there are.
   const auto is_foreign = [&](const ObjectInfo& object) {
-    return !options_.sole_writer && !StoreScratch::Of(object.url) && !object.url.ends_with('/') &&
+    return !StoreScratch::Of(object.url) && !object.url.ends_with('/') &&
            !options_.artifact->owns(TopOf(object.url, target()));
   };
   for (;;) {
-    Survey survey = Survey::Of(store_, target(), is_foreign);
+    Survey survey = options_.sole_writer ? Survey::Alone(store_, target())
+                                         : Survey::Of(store_, target(), is_foreign);
     std::set<std::string> found;
     for (const ObjectInfo& file : survey.files) {
       // Data files alone are what saves leave that have not committed.

@@ -42,17 +42,30 @@ void RemoveScratch(ObjectStore& store, const StagedSave& save, bool keep_flags) 
   DeleteObjects(store, urls);
 }
 
+void SortOut(std::vector<ObjectInfo> objects, Survey& survey) {
+  for (ObjectInfo& object : objects) {
+    if (object.url.ends_with('/')) continue;  // A console's folder.
+    const std::optional<StoreScratch> save = StoreScratch::Of(object.url);
+    (save && save->target == survey.target ? survey.staged : survey.files)
+        .push_back(std::move(object));
+  }
+}
+
 }  // namespace
 
 Survey Survey::Of(ObjectStore& store, const std::string& target,
                   const std::function<bool(const ObjectInfo&)>& enough) {
   Survey survey{target, MarkerOf(store, target)};
-  for (ObjectInfo& object : ListObjects(store, target + "/", false, enough)) {
-    if (object.url.ends_with('/')) continue;  // A console's folder.
-    const std::optional<StoreScratch> save = StoreScratch::Of(object.url);
-    (save && save->target == target ? survey.staged : survey.files).push_back(std::move(object));
-  }
+  SortOut(ListObjects(store, target + "/", false, enough), survey);
   survey.saves = FindStagedSaves(store, target);
+  return survey;
+}
+
+Survey Survey::Alone(ObjectStore& store, const std::string& target) {
+  Survey survey{target};
+  AllAtOnce({[&] { survey.marker = MarkerOf(store, target); },
+             [&] { SortOut(ListObjects(store, target + "/", false), survey); }});
+  survey.saves = StagedSavesAmong(survey.staged, target);
   return survey;
 }
 
@@ -148,7 +161,7 @@ void RemovePrefix(ObjectStore& store, const std::string& target) {
   const std::string flag = StoreScratch{target, RandomId()}.gone();
   store.Put(flag, {}, {});
   store.Delete(JoinPath(target, kSealFile), "");
-  const Survey survey = Survey::Of(store, target);
+  const Survey survey = Survey::Alone(store, target);
   SeveralAtOnce(survey.files.size(), [&](size_t i) { store.Delete(survey.files[i].url, ""); });
   for (const StagedSave& save : survey.saves) RemoveSave(store, save, nullptr);
 }

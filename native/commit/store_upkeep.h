@@ -11,6 +11,8 @@ namespace tensorkeep {
 struct Survey {
   static Survey Of(ObjectStore& store, const std::string& target,
                    const std::function<bool(const ObjectInfo&)>& enough = nullptr);
+  // In one round trip, for a prefix that nobody else writes to.
+  static Survey Alone(ObjectStore& store, const std::string& target);
   // Here the marker comes last, so a save that had ended by then is known to be committed or not.
   static Survey WithoutFiles(ObjectStore& store, const std::string& target);
 

@@ -7,6 +7,7 @@
 #include "codec/crc32c.h"
 #include "format/layout.h"
 #include "storage/files.h"
+#include "storage/object_store.h"
 
 namespace tensorkeep {
 
@@ -41,6 +42,12 @@ void SealedDirectory::Write(const Document& document) {
   std::string now = Concat(NowNs());
   now.resize(kDigits, ' ');
   Write(document.name, std::string(document.text).replace(*document.timestamp_at, kDigits, now));
+}
+
+void SealedDirectory::Write(std::span<const Document> documents) {
+  if (MinParallelCalls(path_) > 1)
+    return SeveralAtOnce(documents.size(), [&](size_t i) { Write(documents[i]); });
+  for (const Document& document : documents) Write(document);
 }
 
 void SealedDirectory::Record(SealedFile file) {

@@ -32,6 +32,7 @@ class SealedDirectory {
 
   void Write(std::string_view name, std::string_view contents);
   void Write(const Document& document);
+  void Write(std::span<const Document> documents);  // Side by side, where a write is a round trip.
 
   // For a durable file that was made in another way.
   void Record(SealedFile file);

@@ -58,11 +58,13 @@ class IndexKeys {
 
 }  // namespace
 
-CheckpointWriter::CheckpointWriter(Sink& sink, SealedDirectory& directory, uint32_t new_files, uint64_t most_bytes)
+CheckpointWriter::CheckpointWriter(Sink& sink, SealedDirectory& directory, uint32_t new_files,
+                                   uint64_t most_bytes)
     : sink_(sink),
       directory_(directory),
       data_stem_(JoinPath(kDataDirectory, RandomId())),
-      copies_file_(new_files), most_bytes_(most_bytes) {
+      copies_file_(new_files),
+      most_bytes_(most_bytes) {
   directory_.Prepare(data_stem_);
   for (uint32_t i = 0; i <= copies_file_; ++i) data_files_.push_back({Concat(data_stem_, ".", i)});
 }
@@ -159,15 +161,17 @@ void CheckpointWriter::WriteIndex(std::span<const NamedArray> arrays,
     return {.key = key.text, .location = {NameOf(place.file), place.offset, place.length}};
   };
   const std::string nodes_file = Concat(data_stem_, kIndexSuffix);
-  const ocdbt::EncodedStore store =
-      ocdbt::Encode(keys.sorted().size(), entry_at, nodes_file, NowNs());
+  ocdbt::EncodedStore store = ocdbt::Encode(keys.sorted().size(), entry_at, nodes_file, NowNs());
   // Ending with the count means that the file is never empty.
   checksums.push_back(static_cast<uint32_t>(checksums.size()));
 
-  if (!store.nodes.empty()) directory_.Write(nodes_file, store.nodes);
-  directory_.Write(kManifestFile, store.manifest);
-  directory_.Write(kChecksumsFile, {reinterpret_cast<const char*>(checksums.data()),
-                                    checksums.size() * sizeof(uint32_t)});
+  std::vector<Document> documents;
+  if (!store.nodes.empty()) documents.push_back({nodes_file, std::move(store.nodes)});
+  documents.push_back({std::string(kManifestFile), std::move(store.manifest)});
+  documents.push_back(
+      {std::string(kChecksumsFile),
+       {reinterpret_cast<const char*>(checksums.data()), checksums.size() * sizeof(uint32_t)}});
+  directory_.Write(documents);
 }
 
 }  // namespace tensorkeep

@@ -67,7 +67,8 @@ bool Deduplicator::InheritStored(const OpenCheckpoint& checkpoint, bool lasts,
          std::ranges::any_of(numbers, [](const auto& file) { return file.second.has_value(); });
 }
 
-void Deduplicator::InheritFromRun(Run& run, const std::string& item, CheckpointWriter& writer, const IsOwn& is_own) {
+void Deduplicator::InheritFromRun(Run& run, const std::string& item, CheckpointWriter& writer,
+                                  const IsOwn& is_own) {
   run_ = &run;
   // A store's copy takes room for its unused chunks too.
   const bool lasts = run.options().keeps_all && !run.repository().sink().copies_remotely();

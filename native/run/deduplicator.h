@@ -31,7 +31,8 @@ class Deduplicator {
 
   // A file that cannot be linked, has been written to, or is corrupt, is left out, and its chunks
   // are written anew. With `is_own`, the chunks of other processes are not read back.
-  void InheritFromRun(Run& run, const std::string& item, CheckpointWriter& writer, const IsOwn& is_own);
+  void InheritFromRun(Run& run, const std::string& item, CheckpointWriter& writer,
+                      const IsOwn& is_own);
 
   // `base` is a checkpoint or a step. Throws if its files cannot be used.
   void InheritFromBase(const std::string& base, CheckpointWriter& writer);
@@ -61,7 +62,8 @@ class Deduplicator {
   std::optional<uint32_t> Link(const std::string& path, const std::string& name, bool lasts,
                                CheckpointWriter& writer);
   // Returns false if there are data files, and none can be linked.
-  bool InheritStored(const OpenCheckpoint& checkpoint, bool lasts, CheckpointWriter& writer, const IsOwn& is_own = nullptr);
+  bool InheritStored(const OpenCheckpoint& checkpoint, bool lasts, CheckpointWriter& writer,
+                     const IsOwn& is_own = nullptr);
   void SettleInherited(std::span<ChunkRecord> records, CheckpointWriter& writer) REQUIRES(mutex_);
   void CopyChunks(std::span<ChunkRecord*> records, CheckpointWriter& writer);
   [[noreturn]] void ThrowUnreadable(const Error& error, const std::string& file);

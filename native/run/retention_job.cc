@@ -92,7 +92,8 @@ std::vector<std::string> RetentionJob::BeginCopy() {
   if (mirror.sink().copies_remotely()) earlier_copy_ = NewestEarlierCopy();
   // First, or a mirror that has filled up with old steps would have no room for those that free it.
   for (const std::string& old : removable) {
-    if (InMirror(old) != earlier_copy_ && mirror_->HoldsStep(InMirror(old))) mirror_->Remove(InMirror(old));
+    if (InMirror(old) != earlier_copy_ && mirror_->HoldsStep(InMirror(old)))
+      mirror_->Remove(InMirror(old));
   }
   return copy_->Begin();
 }
@@ -112,7 +113,8 @@ std::string RetentionJob::NewestEarlierCopy() const {
 // Returns the damage that it has got round.
 std::optional<Error> RetentionJob::CopyFile(const std::string& name, MutableBytes buffer) const {
   try {
-    if (earlier_copy_.empty() || !copy_->InheritFile(earlier_copy_, name)) copy_->CopyFile(name, buffer);
+    if (earlier_copy_.empty() || !copy_->InheritFile(earlier_copy_, name))
+      copy_->CopyFile(name, buffer);
     return std::nullopt;
   } catch (const Error& error) {
     if (error.code() != Code::kCorrupt) throw;

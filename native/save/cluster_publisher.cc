@@ -66,7 +66,9 @@ class Primary : public LocalPublisher {
   Stages End(const std::optional<Error>& failure) override {
     Stages stages = LocalPublisher::End(failure);
     const auto outcome = [this, failure] {
-      return failure ? TextsOf(*failure) : std::vector{Concat(save_.result.stored_bytes), save_.result.step_notes, cluster_.announcement};
+      return failure ? TextsOf(*failure)
+                     : std::vector{Concat(save_.result.stored_bytes), save_.result.step_notes,
+                                   cluster_.announcement};
     };
     // What is committed stays so, even if they cannot be told.
     stages.push_front(Ask(cluster_, failure ? "failed" : "committed", outcome,
@@ -123,7 +125,7 @@ class Follower : public Publisher {
               save_.result.step_notes = reply_.at(1);
               save_.result.announcement = reply_.at(2);
               save_.result.committed = true;
- HandOn(save_, std::nullopt);
+              HandOn(save_, std::nullopt);
             })};
   }
 

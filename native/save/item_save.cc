@@ -33,7 +33,8 @@ void ItemSave::Begin(const std::string& save_directory, Run* run) {
   // The step's own files lie in any directory above the item's, so sealing the step syncs that.
   if (!name_.empty())
     SealedDirectory(repository_.sink(), save_directory).Prepare(JoinPath(name_, kSealFile));
-  writer_ = std::make_unique<CheckpointWriter>(repository_.sink(), *directory_, file_count_, plan_->EncodedBound());
+  writer_ = std::make_unique<CheckpointWriter>(repository_.sink(), *directory_, file_count_,
+                                               plan_->EncodedBound());
   if (!deduplicate_) return;
   if (run != nullptr) deduplicator_.InheritFromRun(*run, name_, *writer_, OwnChunks(*run));
   if (!base_.empty()) InheritFromBase(run != nullptr && !run->latest()->path.empty());
@@ -189,7 +190,10 @@ void ItemSave::LeaveRankIndex(const std::string& target, bool build_index) {
   writer_->FinishDataFile(writer_->copies_file());
   if (build_index) BuildDedupIndex(target);
   const MutexLock lock(parts_mutex_);
-  RankIndex index{.files = writer_->DataFiles(), .records = std::move(records_), .parts = std::move(parts_), .digests = Digests()};
+  RankIndex index{.files = writer_->DataFiles(),
+                  .records = std::move(records_),
+                  .parts = std::move(parts_),
+                  .digests = Digests()};
   for (uint32_t array = 0; array < finiteness_.size(); ++array) {
     if (finiteness_[array] == Finiteness::kInfinite) index.infinite.push_back(array);
     if (finiteness_[array] == Finiteness::kNan) index.nan.push_back(array);
@@ -212,7 +216,8 @@ RankIndex ItemSave::TakeRankIndex(size_t rank) const {
 }
 
 void ItemSave::MergeRankIndexes(int level) {
-  // First, so that the writer knows which inherited files it has already. Alone, WriteMetadata does it.
+  // First, so that the writer knows which inherited files it has already. Alone, WriteMetadata does
+  // it.
   if (plan_->ranks().size() > 1) deduplicator_.Settle(records_, *writer_);
   RankIndexMerger merger(plan_->arrays(), Digests(), *writer_);
   const MutexLock lock(parts_mutex_);

@@ -62,8 +62,9 @@ void LocalPublisher::WriteStepDocuments(SealedDirectory& step) {
     AddNonFinite(save_.repository, *latest, item->name(), item->non_finite_arrays(), non_finite_);
   save_.result.step_notes =
       Concat("{\"nonFinite\":", ToJson(non_finite_), save_.request.more_step_notes, "}");
-  step.Write(kStepNotesFile, save_.result.step_notes);
-  for (const Document& document : save_.request.step_documents) step.Write(document);
+  std::vector<Document> documents = save_.request.step_documents;
+  documents.push_back({std::string(kStepNotesFile), save_.result.step_notes});
+  step.Write(documents);
 }
 
 void LocalPublisher::Seal() {

@@ -17,7 +17,7 @@ struct RankIndex {
     std::string encoded;
   };
 
-  std::vector<SealedFile> files;  // Without checksums.
+  std::vector<SealedFile> files;     // Without checksums.
   std::vector<ChunkRecord> records;  // Their places index `files`.
   std::vector<Part> parts;
   // For each array that every process has, a checksum of all of this one's values.

@@ -21,7 +21,8 @@ T TakeFront(std::deque<T>& queue) {
 
 // Readers keep every data file open, so a large cluster makes fewer for each process.
 size_t FileCount(const SavePlan& plan, const SaveRequest& request, const Settings& settings) {
-  const size_t most = std::clamp<size_t>(256 / plan.ranks().size(), 1, settings.io_permits(request.path));
+  const size_t most =
+      std::clamp<size_t>(256 / plan.ranks().size(), 1, settings.io_permits(request.path));
   return std::clamp<size_t>(plan.written_bytes() / request.min_bytes_per_file, 1, most);
 }
 
@@ -33,19 +34,20 @@ SaveJob::SaveJob(Repository& repository, SaveRequest request, const Settings& se
       may_inherit_(request_.run || (!request_.items.empty() && !request_.items[0].base.empty())) {
   order.storage = StorageNameOf(request_.path);
   // Ranks may be threads of one process.
-  const auto member = reinterpret_cast<uintptr_t>(request_.cluster ? request_.cluster->coordinator : nullptr);
+  const auto member =
+      reinterpret_cast<uintptr_t>(request_.cluster ? request_.cluster->coordinator : nullptr);
   if (request_.run) {
     order.series = {Concat("run ", request_.run->directory(), " ", member)};
   } else if (request_.cluster) {
     // A process that ran far ahead of the others would miss the deadlines of its waits for them.
-    order.series = {Concat("cluster ", member),
-                    true};
+    order.series = {Concat("cluster ", member), true};
   }
   for (ItemRequest& item : std::exchange(request_.items, {})) {
     order.bytes += item.plan->written_bytes();
     // A small file touches little of the buffer that it allocates.
-    const size_t buffer =
-        item.plan->written_bytes() < kMiB ? 0 : repository.sink().write_buffer_bytes(item.plan->EncodedBound());
+    const size_t buffer = item.plan->written_bytes() < kMiB
+                              ? 0
+                              : repository.sink().write_buffer_bytes(item.plan->EncodedBound());
     OutputFiles outputs(FileCount(*item.plan, request_, settings), buffer, settings.memory_budget);
     items_.push_back(std::make_unique<ItemSave>(repository, std::move(item), std::move(outputs),
                                                 !request_.run || request_.incremental));

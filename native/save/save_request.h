@@ -11,7 +11,7 @@ struct ClusterRequest {
   Service* coordinator = nullptr;  // lib/cluster/worker/saves.ts serves it.
   size_t number = 0;               // Of the save, in the order of the calls.
   bool is_primary = false;
-  std::string facts;  // All that the processes must agree on, for DescribeDifferences.
+  std::string facts;         // All that the processes must agree on, for DescribeDifferences.
   std::string announcement;  // The primary's becomes part of the others' results.
 };
 
@@ -38,7 +38,7 @@ struct SaveResult {
   uint64_t stored_bytes = 0;
   uint64_t written_bytes = 0;  // Without those that were linked, or are other processes'.
   bool pinning_refused = false;
-  std::string step_notes;           // The text of kStepNotesFile, for a step.
+  std::string step_notes;  // The text of kStepNotesFile, for a step.
   std::string announcement;
   std::optional<Error> base_error;  // Why the base could not be used.
   // From the job's creation until it was first to use the disk, and until its last chunk was

@@ -88,7 +88,9 @@ class Job : public std::enable_shared_from_this<Job> {
   }
 
   Arena& staging() REQUIRES(engine_lock) { return resources_->staging; }
-  void ClaimTransfer() REQUIRES(engine_lock) { resources_->ClaimTransfer(*storage_, *order.storage); }
+  void ClaimTransfer() REQUIRES(engine_lock) {
+    resources_->ClaimTransfer(*storage_, *order.storage);
+  }
 
   // Empty if there is no room yet. Take it only for work that then waits for nothing but this
   // job's storage: other jobs on that storage cannot go on without it.

@@ -11,7 +11,8 @@ namespace {
 // Enough for every thread to hold two chunks and every I/O task one, unless that leaves too little
 // for snapshots.
 size_t TransferBytes(const Settings& settings, std::string_view storage = "") {
-  const size_t wanted = (2 * settings.threads + settings.io_permits(storage)) * kMaxTransferPerTask / 2;
+  const size_t wanted =
+      (2 * settings.threads + settings.io_permits(storage)) * kMaxTransferPerTask / 2;
   return std::max(kMaxTransferPerTask, std::min(wanted, settings.memory_budget / 2));
 }
 

@@ -19,7 +19,7 @@ std::vector<ObjectInfo> ListObjects(ObjectStore& store, const std::string& prefi
 }
 
 void SeveralAtOnce(size_t count, const std::function<void(size_t)>& work) {
-  constexpr size_t kAtOnce = 8;
+  constexpr size_t kAtOnce = 16;
   std::atomic<size_t> next = 0;
   const auto drain = [&] {
     try {
@@ -34,6 +34,10 @@ void SeveralAtOnce(size_t count, const std::function<void(size_t)>& work) {
     helpers.push_back(std::async(std::launch::async, drain));
   drain();
   for (std::future<void>& helper : helpers) helper.get();
+}
+
+void AllAtOnce(const std::vector<std::function<void()>>& calls) {
+  SeveralAtOnce(calls.size(), [&](size_t i) { calls[i](); });
 }
 
 void DeleteObjects(ObjectStore& store, const std::vector<std::string>& urls) {

@@ -80,6 +80,8 @@ std::vector<ObjectInfo> ListObjects(ObjectStore& store, const std::string& prefi
 // Once one has thrown no more begin, and that is thrown when the others have ended.
 void SeveralAtOnce(size_t count, const std::function<void(size_t)>& work);
 
+void AllAtOnce(const std::vector<std::function<void()>>& calls);
+
 void DeleteObjects(ObjectStore& store, const std::vector<std::string>& urls);
 
 }  // namespace tensorkeep

@@ -100,7 +100,8 @@ class PosixFileSystem : public FileSystem {
     if (!MayUse(Facility::kLocks)) return std::make_unique<PosixLock>(std::move(file), false);
     if (Uninterrupted([&] { return flock(file.get(), LOCK_EX | LOCK_NB); }) != 0) {
       if (errno == EWOULDBLOCK) return nullptr;
-      if (errno != ENOLCK && errno != EINVAL && !IsNotSupported(errno)) throw SystemError(errno, "lock", path);
+      if (errno != ENOLCK && errno != EINVAL && !IsNotSupported(errno))
+        throw SystemError(errno, "lock", path);
       return std::make_unique<PosixLock>(std::move(file), false);
     }
     // The last holder may have removed the file since it was opened.

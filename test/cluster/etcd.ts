@@ -31,19 +31,27 @@ function certificateIn(directory) {
   };
 }
 
+/** Three members of one etcd, each as {@link startEtcd} gives it. */
+export async function startEtcdMembers() {
+  const urls = [];
+  for (let i = 0; i < 3; i++) urls.push(`http://127.0.0.1:${await freePort()}`);
+  const more = ['--initial-cluster', urls.map((url, i) => `member${i}=${url}`).join()];
+  return Promise.all(
+    urls.map((peers, i) => startEtcd({ peers, more: [...more, '--name', `member${i}`] })),
+  );
+}
+
 /** Starts real etcd on loopback. Fails if test/store/setup has not installed it. */
-export async function startEtcd({ tls = false } = {}) {
+export async function startEtcd({ tls = false, address = '127.0.0.1', peers = '', more = [] } = {}) {
   const data = mkdtempSync(join(tmpdir(), 'tensorkeep-etcd-'));
   const { flags = [], pems } = tls ? certificateIn(data) : {};
   const port = await freePort();
-  const [clients, peers] = [
-    `http${tls ? 's' : ''}://127.0.0.1:${port}`,
-    `http://127.0.0.1:${await freePort()}`,
-  ];
+  const clients = `http${tls ? 's' : ''}://${address}:${port}`;
+  peers ||= `http://127.0.0.1:${await freePort()}`;
   let prefixes = 0;
   const etcd = {
     pems,
-    host: `${tls ? 'localhost' : '127.0.0.1'}:${port}`,
+    host: `${tls ? 'localhost' : address}:${port}`,
     freshUrl: () => `etcd${tls ? 's' : ''}://${etcd.host}/job-${++prefixes}`,
     async start() {
       etcd.server = spawn('etcd', [
@@ -51,9 +59,9 @@ export async function startEtcd({ tls = false } = {}) {
           '--data-dir',
           join(data, 'data'),
           '--heartbeat-interval',
-          '20',
+          '50',
           '--election-timeout',
-          '100',
+          '500',
         ],
         ...[
           '--listen-client-urls',
@@ -69,6 +77,7 @@ export async function startEtcd({ tls = false } = {}) {
           '--initial-cluster',
           `default=${peers}`,
           ...flags,
+          ...more,
         ],
       ]);
       let log = '';

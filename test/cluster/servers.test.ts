@@ -1,4 +1,4 @@
-// Real etcd, MinIO, mpirun and Orbax.
+// Real etcd, MinIO, Open MPI, MPICH and Orbax.
 import { execFile } from 'node:child_process';
 import { once } from 'node:events';
 import { existsSync } from 'node:fs';
@@ -65,11 +65,16 @@ test('four ranks save to the store through etcd; three ranks, one process and Or
   ).toEqual([{ tree }]);
 });
 
-test('the example trains under mpirun with four ranks, and resumes with three', async () => {
+test.each([
+  [
+    'mpirun.openmpi',
+    '--allow-run-as-root --oversubscribe --bind-to none --mca oob_tcp_if_include lo --mca plm isolated -np',
+  ],
+  // As within a Slurm job, whose variables every rank inherits.
+  ['mpiexec.mpich', '-launcher fork -iface lo -genv SLURM_PROCID 0 -genv SLURM_NTASKS 1 -n'],
+])('the example trains under %s with four ranks, and resumes with three', async (launcher, flags) => {
   const run = freshPath();
   const mpirun = async (size, steps) => {
-    const flags =
-      '--allow-run-as-root --oversubscribe --bind-to none --mca oob_tcp_if_include lo --mca plm isolated -np';
     const args = [
       ...flags.split(' '),
       `${size}`,
@@ -78,7 +83,7 @@ test('the example trains under mpirun with four ranks, and resumes with three', 
       run,
       `${steps}`,
     ];
-    return (await promisify(execFile)('mpirun', args)).stdout.trim().split('\n');
+    return (await promisify(execFile)(launcher, args)).stdout.trim().split('\n');
   };
   expect(await mpirun(4, 20)).toEqual(['4 ranks start at step 0', 'every weight is 20']);
   expect(await mpirun(3, 30)).toEqual(['3 ranks start at step 20', 'every weight is 30']);

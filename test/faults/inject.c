@@ -10,6 +10,10 @@
 //   no-pinning   refuse to lock memory, on any thread
 //   no-exchange  refuse RENAME_EXCHANGE, as NFS does
 //   open-files   refuse to rename a directory in which this process has a file open, like Windows
+//   no-rename    refuse to rename or link anything, as Mountpoint does
+//   no-locks=E   refuse flock with errno E
+//   no-directory-rename=E
+//                refuse to rename directories with errno E, as gcsfuse does
 //   no-direct    refuse O_DIRECT at once; late-direct refuses only the transfers
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -25,6 +29,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -98,7 +103,9 @@ long syscall(long number, ...) {
   va_start(rest, number);
   for (int i = 0; i < 6; ++i) a[i] = va_arg(rest, long);
   va_end(rest);
-  if (number == SYS_renameat2 && Word("no-exchange")) return Refuses(EINVAL);
+  const int lacks_exchange =
+      Word("no-exchange") || Word("no-directory-rename") || Word("no-rename");
+  if (number == SYS_renameat2 && lacks_exchange) return Refuses(EINVAL);
   if (number == SYS_renameat2 && Strikes("exchange")) return -1;
   const long result = real(number, a[0], a[1], a[2], a[3], a[4], a[5]);
   if (number == SYS_renameat2 && Word("published")) raise(SIGKILL);
@@ -122,7 +129,14 @@ int mlock2(const void* start, size_t size, unsigned flags) {
 
 int fsync(int fd) { return Strikes("sync") ? -1 : REAL(fsync)(fd); }
 
-int flock(int fd, int operation) { return Strikes("lock") ? -1 : REAL(flock)(fd, operation); }
+int flock(int fd, int operation) {
+  if (Word("no-locks=")) return Refuses(atoi(Word("no-locks=")));
+  return Strikes("lock") ? -1 : REAL(flock)(fd, operation);
+}
+
+int link(const char* from, const char* to) {
+  return Word("no-directory-rename") || Word("no-rename") ? Refuses(ENOSYS) : REAL(link)(from, to);
+}
 
 int mkdir(const char* path, mode_t mode) { return Strikes("mkdir") ? -1 : REAL(mkdir)(path, mode); }
 
@@ -140,6 +154,12 @@ static int HasFileOpenIn(const char* directory) {
 }
 
 int rename(const char* from, const char* to) {
+  struct stat status;
+  if (lstat(from, &status) == 0) {
+    if (Word("no-rename")) return Refuses(ENOSYS);
+    if (Word("no-directory-rename=") && S_ISDIR(status.st_mode))
+      return Refuses(atoi(Word("no-directory-rename=")));
+  }
   // On Windows the engine waits for the file to be closed. Here that has to be done for it.
   for (int waited_ms = 0; Word("open-files") && HasFileOpenIn(from); ++waited_ms) {
     if (waited_ms == 3000) return Refuses(EBUSY);

@@ -1,6 +1,7 @@
 #include <doctest/doctest.h>
 
 #include "base/random_id.h"
+#include "commit/object_file.h"
 #include "commit/store_upkeep.h"
 #include "format/layout.h"
 #include "format/step_reader.h"
@@ -366,4 +367,26 @@ TEST_CASE("files that other processes add to a save go with it, however late the
 }
 
 }  // namespace
+TEST_CASE("the parts of an object have one size, at which 10,000 hold all that it may become") {
+  class PartSizes : public SimulatedStore {
+   public:
+    using SimulatedStore::SimulatedStore;
+    std::string UploadPart(const std::string& url, const std::string& upload, size_t part,
+                           Bytes bytes) override {
+      sizes.push_back(bytes.size());
+      return SimulatedStore::UploadPart(url, upload, part, bytes.first(1));
+    }
+    std::vector<size_t> sizes;
+  };
+  for (const auto& [most, part] : {std::pair(kGiB, 5 * kMiB), {60'000 * kMiB + 1, 7 * kMiB}}) {
+    SimulatedBucket bucket;
+    PartSizes store(bucket);
+    const std::unique_ptr<File> file = CreateObject(store, kStorePath);
+    file->ExpectAtMost(most);
+    WriteAll(*file, 0, Data(2 * part + 3));
+    file->SyncAndClose();
+    CHECK(store.sizes == std::vector<size_t>{part, part, 3});
+  }
+}
+
 }  // namespace tensorkeep

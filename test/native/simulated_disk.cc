@@ -101,6 +101,9 @@ std::unique_ptr<SimulatedDisk> SimulatedDisk::NewLikeThis() const {
   auto disk = std::make_unique<SimulatedDisk>();
   disk->can_exchange = can_exchange;
   disk->can_lock = can_lock;
+  disk->can_link = can_link;
+  disk->can_rename_directories = can_rename_directories;
+  disk->mount_point = mount_point;
   disk->ignores_case = ignores_case;
   disk->is_windows = is_windows;
   disk->now = now;
@@ -266,6 +269,9 @@ void SimulatedDisk::SyncDirectory(const std::string& path) {
 bool SimulatedDisk::Rename(const std::string& from, const std::string& to) {
   const Guard guard = Begin("rename", from, true);
   if (Find(from) == kNone || !nodes_[Find(to)].names.empty()) return false;
+  if (from == mount_point || to == mount_point) throw SystemError(EBUSY, "rename", from);
+  if (!can_rename_directories && nodes_[Find(from)].is_directory)
+    throw SystemError(ENOSYS, "rename", from);
   RefuseIfHeld("rename", from);
   RefuseIfHeld("replace", to);
   if (const Id id = Find(from); ParentOf(from) != ParentOf(to)) {
@@ -281,7 +287,7 @@ bool SimulatedDisk::Rename(const std::string& from, const std::string& to) {
 
 FileSystem::Exchanged SimulatedDisk::Exchange(const std::string& a, const std::string& b) {
   const Guard guard = Begin("exchange", a, true);
-  if (!can_exchange || is_windows) return Exchanged::kUnsupported;
+  if (!can_exchange || !can_rename_directories || is_windows) return Exchanged::kUnsupported;
   if (Find(a) == kNone || Find(b) == kNone) return Exchanged::kAbsent;
   Change(ParentOf(a), {.removed = {{NameOnDisk(a), Find(a)}, {NameOnDisk(b), Find(b)}},
                        .added = {{NameOf(a), Find(b)}, {NameOf(b), Find(a)}}});

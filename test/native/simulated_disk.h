@@ -30,6 +30,8 @@ class SimulatedDisk : public FileSystem {
   bool can_exchange = true;
   bool can_lock = true;
   bool can_link = true;
+  bool can_rename_directories = true;
+  std::string mount_point;    // Which cannot be renamed.
   bool ignores_case = false;  // Of ASCII letters.
   size_t most_bytes_per_call = SIZE_MAX;
 
@@ -67,6 +69,7 @@ class SimulatedDisk : public FileSystem {
   bool MakeDirectory(const std::string& path, uint32_t permissions) override;
   void SyncDirectory(const std::string& path) override;
   bool Rename(const std::string& from, const std::string& to) override;
+  bool IsMountPoint(const std::string& path) override { return path == mount_point; }
   Exchanged Exchange(const std::string& a, const std::string& b) override;
   bool Link(const std::string& from, const std::string& to) override;
   void Remove(const std::string& path, FileInfo::Kind kind) override;

@@ -1,13 +1,13 @@
-import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
-import { createServer } from 'node:net';
 import { tmpdir } from 'node:os';
 import { dirname, join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import * as sdk from '@aws-sdk/client-s3';
+import { freePort, servers } from './servers.js';
 
-const peers = process.env.TENSORKEEP_PEERS ?? join(tmpdir(), 'tensorkeep-peers');
+export { freePort };
+
 const Bucket = 'checkpoints';
 
 export const credentials = {
@@ -29,43 +29,16 @@ export const environmentFor = (endpoint) => ({
   AWS_SDK_JS_NODE_VERSION_SUPPORT_WARNING_DISABLED: 'true',
 });
 
-export async function freePort() {
-  const server = createServer().listen(0, '127.0.0.1');
-  await once(server, 'listening');
-  const { port } = server.address();
-  await new Promise((resolve) => server.close(resolve));
-  return port;
-}
-
 /**
- * Starts real MinIO on loopback with one bucket, and points this process's environment, and so its
- * children's, at it. Fails if test/store/setup has not installed MinIO.
+ * Starts a real store with one bucket, and points this process's environment, and so its children's,
+ * at it. It is MinIO, or with TEST_STORE=seaweedfs that. Fails if test/store/setup has not installed it.
  */
 export async function startMinio() {
-  const data = mkdtempSync(join(tmpdir(), 'tensorkeep-minio-'));
-  const address = `127.0.0.1:${await freePort()}`;
-  const server = spawn(
-    join(peers, 'minio/bin/minio'),
-    [
-      'server',
-      '--quiet',
-      '--address',
-      address,
-      '--certs-dir',
-      join(data, 'certs'),
-      join(data, 'objects'),
-    ],
-    {
-      stdio: 'ignore',
-      env: {
-        HOME: data,
-        MINIO_ROOT_USER: credentials.accessKeyId,
-        MINIO_ROOT_PASSWORD: credentials.secretAccessKey,
-        MINIO_BROWSER: 'off',
-        MINIO_UPDATE: 'off',
-      },
-    },
-  );
+  const data = mkdtempSync(join(tmpdir(), 'tensorkeep-store-'));
+  const port = await freePort();
+  const address = `127.0.0.1:${port}`;
+  const start = servers[process.env.TEST_STORE ?? 'minio'];
+  const server = await start({ data, port, credentials });
   await once(server, 'spawn');
   const ended = once(server, 'exit');
   const stop = async () => {

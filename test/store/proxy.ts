@@ -1,40 +1,54 @@
 import { once } from 'node:events';
 import { Agent, createServer, request as send } from 'node:http';
 import { buffer } from 'node:stream/consumers';
+import { S3Client } from '@aws-sdk/client-s3';
 import { onTestFinished } from 'vitest';
+import { credentials } from './minio.js';
+
+/** Signs a request anew, after its headers were changed. */
+async function signed(method, url, { authorization: _, ...headers }) {
+  const signer = await new S3Client({ credentials, region: 'us-east-1' }).config.signer();
+  const { pathname: path, searchParams } = new URL(url, 'http://store');
+  const query = Object.fromEntries(searchParams);
+  return (await signer.sign({ method, path, query, headers, protocol: 'http:' })).headers;
+}
 
 /**
  * A faulty proxy on loopback before a store, for one test. `proxy.rule({ method, url, headers })`
  * may take its time, and gives what becomes of a request:
  * - nothing: it is passed on;
- * - a status, or `{ status, code, message }`: it is refused so;
+ * - a status, or `{ status, code, message, headers }`: it is refused so;
+ * - `{ passWith }`: it is passed on with these headers in place of its own;
+ * - a function: it is passed on, and the function may change the text of the answer;
  * - 'silent': it gets no answer; 'reset': its connection is closed;
  * - 'lost': it is carried out, and the connection is closed in place of the answer;
  * - 'cut': the answer breaks off halfway; 'garbled': a bit of its body is flipped on the way in.
  */
-export async function startProxy(endpoint) {
+export async function startProxy(endpoint, host = '127.0.0.1') {
   const agent = new Agent({ keepAlive: true });
   const proxy = { rule: (_request) => undefined, requests: [], open: 0, mostOpen: 0, endpoint: '' };
 
   async function serve(request, response) {
     const { method, url, headers } = request;
     const body = await buffer(request);
-    proxy.requests.push({ method, url, headers });
-    const fate = await proxy.rule({ method, url, headers });
+    proxy.requests.push({ method, url, headers, size: body.length });
+    const fate = await proxy.rule({ method, url, headers, size: body.length });
     if (fate === 'silent') return;
     if (fate === 'reset') return request.socket.destroy();
     if (typeof fate === 'number' || fate?.status) {
       const { status = fate, code = 'Injected', message = 'by the proxy' } = fate;
-      response.writeHead(status, { 'content-type': 'application/xml' });
+      response.writeHead(status, { 'content-type': 'application/xml', ...fate.headers });
       return response.end(`<Error><Code>${code}</Code><Message>${message}</Message></Error>`);
     }
     if (fate === 'garbled') body[body.length >> 1] ^= 1;
+    const sent = fate?.passWith ? await signed(method, url, fate.passWith) : headers;
     const [answer] = await once(
-      send(endpoint, { method, path: url, headers, agent }).end(body),
+      send(endpoint, { method, path: url, headers: sent, agent }).end(body),
       'response',
     );
     const bytes = await buffer(answer);
     if (fate === 'lost') return request.socket.destroy();
+    if (typeof fate === 'function') return response.writeHead(answer.statusCode).end(fate(`${bytes}`));
     response.writeHead(answer.statusCode, answer.headers);
     if (fate !== 'cut') return response.end(bytes);
     response.write(bytes.subarray(0, bytes.length >> 1), () => request.socket.destroy());
@@ -52,8 +66,8 @@ export async function startProxy(endpoint) {
     };
     socket.on('end', closed).on('close', closed);
   });
-  await once(server.listen(0, '127.0.0.1'), 'listening');
-  proxy.endpoint = `http://127.0.0.1:${server.address().port}`;
+  await once(server.listen(0, host), 'listening');
+  proxy.endpoint = `http://${host}:${server.address().port}`;
   onTestFinished(() => {
     server.close();
     server.closeAllConnections();

@@ -8,7 +8,10 @@ export function startNode(args, env = {}) {
   // TEST_CHILD_PRELOAD puts the sanitizer's runtime into children only.
   const preload = [process.env.TEST_CHILD_PRELOAD, env.LD_PRELOAD].filter(Boolean).join(' ');
   const addon = process.env.TEST_CHILD_ADDON ?? '';
-  const child = spawn(process.execPath, args, {
+  // TEST_CHILD_NETNS names a network namespace to run it in.
+  const prefix = env.TEST_CHILD_NETNS ? ['ip', 'netns', 'exec', env.TEST_CHILD_NETNS] : [];
+  const [command, ...rest] = [...prefix, process.execPath, ...args];
+  const child = spawn(command, rest, {
     cwd: root,
     env: {
       ...process.env,

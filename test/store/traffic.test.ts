@@ -1,0 +1,69 @@
+// What goes over the wire. Rates are for bench/s3.ts.
+import { CheckpointManager, configure, latestN, restore, save, verify } from 'tensorkeep';
+import { expect, onTestFinished, test } from 'vitest';
+import { expectSame, MiB, noise } from '../support/data.js';
+import { freshPath } from '../support/files.js';
+import { behindProxy, isPart, useMinio } from './rig.js';
+
+const minio = useMinio();
+const frozen = Array.from({ length: 19 }, (_, i) => noise(2 * MiB, 100 + i));
+const stateAt = (step) => ({ frozen, head: noise(2 * MiB, step) });
+const takeBytesSent = (proxy) => proxy.requests.splice(0).reduce((sum, { size }) => sum + size, 0);
+
+test.each([
+  ['a run on a store', (url) => [url, {}]],
+  ['a mirror', (url) => [freshPath(), { mirror: url }]],
+])('%s is sent frozen weights once, also across a restart', async (_, place) => {
+  const proxy = await behindProxy(minio);
+  const url = minio.freshUrl();
+  const [path, options] = place(url);
+  const sent = [];
+  for (const steps of [[1, 2, 3], [4]]) {
+    await using manager = await CheckpointManager.open(path, { ...options, keep: [latestN(1)] });
+    for (const step of steps) {
+      await manager.save(step, stateAt(step));
+      await manager.wait();
+      sent.push(takeBytesSent(proxy));
+    }
+  }
+  for (const bytes of sent.slice(1)) expect(bytes / sent[0]).toBeLessThan(0.07);
+  const files = await minio.filesIn(url);
+  expect(files.filter((name) => !name.startsWith('4/'))).toEqual(['.tensorkeep-writer']);
+  const step = await minio.download(`${url}/4`, freshPath());
+  await verify(step);
+  expectSame(await restore(step), stateAt(4));
+});
+
+test('a data file that someone has replaced or removed is not handed down', async () => {
+  await using manager = await CheckpointManager.open(minio.freshUrl());
+  await manager.save(1, stateAt(1));
+  const [first, second] = (await minio.filesIn(`${manager.path}/1`)).filter((name) =>
+    /\/d\/.*\.\d+$/.test(name),
+  );
+  const url = `${manager.path}/1/${first}`;
+  await minio.write(url, (await minio.read(url)).fill(1, 100, 200));
+  await minio.remove(`${manager.path}/1/${second}`);
+  await manager.save(2, stateAt(2));
+  expectSame(await manager.restore(2), stateAt(2));
+});
+
+test('one compute thread keeps sixteen requests in flight', async () => {
+  configure({ threads: 1 });
+  onTestFinished(() => configure({ threads: 2 }));
+  const proxy = await behindProxy(minio);
+  const holdSixteen = (isData) => {
+    const held = [];
+    proxy.rule = (request) =>
+      isData(request) && held.length < 16
+        ? new Promise((resolve) => held.push(resolve) === 16 && held.forEach((go) => void go()))
+        : undefined;
+    return held;
+  };
+  const [url, state] = [minio.freshUrl(), Array.from({ length: 17 }, (_, i) => noise(16 * MiB, i))];
+  const parts = holdSixteen(isPart);
+  await save(url, state);
+  const reads = holdSixteen(({ method, url }) => method === 'GET' && /\/d\/\w+\.\d+\?/.test(url));
+  const restored = await restore(url);
+  expect([parts.length, reads.length]).toEqual([16, 16]);
+  expect(restored.every((leaf, i) => Buffer.compare(leaf, state[i]) === 0)).toBe(true);
+});
