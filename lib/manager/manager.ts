@@ -1,5 +1,6 @@
 import { CheckpointError } from '../base/error.js';
 import { anInteger, checkArgument, isIntegerIn, isRecord, oneOf } from '../base/options.js';
+import { asOneSave } from '../cluster/cluster.js';
 import { stemOf } from '../formats/run/names.js';
 import type { NumberedEntry } from '../formats/run/survey.js';
 import type { Restored } from '../restore/restore.js';
@@ -9,7 +10,7 @@ import { clusterDecider, localDecider, type SaveDecider } from './decision.js';
 import { Ledger } from './ledger.js';
 import {
   checkManagerOptions,
-  checkStepOptions,
+  checkStep,
   type ManagerOptions,
   mirrorOf,
   type ResumeOptions,
@@ -159,16 +160,19 @@ export class CheckpointManager implements AsyncDisposable {
 
   /** Saves a step, whatever `saveWhen` says. Throws an earlier save's failure, if nobody has heard of it. */
   save(step: number, state: unknown, options: StepOptions = {}): CommitFuture {
-    return this.#schedule('manager.save()', step, options, (scheduler) =>
-      scheduler.save(step, state, options),
-    );
+    asOneSave(this.#options, () => checkStep('manager.save()', step, options));
+    return this.#schedule((scheduler) => scheduler.save(step, state, options));
   }
 
   /** Saves a step if a rule of `saveWhen` wants that. */
   maybeSave(step: number, state: unknown, options: StepOptions = {}): CommitFuture | undefined {
-    return this.#schedule('manager.maybeSave()', step, options, (scheduler) =>
-      scheduler.maybeSave(step, state, options),
-    );
+    try {
+      checkStep('manager.maybeSave()', step, options);
+    } catch (error) {
+      if (isIntegerIn(step, 0) && !this.#closed) this.#scheduler?.declineStep(step, options, error);
+      throw error;
+    }
+    return this.#schedule((scheduler) => scheduler.maybeSave(step, state, options));
   }
 
   /** Restores a step's state, or one of its items, once this manager's saves have ended. */
@@ -257,7 +261,7 @@ export class CheckpointManager implements AsyncDisposable {
 
   /** Resolves once a step is in the mirror too, and rejects if the present try at that fails. */
   async mirrored(step: number): Promise<void> {
-    if (!this.#writer?.retention || !this.#directory.mirrorPath) {
+    if (!this.#writer || this.#isFollower || !this.#directory.mirrorPath) {
       throw new CheckpointError(
         'INVALID_ARGUMENT',
         `The manager of ${this.path} mirrors nothing; open it with { mirror }, not read-only, and in a cluster ask the primary`,
@@ -271,7 +275,7 @@ export class CheckpointManager implements AsyncDisposable {
     if (this.#closed) return this.#closed.catch(() => {});
     await this.#writer?.settle();
     try {
-      await this.#writer?.retention?.finishMirroring();
+      await this.#writer?.retention.finishMirroring();
     } finally {
       this.#writer?.throwFailure();
     }
@@ -323,9 +327,6 @@ export class CheckpointManager implements AsyncDisposable {
     ]);
     checkRestoreOptions(options);
     await this.#writer?.settleSaves();
-    // The primary's metrics are the ones on record, and only it hears what is finite.
-    const isPrimarys = which === 'best' || which === 'lastFinite';
-    if (isPrimarys && this.#isFollower && !this.#closed) await this.reload();
     // After a rewind, a reader would go by the metrics of steps that are gone.
     if (!this.#writer && !(await this.#directory.isCurrent(this.#reading))) await this.#read();
   }
@@ -442,14 +443,7 @@ export class CheckpointManager implements AsyncDisposable {
     }
   }
 
-  #schedule<T>(
-    functionName: string,
-    step: number,
-    options: StepOptions,
-    use: (scheduler: Scheduler) => T,
-  ): T {
-    checkArgument('The step', step, anInteger(0));
-    checkStepOptions(functionName, options);
+  #schedule<T>(use: (scheduler: Scheduler) => T): T {
     const writer = this.#writable();
     // Processes hear of a failure at different steps, and none may miss a save because of that.
     if (!this.#options.cluster) writer.throwFailure();

@@ -1,5 +1,13 @@
 import { CheckpointError } from '../base/error.js';
-import { aBoolean, anInteger, checkOptions, isRecord, oneOf, type Rule } from '../base/options.js';
+import {
+  aBoolean,
+  anInteger,
+  checkArgument,
+  checkOptions,
+  isRecord,
+  oneOf,
+  type Rule,
+} from '../base/options.js';
 import type { Metrics } from '../formats/metrics.js';
 import { DEFAULT_ITEM, isItemName } from '../formats/run/layout.js';
 import type { RestoreOptions } from '../restore/restore.js';
@@ -149,7 +157,8 @@ const someItems = (what: string): Rule => [
     Object.keys(value).every((name) => isItemName(name) && name !== DEFAULT_ITEM),
 ];
 
-export function checkStepOptions(functionName: string, options: StepOptions): void {
+export function checkStep(functionName: string, step: number, options: StepOptions): void {
+  checkArgument('The step', step, anInteger(0));
   checkOptions(functionName, options, {
     metrics: [
       'an object of numbers and other primitives',

@@ -24,7 +24,13 @@ export class RunLock {
   }
 
   static async take(path: string, given: Partial<RunOptions> = {}): Promise<RunLock> {
-    const options = { isMirror: false, isFollower: false, keepsLastFinite: true, keepsAll: false, ...given };
+    const options = {
+      isMirror: false,
+      isFollower: false,
+      keepsLastFinite: true,
+      keepsAll: false,
+      ...given,
+    };
     const context = `Cannot open ${path}`;
     return new RunLock(
       path,

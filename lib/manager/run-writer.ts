@@ -92,9 +92,7 @@ export class RunWriter {
     if (unmirrored.length === 0 || !this.#mirror) return;
     const due = new Set(this.#ledger.pruning().expired);
     const lastFinite = lastFiniteSteps(steps);
-    this.retention.mirror(
-      unmirrored.filter((info) => !due.has(info) || lastFinite.has(info.step)),
-    );
+    this.retention.mirror(unmirrored.filter((info) => !due.has(info) || lastFinite.has(info.step)));
   }
 
   async #goOnFromNewest(): Promise<void> {

@@ -42,7 +42,12 @@ export async function startEtcdMembers() {
 }
 
 /** Starts real etcd on loopback. Fails if test/store/setup has not installed it. */
-export async function startEtcd({ tls = false, address = '127.0.0.1', peers = '', more = [] } = {}) {
+export async function startEtcd({
+  tls = false,
+  address = '127.0.0.1',
+  peers = '',
+  more = [],
+} = {}) {
   const data = mkdtempSync(join(tmpdir(), 'tensorkeep-etcd-'));
   const { flags = [], pems } = tls ? certificateIn(data) : {};
   const port = await freePort();

@@ -70,12 +70,14 @@ test('a rank that is behind a primary that has finished goes on to the end', asy
   expect(said).toEqual(fromEach(2, 'done'));
 });
 
-test.each([0, 1])('what is invalid in rank %i fails that save in all, and no later one', async (odd) => {
-  const said = await runRanks(
-    2,
-    {},
-    { path: freshPath(), odd },
-    `
+test.each([0, 1])(
+  'what is invalid in rank %i fails that save in all, and no later one',
+  async (odd) => {
+    const said = await runRanks(
+      2,
+      {},
+      { path: freshPath(), odd },
+      `
     const bad = (options) => (rank === odd ? options : {});
     const manager = await CheckpointManager.open(path + '-run', { cluster, saveWhen: [everyNSteps(2)] });
     for (const work of [
@@ -90,9 +92,10 @@ test.each([0, 1])('what is invalid in rank %i fails that save in all, and no lat
     ]) say((await attempt(work)).split(':')[0]);
     say(manager.steps);
     await manager.close();`,
-  );
-  expect(said).toEqual(fromEach(2, ...Array(6).fill('INVALID_ARGUMENT'), 'ok', 'ok', [4]));
-});
+    );
+    expect(said).toEqual(fromEach(2, ...Array(6).fill('INVALID_ARGUMENT'), 'ok', 'ok', [4]));
+  },
+);
 
 test.each(['a disk', 'a store'])('on %s, ranks write frozen weights once', async (where) => {
   const path = where === 'a disk' ? freshPath() : minio.freshUrl();
@@ -117,7 +120,12 @@ test.each(['a disk', 'a store'])('on %s, ranks write frozen weights once', async
   const step = `${path}/6`;
   await verify(step);
   const { frozen, head } = await restore(step);
-  expect(Buffer.compare(Buffer.concat([frozen[0], frozen[11], head]), Buffer.concat([noise(MiB, 100), noise(MiB, 111), noise(100_000, 6)]))).toBe(0);
+  expect(
+    Buffer.compare(
+      Buffer.concat([frozen[0], frozen[11], head]),
+      Buffer.concat([noise(MiB, 100), noise(MiB, 111), noise(100_000, 6)]),
+    ),
+  ).toBe(0);
   if (where === 'a store') return;
   const data = join(step, 'default/d');
   const bytes = readdirSync(data).reduce((sum, name) => sum + statSync(join(data, name)).size, 0);

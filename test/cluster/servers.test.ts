@@ -72,22 +72,25 @@ test.each([
   ],
   // As within a Slurm job, whose variables every rank inherits.
   ['mpiexec.mpich', '-launcher fork -iface lo -genv SLURM_PROCID 0 -genv SLURM_NTASKS 1 -n'],
-])('the example trains under %s with four ranks, and resumes with three', async (launcher, flags) => {
-  const run = freshPath();
-  const mpirun = async (size, steps) => {
-    const args = [
-      ...flags.split(' '),
-      `${size}`,
-      process.execPath,
-      join(root, 'examples/cluster.js'),
-      run,
-      `${steps}`,
-    ];
-    return (await promisify(execFile)(launcher, args)).stdout.trim().split('\n');
-  };
-  expect(await mpirun(4, 20)).toEqual(['4 ranks start at step 0', 'every weight is 20']);
-  expect(await mpirun(3, 30)).toEqual(['3 ranks start at step 20', 'every weight is 30']);
-});
+])(
+  'the example trains under %s with four ranks, and resumes with three',
+  async (launcher, flags) => {
+    const run = freshPath();
+    const mpirun = async (size, steps) => {
+      const args = [
+        ...flags.split(' '),
+        `${size}`,
+        process.execPath,
+        join(root, 'examples/cluster.js'),
+        run,
+        `${steps}`,
+      ];
+      return (await promisify(execFile)(launcher, args)).stdout.trim().split('\n');
+    };
+    expect(await mpirun(4, 20)).toEqual(['4 ranks start at step 0', 'every weight is 20']);
+    expect(await mpirun(3, 30)).toEqual(['3 ranks start at step 20', 'every weight is 30']);
+  },
+);
 
 test.each(['SIGKILL', 'SIGSTOP'])(
   'when etcd gets %s, saves fail and name it; when it is back, they work',

@@ -128,5 +128,11 @@ test('a mount point, a second mount of one volume, and an image layer take saves
     ...['--mount', '--map-root-user', 'sh', '-ec', `${mounts}\n"$1" "$2"`],
     ...[directory, process.execPath, join(root, 'test/faults/on-mounts.js')],
   ]);
-  expect(JSON.parse(found)).toEqual({ volume: 3, bound: 3, 'merged/a': 3, steps: ['3'], hidden: [] });
+  expect(JSON.parse(found)).toEqual({
+    volume: 3,
+    bound: 3,
+    'merged/a': 3,
+    steps: ['3'],
+    hidden: [],
+  });
 });

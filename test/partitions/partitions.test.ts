@@ -109,9 +109,12 @@ async function overwriteAcross(victim, isMoment) {
 test.each([
   [0, [1, 1, 1, 1, 2, 2]],
   [1, [1, 1, 1, 1, 2, 2]],
-])('rank %i is cut off in each phase of a save, which is whole or absent', async (victim, expected) => {
-  const moments = Object.values(phases);
-  expect(await Promise.all(moments.map((moment) => overwriteAcross(victim, moment)))).toEqual(
-    expected,
-  );
-});
+])(
+  'rank %i is cut off in each phase of a save, which is whole or absent',
+  async (victim, expected) => {
+    const moments = Object.values(phases);
+    expect(await Promise.all(moments.map((moment) => overwriteAcross(victim, moment)))).toEqual(
+      expected,
+    );
+  },
+);

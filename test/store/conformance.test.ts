@@ -119,6 +119,10 @@ test('an expired token is named, and one that is renewed in the shared file is u
     );
   proxy.rule = () => expired;
   expect(await attempt()).toMatch(/400 ExpiredToken.*the session token has expired/);
-  proxy.rule = ({ headers }) => (headers['x-amz-security-token'] ? (write(''), expired) : undefined);
+  proxy.rule = ({ headers }) => {
+    if (!headers['x-amz-security-token']) return undefined;
+    write('');
+    return expired;
+  };
   expect(await attempt()).toBe('saved');
 });

@@ -48,7 +48,8 @@ export async function startProxy(endpoint, host = '127.0.0.1') {
     );
     const bytes = await buffer(answer);
     if (fate === 'lost') return request.socket.destroy();
-    if (typeof fate === 'function') return response.writeHead(answer.statusCode).end(fate(`${bytes}`));
+    if (typeof fate === 'function')
+      return response.writeHead(answer.statusCode).end(fate(`${bytes}`));
     response.writeHead(answer.statusCode, answer.headers);
     if (fate !== 'cut') return response.end(bytes);
     response.write(bytes.subarray(0, bytes.length >> 1), () => request.socket.destroy());

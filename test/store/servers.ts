@@ -51,7 +51,8 @@ export const servers = {
       'master.volumeSizeLimitMB': 1000,
       'volume.max': 100,
     };
-    for (const service of ['master', 'volume', 'filer']) flags[`${service}.port`] = await freePort();
+    for (const service of ['master', 'volume', 'filer'])
+      flags[`${service}.port`] = await freePort();
     for (const service of ['master', 'volume', 'filer', 's3'])
       flags[`${service}.port.grpc`] = await freePort();
     const args = Object.entries(flags).map(([name, value]) => `-${name}=${value}`);
