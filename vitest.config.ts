@@ -8,6 +8,8 @@ const project = (name: string, include: string, testTimeout: number) => ({
 // Tests run the built package, as users do.
 export default defineConfig({
   test: {
+    // By default one core is left idle, though most tests wait for disks and child processes.
+    maxWorkers: '100%',
     server: { deps: { external: [/\/dist\//] } },
     projects: [
       project('quick', 'test/*.test.ts', 120_000),

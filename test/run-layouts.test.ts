@@ -77,9 +77,10 @@ describe('a JSON item', () => {
   });
 });
 
-test('one key that is longer than the limit on names is refused', () =>
-  expectFailure(
-    () => save(freshPath(), { ['k'.repeat(600_000)]: 1 }),
-    'LIMIT',
-    /keys of one path/,
-  ));
+test('a key counts towards the limit on names with the 1,000 characters that Python sees', async () => {
+  const key = 'k'.repeat(600_000);
+  const nested = (depth) => (depth === 0 ? 1 : { [key]: nested(depth - 1) });
+  const { path } = await save(freshPath(), nested(2));
+  expect((await restore(path))[key][key]).toBe(1);
+  await expectFailure(() => save(freshPath(), nested(60)), 'LIMIT', /keys of one path/);
+});

@@ -312,7 +312,7 @@ describe('bytes in memory', () => {
 
   test('have no files beside them, and may be cut short', async () => {
     const index = readFileSync(join(fixtures, 'sharded/model.safetensors.index.json'));
-    await expectFailure(restore(index), 'CORRUPT', /missing/);
+    await expectFailure(restore(index), 'UNSUPPORTED', /weights are in other files/);
     await expectFailure(restore((await exported()).bytes.subarray(0, MiB)), 'CORRUPT', /cut short/);
     await expectFailure(restore(new Uint8Array(0)), 'CORRUPT', /empty/);
   });

@@ -67,8 +67,8 @@ class DiskRepository : public Repository {
   StepFiles ReadStep(const std::string& path) override {
     StepFiles step = ReadStepFiles(disk_, path);
     // A step is never overwritten, so one that is changing in place is whole or absent.
-    const bool is_changing = step.kind == StepFiles::Kind::kDirectory &&
-                             (step.loss || !step.is_sealed) && IsChangingInPlace(disk_, path);
+    const bool is_changing =
+        !step.names.empty() && (step.loss || !step.is_sealed) && IsChangingInPlace(disk_, path);
     if (is_changing && LocateInPlace(disk_, path).empty()) return {};
     if (is_changing) step = ReadStepFiles(disk_, path);
     std::erase_if(step.names, IsHousekeeping);
@@ -84,11 +84,7 @@ class DiskRepository : public Repository {
     if (info.kind != FileInfo::Kind::kDirectory) {
       disk_.Remove(path, info.kind);  // A link to a step elsewhere, which is not ours to empty.
     } else if (TryToRename(disk_, path, scratch.gone()) == Renamed::kRefused) {
-      // The lock's file is what leads a sweep to the step, should this process die.
-      const std::unique_ptr<FileLock> lock = disk_.TryLock(scratch.lock());
-      disk_.SyncDirectory(ParentOf(path));
-      RemoveInPlace(disk_, path);
-      scratch.RemoveLock(disk_);
+      RemoveStepInPlace(path, scratch);
     }
     // Or power loss could bring back its name with only some of its files.
     disk_.SyncDirectory(ParentOf(path));
@@ -107,6 +103,17 @@ class DiskRepository : public Repository {
   }
 
  private:
+  void RemoveStepInPlace(const std::string& path, const DiskScratch& scratch) {
+    // The prunings after two saves may go for the same step, and no rename decides between them.
+    const MutexLock one_at_a_time(removal_mutex_);
+    if (!disk_.Stat(path).exists()) return;
+    // The lock's file is what leads a sweep to the step, should this process die.
+    const std::unique_ptr<FileLock> lock = disk_.TryLock(scratch.lock());
+    disk_.SyncDirectory(ParentOf(path));
+    RemoveInPlace(disk_, path);
+    scratch.RemoveLock(disk_);
+  }
+
   // A commit in place keeps the directory, so the marker is what tells it from the one before.
   Location FollowMarker(Location found) {
     const FileInfo marker = disk_.Stat(JoinPath(found.path, kSealFile));
@@ -122,6 +129,7 @@ class DiskRepository : public Repository {
   }
 
   FileSystem& disk_;
+  Mutex removal_mutex_;
 };
 
 }  // namespace

@@ -64,9 +64,8 @@ std::string Within(const std::string& directory, const std::string& name) {
 }  // namespace
 
 void StepCopy::ExpectChecksums(const StepFiles& step) {
-  for (const std::optional<Error>& damage : {step.damage, step.loss}) {
-    if (damage) throw damage->In(Concat(from_.path, " is damaged"));
-  }
+  if (const std::optional<Error>& damage = step.damage ? step.damage : step.loss)
+    throw damage->In(Concat(from_.path, " is damaged"));
   if (!step.is_sealed) return;
   ExpectChecksumsOf("");
   for (const auto& [item, names] : step.inner_names) {
@@ -109,8 +108,9 @@ std::vector<std::string> StepCopy::Begin() {
 
 void StepCopy::ListFiles(const std::string& directory, std::vector<std::string>& names) {
   Source& source = from_.repository;
+  const std::string path = directory.empty() ? from_.path : JoinPath(from_.path, directory);
   directories_.push_back(JoinPath(transaction_->directory(), directory));
-  for (const std::string& entry : source.List(JoinPath(from_.path, directory))) {
+  for (const std::string& entry : source.List(path)) {
     const std::string name = Within(directory, entry);
     const std::string real = source.RealPath(JoinPath(from_.path, name));
     if (real.empty() || source.Stat(real).kind != FileInfo::Kind::kDirectory) {

@@ -30,7 +30,8 @@ test('saves go on past a frozen member, and stay away from it', async () => {
     await cluster.close();`;
   const options = { coordinator, leaseMs: 15_000 };
   const ranks = [0, 1].map((rank) => startRank(rank, 2, options, { path }, body));
-  const allPause = () => Promise.all(ranks.map(({ child }) => once(child.stdout, 'data')));
+  const allPause = () =>
+    Promise.all(ranks.map(({ child, said }) => Promise.race([once(child.stdout, 'data'), said])));
   const goOn = () => ranks.map(({ child }) => child.stdin.write('\n'));
   const requestsOf = async ({ host }) => {
     const metrics = await (await fetch(`http://${host}/metrics`)).text();

@@ -162,7 +162,7 @@ int rename(const char* from, const char* to) {
   }
   // On Windows the engine waits for the file to be closed. Here that has to be done for it.
   for (int waited_ms = 0; Word("open-files") && HasFileOpenIn(from); ++waited_ms) {
-    if (waited_ms == 3000) return Refuses(EBUSY);
+    if (waited_ms == 3000) return Refuses(ETXTBSY);  // On Linux, EBUSY means a mount point.
     usleep(1000);
   }
   return Strikes("rename") ? -1 : REAL(rename)(from, to);

@@ -191,7 +191,7 @@ test('no call leaves a file open that would keep Windows from renaming its direc
     }
     const handle = await openCheckpoint(path);
     await handle.read('w');
-    await assert.rejects(overwrite(), (error) => error.cause.code === 'EBUSY');
+    await assert.rejects(overwrite(), (error) => error.cause.code === 'ETXTBSY');
     await handle.close();
     await overwrite();
 

@@ -176,7 +176,7 @@ describe('the process', () => {
 
   test('needs the SDK only for a store, and says how to get it', async () => {
     const alone = freshPath();
-    for (const name of ['dist/lib', 'package.json', 'build/Release/tensorkeep.node'])
+    for (const name of ['dist', 'package.json', 'build/Release/tensorkeep.node'])
       cpSync(join(root, name), join(alone, name), { recursive: true });
     await outputOf(
       { alone, url: minio.freshUrl() },

@@ -160,7 +160,10 @@ typeOf(manager.metrics(1)).is<tk.Metrics>();
 typeOf(await manager.restore(1, { item: 'data' } satisfies tk.StepRestoreOptions)).is<unknown>();
 typeOf(await manager.restore('best', { into: state })).is<typeof state>();
 typeOf(await manager.restore('latest', { like })).is<typeof restored>();
-typeOf(await manager.resume(state)).is<{ step: number | undefined; state: typeof state }>();
+const resumed = await manager.resume(state, { fallback: true });
+typeOf(resumed.step).is<number | undefined>();
+typeOf(resumed.state).is<typeof state>();
+typeOf(resumed.setAside?.[0].path).is<string | undefined>();
 for await (const step of manager.watch()) typeOf(step).is<number>();
 // @ts-expect-error: a manager comes from open().
 new tk.CheckpointManager();
@@ -198,6 +201,22 @@ tk.configureS3({ region: 'here' } satisfies tk.S3Options);
 await tk.exportSafetensors('a.safetensors', state, { metadata: { step: 1 } });
 // @ts-expect-error: sizes are in bytes.
 tk.configure({ memoryBudget: '1GB' });
+
+// Open checkpoints
+
+const handle = await tk.openCheckpoint(new Uint8Array(8) satisfies tk.Source);
+typeOf(handle).is<tk.CheckpointHandle>();
+const kernel = handle.get<'float32'>('w');
+typeOf(kernel).is<tk.StoredTensor<'float32'>>();
+typeOf(tk.transpose(kernel)).is<tk.LazyTensor<'float32'>>();
+typeOf(tk.transpose(w)).is<tk.Tensor<'float32'>>();
+const narrowed = await kernel.read({ cast: 'float16' } satisfies tk.TensorReadOptions);
+typeOf(narrowed).is<tk.Tensor<'float16'>>();
+for await (const entry of handle.entries({ shared: true } satisfies tk.EntriesOptions))
+  typeOf(entry).is<[name: string, tensor: tk.Tensor]>();
+typeOf(handle.unreadable?.[0]).is<tk.UnreadableInfo | undefined>();
+// @ts-expect-error: a lazy tensor makes the dtype that it has declared.
+tk.lazyTensor({ shape: [1], dtype: 'float32' }, () => new Int8Array(1));
 
 // Classes and frameworks
 

@@ -4,7 +4,9 @@ import { CheckpointError } from '../../base/error.js';
 import type { EtcdAddress } from '../setup.js';
 
 /** In place of the library's retries and circuit breakers. */
-const once = { execute: (call: () => unknown) => call() } as never;
+const once = { execute: async (call: () => unknown) => call() } as never;
+
+const isOutOfSpace = ({ message }: Error): boolean => message.includes('database space exceeded');
 
 /**
  * Talks to one member of etcd until that fails, and then to the next. The library would choose one
@@ -90,6 +92,7 @@ export class EtcdMembers {
 
   #isMembersFault(error: unknown): boolean {
     const { isRecoverableError, GRPCDeadlineExceededError } = this.library;
+    if (isOutOfSpace(error as Error)) return false;
     return isRecoverableError(error as Error) || error instanceof GRPCDeadlineExceededError;
   }
 
@@ -97,7 +100,7 @@ export class EtcdMembers {
   #explain(error: Error): Error {
     const { library } = this;
     const { message } = error;
-    if (message.includes('database space exceeded')) {
+    if (isOutOfSpace(error)) {
       return new CheckpointError(
         'IO',
         `${this.name} has used up its space quota, and takes no more writes; free some with etcdctl compact and defrag, and then run etcdctl alarm disarm`,

@@ -114,7 +114,6 @@ class Namer {
 
   #spell(key: string, child: Node): string {
     if (key.length <= LONGEST_KEY && /^[\w-]+$/.test(key)) return key;
-    checkLength(key);
     // TensorStore takes names for paths: an empty one, or a slash at either end, is ambiguous.
     let spelt = key.slice(0, LONGEST_KEY).replace(/[\p{Cc}\p{Cs}]|^\/|\/$/gu, percentEncode) || '%';
     if (this.#escapeDots) spelt = spelt.replaceAll('.', percentEncode);
