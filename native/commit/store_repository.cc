@@ -33,7 +33,13 @@ class StoreRepository : public Repository, private Sink {
       refusal = error;  // Access to a directory may be limited to what lies below it.
     }
     const auto any = [](const ObjectInfo&) { return true; };
-    const std::vector<ObjectInfo> objects = ListObjects(store_, path + "/", true, any);
+    std::vector<ObjectInfo> objects = ListObjects(store_, path + "/", true, any);
+    // A store with real directories, such as SeaweedFS, lists them after their last object is gone.
+    const auto is_prefix = [](const ObjectInfo& object) { return object.url.ends_with('/'); };
+    if (!objects.empty() && std::ranges::all_of(objects, is_prefix) &&
+        ListObjects(store_, path + "/", false, any).empty()) {
+      objects.clear();
+    }
     if (objects.empty() && refusal) throw Error(*refusal);
     if (objects.empty() && !IsBucket(path)) return {};
     // It is another directory once a save has changed what a reader finds in it.
@@ -103,8 +109,10 @@ class StoreRepository : public Repository, private Sink {
       StepFiles step = ReadAnsweredStep(place);
       if (!step.damage && !step.loss && !step.step_text.empty()) return step;
       const std::string before = std::exchange(place, FollowMarkers(path));
+      if (place != before) continue;
+      if (step.names.empty()) return step;
       // It can also have been absent, then begun and committed while it was read.
-      if (place == before) return step.names.empty() ? step : ReadAnsweredStep(place);
+      return Stat(place).exists() ? ReadAnsweredStep(place) : StepFiles();
     }
     return {};
   }

@@ -113,7 +113,9 @@ void StepCopy::ListFiles(const std::string& directory, std::vector<std::string>&
   for (const std::string& entry : source.List(path)) {
     const std::string name = Within(directory, entry);
     const std::string real = source.RealPath(JoinPath(from_.path, name));
-    if (real.empty() || source.Stat(real).kind != FileInfo::Kind::kDirectory) {
+    const FileInfo info = real.empty() ? FileInfo() : source.Stat(real);
+    if (!info.exists() && !StorageNameOf(path).empty()) continue;  // A prefix with no objects.
+    if (info.kind != FileInfo::Kind::kDirectory) {
       names.push_back(name);
       continue;
     }

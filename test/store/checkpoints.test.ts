@@ -18,6 +18,7 @@ import { outputOf, root } from '../support/child.js';
 import { expectFailure, expectSame, MiB, noise, weights } from '../support/data.js';
 import { filesIn, freshPath } from '../support/files.js';
 import { behindProxy, FILES, isMarker, isPart, shapeOf, useMinio } from './rig.js';
+import { isSeaweedFs } from './servers.js';
 
 const minio = useMinio();
 const large = { w: tensor(noise(40 * MiB), { shape: [40, MiB] }), b: weights(1000), step: 7 };
@@ -227,7 +228,11 @@ test.each([
   expect(error.message).not.toContain('hunter2');
 });
 
-test('a bucket that does not exist is named as such, and is no fresh start', async () => {
-  await expectFailure(save('s3://absent/a', 1), 'NOT_FOUND', /NoSuchBucket/);
-  await expectFailure(CheckpointManager.open('s3://absent/a'), 'NOT_FOUND', /create the bucket/);
-});
+// SeaweedFS makes the bucket.
+test.skipIf(isSeaweedFs)(
+  'a bucket that does not exist is named as such, and is no fresh start',
+  async () => {
+    await expectFailure(save('s3://absent/a', 1), 'NOT_FOUND', /NoSuchBucket/);
+    await expectFailure(CheckpointManager.open('s3://absent/a'), 'NOT_FOUND', /create the bucket/);
+  },
+);

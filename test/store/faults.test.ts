@@ -6,6 +6,7 @@ import { expectFailure, expectSame, MiB, noise } from '../support/data.js';
 import { freshPath } from '../support/files.js';
 import { credentials } from './minio.js';
 import { behindProxy, FILES, isMarker, isPart, useMinio } from './rig.js';
+import { isSeaweedFs } from './servers.js';
 
 const minio = useMinio();
 const state = { w: noise(6 * MiB) };
@@ -43,7 +44,8 @@ describe('a store that falters', () => {
     await Promise.all(sagas);
   });
 
-  test('is sent a part again that was garbled on the way', async () => {
+  // SeaweedFS takes a part whatever its checksum says.
+  test.skipIf(isSeaweedFs)('is sent a part again that was garbled on the way', async () => {
     const proxy = await behindProxy(minio);
     const [url, garble] = [minio.freshUrl(), firstTries('garbled')];
     proxy.rule = (request) => (isPart(request) ? garble(request) : undefined);

@@ -4,7 +4,7 @@ import { tmpdir } from 'node:os';
 import { dirname, join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import * as sdk from '@aws-sdk/client-s3';
-import { freePort, servers } from './servers.js';
+import { freePort, isSeaweedFs, servers } from './servers.js';
 
 export { freePort };
 
@@ -37,7 +37,7 @@ export async function startMinio() {
   const data = mkdtempSync(join(tmpdir(), 'tensorkeep-store-'));
   const port = await freePort();
   const address = `127.0.0.1:${port}`;
-  const start = servers[process.env.TEST_STORE ?? 'minio'];
+  const start = isSeaweedFs ? servers.seaweedfs : servers.minio;
   const server = await start({ data, port, credentials });
   await once(server, 'spawn');
   const ended = once(server, 'exit');

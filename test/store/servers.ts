@@ -7,6 +7,8 @@ import { join } from 'node:path';
 
 const peers = process.env.TENSORKEEP_PEERS ?? join(tmpdir(), 'tensorkeep-peers');
 
+export const isSeaweedFs = process.env.TEST_STORE === 'seaweedfs';
+
 export async function freePort() {
   const server = createServer().listen(0, '127.0.0.1');
   await once(server, 'listening');
