@@ -24,7 +24,8 @@ std::string StemWithoutId(const std::string& target) {
 // The stem of a scratch name, or "" for any other name.
 std::string_view StemOf(std::string_view name) {
   const size_t mark = name.rfind(kScratchMark);
-  if (!name.starts_with('.') || mark == std::string_view::npos) return "";
+  // With no name before the mark, it belongs to a commit in place, and readers may depend on it.
+  if (!name.starts_with('.') || mark == 0 || mark == std::string_view::npos) return "";
   std::string_view role = name.substr(mark + kScratchMark.size());
   const std::string_view id = TakeUntil(role, '.');
   if (id.size() != kRandomIdLength || !ParseNumber(id, 16)) return "";
