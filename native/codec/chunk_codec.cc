@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "codec/blosc.h"
+#include "codec/crc32.h"
 #include "codec/crc32c.h"
 #include "system/library.h"
 
@@ -55,6 +56,11 @@ struct Zlib {
     return zlib;
   }
 };
+
+uint32_t ZlibCrc32(Bytes bytes, uint32_t before) {
+  return static_cast<uint32_t>(
+      Zlib::Get().checksum(before, bytes.data(), static_cast<uInt>(bytes.size())));
+}
 
 // The product of two polynomials modulo that of CRC-32, with x^0 in the top bit.
 uint32_t MultiplyCrc32(uint32_t a, uint32_t b) {
@@ -267,9 +273,7 @@ bool ChunkCodec::IsWhole(Bytes encoded, std::optional<uint32_t> expected) {
 }
 
 void Crc32Check::Add(uint64_t offset, Bytes part) {
-  const Zlib& zlib = Zlib::Get();
-  const auto crc = static_cast<uint32_t>(
-      zlib.checksum(zlib.empty_checksum, part.data(), static_cast<uInt>(part.size())));
+  const uint32_t crc = Crc32(part, 0, ZlibCrc32);
   // The CRC of all is the XOR of those of the parts, each moved up by the bytes that follow it.
   crc32_ ^= ShiftCrc32(crc, size_ - offset - part.size());
   if ((seen_ += part.size()) == size_ && crc32_ != expected_)
@@ -299,10 +303,7 @@ size_t ChunkStream::Expand(Bytes& in, MutableBytes out) {
     const size_t size = expander_->Step(in, room);
     position_ += size;
     if (position_ > end_) throw Corrupt("the chunk holds more than ", end_ - start_, " bytes");
-    if (has_crc32_ && size > 0) {
-      crc32_ =
-          static_cast<uint32_t>(Zlib::Get().checksum(crc32_, room.data(), static_cast<uInt>(size)));
-    }
+    if (has_crc32_) crc32_ = Crc32(room.first(size), crc32_, ZlibCrc32);
     if (in_elements) filled += size;
     // Both libraries stop short of filling the room only for want of input, or at a frame's end.
     if (in.empty() && (size < room.size() || (expander_->complete && position_ == end_)))

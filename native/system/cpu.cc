@@ -17,7 +17,7 @@
 namespace tensorkeep {
 namespace {
 
-using CpuFeatures = std::array<bool, 5>;  // In the order of CpuFeature.
+using CpuFeatures = std::array<bool, 6>;  // In the order of CpuFeature.
 
 #if defined(__x86_64__)
 
@@ -59,7 +59,8 @@ CpuFeatures DetectCpuFeatures() {
   const bool avx2 = avx && has_extended && extended.InEbx(5);
   const bool bmi2 = has_extended && extended.InEbx(8);
   const bool vpclmulqdq = avx2 && extended.InEcx(10);
-  return {sse42, avx2, f16c, bmi2, vpclmulqdq};
+  const bool pclmulqdq = basic.InEcx(1);
+  return {sse42, avx2, f16c, bmi2, vpclmulqdq, pclmulqdq};
 }
 
 #elif defined(__aarch64__)

@@ -4,11 +4,12 @@
 namespace tensorkeep {
 
 enum class CpuFeature {
-  kCrc32c,             // SSE 4.2, or ARM's CRC32.
-  kVectors,            // AVX2, or NEON.
-  kFloat16,            // F16C, or ARM's conversions.
-  kFastShifts,         // BMI2.
-  kCarrylessMultiply,  // VPCLMULQDQ with AVX2.
+  kCrc32c,                   // SSE 4.2, or ARM's CRC32.
+  kVectors,                  // AVX2, or NEON.
+  kFloat16,                  // F16C, or ARM's conversions.
+  kFastShifts,               // BMI2.
+  kCarrylessMultiply,        // VPCLMULQDQ with AVX2.
+  kNarrowCarrylessMultiply,  // PCLMULQDQ.
 };
 
 bool CpuHas(CpuFeature feature);
