@@ -130,6 +130,10 @@ size_t ItemSave::Encode(const Batch& batch, Bytes staged, MutableBytes out, int 
       conversion->cast.Run(bytes.data(), cast.data(), cast.size() / type.grid.item_size());
       bytes = cast;
     }
+    // The fingerprint goes first, since its arithmetic hides the wait for memory.
+    std::optional<ChunkKey> key;
+    if (deduplicate_ && batch.role == ChunkRole::kWrite && bytes.size() >= Deduplicator::kMinBytes)
+      key = ChunkKey::Of(bytes, type.codec);
     CheckFinite(chunk.array, bytes);
     if (batch.role == ChunkRole::kSendPart) {
       const size_t elements =
@@ -140,10 +144,7 @@ size_t ItemSave::Encode(const Batch& batch, Bytes staged, MutableBytes out, int 
       continue;
     }
     records_[record] = {chunk.array, chunk.index};
-    if (deduplicate_ && bytes.size() >= Deduplicator::kMinBytes &&
-        deduplicator_.Reuse(record, ChunkKey::Of(bytes, type.codec))) {
-      continue;
-    }
+    if (key && deduplicator_.Reuse(record, *key)) continue;
     const Bytes encoded = type.codec.Encode(bytes, level, out.subspan(size, bound));
     records_[record].place = {.offset = size,
                               .length = static_cast<uint32_t>(encoded.size()),
