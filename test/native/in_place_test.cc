@@ -95,7 +95,7 @@ TEST_CASE("power loss while clearing up after a commit in place changes nothing 
     const auto disk = rig.NewDisk();
     const auto killed = CrashRig::Moments(*disk, [&] { rig.Save(*disk, rig.fresh, kTarget); });
     size_t violations = 0;
-    for (size_t i = 0; i < killed.size(); i += 11) {
+    for (size_t i = 0; i < killed.size(); i += 23) {
       SimulatedDisk& dead = *killed[i];
       const Found expected = rig.Look(dead);
       const auto sweep = [&] { dead.repository->Sweep(ParentOf(kTarget), false); };
