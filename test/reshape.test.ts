@@ -1,6 +1,7 @@
 import { once } from 'node:events';
 import { statSync } from 'node:fs';
 import { join } from 'node:path';
+import { inspect as show } from 'node:util';
 import fc from 'fast-check';
 import {
   CheckpointManager,
@@ -392,4 +393,11 @@ describe('numbers', () => {
     [() => fromNumbers([1], {}), /option dtype/],
     [() => fromNumbers([1], { dtype: 'float16', shape: [2] }), /float16\[2\]/],
   ])('bad use %# is refused', (call, message) => expectFailure(call, 'INVALID_ARGUMENT', message));
+});
+
+test('console.log shows the numbers of small floats, and counts those that it leaves out', () => {
+  const half = fromNumbers([1, -0.5, 3], { dtype: 'bfloat16' });
+  expect(show(half)).toBe("Tensor { shape: [ 3 ], dtype: 'bfloat16', values: [ 1, -0.5, 3 ] }");
+  expect(show(half, { maxArrayLength: 2 })).toMatch(/\[ 1, -0.5, ... 1 more item \]/);
+  expect(show(fromNumbers([2], { dtype: 'float32' }))).toMatch(/data: Float32Array\(1\) \[ 2 \]/);
 });

@@ -8,7 +8,9 @@ import { callEngine } from '../engine/engine.js';
 import { allocateLeaf } from '../tree/array-leaf.js';
 import { LazyTensor } from '../tree/lazy-tensor.js';
 
-type AnyTensor<D extends DType = DType> = Tensor<D> | LazyTensor<D>;
+/** By `dtype` alone, since a StoredTensor can be read as any, which would widen `D`. */
+type LazyOf<D extends DType> = LazyTensor & { readonly dtype: D };
+type AnyTensor<D extends DType = DType> = Tensor<D> | LazyOf<D>;
 
 function checkTensor(functionName: string, given: AnyTensor): void {
   if (given instanceof Tensor) tensor(given.data, { shape: given.shape, dtype: given.dtype });
@@ -56,7 +58,7 @@ function copyAlong(axis: number, source: Tensor, from: number, target: Tensor, t
  * transpose(conv.weight, [2, 3, 1, 0]); // OIHW to HWIO
  */
 export function transpose<D extends DType>(source: Tensor<D>, axes?: Shape): Tensor<D>;
-export function transpose<D extends DType>(source: LazyTensor<D>, axes?: Shape): LazyTensor<D>;
+export function transpose<D extends DType>(source: LazyOf<D>, axes?: Shape): LazyTensor<D>;
 export function transpose(source: AnyTensor, axes?: Shape): AnyTensor {
   checkTensor('transpose()', source);
   const { shape, dtype } = source;
@@ -132,7 +134,7 @@ export function split<D extends DType>(
   axis?: number,
 ): Tensor<D>[];
 export function split<D extends DType>(
-  source: LazyTensor<D>,
+  source: LazyOf<D>,
   lengths: number | Shape,
   axis?: number,
 ): LazyTensor<D>[];

@@ -1,12 +1,12 @@
 import type { MessagePort } from 'node:worker_threads';
-import type { DType } from '../base/dtype.js';
+import type { DataOf, DType } from '../base/dtype.js';
 import type { Shape } from '../base/shape.js';
 
-/** A device's shard of a tensor, as a dispatched function gets it. */
+/** A device's shard of a tensor, as a dispatched function gets it. `Data` is its dtype, or its array's class. */
 export interface LocalShard<Data = ArrayBufferView> {
   /** The device's own memory. It is detached when the function has ended. */
-  data: Data;
-  readonly dtype: DType;
+  data: Data extends DType ? DataOf<Data> : Data;
+  readonly dtype: [Data] extends [DType] ? Data : DType;
   readonly shape: Shape;
   /** Where the shard starts in the whole tensor. */
   readonly start: Shape;

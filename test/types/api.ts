@@ -25,6 +25,7 @@ typeOf(half.data).is<tk.DataOf<'bfloat16'>>();
 typeOf(tk.toNumbers(half)).is<Float32Array>();
 typeOf(tk.toNumbers(tk.tensor(new Int32Array(1)))).is<Float64Array>();
 typeOf(tk.fromNumbers([1], { dtype: 'float16' })).is<tk.Tensor<'float16'>>();
+typeOf(tk.fromNumbers([1], { dtype: (w as tk.Tensor).dtype })).is<tk.Tensor>();
 w satisfies tk.TensorSpec;
 // @ts-expect-error: bfloat16 is held in a Uint16Array.
 tk.tensor(floats, { dtype: 'bfloat16' });
@@ -130,6 +131,13 @@ typeOf(await tk.runOn<number>(device, 'step.js', 'sum', placed.w)).is<number>();
 typeOf(await tk.runOn<number>(mesh, 'step.js', 'sum', placed.w)).is<number[]>();
 declare const shard: tk.LocalShard<Float32Array>;
 typeOf(shard.data).is<Float32Array>();
+declare const shardByDType: tk.LocalShard<'bfloat16'>;
+typeOf(shardByDType.data).is<tk.DataOf<'bfloat16'>>();
+await tk.walkOffloaded([placed, [new Map([['w', placed.w]])], {} as unknown], (leaves) => {
+  typeOf(leaves[0].dtype).is<'float32'>();
+  typeOf(leaves[1]).is<tk.DeviceTensor<'float32'>>();
+  typeOf(leaves[2]).is<tk.DeviceTensor>();
+});
 typeOf(tk.memoryStats()).is<tk.MemoryStats>();
 // @ts-expect-error: there is no such kind of memory.
 await tk.devicePut(state, 'host');
@@ -214,7 +222,7 @@ const narrowed = await kernel.read({ cast: 'float16' } satisfies tk.TensorReadOp
 typeOf(narrowed).is<tk.Tensor<'float16'>>();
 for await (const entry of handle.entries({ shared: true } satisfies tk.EntriesOptions))
   typeOf(entry).is<[name: string, tensor: tk.Tensor]>();
-typeOf(handle.unreadable?.[0]).is<tk.UnreadableInfo | undefined>();
+typeOf(handle.unreadable[0]).is<tk.UnreadableInfo>();
 // @ts-expect-error: a lazy tensor makes the dtype that it has declared.
 tk.lazyTensor({ shape: [1], dtype: 'float32' }, () => new Int8Array(1));
 

@@ -13,6 +13,23 @@ export interface WalkOptions {
   readonly writeBack?: boolean;
 }
 
+type LeafOf<T, Depth extends unknown[] = []> = T extends DeviceTensor
+  ? T
+  : Depth['length'] extends 8
+    ? DeviceTensor
+    : T extends Iterable<infer Item> & object
+      ? LeafOf<Item, [...Depth, 0]>
+      : T extends object
+        ? LeafOf<T[keyof T], [...Depth, 0]>
+        : never;
+
+/** For each tree, the type of its tensors, if that is known. */
+type Leaves<Trees> = {
+  -readonly [I in keyof Trees]: [LeafOf<Trees[I]>] extends [never]
+    ? DeviceTensor
+    : LeafOf<Trees[I]>;
+};
+
 /** The tensors of each tree, by path. */
 function zip(trees: readonly unknown[]): [path: string, leaves: DeviceTensor[]][] {
   const byPath = new Map<string, DeviceTensor[]>();
@@ -85,9 +102,9 @@ class Fetched {
  * @example
  * await walkOffloaded([params, m, v], ([p, m, v]) => adamUpdate(p, m, v));
  */
-export async function walkOffloaded(
-  trees: readonly unknown[],
-  visit: (leaves: DeviceTensor[], path: string) => unknown,
+export async function walkOffloaded<const Trees extends readonly unknown[]>(
+  trees: Trees,
+  visit: (leaves: Leaves<Trees>, path: string) => unknown,
   options: WalkOptions = {},
 ): Promise<void> {
   checkArgument('The trees of walkOffloaded()', trees, ['an array of trees', Array.isArray]);
@@ -102,7 +119,7 @@ export async function walkOffloaded(
       for (const [, parked] of entries.slice(i + ahead.length, i + prefetch + 1))
         ahead.push(new Fetched(parked));
       await ahead[0].arrived;
-      await visit([...ahead[0].leaves], path);
+      await visit([...ahead[0].leaves] as Leaves<Trees>, path);
       await written;
       if (writeBack) written = ahead[0].writeBack();
       written.catch(() => {}); // Awaited in the next round, or below.

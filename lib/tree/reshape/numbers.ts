@@ -1,4 +1,4 @@
-import { types } from 'node:util';
+import { type InspectOptions, inspect, types } from 'node:util';
 import {
   arrayClassOf,
   type BlockDType,
@@ -13,10 +13,11 @@ import {
 import { CheckpointError, invalidArgument } from '../../base/error.js';
 import { anInteger, anything, checkArgument, checkOptions, oneOf } from '../../base/options.js';
 import { elementCount, type Shape } from '../../base/shape.js';
-import { Tensor, tensor } from '../../base/tensor.js';
+import { hasLostBuffer, Tensor, tensor } from '../../base/tensor.js';
 import { callEngine } from '../../engine/engine.js';
 
-type RealDType = Exclude<DType, 'complex64' | 'complex128' | BlockDType>;
+/** Refuses a dtype that is known not to be real, and lets through one that may be. */
+type MaybeReal<D> = [D] extends ['complex64' | 'complex128' | BlockDType] ? never : unknown;
 type SmallFloat = Exclude<DType, 'float64'> & (`${'b' | ''}float${string}` | BlockDType);
 
 const realDTypes = dtypeNames.filter((dtype) => partsOf(dtype) === 1);
@@ -94,14 +95,30 @@ export function setNumbers(target: Tensor, numbers: ArrayLike<number>, offset = 
  * @example
  * fromNumbers([1, 0.5, -2, 0], { dtype: 'bfloat16', shape: [2, 2] });
  */
-export function fromNumbers<D extends RealDType>(
+export function fromNumbers<D extends DType>(
   numbers: ArrayLike<number>,
-  options: { readonly dtype: D; readonly shape?: Shape },
+  options: { readonly dtype: D & MaybeReal<D>; readonly shape?: Shape },
 ): Tensor<D> {
   checkOptions('fromNumbers()', options, { dtype: anything, shape: anything });
   checkArgument('The option dtype of fromNumbers()', options.dtype, aRealDType);
   const floats = asFloats('fromNumbers()', numbers);
-  const made = tensor(new (arrayClassOf(options.dtype))(floats.length) as DataOf<D>, options);
+  const made = tensor(
+    new (arrayClassOf(options.dtype))(floats.length) as DataOf<D>,
+    options as { dtype: D },
+  );
   setNumbers(made, floats);
   return made;
 }
+
+/** Has `console.log` show the numbers of a float that is held as raw bits. */
+function show(this: Tensor, depth: number, options: InspectOptions): unknown {
+  const { shape, dtype, data } = this;
+  if (!/float(?!32|64)/.test(dtype) || depth < 0 || hasLostBuffer(data)) return this;
+  const shown = data.subarray(0, Math.max(options.maxArrayLength ?? data.length, 0));
+  // The rest is a hole, which is only counted.
+  const values = Object.assign([...toNumbers(tensor(shown as never, { dtype }))], {
+    length: data.length,
+  });
+  return `Tensor ${inspect({ shape, dtype, values }, { ...options, depth: 1 })}`;
+}
+Object.defineProperty(Tensor.prototype, inspect.custom, { value: show });
