@@ -2,12 +2,12 @@ import { subByteBitsOf } from '../base/dtype.js';
 import { byteSize, type TensorSpec } from '../base/shape.js';
 import type { NativeShard } from '../engine/binding.js';
 import { engine } from '../engine/engine.js';
-import { abortedError, runOperation, type Watch } from '../engine/operation.js';
+import { abortedError, type Watch } from '../engine/operation.js';
 import type { PlannedFile } from '../engine/output-binding.js';
 import { layOutSafetensors } from '../formats/safetensors/layout.js';
-import { spoolDirectoryFor } from '../storage/location.js';
 import type { Tree } from '../tree/node.js';
 import type { Fill } from './fill.js';
+import { writeOutput } from './output.js';
 
 /** What a conversion or an export wrote. */
 export interface ConvertReport {
@@ -32,7 +32,7 @@ interface WriteOptions extends Watch {
   readonly companions?: readonly PlannedFile[];
 }
 
-/** Creates the files, lets `fill` put the tensors into them, and publishes them durably and atomically. */
+/** Lets `fill` put the tensors into the files. */
 export async function writeSafetensors(
   path: string,
   tree: Tree,
@@ -51,17 +51,7 @@ export async function writeSafetensors(
     ...(isSharded ? weights : [{ ...weights[0], name: 'model.safetensors' }]),
     ...(companions ?? []),
   ];
-  const { handle, parts } = await runOperation({ context }, (addon) =>
-    addon.beginOutput({
-      path,
-      overwrite,
-      isDirectory,
-      files,
-      spoolDirectory: spoolDirectoryFor(path),
-    }),
-  );
-  let isFilled = false;
-  try {
+  await writeOutput({ path, overwrite, isDirectory, files }, async (parts) => {
     const all = nodes.map((node, i) => {
       const bits = subByteBitsOf(node.dtype);
       if (bits) parts.push(engine().packInto(parts[i], bits));
@@ -73,11 +63,7 @@ export async function writeSafetensors(
       context,
     );
     if (signal?.aborted) throw abortedError(context, signal);
-    isFilled = true;
-  } finally {
-    for (const part of parts) engine().release(part);
-    await runOperation({ context }, (addon) => addon.endOutput(handle, isFilled));
-  }
+  });
   const storedBytes = files.reduce((sum, { header }) => sum + header.length, bytes);
   return { path, format: 'safetensors', tensorCount: nodes.length, bytes, storedBytes };
 }
