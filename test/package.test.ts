@@ -102,7 +102,7 @@ test.each(
   Object.entries({
     jax: ['jaxAdapter'],
     onnx: ['onnxAdapter'],
-    tfjs: ['TrainState', 'tfjsAdapter'],
+    tfjs: ['TrainState', 'checkpointHandler', 'modelJsonHandler', 'tfjsAdapter'],
     webgpu: ['gpuBuffersOf', 'tensorFromWebGpu', 'webgpuDevice'],
   }),
 )('tensorkeep/%s exports the promised names', async (name, promised) => {

@@ -30,6 +30,8 @@ export interface Jax {
   getWebGPUDevice(): unknown;
 }
 
+const DTYPES: readonly DType[] = ['float16', 'float32', 'float64', 'int32', 'uint32', 'bool'];
+
 /**
  * Lets trees hold jax-js arrays. Saving takes none of the caller's references.
  *
@@ -54,6 +56,10 @@ export function jaxAdapter(jax: Jax): Adapter<JaxArray> {
       return array.device === 'webgpu' ? lendBuffer(jax, array) : lendCopy(array);
     },
     create: (values, like) => create(jax, values, like),
+    createDefault(values) {
+      if (DTYPES.includes(values.dtype)) return create(jax, values, undefined);
+      throw new Error(`jax-js has no ${values.dtype}; give the tensor another dtype with cast`);
+    },
     retain: (array) => void array.ref,
     dispose: (array) => array.dispose(),
   };
@@ -105,12 +111,12 @@ function lendCopy(array: JaxArray): Loan {
   };
 }
 
-function create(jax: Jax, { shape, dtype, data }: Tensor, like: JaxArray): JaxArray {
+function create(jax: Jax, { shape, dtype, data }: Tensor, like: JaxArray | undefined): JaxArray {
   // Naming a device commits the array to it, which arrays on the default device seldom are.
-  const device = like.device === jax.defaultDevice() ? undefined : like.device;
+  const device = like?.device === jax.defaultDevice() ? undefined : like?.device;
   const options = { shape: [...shape], dtype, device };
   if (data.length === 0) return jax.numpy.zeros(options.shape, options);
-  if (like.weakType && shape.length === 0 && dtype === 'float32') {
+  if (like?.weakType && shape.length === 0 && dtype === 'float32') {
     return jax.numpy.array(data[0], { device });
   }
   switch (dtype) {

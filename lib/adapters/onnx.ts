@@ -1,5 +1,6 @@
 import { arrayClassOf, isDType, type TypedArray } from '../base/dtype.js';
 import type { TensorSpec } from '../base/shape.js';
+import type { Tensor } from '../base/tensor.js';
 import type { Adapter } from '../tree/adapters.js';
 
 /** What the tensors of ONNX Runtime and of Transformers.js have in common. */
@@ -14,12 +15,13 @@ type OnnxClass = new (type: string, data: TypedArray, dims: number[]) => OnnxTen
 
 /**
  * Lets trees hold the tensors of ONNX Runtime and of Transformers.js. It knows them by their
- * properties, since a program often has several copies of their classes.
+ * properties, since a program often has several copies of their classes. Only the option `as` needs
+ * `TensorClass`, to make its tensors with.
  *
  * @example
  * registerAdapter(onnxAdapter());
  */
-export function onnxAdapter(): Adapter<OnnxTensor> {
+export function onnxAdapter(TensorClass?: new (...args: never) => OnnxTensor): Adapter<OnnxTensor> {
   return {
     name: 'onnx',
     owns(value) {
@@ -34,14 +36,18 @@ export function onnxAdapter(): Adapter<OnnxTensor> {
     },
     specOf,
     lend: (tensor) => ({ data: bitsOf(tensor) }),
-    create: ({ dtype, data, shape }, like) =>
-      new (like.constructor as OnnxClass)(dtype, data, [...shape]),
+    create: (values, like) => create(like.constructor, values),
+    ...(TensorClass && { createDefault: (values: Tensor) => create(TensorClass, values) }),
     assign(target, { data }) {
       if (!isOnHost(target)) return false;
       bitsOf(target).set(data as never);
       return true;
     },
   };
+}
+
+function create(TensorClass: unknown, { dtype, data, shape }: Tensor): OnnxTensor {
+  return new (TensorClass as OnnxClass)(dtype, data, [...shape]);
 }
 
 function specOf({ type, dims }: OnnxTensor): TensorSpec {

@@ -1,2 +1,3 @@
 export { tfjsAdapter } from './tfjs/adapter.js';
+export { checkpointHandler, modelJsonHandler } from './tfjs/handlers.js';
 export { TrainState } from './tfjs/train-state.js';

@@ -4,7 +4,7 @@ import { type Files, type FoundFile, fieldsOf, readJson } from './files.js';
 import { readShardIndex } from './shard-index.js';
 import { relativeName } from './shards.js';
 import type { Parsed } from './stored-tree.js';
-import { readTfjs } from './tfjs/tfjs.js';
+import { optimizerNotesOf, readTfjs } from './tfjs/tfjs.js';
 
 /** A manifest of TensorFlow.js is part of a `model.json`, or a file of its own. */
 function manifestOf(json: unknown): unknown[] | undefined {
@@ -59,12 +59,10 @@ export async function readJsonFile(
   catalog.countFile(file);
   const { weightsManifest: _, ...notes } = fieldsOf(json);
   const manifest = manifestOf(json);
-  if (manifest)
-    return {
-      format: 'tfjs',
-      tree: await readTfjs(files, file, catalog, manifest),
-      metadata: notes,
-    };
+  if (manifest) {
+    const tree = await readTfjs(files, file, catalog, manifest);
+    return { format: 'tfjs', tree, metadata: { ...notes, ...optimizerNotesOf(manifest) } };
+  }
   if ('weight_map' in notes) return readShardIndex(files, file, catalog, notes.weight_map);
   throw refusalOf(file, json);
 }

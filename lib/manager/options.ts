@@ -69,7 +69,8 @@ export interface StepRestoreOptions extends RestoreOptions {
   readonly fallback?: boolean;
 }
 
-export interface ResumeOptions extends Omit<StepRestoreOptions, 'into' | 'like' | 'fallback'> {
+export interface ResumeOptions
+  extends Omit<StepRestoreOptions, 'into' | 'like' | 'as' | 'fallback'> {
   /** If the step is damaged, take the one before, and set aside whatever is later than that. */
   readonly fallback?: boolean;
   /** `'lastFinite'` goes back to before the run diverged, and sets the later steps aside. */

@@ -189,13 +189,13 @@ export class Destinations {
       const { adapter, object } = place.node.adapted;
       const values = place.bounce?.object as Tensor;
       try {
-        const earlier = assigned.get(object);
+        const earlier = object && assigned.get(object);
         if (earlier && !sameBytes(earlier.data, values.data)) untied.push(place.node);
-        if (earlier || (assign && adapter.assign?.(object, values))) {
+        if (object && (earlier || (assign && adapter.assign?.(object, values)))) {
           assigned.set(object, earlier ?? values);
           place.object = object;
         } else {
-          const created = adapter.create(values, object);
+          const created = object ? adapter.create(values, object) : adapter.createDefault?.(values);
           place.object = created instanceof Promise ? await created : created;
           place.isNew = true;
         }

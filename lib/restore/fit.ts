@@ -1,8 +1,10 @@
 import { CheckpointError, callerError, listProblems, type Problem } from '../base/error.js';
+import type { Adapter } from '../tree/adapters.js';
 import type { ArrayLeaf } from '../tree/array-leaf.js';
 import { withNotes } from '../tree/flat-names.js';
 import { type Match, matchTemplate, type PartialReport } from '../tree/match.js';
-import { someNode, type Tree } from '../tree/node.js';
+import { type Node, someNode, type Tree } from '../tree/node.js';
+import { mapTree } from '../tree/paths.js';
 import type { Cast } from '../tree/reshape/cast.js';
 import { type Reshaping, reshape } from '../tree/reshape/reshape.js';
 import { dropOmitted } from '../tree/reshape/select.js';
@@ -21,6 +23,8 @@ export interface FitOptions extends Omit<Reshaping, 'cast'> {
    * Tensor, and with a `sharding`, a DeviceTensor.
    */
   readonly like?: unknown;
+  /** With no template: an adapter, such as `tfjsAdapter(tf)`, whose tensors stand in place of Tensors. */
+  readonly as?: Adapter;
   /**
    * Lets the template and the checkpoint have different paths. A function gets them before anything
    * is read, and may throw to refuse; with `true`, they are listed in a warning.
@@ -37,10 +41,12 @@ export interface Fit {
   readonly targets: ReadonlyMap<number, ArrayLeaf>;
 }
 
-export function checkFitOptions({ into, like, partial, cast }: FitOptions): void {
+export function checkFitOptions({ into, like, as, partial, cast }: FitOptions): void {
   const refuse = (message: string) => new CheckpointError('INVALID_ARGUMENT', message);
   if (into !== undefined && like !== undefined)
     throw refuse('restore() takes either into or like, not both');
+  if (as !== undefined && (into ?? like) !== undefined)
+    throw refuse('as is for a restore without a template, since that says what tensors to make');
   if (into !== undefined || like !== undefined) return;
   if (partial) throw refuse('partial needs a template, into or like; without one, use select');
   if (cast === true)
@@ -55,7 +61,7 @@ export function fitTree(
   options: FitOptions & { readonly rescue?: boolean },
 ): Fit {
   const { context } = reader;
-  const { into, like, select, rename, partial, cast } = options;
+  const { into, like, as, select, rename, partial, cast } = options;
   const template = into === undefined ? like : into;
   const reshaping = { select, rename, cast: typeof cast === 'boolean' ? undefined : cast };
   const isExport = reader.format === 'safetensors';
@@ -79,7 +85,14 @@ export function fitTree(
     if (partial) report(match, partial, reader);
     ({ tree, targets } = match);
   } else if (!options.rescue) checkReadable(tree.root, context);
+  if (as) tree = { ...tree, root: adaptTensors(tree.root, as) };
   return { tree: select === undefined && rename === undefined ? tree : dropOmitted(tree), targets };
+}
+
+function adaptTensors(root: Node, adapter: Adapter): Node {
+  return mapTree(root, (node) =>
+    node.type === 'array' && node.kind === 'Tensor' ? { ...node, adapted: { adapter } } : node,
+  );
 }
 
 function onOneSide({ missing, unused }: PartialReport): Problem[] {

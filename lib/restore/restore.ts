@@ -67,6 +67,10 @@ const orBoolean = ([expected, accepts]: Rule): Rule => [
 export const restoreRules = {
   into: anything,
   like: anything,
+  as: [
+    'an adapter with createDefault(), such as tfjsAdapter(tf), jaxAdapter(jax) or onnxAdapter(ort.Tensor)',
+    (value) => typeof Object(value).createDefault === 'function',
+  ] satisfies Rule,
   select: aSelection,
   rename: aRenaming,
   partial: orBoolean(aFunction),

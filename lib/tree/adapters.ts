@@ -27,6 +27,8 @@ export interface Adapter<T extends object = object> {
   lend(tensor: T): Loan;
   /** A new tensor on the device of `like`. It may keep `values`. */
   create(values: Tensor, like: T): T | Promise<T>;
+  /** For `as`: a new tensor on the framework's default device. It may keep `values`. */
+  createDefault?(values: Tensor): T | Promise<T>;
   /** For `into`. Returns false if the target cannot be changed; `create` is used then. */
   assign?(target: T, values: Tensor): boolean;
   /** Frees a tensor from `create`, if the restore fails after all. */
@@ -52,7 +54,7 @@ export function registerAdapter<T extends object>(adapter: Adapter<T>): void {
       adapter,
     );
   checkArgument('The name of an adapter', adapter.name, aName);
-  const optional = (['assign', 'dispose', 'retain'] as const).filter(
+  const optional = (['createDefault', 'assign', 'dispose', 'retain'] as const).filter(
     (name) => adapter[name] !== undefined,
   );
   for (const method of ['owns', 'specOf', 'lend', 'create', ...optional] as const)

@@ -27,8 +27,8 @@ export interface ArrayNode extends TensorSpec {
   readonly held?: boolean;
   /** In a save: its sharding says only where its bytes are, and is not recorded. */
   readonly isStandIn?: boolean;
-  /** In a restore, the framework's tensor that the template has here. */
-  readonly adapted?: Adapted;
+  /** In a restore, the adapter that makes the leaf, and the template's tensor if there is one. */
+  readonly adapted?: Pick<Adapted, 'adapter'> & Partial<Adapted>;
   /** In a restore that makes several copies of one stored array, the index of that. */
   readonly source?: number;
   /** In a tree from a file, set if the leaf cannot be read. The shape and dtype then mean nothing. */

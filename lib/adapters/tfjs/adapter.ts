@@ -3,7 +3,7 @@ import { invalidArgument } from '../../base/error.js';
 import type { TensorSpec } from '../../base/shape.js';
 import type { Tensor } from '../../base/tensor.js';
 import type { Adapter, Loan } from '../../tree/adapters.js';
-import type { Tf, TfTensor, TfVariable } from './types.js';
+import type { Tf, TfDType, TfTensor, TfVariable } from './types.js';
 import { lendFromGpu, type WebGpuBackend } from './webgpu.js';
 
 /**
@@ -26,6 +26,12 @@ export function tfjsAdapter(tf: Tf): Adapter<TfTensor> {
       isVariable(like)
         ? createVariable(tf, values, like.trainable)
         : createTensor(tf, values, backendOf(tf, like)),
+    createDefault(values) {
+      if (isTfDType(values.dtype)) return createTensor(tf, values);
+      throw new Error(
+        `TensorFlow.js has no ${values.dtype}; give the tensor another dtype with cast`,
+      );
+    },
     assign(target, values) {
       if (isVariable(target)) assignVariable(tf, target, values);
       return isVariable(target);
@@ -33,6 +39,9 @@ export function tfjsAdapter(tf: Tf): Adapter<TfTensor> {
     dispose: (tensor) => tensor.dispose(),
   };
 }
+
+export const isTfDType = (dtype: string): dtype is TfDType =>
+  ['float32', 'int32', 'bool', 'complex64'].includes(dtype);
 
 export function isVariable(value: unknown): value is TfVariable {
   return typeof (value as TfVariable | undefined)?.assign === 'function';

@@ -1,27 +1,45 @@
-import { CheckpointError, invalidArgument, listProblems, type Problem } from '../../base/error.js';
-import { Tensor } from '../../base/tensor.js';
+import { CheckpointError, invalidArgument, listProblems } from '../../base/error.js';
+import { checkOptions } from '../../base/options.js';
+import type { Tensor } from '../../base/tensor.js';
 import type { CheckpointManager } from '../../manager/manager.js';
 import type { StepRestoreOptions } from '../../manager/options.js';
-import { type RestoreOptions, restore } from '../../restore/restore.js';
+import { type RestoreOptions, restore, restoreRules } from '../../restore/restore.js';
 import type { CommitFuture } from '../../save/commit-future.js';
 import { save } from '../../save/save.js';
 import type { SaveOptions } from '../../save/save-options.js';
 import type { Location } from '../../storage/location.js';
+import type { Source } from '../../storage/source.js';
 import { registerAdapter } from '../../tree/adapters.js';
-import { flatten } from '../../tree/flatten.js';
-import { matchTemplate } from '../../tree/match.js';
 import { formatPath } from '../../tree/node.js';
 import { assignVariable, tfjsAdapter } from './adapter.js';
+import {
+  CONTEXT,
+  fittingPairs,
+  misfitsOf,
+  movedState,
+  optimizerProblems,
+  weightsAlone,
+} from './mismatches.js';
 import { OptimizerState, type OptimizerTree } from './optimizer.js';
-import type { Tf, TfOptimizer } from './types.js';
+import { type LayerNames, layerNamesIn, type Pair, Pairing } from './pairing.js';
+import type { Tf, TfFitArguments, TfOptimizer } from './types.js';
 import { isLayer, variablesIn, type Weighted, type WeightTree, weightsOf } from './weights.js';
 
 interface Saved {
   readonly model: unknown;
   readonly optimizer?: OptimizerTree<Tensor>;
+  readonly layerNames?: LayerNames;
 }
 
-const weightsAlone = 'or pass null as the optimizer to restore the weights alone';
+interface LoadOptions {
+  /**
+   * Restores the layers that fit, and not the optimizer. A function gets the others before anything
+   * changes, and may throw to refuse; with `true`, they are listed in a warning.
+   */
+  readonly partial?: RestoreOptions['partial'];
+}
+
+type ResumeOptions = Pick<StepRestoreOptions, 'item' | 'fallback' | 'signal' | 'onProgress'>;
 
 /**
  * A TensorFlow.js model with its optimizer, saved and resumed as one. Registers the adapter.
@@ -53,9 +71,14 @@ export class TrainState {
   }
 
   /** What to pass to a manager or to `save`. It holds the variables themselves, so it costs little. */
-  tree(): { model: unknown; optimizer?: unknown } {
+  tree(): { model: unknown; optimizer?: unknown; layerNames?: LayerNames } {
     const { model, optimizer } = this.#parts();
-    return optimizer ? { model, optimizer: optimizer.tree() } : { model };
+    const names = layerNamesIn(this.#model, ['model']);
+    return {
+      model,
+      ...(optimizer && { optimizer: optimizer.tree() }),
+      ...(names.length > 0 && { layerNames: Object.fromEntries(names) }),
+    };
   }
 
   save(location: Location, options?: SaveOptions): CommitFuture {
@@ -64,46 +87,91 @@ export class TrainState {
 
   /** Changes nothing unless the whole checkpoint is sound and fits. */
   async restore(
-    location: Location,
-    options?: Pick<RestoreOptions, 'signal' | 'onProgress'>,
+    source: Source,
+    options: Pick<RestoreOptions, 'signal' | 'onProgress'> & LoadOptions = {},
   ): Promise<void> {
-    this.load(await restore(location, options));
+    const { partial, ...rest } = options;
+    this.load(await restore(source, rest), { partial });
   }
 
   /** Restores the latest step of a run and resolves to its number, or to nothing if the run is empty. */
-  async resume(
-    manager: CheckpointManager,
-    options?: Pick<StepRestoreOptions, 'item' | 'fallback' | 'signal' | 'onProgress'>,
-  ): Promise<number | undefined> {
+  async resume(manager: CheckpointManager, options?: ResumeOptions): Promise<number | undefined> {
     const { step, state } = await manager.resume(undefined, options);
     if (step !== undefined) this.load(state);
     return step;
   }
 
+  /**
+   * Resumes, and gives the arguments with which `fit` goes on at the right epoch and offers each one
+   * to the manager. A step's number is the count of finished epochs, and its metrics are their logs.
+   *
+   * @example
+   * await model.fit(x, y, { epochs: 10, ...(await train.resumeFit(manager)) });
+   */
+  async resumeFit(manager: CheckpointManager, options?: ResumeOptions): Promise<TfFitArguments> {
+    const model = this.#model;
+    if (!isLayer(model) || !model.layers)
+      throw invalidArgument('The model of resumeFit()', 'a LayersModel', model);
+    const onEpochEnd = (epoch: number, logs: Record<string, number> = {}): void => {
+      manager.maybeSave(epoch + 1, this.tree(), { metrics: { ...logs } });
+      if (manager.shouldStop) model.stopTraining = true;
+    };
+    return {
+      initialEpoch: (await this.resume(manager, options)) ?? 0,
+      callbacks: [{ onEpochEnd, onTrainEnd: () => manager.wait() }],
+    };
+  }
+
   /** Takes over the tensors of a `tree()` that was restored without a template. Ignores other keys. */
-  load(tree: unknown): void {
+  load(tree: unknown, options: LoadOptions = {}): void {
+    checkOptions('TrainState.load()', options, { partial: restoreRules.partial });
     if (typeof tree !== 'object' || tree === null || !('model' in tree)) {
       throw new CheckpointError(
         'MISMATCH',
-        'Cannot restore the model: the tree has no key "model", so TrainState did not save it',
+        `${CONTEXT}: the tree has no key "model", so TrainState did not save it`,
       );
     }
-    const { model, optimizer } = this.#parts();
     const saved = tree as Saved;
-    const problems = differences({ model: saved.model }, { model });
-    if (this.#optimizer !== null) problems.push(...optimizerProblems(saved.optimizer, optimizer));
+    const pairing = new Pairing(this.#model, saved.model, saved.layerNames ?? {});
+    if (options.partial) this.#assign(fittingPairs(pairing, options.partial));
+    else this.#loadWhole(pairing, saved.optimizer);
+  }
+
+  #loadWhole({ pairs, missing, unused }: Pairing, saved: OptimizerTree<Tensor> | undefined): void {
+    const { optimizer } = this.#parts();
+    const problems = [...pairs.flatMap(misfitsOf), ...missing, ...unused];
+    let state = saved;
+    if (this.#optimizer !== null && problems.length === 0) {
+      const isMoved = pairs.some(({ path, savedPath }) => String(path) !== String(savedPath));
+      if (isMoved && optimizer && Array.isArray(state?.slots)) {
+        // Only fit() takes the variables in the order of the layers.
+        if (this.#optimizer === undefined) state = movedState(state, pairs);
+        else
+          problems.push({
+            path: 'optimizer',
+            message: `its layers had another order; build them in that order, ${weightsAlone}`,
+          });
+      }
+      problems.push(...optimizerProblems(state, optimizer));
+    }
     if (problems.length > 0) {
       throw new CheckpointError(
         'MISMATCH',
-        `Cannot restore the model: it does not fit, and was not touched.${listProblems(problems)}`,
+        `${CONTEXT}: it does not fit, and was not touched.${listProblems(problems)}`,
         { problems },
       );
     }
-    for (const [path, variable] of variablesIn(model)) {
-      const values = path.reduce<unknown>((node, key) => Object(node)[key as string], saved.model);
-      assignVariable(this.#tf, variable, values as Tensor);
+    this.#assign(pairs);
+    optimizer?.load(this.#tf, state as OptimizerTree<Tensor>);
+  }
+
+  #assign(pairs: readonly Pair[]): void {
+    for (const { variables, values } of pairs) {
+      for (const [path, variable] of variablesIn(variables)) {
+        const leaf = path.reduce<unknown>((node, key) => Object(node)[key as string], values);
+        assignVariable(this.#tf, variable, leaf as Tensor);
+      }
     }
-    optimizer?.load(this.#tf, saved.optimizer as OptimizerTree<Tensor>);
   }
 
   #parts(): { model: WeightTree; optimizer?: OptimizerState } {
@@ -116,30 +184,4 @@ export class TrainState {
     );
     return { model, optimizer: new OptimizerState(optimizer, weights) };
   }
-}
-
-function differences(saved: unknown, template: unknown): Problem[] {
-  const { root, objects } = flatten(saved, 'Cannot restore the model');
-  const stranger = objects.find((leaf) => !(leaf instanceof Tensor));
-  if (stranger) {
-    const expected = 'a Tensor, as restore() gives without a template';
-    throw invalidArgument('Each tensor given to load()', expected, stranger);
-  }
-  return [...matchTemplate(root, template, 'like').problems];
-}
-
-function optimizerProblems(saved?: OptimizerTree<Tensor>, own?: OptimizerState): Problem[] {
-  const problem = (message: string): Problem[] => [{ path: 'optimizer', message }];
-  if (!saved && !own) return [];
-  if (!own) return problem(`the model has none; compile it first, ${weightsAlone}`);
-  if (saved?.name !== own.name || !Array.isArray(saved.slots)) {
-    return problem(
-      `the checkpoint has ${saved?.name ?? 'none'}, the model ${own.name}; use the same, ${weightsAlone}`,
-    );
-  }
-  const template = own.template(saved);
-  if (saved.slots.length > 0 && String(saved.trainable) !== String(template.trainable)) {
-    return problem(`it trained other weights; freeze the same layers, ${weightsAlone}`);
-  }
-  return differences({ optimizer: saved }, { optimizer: template });
 }

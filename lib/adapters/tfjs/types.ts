@@ -29,7 +29,9 @@ export interface TfEngine {
 export interface Tf {
   readonly Tensor: abstract new (...args: never) => TfTensor;
   engine(): TfEngine;
-  tidy(run: () => unknown): unknown;
+  /** Its own type names the real class of tensors, which nothing here can match. */
+  // biome-ignore lint/suspicious/noExplicitAny: see above.
+  tidy(run: () => any): unknown;
   keep(tensor: TfTensor): unknown;
   complex(real: unknown, imag: unknown): TfTensor;
   real(tensor: unknown): TfTensor;
@@ -39,6 +41,8 @@ export interface Tf {
 }
 
 export interface TfLayer {
+  readonly name: string;
+  getClassName(): string;
   readonly weights: readonly {
     readonly id: number;
     readonly originalName: string;
@@ -47,9 +51,50 @@ export interface TfLayer {
   /** Of a model. */
   readonly layers?: readonly TfLayer[];
   readonly optimizer?: TfOptimizer;
+  stopTraining?: boolean;
 }
 
 export interface TfOptimizer {
   readonly iterations: number;
   getClassName(): string;
+}
+
+export type TfDType = 'float32' | 'int32' | 'bool' | 'complex64';
+
+interface TfWeightSpec<D = TfDType> {
+  name: string;
+  shape: number[];
+  dtype: D;
+  group?: 'model' | 'optimizer';
+}
+
+/** What a model gives to a handler, besides its topology and other notes. */
+export interface TfArtifacts {
+  readonly weightSpecs?: readonly (TfWeightSpec<string> & { quantization?: object })[];
+  readonly weightData?: ArrayBuffer | ArrayBuffer[];
+}
+
+/** The same, as a handler gives it back. */
+export interface TfLoaded {
+  weightSpecs: TfWeightSpec[];
+  weightData: ArrayBuffer[];
+}
+
+export interface TfSaveResult {
+  modelArtifactsInfo: { dateSaved: Date; modelTopologyType: 'JSON' };
+}
+
+/** A `tf.io.IOHandler`. */
+export interface TfHandler {
+  save(artifacts: TfArtifacts): Promise<TfSaveResult>;
+  load(): Promise<TfLoaded>;
+}
+
+/** Among the arguments of `model.fit()` and `fitDataset()`. */
+export interface TfFitArguments {
+  initialEpoch: number;
+  callbacks: {
+    onEpochEnd(epoch: number, logs?: Record<string, number>): void;
+    onTrainEnd(): Promise<void>;
+  }[];
 }

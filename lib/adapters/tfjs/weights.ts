@@ -12,6 +12,9 @@ export function isLayer(value: unknown): value is TfLayer {
   return typeof (value as { getWeights?: unknown } | undefined)?.getWeights === 'function';
 }
 
+export const weightedLayers = (layers: readonly TfLayer[]): TfLayer[] =>
+  layers.filter(({ weights }) => weights.length > 0);
+
 /**
  * The variables, under keys that are the same in every instance of a model: a model is the array of
  * its layers that have weights, and a layer is such as `{ kernel, bias }`. The framework's own names
@@ -19,9 +22,8 @@ export function isLayer(value: unknown): value is TfLayer {
  */
 export function weightsOf(model: Weighted): WeightTree {
   if (isVariable(model)) return model;
-  if (isLayer(model)) {
-    return model.layers?.filter(({ weights }) => weights.length > 0).map(weightsOf) ?? named(model);
-  }
+  if (isLayer(model))
+    return model.layers ? weightedLayers(model.layers).map(weightsOf) : named(model);
   if (Array.isArray(model)) return model.map(weightsOf);
   if (model?.constructor !== Object) {
     const expected = 'a LayersModel, a layer, or variables in arrays and objects';

@@ -105,3 +105,12 @@ export async function readTfjs(
   }
   return tree;
 }
+
+/** Which weights are the optimizer's, in its order. Call it on a manifest that has been read. */
+export function optimizerNotesOf(manifest: readonly unknown[]): { optimizerWeights?: unknown[] } {
+  const optimizerWeights = manifest
+    .flatMap((group) => (fieldsOf(group).weights as unknown[]).map(fieldsOf))
+    .filter(({ group }) => group === 'optimizer')
+    .map(({ name }) => name);
+  return optimizerWeights.length > 0 ? { optimizerWeights } : {};
+}

@@ -1,0 +1,138 @@
+// IO handlers, for model.save() and tf.loadLayersModel(). A checkpoint gets the same tree and
+// metadata that restore() and inspect() give for a model.json, so one loader reads both.
+import { arrayClassOf } from '../../base/dtype.js';
+import { CheckpointError } from '../../base/error.js';
+import { aBoolean, checkOptions } from '../../base/options.js';
+import { byteSize } from '../../base/shape.js';
+import { Tensor, tensor } from '../../base/tensor.js';
+import { describe } from '../../base/text.js';
+import { writeDirectory } from '../../convert/output.js';
+import { openCheckpoint } from '../../restore/open-checkpoint.js';
+import { save } from '../../save/save.js';
+import type { SaveOptions } from '../../save/save-options.js';
+import { type Location, resolveLocation } from '../../storage/location.js';
+import type { Source } from '../../storage/source.js';
+import { isTfDType } from './adapter.js';
+import type { TfArtifacts, TfHandler, TfLoaded, TfSaveResult } from './types.js';
+
+const WEIGHTS_FILE = 'weights.bin';
+
+/**
+ * Saves a model as a checkpoint, and loads it from one, or from any `model.json`.
+ *
+ * @example
+ * await model.save(checkpointHandler('models/a'), { includeOptimizer: true });
+ * const again = await tf.loadLayersModel(checkpointHandler('models/a'));
+ */
+export function checkpointHandler(
+  source: Source,
+  options: Omit<SaveOptions, 'metadata' | 'snapshot' | 'cast'> = {},
+): TfHandler {
+  return {
+    async save(artifacts) {
+      const { weightSpecs = [], weightData: _, ...notes } = artifacts;
+      const optimizerWeights = weightSpecs
+        .filter(({ group }) => group === 'optimizer')
+        .map(({ name }) => name);
+      const metadata = { ...notes, ...(optimizerWeights.length > 0 && { optimizerWeights }) };
+      // The weights are a copy that TensorFlow.js has made for this call.
+      const all = { ...options, metadata, snapshot: 'borrow' } as const;
+      await save(source as Location, tensorsOf(artifacts), all);
+      return saveResult();
+    },
+    load: () => load(source, options.signal),
+  };
+}
+
+/**
+ * Writes a directory with `model.json` and its weights, as browsers load it, atomically and durably.
+ *
+ * @example
+ * await model.save(modelJsonHandler('public/model'));
+ */
+export function modelJsonHandler(
+  directory: Location,
+  options: Pick<SaveOptions, 'overwrite'> = {},
+): TfHandler {
+  checkOptions('modelJsonHandler()', options, { overwrite: aBoolean });
+  const path = resolveLocation(directory);
+  return {
+    async save(artifacts) {
+      const { weightSpecs: weights = [], weightData: _, ...notes } = artifacts;
+      const json = { ...notes, weightsManifest: [{ paths: [WEIGHTS_FILE], weights }] };
+      await writeDirectory(path, options.overwrite ?? false, {
+        [WEIGHTS_FILE]: bytesOf(artifacts),
+        'model.json': Buffer.from(JSON.stringify(json)),
+      });
+      return saveResult();
+    },
+    load: () => load(path, undefined),
+  };
+}
+
+const saveResult = (): TfSaveResult => ({
+  modelArtifactsInfo: { dateSaved: new Date(), modelTopologyType: 'JSON' },
+});
+
+function bytesOf({ weightData = [] }: TfArtifacts): Buffer {
+  return Array.isArray(weightData)
+    ? Buffer.concat(weightData.map((part) => new Uint8Array(part)))
+    : Buffer.from(weightData);
+}
+
+function tensorsOf(artifacts: TfArtifacts): Record<string, Tensor> {
+  const bytes = bytesOf(artifacts);
+  const tensors = new Map<string, Tensor>();
+  let end = 0;
+  for (const { name, shape, dtype, quantization } of artifacts.weightSpecs ?? []) {
+    if (!isTfDType(dtype) || quantization || tensors.has(name)) {
+      const fault = tensors.has(name) ? 'is there twice' : 'is quantized, or holds strings';
+      throw new CheckpointError(
+        'UNSUPPORTED',
+        `Cannot save the model as a checkpoint: its weight ${describe(name)} ${fault}`,
+      );
+    }
+    const ArrayClass = arrayClassOf(dtype);
+    const start = end;
+    end += byteSize({ shape, dtype });
+    const part = bytes.subarray(start, end);
+    // After a weight of single bytes, the next ones may be out of line.
+    const { buffer, byteOffset, length } = part.byteOffset % 4 === 0 ? part : new Uint8Array(part);
+    const data = new ArrayClass(buffer, byteOffset, length / ArrayClass.BYTES_PER_ELEMENT);
+    tensors.set(name, tensor(data as never, { shape, dtype }));
+  }
+  return Object.fromEntries(tensors);
+}
+
+async function load(source: Source, signal: AbortSignal | undefined): Promise<TfLoaded> {
+  await using checkpoint = await openCheckpoint(source, { signal });
+  const context = `Cannot load a model from ${checkpoint.path}`;
+  const { optimizerWeights = [], ...notes } = checkpoint.metadata;
+  if (!notes.modelTopology || !Array.isArray(optimizerWeights)) {
+    throw new CheckpointError(
+      'MISMATCH',
+      `${context}: it holds no architecture of TensorFlow.js; build the model, and restore it with TrainState`,
+    );
+  }
+  const tensors = await checkpoint.restore<Record<string, unknown>>({ signal });
+  // An optimizer takes its weights by position, and an object puts names such as "0" first.
+  const ofOptimizer = new Set<string>(optimizerWeights);
+  const names = [...Object.keys(tensors).filter((name) => !ofOptimizer.has(name)), ...ofOptimizer];
+  const loaded: TfLoaded = { ...notes, weightSpecs: [], weightData: [] };
+  for (const name of names) {
+    const weight = tensors[name];
+    if (!(weight instanceof Tensor) || !isTfDType(weight.dtype)) {
+      throw new CheckpointError(
+        'UNSUPPORTED',
+        `${context}: its weight ${describe(name)} is no tensor of float32, int32, bool or complex64`,
+      );
+    }
+    const group = ofOptimizer.has(name) ? 'optimizer' : undefined;
+    loaded.weightSpecs.push({ name, shape: [...weight.shape], dtype: weight.dtype, group });
+    const { buffer, byteOffset, byteLength } = weight.data;
+    const isWhole = byteLength === buffer.byteLength;
+    const own = isWhole ? buffer : buffer.slice(byteOffset, byteOffset + byteLength);
+    if (byteLength > 0) loaded.weightData.push(own as ArrayBuffer);
+  }
+  return loaded;
+}

@@ -1,0 +1,94 @@
+// Whether what was saved fits a model and its optimizer. Nothing here changes either.
+import { CheckpointError, invalidArgument, listProblems, type Problem } from '../../base/error.js';
+import { Tensor } from '../../base/tensor.js';
+import type { RestoreOptions } from '../../restore/restore.js';
+import { flatten } from '../../tree/flatten.js';
+import { matchTemplate } from '../../tree/match.js';
+import { formatPath } from '../../tree/node.js';
+import type { OptimizerState, OptimizerTree } from './optimizer.js';
+import type { Pair, Pairing } from './pairing.js';
+import { variablesIn } from './weights.js';
+
+export const CONTEXT = 'Cannot restore the model';
+export const weightsAlone = 'or pass null as the optimizer to restore the weights alone';
+
+function differences(saved: unknown, template: unknown): Problem[] {
+  const { root, objects } = flatten(saved, CONTEXT);
+  const stranger = objects.find((leaf) => !(leaf instanceof Tensor));
+  if (stranger) {
+    const expected = 'a Tensor, as restore() gives without a template';
+    throw invalidArgument('Each tensor given to load()', expected, stranger);
+  }
+  return [...matchTemplate(root, template, 'like').problems];
+}
+
+export function misfitsOf({ path, values, variables }: Pair): Problem[] {
+  return differences({ _: values }, { _: variables }).map((problem) => ({
+    ...problem,
+    path: formatPath(path) + problem.path?.slice(1),
+  }));
+}
+
+/** A layer is taken whole or not at all: a head's bias means nothing without its kernel. */
+export function fittingPairs(
+  pairing: Pairing,
+  partial: NonNullable<RestoreOptions['partial']>,
+): Pair[] {
+  const misfits = new Set(pairing.pairs.filter((pair) => misfitsOf(pair).length > 0));
+  const problems = [...[...misfits].flatMap(misfitsOf), ...pairing.missing, ...pairing.unused];
+  if (misfits.size === pairing.pairs.length) {
+    const message = `${CONTEXT}: it has no layer in common with the checkpoint.`;
+    throw new CheckpointError('MISMATCH', message + listProblems(problems), { problems });
+  }
+  const pathsOf = (some: Problem[], side: 'path' | 'savedPath'): string[] => [
+    ...[...misfits].map((pair) => formatPath(pair[side])),
+    ...some.map(({ path }) => path as string),
+  ];
+  if (typeof partial === 'function') {
+    partial({
+      missing: pathsOf(pairing.missing, 'path'),
+      unused: pathsOf(pairing.unused, 'savedPath'),
+    });
+  } else if (problems.length > 0) {
+    const message = `The model is restored in part.${listProblems(problems)}`;
+    process.emitWarning(new CheckpointError('MISMATCH', message, { problems }));
+  }
+  return pairing.pairs.filter((pair) => !misfits.has(pair));
+}
+
+/** The optimizer's state as it would be if the layers had been in the model's order. */
+export function movedState(
+  state: OptimizerTree<Tensor>,
+  pairs: readonly Pair[],
+): OptimizerTree<Tensor> {
+  const moves = new Map<string | null, { weight: string; layer: number }>();
+  for (const [layer, { path, savedPath, variables }] of pairs.entries()) {
+    for (const [inner] of variablesIn(variables))
+      moves.set(formatPath([...savedPath, ...inner]), {
+        weight: formatPath([...path, ...inner]),
+        layer,
+      });
+  }
+  const moved = <T extends { weight: string | null }>(items: readonly T[]): T[] =>
+    items
+      .toSorted((a, b) => (moves.get(a.weight)?.layer ?? 0) - (moves.get(b.weight)?.layer ?? 0))
+      .map((item) => ({ ...item, weight: moves.get(item.weight)?.weight ?? null }));
+  const trainable = moved(state.trainable.map((weight) => ({ weight })));
+  return { ...state, trainable: trainable.map(({ weight }) => weight), slots: moved(state.slots) };
+}
+
+export function optimizerProblems(saved?: OptimizerTree<Tensor>, own?: OptimizerState): Problem[] {
+  const problem = (message: string): Problem[] => [{ path: 'optimizer', message }];
+  if (!saved && !own) return [];
+  if (!own) return problem(`the model has none; compile it first, ${weightsAlone}`);
+  if (saved?.name !== own.name || !Array.isArray(saved.slots)) {
+    return problem(
+      `the checkpoint has ${saved?.name ?? 'none'}, the model ${own.name}; use the same, ${weightsAlone}`,
+    );
+  }
+  const template = own.template(saved);
+  if (saved.slots.length > 0 && String(saved.trainable) !== String(template.trainable)) {
+    return problem(`it trained other weights; freeze the same layers, ${weightsAlone}`);
+  }
+  return differences({ optimizer: saved }, { optimizer: template });
+}

@@ -1,0 +1,110 @@
+// Finds for each layer of a model the saved weights that belong to it.
+import type { Problem } from '../../base/error.js';
+import { formatPath, type Primitive } from '../../tree/node.js';
+import { isVariable } from './adapter.js';
+import type { TfLayer } from './types.js';
+import { isLayer, type Weighted, type WeightTree, weightedLayers, weightsOf } from './weights.js';
+
+type Path = readonly Primitive[];
+
+/** The names that the user has given to layers, by the layers' paths. */
+export type LayerNames = Readonly<Record<string, string>>;
+
+/** A layer or a lone variable, with the part of the saved tree that it is to get. */
+export interface Pair {
+  readonly path: Path;
+  readonly savedPath: Path;
+  readonly variables: WeightTree;
+  readonly values: unknown;
+}
+
+/** Nothing for a name that TensorFlow.js has generated, since that has a counter in it. */
+function givenNameOf(layer: TfLayer): string | undefined {
+  const kind = layer.getClassName();
+  const stem = layer.name.replace(/\d+$/, '');
+  const isGenerated =
+    stem !== layer.name &&
+    (stem.endsWith(`_${kind.replace(/\d+$/, '')}`) ||
+      [kind.toLowerCase(), 'sequential_'].includes(stem));
+  return isGenerated ? undefined : layer.name;
+}
+
+function partsOf(model: Weighted): [key: string | number, part: Weighted][] | undefined {
+  if (isVariable(model)) return undefined;
+  if (isLayer(model)) return model.layers && [...weightedLayers(model.layers).entries()];
+  return Array.isArray(model) ? [...model.entries()] : Object.entries(model);
+}
+
+export function layerNamesIn(model: Weighted, path: Path): [path: string, name: string][] {
+  return (partsOf(model) ?? []).flatMap(([key, part]) => {
+    const name = isLayer(model) ? givenNameOf(part as TfLayer) : undefined;
+    const inner = layerNamesIn(part, [...path, key]);
+    return name === undefined ? inner : [[formatPath([...path, key]), name], ...inner];
+  });
+}
+
+/**
+ * For each of a model's layers, the position of its saved one. Equal names go together. The others
+ * go in order, but never two that have different names.
+ */
+function positionsOf(
+  names: readonly (string | undefined)[],
+  savedNames: readonly (string | undefined)[],
+): (number | undefined)[] {
+  const byName = new Map(savedNames.map((name, i) => [name, i]));
+  const positions = names.map((name) => (name === undefined ? undefined : byName.get(name)));
+  const taken = new Set(positions);
+  const free = [...savedNames.keys()].filter((i) => !taken.has(i)).reverse();
+  return positions.map((position, i) => {
+    if (position !== undefined) return position;
+    const next = free.at(-1);
+    if (next === undefined || (names[i] !== undefined && savedNames[next] !== undefined))
+      return undefined;
+    return free.pop();
+  });
+}
+
+export class Pairing {
+  readonly pairs: Pair[] = [];
+  /** What only the model has, and what only the checkpoint has. */
+  readonly missing: Problem[] = [];
+  readonly unused: Problem[] = [];
+  readonly #savedNames: LayerNames;
+
+  constructor(model: Weighted, saved: unknown, savedNames: LayerNames) {
+    this.#savedNames = savedNames;
+    this.#visit(model, saved, ['model'], ['model']);
+  }
+
+  #visit(model: Weighted, values: unknown, path: Path, savedPath: Path): void {
+    const parts = partsOf(model);
+    const isList = isLayer(model) || Array.isArray(model);
+    if (!parts || !(isList ? Array.isArray(values) : values?.constructor === Object)) {
+      this.pairs.push({ path, savedPath, variables: weightsOf(model), values });
+      return;
+    }
+    const saved = new Map<Primitive, unknown>(
+      Array.isArray(values) ? values.entries() : Object.entries(values as object),
+    );
+    const savedNameOf = (key: Primitive): string | undefined =>
+      this.#savedNames[formatPath([...savedPath, key])];
+    const names = parts.map(([, part]) =>
+      isLayer(model) ? givenNameOf(part as TfLayer) : undefined,
+    );
+    const savedKeys = isLayer(model)
+      ? positionsOf(names, [...saved.keys()].map(savedNameOf))
+      : parts.map(([key]) => key);
+    const only = (at: Path, name: string | undefined, where: string): Problem => ({
+      path: formatPath(at),
+      message: `${name === undefined ? '' : `the layer ${JSON.stringify(name)} `}is only in the ${where}`,
+    });
+    for (const [i, [key, part]] of parts.entries()) {
+      const [savedKey, counterpart] = [savedKeys[i], saved.get(savedKeys[i])];
+      if (saved.delete(savedKey))
+        this.#visit(part, counterpart, [...path, key], [...savedPath, savedKey]);
+      else this.missing.push(only([...path, key], names[i], 'model'));
+    }
+    for (const key of saved.keys())
+      this.unused.push(only([...savedPath, key], savedNameOf(key), 'checkpoint'));
+  }
+}
