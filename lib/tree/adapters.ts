@@ -20,7 +20,7 @@ export interface Adapter<T extends object = object> {
   /** A later adapter of the same name replaces this one. */
   readonly name: string;
   /** Asked about objects that are of no built-in or registered class. */
-  owns(value: object): boolean;
+  readonly owns: ((value: object) => value is T) | ((value: object) => boolean);
   /** Must neither read nor consume the tensor. */
   specOf(tensor: T): TensorSpec;
   /** Must neither change nor consume the tensor. */

@@ -70,7 +70,7 @@ export class LazyTensor<D extends DType = DType> implements TensorSpec {
  * turn comes and write the result before they call the next, so the tree may be larger than memory.
  *
  * @example
- * const doubled = lazyTensor(stored, async () => (await stored.read()).data.map((x) => 2 * x));
+ * const doubled = lazyTensor(stored, async () => toNumbers(await stored.read()).map((x) => 2 * x));
  */
 export function lazyTensor<D extends DType>(
   spec: { readonly shape: Shape; readonly dtype: D },

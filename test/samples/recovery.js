@@ -1,0 +1,3 @@
+import { CheckpointManager } from 'tensorkeep';
+
+const initialState = { w: new Float32Array(4) };
