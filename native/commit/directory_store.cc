@@ -108,6 +108,7 @@ std::optional<ObjectInfo> DirectoryStore::Describe(const std::string& url) {
 }
 
 std::optional<ObjectInfo> DirectoryStore::Head(const std::string& url) {
+  if (const MutexLock lock(mutex_); failed_sync_) throw Error(*failed_sync_);
   std::optional<ObjectInfo> object = Describe(url);
   if (object) object->writer = WriterOf(url);
   return object;
@@ -157,7 +158,13 @@ void DirectoryStore::Replace(const std::string& url, const std::string& writer, 
     fill(*disk_.CreateOrTruncate(url));
     disk_.Remove(temporary, FileInfo::Kind::kOther);
   }
-  disk_.SyncDirectory(directory);
+  try {
+    disk_.SyncDirectory(directory);
+  } catch (const Error& error) {
+    const MutexLock lock(mutex_);
+    failed_sync_ = error;
+    throw;
+  }
   const MutexLock lock(mutex_);
   writers_[url] = writer;
 }

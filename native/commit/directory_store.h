@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "base/error.h"
 #include "base/mutex.h"
 #include "storage/file_system.h"
 #include "storage/object_store.h"
@@ -60,6 +61,8 @@ class DirectoryStore : public ObjectStore {
   const std::string root_;
   Mutex mutex_;
   std::map<std::string, std::string> writers_ GUARDED_BY(mutex_);  // Of what this has written.
+  // After it, a file that can be seen may not be durable, so Head vouches for none.
+  std::optional<Error> failed_sync_ GUARDED_BY(mutex_);
 };
 
 // Whether an entry is no part of what a directory holds, but one of our scratch files, or the

@@ -49,7 +49,7 @@ class DiskRepository : public Repository {
     MakeDirectories(disk_, ParentOf(lock_file));
     if (IsLink(lock_file)) disk_.Remove(lock_file, FileInfo::Kind::kOther);
     std::unique_ptr<FileLock> lock = disk_.TryLock(lock_file);
-    if (lock) SweepBeside(disk_, lock_file);
+    if (lock) SweepRun(disk_, lock_file);
     return lock;
   }
 
@@ -75,7 +75,13 @@ class DiskRepository : public Repository {
     return step;
   }
 
-  bool HoldsStep(const std::string& path) override { return disk_.Stat(path).exists(); }
+  bool HoldsStep(const std::string& path) override {
+    const FileInfo info = disk_.Stat(path);
+    if (info.kind != FileInfo::Kind::kDirectory) return info.exists();
+    // A commit in place makes the directory first.
+    return IsChangingInPlace(disk_, path) ? !LocateInPlace(disk_, path).empty()
+                                          : !disk_.List(path).empty();
+  }
 
   void RemoveStep(const std::string& path) override {
     const FileInfo info = disk_.Stat(path);

@@ -57,7 +57,7 @@ Leftover::State SweepScratch(FileSystem& disk, const DiskScratch& scratch,
   // The dead save's last rename may not be durable, and if power failed now, the directory
   // being emptied could turn out to be the checkpoint again.
   disk.SyncDirectory(ParentOf(target));
-  SweepInPlace(disk, scratch.Target(), false);
+  SweepInPlace(disk, target, false);
   scratch.Discard(disk, scratch.fresh());
   if (has_displaced) scratch.Discard(disk, scratch.displaced());
   scratch.RemoveLock(disk);
@@ -97,14 +97,17 @@ bool DiskScratch::IsMidSwap(FileSystem& disk) const {
   return disk.Stat(displaced()).exists() && disk.Stat(fresh()).exists();
 }
 
+bool DiskScratch::IsIntact(FileSystem& disk) const {
+  return !disk.Stat(gone()).exists() && disk.Stat(fresh()).exists();
+}
+
 void DiskScratch::Discard(FileSystem& disk, const std::string& directory) const {
   // Should the owner be alive after all (locks that other hosts cannot see), the rename makes its
   // commit fail, where removing file by file could let it publish half a checkpoint.
   RemoveTree(disk, gone());
   if (disk.Stat(directory).kind == FileInfo::Kind::kDirectory &&
       TryToRename(disk, directory, gone()) == Renamed::kRefused) {
-    // Losing the seal first has the same effect on a commit in place.
-    disk.Remove(JoinPath(directory, kSealFile), FileInfo::Kind::kOther);
+    disk.MakeDirectory(gone(), 0777);  // A commit in place looks for it: see IsIntact.
     RemoveTree(disk, directory);
   }
   RemoveTree(disk, gone());
@@ -133,11 +136,25 @@ bool HoldsSeal(FileSystem& disk, const std::string& directory) {
 void SweepBeside(FileSystem& disk, const std::string& target) {
   for (const DiskScratch& scratch : DiskScratch::In(disk, ParentOf(target))) {
     try {
+      // Its owner may be alive on another host, and a commit in place cannot be made to fail
+      // safely.
+      if (scratch.Target() != target && IsChangingInPlace(disk, scratch.Target())) continue;
       SweepScratch(disk, scratch, target, false);
     } catch (const Error&) {
       continue;  // Another user's, perhaps. That is no reason to fail this save.
     }
   }
+}
+
+void SweepRun(FileSystem& disk, const std::string& lock_file) {
+  for (const DiskScratch& scratch : DiskScratch::In(disk, ParentOf(lock_file))) {
+    try {
+      SweepInPlace(disk, scratch.Target(), false);
+    } catch (const Error&) {
+      continue;  // The step stays whole or absent.
+    }
+  }
+  SweepBeside(disk, lock_file);
 }
 
 std::vector<Leftover> SweepDirectory(FileSystem& disk, const std::string& directory, bool dry_run) {

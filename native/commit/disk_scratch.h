@@ -36,6 +36,9 @@ class DiskScratch {
   // does, displaced() is the target's checkpoint.
   bool IsMidSwap(FileSystem& disk) const;
 
+  // Whether no sweep has begun to remove fresh().
+  bool IsIntact(FileSystem& disk) const;
+
   // Removes a directory of this save, after a rename that takes all of it away at once.
   void Discard(FileSystem& disk, const std::string& directory) const;
 
@@ -58,6 +61,9 @@ bool HoldsSeal(FileSystem& disk, const std::string& directory);
 
 // Removes what dead saves left beside `target`. What it cannot remove is left for the next save.
 void SweepBeside(FileSystem& disk, const std::string& target);
+
+// The same for the holder of a run's lock, who also clears up after commits in place of its steps.
+void SweepRun(FileSystem& disk, const std::string& lock_file);
 
 // The same for all targets in a directory, with a report. Throws if a removal fails.
 std::vector<Leftover> SweepDirectory(FileSystem& disk, const std::string& directory, bool dry_run);

@@ -109,7 +109,7 @@ bool DiskTransaction::TryToSwap(const DiskScratch& scratch) {
 void DiskTransaction::Commit() {
   if (!scratch_) throw Error(Code::kInvalidArgument, "Commit without Begin");
   if (is_mount_point_ || !CommitByRenaming(*scratch_))
-    CommitInPlace(disk_, directory_, target_, options_, is_complete_);
+    CommitInPlace(disk_, *scratch_, target_, options_, is_complete_);
 }
 
 bool DiskTransaction::CommitByRenaming(const DiskScratch& scratch) {
@@ -128,16 +128,9 @@ bool DiskTransaction::CommitByRenaming(const DiskScratch& scratch) {
   } catch (...) {
     if (!unsettled_) throw;
     Undo(scratch);
-    if (unsettled_ || !IsRefusal(scratch, CurrentError())) throw;
+    if (unsettled_ || !IsRenameRefused(disk_, CurrentError())) throw;
     return false;
   }
-}
-
-bool DiskTransaction::IsRefusal(const DiskScratch& scratch, const Error& error) const {
-  // This errno may also mean what it says, and then the next rename is likely to work.
-  if (error.system_error() == EMFILE)
-    return TryToRename(disk_, directory_, scratch.gone()) == Renamed::kRefused;
-  return IsRenameRefused(disk_, error);
 }
 
 void DiskTransaction::Undo(const DiskScratch& scratch) {

@@ -27,7 +27,6 @@ class DiskTransaction : public Transaction {
 
   // False, with all as it was, if the file system refuses.
   bool CommitByRenaming(const DiskScratch& scratch);
-  bool IsRefusal(const DiskScratch& scratch, const Error& error) const;
 
   // False if someone else changed the target meanwhile.
   bool TryToPlace(const DiskScratch& scratch);

@@ -1,5 +1,6 @@
 #include "commit/in_place.h"
 
+#include <set>
 #include <thread>
 
 #include "commit/directory_store.h"
@@ -15,15 +16,56 @@ constexpr std::string_view kCommitLockFile = ".tensorkeep-commit";
 // A commit that has to copy its files takes as long as the save did.
 constexpr std::chrono::minutes kWaitForCommitLock{30};
 
+// Keeps this process's threads apart also where the file system has no locks.
+class ProcessLock {
+ public:
+  ProcessLock(const FileSystem& disk, std::string path) : key_(&disk, std::move(path)) {}
+  ProcessLock(const ProcessLock&) = delete;
+  ProcessLock& operator=(const ProcessLock&) = delete;
+
+  ~ProcessLock() {
+    Table& table = TheTable();
+    const MutexLock lock(table.mutex);
+    if (is_held_) table.held.erase(key_);
+  }
+
+  bool TryToTake() {
+    Table& table = TheTable();
+    const MutexLock lock(table.mutex);
+    is_held_ = is_held_ || table.held.insert(key_).second;
+    return is_held_;
+  }
+
+ private:
+  using Key = std::pair<const FileSystem*, std::string>;
+
+  struct Table {
+    Mutex mutex;
+    std::set<Key> held GUARDED_BY(mutex);
+  };
+
+  static Table& TheTable() {
+    static auto* const table = new Table;
+    return *table;
+  }
+
+  const Key key_;
+  bool is_held_ = false;
+};
+
 class CommitLock {
  public:
   enum class IfTaken { kWait, kGiveUp };
 
   CommitLock(FileSystem& disk, std::string target, IfTaken if_taken)
-      : disk_(disk), target_(std::move(target)), path_(JoinPath(target_, kCommitLockFile)) {
+      : disk_(disk),
+        target_(std::move(target)),
+        path_(JoinPath(target_, kCommitLockFile)),
+        in_process_(disk, path_) {
     const auto deadline = std::chrono::steady_clock::now() + kWaitForCommitLock;
-    for (lock_ = disk.TryLock(path_); !lock_ && if_taken == IfTaken::kWait;
-         lock_ = disk.TryLock(path_)) {
+    for (;;) {
+      if (in_process_.TryToTake()) lock_ = disk.TryLock(path_);
+      if (lock_ || if_taken == IfTaken::kGiveUp) return;
       if (std::chrono::steady_clock::now() > deadline)
         throw Error(Code::kTimeout, Concat("another process is still committing to ", target_));
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
@@ -51,6 +93,7 @@ class CommitLock {
   FileSystem& disk_;
   const std::string target_;
   const std::string path_;
+  ProcessLock in_process_;
   std::unique_ptr<FileLock> lock_;
 };
 
@@ -60,12 +103,13 @@ void RemoveIfEmpty(FileSystem& disk, const std::string& directory) {
 }
 
 // The seal comes last, since it says that the scratch is complete.
-void ImportAll(FileSystem& disk, const std::string& built, DirectoryStore& store,
+void ImportAll(FileSystem& disk, const DiskScratch& scratch, DirectoryStore& store,
                Transaction& transaction, bool is_complete) {
+  const std::string built = scratch.fresh();
   std::vector<std::string> names = DirectoryStore::FilesBelow(disk, built);
   const bool is_sealed = std::erase(names, kSealFile) > 0;
   if (is_sealed) names.emplace_back(kSealFile);
-  if (!is_sealed && !is_complete)
+  if (!scratch.IsIntact(disk) || (!is_sealed && !is_complete))
     throw Error(Code::kIo, Concat(built, " was removed while it was being written"), ENOENT);
   for (const std::string& name : names) {
     const std::string staged = JoinPath(transaction.directory(), name);
@@ -86,7 +130,7 @@ void ImportAll(FileSystem& disk, const std::string& built, DirectoryStore& store
 
 }  // namespace
 
-void CommitInPlace(FileSystem& disk, const std::string& built, const std::string& target,
+void CommitInPlace(FileSystem& disk, const DiskScratch& scratch, const std::string& target,
                    const Transaction::Options& options, bool is_complete) {
   const bool is_new = !disk.Stat(target).exists() && disk.MakeDirectory(target, 0777);
   CommitLock lock(disk, target, CommitLock::IfTaken::kWait);
@@ -107,7 +151,7 @@ void CommitInPlace(FileSystem& disk, const std::string& built, const std::string
     if (!disk.IsMountPoint(target)) disk.SyncDirectory(ParentOf(target));
     lock.ClearUp();
     transaction->Begin();
-    ImportAll(disk, built, store, *transaction, is_complete);
+    ImportAll(disk, scratch, store, *transaction, is_complete);
     transaction->Commit();
   } catch (...) {
     end();

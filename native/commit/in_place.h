@@ -1,6 +1,6 @@
 #pragma once
 
-#include "commit/repository.h"
+#include "commit/disk_scratch.h"
 
 // Some directories cannot be renamed: a mount point, one in a lower layer of an image, any on
 // gcsfuse or Mountpoint. Their contents are changed in place, and committed by a marker, with the
@@ -8,9 +8,9 @@
 // directory, and it first finishes or undoes what a dead one has left.
 namespace tensorkeep {
 
-// Gives `target` the files of `built`, which are durable and may be gone afterwards. `is_complete`
-// is Transaction::MarkComplete, for a directory that has no seal.
-void CommitInPlace(FileSystem& disk, const std::string& built, const std::string& target,
+// Gives `target` the scratch's fresh files, which are durable and may be gone afterwards.
+// `is_complete` is Transaction::MarkComplete, for a directory that has no seal.
+void CommitInPlace(FileSystem& disk, const DiskScratch& scratch, const std::string& target,
                    const Transaction::Options& options, bool is_complete);
 
 // Takes a checkpoint away at once and durably, and then removes its files and its directory.

@@ -14,7 +14,7 @@ namespace {
 
 constexpr size_t kMaxParts = 10'000;
 
-class Download : public File {
+class Download : public ReadOnlyFile {
  public:
   Download(ObjectStore& store, ObjectInfo info, std::string start)
       : store_(store), info_(std::move(info)), start_(std::move(start)) {}
@@ -38,11 +38,7 @@ class Download : public File {
     }
   }
 
-  size_t WriteSome(uint64_t /*offset*/, Bytes /*bytes*/) override {
-    throw Error(Code::kIo, Concat(info_.url, " is open for reading"));
-  }
   uint64_t size() const override { return info_.size; }
-  void SyncAndClose() override {}
 
  private:
   ObjectStore& store_;

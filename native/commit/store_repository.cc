@@ -92,11 +92,7 @@ class StoreRepository : public Repository, private Sink {
   }
 
   bool IsRunLocked(const std::string& lock_file) override {
-    const std::optional<ObjectInfo> found = store_.Head(lock_file);
-    if (!found || found->writer.empty()) return false;
-    const std::unique_ptr<FileLock> lock = Lease::TryToTake(store_, lock_file);
-    if (lock) lock->Release();
-    return !lock;
+    return Lease::IsHeld(store_, lock_file);
   }
 
   std::vector<std::string> ListRun(const std::string& directory) override {

@@ -1,11 +1,22 @@
 #include "run/retention_job.h"
 
 #include <algorithm>
+#include <set>
 
 #include "format/layout.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
+namespace {
+
+// Without the seal, which a copy on a store gains as its marker.
+std::set<std::string> NamesIn(const StepFiles& step) {
+  std::set<std::string> names(step.names.begin(), step.names.end());
+  names.erase(std::string(kSealFile));
+  return names;
+}
+
+}  // namespace
 
 RetentionJob::RetentionJob(RetentionRequest request)
     : run_(std::move(request.run)),
@@ -82,7 +93,7 @@ std::vector<std::string> RetentionJob::BeginCopy() {
   // save.
   const StepFiles copy =
       mirror.HoldsStep(InMirror(step_)) ? mirror.ReadStep(InMirror(step_)) : StepFiles();
-  const bool is_whole = copy.kind == step.kind && copy.names == step.names &&
+  const bool is_whole = copy.kind == step.kind && NamesIn(copy) == NamesIn(step) &&
                         copy.size == step.size && !copy.damage && !copy.loss;
   if (is_whole && copy.step_text == step.step_text) return {};
   copy_.emplace(StepCopy::Place{run_->repository(), step_},
@@ -126,6 +137,7 @@ std::optional<Error> RetentionJob::CopyFile(const std::string& name, MutableByte
 
 // A data file that steps have in common may have reached the mirror before it was damaged.
 bool RetentionJob::CopyFromEarlierCopy(const std::string& name, MutableBytes buffer) const {
+  if (!copy_->HasChecksums(name)) return false;
   Repository& mirror = mirror_->repository();
   for (const std::string& step : mirror.List(mirror_->directory())) {
     if (step.starts_with('.') || step == NameOf(step_)) continue;

@@ -89,7 +89,14 @@ bool Run::IsLastFinite(const std::string& path) {
 std::shared_ptr<const DedupIndex> Run::DedupIndexOf(const std::string& item) {
   const MutexLock lock(mutex_);
   const auto found = dedup_indexes_.find(item);
-  return found == dedup_indexes_.end() ? nullptr : found->second;
+  if (found == dedup_indexes_.end()) return nullptr;
+  // A store copies the files only as the save ends, when an older step may have been pruned.
+  const bool is_safe = !repository_.sink().copies_remotely() || IsOfLatest(*found->second);
+  return is_safe ? found->second : nullptr;
+}
+
+bool Run::IsOfLatest(const DedupIndex& index) const {
+  return (index.directory + "/").starts_with(latest_->path + "/");
 }
 
 void Run::SetDedupIndex(const std::string& item, std::shared_ptr<const DedupIndex> index) {
@@ -135,13 +142,15 @@ std::vector<Error> Run::Scrub() {
   if (repository_.sink().copies_remotely()) return {};
   MutexLock lock(mutex_);
   const uint64_t part = scrubs_++ % kScrubPeriod;
-  const auto indexes = dedup_indexes_;
+  std::vector<std::shared_ptr<const DedupIndex>> indexes;
+  for (const auto& [item, index] : dedup_indexes_) {
+    if (IsOfLatest(*index)) indexes.push_back(index);
+  }
   lock.Unlock();
 
   std::vector<Error> damage;
   Mutex reporting;
-  for (const auto& entry : indexes) {
-    const DedupIndex* const index = entry.second.get();
+  for (const auto& index : indexes) {
     // This step may have linked a file before an earlier scrub had found the file corrupt.
     for (const DedupIndex::File& file : index->files) {
       if (IsCorrupt(file.name))
@@ -189,7 +198,8 @@ std::string Run::SetAside(const std::string& path) {
     throw;
   }
   copy.End();
-  repository_.sink().Remove(path, FileInfo::Kind::kOther);  // It may be one object.
+  if (repository_.Stat(path).kind == FileInfo::Kind::kOther)
+    repository_.sink().Remove(path, FileInfo::Kind::kOther);  // A step of one object.
   repository_.RemoveStep(path);
   return target;
 }

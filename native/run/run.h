@@ -56,7 +56,7 @@ class Run {
   // Whether it must stay because a leaf has not been finite since.
   bool IsLastFinite(const std::string& path);
 
-  // An item of the latest step, if this process wrote that; or else null.
+  // An item as this process last wrote it, or null.
   std::shared_ptr<const DedupIndex> DedupIndexOf(const std::string& item);
   void SetDedupIndex(const std::string& item, std::shared_ptr<const DedupIndex> index);
 
@@ -86,6 +86,7 @@ class Run {
 
  private:
   void Lock() REQUIRES(lock_mutex_);
+  bool IsOfLatest(const DedupIndex& index) const REQUIRES(mutex_);
 
   Repository& repository_;
   const std::string directory_;

@@ -23,7 +23,7 @@ const Artifact& StepFileArtifact() {
 }
 
 // A file that is read once from start to end, and throws kCorrupt as a damaged range goes by.
-class CheckedFile : public File {
+class CheckedFile : public ReadOnlyFile {
  public:
   CheckedFile(File& file, const StepCopy::Ranges& ranges, const std::string& path)
       : file_(file), next_(ranges.begin()), end_(ranges.end()), path_(path) {
@@ -45,9 +45,7 @@ class CheckedFile : public File {
     return size;
   }
 
-  size_t WriteSome(uint64_t /*offset*/, Bytes /*bytes*/) override { return 0; }
   uint64_t size() const override { return file_.size(); }
-  void SyncAndClose() override {}
 
  private:
   File& file_;
@@ -135,8 +133,7 @@ void StepCopy::CopyFileFrom(Source& source, const std::string& path, const std::
 }
 
 bool StepCopy::InheritFile(const std::string& earlier_step, const std::string& name) const {
-  // Only data files have names that stand for their contents.
-  if (!to_.repository.sink().copies_remotely() || !ranges_.contains(name)) return false;
+  if (!to_.repository.sink().copies_remotely() || !HasChecksums(name)) return false;
   const std::string earlier = JoinPath(earlier_step, name);
   const std::unique_ptr<File> copy = to_.repository.Open(earlier, Caching::kDirect);
   return copy && copy->size() == from_.repository.Stat(JoinPath(from_.path, name)).size &&

@@ -35,6 +35,9 @@ class StepCopy {
   // False if it cannot, or that step has no such file.
   bool InheritFile(const std::string& earlier_step, const std::string& name) const;
 
+  // Only such files, which are data files, have names that stand for their contents.
+  bool HasChecksums(const std::string& name) const { return ranges_.contains(name); }
+
   void Commit();
   void End() noexcept;  // Call it however far the others got.
 

@@ -22,6 +22,20 @@ milliseconds TermOf(const ObjectInfo& object) {
   return milliseconds(std::min(ParseNumber(TakeUntil(writer, '-')).value_or(0), kLongest));
 }
 
+// The ETag of a lease that nobody renews, or "" if there is none. Nothing if its holder lives.
+std::optional<std::string> AwaitLapse(ObjectStore& store, const std::string& url) {
+  const std::optional<ObjectInfo> found = store.Head(url);
+  if (!found) return "";
+  const auto lapses = steady_clock::now() + TermOf(*found) - found->age;
+  while (steady_clock::now() < lapses) {
+    std::this_thread::sleep_for(std::min(TermOf(*found) / 20, milliseconds(500)));
+    const std::optional<ObjectInfo> now = store.Head(url);
+    if (!now || now->writer.empty()) return now ? now->etag : "";
+    if (now->etag != found->etag) return std::nullopt;
+  }
+  return found->etag;
+}
+
 }  // namespace
 
 // Shared with the renewing thread.
@@ -75,19 +89,12 @@ struct Lease::Holder {
   bool renewing GUARDED_BY(mutex) = false;
 };
 
+bool Lease::IsHeld(ObjectStore& store, const std::string& url) { return !AwaitLapse(store, url); }
+
 std::unique_ptr<Lease> Lease::TryToTake(ObjectStore& store, const std::string& url) {
   const auto holder = std::make_shared<Holder>(store, url);
-  const std::optional<ObjectInfo> found = store.Head(url);
-  if (found) {
-    const auto lapses = steady_clock::now() + TermOf(*found) - found->age;
-    while (steady_clock::now() < lapses) {
-      std::this_thread::sleep_for(std::min(TermOf(*found) / 20, milliseconds(500)));
-      const std::optional<ObjectInfo> now = store.Head(url);
-      if (!now || now->writer.empty()) return TryToTake(store, url);
-      if (now->etag != found->etag) return nullptr;
-    }
-  }
-  if (!holder->Take(found ? found->etag : "")) return nullptr;
+  const std::optional<std::string> etag = AwaitLapse(store, url);
+  if (!etag || !holder->Take(*etag)) return nullptr;
   return std::unique_ptr<Lease>(new Lease(holder));
 }
 

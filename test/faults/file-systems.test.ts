@@ -35,6 +35,7 @@ test.each([
     const stateOf = (version) => ({ version, w: noise(600_000, version) });
     const path = directory + '/a';
     for (const version of [1, 2]) await save(path, stateOf(version), { overwrite: true });
+    await Promise.all([4, 3, 2].map((version) => save(path, stateOf(version), { overwrite: true })));
     await assert.rejects(save(path, 3), { code: 'ALREADY_EXISTS' });
     for (const version of [1, 2]) {
       const tensors = { a: noise(2000, version), b: noise(2000) };
@@ -52,6 +53,24 @@ test.each([
   expect(readdirSync(run.path).sort()).toEqual(['.tensorkeep-writer', '3']);
   expectSame(await run.restore(), stateOf(3));
   expect(hiddenBelow(directory)).toEqual([]);
+});
+
+test('steps are set aside where they cannot be renamed', async () => {
+  const path = freshPath();
+  const output = await outputOf(
+    { path },
+    `process.removeAllListeners('warning');
+    const manager = await CheckpointManager.open(path);
+    for (const value of [1, NaN]) await manager.save(value || 2, Float32Array.of(value));
+    console.log((await manager.resume(new Float32Array(1), { from: 'lastFinite' })).step);
+    await manager.close();`,
+    faulty(`no-directory-rename=${ENOTSUP}`),
+  );
+  expect([output, readdirSync(path).sort()]).toEqual([
+    '1',
+    ['.tensorkeep-writer', '1', 'set-aside'],
+  ]);
+  expect(readdirSync(join(path, 'set-aside'))).toEqual(['2']);
 });
 
 test('SIGKILL during a commit in place leaves the old or the new, and a retry sweeps up', async () => {

@@ -96,7 +96,10 @@ test.each(['ENOSPC', 'EIO', 'EMFILE', 'EACCES'])(
       { ...faulty(''), FAULT_LOG: log },
     );
     console.log(`${name}: ${output}`);
-    expect(output).toMatch(/^\d{3} exchange,lock,mkdir,open,read,rename,sync,write$/);
+    // From a rename, EMFILE is how gcsfuse refuses, so the save goes on in place.
+    const calls =
+      name === 'EMFILE' ? 'lock,mkdir,open,read' : 'exchange,lock,mkdir,open,read,rename';
+    expect(output).toMatch(new RegExp(`^\\d{3} ${calls},sync,write$`));
   },
 );
 

@@ -2,6 +2,7 @@
 #include <doctest/doctest.h>
 
 #include "commit/directory_store.h"
+#include "commit/in_place.h"
 #include "crash_rig.h"
 #include "storage/files.h"
 
@@ -135,6 +136,42 @@ TEST_CASE("a commit in place that fails at any operation leaves no hidden copy")
       CHECK(rig.RecoversCleanly(*disk));
     }
   }
+}
+
+TEST_CASE("a commit in place whose marker cannot be synced fails, and keeps the old data") {
+  InPlaceRig rig(kPlaces[1]);
+  for (size_t renames = 1;; ++renames) {
+    const auto disk = rig.NewDisk();
+    size_t seen = 0;
+    disk->before = [&](const SimulatedDisk::Operation& operation) {
+      seen += operation.name == "rename";
+      if (seen >= renames && operation.name == "sync" && operation.path == kTarget)
+        throw SystemError(EIO, operation.name, operation.path);
+      return true;
+    };
+    const bool resolved = !rig.Save(*disk, rig.fresh, kTarget);
+    disk->before = nullptr;
+    CrashRig::ForEachPowerLoss(*disk, 0, [&](SimulatedDisk& after) {
+      const Found found = rig.Look(after);
+      CHECK((found == Found::kNew || (!resolved && found == rig.before())));
+    });
+    if (seen < renames) break;
+  }
+}
+
+TEST_CASE(
+    "a save leaves alone a neighbour's commit in place, whose writer may be on another host") {
+  InPlaceRig rig(kPlaces[1]);
+  const auto disk = rig.NewDisk();
+  size_t changing = 0;
+  for (const auto& moment :
+       CrashRig::Moments(*disk, [&] { rig.Save(*disk, rig.fresh, kTarget); })) {
+    if (!IsChangingInPlace(*moment, kTarget) || changing++ % 10 != 0) continue;
+    const std::vector<std::string> files = DirectoryStore::FilesBelow(*moment, kTarget);
+    REQUIRE(!rig.Save(*moment, rig.fresh, JoinPath(ParentOf(kTarget), "neighbour")));
+    CHECK(DirectoryStore::FilesBelow(*moment, kTarget) == files);
+  }
+  CHECK(changing > 50);
 }
 
 TEST_CASE("power loss while a step is removed in place leaves it whole or absent") {

@@ -226,3 +226,12 @@ describe('a run with a mirror', () => {
     await expectFailure(direct.mirrored(1), 'INVALID_ARGUMENT', /mirrors nothing/);
   });
 });
+
+test('an item that skips a step does not count on the files of one that is being pruned', async () => {
+  await using manager = await CheckpointManager.open(minio.freshUrl(), { keep: [latestN(1)] });
+  const rare = noise(5000);
+  for (let step = 1; step <= 7; step++)
+    manager.save(step, step, { items: step % 2 ? { rare } : {} });
+  await manager.wait();
+  expectSame(await manager.restore(7, { item: 'rare' }), rare);
+});
