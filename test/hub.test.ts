@@ -124,3 +124,15 @@ test('each refusal names its cause', async () => {
   writeFileSync(join(process.env.HF_HOME, 'token'), `${token}\n`);
   expectSame(await restore('hf://acme/tiny'), model);
 });
+
+test('offline, a file that was read by name does not come to stand for its folder', async () => {
+  const hub = await startHub();
+  const folder = scratch();
+  for (const name of ['model', 'ema'])
+    await exportSafetensors(join(folder, `${name}.safetensors`), model);
+  hub.push(folder);
+  await restore('hf://acme/tiny/ema.safetensors');
+  setEnv({ HF_HUB_OFFLINE: '1' });
+  await expectFailure(restore('hf://acme/tiny'), 'NOT_FOUND', /asked for by name/);
+  expectSame(await restore('hf://acme/tiny/ema.safetensors'), model);
+});

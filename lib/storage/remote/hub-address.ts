@@ -72,11 +72,29 @@ export function parseHubUrl(text: string, headers: Record<string, string>): HubA
   };
 }
 
+/**
+ * The file that says how a cached folder was read: as a `folder`, which had no doubt about its model,
+ * or only by the name of a `file`, which may have rivals that the cache lacks.
+ */
+export const noteOf = (
+  cache: string,
+  commit: string,
+  folder: string,
+  as: 'folder' | 'file',
+): string => join(cache, '.tensorkeep', commit, folder, `.read-as-${as}`);
+
 /** Where the cache has what a URL names, at the commit that its revision was last seen at. */
 export function snapshotOffline(text: string, { cache, revision, root }: HubAddress): string {
   const commit = isCommit(revision) ? revision : readIfThere(join(cache, 'refs', revision));
   const path = isCommit(commit) ? join(cache, 'snapshots', commit, root) : undefined;
-  if (path !== undefined && existsSync(path)) return path;
+  if (isCommit(commit) && path !== undefined && existsSync(path)) {
+    const wasRead = (as: 'folder' | 'file'): boolean => existsSync(noteOf(cache, commit, root, as));
+    if (wasRead('folder') || !wasRead('file')) return path;
+    throw new CheckpointError(
+      'NOT_FOUND',
+      `Cannot read ${text}: offline mode is on, and ${cache} holds only files of it that were asked for by name. Give the path of one`,
+    );
+  }
   throw new CheckpointError(
     'NOT_FOUND',
     `Cannot read ${text}: offline mode is on, and ${cache} does not hold it. Restore all of it once without HF_HUB_OFFLINE`,

@@ -4,8 +4,9 @@ import { createHash, randomUUID } from 'node:crypto';
 import * as fs from 'node:fs';
 import { dirname, join, relative } from 'node:path';
 import { CheckpointError } from '../../base/error.js';
+import type { HubAddress } from './address.js';
 import { writeAllSync } from './download.js';
-import { staysWithin } from './hub-address.js';
+import { noteOf, staysWithin } from './hub-address.js';
 import type { RemoteFile } from './remote.js';
 import { HEAD_BYTES, type WebFile } from './web-file.js';
 
@@ -190,12 +191,12 @@ export class HubCache {
   }
 
   /** Adds the files that were read to the snapshot, and gives warnings. Throws if one is damaged. */
-  async commit(commit: string, revision: string): Promise<string[]> {
+  async commit(commit: string, address: Pick<HubAddress, 'revision' | 'root'>): Promise<string[]> {
     const isFilled = this.#isFilling;
     this.#hasEnded ||= isFilled;
     this.#isFilling = false;
     try {
-      if (isFilled) await this.#publish(commit, revision);
+      if (isFilled) await this.#publish(commit, address);
     } catch (error) {
       if (error instanceof CheckpointError && error.code === 'CORRUPT') throw error;
       this.#trouble = error as Error;
@@ -223,12 +224,19 @@ export class HubCache {
   }
 
   /** The links and the ref come last, so that offline mode never finds only part of a model. */
-  async #publish(commit: string, revision: string): Promise<void> {
+  async #publish(
+    commit: string,
+    { revision, root }: Pick<HubAddress, 'revision' | 'root'>,
+  ): Promise<void> {
     for (const [blob, partial] of this.#fetched) {
       if (!partial.isWanted) continue;
       await partial.complete();
       this.#present.push(blob);
     }
+    const note = this.#present.some(({ name }) => name === root)
+      ? noteOf(this.#directory, commit, dirname(root), 'file')
+      : noteOf(this.#directory, commit, root, 'folder');
+    if (!fs.existsSync(note)) placeAtomically(note, (temporary) => fs.writeFileSync(temporary, ''));
     for (const blob of this.#present) {
       const path = join(this.#directory, 'snapshots', commit, blob.name);
       if (!hasSize(path, blob.size))

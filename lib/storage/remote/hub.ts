@@ -101,7 +101,7 @@ export class HubRepository implements Remote {
   }
 
   async finish(): Promise<string[]> {
-    return this.#cache.commit((await this.#pin()).commit, this.#address.revision);
+    return this.#cache.commit((await this.#pin()).commit, this.#address);
   }
 
   close(): Promise<void> {
