@@ -1,6 +1,6 @@
 import fs from 'node:fs';
 import { join } from 'node:path';
-import { CheckpointManager, exportSafetensors, save } from 'tensorkeep';
+import { CheckpointManager, exportSafetensors, latestN, save } from 'tensorkeep';
 import { expect, test } from 'vitest';
 import { startNode } from './support/child.js';
 import { freshPath, scratch } from './support/files.js';
@@ -103,4 +103,46 @@ test('flat names fold into a tree and sort as people count, and a diff sums up a
     ['layers.h1', 2, 2],
     ['layers.h10', 1, 2],
   ]);
+});
+
+test('rm of a name beside a step leaves the step', async () => {
+  const run = await savedRun([1, 7]);
+  fs.renameSync(join(await savedRun([7]), '7'), join(run, '007'));
+  const leftover = join(run, '7.orbax-checkpoint-tmp-3');
+  expect((await cli('rm', leftover, '--delete')).stderr).toMatch(/has no step 7.orbax/);
+  fs.mkdirSync(leftover);
+  expect((await cli('rm', leftover, join(run, '007'), '--delete')).code).toBe(0);
+  expect(namesIn(run)).toEqual(['1', '7', 'set-aside']);
+});
+
+test('a step that another links to stays as long as that does', async () => {
+  const run = await savedRun([4, 5]);
+  fs.symlinkSync('5', join(run, '100'));
+  expect((await cli('rm', join(run, '5'), '--delete')).stderr).toMatch(/100 is a link to step 5/);
+  await cli('gc', run, '--keep-latest', '1', '--delete');
+  expect(namesIn(run)).toEqual(['5', '100']);
+  const manager = await open(run, { keep: [latestN(2)] });
+  const stepsAfter = async (step) => {
+    await manager.save(step, step);
+    await manager.wait();
+    return namesIn(run).join();
+  };
+  expect([await stepsAfter(101), await stepsAfter(102)]).toEqual(['5,100,101', '101,102']);
+});
+
+test('where the last finite step is damaged or gone, the one before is not pruned', async () => {
+  catchWarnings();
+  const diverged = () => trial(freshPath(), [1, 2, Number.NaN, Number.NaN]);
+  const gc = (run) => cli('gc', run, '--keep-latest', '1', '--delete');
+  const [rotten, damaged, managed] = [await diverged(), await diverged(), await diverged()];
+  rot(join(rotten, '2/default'));
+  expect((await gc(rotten)).stderr).toMatch(/step 2, which was to stay, cannot be read/);
+  fs.rmSync(join(damaged, '2/default'), { recursive: true });
+  await gc(damaged);
+  const manager = await open(managed, { keep: [latestN(1)] });
+  await manager.delete(2);
+  await manager.save(5, { w: Float32Array.of(Number.NaN) });
+  await manager.wait();
+  const left = [rotten, damaged, managed].map((run) => namesIn(run).join());
+  expect(left).toEqual(['1,2,3,4', '1,2,4', '1,5']);
 });

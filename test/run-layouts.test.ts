@@ -1,4 +1,4 @@
-import { cpSync, readFileSync } from 'node:fs';
+import { cpSync, mkdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { latestN, restore, save } from 'tensorkeep';
 import { describe, expect, test } from 'vitest';
@@ -83,4 +83,36 @@ test('a key counts towards the limit on names with the 1,000 characters that Pyt
   const { path } = await save(freshPath(), nested(2));
   expect((await restore(path))[key][key]).toBe(1);
   await expectFailure(() => save(freshPath(), nested(60)), 'LIMIT', /keys of one path/);
+});
+
+test('padding outlasts a step whose number fills it', async () => {
+  const manager = await open(await savedRun([500, 1000], { stepDigits: 4 }));
+  await manager.rewind(500);
+  await manager.save(600, stateAt(600));
+  expect(namesIn(manager.path)).toEqual(['0500', '0600']);
+});
+
+test('a step of items alone is not taken for the state, and does not end the layout', async () => {
+  const path = await savedRun([1], { mainItem: null });
+  const first = await open(path);
+  await first.save(2, undefined, { items: { average: stateAt(9) } });
+  await first.close();
+  const second = await open(path);
+  await expectFailure(second.resume(stateAt(0)), 'NOT_FOUND', /has no item "default".*average/);
+  await second.save(3, stateAt(3));
+  expect(namesIn(join(path, '3'))).toContain('_METADATA');
+});
+
+test("a directory above Flax's files is no fresh start", async () => {
+  const path = freshPath();
+  mkdirSync(join(path, 'checkpoints'), { recursive: true });
+  writeFileSync(join(path, 'checkpoints/checkpoint_100'), Buffer.of(0x81, 0xa1, 0x61, 1));
+  await expectFailure(resumed(path), 'MISMATCH', /runs in it: checkpoints/);
+});
+
+test('a backup of a step that the release wrote may have a date in its name', async () => {
+  const path = freshPath();
+  cpSync(join(root, 'test/golden/v1-run'), path, { recursive: true });
+  cpSync(join(path, '2'), join(path, 'backup-20260101'), { recursive: true });
+  expect((await (await open(path)).resume(undefined)).step).toBe(2);
 });

@@ -4,7 +4,7 @@ import { partsOf } from '../base/dtype.js';
 import { elementCount, formatSpec, sameShape } from '../base/shape.js';
 import { formatTable } from '../base/table.js';
 import { configure } from '../engine/configure.js';
-import { inNaturalOrder } from '../formats/run/names.js';
+import { inNaturalOrder } from '../formats/names.js';
 import { CheckpointReader } from '../restore/reader.js';
 import { budgetOption, parseCount, selectOption, subcommand } from './arguments.js';
 import { formatGroups, sumUp } from './diff-groups.js';

@@ -1,4 +1,4 @@
-import { inNaturalOrder } from '../formats/run/names.js';
+import { inNaturalOrder } from '../formats/names.js';
 import type { KeyedNode, Node, Primitive } from '../tree/node.js';
 
 export type Child = readonly [key: Primitive, node: Node];

@@ -6,7 +6,7 @@ import type { Leftover } from '../engine/run-binding.js';
 import { listDirectory } from '../formats/run/survey.js';
 import { Ledger } from '../manager/ledger.js';
 import { atSteps, bestN, everyNSteps, latestN, type Policy, scoreOf } from '../manager/policies.js';
-import { lastFiniteSteps } from '../manager/step-info.js';
+import { isSound, lastFiniteSteps } from '../manager/step-info.js';
 import { localPathOf, resolveLocation } from '../storage/location.js';
 import { parseCount, subcommand } from './arguments.js';
 import { diskUse } from './disk-use.js';
@@ -88,7 +88,12 @@ function planPruning({ steps }: Run, flags: GcFlags): RemovalPlan {
   ledger.reset(steps);
   const { expired, needed } = ledger.pruning();
   const lastFinite = lastFiniteSteps(steps);
-  return { steps: expired.filter(({ step }) => !lastFinite.has(step)), obstacles: [], needed };
+  const spared = steps.filter((info) => lastFinite.has(info.step) && isSound(info));
+  return {
+    steps: expired.filter((info) => !spared.includes(info)),
+    obstacles: [],
+    needed: [...new Set([...needed, ...spared])],
+  };
 }
 
 async function gc(directory: string, flags: GcFlags): Promise<void> {

@@ -1,8 +1,9 @@
 import type { Command } from 'commander';
 import { formatTable } from '../base/table.js';
 import { formatBytes } from '../base/text.js';
+import { listNames } from '../formats/names.js';
 import { DEFAULT_ITEM } from '../formats/run/layout.js';
-import { listNames, SET_ASIDE } from '../formats/run/names.js';
+import { SET_ASIDE } from '../formats/run/names.js';
 import { type Entry, listDirectory, placeNames, wrongPlace } from '../formats/run/survey.js';
 import type { StepInfo } from '../manager/step-info.js';
 import { childOf, localPathOf, resolveLocation } from '../storage/location.js';

@@ -1,7 +1,9 @@
 import type { Command } from 'commander';
 import { CheckpointError } from '../base/error.js';
 import { formatTable } from '../base/table.js';
+import { UNFINISHED_MARK } from '../formats/orbax/step.js';
 import { parseStepName } from '../formats/run/names.js';
+import { linksAmong } from '../manager/links.js';
 import { isSound } from '../manager/step-info.js';
 import { resolveLocation } from '../storage/location.js';
 import { subcommand } from './arguments.js';
@@ -34,15 +36,16 @@ export function rewindCommand(): Command {
     .action(rewind);
 }
 
-function locateStep(location: string): { run: string; stem: string; step: number } {
+function locateStep(location: string): { run: string; name: string; stem: string; step: number } {
   const path = resolveLocation(location);
   const at = path.lastIndexOf('/');
-  const name = parseStepName(path.slice(at + 1));
-  if (name) return { run: path.slice(0, at) || '/', ...name };
+  const name = path.slice(at + 1);
+  const parsed = parseStepName(name);
+  if (parsed) return { run: path.slice(0, at) || '/', name, ...parsed };
   throw refuse(`${path} is not named like a step; give one such as runs/a/100 or runs/a/latest`);
 }
 
-const noSuchStep = ({ survey }: Run, step: number): CheckpointError =>
+const noSuchStep = ({ survey }: Run, step: number | string): CheckpointError =>
   new CheckpointError(
     'NOT_FOUND',
     `${survey.path} has no step ${step}; tensorkeep ls lists the steps`,
@@ -56,6 +59,10 @@ function planFor({ steps, survey }: Run, goes: (step: number) => boolean): Remov
     throw refuse(
       `That would leave ${survey.path} without a sound step; to be rid of the run, remove its directory`,
     );
+  for (const [link, holder] of linksAmong(steps)) {
+    if (goes(holder.step) && !goes(link.step))
+      throw refuse(`Step ${link.step} is a link to step ${holder.step}, and would be lost with it`);
+  }
   return {
     steps: going,
     obstacles: survey.extras.filter(({ step }) => goes(step)),
@@ -69,13 +76,23 @@ async function rm(locations: string[], flags: RemoveFlags): Promise<void> {
   if (places.some((place) => place.run !== path || place.stem !== stem))
     throw refuse('Give steps of one run at a time');
   const run = await readRun(path, stem);
-  const chosen = new Set(places.map(({ step }) => step));
-  const present = new Set([...run.survey.steps, ...run.survey.extras].map(({ step }) => step));
-  for (const step of chosen) if (!present.has(step)) throw noSuchStep(run, step);
   // Otherwise a slip could set aside one trial of a sweep.
   if (run.steps.length === 0 && run.survey.extras.some(({ kind }) => kind === 'run'))
     throw refuse(`${path} holds runs, not steps`);
-  await carryOut(run, (now) => planFor(now, (step) => chosen.has(step)), 'it was named', flags);
+  const plan = (now: Run): RemovalPlan => {
+    const { steps, extras } = now.survey;
+    // The name of something that lies beside a step never stands for that step.
+    const named = extras.filter((extra) => places.some(({ name }) => name === extra.name));
+    const others = places.filter(({ name }) => !named.some((extra) => extra.name === name));
+    const present = new Set([...steps, ...extras].map(({ step }) => step));
+    for (const { name, step } of others)
+      if (!present.has(step) || name.includes(UNFINISHED_MARK))
+        throw noSuchStep(now, present.has(step) ? name : step);
+    const chosen = new Set(others.map(({ step }) => step));
+    const planned = planFor(now, (step) => chosen.has(step));
+    return { ...planned, obstacles: [...new Set([...planned.obstacles, ...named])] };
+  };
+  await carryOut(run, plan, 'it was named', flags);
 }
 
 async function rewind(location: string, flags: RemoveFlags): Promise<void> {

@@ -1,9 +1,10 @@
 import { CheckpointError } from '../base/error.js';
 import { fileNames } from '../engine/engine.js';
 import { type Files, type FoundFile, joinName } from './files.js';
-import { inNaturalOrder, listNames } from './names.js';
+import { listNames } from './names.js';
 import { UNFINISHED_MARK } from './orbax/step.js';
 import { lazily } from './readers.js';
+import { refuseRun } from './run/refuse-run.js';
 
 /** How much is looked at in search of a hint. */
 const MAX_SEARCHED = 200;
@@ -13,18 +14,6 @@ const WEIGHTS_NAME =
   /\.(safetensors|npy|npz|msgpack|pt|pth|bin|ckpt|pkl|h5|gguf|onnx)$|(\.index|^model)\.json$/;
 
 export const modelFolder = lazily(() => import('./model-folder.js'));
-
-/** Those of the directories that are checkpoints or steps, ours or Orbax's. */
-async function findCheckpoints(files: Files, directories: readonly string[]): Promise<string[]> {
-  const marks = [fileNames().step, fileNames().orbaxTree, `default/${fileNames().orbaxTree}`];
-  const finished = directories.filter((name) => !name.includes(UNFINISHED_MARK));
-  const found = await files.find(
-    finished.flatMap((name) => marks.map((mark) => `${name}/${mark}`)),
-  );
-  return finished.filter((_, i) =>
-    marks.some((_, j) => found[i * marks.length + j].kind === 'file'),
-  );
-}
 
 /** Breadth first, a few levels down: as deep as a snapshot lies in a Hugging Face cache. */
 async function searchBelow(files: Files, top: readonly string[]): Promise<string[]> {
@@ -53,18 +42,7 @@ async function searchBelow(files: Files, top: readonly string[]): Promise<string
 /** The one file that stands for a directory that is no checkpoint itself. Throws a hint if there is none. */
 export async function chooseFile(files: Files, entries: readonly FoundFile[]): Promise<FoundFile> {
   const directories = entries.filter(({ kind }) => kind === 'directory').map(({ name }) => name);
-  const checkpoints = await findCheckpoints(files, directories);
-  if (checkpoints.length > 0) {
-    const latest = checkpoints.toSorted(inNaturalOrder).at(-1);
-    const isRun = checkpoints.every((name) => /\d$/.test(name));
-    throw new CheckpointError(
-      'NOT_FOUND',
-      isRun
-        ? `it is a run, with the steps ${listNames(checkpoints)}; give one of those directories, such as ${latest}, or use a CheckpointManager`
-        : `it is one level too high; the checkpoints in it are ${listNames(checkpoints)}`,
-    );
-  }
-
+  await refuseRun(files, entries);
   const pending = directories.filter((name) => name.includes(UNFINISHED_MARK));
   const finished = directories.filter((name) => !name.includes(UNFINISHED_MARK));
   const { findModel } = await modelFolder();

@@ -1,6 +1,7 @@
 import { callerError } from '../base/error.js';
+import { linksAmong } from './links.js';
 import { Policy, type SaveMoment, scoreOf, type Tracker } from './policies.js';
-import { isSound, type StepInfo } from './step-info.js';
+import { isSound, lastFiniteSteps, recordOf, type StepInfo } from './step-info.js';
 
 export type SaveRule = Policy | ((moment: SaveMoment) => boolean);
 /** A function is asked about each step that nothing else keeps, at every save. */
@@ -40,11 +41,18 @@ export class Ledger {
   #ordered: StepInfo[] = [];
   /** Those that are not kept for good. */
   readonly #candidates = new Set<StepInfo>();
+  readonly #keepsLastFinite: boolean;
+  #links: [link: StepInfo, holder: StepInfo][] = [];
   #savers: Tracker[] = [];
   #keepers: Tracker[] = [];
 
   /** Without `keep`, every step is kept. */
-  constructor(saveWhen: readonly SaveRule[], keep: readonly KeepRule[] | undefined) {
+  constructor(
+    saveWhen: readonly SaveRule[],
+    keep: readonly KeepRule[] | undefined,
+    keepsLastFinite = true,
+  ) {
+    this.#keepsLastFinite = keepsLastFinite;
     this.#saveWhen = saveWhen;
     this.#keep = keep;
   }
@@ -69,6 +77,7 @@ export class Ledger {
     this.#steps.clear();
     this.#candidates.clear();
     this.#ordered = [];
+    this.#links = this.#keep === undefined ? [] : linksAmong(steps);
     this.#savers = this.#saveWhen.map((rule) =>
       rule instanceof Policy
         ? rule.track()
@@ -139,12 +148,28 @@ export class Ledger {
     ]);
     const lastSound = this.#ordered.findLast(isSound);
     if (lastSound) kept.add(lastSound);
+    if (this.#keepsLastFinite) for (const info of this.#finiteSubstitutes()) kept.add(info);
     const custom = (this.#keep ?? []).filter((rule) => typeof rule === 'function');
     const all = custom.length > 0 ? this.all() : [];
     for (const info of this.#candidates) {
       if (!kept.has(info) && custom.some((rule) => ask('keep', () => rule(info, all))))
         kept.add(info);
     }
+    for (const [link, holder] of this.#links) {
+      const stays = kept.has(link) || !this.#candidates.has(link);
+      if (stays && this.get(link.step) === link && this.get(holder.step) === holder)
+        kept.add(holder);
+    }
     return { expired: [...this.#candidates].filter((info) => !kept.has(info)), needed: [...kept] };
+  }
+
+  /** The engine spares each leaf's last finite step. Where that is lost, the one before takes its place. */
+  #finiteSubstitutes(): StepInfo[] {
+    const noted = this.#ordered.findLast((info) => recordOf(info).notes.nonFinite && isSound(info));
+    return [...lastFiniteSteps(noted ? [noted] : [])].flatMap((step) => {
+      const info = this.get(step);
+      if (info && isSound(info)) return [];
+      return this.#ordered.findLast((other) => other.step < step && isSound(other)) ?? [];
+    });
   }
 }

@@ -1,6 +1,7 @@
 import { CheckpointError } from '../base/error.js';
 import { anInteger, checkArgument, isIntegerIn, isRecord, oneOf } from '../base/options.js';
 import { asOneSave } from '../cluster/cluster.js';
+import type { StepLayout } from '../formats/run/layout.js';
 import { stemOf } from '../formats/run/names.js';
 import type { NumberedEntry } from '../formats/run/survey.js';
 import type { Restored } from '../restore/restore.js';
@@ -31,7 +32,7 @@ import { checkNothingIsMissed, type Resumed, type SetAside, warnOfSetAside } fro
 import { RunWriter } from './run-writer.js';
 import { Scheduler } from './scheduler.js';
 import { type Reading, StepDirectory } from './step-directory.js';
-import { finiteSteps, type StepInfo } from './step-info.js';
+import { finiteSteps, isSound, recordOf, type StepInfo } from './step-info.js';
 import { type WatchOptions, watchSteps } from './watch.js';
 
 type Which = number | 'latest' | 'best' | 'lastFinite';
@@ -105,7 +106,11 @@ export class CheckpointManager implements AsyncDisposable {
       mirrorOf(path, options),
       options.waitForRun,
     );
-    this.#ledger = new Ledger(options.saveWhen ?? [everyNSteps(1)], options.keep);
+    this.#ledger = new Ledger(
+      options.saveWhen ?? [everyNSteps(1)],
+      options.keep,
+      options.keepLastFinite,
+    );
     this.#ranking = options.best ?? this.#policies().find(({ ranking }) => ranking)?.ranking;
     this.#decider = options.cluster
       ? clusterDecider(this.#ledger, options.cluster)
@@ -209,7 +214,11 @@ export class CheckpointManager implements AsyncDisposable {
     const restored =
       this.latestStep === undefined
         ? undefined
-        : await this.#restore(from, { ...rest, into: initial }, demands);
+        : await this.#restore(
+            from,
+            { ...rest, item: rest.item ?? this.#lackedItem(), into: initial },
+            demands,
+          );
     if (fallback && restored) await this.#checkNothingIsMissed(reading, restored.step, true);
     const resumed = { step: restored?.step, state: restored ? (restored.state as T) : initial };
     if (!this.#writer || this.#closed) {
@@ -441,6 +450,17 @@ export class CheckpointManager implements AsyncDisposable {
     } finally {
       this.#changing = undefined;
     }
+  }
+
+  /** The main item of the earlier steps, if the latest has only another, which is then not the state. */
+  #lackedItem(): string | undefined {
+    const hasMain = ({ main, items }: StepLayout): boolean => items.has(main ?? '');
+    const layouts = this.#ledger
+      .all()
+      .filter(isSound)
+      .map((info) => recordOf(info).layout);
+    const latest = layouts.at(-1);
+    return latest?.main && !hasMain(latest) ? layouts.findLast(hasMain)?.main : undefined;
   }
 
   #schedule<T>(use: (scheduler: Scheduler) => T): T {

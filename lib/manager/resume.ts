@@ -1,5 +1,6 @@
 import { CheckpointError, listProblems } from '../base/error.js';
-import { greatestNumberIn, listNames, parseStepName, prefixOf } from '../formats/run/names.js';
+import { listNames } from '../formats/names.js';
+import { greatestNumberIn, parseStepName, prefixOf } from '../formats/run/names.js';
 import {
   type Entry,
   placeNames,
@@ -46,10 +47,15 @@ export async function checkNothingIsMissed(
   // Such as `7.tar.gz`.
   const isPackedStep = ({ name }: Entry): boolean =>
     parseStepName(name.replace(/\.[a-z][\w.]*$/i, ''))?.stem === survey.stem;
+  // The number in its name may be a date.
+  const lastTime = survey.steps.find(({ step }) => step === newest)?.time;
+  const isOldCopy = (stray: Entry): boolean =>
+    !savedAs(stray) && Number(stray.time) <= Number(lastTime);
   const laterStrays = strays.filter(
     (stray) =>
       (/^(step|checkpoint|part)$/.test(stray.kind) || isPackedStep(stray)) &&
       numberOf(stray) > newest &&
+      !isOldCopy(stray) &&
       (savedAs(stray)?.stem ?? survey.stem) === survey.stem,
   );
   const obstacle =

@@ -70,7 +70,7 @@ export class RunLayout {
     const holders = new Map<string, StepInfo>();
     for (const info of steps) {
       const { isPlain, main, items } = recordOf(info).layout;
-      this.#isPlain = isPlain;
+      if (main === undefined || items.has(main)) this.#isPlain = isPlain;
       this.#main = main ?? this.#main;
       for (const [name, item] of items) {
         this.#items.set(name, item);

@@ -91,9 +91,16 @@ export class StepDirectory {
 
   /** Orbax finds only the steps that are padded as it expects. */
   #learnPadding(steps: readonly NumberedEntry[]): void {
-    const newest = steps.at(-1);
-    if (this.naming.digits !== undefined || !newest) return;
-    this.#digits = parseStepName(newest.name)?.digits ?? 1;
+    if (this.naming.digits !== undefined || steps.length === 0) return;
+    // A number that fills the width says nothing of it: 1000 may follow 0500.
+    let narrowest = Number.POSITIVE_INFINITY;
+    this.#digits = 1;
+    for (const { name, step } of steps.toReversed()) {
+      const digits = parseStepName(name)?.digits ?? 1;
+      if (digits > 1 && digits <= narrowest) this.#digits = digits;
+      if (digits > 1) return;
+      narrowest = Math.min(narrowest, `${step}`.length);
+    }
   }
 
   #merge(local: Survey, mirror: Survey): Omit<Reading, 'surveys'> {

@@ -81,6 +81,8 @@ export function kindOfDirectory({ names, directories }: Listing): Kind {
       ? inner.names.some(isDataFile)
       : inner.names.some((name) => name === 'd' || `${inner.name}/${name}` === fileNames().metrics);
   if (directories.some(isRemnant)) return 'part';
+  // Flax's steps may be files, which only their names give away.
+  if (names.some((name) => /^(checkpoint|ckpt)_\d+$/.test(name))) return 'run';
   if (names.some(isModelName)) return 'model';
   return names.every((name) => name.startsWith('.')) ? 'empty' : 'other';
 }

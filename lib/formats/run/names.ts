@@ -3,8 +3,6 @@ import { UNFINISHED_MARK } from '../orbax/step.js';
 /** Where a run keeps what it has moved out of the way. native/format/layout.h has the same name. */
 export const SET_ASIDE = 'set-aside';
 
-export const inNaturalOrder = new Intl.Collator('en', { numeric: true }).compare;
-
 /** A name such as `7`, `checkpoint_0007` or `7.orbax-checkpoint-tmp`. */
 export interface StepName {
   /** All before the number. The steps of one run have the same. */
@@ -33,12 +31,4 @@ export function prefixOf(stem: string): string | undefined {
 /** The greatest number in a name of any form, or -1. */
 export function greatestNumberIn(name: string): number {
   return Math.max(-1, ...(name.match(/\d+/g) ?? []).map(Number));
-}
-
-/** For a message: in order, and only the last of many. */
-export function listNames(names: readonly string[]): string {
-  const sorted = names.toSorted(inNaturalOrder);
-  return sorted.length > 20
-    ? `${sorted.length - 20} earlier ones, and ${sorted.slice(-20).join(', ')}`
-    : sorted.join(', ');
 }

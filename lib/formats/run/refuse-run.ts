@@ -1,8 +1,9 @@
 import { CheckpointError } from '../../base/error.js';
 import type { Files, FoundFile } from '../files.js';
+import { inNaturalOrder, listNames } from '../names.js';
 import { UNFINISHED_MARK } from '../orbax/step.js';
 import { kindOfDirectory } from './classify.js';
-import { inNaturalOrder, listNames, parseStepName, SET_ASIDE } from './names.js';
+import { parseStepName, SET_ASIDE } from './names.js';
 
 /** How many directories are looked into, the last first. */
 const MAX_SEARCHED = 200;

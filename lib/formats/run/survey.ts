@@ -1,7 +1,8 @@
 import { runOperation } from '../../engine/operation.js';
 import { childOf } from '../../storage/location.js';
+import { inNaturalOrder } from '../names.js';
 import { classify, type Finding, type Kind, kindOfDirectory } from './classify.js';
-import { inNaturalOrder, parseStepName, SET_ASIDE } from './names.js';
+import { parseStepName, SET_ASIDE } from './names.js';
 
 /** Something in a directory, and what it is. */
 export interface Entry extends Finding {
