@@ -28,6 +28,7 @@ test('the exported types are the promised ones', () => {
     [
       "Adapter",
       "Cast",
+      "CheckpointHandle",
       "CheckpointInfo",
       "ClassCodec",
       "Cluster",
@@ -39,11 +40,13 @@ test('the exported types are the promised ones', () => {
       "DataOf",
       "Device",
       "EngineOptions",
+      "EntriesOptions",
       "ErrorCode",
       "EtcdOptions",
       "ExportOptions",
       "Format",
       "KeepRule",
+      "LazyTensor",
       "Loan",
       "LocalShard",
       "ManagerOptions",
@@ -72,11 +75,15 @@ test('the exported types are the promised ones', () => {
       "Sharding",
       "ShardingInfo",
       "SliceRange",
+      "Source",
       "StepInfo",
       "StepOptions",
       "StepRestoreOptions",
+      "StoredTensor",
       "TensorInfo",
+      "TensorReadOptions",
       "TensorSpec",
+      "UnreadableInfo",
     ]
   `);
 });
