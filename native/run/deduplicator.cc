@@ -62,7 +62,9 @@ bool Deduplicator::InheritStored(const OpenCheckpoint& checkpoint, bool lasts,
   }
   const auto place_of = [](const auto& chunk) { return chunk.first; };
   std::ranges::sort(unread_, {}, place_of);
-  unread_.erase(std::ranges::unique(unread_, {}, place_of).begin(), unread_.end());
+  // Clang 14 cannot compile libstdc++'s ranges::unique.
+  const auto is_same = [&](const auto& a, const auto& b) { return place_of(a) == place_of(b); };
+  unread_.erase(std::unique(unread_.begin(), unread_.end(), is_same), unread_.end());
   return numbers.empty() ||
          std::ranges::any_of(numbers, [](const auto& file) { return file.second.has_value(); });
 }
