@@ -1,4 +1,10 @@
-import { arrayClassOf, isDType, type TypedArray } from '../base/dtype.js';
+import {
+  arrayClassOf,
+  type DType,
+  isDType,
+  subByteBitsOf,
+  type TypedArray,
+} from '../base/dtype.js';
 import type { TensorSpec } from '../base/shape.js';
 import type { Tensor } from '../base/tensor.js';
 import type { Adapter } from '../tree/adapters.js';
@@ -47,12 +53,19 @@ export function onnxAdapter(TensorClass?: new (...args: never) => OnnxTensor): A
 }
 
 function create(TensorClass: unknown, { dtype, data, shape }: Tensor): OnnxTensor {
+  if (!isSameInOnnx(dtype))
+    throw new Error(
+      `ONNX Runtime holds ${dtype} in another form; give the tensor another dtype with cast`,
+    );
   return new (TensorClass as OnnxClass)(dtype, data, [...shape]);
 }
 
+/** ONNX Runtime packs integers of less than a byte, where a Tensor gives each a byte. */
+const isSameInOnnx = (type: string): type is DType => isDType(type) && !subByteBitsOf(type);
+
 function specOf({ type, dims }: OnnxTensor): TensorSpec {
-  if (isDType(type)) return { shape: dims, dtype: type };
-  throw new Error(`a checkpoint has no ${type} tensors; save its data and dims instead`);
+  if (isSameInOnnx(type)) return { shape: dims, dtype: type };
+  throw new Error(`a tensor of ${type} cannot be saved as one; save its data and dims instead`);
 }
 
 function isOnHost({ location }: OnnxTensor): boolean {

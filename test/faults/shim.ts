@@ -1,5 +1,5 @@
 import { execFileSync } from 'node:child_process';
-import { mkdirSync } from 'node:fs';
+import { mkdirSync, renameSync } from 'node:fs';
 import { dirname, join } from 'node:path';
 import { root } from '../support/child.js';
 
@@ -7,7 +7,10 @@ const shim = join(root, 'build-dev/inject.so');
 
 export function buildShim() {
   mkdirSync(dirname(shim), { recursive: true });
-  execFileSync('cc', ['-shared', '-fPIC', '-o', shim, join(root, 'test/faults/inject.c'), '-ldl']);
+  // Another test file may be using it.
+  const built = `${shim}.${process.pid}`;
+  execFileSync('cc', ['-shared', '-fPIC', '-o', built, join(root, 'test/faults/inject.c'), '-ldl']);
+  renameSync(built, shim);
 }
 
 /** The environment of a child whose system calls go wrong as inject.c describes. */
