@@ -43,7 +43,8 @@ export const behaviours = {
   },
 
   'Amazon S3: a signature is refused if its time is 15 minutes off': () => (request) => {
-    const now = new Date(Date.now() + 20 * 60_000);
+    // Behind, since ahead the real store's objects would look older than their leases.
+    const now = new Date(Date.now() - 20 * 60_000);
     const signedAt = request.headers['x-amz-date'].replace(
       /(\d{4})(\d\d)(\d\d)T(\d\d)(\d\d)/,
       '$1-$2-$3T$4:$5:',
@@ -51,7 +52,7 @@ export const behaviours = {
     const headers = { date: now.toUTCString() };
     if (Math.abs(Date.parse(signedAt) - now) > 15 * 60_000)
       return { status: 403, code: 'RequestTimeTooSkewed', headers };
-    return { passWith: request.headers };
+    return { passWith: request.headers, headers };
   },
 
   'Amazon S3: an upload may end with an error in a 200, and a condition with a 409': () => {

@@ -18,7 +18,8 @@ async function signed(method, url, { authorization: _, ...headers }) {
  * may take its time, and gives what becomes of a request:
  * - nothing: it is passed on;
  * - a status, or `{ status, code, message, headers }`: it is refused so;
- * - `{ passWith }`: it is passed on with these headers in place of its own;
+ * - `{ passWith, headers }`: it is passed on with `passWith` in place of its own headers, and the
+ *   answer gains `headers`;
  * - a function: it is passed on, and the function may change the text of the answer;
  * - 'silent': it gets no answer; 'reset': its connection is closed;
  * - 'lost': it is carried out, and the connection is closed in place of the answer;
@@ -50,7 +51,7 @@ export async function startProxy(endpoint, host = '127.0.0.1') {
     if (fate === 'lost') return request.socket.destroy();
     if (typeof fate === 'function')
       return response.writeHead(answer.statusCode).end(fate(`${bytes}`));
-    response.writeHead(answer.statusCode, answer.headers);
+    response.writeHead(answer.statusCode, { ...answer.headers, ...fate?.headers });
     if (fate !== 'cut') return response.end(bytes);
     response.write(bytes.subarray(0, bytes.length >> 1), () => request.socket.destroy());
   }
