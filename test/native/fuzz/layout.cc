@@ -34,13 +34,14 @@ std::string BytesOf(const Box& box, size_t item_size, const Shape& order, bool i
 }
 
 void Read(const OpenCheckpoint& checkpoint, const ReadTarget& target) {
+  Uploads uploads;  // None, since the target is on the host.
   ReadPlan plan(checkpoint);
   plan.AddArray(target);
   for (Extent& extent : plan.GroupIntoExtents()) {
     std::vector<uint8_t> memory(extent.memory_needed());
     extent.memory = memory;
     while (extent.next() != Extent::Step::kDone)
-      extent.next() == Extent::Step::kRead ? extent.Read() : extent.Decode();
+      extent.next() == Extent::Step::kRead ? extent.Read() : extent.Decode(uploads);
     if (!extent.damage.empty()) std::abort();
   }
 }
