@@ -87,7 +87,9 @@ function newProject(name, command, env) {
   writeFileSync(join(project, 'package.json'), '{ "private": true }');
   const { status, stdout, stderr } = attempt(project, command, env);
   expect(status, stdout + stderr).toBe(0);
-  expect(stdout + stderr).not.toMatch(/tensorkeep.*(script|approve|buil[dt])|approve-/i);
+  // npm lists `prepare`, which serves git URLs and clones, though it never runs that for a tarball.
+  const said = (stdout + stderr).replace(/tensorkeep@\S+ \(prepare: [^,;)]*\)/, '');
+  expect(said).not.toMatch(/tensorkeep.*(script|approve|buil[dt])|approve-/i);
   return project;
 }
 

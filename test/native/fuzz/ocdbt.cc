@@ -44,8 +44,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       for (const StoredChunk& chunk : array.chunks) {
         if (chunk.offset + chunk.length + chunk.padding > files[chunk.file].size) std::abort();
       }
-      for (const std::string& key : array.chunk_keys.value_or(std::vector<std::string>())) {
-        if (grid.ChunkAt(key).value_or(0) >= grid.chunk_count()) std::abort();
+      const std::string keys = array.chunk_keys.value_or("");
+      for (std::string_view rest = keys; !rest.empty();) {
+        if (grid.ChunkAt(TakeUntil(rest, '\0')).value_or(0) >= grid.chunk_count()) std::abort();
       }
     }
   } catch (const Error&) {
