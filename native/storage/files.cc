@@ -164,11 +164,11 @@ void RemoveTree(FileSystem& disk, const std::string& path) {
   WhileBusy(disk, kBriefWait, [&] { disk.Remove(path, info.kind); });
 }
 
-std::unique_ptr<File> CreateSpillFile(FileSystem& disk, std::string directory) {
+std::unique_ptr<File> CreateSpillFile(FileSystem& disk, const std::string& directory) {
+  std::string path = JoinPath(directory, Concat("tensorkeep-spill-", RandomId()));
 #ifdef _WIN32
-  std::ranges::replace(directory, '\\', '/');
+  std::ranges::replace(path, '\\', '/');
 #endif
-  const std::string path = JoinPath(directory, Concat("tensorkeep-spill-", RandomId()));
   std::unique_ptr<File> file = disk.Create(path, Caching::kCached);
   RemoveTree(disk, path);
   return file;

@@ -89,6 +89,6 @@ inline bool IsHeldOpen(const Error& error) {
 void RemoveTree(FileSystem& disk, const std::string& path);
 
 // A file in `directory` with no name, so that it goes away with the process.
-std::unique_ptr<File> CreateSpillFile(FileSystem& disk, std::string directory);
+std::unique_ptr<File> CreateSpillFile(FileSystem& disk, const std::string& directory);
 
 }  // namespace tensorkeep
