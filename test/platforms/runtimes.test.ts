@@ -88,7 +88,7 @@ async function expectScenariosToPass({ command, env }) {
   const { code, text } = await start({ command, env: { ...env, TEST_HANDOVER: handover } }, [
     'test/platforms/scenarios.js',
   ]).ended;
-  expect(text).toMatch(/^1\d passed, 0 failed, [0-2] skipped$/m);
+  expect(text).toMatch(/^1\d passed, 0 failed, [0-3] skipped$/m);
   expect(code, text).toBe(0);
   await verify(join(handover, 'ours'));
   expectSame(await restore(join(handover, 'ours')), sample());

@@ -254,6 +254,8 @@ const scenarios = {
     await once(server.listen(0, '127.0.0.1'), 'listening');
     try {
       const url = `http://127.0.0.1:${server.address().port}/a.safetensors`;
+      const own = await fetch(url, { headers: { range: 'bytes=0-0' } }).catch((error) => error);
+      if (own.cause?.code === 'UNKNOWN') return "Node's own fetch cannot connect, as under Wine 8";
       assertBytes((await tk.restore(url)).w.data, w);
     } finally {
       server.close();
