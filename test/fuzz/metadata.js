@@ -26,8 +26,17 @@ function readArrayType(bytes) {
   if (!Number.isSafeInteger(chunks)) throw new Error('A chunk count overflowed');
 }
 
+/** The classifier calls a step damaged whose metrics are not JSON. */
+function readMetrics(bytes) {
+  try {
+    parseMetrics(bytes.toString());
+  } catch (error) {
+    if (!(error instanceof SyntaxError)) throw error;
+  }
+}
+
 export function fuzz(bytes) {
-  for (const read of [readTree, readArrayType, (input) => parseMetrics(input.toString())]) {
+  for (const read of [readTree, readArrayType, readMetrics]) {
     try {
       read(bytes);
     } catch (error) {
