@@ -7,7 +7,10 @@ import { installTools, prebuilds } from './stage.js';
 const tools = installTools('actionlint', 'musl', 'llvm');
 
 const inspect = (program, flags, file) =>
-  execFileSync(program, [...flags, join(prebuilds, file)], { encoding: 'utf8' });
+  execFileSync(program, [...flags, join(prebuilds, file)], {
+    maxBuffer: 2 ** 28,
+    encoding: 'utf8',
+  });
 const matches = (text, pattern) => [...new Set([...text.matchAll(pattern)].map(([, it]) => it))];
 const isNodeApi = (name) => /^_?(napi|node_api)_/.test(name);
 
@@ -36,7 +39,7 @@ test("musl's loader finds all that its addon needs but Node-API", () => {
   const { stderr } = spawnSync(
     '/lib/ld-musl-x86_64.so.1',
     ['--list', join(prebuilds, 'linux-x64/tensorkeep.musl.node')],
-    { encoding: 'utf8' },
+    { maxBuffer: 2 ** 28, encoding: 'utf8' },
   );
   expect(stderr).not.toMatch(/Error loading/);
   expectOnlyNodeApi(matches(stderr, /: (\S+): symbol not found/g));
@@ -83,7 +86,7 @@ test.each([
       `llvm-objdump --disassemble ${attributes} "$0" | grep -owE '${instructions.join('|')}' | sort -u`,
       join(prebuilds, file),
     ],
-    { encoding: 'utf8' },
+    { maxBuffer: 2 ** 28, encoding: 'utf8' },
   );
   expect(found.trim().split('\n').sort()).toEqual(instructions.toSorted());
 });
