@@ -7,6 +7,7 @@ import { byteSize } from '../../base/shape.js';
 import { Tensor, tensor } from '../../base/tensor.js';
 import { describe } from '../../base/text.js';
 import { writeDirectory } from '../../convert/output.js';
+import { optimizerNotesOf } from '../../formats/tfjs/tfjs.js';
 import { openCheckpoint } from '../../restore/open-checkpoint.js';
 import { save } from '../../save/save.js';
 import type { SaveOptions } from '../../save/save-options.js';
@@ -30,11 +31,8 @@ export function checkpointHandler(
 ): TfHandler {
   return {
     async save(artifacts) {
-      const { weightSpecs = [], weightData: _, ...notes } = artifacts;
-      const optimizerWeights = weightSpecs
-        .filter(({ group }) => group === 'optimizer')
-        .map(({ name }) => name);
-      const metadata = { ...notes, ...(optimizerWeights.length > 0 && { optimizerWeights }) };
+      const { weightSpecs: weights = [], weightData: _, ...notes } = artifacts;
+      const metadata = { ...notes, ...optimizerNotesOf([{ weights }]) };
       // The weights are a copy that TensorFlow.js has made for this call.
       const all = { ...options, metadata, snapshot: 'borrow' } as const;
       await save(source as Location, tensorsOf(artifacts), all);

@@ -106,7 +106,7 @@ export async function readTfjs(
   return tree;
 }
 
-/** Which weights are the optimizer's, in its order. Call it on a manifest that has been read. */
+/** Which weights are the optimizer's, in its order. Each group of the manifest must have its weights. */
 export function optimizerNotesOf(manifest: readonly unknown[]): { optimizerWeights?: unknown[] } {
   const optimizerWeights = manifest
     .flatMap((group) => (fieldsOf(group).weights as unknown[]).map(fieldsOf))
