@@ -1,7 +1,6 @@
 import { CheckpointError } from '../base/error.js';
 import { anInteger, checkArgument, isIntegerIn, isRecord, oneOf } from '../base/options.js';
 import { asOneSave } from '../cluster/cluster.js';
-import type { StepLayout } from '../formats/run/layout.js';
 import { stemOf } from '../formats/run/names.js';
 import type { NumberedEntry } from '../formats/run/survey.js';
 import type { Restored } from '../restore/restore.js';
@@ -23,6 +22,7 @@ import { notedRanking, rankSteps, warnOfLostMetrics } from './ranking.js';
 import {
   type Attempt,
   checkRestoreOptions,
+  lackedMainItem,
   type Request,
   type RestoredStep,
   restoreFirstWhole,
@@ -32,7 +32,7 @@ import { checkNothingIsMissed, type Resumed, type SetAside, warnOfSetAside } fro
 import { RunWriter } from './run-writer.js';
 import { Scheduler } from './scheduler.js';
 import { type Reading, StepDirectory } from './step-directory.js';
-import { finiteSteps, isSound, recordOf, type StepInfo } from './step-info.js';
+import { finiteSteps, type StepInfo } from './step-info.js';
 import { type WatchOptions, watchSteps } from './watch.js';
 
 type Which = number | 'latest' | 'best' | 'lastFinite';
@@ -216,7 +216,7 @@ export class CheckpointManager implements AsyncDisposable {
         ? undefined
         : await this.#restore(
             from,
-            { ...rest, item: rest.item ?? this.#lackedItem(), into: initial },
+            { ...rest, item: rest.item ?? lackedMainItem(this.#ledger.all()), into: initial },
             demands,
           );
     if (fallback && restored) await this.#checkNothingIsMissed(reading, restored.step, true);
@@ -450,17 +450,6 @@ export class CheckpointManager implements AsyncDisposable {
     } finally {
       this.#changing = undefined;
     }
-  }
-
-  /** The main item of the earlier steps, if the latest has only another, which is then not the state. */
-  #lackedItem(): string | undefined {
-    const hasMain = ({ main, items }: StepLayout): boolean => items.has(main ?? '');
-    const layouts = this.#ledger
-      .all()
-      .filter(isSound)
-      .map((info) => recordOf(info).layout);
-    const latest = layouts.at(-1);
-    return latest?.main && !hasMain(latest) ? layouts.findLast(hasMain)?.main : undefined;
   }
 
   #schedule<T>(use: (scheduler: Scheduler) => T): T {

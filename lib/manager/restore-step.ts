@@ -3,12 +3,17 @@ import { aBoolean, checkOptions } from '../base/options.js';
 import { engine } from '../engine/engine.js';
 import { runOperation } from '../engine/operation.js';
 import { isJsonItem } from '../formats/orbax/step.js';
-import { DEFAULT_ITEM, directoryOfItem, isItemName } from '../formats/run/layout.js';
+import {
+  DEFAULT_ITEM,
+  directoryOfItem,
+  isItemName,
+  type StepLayout,
+} from '../formats/run/layout.js';
 import { verify } from '../restore/inspect.js';
 import { type RestoreOptions, restore, restoreRules } from '../restore/restore.js';
 import { childOf } from '../storage/location.js';
 import type { StepRestoreOptions } from './options.js';
-import { recordOf, type StepInfo, stepExists } from './step-info.js';
+import { isSound, recordOf, type StepInfo, stepExists } from './step-info.js';
 
 export function checkRestoreOptions(options: StepRestoreOptions): void {
   checkOptions('manager.restore()', options, {
@@ -27,6 +32,14 @@ export interface Request {
    * byte. A run that goes on from a step needs all of its items.
    */
   readonly demands: 'item' | 'files' | 'bytes';
+}
+
+/** The main item of the earlier steps, if the latest has only another, which is then not the state. */
+export function lackedMainItem(steps: readonly StepInfo[]): string | undefined {
+  const hasMain = ({ main, items }: StepLayout): boolean => items.has(main ?? '');
+  const layouts = steps.filter(isSound).map((info) => recordOf(info).layout);
+  const latest = layouts.at(-1);
+  return latest?.main && !hasMain(latest) ? layouts.findLast(hasMain)?.main : undefined;
 }
 
 function itemToRestore(info: StepInfo, { options, mainItem }: Request): string {
