@@ -78,10 +78,11 @@ export function vendor() {
   for (const [name, files] of Object.entries(vendored)) {
     const [from, to] = [`node_modules/${name}`, `vendor/${name}`];
     const { version } = JSON.parse(textOf(`${from}/package.json`));
-    if (textOf(`${to}/VERSION`) === version) continue;
+    // Without an extension, a disk that ignores case would give this file for `#include <version>`.
+    if (textOf(`${to}/VERSION.txt`) === version) continue;
     remove(to);
     for (const file of files) cpSync(`${from}/${file}`, `${to}/${file}`, { recursive: true });
-    writeFileSync(`${to}/VERSION`, version);
+    writeFileSync(`${to}/VERSION.txt`, version);
   }
 }
 
@@ -90,7 +91,7 @@ export function dropStalePrebuilds() {
   const hash = createHash('sha256');
   for (const file of filesIn('native', /\.(cc|h)$/))
     hash.update(`${file}\n${textOf(`native/${file}`).replaceAll('\r', '')}`);
-  for (const name of Object.keys(vendored)) hash.update(textOf(`vendor/${name}/VERSION`));
+  for (const name of Object.keys(vendored)) hash.update(textOf(`vendor/${name}/VERSION.txt`));
   const sources = hash.digest('hex');
   if (textOf('prebuilds/SOURCES') === sources) return;
   if (existsSync('prebuilds')) console.error('Removing prebuilds/, which is of other sources');

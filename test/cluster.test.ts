@@ -11,6 +11,7 @@ import {
   restore,
   save,
   tensorFromShards,
+  toNumbers,
   verify,
 } from 'tensorkeep';
 import { expect, onTestFinished, test, vi } from 'vitest';
@@ -54,6 +55,24 @@ test('four ranks save; one process and three ranks restore exactly', async () =>
     say(await attempt(async () => deviceGet((await shardedState(cluster, 1)).replicated)));`,
   );
   expect(said).toEqual(fromEach(3, matching(/^UNSUPPORTED: .*other processes hold parts/), 'ok'));
+});
+
+test('a chunk that lies in two ranks survives a cast to or from a dtype with no zero', async () => {
+  const path = freshPath();
+  const length = 600_011; // A prime, so that no chunks fit a shard.
+  await runRanks(
+    2,
+    {},
+    { path, length },
+    `
+    const sharding = new Mesh(cluster.devices, { all: 2 }).sharding('all');
+    const fours = (dtype) => tensorFromShards(
+      [fromNumbers(Array(length).fill(4), { dtype }).data], { shape: [2 * length], dtype, sharding });
+    const cast = { to: 'float8_e8m0fnu', from: 'float32' };
+    await save(path, { to: fours('float32'), from: fours('float8_e8m0fnu') }, { cluster, cast });`,
+  );
+  for (const one of Object.values(await restore(path)))
+    expect([...new Set(toNumbers(one))]).toEqual([4]);
 });
 
 test('ranks share the writing of what all hold, and each reads only its own part', async () => {

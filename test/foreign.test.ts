@@ -325,6 +325,15 @@ describe('hostile files', () => {
       await expectFailure(restore(path), 'CORRUPT', /outside the checkpoint/);
   });
 
+  test('a chunk that has grown past any size of its codec costs only its own array', async () => {
+    const path = copyOf('orbax-files');
+    const codecs = [{ name: 'bytes', configuration: { endian: 'little' } }, { name: 'crc32c' }];
+    edit(join(path, 'b/zarr.json'), (text) => JSON.stringify({ ...JSON.parse(text), codecs }));
+    writeFileSync(join(path, 'b/c/0'), new Uint8Array(5 * 2 ** 20));
+    const { problems } = await expectFailure(verify(path), 'CORRUPT', /should have 6 bytes/);
+    expect(problems).toMatchObject([{ path: 'b', file: 'b/c/0' }]);
+  });
+
   test('an array that declares trillions of chunks is refused at once', async () => {
     const path = copyOf('orbax-files');
     edit(join(path, 'w/zarr.json'), (text) =>

@@ -308,6 +308,23 @@ describe('when to save', () => {
     );
   });
 
+  test("still hears signals on a worker once the main thread's manager is closed", async () => {
+    await outputOf(
+      { paths: [freshPath(), freshPath()] },
+      `
+      const manager = await CheckpointManager.open(paths[0], { saveWhen: [onPreemption()] });
+      const worker = startWorker(\`
+        const manager = await CheckpointManager.open(workerData, { saveWhen: [onPreemption()] });
+        parentPort.postMessage('open');
+        for (let step = 0; !manager.shouldStop; step++) manager.maybeSave(step, { step });
+        await manager.close();\`, paths[1]);
+      await once(worker, 'message');
+      await manager.close();
+      process.kill(process.pid, 'SIGTERM');
+      assert.deepEqual(await once(worker, 'exit'), [0]);`,
+    );
+  });
+
   test('leaves signals as they were once it is closed', async () => {
     const { signal } = await runScript(
       { path: freshPath() },

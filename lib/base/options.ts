@@ -10,6 +10,10 @@ export const aName: Rule = [
   'a string that is not empty',
   (value) => typeof value === 'string' && value !== '',
 ];
+export const aPath: Rule = [
+  'a path',
+  (value) => typeof value === 'string' && value !== '' && !value.includes('\0'),
+];
 export const anything: Rule = ['anything', () => true];
 
 /** An object with keys, of any realm; not an array, a Map or the like. */

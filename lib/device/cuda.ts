@@ -1,7 +1,7 @@
 import { tmpdir } from 'node:os';
-import { resolve } from 'node:path';
-import { checkOptions } from '../base/options.js';
+import { aPath, checkOptions } from '../base/options.js';
 import { engine, refuseOnDeviceThread } from '../engine/engine.js';
+import { enginePath } from '../storage/location.js';
 import { type Device, deviceAt } from './device.js';
 
 interface CudaDeviceOptions {
@@ -21,15 +21,12 @@ let warnedOfDriver = false;
  */
 export function cudaDevices(options: CudaDeviceOptions = {}): Device[] {
   checkOptions('cudaDevices()', options, {
-    spillDirectory: [
-      'a path',
-      (value) => typeof value === 'string' && value !== '' && !value.includes('\0'),
-    ],
+    spillDirectory: aPath,
   });
   refuseOnDeviceThread('cudaDevices()');
   const { spillDirectory } = options;
   const { count, problem } = engine().openCuda(
-    resolve(spillDirectory ?? tmpdir()),
+    enginePath(spillDirectory ?? tmpdir()),
     spillDirectory === undefined,
   );
   if (problem !== '' && !warnedOfDriver) {

@@ -1,10 +1,10 @@
 import { tmpdir } from 'node:os';
-import { resolve } from 'node:path';
 import { CheckpointError } from '../base/error.js';
-import { anInteger, checkArgument, checkOptions, type Rule } from '../base/options.js';
+import { anInteger, aPath, checkArgument, checkOptions, type Rule } from '../base/options.js';
 import { aCoreList, checkCores } from '../engine/configure.js';
 import { engine, refuseOnDeviceThread } from '../engine/engine.js';
 import { machineLimits } from '../engine/machine.js';
+import { enginePath } from '../storage/location.js';
 import { type Backend, engineBackend } from './backend.js';
 
 export type Platform = 'cpu' | 'cuda' | 'webgpu';
@@ -58,10 +58,7 @@ const rules: Record<keyof CpuDeviceOptions, Rule> = {
     'an array of core numbers, or one such array for each device',
     (value) => aCoreList[1](value) || (Array.isArray(value) && [...value].every(aCoreList[1])),
   ],
-  spillDirectory: [
-    'a path',
-    (value) => typeof value === 'string' && value !== '' && !value.includes('\0'),
-  ],
+  spillDirectory: aPath,
 };
 
 /** Those that have been asked for, by id. */
@@ -129,9 +126,9 @@ export function cpuDevices(count: number, options: CpuDeviceOptions = {}): Devic
     );
     engine().configureDevice(device.id, {
       cores: dealt?.[index],
-      spillDirectory: options.spillDirectory && resolve(options.spillDirectory),
+      spillDirectory: options.spillDirectory && enginePath(options.spillDirectory),
       defaultThreads: Math.ceil(machineLimits().cores / count),
-      defaultSpillDirectory: tmpdir(),
+      defaultSpillDirectory: enginePath(tmpdir()),
     });
     return device;
   });

@@ -54,7 +54,7 @@ export class Dispatcher {
 
   private constructor(device: Device) {
     this.#device = device;
-    whileBlocked.add(() => this.#lookForDeath());
+    whileBlocked.add(() => this.#checkWorkerAlive());
   }
 
   /** Takes its place in the device's order at once. `request` must be the dispatcher's to keep. */
@@ -121,7 +121,7 @@ export class Dispatcher {
   }
 
   /** A blocked save may be waiting behind the calls of a dead worker. */
-  #lookForDeath(): void {
+  #checkWorkerAlive(): void {
     const running = this.#running;
     if (running === undefined) return;
     const neverStarted =

@@ -93,18 +93,18 @@ export async function transfer(all: readonly Move[]): Promise<void> {
   for (const move of all) checkIsHere(move);
   const relayFor = ({ from, to }: Move) => relayOf(from) ?? relayOf(to);
   const moves = all.filter((move) => !relayFor(move));
-  const needsStop = (move: Move): boolean => isOutOfReach(move.from) && isOutOfReach(move.to);
-  const started = [start(moves.filter((move) => !needsStop(move)))];
+  const needsHostCopy = (move: Move): boolean => isOutOfReach(move.from) && isOutOfReach(move.to);
+  const started = [start(moves.filter((move) => !needsHostCopy(move)))];
   for (const relay of new Set(all.map(relayFor)))
     if (relay) started.push(relay.transfer(all.filter((move) => relayFor(move) === relay)));
   try {
-    for (const { spec, from, to } of moves.filter(needsStop)) {
+    for (const { spec, from, to } of moves.filter(needsHostCopy)) {
       // Its pages are taken when the first copy runs, and freed when the second has.
-      using stop = allocateOnDevices(
+      using hostCopy = allocateOnDevices(
         spec,
         (to as DeviceTensor).sharding.withMemoryKind('unpinned_host'),
       );
-      started.push(start([{ spec, from, to: stop }]), start([{ spec, from: stop, to }]));
+      started.push(start([{ spec, from, to: hostCopy }]), start([{ spec, from: hostCopy, to }]));
     }
   } finally {
     await Promise.allSettled(started);

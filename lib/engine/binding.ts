@@ -166,6 +166,7 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
   /** Limits and names that both sides go by. */
   readonly minMemoryBudget: number;
   readonly maxChunkBytes: number;
+  readonly maxEncodedChunkBytes: number;
   /** For a chunk that is cast: in the larger of its two dtypes. */
   readonly maxCastChunkBytes: number;
   readonly maxTreeFileBytes: number;

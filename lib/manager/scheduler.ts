@@ -214,8 +214,9 @@ export class Preemption {
 
   close(): void {
     for (const { name, handle } of this.#watches.splice(0)) {
-      engine().release(handle);
+      // First, since Node may remove our handler with its own, and another thread may still need ours.
       process.off(name, this.#listener);
+      engine().release(handle);
     }
   }
 }

@@ -22,6 +22,9 @@ const schemes = new Map<string | undefined, Scheme>([
 const schemeOf = (text: string): string | undefined =>
   /^([a-z][a-z0-9+.-]+):\/\//i.exec(text)?.[1].toLowerCase();
 
+/** A local path as the engine takes it: absolute, and with `/` between its names on Windows too. */
+export const enginePath = (path: string): string => resolve(path).replaceAll(sep, '/');
+
 /** Whether it is the URL of a web server or a hub. Those are only read, through `connect`. */
 export function isRemote(location: Location): boolean {
   const text = location instanceof URL ? location.href : location;
@@ -57,7 +60,7 @@ export function resolveLocation(location: Location): string {
   }
   let path: string;
   try {
-    path = resolve(scheme === 'file' ? fileURLToPath(text) : text).replaceAll(sep, '/');
+    path = enginePath(scheme === 'file' ? fileURLToPath(text) : text);
   } catch (error) {
     throw callerError(`Cannot use the path ${text}`, error);
   }
@@ -76,7 +79,7 @@ export function localPathOf(path: string): string | undefined {
  * in memory, so it serves only if there is none beside the location.
  */
 export function spoolDirectoryFor(path: string): string {
-  return localPathOf(path) ? dirname(path) : tmpdir();
+  return localPathOf(path) ? dirname(path) : enginePath(tmpdir());
 }
 
 /** A name within a resolved location. */

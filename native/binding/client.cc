@@ -45,7 +45,8 @@ void Client::Detach() {
   }
   for (auto& [handle, operation] : operations.items()) {
     SharedEngine().WaitUntilReleased(*operation.job);
-    if (!operation.in_place_pins.empty()) SharedEngine().WaitUntilDone(*operation.job);
+    if (!operation.in_place_pins.empty() || !operation.owners.empty())
+      SharedEngine().WaitUntilDone(*operation.job);
   }
   operations.items().clear();
   objects.items().clear();

@@ -79,7 +79,7 @@ struct Operation {
   std::string saves_to;              // The path, if it is a save.
 };
 
-// Node numbers its threads from 0.
+// Node numbers its threads from 0, and that is kNoThread here.
 inline ThreadId ToThreadId(Napi::Value number) {
   return number.As<Napi::Number>().Uint32Value() + 1;
 }
@@ -121,7 +121,7 @@ class Client {
 
   ThreadId thread = kNoThread;
   Handles<Operation> operations;
-  // Whatever `release` takes. The last kind only has a destructor.
+  // Whatever `release` takes. The last kind is for objects that are only held and released.
   Handles<std::variant<std::shared_ptr<const SavePlan>, std::shared_ptr<OpenCheckpoint>,
                        std::shared_ptr<SafetensorsOutput>, std::shared_ptr<Run>, DeviceMemory,
                        std::shared_ptr<void>>>

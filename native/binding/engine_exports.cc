@@ -129,9 +129,10 @@ Napi::Value Release(const Napi::CallbackInfo& info) {
 
 Napi::Value CountSignal(const Napi::CallbackInfo& info) {
   const int number = static_cast<int>(ToSize(info[0]));
-  StartCountingSignal(number, ToBool(info[1]));
-  return NewHandle(info.Env(),
-                   std::shared_ptr<void>(nullptr, [number](void*) { StopCountingSignal(number); }));
+  const bool forward = ToBool(info[1]);
+  StartCountingSignal(number, forward);
+  return NewHandle(info.Env(), std::shared_ptr<void>(
+                                   nullptr, [=](void*) { StopCountingSignal(number, forward); }));
 }
 
 Napi::Value GetSignalCount(const Napi::CallbackInfo& info) {
@@ -145,6 +146,7 @@ void ExportEngine(Napi::Object exports) {
   exports["canPinBuffers"] = CanPinBuffers(env);
   exports["minMemoryBudget"] = FromSize(env, kMinMemoryBudget);
   exports["maxChunkBytes"] = FromSize(env, kMaxChunkBytes);
+  exports["maxEncodedChunkBytes"] = FromSize(env, kMaxEncodedChunkBytes);
   exports["maxCastChunkBytes"] = FromSize(env, kMaxCastChunkBytes);
   exports["maxTreeFileBytes"] = FromSize(env, kMaxTreeFileBytes);
   Napi::Object names = Napi::Object::New(env);

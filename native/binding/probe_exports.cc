@@ -56,7 +56,7 @@ Napi::Value NewGpuLoop(const Napi::CallbackInfo& info) {
   Napi::Object object = Napi::Object::New(env);
   object["state"] = Napi::BigInt::New(env, uint64_t{loop->state()});
   object["stream"] = Napi::BigInt::New(env, std::bit_cast<uint64_t>(loop->stream()));
-  object["isDouble"] = probe::GpuLoop::HasDoubleForDriver();
+  object["isDouble"] = probe::GpuLoop::DriverIsTestDouble();
   object["handle"] = NewHandle(env, std::shared_ptr<void>(std::move(loop)));
   return object;
 }

@@ -170,6 +170,7 @@ Napi::Value Save(const Napi::CallbackInfo& info) {
         client.thread,
         "a save of GPU tensors, and that needs the event loop; await the earlier save first"};
   }
+  if (!operation.owners.empty()) client.DetachFirst(info.Env());
   operation.job = job;
   operation.result = [job](Napi::Env env) { return FromSaveResult(env, job->result()); };
   return client.Start(info.Env(), std::move(operation));

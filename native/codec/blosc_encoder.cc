@@ -82,7 +82,7 @@ class Encoder {
     return WriteHeader(kVerbatim, in_.size(), kHeaderSize + in_.size());
   }
 
-  // One block of one stream. Gives up, with `out_` corrupt, past `limit` bytes.
+  // One block of one stream. Gives up, with `out_` partly written, past `limit` bytes.
   std::optional<size_t> WriteUnshuffled(size_t limit) {
     constexpr size_t kFrameAt = kHeaderSize + 2 * kLengthSize;
     const std::optional<size_t> size =

@@ -234,7 +234,8 @@ const Element& ElementNamed(std::string_view name) {
 
 }  // namespace
 
-Cast::Cast(std::string_view from, std::string_view to) {
+Cast::Cast(std::string_view from, std::string_view to)
+    : keeps_zeros_(from != "float8_e8m0fnu" && to != "float8_e8m0fnu") {
   const GgmlBlock* const block = FindGgmlBlock(from);
   const Element& source = ElementNamed(block != nullptr ? "float32" : from);
   const Element& target = ElementNamed(to);

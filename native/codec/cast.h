@@ -25,6 +25,9 @@ class Cast {
   size_t from_size() const { return from_size_; }
   size_t to_size() const { return to_size_; }
 
+  // Whether zero bytes become zero bytes.
+  bool keeps_zeros() const { return keeps_zeros_; }
+
   // Converts `count` items. The two ranges need no alignment, and must not overlap.
   void Run(const uint8_t* from, uint8_t* to, size_t count) const;
 
@@ -36,6 +39,7 @@ class Cast {
   Kernel narrow_ = nullptr;
   size_t from_size_ = 0;
   size_t to_size_ = 0;
+  bool keeps_zeros_;
   // How many numbers an item has, and how many of them `widen_` takes for one.
   size_t numbers_ = 1;
   size_t widened_together_ = 1;

@@ -234,7 +234,7 @@ bool ChunkCodec::IsStreamable() const {
 void ChunkCodec::Decode(Bytes encoded, std::optional<uint32_t> expected, MutableBytes chunk) const {
   if (check == Check::kCrc32c) {
     // What was found is not quoted: the file could be a link to one that is none of our business.
-    if (!IsWhole(encoded, expected))
+    if (!MatchesChecksum(encoded, expected))
       throw Corrupt("it does not match its checksum", expected ? ", " + Hex(*expected) : "");
     encoded = encoded.first(encoded.size() - kChecksumSize);
   }
@@ -265,7 +265,7 @@ uint32_t ChunkCodec::Checksum(Bytes encoded) {
   return Load<uint32_t>(encoded.last(kChecksumSize).data());
 }
 
-bool ChunkCodec::IsWhole(Bytes encoded, std::optional<uint32_t> expected) {
+bool ChunkCodec::MatchesChecksum(Bytes encoded, std::optional<uint32_t> expected) {
   if (encoded.size() < kChecksumSize) return false;
   const uint32_t stored = Checksum(encoded);
   return stored == expected.value_or(stored) &&
@@ -290,11 +290,12 @@ ChunkStream::ChunkStream(const ChunkCodec& codec, uint64_t size, uint32_t expect
 ChunkStream::~ChunkStream() = default;
 
 size_t ChunkStream::Expand(Bytes& in, MutableBytes out) {
-  std::array<uint8_t, 256> spare;  // For the header, and for what should not follow the elements.
+  std::array<uint8_t, 256>
+      discarded;  // For the header, and for what should not follow the elements.
   size_t filled = 0;
   for (;;) {
     const bool in_elements = position_ >= start_ && position_ < end_;
-    MutableBytes room = in_elements ? out.subspan(filled) : spare;
+    MutableBytes room = in_elements ? out.subspan(filled) : discarded;
     if (position_ < end_) {
       room = room.first(std::min<uint64_t>(room.size(), (in_elements ? end_ : start_) - position_));
     }

@@ -70,7 +70,7 @@ struct ChunkCodec {
 
   // Whether the bytes have the checksum that they end with, and that is the `expected` one: so a
   // whole chunk in the wrong place is caught.
-  static bool IsWhole(Bytes encoded, std::optional<uint32_t> expected);
+  static bool MatchesChecksum(Bytes encoded, std::optional<uint32_t> expected);
 };
 
 // Checks the CRC-32 of bytes that come in parts, in any order. Thread-safe.

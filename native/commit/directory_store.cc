@@ -45,7 +45,7 @@ Error NoUploads(const std::string& url) {
 }  // namespace
 
 bool IsHousekeeping(std::string_view name) {
-  return name == "lost+found" ||
+  return name == "lost+found" || name == "System Volume Information" || name == "$RECYCLE.BIN" ||
          (name.starts_with('.') && name.find(".tensorkeep-") != std::string_view::npos);
 }
 

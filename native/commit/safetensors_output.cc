@@ -29,19 +29,22 @@ void CheckMayReplaceFile(Source& source, const std::string& path,
 
 bool IsPartOfShards(std::string_view name) {
   return (name.starts_with("model-") && name.ends_with(".safetensors")) || name == kSingleFile ||
-         name == "model.safetensors.index.json" || name == kSealFile || name == ".DS_Store";
+         name == "model.safetensors.index.json";
 }
 
 // `options` must outlive the result.
 Artifact ArtifactFor(const SafetensorsOutput::Options& options) {
   if (!options.is_directory) return {CheckMayReplaceFile, nullptr, kSingleFile};
-  const auto owns = [&written = options.names](std::string_view name) {
-    return IsPartOfShards(name) || std::ranges::find(written, name) != written.end();
+  const bool has_shards = std::ranges::any_of(options.names, IsPartOfShards);
+  const auto owns = [has_shards, &written = options.names](std::string_view name) {
+    return (has_shards && IsPartOfShards(name)) || name == kSealFile || name == ".DS_Store" ||
+           std::ranges::find(written, name) != written.end();
   };
   const auto check = [owns](Source& /*source*/, const std::string& path,
                             const std::vector<std::string>& names, bool overwrite) {
     if (const auto other = std::ranges::find_if_not(names, owns); other != names.end()) {
-      throw Taken(path, Concat("holds \"", *other, "\", which is no shard and would be lost; ",
+      throw Taken(path, Concat("holds \"", *other,
+                               "\", which is no part of this export and would be lost; ",
                                "choose a new or empty directory"));
     }
     CheckOverwrite(path, overwrite);

@@ -11,7 +11,8 @@ class SafetensorsOutput {
     bool overwrite = false;
     bool is_directory = false;
     std::string spool_directory;  // For Sink::CreateForRandomWrites.
-    // All that is going to be added to a directory. Besides shards, only these may be replaced.
+    // All that is going to be added to a directory. Only these may be replaced, and if there are
+    // shards among them, any other shards.
     std::vector<std::string> names;
   };
 

@@ -33,7 +33,7 @@ std::shared_ptr<cuda::Pointer> GpuLoop::Allocate(size_t size) const {
           }};
 }
 
-bool GpuLoop::HasDoubleForDriver() {
+bool GpuLoop::DriverIsTestDouble() {
   return FindSymbol(cuda::Driver::Get().library, "doubleTakeViolations") != nullptr;
 }
 

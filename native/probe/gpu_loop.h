@@ -13,7 +13,7 @@ class GpuLoop {
 
   cuda::Pointer state() const { return *state_; }
   cuda::StreamHandle stream() const { return stream_.get(); }
-  static bool HasDoubleForDriver();
+  static bool DriverIsTestDouble();
 
   // One operation of a training step: some work on the GPU's memory, and then a wait for four bytes
   // of its result, as for a loss.

@@ -63,11 +63,12 @@ double TimeMemcpy(std::span<const Bytes> sources, MutableBytes to, size_t thread
 
 double TimeDurableWrite(const std::string& directory, size_t size, size_t files) {
   const Pages random = RandomPages(files * kTransfer);
-  const size_t index = RoundUp(size / files, kDirectAlignment);
+  const size_t file_bytes = RoundUp(size / files, kDirectAlignment);
   return TimeInParallel(files, [&](size_t i) {
     const auto file = LocalFileSystem().Create(JoinPath(directory, Concat(i)), Caching::kDirect);
-    for (size_t at = 0; at < index; at += kTransfer) {
-      WriteAll(*file, at, random.bytes().subspan(i * kTransfer, std::min(kTransfer, index - at)));
+    for (size_t at = 0; at < file_bytes; at += kTransfer) {
+      WriteAll(*file, at,
+               random.bytes().subspan(i * kTransfer, std::min(kTransfer, file_bytes - at)));
     }
     file->SyncAndClose();
   });
@@ -120,8 +121,8 @@ double TimeMerge(const std::shared_ptr<const SavePlan>& plan, const std::string&
       index.files[0].size += length;
     }
   }
-  ItemSave item(RepositoryFor(directory), {.plan = plan}, OutputFiles(1, 0, 0), false);
-  item.Begin(directory, nullptr);
+  ItemSave item(RepositoryFor(directory), {.plan = plan}, OutputFiles(1, 0, 0), nullptr, false);
+  item.Begin(directory);
   for (size_t rank = 0; rank < indexes.size(); ++rank) {
     indexes[rank].files[0].name = Concat("d/", RandomId(), ".0");
     WriteDurably(LocalFileSystem(), RankIndexPath(directory, rank),

@@ -17,19 +17,17 @@ void GatherView(const ChunkPart& part, Bytes range, uint8_t* chunk) {
   const ChunkGrid& grid = part.type->grid;
   const Box box = grid.BoxOf(part.chunk);
   Region region{.run_bytes = grid.item_size()};
-  size_t span = grid.item_size();
   for (size_t axis = grid.rank(), dense = grid.item_size(); axis-- > 0; dense *= box.shape[axis]) {
     const size_t count = std::min(box.shape[axis], grid.whole().shape[axis] - box.start[axis]);
     const size_t stride = part.type->codec.strides.at(axis);
     if (count == 1) continue;
-    span += (count - 1) * stride;
     if (region.axes.empty() && stride == region.run_bytes && dense == stride) {
       region.run_bytes *= count;
     } else {
       region.axes.push_back({count, stride, dense});
     }
   }
-  if (span > range.size()) throw Corrupt("it reaches past its storage");
+  if (region.from_span() > range.size()) throw Corrupt("it reaches past its storage");
   const auto copy_runs = [&](auto size) {
     region.ForEachRun([&](size_t from, size_t to) { std::memcpy(chunk + to, &range[from], size); });
   };
@@ -40,7 +38,7 @@ void GatherView(const ChunkPart& part, Bytes range, uint8_t* chunk) {
 }
 
 size_t ScratchFor(const Piece& piece) {
-  if (piece.place != nullptr || piece.kind == Piece::Kind::kVerbatim) return 0;
+  if (piece.destination != nullptr || piece.kind == Piece::Kind::kVerbatim) return 0;
   return piece.kind == Piece::Kind::kStreamed ? kWindowBytes : piece.part.size;
 }
 
@@ -111,7 +109,7 @@ void Extent::Decode(Uploads& uploads) {
     }
     if (!decoded) continue;
     const auto& [part, bytes] = *decoded;
-    if (piece.place == nullptr || piece.target->data == nullptr)
+    if (piece.destination == nullptr || piece.target->data == nullptr)
       Deliver(part, bytes, *piece.target, uploads);
     scratch += KeptFor(piece);
     bytes_done += part.IsWhole() ? part.type->grid.BytesInside(part.chunk) : part.size;
@@ -124,7 +122,8 @@ Extent::Decoded Extent::DecodePiece(const Piece& piece, uint8_t* scratch) const 
   const Bytes encoded = memory.subspan(piece.offset - offset_, piece.length);
   if (piece.check != nullptr) piece.check->Add(piece.offset - piece.stored->offset, encoded);
   if (piece.kind == Piece::Kind::kVerbatim) return {piece.part, encoded.data()};
-  const MutableBytes chunk(piece.place != nullptr ? piece.place : scratch, piece.part.size);
+  const MutableBytes chunk(piece.destination != nullptr ? piece.destination : scratch,
+                           piece.part.size);
   const ChunkCodec& codec = piece.part.type->codec;
   if (piece.kind == Piece::Kind::kPacked) {
     codec.packing.Unpack(encoded.data(), piece.first_bit,
@@ -146,11 +145,11 @@ std::optional<Extent::Decoded> Extent::DecodeWindow(const Piece& piece) {
   ChunkPart part = piece.part;
   part.first = stream.delivered;
   part.size = std::min(kWindowBytes, piece.part.size - part.first);
-  const MutableBytes window(piece.place != nullptr ? piece.place + part.first : &memory[size_],
-                            part.size);
+  const MutableBytes window(
+      piece.destination != nullptr ? piece.destination + part.first : &memory[size_], part.size);
 
   const size_t offered = input.size();
-  stream.filled += stream.expander.Expand(input, window.subspan(stream.filled));
+  stream.filled += stream.decoder.Expand(input, window.subspan(stream.filled));
   stream.position += offered - input.size();
   const bool is_full = part.size > 0 && stream.filled == part.size;
   if (is_full) {
@@ -159,7 +158,7 @@ std::optional<Extent::Decoded> Extent::DecodeWindow(const Piece& piece) {
     return Decoded{part, window.data()};
   }
   if (stream.position == end) {
-    stream.expander.Finish();
+    stream.decoder.Finish();
   } else {
     offset_ = stream.position;
     next_ = Step::kRead;

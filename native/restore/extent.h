@@ -20,7 +20,8 @@ struct Piece {
   ChunkPart part;
   uint64_t offset;
   uint64_t length;
-  uint8_t* place = nullptr;     // Where the chunk is decoded straight into its target, if anywhere.
+  uint8_t* destination =
+      nullptr;                  // Where the chunk is decoded straight into its target, if anywhere.
   Crc32Check* check = nullptr;  // Shared by the pieces of a seekable chunk that is read whole.
   uint8_t first_bit = 0;        // Where packed elements start in its first byte.
 };
@@ -42,7 +43,8 @@ class Extent {
 
   Step next() const { return next_; }
   void Read();
-  void Decode(Uploads& uploads);  // Those use `memory`, so they must end before the next step.
+  // The uploads read `memory`, so they must end before the next step.
+  void Decode(Uploads& uploads);
 
   MutableBytes memory;  // Aligned for direct reads.
   // What Decode has found and done. The caller takes these away.
@@ -57,10 +59,10 @@ class Extent {
 
   struct Stream {
     explicit Stream(const Piece& piece)
-        : expander(piece.part.type->codec, piece.part.size, piece.stored->checksum.value_or(0)),
+        : decoder(piece.part.type->codec, piece.part.size, piece.stored->checksum.value_or(0)),
           position(piece.offset) {}
 
-    ChunkStream expander;
+    ChunkStream decoder;
     uint64_t position;     // In the file, of the first byte that it has not taken.
     size_t delivered = 0;  // Of the chunk's bytes.
     size_t filled = 0;     // Of the window that follows those.

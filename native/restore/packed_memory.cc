@@ -40,13 +40,15 @@ class PackedMemory : public Memory {
     const size_t end = start + count * bits_;
     std::vector<uint8_t> bytes(DivideRoundingUp(end, 8) - start / 8);
     PackBits(elements, count, bits_, start % 8, bytes.data());
+    const Region region{.to_offset = start / 8, .run_bytes = bytes.size()};
+    if (start % 8 == 0 && end % 8 == 0) return packed_->CopyFromHost(region, bytes.data());
     // Of two runs that share a byte, the one that writes last has the bits of both.
     const MutexLock lock(mutex_);
     const size_t head_bits = std::min(RoundUp(start, 8), end) - start;
     if (head_bits > 0) bytes.front() = Join(start / 8, bytes.front(), head_bits);
     if (end % 8 != 0 && end > start + head_bits)
       bytes.back() = Join(end / 8, bytes.back(), end % 8);
-    packed_->CopyFromHost({.to_offset = start / 8, .run_bytes = bytes.size()}, bytes.data());
+    packed_->CopyFromHost(region, bytes.data());
   }
 
   uint8_t Join(size_t place, uint8_t value, size_t bit_count) REQUIRES(mutex_) {

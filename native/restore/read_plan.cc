@@ -27,7 +27,7 @@ void ReadPlan::AddChunk(const ArrayType& type, const ReadTarget& target, const S
     // It would never get its transfer memory.
     throw Corrupt("a chunk of ", chunk_bytes, " bytes is stored with ", chunk.length);
   }
-  piece.place = PlaceOf(piece.part, target);
+  piece.destination = DestinationOf(piece.part, target);
   pieces_.push_back(piece);
 }
 

@@ -1,23 +1,23 @@
 #include "restore/read_target.h"
 
 #include <algorithm>
-#include <array>
 
 #include "restore/cast_copy.h"
+#include "slicing/transpose.h"
 
 namespace tensorkeep {
 namespace {
 
-// Which of the array's axes comes at a place in the stored order.
-size_t AxisAt(const ArrayType& type, size_t place) {
-  return type.codec.order.empty() ? place : type.codec.order[place];
+// Which of the array's axes comes at a position in the stored order.
+size_t AxisAt(const ArrayType& type, size_t position) {
+  return type.codec.order.empty() ? position : type.codec.order[position];
 }
 
 Box InStoredOrder(const ArrayType& type, const Box& box) {
   Box stored = box;
-  for (size_t place = 0; place < box.shape.size(); ++place) {
-    stored.start[place] = box.start[AxisAt(type, place)];
-    stored.shape[place] = box.shape[AxisAt(type, place)];
+  for (size_t position = 0; position < box.shape.size(); ++position) {
+    stored.start[position] = box.start[AxisAt(type, position)];
+    stored.shape[position] = box.shape[AxisAt(type, position)];
   }
   return stored;
 }
@@ -32,37 +32,13 @@ std::vector<Box> BoxesOf(const ChunkPart& part) {
       BoxesOfRange(InStoredOrder(type, chunk).shape, part.first / item_size, part.size / item_size);
   for (Box& box : boxes) {
     const Box stored = box;
-    for (size_t place = 0; place < box.shape.size(); ++place) {
-      const size_t axis = AxisAt(type, place);
-      box.start[axis] = chunk.start[axis] + stored.start[place];
-      box.shape[axis] = stored.shape[place];
+    for (size_t position = 0; position < box.shape.size(); ++position) {
+      const size_t axis = AxisAt(type, position);
+      box.start[axis] = chunk.start[axis] + stored.start[position];
+      box.shape[axis] = stored.shape[position];
     }
   }
   return boxes;
-}
-
-template <size_t Size>
-void CopyItems(const Region& region, const uint8_t* from, uint8_t* to) {
-  region.ForEachRun(
-      [&](size_t from_at, size_t to_at) { std::memcpy(to + to_at, from + from_at, Size); });
-}
-
-void Transpose(const ArrayType& type, const Box& box, const uint8_t* from, uint8_t* to) {
-  Region region{.run_bytes = type.grid.item_size()};
-  const size_t rank = box.shape.size();
-  region.axes.resize(rank);
-  for (size_t place = rank, from_stride = region.run_bytes, to_stride = from_stride; place-- > 0;) {
-    const size_t axis = AxisAt(type, place);
-    region.axes[rank - 1 - axis].from_stride = from_stride;
-    region.axes[rank - 1 - place].count = box.shape[place];
-    region.axes[rank - 1 - place].to_stride = to_stride;
-    from_stride *= box.shape[axis];
-    to_stride *= box.shape[place];
-  }
-  std::erase_if(region.axes, [](const Region::Axis& axis) { return axis.count == 1; });
-  constexpr std::array kBySize = {CopyItems<1>, CopyItems<2>, CopyItems<4>, CopyItems<8>,
-                                  CopyItems<16>};
-  kBySize.at(static_cast<size_t>(std::countr_zero(region.run_bytes)))(region, from, to);
 }
 
 template <size_t Width>
@@ -74,8 +50,11 @@ void SwapBytes(MutableBytes bytes) {
 
 // The elements of a box as they would lie in memory: row-major and little-endian.
 std::vector<uint8_t> MakePlain(const ArrayType& type, const Box& box, const uint8_t* bytes) {
-  std::vector<uint8_t> plain(bytes, bytes + box.Elements() * type.grid.item_size());
-  if (!type.codec.order.empty()) Transpose(type, box, bytes, plain.data());
+  std::vector<uint8_t> plain(box.Elements() * type.grid.item_size());
+  std::vector<size_t> axes(box.shape.size());
+  for (size_t position = 0; position < axes.size(); ++position)
+    axes[AxisAt(type, position)] = position;
+  CopyTransposed(InStoredOrder(type, box).shape, axes, type.grid.item_size(), bytes, plain.data());
   const size_t swap_width = type.codec.is_big_endian ? type.codec.width : 0;
   if (swap_width == 2) SwapBytes<2>(plain);
   if (swap_width == 4) SwapBytes<4>(plain);
@@ -128,17 +107,15 @@ ChunkPart WantedOf(const ChunkPart& part, const ReadTarget& target) {
       const std::optional<Region> region =
           Overlap(stored, InStoredOrder(type, shard.box), type.grid.item_size());
       if (!region) continue;
-      size_t span = region->run_bytes;
-      for (const Region::Axis& axis : region->axes) span += (axis.count - 1) * axis.from_stride;
       first = std::min(first, at + region->from_offset);
-      end = std::max(end, at + region->from_offset + span);
+      end = std::max(end, at + region->from_offset + region->from_span());
     }
     at += box.Elements() * type.grid.item_size();
   }
   return {&type, part.chunk, first, end == 0 ? 0 : end - first};
 }
 
-uint8_t* PlaceOf(const ChunkPart& part, const ReadTarget& target) {
+uint8_t* DestinationOf(const ChunkPart& part, const ReadTarget& target) {
   const ChunkGrid& grid = part.type->grid;
   if (target.cast || !part.type->codec.IsPlain()) return nullptr;
   if (target.data != nullptr) {

@@ -32,7 +32,7 @@ struct ChunkPart {
 ChunkPart WantedOf(const ChunkPart& part, const ReadTarget& target);
 
 // Where the part's whole chunk lies in the target just as it is decoded, or null.
-uint8_t* PlaceOf(const ChunkPart& part, const ReadTarget& target);
+uint8_t* DestinationOf(const ChunkPart& part, const ReadTarget& target);
 
 // However many shards and replicas want a part, it is read and decoded once, and then given to
 // this.

@@ -40,7 +40,7 @@ Bytes ChunkFetcher::Fetch(const std::string& path, const ChunkPlace& place) {
         ReadAll(*file_, held_offset_, buffer_.bytes().first(RoundUp(wanted, kDirectAlignment)));
   }
   const Bytes chunk = buffer_.bytes().subspan(place.offset - held_offset_, place.length);
-  if (end > held_offset_ + held_size_ || !ChunkCodec::IsWhole(chunk, place.checksum))
+  if (end > held_offset_ + held_size_ || !ChunkCodec::MatchesChecksum(chunk, place.checksum))
     throw Corrupt(path, " is damaged at byte ", place.offset);
   return chunk;
 }

@@ -112,7 +112,7 @@ class Follower : public Publisher {
     for (const auto& item : save_.items) Append(item->FinishDataFiles(), files);
     return {files, Do([this] {
               for (const auto& item : save_.items) {
-                item->LeaveRankIndex(save_.request.path, save_.request.incremental);
+                item->LeaveRankIndex(save_.request.path);
                 save_.result.written_bytes += item->data_bytes();
               }
             })};
@@ -156,7 +156,7 @@ class Follower : public Publisher {
     const std::string& directory = reply_.at(0);
     try {
       if (reply_.at(1) == DigestOf(cluster_.facts)) {
-        for (const auto& item : save_.items) item->Begin(directory, save_.request.run.get());
+        for (const auto& item : save_.items) item->Begin(directory);
         return;
       }
       WriteDurably(save_.repository.sink(), FactsPath(directory, save_.items.at(0)->plan().rank()),

@@ -25,10 +25,7 @@ std::vector<SliceSpan> SpansOf(const Batch& batch, const SavePlan& plan,
     for (size_t number = chunk.first_slice; const Slice& slice : plan.SlicesOf(chunk)) {
       const Memory* const memory = shards.at(chunk.array)[slice.slot].get();
       if (!memory->copies_by_dma() || being_written.contains(memory)) return {};
-      size_t size = slice.region.run_bytes;
-      for (const Region::Axis& axis : slice.region.axes)
-        size += (axis.count - 1) * axis.from_stride;
-      spans.push_back({number++, memory, slice.region.from_offset, size});
+      spans.push_back({number++, memory, slice.region.from_offset, slice.region.from_span()});
     }
   }
   return spans;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_set>
+#include <utility>
 
 #include "codec/crc32c.h"
 #include "format/layout.h"
@@ -10,7 +11,7 @@
 
 namespace tensorkeep {
 
-ItemSave::ItemSave(Repository& repository, ItemRequest request, OutputFiles output_files,
+ItemSave::ItemSave(Repository& repository, ItemRequest request, OutputFiles output_files, Run* run,
                    bool deduplicate)
     : outputs(std::move(output_files)),
       snapshot(std::make_unique<Snapshot>(request.plan, std::move(request.sources))),
@@ -21,13 +22,14 @@ ItemSave::ItemSave(Repository& repository, ItemRequest request, OutputFiles outp
       documents_(std::move(request.documents)),
       base_(std::move(request.base)),
       file_count_(outputs.file_count()),
+      run_(run),
       deduplicate_(deduplicate),
       deduplicator_(repository, plan_->arrays()),
       records_(plan_->written_chunks()),
       digests_(plan_->ranks().size() > 1 ? plan_->arrays().size() : 0),
       finiteness_(request.check_finite ? plan_->arrays().size() : 0) {}
 
-void ItemSave::Begin(const std::string& save_directory, Run* run) {
+void ItemSave::Begin(const std::string& save_directory) {
   directory_ = std::make_unique<SealedDirectory>(
       repository_.sink(), name_.empty() ? save_directory : JoinPath(save_directory, name_));
   // The step's own files lie in any directory above the item's, so sealing the step syncs that.
@@ -36,13 +38,18 @@ void ItemSave::Begin(const std::string& save_directory, Run* run) {
   writer_ = std::make_unique<CheckpointWriter>(repository_.sink(), *directory_, file_count_,
                                                plan_->EncodedBound());
   if (!deduplicate_) return;
-  if (run != nullptr) deduplicator_.InheritFromRun(*run, name_, *writer_, OwnChunks(*run));
-  if (!base_.empty()) InheritFromBase(run != nullptr && !run->latest()->path.empty());
+  if (run_ != nullptr) deduplicator_.InheritFromRun(*run_, name_, *writer_, OwnChunks());
+  if (!base_.empty()) InheritFromBase(run_ != nullptr && !run_->latest()->path.empty());
 }
 
-// Null where they are all, or nothing is going to be read back.
-Deduplicator::IsOwn ItemSave::OwnChunks(Run& run) const {
-  if (plan_->ranks().size() == 1 || run.DedupIndexOf(name_)) return nullptr;
+// Whether the run has a step whose chunks are not known from saving it, as after a restart.
+bool ItemSave::ReadsLatestStep() const {
+  return run_ != nullptr && !run_->latest()->path.empty() && !run_->DedupIndexOf(name_);
+}
+
+// Tells which chunks this process writes. Null if it writes all, or reads no step back.
+Deduplicator::IsOwn ItemSave::OwnChunks() const {
+  if (plan_->ranks().size() == 1 || !ReadsLatestStep()) return nullptr;
   std::unordered_set<std::string> keys;
   for (const Batch& batch : plan_->batches()) {
     if (batch.role != ChunkRole::kWrite) continue;
@@ -56,11 +63,9 @@ Deduplicator::IsOwn ItemSave::OwnChunks(Run& run) const {
   };
 }
 
-ItemSave::Work ItemSave::FingerprintStored(Run* run) {
+ItemSave::Work ItemSave::FingerprintStored() {
   constexpr uint64_t kBytesPerTask = 32 * kMiB;
-  const bool reads_latest =
-      run != nullptr && !run->latest()->path.empty() && !run->DedupIndexOf(name_);
-  if (!deduplicate_ || (base_.empty() && !reads_latest)) return {};
+  if (!deduplicate_ || (base_.empty() && !ReadsLatestStep())) return {};
   const size_t parts = plan_->written_bytes() / kBytesPerTask + 1;
   Work work;
   for (size_t part = 0; part < parts; ++part)
@@ -101,8 +106,7 @@ NonFiniteArrays ItemSave::non_finite_arrays() const {
   return arrays;
 }
 
-// Every chunk comes through here once.
-Bytes ItemSave::BytesOf(const SavePlan::Chunk& chunk, Bytes staged, MutableBytes scratch) {
+Bytes ItemSave::ReadAndDigest(const SavePlan::Chunk& chunk, Bytes staged, MutableBytes scratch) {
   const Bytes bytes(
       staged.empty() ? snapshot->ChunkInPlace(chunk, scratch) : &staged[chunk.staged_at],
       plan_->SourceGridOf(chunk.array).chunk_bytes());
@@ -113,7 +117,7 @@ Bytes ItemSave::BytesOf(const SavePlan::Chunk& chunk, Bytes staged, MutableBytes
 
 void ItemSave::Check(const Batch& batch) {
   std::vector<uint8_t> scratch(batch.scratch_bytes);
-  for (const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) BytesOf(chunk, {}, scratch);
+  for (const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) ReadAndDigest(chunk, {}, scratch);
 }
 
 size_t ItemSave::Encode(const Batch& batch, Bytes staged, MutableBytes out, int level) {
@@ -122,12 +126,13 @@ size_t ItemSave::Encode(const Batch& batch, Bytes staged, MutableBytes out, int 
   for (size_t next = batch.first; const SavePlan::Chunk& chunk : plan_->ChunksOf(batch)) {
     const size_t record = next++;
     const ArrayType& type = plan_->TypeOf(chunk);
-    Bytes bytes = BytesOf(chunk, staged, scratch);
+    Bytes bytes = ReadAndDigest(chunk, staged, scratch);
     if (batch.role == ChunkRole::kCheck) continue;
     const size_t bound = type.codec.EncodedBound(type.grid.chunk_bytes());
     if (const auto& conversion = plan_->SourceOf(chunk.array).conversion) {
       const MutableBytes cast = out.subspan(size + bound, type.grid.chunk_bytes());
       conversion->cast.Run(bytes.data(), cast.data(), cast.size() / type.grid.item_size());
+      plan_->ClearGapsAfterCast(chunk, cast);
       bytes = cast;
     }
     // The fingerprint goes first, since its arithmetic hides the wait for memory.
@@ -173,9 +178,14 @@ ItemSave::Work ItemSave::FinishDataFiles() {
   return work;
 }
 
+// Gives the chunks that were not written their locations. Only the first call does anything.
+void ItemSave::Settle() {
+  if (!std::exchange(is_settled_, true)) deduplicator_.Settle(records_, *writer_);
+}
+
 ItemSave::Work ItemSave::WriteMetadata() {
   Work work{[this] {
-    if (plan_->ranks().size() == 1) deduplicator_.Settle(records_, *writer_);
+    Settle();
     writer_->FinishDataFile(writer_->copies_file());
     writer_->WriteIndex(plan_->arrays(), records_);
   }};
@@ -186,10 +196,10 @@ ItemSave::Work ItemSave::WriteMetadata() {
   return work;
 }
 
-void ItemSave::LeaveRankIndex(const std::string& target, bool build_index) {
-  deduplicator_.Settle(records_, *writer_);
+void ItemSave::LeaveRankIndex(const std::string& target) {
+  Settle();
   writer_->FinishDataFile(writer_->copies_file());
-  if (build_index) BuildDedupIndex(target);
+  BuildDedupIndex(target);
   const MutexLock lock(parts_mutex_);
   RankIndex index{.files = writer_->DataFiles(),
                   .records = std::move(records_),
@@ -217,9 +227,7 @@ RankIndex ItemSave::TakeRankIndex(size_t rank) const {
 }
 
 void ItemSave::MergeRankIndexes(int level) {
-  // First, so that the writer knows which inherited files it has already. Alone, WriteMetadata does
-  // it.
-  if (plan_->ranks().size() > 1) deduplicator_.Settle(records_, *writer_);
+  Settle();  // First, so that the writer knows which inherited files it has already.
   RankIndexMerger merger(plan_->arrays(), Digests(), *writer_);
   const MutexLock lock(parts_mutex_);
   merger.Add({.parts = std::move(parts_)}, level, records_);
@@ -250,12 +258,17 @@ void ItemSave::Withdraw() noexcept {
   if (writer_) writer_->RemoveDataFiles();
 }
 
-uint64_t ItemSave::Seal(const std::string& target, bool build_index) {
-  if (build_index) BuildDedupIndex(target);
+uint64_t ItemSave::Seal(const std::string& target) {
+  BuildDedupIndex(target);
   return directory_->Seal();
 }
 
+void ItemSave::Committed() {
+  if (run_ != nullptr && deduplicate_) run_->SetDedupIndex(name_, std::move(dedup_index_));
+}
+
 void ItemSave::BuildDedupIndex(const std::string& target) {
+  if (run_ == nullptr || !deduplicate_) return;
   dedup_index_ = deduplicator_.BuildIndex(records_, *writer_,
                                           name_.empty() ? target : JoinPath(target, name_));
 }

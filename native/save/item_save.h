@@ -26,17 +26,18 @@ class ItemSave {
  public:
   using Work = std::vector<std::function<void()>>;
 
-  // With `deduplicate`, equal chunks are written once.
-  ItemSave(Repository& repository, ItemRequest request, OutputFiles output_files, bool deduplicate);
+  // With `deduplicate`, equal chunks are written once; and with a `run`, which must outlive this,
+  // unchanged chunks are taken over from the item's last save.
+  ItemSave(Repository& repository, ItemRequest request, OutputFiles output_files, Run* run,
+           bool deduplicate);
 
   const std::string& name() const { return name_; }
   const SavePlan& plan() const { return *plan_; }
 
-  // With a run, and if it deduplicates, unchanged chunks are taken over from the item's last save.
   // Throws if the base is missing, unless the run has a step to go on from.
-  void Begin(const std::string& save_directory, Run* run);
+  void Begin(const std::string& save_directory);
   // What has to run between Begin and the first Encode. It may be asked for before Begin.
-  Work FingerprintStored(Run* run);
+  Work FingerprintStored();
   SealedDirectory& directory() { return *directory_; }
   const std::optional<Error>& base_error() const { return base_error_; }
 
@@ -47,13 +48,13 @@ class ItemSave {
   // In place of Encode, for a batch of the host's that is only to be compared.
   void Check(const Batch& batch);
 
-  // The parts of each list can go side by side, and beside those of the other.
+  // All tasks of these two lists may run at the same time.
   Work FinishDataFiles();
   Work WriteMetadata();
 
   // In a cluster, once all batches are written. Each other process leaves its RankIndex in the
   // directory after finishing its data files, and the primary takes those in before its metadata.
-  void LeaveRankIndex(const std::string& target, bool build_index);
+  void LeaveRankIndex(const std::string& target);
   void MergeRankIndexes(int level);
   void Withdraw() noexcept;  // Removes what this process has written.
 
@@ -61,10 +62,10 @@ class ItemSave {
   NonFiniteArrays non_finite_arrays() const;
 
   // Returns the size of its files.
-  uint64_t Seal(const std::string& target, bool build_index);
+  uint64_t Seal(const std::string& target);
   uint64_t bytes_not_written() const { return writer_->bytes_not_written(); }
   uint64_t data_bytes() const;  // In its own data files.
-  void Committed(Run& run) { run.SetDedupIndex(name_, std::move(dedup_index_)); }
+  void Committed();             // Lets the run's next save of this item take over its chunks.
 
   // The job's own bookkeeping, under the engine's lock.
   OutputFiles outputs;
@@ -74,8 +75,11 @@ class ItemSave {
   size_t batches_with_caller;
 
  private:
-  Bytes BytesOf(const SavePlan::Chunk& chunk, Bytes staged, MutableBytes scratch);
-  Deduplicator::IsOwn OwnChunks(Run& run) const;
+  // Adds the chunk to its array's digest, so call it once for each chunk.
+  Bytes ReadAndDigest(const SavePlan::Chunk& chunk, Bytes staged, MutableBytes scratch);
+  bool ReadsLatestStep() const;
+  Deduplicator::IsOwn OwnChunks() const;
+  void Settle();
   void BuildDedupIndex(const std::string& target);
   void InheritFromBase(bool may_be_missing);
   void CheckFinite(uint32_t array, Bytes elements);
@@ -90,7 +94,9 @@ class ItemSave {
   const std::string base_;
   std::optional<Error> base_error_;
   const uint32_t file_count_;
+  Run* const run_;
   const bool deduplicate_;
+  bool is_settled_ = false;
   std::unique_ptr<SealedDirectory> directory_;
   std::unique_ptr<CheckpointWriter> writer_;
   Deduplicator deduplicator_;

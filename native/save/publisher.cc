@@ -11,8 +11,7 @@ void Publisher::Append(const ItemSave::Work& work, Stage& stage) {
 
 void Publisher::AppendFingerprinting(const Save& save, Stages& stages) {
   Stage reading;
-  for (const auto& item : save.items)
-    Append(item->FingerprintStored(save.request.run.get()), reading);
+  for (const auto& item : save.items) Append(item->FingerprintStored(), reading);
   if (!reading.empty()) stages.push_back(std::move(reading));
 }
 
@@ -20,8 +19,7 @@ void Publisher::HandOn(const Save& save, std::optional<NonFiniteLeaves> non_fini
   const SaveRequest& request = save.request;
   if (!request.run) return;
   request.run->SetLatest({request.path, std::move(non_finite)});
-  if (!request.incremental) return;
-  for (const auto& item : save.items) item->Committed(*request.run);
+  for (const auto& item : save.items) item->Committed();
 }
 
 LocalPublisher::LocalPublisher(const Save& save)
@@ -34,8 +32,7 @@ Publisher::Stages LocalPublisher::Open() {
   Stages stages = {Do([this] {
     ConfirmLock();
     transaction_->Begin();
-    for (const auto& item : save_.items)
-      item->Begin(transaction_->directory(), save_.request.run.get());
+    for (const auto& item : save_.items) item->Begin(transaction_->directory());
   })};
   AppendFingerprinting(save_, stages);
   return stages;
@@ -74,7 +71,7 @@ void LocalPublisher::Seal() {
   if (save_.request.run && is_plain) WriteStepDocuments(save_.items.back()->directory());
   uint64_t not_written = 0;
   for (const auto& item : save_.items) {
-    result.stored_bytes += item->Seal(transaction_->Target(), save_.request.incremental);
+    result.stored_bytes += item->Seal(transaction_->Target());
     not_written += item->bytes_not_written();
     if (item->base_error()) result.base_error = item->base_error();
   }

@@ -50,6 +50,7 @@ SaveJob::SaveJob(Repository& repository, SaveRequest request, const Settings& se
                               : repository.sink().write_buffer_bytes(item.plan->EncodedBound());
     OutputFiles outputs(FileCount(*item.plan, request_, settings), buffer, settings.memory_budget);
     items_.push_back(std::make_unique<ItemSave>(repository, std::move(item), std::move(outputs),
+                                                request_.run.get(),
                                                 !request_.run || request_.incremental));
     const Snapshot& snapshot = *items_.back()->snapshot;
     order.devices.merge(snapshot.Devices());

@@ -86,6 +86,24 @@ const ChunkGrid& SavePlan::SourceGridOf(uint32_t array) const {
   return conversion ? conversion->grid : arrays_[array].type->grid;
 }
 
+void SavePlan::ClearGapsAfterCast(const Chunk& chunk, MutableBytes cast) const {
+  const Source::Conversion& conversion = *SourceOf(chunk.array).conversion;
+  if (conversion.cast.keeps_zeros()) return;
+  std::vector<Region> filled;
+  for (const Slice& slice : SlicesOf(chunk)) filled.push_back(slice.region);
+  if (filled.empty()) filled.push_back(conversion.grid.RegionOf(chunk.index));
+  const auto scaled = [&](size_t bytes) {
+    return bytes / conversion.cast.from_size() * conversion.cast.to_size();
+  };
+  std::vector<uint8_t> cleared(cast.size());
+  for (const Region& region : filled) {
+    region.ForEachRun([&](size_t /*from*/, size_t to) {
+      std::copy_n(&cast[scaled(to)], scaled(region.run_bytes), &cleared[scaled(to)]);
+    });
+  }
+  std::ranges::copy(cleared, cast.begin());
+}
+
 size_t SavePlan::BytesInSlices(const Chunk& chunk) const {
   size_t bytes = 0;
   for (const Slice& slice : SlicesOf(chunk)) bytes += slice.region.bytes();

@@ -120,6 +120,10 @@ class SavePlan {
   }
   size_t BytesInSlices(const Chunk& chunk) const;
 
+  // What lies outside the array, or in another process, must be zero bytes. A cast keeps it so,
+  // unless one of its dtypes has no zero.
+  void ClearGapsAfterCast(const Chunk& chunk, MutableBytes cast) const;
+
  private:
   void CutIntoChunks();
   void DealAmongRanks();

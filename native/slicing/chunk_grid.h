@@ -28,6 +28,9 @@ class ChunkGrid {
   // With its overhang.
   Box BoxOf(size_t chunk) const;
 
+  // From the array to the chunk.
+  Region RegionOf(size_t chunk) const;
+
   // How many of the chunk's bytes lie in the array.
   size_t BytesInside(size_t chunk) const;
 
@@ -44,9 +47,6 @@ class ChunkGrid {
 
  private:
   bool IsOneChunk() const { return chunk_count_ == 1 && array_bytes_ == chunk_bytes_; }
-
-  // From the array to the chunk.
-  Region RegionOf(size_t chunk) const;
 
   Box whole_;
   std::vector<size_t> chunk_shape_;

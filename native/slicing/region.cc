@@ -32,6 +32,12 @@ std::vector<Box> BoxesOfRange(const std::vector<size_t>& shape, size_t first, si
   return boxes;
 }
 
+size_t Region::from_span() const {
+  size_t span = run_bytes;
+  for (const Axis& axis : axes) span += (axis.count - 1) * axis.from_stride;
+  return span;
+}
+
 size_t Region::bytes() const {
   size_t total = run_bytes;
   for (const Axis& axis : axes) total *= axis.count;

@@ -34,6 +34,7 @@ struct Region {
   std::vector<Axis> axes;  // Innermost first.
 
   size_t bytes() const;
+  size_t from_span() const;  // From its first byte in the source to the end of its last.
 
   // The same bytes as regions of about `bytes_each`, or as small as the outermost axis allows.
   std::vector<Region> Split(size_t bytes_each) const;

@@ -45,9 +45,11 @@ class FileSystem : public Source, public Sink {
   virtual Exchanged Exchange(const std::string& a, const std::string& b) = 0;
 
   // On Windows, a directory cannot be renamed while a file in it is open, and some programs open
-  // files so that they cannot be removed. Such calls fail with EBUSY, and this lets time pass
-  // before the next try. False, at once, where open files are in nobody's way.
-  virtual bool WaitForOpenFiles(std::chrono::milliseconds /*time*/) { return false; }
+  // files so that they cannot be removed. Such calls fail with EBUSY.
+  virtual bool open_files_block_renames() const { return false; }
+
+  // Lets time pass before such a call is tried again.
+  virtual void WaitForOpenFiles(std::chrono::milliseconds /*time*/) {}
 };
 
 // The machine's own file systems. Never destroyed.

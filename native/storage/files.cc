@@ -72,7 +72,7 @@ void CopyDurably(File& from, uint64_t size, File& to, std::string_view name) {
   const Pages pages(kMiB);
   if (pages.bytes().empty()) throw std::bad_alloc();
   for (uint64_t offset = 0; offset < size;) {
-    const size_t part = from.ReadSome(offset, pages.bytes());
+    const size_t part = std::min<uint64_t>(from.ReadSome(offset, pages.bytes()), size - offset);
     if (part == 0) throw Corrupt(name, " was cut short while it was being copied");
     WriteAll(to, offset, pages.bytes().first(part));
     offset += part;
@@ -123,7 +123,7 @@ bool IsRenameRefused(FileSystem& disk, const Error& error) {
     case EMFILE:  // gcsfuse, for a directory with more files than its --rename-dir-limit.
       return true;
     case EBUSY:  // A mount point; but on Windows, an open file.
-      return !disk.WaitForOpenFiles({});
+      return !disk.open_files_block_renames();
     default:
       return IsNotSupported(error.system_error());
   }
@@ -143,7 +143,8 @@ std::chrono::milliseconds PauseOrThrow(FileSystem& disk, const Error& error,
                                        std::chrono::milliseconds waited,
                                        std::chrono::milliseconds limit) {
   using std::chrono::milliseconds;
-  if (error.system_error() != EBUSY || IsHeldOpen(error)) throw error;
+  if (error.system_error() != EBUSY || !disk.open_files_block_renames() || IsHeldOpen(error))
+    throw error;
   if (waited >= limit) {
     throw Error(Code::kTimeout,
                 Concat(error.what(), "; after ", limit.count() / 1000,
@@ -151,7 +152,7 @@ std::chrono::milliseconds PauseOrThrow(FileSystem& disk, const Error& error,
                 EBUSY);
   }
   const milliseconds pause = std::clamp(waited / 2, milliseconds(1), milliseconds(100));
-  if (!disk.WaitForOpenFiles(pause)) throw error;
+  disk.WaitForOpenFiles(pause);
   return pause;
 }
 
@@ -165,10 +166,7 @@ void RemoveTree(FileSystem& disk, const std::string& path) {
 }
 
 std::unique_ptr<File> CreateSpillFile(FileSystem& disk, const std::string& directory) {
-  std::string path = JoinPath(directory, Concat("tensorkeep-spill-", RandomId()));
-#ifdef _WIN32
-  std::ranges::replace(path, '\\', '/');
-#endif
+  const std::string path = JoinPath(directory, Concat("tensorkeep-spill-", RandomId()));
   std::unique_ptr<File> file = disk.Create(path, Caching::kCached);
   RemoveTree(disk, path);
   return file;

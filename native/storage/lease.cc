@@ -15,7 +15,7 @@ using std::chrono::steady_clock;
 
 constexpr int kRenewalsPerLease = 6;
 
-// Of the object's holder, or zero if it has none.
+// The length of the lease that the object's holder has, or zero if it has no holder.
 milliseconds TermOf(const ObjectInfo& object) {
   std::string_view writer = object.writer;
   constexpr uint64_t kLongest = 3'600'000;

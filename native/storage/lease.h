@@ -15,7 +15,7 @@ class Lease : public FileLock {
   // renewal, or until its lease has lapsed.
   static std::unique_ptr<Lease> TryToTake(ObjectStore& store, const std::string& url);
 
-  // Finds out in the same way, and changes nothing.
+  // Waits as TryToTake does to tell a live holder from a dead one, and changes nothing.
   static bool IsHeld(ObjectStore& store, const std::string& url);
 
   // For a URL that nobody else will use.

@@ -30,8 +30,13 @@ void SeveralAtOnce(size_t count, const std::function<void(size_t)>& work) {
     }
   };
   std::vector<std::future<void>> helpers;  // Destroying one waits for it.
-  for (size_t i = 1; i < std::min(count, kAtOnce); ++i)
-    helpers.push_back(std::async(std::launch::async, drain));
+  for (size_t i = 1; i < std::min(count, kAtOnce); ++i) {
+    try {
+      helpers.push_back(std::async(std::launch::async, drain));
+    } catch (const std::system_error&) {
+      break;  // The system allows no more threads, and fewer will do.
+    }
+  }
   drain();
   for (std::future<void>& helper : helpers) helper.get();
 }

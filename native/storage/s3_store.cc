@@ -124,7 +124,7 @@ class S3 : public ObjectStore {
   Service& service_ = Service::Named("s3");
   Mutex mutex_;
   std::string settings_ GUARDED_BY(mutex_) = "{}";
-  milliseconds lease_ = std::chrono::seconds(30);
+  milliseconds lease_ GUARDED_BY(mutex_) = std::chrono::seconds(30);
 };
 
 }  // namespace

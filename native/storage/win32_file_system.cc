@@ -21,7 +21,8 @@ constexpr auto kDispositionWithFlags = static_cast<FILE_INFO_BY_HANDLE_CLASS>(21
 constexpr auto kRenameWithFlags = static_cast<FILE_INFO_BY_HANDLE_CLASS>(22);
 constexpr DWORD kDeleteOrReplace = 0x1;
 constexpr DWORD kPosixSemantics = 0x2;
-constexpr DWORD kEvenIfReadOnly = 0x10;
+constexpr DWORD kDeleteEvenIfReadOnly = 0x10;
+constexpr DWORD kReplaceEvenIfReadOnly = 0x40;
 
 bool LeadsNowhere(DWORD error) {
   return error == ERROR_FILE_NOT_FOUND || error == ERROR_PATH_NOT_FOUND ||
@@ -139,16 +140,20 @@ std::string ReadLink(const std::string& path, std::string parent) {
   return parent;
 }
 
-// Replaces a file that others have open, which MoveFileExW refuses. Only NTFS and ReFS can.
+// Replaces a file that others have open or that is read-only, which MoveFileExW refuses. Only NTFS
+// and ReFS can.
 bool ReplaceOpenFile(const Handle& from, const std::wstring& to) {
   const size_t name_bytes = to.size() * sizeof(wchar_t);
   std::vector<uint8_t> request(sizeof(FILE_RENAME_INFO) + name_bytes);
-  Store<DWORD>(request.data(), kDeleteOrReplace | kPosixSemantics);
   Store<DWORD>(&request[offsetof(FILE_RENAME_INFO, FileNameLength)],
                static_cast<DWORD>(name_bytes));
   std::memcpy(&request[offsetof(FILE_RENAME_INFO, FileName)], to.data(), name_bytes);
-  return SetFileInformationByHandle(from.get(), kRenameWithFlags, request.data(),
-                                    static_cast<DWORD>(request.size())) != 0;
+  const auto rename = [&](DWORD more_flags) {
+    Store<DWORD>(request.data(), kDeleteOrReplace | kPosixSemantics | more_flags);
+    return SetFileInformationByHandle(from.get(), kRenameWithFlags, request.data(),
+                                      static_cast<DWORD>(request.size())) != 0;
+  };
+  return rename(kReplaceEvenIfReadOnly) || rename(0);  // Windows before 1809 lacks that flag.
 }
 
 class Win32Lock : public FileLock {
@@ -162,7 +167,7 @@ class Win32Lock : public FileLock {
 
   Win32Lock(Handle handle, bool enforced) : handle_(std::move(handle)), enforced_(enforced) {}
 
-  // Closing alone frees it only when the system gets round to that.
+  // Closing the handle frees the lock only when the system gets round to that.
   ~Win32Lock() override {
     OVERLAPPED place = Place();
     if (enforced_) UnlockFileEx(handle_.get(), 0, 1, 0, &place);
@@ -321,21 +326,27 @@ class Win32FileSystem : public FileSystem {
     if (LeadsNowhere(error)) return;
     if (!handle) throw Win32Error(error, "remove", path);
     // The first takes the name away at once. With the second, it stays while the file is open.
-    DWORD flags = kDeleteOrReplace | kPosixSemantics | kEvenIfReadOnly;
+    DWORD flags = kDeleteOrReplace | kPosixSemantics | kDeleteEvenIfReadOnly;
     FILE_DISPOSITION_INFO plain{TRUE};
     if (SetFileInformationByHandle(handle.get(), kDispositionWithFlags, &flags, sizeof flags) ||
         SetFileInformationByHandle(handle.get(), FileDispositionInfo, &plain, sizeof plain)) {
       return;
     }
-    // So a directory that was emptied may not look empty yet.
+    // A directory is not empty while a deleted file in it is open. And since the right to delete
+    // was granted, "access denied" means that some program has the file mapped.
     const DWORD failure = GetLastError();
-    throw Win32Error(failure == ERROR_DIR_NOT_EMPTY ? ERROR_SHARING_VIOLATION : failure, "remove",
-                     path);
+    const bool is_busy = failure == ERROR_DIR_NOT_EMPTY || failure == ERROR_ACCESS_DENIED;
+    throw Win32Error(is_busy ? ERROR_SHARING_VIOLATION : failure, "remove", path);
   }
 
-  bool WaitForOpenFiles(std::chrono::milliseconds time) override {
+  // The top of a drive or of a share. RealPath leads there from a folder that a drive is mounted
+  // on.
+  bool IsMountPoint(const std::string& path) override { return RootOf(path).size() == path.size(); }
+
+  bool open_files_block_renames() const override { return true; }
+
+  void WaitForOpenFiles(std::chrono::milliseconds time) override {
     Sleep(static_cast<DWORD>(time.count()));
-    return true;
   }
 };
 

@@ -81,7 +81,7 @@ class Service {
   struct Pending {
     std::shared_ptr<const ServiceRequest> request;
     Done done;
-    uint32_t worker = 0;  // That has been told of it, if any.
+    uint32_t worker = 0;  // The worker that has been told of the request, if any.
     bool taken = false;
   };
 

@@ -8,7 +8,7 @@ namespace tensorkeep {
 
 // Calls may nest. With `forward`, the handler that was there before is called too.
 void StartCountingSignal(int number, bool forward);
-void StopCountingSignal(int number);
+void StopCountingSignal(int number, bool forward);  // With the arguments of the start.
 
 uint32_t SignalCount(int number);
 

@@ -12,7 +12,7 @@ struct ConsoleWatch {
   int signal;
   std::atomic<uint32_t> count = 0;
   std::atomic<int> users = 0;
-  std::atomic<bool> forwards = false;
+  std::atomic<int> forwarding_users = 0;
 };
 
 ConsoleWatch console_watches[] = {
@@ -35,7 +35,7 @@ BOOL WINAPI CountConsoleEvent(DWORD event) {
   for (ConsoleWatch& watch : console_watches) {
     if (watch.event != event || watch.users == 0) continue;
     ++watch.count;
-    if (watch.forwards) return FALSE;
+    if (watch.forwarding_users > 0) return FALSE;
     // The process ends when this returns, or else a few seconds later.
     if (event == CTRL_CLOSE_EVENT) Sleep(INFINITE);
     return TRUE;
@@ -48,11 +48,16 @@ BOOL WINAPI CountConsoleEvent(DWORD event) {
 void StartCountingSignal(int number, bool forward) {
   [[maybe_unused]] static const BOOL installed = SetConsoleCtrlHandler(CountConsoleEvent, TRUE);
   ConsoleWatch* const watch = WatchFor(number);
-  if (watch != nullptr && watch->users++ == 0) watch->forwards = forward;
+  if (watch == nullptr) return;
+  if (forward) ++watch->forwarding_users;
+  ++watch->users;
 }
 
-void StopCountingSignal(int number) {
-  if (ConsoleWatch* const watch = WatchFor(number)) --watch->users;
+void StopCountingSignal(int number, bool forward) {
+  ConsoleWatch* const watch = WatchFor(number);
+  if (watch == nullptr) return;
+  --watch->users;
+  if (forward) --watch->forwarding_users;
 }
 
 uint32_t SignalCount(int number) {

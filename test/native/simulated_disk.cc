@@ -189,12 +189,10 @@ void SimulatedDisk::RefuseIfHeld(const char* action, const std::string& path) co
   if (is_windows && IsHeld(Find(path))) throw SystemError(EBUSY, action, path);
 }
 
-bool SimulatedDisk::WaitForOpenFiles(std::chrono::milliseconds time) {
-  if (!is_windows) return false;
+void SimulatedDisk::WaitForOpenFiles(std::chrono::milliseconds time) {
   if (while_waiting) while_waiting();
   const Guard guard(mutex_);
   now += time;
-  return true;
 }
 
 void SimulatedDisk::Change(const std::string& directory, const Edit& change) {

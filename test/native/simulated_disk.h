@@ -73,7 +73,8 @@ class SimulatedDisk : public FileSystem {
   Exchanged Exchange(const std::string& a, const std::string& b) override;
   bool Link(const std::string& from, const std::string& to) override;
   void Remove(const std::string& path, FileInfo::Kind kind) override;
-  bool WaitForOpenFiles(std::chrono::milliseconds time) override;
+  bool open_files_block_renames() const override { return is_windows; }
+  void WaitForOpenFiles(std::chrono::milliseconds time) override;
 
  private:
   class OpenFile;

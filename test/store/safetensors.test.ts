@@ -55,7 +55,11 @@ test('safetensors on a store replace nothing else', async () => {
   const [url, tree] = [minio.freshUrl(), treeOf(9, 1)];
   await save(url, tree);
   const sharded = { overwrite: true, maxShardBytes: 9 };
-  await expectFailure(exportSafetensors(url, tree, sharded), 'ALREADY_EXISTS', /no shard/);
+  await expectFailure(
+    exportSafetensors(url, tree, sharded),
+    'ALREADY_EXISTS',
+    /no part of this export/,
+  );
   await expectFailure(
     exportSafetensors(url, tree, { overwrite: true }),
     'ALREADY_EXISTS',

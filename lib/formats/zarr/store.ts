@@ -1,6 +1,8 @@
 import { CheckpointError } from '../../base/error.js';
 import { byteSize, elementCount, type Shape } from '../../base/shape.js';
 import { describe } from '../../base/text.js';
+import { engine } from '../../engine/engine.js';
+import type { Layout } from '../array-type.js';
 import type { Catalog } from '../catalog.js';
 import {
   decodeJson,
@@ -188,11 +190,7 @@ export class ZarrStore {
       if (span === undefined) {
         if (this.#mayOmitChunks && zarr.fillsWithZeros) this.#catalog.addZeros(array, number);
         else this.#catalog.lose(array, key, 'the chunk is missing');
-      } else if (
-        zarr.layout.compression === 'none' &&
-        zarr.layout.check !== 'crc32c' &&
-        span.length !== size
-      ) {
+      } else if (!canHaveLength(zarr.layout, size, span.length)) {
         this.#catalog.lose(
           array,
           span.file.name,
@@ -203,4 +201,10 @@ export class ZarrStore {
       }
     }
   }
+}
+
+/** Whether a chunk of `size` bytes can be stored in `length`. Some codecs are decoded only whole. */
+function canHaveLength({ compression, check }: Layout, size: number, length: number): boolean {
+  if (compression === 'blosc' || check === 'crc32c') return length <= engine().maxEncodedChunkBytes;
+  return compression !== 'none' || length === size;
 }
