@@ -122,6 +122,7 @@ test('a step that another links to stays as long as that does', async () => {
   await cli('gc', run, '--keep-latest', '1', '--delete');
   expect(namesIn(run)).toEqual(['5', '100']);
   const manager = await open(run, { keep: [latestN(2)] });
+  await expect(manager.delete(5)).rejects.toThrow(/100 is a link to step 5/);
   const stepsAfter = async (step) => {
     await manager.save(step, step);
     await manager.wait();

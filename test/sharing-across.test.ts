@@ -69,6 +69,13 @@ describe('with a base', () => {
     expectSame(await restore(join(top, 'plain')), stateAt(0));
   });
 
+  test('is refused at once by a manager that could not use it', () =>
+    expectFailure(
+      CheckpointManager.open(freshPath(), { base: freshPath(), incremental: false }),
+      'UNSUPPORTED',
+      /takes no base/,
+    ));
+
   test('that is missing, a first save fails; that cannot be linked, it warns', async () => {
     const warnings = catchWarnings();
     const base = join(scratch(), 'model.safetensors');

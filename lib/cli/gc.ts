@@ -6,7 +6,7 @@ import type { Leftover } from '../engine/run-binding.js';
 import { listDirectory } from '../formats/run/survey.js';
 import { Ledger } from '../manager/ledger.js';
 import { atSteps, bestN, everyNSteps, latestN, type Policy, scoreOf } from '../manager/policies.js';
-import { isSound, lastFiniteSteps } from '../manager/step-info.js';
+import { isSound } from '../manager/step-info.js';
 import { localPathOf, resolveLocation } from '../storage/location.js';
 import { parseCount, subcommand } from './arguments.js';
 import { diskUse } from './disk-use.js';
@@ -87,8 +87,7 @@ function planPruning({ steps }: Run, flags: GcFlags): RemovalPlan {
   const ledger = new Ledger([], keep);
   ledger.reset(steps);
   const { expired, needed } = ledger.pruning();
-  const lastFinite = lastFiniteSteps(steps);
-  const spared = steps.filter((info) => lastFinite.has(info.step) && isSound(info));
+  const spared = ledger.spared().filter(isSound);
   return {
     steps: expired.filter((info) => !spared.includes(info)),
     obstacles: [],

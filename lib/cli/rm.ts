@@ -3,7 +3,7 @@ import { CheckpointError } from '../base/error.js';
 import { formatTable } from '../base/table.js';
 import { UNFINISHED_MARK } from '../formats/orbax/step.js';
 import { parseStepName } from '../formats/run/names.js';
-import { linksAmong } from '../manager/links.js';
+import { checkNoLinkIsLost } from '../manager/links.js';
 import { isSound } from '../manager/step-info.js';
 import { resolveLocation } from '../storage/location.js';
 import { subcommand } from './arguments.js';
@@ -59,10 +59,7 @@ function planFor({ steps, survey }: Run, goes: (step: number) => boolean): Remov
     throw refuse(
       `That would leave ${survey.path} without a sound step; to be rid of the run, remove its directory`,
     );
-  for (const [link, holder] of linksAmong(steps)) {
-    if (goes(holder.step) && !goes(link.step))
-      throw refuse(`Step ${link.step} is a link to step ${holder.step}, and would be lost with it`);
-  }
+  checkNoLinkIsLost(steps, goes);
   return {
     steps: going,
     obstacles: survey.extras.filter(({ step }) => goes(step)),

@@ -2,7 +2,7 @@
 // one view of the run. Each process may well have passed metrics of its own.
 import { metricsDocument, parseMetrics } from '../formats/metrics.js';
 import type { Ledger, Pruning } from './ledger.js';
-import { lastFiniteSteps, type StepInfo } from './step-info.js';
+import type { StepInfo } from './step-info.js';
 
 interface Announcement {
   readonly metrics: string;
@@ -23,11 +23,11 @@ export function announce({ metrics, time }: StepInfo, { expired, needed }: Pruni
 }
 
 /** For a follower, once the step is committed. */
-export function heed(text: string, info: StepInfo, ledger: Ledger, keepsLastFinite: boolean): void {
+export function heed(text: string, info: StepInfo, ledger: Ledger): void {
   const { metrics, time, expired, needed }: Announcement = JSON.parse(text);
   Object.assign(info, { metrics: Object.freeze(parseMetrics(metrics)), time: new Date(time) });
   if (expired.length === 0 || !needed.every((step) => ledger.get(step))) return;
-  const committed = ledger.all().filter(({ step }) => step <= info.step);
-  const spared = keepsLastFinite ? lastFiniteSteps(committed) : new Set();
-  ledger.forget(expired.flatMap((step) => (spared.has(step) ? [] : (ledger.get(step) ?? []))));
+  const spared = ledger.spared(info.step);
+  const due = expired.flatMap((step) => ledger.get(step) ?? []);
+  ledger.forget(due.filter((step) => !spared.includes(step)));
 }

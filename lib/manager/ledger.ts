@@ -1,7 +1,7 @@
 import { callerError } from '../base/error.js';
 import { linksAmong } from './links.js';
 import { Policy, type SaveMoment, scoreOf, type Tracker } from './policies.js';
-import { isSound, lastFiniteSteps, recordOf, type StepInfo } from './step-info.js';
+import { divergedLeaves, isSound, recordOf, type StepInfo } from './step-info.js';
 
 export type SaveRule = Policy | ((moment: SaveMoment) => boolean);
 /** A function is asked about each step that nothing else keeps, at every save. */
@@ -29,11 +29,16 @@ function ask(name: string, question: () => boolean): boolean {
   }
 }
 
+function lastFiniteSteps(info: StepInfo | undefined): number[] {
+  return [...new Set(info && divergedLeaves(recordOf(info)).map(([, step]) => step))];
+}
+
 /**
  * The steps of a run, those still being saved among them, and what the policies make of them. The
  * work for a new step does not grow with the number of steps that are kept for good.
  */
 export class Ledger {
+  readonly keepsLastFinite: boolean;
   readonly #saveWhen: readonly SaveRule[];
   readonly #keep: readonly KeepRule[] | undefined;
   readonly #steps = new Map<number, StepInfo>();
@@ -41,7 +46,6 @@ export class Ledger {
   #ordered: StepInfo[] = [];
   /** Those that are not kept for good. */
   readonly #candidates = new Set<StepInfo>();
-  readonly #keepsLastFinite: boolean;
   #links: [link: StepInfo, holder: StepInfo][] = [];
   #savers: Tracker[] = [];
   #keepers: Tracker[] = [];
@@ -52,7 +56,7 @@ export class Ledger {
     keep: readonly KeepRule[] | undefined,
     keepsLastFinite = true,
   ) {
-    this.#keepsLastFinite = keepsLastFinite;
+    this.keepsLastFinite = keepsLastFinite;
     this.#saveWhen = saveWhen;
     this.#keep = keep;
   }
@@ -148,7 +152,7 @@ export class Ledger {
     ]);
     const lastSound = this.#ordered.findLast(isSound);
     if (lastSound) kept.add(lastSound);
-    if (this.#keepsLastFinite) for (const info of this.#finiteSubstitutes()) kept.add(info);
+    if (this.keepsLastFinite) for (const info of this.#finiteSubstitutes()) kept.add(info);
     const custom = (this.#keep ?? []).filter((rule) => typeof rule === 'function');
     const all = custom.length > 0 ? this.all() : [];
     for (const info of this.#candidates) {
@@ -163,10 +167,20 @@ export class Ledger {
     return { expired: [...this.#candidates].filter((info) => !kept.has(info)), needed: [...kept] };
   }
 
-  /** The engine spares each leaf's last finite step. Where that is lost, the one before takes its place. */
+  /**
+   * The steps that the engine does not prune, though they have expired: the last finite step of each
+   * leaf that has diverged by `step`. Only the engine knows of those in time, while a save is pending.
+   */
+  spared(step = Infinity): StepInfo[] {
+    if (!this.keepsLastFinite) return [];
+    const newest = this.#ordered.findLast((info) => info.step <= step && isSound(info));
+    return lastFiniteSteps(newest).flatMap((finite) => this.get(finite) ?? []);
+  }
+
+  /** Where a leaf's last finite step is lost, the step before takes its place. */
   #finiteSubstitutes(): StepInfo[] {
     const noted = this.#ordered.findLast((info) => recordOf(info).notes.nonFinite && isSound(info));
-    return [...lastFiniteSteps(noted ? [noted] : [])].flatMap((step) => {
+    return lastFiniteSteps(noted).flatMap((step) => {
       const info = this.get(step);
       if (info && isSound(info)) return [];
       return this.#ordered.findLast((other) => other.step < step && isSound(other)) ?? [];

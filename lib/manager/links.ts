@@ -1,5 +1,6 @@
 import { realpathSync } from 'node:fs';
 import { basename, dirname, join } from 'node:path';
+import { CheckpointError } from '../base/error.js';
 import { fileNames } from '../engine/engine.js';
 import { localPathOf } from '../storage/location.js';
 import { isSound, type StepInfo } from './step-info.js';
@@ -29,4 +30,18 @@ export function linksAmong(steps: readonly StepInfo[]): [link: StepInfo, holder:
     const holder = byPlace.get(file ? dirname(file) : (realPathOf(link.path) ?? ''));
     return holder && holder !== link ? [[link, holder]] : [];
   });
+}
+
+/** Refuses to let a step go while one that stays is a link to it. */
+export function checkNoLinkIsLost(
+  steps: readonly StepInfo[],
+  goes: (step: number) => boolean,
+): void {
+  for (const [link, holder] of linksAmong(steps)) {
+    if (goes(holder.step) && !goes(link.step))
+      throw new CheckpointError(
+        'INVALID_ARGUMENT',
+        `Step ${link.step} is a link to step ${holder.step}, and would be lost with it`,
+      );
+  }
 }

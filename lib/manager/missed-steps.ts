@@ -10,22 +10,6 @@ import {
   wrongPlace,
 } from '../formats/run/survey.js';
 
-/** Something that `resume` moved out of the run's way. */
-export interface SetAside {
-  readonly step: number;
-  /** Where it is now. */
-  readonly path: string;
-  readonly reason: string;
-}
-
-export interface Resumed<T> {
-  /** Nothing at a fresh start. */
-  step: number | undefined;
-  state: T;
-  /** Present if anything was set aside. */
-  setAside?: SetAside[];
-}
-
 const OR_AFRESH = 'or use another directory for a fresh start';
 
 /**
@@ -132,11 +116,4 @@ function adviceOn({ name, kind, problem }: Entry): string {
   const prefix = stem === undefined ? undefined : prefixOf(stem);
   if (prefix === undefined) return 'If that is a step, rename it; if not, move it away';
   return prefix === '' ? 'Leave out stepPrefix to match' : `Set stepPrefix to '${prefix}' to match`;
-}
-
-export function warnOfSetAside(step: number | undefined, setAside: readonly SetAside[]): void {
-  const problems = setAside.map(({ path, reason }) => ({ file: path, message: reason }));
-  const outcome = step === undefined ? 'Started afresh' : `Restored step ${step}`;
-  const message = `${outcome}, and set these aside:${listProblems(problems)}`;
-  process.emitWarning(new CheckpointError('CORRUPT', message, { problems }));
 }

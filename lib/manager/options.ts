@@ -11,7 +11,7 @@ import {
 import type { Metrics } from '../formats/metrics.js';
 import { DEFAULT_ITEM, isItemName } from '../formats/run/layout.js';
 import type { RestoreOptions } from '../restore/restore.js';
-import { aLocation, type SaveOptions, saveRules } from '../save/save-options.js';
+import { aLocation, checkBase, type SaveOptions, saveRules } from '../save/save-options.js';
 import { type Location, localPathOf, resolveLocation } from '../storage/location.js';
 import { isPrimitive } from '../tree/container.js';
 import type { KeepRule, SaveRule } from './ledger.js';
@@ -118,6 +118,7 @@ export function checkManagerOptions(options: ManagerOptions): void {
     waitForRun: aBoolean,
     ...sharedRules,
   });
+  checkBase(options, options.incremental);
   if (options.best) checkRanking('The option best', options.best);
   if (options.cluster && (options.whenBusy ?? 'wait') !== 'wait')
     throw new CheckpointError('UNSUPPORTED', "In a cluster, whenBusy must be 'wait'");

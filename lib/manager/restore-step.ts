@@ -1,27 +1,13 @@
 import { CheckpointError } from '../base/error.js';
-import { aBoolean, checkOptions } from '../base/options.js';
 import { engine } from '../engine/engine.js';
 import { runOperation } from '../engine/operation.js';
 import { isJsonItem } from '../formats/orbax/step.js';
-import {
-  DEFAULT_ITEM,
-  directoryOfItem,
-  isItemName,
-  type StepLayout,
-} from '../formats/run/layout.js';
+import { DEFAULT_ITEM, directoryOfItem, type StepLayout } from '../formats/run/layout.js';
 import { verify } from '../restore/inspect.js';
-import { type RestoreOptions, restore, restoreRules } from '../restore/restore.js';
+import { type RestoreOptions, restore } from '../restore/restore.js';
 import { childOf } from '../storage/location.js';
 import type { StepRestoreOptions } from './options.js';
 import { isSound, recordOf, type StepInfo, stepExists } from './step-info.js';
-
-export function checkRestoreOptions(options: StepRestoreOptions): void {
-  checkOptions('manager.restore()', options, {
-    item: ['the name of an item', (value) => typeof value === 'string' && isItemName(value)],
-    fallback: aBoolean,
-    ...restoreRules,
-  });
-}
 
 export interface Request {
   readonly options: StepRestoreOptions;
@@ -124,7 +110,7 @@ async function restoreFrom(info: StepInfo, path: string, request: Request): Prom
 }
 
 /** From the mirror, if the step is gone from the disk or damaged there. */
-async function restoreFromEitherTier(info: StepInfo, request: Request): Promise<unknown> {
+export async function restoreStep(info: StepInfo, request: Request): Promise<unknown> {
   try {
     return await restoreFrom(info, info.path, request);
   } catch (error) {
@@ -139,43 +125,4 @@ async function restoreFromEitherTier(info: StepInfo, request: Request): Promise<
       );
     return state;
   }
-}
-
-export type Attempt = (restore: () => Promise<unknown>) => Promise<unknown>;
-
-export interface RestoredStep {
-  readonly step: number;
-  readonly state: unknown;
-  /** The steps that were tried before it, each with its directory and what is wrong with it. */
-  readonly damaged: readonly { readonly file: string; readonly message: string }[];
-}
-
-/** Restores the first of the steps; with `fallback`, the first that is whole. */
-export async function restoreFirstWhole(
-  steps: readonly StepInfo[],
-  request: Request,
-  attempt: Attempt,
-): Promise<RestoredStep> {
-  const damaged: { file: string; message: string }[] = [];
-  for (const info of steps) {
-    try {
-      const state = await attempt(() => restoreFromEitherTier(info, request));
-      return { step: info.step, state, damaged };
-    } catch (error) {
-      if (!request.options.fallback || (error as CheckpointError).code !== 'CORRUPT') throw error;
-      damaged.push({ file: info.path, message: (error as Error).message });
-    }
-  }
-  throw new CheckpointError(
-    'CORRUPT',
-    `All ${steps.length} steps are damaged. ${damaged[0].message}`,
-    { problems: damaged },
-  );
-}
-
-/** For a fallback that leaves the damaged steps where they are. */
-export function warnOfFallback({ step, damaged: problems }: RestoredStep): void {
-  if (problems.length === 0) return;
-  const message = `Restored step ${step}, since these are damaged: ${problems.map(({ file }) => file).join(', ')}. Call rewind(${step}) to save their steps again`;
-  process.emitWarning(new CheckpointError('CORRUPT', message, { problems }));
 }

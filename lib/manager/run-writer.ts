@@ -11,19 +11,19 @@ import type { SaveOptions } from '../save/save-options.js';
 import { announce, heed } from './announcement.js';
 import type { Ledger, Pruning } from './ledger.js';
 import type { ManagerOptions } from './options.js';
-import type { SetAside } from './resume.js';
 import { Retention } from './retention.js';
 import { type Arrangement, RunLayout } from './run-layout.js';
 import { RunLock } from './run-lock.js';
 import type { Reading, StepDirectory } from './step-directory.js';
-import {
-  divergedLeaves,
-  isSound,
-  lastFiniteSteps,
-  recordOf,
-  type StepInfo,
-  setRecord,
-} from './step-info.js';
+import { divergedLeaves, isSound, recordOf, type StepInfo, setRecord } from './step-info.js';
+
+/** Something that `resume` moved out of the run's way. */
+export interface SetAside {
+  readonly step: number;
+  /** Where it is now. */
+  readonly path: string;
+  readonly reason: string;
+}
 
 /**
  * Holds a run's lock, and that of its mirror, and follows its saves. In a cluster, only the
@@ -37,7 +37,6 @@ export class RunWriter {
   readonly #mirror: RunLock | undefined;
   readonly #ledger: Ledger;
   readonly #incremental: boolean;
-  readonly #keepsLastFinite: boolean;
   /** Oldest first. */
   readonly #pending = new Map<StepInfo, Operation<Saved>>();
   /** Failed saves that `throwFailure` has yet to look at. It skips those that were awaited. */
@@ -54,7 +53,7 @@ export class RunWriter {
     const isFollower = options.cluster?.isPrimary === false;
     const run = await RunLock.take(path, {
       isFollower,
-      keepsLastFinite: options.keepLastFinite ?? true,
+      keepsLastFinite: ledger.keepsLastFinite,
       keepsAll: options.keep === undefined && mirrorPath === undefined,
     });
     try {
@@ -81,7 +80,6 @@ export class RunWriter {
     this.#mirror = mirror;
     this.#ledger = ledger;
     this.#incremental = options.incremental ?? true;
-    this.#keepsLastFinite = options.keepLastFinite ?? true;
   }
 
   /** Goes on from the steps that were read. No save may be pending. */
@@ -91,8 +89,8 @@ export class RunWriter {
     await this.#goOnFromNewest();
     if (unmirrored.length === 0 || !this.#mirror) return;
     const due = new Set(this.#ledger.pruning().expired);
-    const lastFinite = lastFiniteSteps(steps);
-    this.retention.mirror(unmirrored.filter((info) => !due.has(info) || lastFinite.has(info.step)));
+    for (const info of this.#ledger.spared()) due.delete(info);
+    this.retention.mirror(unmirrored.filter((info) => !due.has(info)));
   }
 
   async #goOnFromNewest(): Promise<void> {
@@ -147,7 +145,7 @@ export class RunWriter {
       }
       const { stepNotes, announcement } = outcome.result;
       if (stepNotes) this.#noteFiniteness(info, stepNotes);
-      if (announcement) heed(announcement, info, this.#ledger, this.#keepsLastFinite);
+      if (announcement) heed(announcement, info, this.#ledger);
     });
     // A save whose signal was aborted beforehand has ended already, and nothing follows it.
     if (!operation.outcome) this.retention.follow(info, operation, pruning);
@@ -162,7 +160,7 @@ export class RunWriter {
     if (leaves.length === 0 || this.#isFollower) return;
     const names = leaves.slice(0, 10).map(([leaf]) => leaf);
     if (leaves.length > names.length) names.push(`and ${leaves.length - names.length} more`);
-    const fate = this.#keepsLastFinite ? ', and is not pruned while this lasts' : '';
+    const fate = this.#ledger.keepsLastFinite ? ', and is not pruned while this lasts' : '';
     process.emitWarning(printable(`${info.path} has NaN or infinity in ${names.join(', ')}.`), {
       code: 'TENSORKEEP_DIVERGED',
       detail: `Step ${leaves[0][1]} had none there${fate}. To go back, call resume(state, { from: 'lastFinite' }).`,

@@ -91,12 +91,6 @@ export function finiteSteps(steps: readonly StepInfo[]): StepInfo[] {
   return steps.filter(({ step, diverged }) => step <= last && !diverged);
 }
 
-/** Of steps in order, those that stay because a leaf has not been finite since. */
-export function lastFiniteSteps(steps: readonly StepInfo[]): Set<number> {
-  const newest = steps.findLast(isSound);
-  return new Set(newest && divergedLeaves(recordOf(newest)).map(([, step]) => step));
-}
-
 /** Whether a step is still there, or in the mirror. */
 export async function stepExists({
   path,

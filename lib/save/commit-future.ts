@@ -1,4 +1,4 @@
-/** Where a save's time went. Stages overlap, so each counts from the end of the one before. */
+/** Where a save's time went. Phases may overlap, so each counts from the end of the one before. */
 export interface SavePhases {
   /** Walking the tree and describing it; in a manager, also waiting for room. */
   readonly planMs: number;

@@ -1,3 +1,4 @@
+import { CheckpointError } from '../base/error.js';
 import { aBoolean, aFunction, aSignal, isIntegerIn, oneOf, type Rule } from '../base/options.js';
 import { aCluster, type Cluster } from '../cluster/cluster.js';
 import type { Watch } from '../engine/operation.js';
@@ -60,3 +61,11 @@ export const saveRules: Record<keyof SaveOptions, Rule> = {
   onProgress: aFunction,
   ...replicaRules,
 };
+
+export function checkBase({ base, cluster }: SaveOptions, incremental = true): void {
+  if (base === undefined || (!cluster && incremental)) return;
+  throw new CheckpointError(
+    'UNSUPPORTED',
+    `A save ${cluster ? 'in a cluster' : 'with incremental: false'} takes no base`,
+  );
+}

@@ -21,7 +21,7 @@ import { type LateShard, supplyLater } from './late-sources.js';
 import { likelyStructure, type Plan, planFor, trimPlans } from './plan.js';
 import { checkShardings, replicaPolicy } from './replica-options.js';
 import { catchUpWithSaves, RunningSave, type SaveFacts } from './running-save.js';
-import { type SaveOptions, saveRules } from './save-options.js';
+import { checkBase, type SaveOptions, saveRules } from './save-options.js';
 
 /**
  * Saves a tree as a checkpoint directory. The snapshot is taken before this returns, so the tree
@@ -78,8 +78,8 @@ export function startSave(call: SaveCall): RunningSave {
     const facts = { path, ...totalsOf(items), calledAt, warnAfterMs, signal, onProgress, loans };
     running = new RunningSave(facts, (addon) => addon.save(request));
     round?.follow(running.operation);
+    supplyLater(running.operation, late); // While the loans still stand.
     if (!request.borrow) running.blockUntilReleased();
-    supplyLater(running.operation, late);
     running.returnToCaller();
     return running;
   } catch (error) {
@@ -127,13 +127,9 @@ function requestFor(
   };
 }
 
-function baseOf({ base, cluster }: SaveOptions, step: SaveStep | undefined): string {
-  if (base === undefined) return '';
-  if (!cluster && step?.incremental !== false) return resolveLocation(base);
-  throw new CheckpointError(
-    'UNSUPPORTED',
-    `A save ${cluster ? 'in a cluster' : 'with incremental: false'} takes no base`,
-  );
+function baseOf(options: SaveOptions, step: SaveStep | undefined): string {
+  checkBase(options, step?.incremental);
+  return options.base === undefined ? '' : resolveLocation(options.base);
 }
 
 function planItems({ trees, options, prngKeys }: SaveCall, loans: Loans): Item[] {

@@ -8,6 +8,7 @@ import {
   dispose,
   Mesh,
   memoryStats,
+  registerAdapter,
   restore,
   save,
   tensor,
@@ -52,6 +53,24 @@ test('every dtype and odd size goes to the device, into a checkpoint, and back t
   expectSame(await deviceGet(back), host);
   dispose([placed, back]);
   expect(memoryStats().devices[device.id].device.used).toBe(0);
+});
+
+test('an adapter may destroy the buffer that it has lent as soon as it is released', async () => {
+  const gpu = await deviceForTest();
+  class Scratch {}
+  registerAdapter({
+    name: 'scratch',
+    owns: (value) => value instanceof Scratch,
+    specOf: () => ({ shape: [64], dtype: 'uint8' }),
+    lend() {
+      const buffer = bufferWith(gpu, noise(64));
+      const data = gpuTensor(gpu, buffer, { shape: [64], dtype: 'uint8' });
+      return { data, release: () => buffer.destroy() };
+    },
+    create: () => new Scratch(),
+  });
+  const { path } = await save(freshPath(), new Scratch());
+  expect((await restore(path)).data).toEqual(noise(64));
 });
 
 test('the values are those at the call, though the buffers are rewritten and destroyed at once', async () => {
