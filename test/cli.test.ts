@@ -8,6 +8,7 @@ import {
   cpuDevices,
   devicePut,
   fromNumbers,
+  inspect,
   Mesh,
   restore,
   save,
@@ -143,6 +144,12 @@ test('verify goes through all steps, and tells damage from absence by its exit c
   expect([whole.code, absent.code]).toEqual([0, 3]);
 });
 
+test('convert takes casts in the order given, also of paths that are numbers', async () => {
+  const [from, to] = [await saved([{ weight: floats(1), bias: floats(1) }]), freshPath()];
+  await cli('convert', from, to, '--cast', '0.bias=float32', '--cast', '0=bfloat16');
+  expect((await inspect(to)).tensors.map(({ dtype }) => dtype)).toEqual(['bfloat16', 'float32']);
+});
+
 describe('diff', () => {
   test('lists each kind of difference, also deep in tensors that are larger than its budget', async () => {
     const large = (value) => new Float32Array(3 * MiB).fill(value, 2 * MiB, 2 * MiB + 3);
@@ -197,6 +204,32 @@ describe('diff', () => {
       ),
     );
     expect(results.map(({ code }) => code)).toEqual([0, 1, 0]);
+  });
+
+  test('never calls leaves equal that it cannot read', async () => {
+    const [a, b] = [freshPath(), freshPath()];
+    const metaTensor = (size) =>
+      `\x80\x02}U\x01wctorch._utils\n_rebuild_meta_tensor_no_storage\n(ctorch\nfloat32\nK${size}\x85K\x01\x85\x89tRs.`;
+    writeFileSync(a, metaTensor('\x02'), 'latin1');
+    writeFileSync(b, metaTensor('\x03'), 'latin1');
+    expect((await cli('diff', a, a)).stderr).toMatch(/w: it was on the meta device/);
+    expect((await cli('diff', a, b, '--structure')).stdout).toMatch('float32[2] -> float32[3]');
+  });
+
+  test('compares the bytes of blocks that it cannot turn into numbers', async () => {
+    const words = (...numbers) => Buffer.from(Uint32Array.from(numbers).buffer);
+    // One tensor "w" of 256 elements and ggml's type 16, which is one block of 66 bytes.
+    const header = [Buffer.from('GGUF'), words(3, 1, 0, 0, 0, 1, 0), Buffer.from('w')];
+    header.push(words(1, 256, 0, 16, 0, 0));
+    const [a, b] = [1, 2].map((byte) => {
+      const path = freshPath();
+      writeFileSync(path, Buffer.concat([Buffer.concat(header, 64), Buffer.alloc(66, byte)]));
+      return path;
+    });
+    expect((await cli('diff', a, a)).code).toBe(0);
+    expect(JSON.parse((await cli('diff', a, b, '--json')).stdout).differences).toEqual([
+      { path: 'w', change: 'changed', a: 'iq2_xxs[256]', b: 'iq2_xxs[256]' },
+    ]);
   });
 
   test('keeps its exit code, in silence, when the pipe is closed', async () => {

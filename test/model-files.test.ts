@@ -49,6 +49,27 @@ function safetensorsOf(header, data) {
   return Buffer.concat([length, Buffer.from(header), Buffer.from(data)]);
 }
 
+describe('a zip whose list of members has a wrong length in it', () => {
+  const CENTRAL = latin1('PK\x01\x02');
+
+  test.each(['past the end', 'over one member'])('is refused: %s', async (jump) => {
+    const zip = fixture('stored.npz');
+    const first = zip.indexOf(CENTRAL);
+    const second = zip.indexOf(CENTRAL, first + 1);
+    const rest = zip.indexOf(latin1('PK\x05\x06'), second) - second;
+    zip.writeUInt16LE(jump === 'past the end' ? 0x4000 : rest, first + 32);
+    await expectFailure(restore(fileWith(zip)), 'CORRUPT', /list of members is damaged/);
+  });
+});
+
+test("Python 2's strings are text if they are UTF-8, and otherwise bytes", async () => {
+  const long = '\xff'.repeat(300);
+  const pickle = `\x80\x02](U\x02\xc3\xbcU\x02\xff\xd8T\x2c\x01\0\0${long}e.`;
+  const path = fileWith(latin1(pickle));
+  expect(await restore(path)).toEqual(['ü', latin1('\xff\xd8'), latin1(long)]);
+  expect((await inspect(path)).storedBytes).toBe(pickle.length);
+});
+
 describe('a directory', () => {
   const [safetensors, pt, flax, npy, npz, gguf, onnx] = [
     'model.safetensors',

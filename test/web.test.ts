@@ -14,7 +14,7 @@ import {
 } from 'tensorkeep';
 import { describe, expect, test } from 'vitest';
 import { root, startNode } from './support/child.js';
-import { expectFailure, expectSame, MiB, randomTensor } from './support/data.js';
+import { expectFailure, expectSame, MiB, noise, randomTensor } from './support/data.js';
 import { dataFilesIn, flipBit, scratch } from './support/files.js';
 import { listen, pathOf, sendBytes, sendFile, serve, setEnv } from './support/web.js';
 
@@ -155,6 +155,24 @@ describe('a server that misbehaves', () => {
     const site = await listen((_, response) => send(bytes, response));
     expectSame(await restore(`${site.url}/m`), model);
     expect(site.requests.length).toBeLessThanOrEqual(2);
+  });
+
+  test('that ignores ranges may have more files half read than there are connections', async () => {
+    const directory = join(scratch(), 'm');
+    const names = Array.from({ length: 40 }, (_, i) => i);
+    const pair = (i) => [
+      [`${i}.a`, noise(MiB / 8, i)],
+      [`${i}.b`, new Uint8Array(MiB)],
+    ];
+    const tree = Object.fromEntries(names.flatMap(pair));
+    await exportSafetensors(directory, tree, { maxShardBytes: MiB + MiB / 8 });
+    const site = await listen((request, response) => {
+      delete request.headers.range;
+      sendFile(request, response, directory);
+    });
+    const index = `${site.url}/model.safetensors.index.json`;
+    const restored = await restore(index, { select: '*.a' });
+    expect(Object.keys(restored)).toHaveLength(40);
   });
 
   test.each(['etag', 'last-modified'])('cannot mix two versions, by its %s', async (header) => {

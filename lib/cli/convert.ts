@@ -82,11 +82,9 @@ export function convertCommand(): Command {
 }
 
 async function run(source: string, destination: string, flags: ConvertFlags): Promise<void> {
-  const { format, overwrite, compression, shardSize: maxShardBytes, select } = flags;
-  const rename = flags.rename && Object.fromEntries(flags.rename);
-  const casts = flags.cast && Object.fromEntries(flags.cast);
+  const { format, overwrite, compression, shardSize: maxShardBytes, select, rename } = flags;
   // As a path, '' would spell out a lone tensor, and cast it whatever its family.
-  const cast = flags.cast?.size === 1 ? (casts?.[''] ?? casts) : casts;
+  const cast = (flags.cast?.size === 1 && flags.cast.get('')) || flags.cast;
   configure({ memoryBudget: flags.budget });
   const report = await untilInterrupted((signal) =>
     withProgress('Converting', (onProgress) =>

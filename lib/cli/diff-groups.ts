@@ -1,7 +1,5 @@
-import { partsOf } from '../base/dtype.js';
-import { elementCount } from '../base/shape.js';
 import { formatTable } from '../base/table.js';
-import type { Distance } from './distance.js';
+import type { Distance, Figures } from './distance.js';
 import type { Leaf } from './pair-leaves.js';
 import { formatNumber, oneLine, paint } from './terminal.js';
 
@@ -12,16 +10,13 @@ export interface ComparedLeaf {
   readonly difference: { readonly change: 'removed' | 'added' | 'changed' } | undefined;
 }
 
-/** The leaves below one path. The last three are of the tensors whose numbers were compared. */
-export interface Group {
+/** The leaves below one path. Its figures are of the tensors whose numbers were compared. */
+export interface Group extends Partial<Figures> {
   readonly path: string;
   leaves: number;
   changed: number;
   removed: number;
   added: number;
-  largest?: number;
-  differing?: number;
-  of?: number;
 }
 
 /** The groups that differ, by the first `depth` parts of their dotted names. */
@@ -33,33 +28,33 @@ export function sumUp(compared: readonly ComparedLeaf[], depth: number): Group[]
     groups.set(path, group);
     group.leaves++;
     if (difference) group[difference.change]++;
-    if (!distance) continue;
-    const [{ shape, dtype }] = distance.nodes;
-    group.largest = Math.max(group.largest ?? 0, distance.largest);
-    group.differing = (group.differing ?? 0) + distance.count;
-    group.of = (group.of ?? 0) + elementCount(shape) * partsOf(dtype);
+    const figures = distance?.figures;
+    if (!figures) continue;
+    group.largest = Math.max(group.largest ?? 0, figures.largest);
+    group.differing = (group.differing ?? 0) + figures.differing;
+    group.of = (group.of ?? 0) + figures.of;
   }
   return [...groups.values()].filter(
     ({ changed, removed, added }) => changed + removed + added > 0,
   );
 }
 
+const count = (value = 0): string => value.toLocaleString('en-US');
+
+export function figureCells({ largest, differing, of }: Partial<Figures>): string[] {
+  if (largest === undefined) return [];
+  return [`largest difference ${formatNumber(largest)}`, `in ${count(differing)} of ${count(of)}`];
+}
+
 export function formatGroups(groups: readonly Group[]): string {
-  const count = (value = 0): string => value.toLocaleString('en-US');
   const rows = groups.map((group) => {
-    const { path, leaves, largest, differing, of } = group;
     const changes = (['changed', 'removed', 'added'] as const)
       .filter((change) => group[change] > 0)
       .map((change) => `${count(group[change])} ${change}`);
-    const row = [
-      paint('yellow', `~ ${oneLine(path)}`),
-      `${changes.join(', ')} of ${count(leaves)}`,
-    ];
-    if (largest === undefined) return row;
     return [
-      ...row,
-      `largest difference ${formatNumber(largest)}`,
-      `in ${count(differing)} of ${count(of)}`,
+      paint('yellow', `~ ${oneLine(group.path)}`),
+      `${changes.join(', ')} of ${count(group.leaves)}`,
+      ...figureCells(group),
     ];
   });
   return formatTable(rows, 4);

@@ -1,19 +1,20 @@
 import { isDeepStrictEqual } from 'node:util';
 import { type Command, InvalidArgumentError, Option } from 'commander';
 import { partsOf } from '../base/dtype.js';
-import { elementCount, formatSpec, sameShape } from '../base/shape.js';
+import { CheckpointError, listProblems } from '../base/error.js';
+import { formatSpec, sameShape } from '../base/shape.js';
 import { formatTable } from '../base/table.js';
 import { configure } from '../engine/configure.js';
 import { inNaturalOrder } from '../formats/names.js';
 import { CheckpointReader } from '../restore/reader.js';
 import { budgetOption, parseCount, selectOption, subcommand } from './arguments.js';
-import { formatGroups, sumUp } from './diff-groups.js';
-import { Distance, type Tolerance } from './distance.js';
+import { figureCells, formatGroups, sumUp } from './diff-groups.js';
+import { Distance, type Figures, type Tolerance } from './distance.js';
 import { exitCodes } from './exit.js';
 import { type Leaf, pairLeaves } from './pair-leaves.js';
 import { withProgress } from './progress.js';
 import { readInPieces } from './read-pieces.js';
-import { formatNumber, paint, printJson } from './terminal.js';
+import { paint, printJson } from './terminal.js';
 import { formatValue, hasOwnOrder } from './tree-view.js';
 
 interface DiffFlags extends Tolerance {
@@ -25,16 +26,12 @@ interface DiffFlags extends Tolerance {
   readonly json?: true;
 }
 
-export interface Difference {
+export interface Difference extends Partial<Figures> {
   readonly path: string;
   readonly change: 'removed' | 'added' | 'changed';
   /** What each side has, as text. */
   readonly a?: string;
   readonly b?: string;
-  /** For tensors whose numbers were compared. */
-  readonly largest?: number;
-  readonly differing?: number;
-  readonly of?: number;
 }
 
 function parseTolerance(text: string): number {
@@ -75,8 +72,27 @@ export function diffCommand(): Command {
 }
 
 function describe({ content }: Leaf): string {
-  if ('array' in content) return formatSpec(content.array);
+  if ('array' in content) {
+    const { dtype, shape } = content.array.unreadable ?? content.array;
+    return shape ? formatSpec({ dtype, shape }) : dtype;
+  }
   return 'value' in content ? formatValue(content.value) : content.empty;
+}
+
+/** A leaf that cannot be read must not pass for equal to its partner. */
+function checkComparable(pairs: readonly [Leaf | undefined, Leaf | undefined][]): void {
+  const reasonOf = ({ content }: Leaf): string | undefined =>
+    'array' in content ? content.array.unreadable?.reason : undefined;
+  const problems = pairs.flatMap(([a, b]) => {
+    const message = a && b && (reasonOf(a) ?? reasonOf(b));
+    return message ? { path: a.path, message } : [];
+  });
+  if (problems.length === 0) return;
+  throw new CheckpointError(
+    'UNSUPPORTED',
+    `Some leaves cannot be read.${listProblems(problems)}\nPass --structure, or leave them out, as with --select '!${problems[0].path}'.`,
+    { problems },
+  );
 }
 
 function distanceFor(
@@ -101,21 +117,16 @@ function differenceOf(
   if (b === undefined) return { path: a.path, change: 'removed', a: describe(a) };
   const looksSame =
     'array' in a.content ? describe(a) === describe(b) : isDeepStrictEqual(a.content, b.content);
-  if (looksSame && !distance?.count) return undefined;
+  if (looksSame && !distance?.differs) return undefined;
   const changed = { path: a.path, change: 'changed', a: describe(a), b: describe(b) } as const;
-  if (distance === undefined) return changed;
-  const [{ shape, dtype }] = distance.nodes;
-  const of = elementCount(shape) * partsOf(dtype);
-  return { ...changed, largest: distance.largest, differing: distance.count, of };
+  return { ...changed, ...distance?.figures };
 }
 
-function rowOf({ path, change, a, b, largest, differing, of }: Difference): string[] {
+function rowOf({ path, change, a, b, ...figures }: Difference): string[] {
   if (change === 'added') return [paint('green', `+ ${path}`), b as string];
   if (change === 'removed') return [paint('red', `- ${path}`), a as string];
-  const row = [paint('yellow', `~ ${path}`), a === b ? (a as string) : `${a} -> ${b}`];
-  if (largest === undefined) return row;
-  const counts = [differing, of].map((count) => count?.toLocaleString('en-US'));
-  return [...row, `largest difference ${formatNumber(largest)}`, `in ${counts.join(' of ')}`];
+  const types = a === b ? (a as string) : `${a} -> ${b}`;
+  return [paint('yellow', `~ ${path}`), types, ...figureCells(figures)];
 }
 
 /** What has no size, such as a leaf that only one side has, comes last. */
@@ -128,6 +139,7 @@ async function diff(a: CheckpointReader, b: CheckpointReader, flags: DiffFlags):
   a.checkWhole();
   b.checkWhole();
   const pairs = pairLeaves(a.tree, b.tree, flags.select);
+  if (!flags.structure) checkComparable(pairs);
   const distances = pairs.map(([one, other]) => distanceFor(one, other, flags));
   const readings = distances.filter((distance) => distance !== undefined);
   await withProgress('Comparing', (onProgress) => readInPieces([a, b], readings, onProgress));

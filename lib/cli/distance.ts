@@ -1,4 +1,6 @@
 import { sameBytes } from '../base/bytes.js';
+import { blockOf, partsOf } from '../base/dtype.js';
+import { elementCount } from '../base/shape.js';
 import type { ArrayNode } from '../tree/node.js';
 import { blocksOf, type Piece, type Reading } from './read-pieces.js';
 
@@ -6,6 +8,14 @@ import { blocksOf, type Piece, type Reading } from './read-pieces.js';
 export interface Tolerance {
   readonly atol: number;
   readonly rtol: number;
+}
+
+export interface Figures {
+  /** The largest absolute difference. */
+  largest: number;
+  /** How many numbers differ by more than the tolerance, and of how many. */
+  differing: number;
+  of: number;
 }
 
 function asBigInts({ dtype, bytes }: Piece): BigInt64Array | BigUint64Array | undefined {
@@ -16,20 +26,36 @@ function asBigInts({ dtype, bytes }: Piece): BigInt64Array | BigUint64Array | un
 /** Compares two arrays of one shape. NaN equals NaN, and is infinitely far from all else. */
 export class Distance implements Reading {
   readonly nodes: readonly ArrayNode[];
-  /** The largest absolute difference. */
-  largest = 0;
-  /** How many numbers differ by more than the tolerance. */
-  count = 0;
   readonly #tolerance: Tolerance;
+  /** Some of ggml's blocks cannot be turned into numbers, so only their bytes are compared. */
+  readonly #isOpaque: boolean;
+  #bytesDiffer = false;
+  #largest = 0;
+  #count = 0;
 
   constructor(a: ArrayNode, b: ArrayNode, tolerance: Tolerance) {
     this.nodes = [a, b];
     this.#tolerance = tolerance;
+    this.#isOpaque = this.nodes.some(({ dtype }) => blockOf(dtype)?.isOpaque);
+  }
+
+  get differs(): boolean {
+    return this.#isOpaque ? this.#bytesDiffer : this.#count > 0;
+  }
+
+  /** Nothing if only bytes were compared. */
+  get figures(): Figures | undefined {
+    if (this.#isOpaque) return undefined;
+    const [{ shape, dtype }] = this.nodes;
+    const of = elementCount(shape) * partsOf(dtype);
+    return { largest: this.#largest, differing: this.#count, of };
   }
 
   take(pieces: readonly Piece[]): void {
     const [a, b] = pieces;
     if (a.dtype === b.dtype && sameBytes(a.bytes, b.bytes)) return;
+    this.#bytesDiffer = true;
+    if (this.#isOpaque) return;
     const [first, second] = pieces.map(asBigInts);
     if (first && second) this.#compareIntegers(first, second);
     else for (const [one, other] of blocksOf(pieces)) this.#compare(one, other);
@@ -37,7 +63,7 @@ export class Distance implements Reading {
 
   #compare(a: Float64Array, b: Float64Array): void {
     const { atol, rtol } = this.#tolerance;
-    let { largest, count } = this;
+    let [largest, count] = [this.#largest, this.#count];
     for (let i = 0; i < a.length; i++) {
       const difference = Math.abs(a[i] - b[i]);
       if (difference < Infinity) {
@@ -48,8 +74,8 @@ export class Distance implements Reading {
         count++;
       }
     }
-    this.largest = largest;
-    this.count = count;
+    this.#largest = largest;
+    this.#count = count;
   }
 
   /** As doubles, large neighbours would be equal. */
@@ -57,8 +83,8 @@ export class Distance implements Reading {
     const { atol, rtol } = this.#tolerance;
     for (let i = 0; i < a.length; i++) {
       const difference = Math.abs(Number(a[i] - b[i]));
-      this.largest = Math.max(this.largest, difference);
-      if (difference > atol + rtol * Math.abs(Number(b[i]))) this.count++;
+      this.#largest = Math.max(this.#largest, difference);
+      if (difference > atol + rtol * Math.abs(Number(b[i]))) this.#count++;
     }
   }
 }

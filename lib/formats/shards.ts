@@ -3,8 +3,8 @@ import { describe } from '../base/text.js';
 import { type Files, type FoundFile, startOf } from './files.js';
 import {
   type Content,
+  isPlaceholder,
   isReadable,
-  isStandIn,
   SNIFFED_BYTES,
   sniff,
   sniffFile,
@@ -68,11 +68,15 @@ export async function sniffShard<C extends Content>(
 }
 
 /** For files of bare bytes, which do not have the size that they should: throws if a stand-in is why. */
-export async function checkNoStandIns(files: Files, shards: readonly FoundFile[]): Promise<void> {
+export async function checkNoPlaceholders(
+  files: Files,
+  shards: readonly FoundFile[],
+  isRefused = isPlaceholder,
+): Promise<void> {
   const heads = await files.read(shards.map((shard) => startOf(shard, SNIFFED_BYTES)));
   for (const [i, shard] of shards.entries()) {
     const content = sniff(heads[i], shard.size);
-    if (isStandIn(content)) throw unreadable(shard, content);
+    if (isRefused(content)) throw unreadable(shard, content);
   }
 }
 

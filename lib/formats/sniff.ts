@@ -21,7 +21,7 @@ const readable = [
 export type ReadableContent = (typeof readable)[number];
 
 /** What is often found in a checkpoint's place, and the way out. */
-const accidents = {
+const refusals = {
   empty: ['CORRUPT', 'the file is empty, as after a download that failed; fetch or copy it again'],
   stub: [
     'CORRUPT',
@@ -75,15 +75,18 @@ const accidents = {
   ],
 } as const satisfies Record<string, readonly [ErrorCode, string]>;
 
-type Accident = keyof typeof accidents;
-export type Content = ReadableContent | Accident;
+type Refused = keyof typeof refusals;
+export type Content = ReadableContent | Refused;
 
 /** Whether it only says where the real file is. */
 export const isPointer = (content: Content): content is 'lfs' | 'pointer' | 'link' =>
   ['lfs', 'pointer', 'link'].includes(content);
 
+/** A Git LFS pointer has about 130 bytes. */
+export const hasSizeOfPointer = ({ size }: FoundFile): boolean => size > 100 && size < 200;
+
 /** Whether it is what a clone or a download leaves in place of any kind of file. */
-export const isStandIn = (content: Content): content is Accident =>
+export const isPlaceholder = (content: Content): content is Refused =>
   isPointer(content) || content === 'html' || content === 'empty';
 
 export const isReadable = (content: Content): content is ReadableContent =>
@@ -165,8 +168,8 @@ export function sniffFile(head: Buffer, { name, size }: FoundFile): Content {
   return named !== 'tensorflow' && head.every((byte) => byte === 0) ? 'zeros' : (named ?? content);
 }
 
-export const adviceOn = (content: Accident): string => accidents[content][1];
+export const adviceOn = (content: Refused): string => refusals[content][1];
 
-export function unreadable({ name }: FoundFile, content: Accident): CheckpointError {
-  return new CheckpointError(accidents[content][0], `${name}: ${adviceOn(content)}`);
+export function unreadable({ name }: FoundFile, content: Refused): CheckpointError {
+  return new CheckpointError(refusals[content][0], `${name}: ${adviceOn(content)}`);
 }

@@ -36,7 +36,10 @@ function isAt(bytes: Buffer, at: number, { signature, size }: typeof LOCAL): boo
 
 const read64 = (bytes: Buffer, at: number): number => Number(bytes.readBigUInt64LE(at));
 
-async function findDirectory(files: Files, file: FoundFile): Promise<Span> {
+/** The list of members. `count` has only the low 16 bits of their number, or is 0xffff for many. */
+type Directory = Span & { readonly count: number };
+
+async function findDirectory(files: Files, file: FoundFile): Promise<Directory> {
   const length = Math.min(file.size, END_64.size + LOCATOR_64.size + END.size + 0xffff);
   const [tail] = await files.read([{ file, offset: file.size - length, length }]);
   for (let end = length - END.size; end >= 0; end--) {
@@ -50,7 +53,7 @@ async function findDirectory(files: Files, file: FoundFile): Promise<Span> {
     const isLast = end + END.size + tail.readUInt16LE(end + 20) === length;
     const start = file.size - length + (is64 ? end64 : end);
     if (isLast || (directory.length > 0 && directory.offset + directory.length === start))
-      return directory;
+      return { ...directory, count: tail.readUInt16LE(end + 10) };
   }
   throw cutShort(file);
 }
@@ -77,6 +80,7 @@ function* parseDirectory(file: FoundFile, directory: Buffer): Generator<ZipMembe
     const extrasAt = CENTRAL.size + record.readUInt16LE(28);
     const commentAt = extrasAt + record.readUInt16LE(30);
     at += commentAt + record.readUInt16LE(32);
+    if (at > directory.length) throw malformed(file.name, 'its list of members is damaged');
     const name = record.toString('utf8', CENTRAL.size, extrasAt);
     const method = record.readUInt16LE(10);
     if ((record.readUInt16LE(8) & 1) !== 0 || (method !== 0 && method !== 8)) {
@@ -126,6 +130,9 @@ export async function readZip(files: Files, file: FoundFile): Promise<ZipMember[
       all.push({ ...member, stored: { ...member.stored, offset } });
     });
   }
+  // A damaged length in one record hides the records after it.
+  if (directory.count !== 0xffff && directory.count !== all.length % 0x10000)
+    throw malformed(file.name, 'its list of members is damaged');
   // Archivers add entries for directories, and the one of macOS notes of its own.
   return all.filter(({ name }) => !/\/$|^__MACOSX\/|(^|\/)\.DS_Store$/.test(name));
 }

@@ -5,7 +5,8 @@ import type { Catalog } from '../catalog.js';
 import { Cursor } from '../cursor.js';
 import { type Files, type FoundFile, type Span, wholeOf } from '../files.js';
 import { malformed } from '../json.js';
-import { checkNoStandIns, findShards } from '../shards.js';
+import { checkNoPlaceholders, findShards } from '../shards.js';
+import { hasSizeOfPointer, isPointer } from '../sniff.js';
 import { type Parsed, tooDeep } from '../stored-tree.js';
 import { type Field, MessageReader } from './protobuf.js';
 import { addTensor, locationOf, readEntry, readTensor, type TensorMessage } from './tensor.js';
@@ -153,10 +154,10 @@ export async function readOnnx(files: Files, file: FoundFile, catalog: Catalog):
     if (tree.has(name)) throw malformed(file.name, `it holds ${describe(name)} twice`);
     tree.set(name, indices ? { values: add(values), indices: add(indices), dims } : add(values));
   }
-  // External data is bare bytes, so only a file that is too short or very small can be told from it.
-  const isSuspect = ({ size }: FoundFile): boolean =>
-    catalog.damage.length > 0 || (size > 100 && size < 200);
-  await checkNoStandIns(files, [...external.values()].filter(isSuspect));
+  // External data is bare bytes, which may by chance begin like a web page, though not like a pointer.
+  const dataFiles = [...external.values()];
+  if (catalog.damage.length > 0) await checkNoPlaceholders(files, dataFiles);
+  else await checkNoPlaceholders(files, dataFiles.filter(hasSizeOfPointer), isPointer);
   catalog.countFile(file);
   return { format: 'onnx', tree, metadata };
 }

@@ -1,3 +1,4 @@
+import { isUtf8 } from 'node:buffer';
 import { arrayClassOf, type DType } from '../../base/dtype.js';
 import { limits } from '../../base/limits.js';
 import { elementCount, formatSpec, isShape } from '../../base/shape.js';
@@ -32,7 +33,7 @@ export interface TensorMessage {
   readonly dims: number[];
   /** Each field that has elements, by its number. */
   readonly data: Map<number, Span>;
-  readonly strings: string[];
+  readonly strings: Buffer[];
   readonly external: Map<string, string>;
   isExternal: boolean;
   isSegment: boolean;
@@ -65,7 +66,7 @@ export async function readTensor(
     else if (number === SEGMENT) tensor.isSegment = true;
     else if (number === DATA_LOCATION) tensor.isExternal = value === 1;
     else if (number === EXTERNAL_DATA) tensor.external.set(...(await readEntry(reader, field)));
-    else if (number === STRING_DATA) tensor.strings.push(await reader.text(field));
+    else if (number === STRING_DATA) tensor.strings.push(await reader.bytes(field.span));
     else if (number === DIMS && tensor.dims.length <= limits.rank)
       tensor.dims.push(...(await reader.varints(field, limits.rank + 1)));
     else if (number === RAW_DATA) tensor.data.set(number, field.span);
@@ -110,7 +111,9 @@ export function addTensor(
   if (dtype === 'string') {
     checkSize({ shape, dtype: 'uint8' });
     if (strings.length !== elementCount(shape)) throw bad(`has ${strings.length} strings`);
-    return nest(shape, strings);
+    if (!strings.every(isUtf8))
+      return catalog.addUnreadable('its strings are not UTF-8', dtype, shape);
+    return nest(shape, strings.map(String));
   }
 
   const layout: Layout = packedLayout(shape, dtype);

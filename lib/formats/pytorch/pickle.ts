@@ -1,3 +1,4 @@
+import { isUtf8 } from 'node:buffer';
 import { CheckpointError } from '../../base/error.js';
 import { limits } from '../../base/limits.js';
 import { tooManyNodes } from '../../tree/container.js';
@@ -16,7 +17,7 @@ export class Global {
 
 /**
  * Stays in the file, and a short one has a `copy` too. `text` is set for the `str` of Python 2, which
- * serves as text and as bytes.
+ * serves as text and as bytes, if it is UTF-8.
  */
 export class Bytes {
   constructor(
@@ -53,7 +54,7 @@ const tuple = (items: unknown[]): readonly unknown[] => Object.freeze(items);
 
 /** An opcode and the longest argument of a fixed size; or a short string. */
 const LONGEST_HEAD = 2 + 255;
-/** A tensor takes about 30. */
+/** A tensor takes about 30 opcodes. */
 const MAX_OPCODES = 4 * limits.nodes;
 const MAX_DIGITS = 4300;
 
@@ -61,7 +62,7 @@ const ESCAPES: Readonly<Record<string, string>> = { n: '\n', r: '\r', t: '\t' };
 
 export interface Pickle {
   readonly root: unknown;
-  /** All that it holds of these two, whether or not `root` leads to them. */
+  /** Every call and persistent id in the pickle, whether or not `root` leads to them. */
   readonly calls: readonly Call[];
   readonly persistents: readonly Persistent[];
 }
@@ -309,15 +310,16 @@ class Machine {
     cursor.expectText(length);
     const span = { file: cursor.file, offset: cursor.position, length };
     const copy = Buffer.from(cursor.take(length));
-    return new Bytes(span, copy, isText ? copy.toString() : undefined);
+    return new Bytes(span, copy, isText && isUtf8(copy) ? copy.toString() : undefined);
   }
 
   /** A long one is most likely an array's data, and is left in the file. */
   async #oldString(length: number): Promise<Bytes> {
     const cursor = this.#cursor;
     if (length > 64 * 1024) return new Bytes(cursor.skip(length));
-    const span = { file: cursor.file, offset: cursor.position, length };
-    return new Bytes(span, undefined, await cursor.text(length));
+    if (!cursor.holds(length)) await cursor.load(length);
+    const { span, text } = this.#shortBytes(length, true);
+    return new Bytes(span, undefined, text);
   }
 
   #global(parts: readonly unknown[]): Global {

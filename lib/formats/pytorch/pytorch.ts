@@ -24,6 +24,9 @@ import { nameOf, textOf } from './values.js';
 /** The first pickle of the layout that `torch.save` wrote up to version 1.5. */
 const LEGACY_MAGIC = 0x1950a86a20f9469cfc6cn;
 
+/** PyTorch can be told to leave the checksums out. */
+type Member = Omit<ZipMember, 'crc32'> & { readonly crc32: number | undefined };
+
 /** What the persistent ids of a pickle stand for. */
 type Storages = Map<unknown, StorageRef>;
 
@@ -45,7 +48,7 @@ function resolveStorages(
 }
 
 /** A member that is parsed, and so is read whole and checked now. */
-async function readMember(files: Files, member: ZipMember, isChecked: boolean): Promise<Buffer> {
+async function readMember(files: Files, member: Member): Promise<Buffer> {
   const { name, size, stored, isDeflated } = member;
   const most = engine().maxTreeFileBytes;
   if (Math.max(size, stored.length) > most) {
@@ -60,7 +63,7 @@ async function readMember(files: Files, member: ZipMember, isChecked: boolean): 
   } catch {
     throw malformed(stored.file.name, `${describe(name)} has a bad deflate stream`);
   }
-  if (isChecked && crc32(bytes) !== member.crc32)
+  if (member.crc32 !== undefined && crc32(bytes) !== member.crc32)
     throw malformed(stored.file.name, `${describe(name)} does not match its checksum`);
   return bytes;
 }
@@ -75,16 +78,16 @@ async function readTorchZip(files: Files, file: FoundFile, catalog: Catalog): Pr
       `${file.name} is a zip archive with PyTorch's files deep inside it; unpack it first`,
     );
   }
-  const byName = new Map(members.map((member) => [member.name, member]));
+  const byName = new Map<string, Member>(
+    members.map((one) => [one.name, main.crc32 === 0 ? { ...one, crc32: undefined } : one]),
+  );
   const memberAt = (name: string) => byName.get(main.name.replace(/data\.pkl$/, '') + name);
-  // PyTorch can be told to leave the checksums out.
-  const isChecked = main.crc32 !== 0;
   const byteOrder = memberAt('byteorder');
-  const isBigEndian = byteOrder && String(await readMember(files, byteOrder, isChecked)) === 'big';
+  const isBigEndian = byteOrder && String(await readMember(files, byteOrder)) === 'big';
 
   const builder = new TreeBuilder(files, file, catalog);
-  const read = async (member: ZipMember, directory: string): Promise<unknown> => {
-    const bytes = await readMember(files, member, isChecked);
+  const read = async (member: Member, directory: string): Promise<unknown> => {
+    const bytes = await readMember(files, member);
     // Arrays of NumPy lie within the pickle, and the engine reads them from a file.
     const { offset } = member.isDeflated ? { offset: 0 } : member.stored;
     const holder = member.isDeflated ? files.addContents(file.name, bytes) : file;
@@ -104,19 +107,18 @@ async function readTorchZip(files: Files, file: FoundFile, catalog: Catalog): Pr
           : found.size !== found.stored.length
       )
         throw malformed(file.name, `the sizes of ${describe(found.name)} do not agree`);
-      storages.set(key, { ...found, isBigEndian, crc32: isChecked ? found.crc32 : undefined });
+      storages.set(key, { ...found, isBigEndian });
       return storages.get(key);
     };
     return builder.build(pickle.root, resolveStorages(file, pickle, find));
   };
 
-  let tree = await read(main, 'data');
+  let tree = await read(memberAt('data.pkl') as Member, 'data');
   // TorchScript keeps the weights of a frozen module here.
   const constantsMember = memberAt('constants.pkl');
   const constants = constantsMember && (await read(constantsMember, 'constants'));
   if (constants && !(Array.isArray(constants) && constants.length === 0))
     tree = builder.withAttribute(tree, '__constants__', constants);
-  catalog.countFile(file);
   return { format: 'pytorch', tree, ...builder.summary() };
 }
 
@@ -181,18 +183,11 @@ async function readEmbedded(files: Files, span: Span): Promise<StorageRef | unde
   return storages.get(pickle.root);
 }
 
-/** PyTorch's zip, its older layout, or a pickle on its own. */
-export async function readPytorch(
-  files: Files,
-  file: FoundFile,
-  catalog: Catalog,
-): Promise<Parsed> {
-  const cursor = new Cursor(files, file);
-  await cursor.load(2);
-  if (cursor.window.toString('latin1', 0, 2) === 'PK') return readTorchZip(files, file, catalog);
+/** PyTorch's older layout, or a pickle on its own. */
+async function readPickles(files: Files, cursor: Cursor, catalog: Catalog): Promise<Parsed> {
+  const { file } = cursor;
   const builder = new TreeBuilder(files, file, catalog);
   const first = await readPickle(cursor);
-  catalog.countFile(file);
   if (first.root === LEGACY_MAGIC) {
     const { pickle, storages, headers } = await readLegacy(cursor);
     await checkHeaders(files, headers);
@@ -213,4 +208,20 @@ export async function readPytorch(
   }
   const tree = builder.build(first.root, storages);
   return { format: 'pickle', tree, ...builder.summary(), hasChecksums: false };
+}
+
+export async function readPytorch(
+  files: Files,
+  file: FoundFile,
+  catalog: Catalog,
+): Promise<Parsed> {
+  const cursor = new Cursor(files, file);
+  await cursor.load(2);
+  const isZip = cursor.window.toString('latin1', 0, 2) === 'PK';
+  const parsed = await (isZip
+    ? readTorchZip(files, file, catalog)
+    : readPickles(files, cursor, catalog));
+  // Last, since parts of the file were counted under its name.
+  catalog.countFile(file);
+  return parsed;
 }

@@ -49,7 +49,7 @@ export class TreeBuilder {
   #visits = 0;
 
   constructor(files: Files, file: FoundFile, catalog: Catalog) {
-    this.bytes = new ByteStrings(files);
+    this.bytes = new ByteStrings(files, file);
     this.#catalog = catalog;
     this.#tensors = new Tensors(file, catalog);
     this.#numpy = new PickledArrays(catalog);
@@ -77,8 +77,14 @@ export class TreeBuilder {
     return child;
   }
 
+  /** One long list may be the argument of many calls, so arguments count as well as nodes. */
+  #countVisits(count: number): void {
+    this.#visits += count;
+    if (this.#visits > 2 * limits.nodes) throw tooManyNodes();
+  }
+
   #visit(value: unknown): unknown {
-    if (++this.#visits > 2 * limits.nodes) throw tooManyNodes();
+    this.#countVisits(1);
     if (isPrimitive(value)) return value;
     if (value instanceof Global) return value.name;
     if (value instanceof Bytes && value.text !== undefined) return value.text;
@@ -118,13 +124,14 @@ export class TreeBuilder {
       return array;
     }
     const call = unwrap(value as Call);
+    this.#countVisits(call.args.length + (Array.isArray(call.args[0]) ? call.args[0].length : 0));
     const name = nameOf(call.callee) ?? '';
     return (
       this.#fromTorch(name, call) ??
       scalarOf(call) ??
       this.#fromNumpy(call) ??
       this.#fromPython(name, call) ??
-      this.#inert(call)
+      this.#genericObject(call)
     );
   }
 
@@ -175,7 +182,7 @@ export class TreeBuilder {
         const inner = new Call(args[0], Array.isArray(args[2]) ? args[2] : []);
         const isWrapper = nameOf(args[0]) === 'torch._utils._rebuild_wrapper_subclass';
         return isWrapper
-          ? this.#inert(Object.assign(new Call(args[1]), { state: args[3] }))
+          ? this.#genericObject(Object.assign(new Call(args[1]), { state: args[3] }))
           : this.#visit(inner);
       }
       case 'torch._utils._rebuild_qtensor':
@@ -191,7 +198,7 @@ export class TreeBuilder {
           args[1],
         );
       case 'torch.device':
-        return args.length > 2 || !args.every(isPrimitive) ? undefined : args.join(':');
+        return args.length <= 2 && args.every(isShortPrimitive) ? args.join(':') : undefined;
       default: {
         // Before version 0.2, a tensor was an object whose state is a view.
         const isEarly =
@@ -245,7 +252,7 @@ export class TreeBuilder {
     return undefined;
   }
 
-  #inert({ callee, args, keywords, state, items, entries }: Call): Map<string, unknown> {
+  #genericObject({ callee, args, keywords, state, items, entries }: Call): Map<string, unknown> {
     const object = new Map([['__class__', this.#child('__class__', callee)]]);
     const put = (key: string, value: unknown): unknown => object.set(key, this.#child(key, value));
     if (args.length > 0) put('__args__', args);
@@ -266,6 +273,9 @@ export class TreeBuilder {
     return this.#fill(object, entries);
   }
 }
+
+const isShortPrimitive = (value: unknown): boolean =>
+  typeof value === 'string' ? value.length < 256 : isPrimitive(value);
 
 const shorten = (key: string | number): string | number =>
   typeof key === 'string' ? key.slice(0, 100) : key;

@@ -1,4 +1,6 @@
-import { type Files, type Span, wholeOf } from '../files.js';
+import { CheckpointError } from '../../base/error.js';
+import { engine } from '../../engine/engine.js';
+import { type Files, type FoundFile, type Span, wholeOf } from '../files.js';
 import { Bytes, Call, Global, Persistent } from './pickle.js';
 
 /** Text, of Python 2 or 3. */
@@ -35,10 +37,14 @@ export function shortBytesOf(value: unknown): Buffer | undefined {
 /** Finds where each `bytes` lies. Up to protocol 2, Python 3 writes one as text, which is decoded in memory. */
 export class ByteStrings {
   readonly #files: Files;
-  readonly #decoded = new Map<string, Span>();
+  readonly #file: FoundFile;
+  /** By the call, where there is one: V8 hashes a long string by its length alone. */
+  readonly #decoded = new Map<Call | string, Span>();
+  #decodedBytes = 0;
 
-  constructor(files: Files) {
+  constructor(files: Files, file: FoundFile) {
     this.#files = files;
+    this.#file = file;
   }
 
   spanOf(value: unknown): Span | undefined {
@@ -56,16 +62,22 @@ export class ByteStrings {
         return this.spanOf(first);
     } else if (name !== '_codecs.encode') return undefined;
     const isLatin1 = typeof first === 'string' && /^latin-?1$/.test(textOf(encoding) ?? '');
-    return isLatin1 ? this.#decode(first) : undefined;
+    return isLatin1 ? this.#decode(first, value) : undefined;
   }
 
-  /** Once for each text, however often the pickle refers to it. */
-  #decode(text: string): Span {
-    if (!this.#decoded.has(text))
-      this.#decoded.set(
-        text,
-        wholeOf(this.#files.addContents('its pickle', Buffer.from(text, 'latin1'))),
+  /** Once for each object, however often the pickle refers to it. */
+  #decode(text: string, object: Call | string = text): Span {
+    const known = this.#decoded.get(object);
+    if (known) return known;
+    const [{ name }, most] = [this.#file, engine().maxTreeFileBytes];
+    this.#decodedBytes += text.length;
+    if (this.#decodedBytes > most)
+      throw new CheckpointError(
+        'LIMIT',
+        `${name} has more than ${most} bytes that are written as text`,
       );
-    return this.#decoded.get(text) as Span;
+    const span = wholeOf(this.#files.addContents(name, Buffer.from(text, 'latin1')));
+    this.#decoded.set(object, span);
+    return span;
   }
 }

@@ -2,7 +2,7 @@ import { itemSizeOf } from '../../base/dtype.js';
 import { CheckpointError } from '../../base/error.js';
 import type { Catalog } from '../catalog.js';
 import { type Files, type FoundFile, type Span, wholeOf } from '../files.js';
-import { checkNoStandIns } from '../shards.js';
+import { checkNoPlaceholders } from '../shards.js';
 import type { StoredArray } from '../stored-tree.js';
 
 type Range = Omit<Span, 'file'>;
@@ -68,7 +68,7 @@ export class ShardGroup {
   /** A shard of the wrong size shifts all that follows it, so none of the group can be trusted. */
   async wrongSize(expected: string): Promise<CheckpointError> {
     const shards = this.#shards;
-    await checkNoStandIns(this.#files, shards);
+    await checkNoPlaceholders(this.#files, shards);
     // The converter gives all shards but the last one size.
     const most = shards.reduce((size, shard) => Math.max(size, shard.size), 0);
     const suspect = shards.find(({ size }) => size < most) ?? shards.at(-1);

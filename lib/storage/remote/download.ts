@@ -76,12 +76,25 @@ export class Download {
     const { done, value: piece } = await stream.pieces.next();
     this.#isWhole = done === true;
     if (done) return false;
-    writeAllSync(this.#openSpool(), piece, stream.offset);
+    this.#write(piece, stream.offset);
     stream.offset += piece.length;
     this.#stream = stream;
     const isNew = stream.offset > this.#spooled;
     if (isNew) this.#spooled = stream.offset;
     return isNew;
+  }
+
+  #write(piece: Buffer, offset: number): void {
+    this.#client.closing.throwIfAborted();
+    try {
+      writeAllSync(this.#openSpool(), piece, offset);
+    } catch (cause) {
+      throw new CheckpointError(
+        'IO',
+        `The server of ${showUrl(this.#url)} sends no ranges, and ${tmpdir()} cannot hold the file: ${(cause as Error).message}. Set TMPDIR to another directory`,
+        { cause },
+      );
+    }
   }
 
   #openSpool(): number {

@@ -52,6 +52,18 @@ export class TransientError extends Error {
 /** A short body is read, since that keeps the connection for the next request. */
 export const discard = ({ body }: Reply): void => void body.dump().catch(() => {});
 
+/** At most the first `most` bytes of a reply. */
+export async function readStart({ body }: Reply, most: number): Promise<Buffer> {
+  const pieces: Buffer[] = [];
+  let length = 0;
+  for await (const piece of body) {
+    pieces.push(piece);
+    length += piece.length;
+    if (length > most) break;
+  }
+  return Buffer.concat(pieces, Math.min(length, most));
+}
+
 export function describeStatus({ status, from }: Reply): string {
   return `${showUrl(from.url)} answered ${status} ${STATUS_CODES[status] ?? ''}`.trim();
 }
@@ -70,7 +82,10 @@ function follow({ url: from, isTrusted }: Target, location: string): Target {
   throw new CheckpointError('IO', `${showUrl(from)} redirects to ${to}, which is not followed`);
 }
 
-function agentFor({ httpProxy, httpsProxy, noProxy }: Access['proxies']): Dispatcher {
+function agentFor(
+  { httpProxy, httpsProxy, noProxy }: Access['proxies'],
+  connections?: number,
+): Dispatcher {
   const withScheme = (proxy: string): string => proxy.replace(/^(?!$|\w+:\/\/)/, 'http://');
   // This agent warns that it is experimental, which it no longer is in later versions of undici.
   const { emitWarning } = process;
@@ -81,7 +96,7 @@ function agentFor({ httpProxy, httpsProxy, noProxy }: Access['proxies']): Dispat
       httpsProxy: withScheme(httpsProxy),
       noProxy,
       proxyTunnel: false, // Many proxies open tunnels only for https.
-      connections: MAX_CONNECTIONS,
+      connections,
       headersTimeout: TIMEOUT_MS,
       bodyTimeout: TIMEOUT_MS,
     } as EnvHttpProxyAgent.Options);
@@ -95,7 +110,9 @@ function agentFor({ httpProxy, httpsProxy, noProxy }: Access['proxies']): Dispat
 /** The requests of one connection: their proxies, credentials, redirects and retries. */
 export class HttpClient {
   readonly #headers: Access['headers'];
-  readonly #agent: Dispatcher;
+  readonly #rangeAgent: Dispatcher;
+  /** A download that is read in part keeps its connection, so a limit on these could block for ever. */
+  readonly #downloadAgent: Dispatcher;
   readonly #closing = new AbortController();
   #hasBeenAnswered = false;
   /** Each range of a restore must not wait out the retries that another has just exhausted. */
@@ -103,7 +120,8 @@ export class HttpClient {
 
   constructor({ headers, proxies }: Access) {
     this.#headers = headers;
-    this.#agent = agentFor(proxies);
+    this.#rangeAgent = agentFor(proxies, MAX_CONNECTIONS);
+    this.#downloadAgent = agentFor(proxies);
     setMaxListeners(0, this.#closing.signal);
   }
 
@@ -165,14 +183,15 @@ export class HttpClient {
   /** Fails the requests that are under way. */
   async close(): Promise<void> {
     this.#closing.abort();
-    await this.#agent.destroy();
+    await Promise.all([this.#rangeAgent.destroy(), this.#downloadAgent.destroy()]);
   }
 
   async #send(
     from: Target,
     range: readonly [number, number] | undefined,
   ): Promise<Omit<Reply, 'redirects'>> {
-    const { statusCode, headers, body } = await this.#agent.request({
+    const agent = range ? this.#rangeAgent : this.#downloadAgent;
+    const { statusCode, headers, body } = await agent.request({
       method: 'GET',
       origin: from.url.origin,
       path: from.url.pathname + from.url.search,

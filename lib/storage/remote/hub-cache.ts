@@ -63,7 +63,7 @@ function sweep(directory: string): void {
 
 /** A blob that is put together from the ranges that a restore fetches anyway. */
 class PartialBlob {
-  /** Also those that were read before the cache was being filled. */
+  /** The bytes read of this blob, including those before the cache was being filled. */
   bytesRead = 0;
   readonly #blob: Blob;
   readonly #path: string;
@@ -82,7 +82,7 @@ class PartialBlob {
     this.#ranges.push([offset, offset + bytes.length]);
   }
 
-  /** Whether it is part of the model or small, and not a rival that was only looked at. */
+  /** Whether it is part of the model or small, and not another candidate file that was only looked at. */
   get isWanted(): boolean {
     const { size } = this.#blob;
     return this.#ranges.length > 0 || size <= Math.max(HEAD_BYTES, 2 * this.bytesRead);
@@ -132,7 +132,6 @@ class PartialBlob {
   #open(): number {
     if (this.#descriptor === undefined) {
       fs.mkdirSync(dirname(this.#path), { recursive: true });
-      sweep(dirname(this.#path));
       this.#descriptor = fs.openSync(this.#temporary, 'wx');
     }
     return this.#descriptor;
@@ -156,7 +155,7 @@ export class HubCache {
   /** A connection fills the cache only once, however often it is read. */
   #hasEnded = false;
   /** A cache that is full or read-only must not fail the read. */
-  #trouble: Error | undefined;
+  #writeError: Error | undefined;
 
   constructor(directory: string) {
     this.#directory = directory;
@@ -187,7 +186,11 @@ export class HubCache {
 
   /** From now on, what is fetched is also written down. */
   startFilling(): void {
-    this.#isFilling = !this.#hasEnded;
+    if (this.#hasEnded || this.#isFilling) return;
+    this.#isFilling = true;
+    try {
+      sweep(join(this.#directory, 'blobs'));
+    } catch {} // There may be no cache yet. One that cannot be written is reported when it is filled.
   }
 
   /** Adds the files that were read to the snapshot, and gives warnings. Throws if one is damaged. */
@@ -199,9 +202,11 @@ export class HubCache {
       if (isFilled) await this.#publish(commit, address);
     } catch (error) {
       if (error instanceof CheckpointError && error.code === 'CORRUPT') throw error;
-      this.#trouble = error as Error;
+      this.#writeError = error as Error;
     }
-    return this.#trouble ? [`it was read, but cannot be cached: ${this.#trouble.message}`] : [];
+    return this.#writeError
+      ? [`it was read, but cannot be cached: ${this.#writeError.message}`]
+      : [];
   }
 
   discard(): void {
@@ -218,7 +223,7 @@ export class HubCache {
     try {
       this.#fetched.get(blob)?.write(offset, bytes);
     } catch (error) {
-      this.#trouble = error as Error;
+      this.#writeError = error as Error;
       this.discard();
     }
   }

@@ -1,7 +1,7 @@
 import { CheckpointError } from '../../base/error.js';
 import { isIntegerIn } from '../../base/options.js';
 import { encodePath, type HubAddress } from './address.js';
-import { HttpClient } from './http-client.js';
+import { HttpClient, readStart } from './http-client.js';
 import { isCommit } from './hub-address.js';
 import { type Blob, HubCache } from './hub-cache.js';
 import { type Entry, once, type Remote, type RemoteFile } from './remote.js';
@@ -123,14 +123,7 @@ export class HubRepository implements Remote {
       .retry(url, async () => {
         const reply = await this.#client.get({ url, isTrusted: true });
         if (reply.status !== 200) return new Refusal(reply);
-        const pieces: Buffer[] = [];
-        let length = 0;
-        for await (const piece of reply.body) {
-          length += piece.length;
-          if (length > MAX_LISTING_BYTES) return '';
-          pieces.push(piece);
-        }
-        return Buffer.concat(pieces).toString();
+        return (await readStart(reply, MAX_LISTING_BYTES)).toString();
       })
       .catch(({ code, message }: CheckpointError) => {
         throw new CheckpointError(code, `${message}; HF_HUB_OFFLINE=1 reads what the cache holds`);

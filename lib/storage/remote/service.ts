@@ -1,6 +1,7 @@
 // The requests of native/storage/remote_source.cc and of connect.ts, on a worker thread.
 import { CheckpointError } from '../../base/error.js';
 import type { Serve, ServiceReply, ServiceRequest } from '../../engine/service.js';
+import { enginePath } from '../location.js';
 import type { Address } from './address.js';
 import { HubRepository } from './hub.js';
 import type { Entry, Remote, RemoteFile } from './remote.js';
@@ -9,7 +10,7 @@ import { WebSite } from './web-site.js';
 /** As a `FileInfo::Kind` and a size. */
 function describe(entry: Entry): ServiceReply {
   if (typeof entry !== 'object') return { numbers: [entry === undefined ? 0 : 1, 0] };
-  return { numbers: [2, entry.size], texts: entry.localPath ? [entry.localPath] : [] };
+  return { numbers: [2, entry.size], texts: entry.localPath ? [enginePath(entry.localPath)] : [] };
 }
 
 async function serve(remote: Remote, name: string, request: ServiceRequest): Promise<ServiceReply> {
@@ -31,8 +32,10 @@ async function serve(remote: Remote, name: string, request: ServiceRequest): Pro
     case 'expectWholeRead':
       remote.expectWholeRead?.();
       return {};
-    default:
+    case 'finish':
       return { texts: await remote.finish?.() };
+    default:
+      throw new Error(`No request is called ${request.verb}`);
   }
 }
 

@@ -6,6 +6,7 @@ import {
   discard,
   type HttpClient,
   type Reply,
+  readStart,
   type Target,
   TransientError,
 } from './http-client.js';
@@ -60,17 +61,6 @@ function isSameVersion(a: Reply, b: Reply): boolean {
     (validator === undefined || a.header(validator) === b.header(validator)) &&
     (sizeOfA === undefined || sizeOfB === undefined || sizeOfA === sizeOfB)
   );
-}
-
-async function readStart({ body }: Reply, most: number): Promise<Buffer> {
-  const pieces: Buffer[] = [];
-  let length = 0;
-  for await (const piece of body) {
-    pieces.push(piece);
-    length += piece.length;
-    if (length > most) break;
-  }
-  return Buffer.concat(pieces, Math.min(length, most));
 }
 
 /** One version of the file at a URL, read by ranges. */

@@ -37,7 +37,7 @@ export class WebSite implements Remote {
     const entry = await this.#find(name, false);
     // The engine asks again when it doubts what it has read, since a save may have come between.
     if (entry === 'directory' && this.#located.has(name))
-      await (await this.#markOf(name))?.checkUnchanged();
+      await (await this.#findMetadataFile(name))?.checkUnchanged();
     this.#located.add(name);
     if (entry instanceof WebFile && entry.isPage && entry.hasUrlOfDirectory)
       throw this.#cannotList(name);
@@ -64,7 +64,7 @@ export class WebSite implements Remote {
   async #find(name: string, isOptional: boolean): Promise<Entry> {
     const found = await this.#open(name);
     if (found instanceof WebFile && !found.isPage && !found.hasUrlOfDirectory) return found;
-    if (!isOptional && (await this.#markOf(name))) return 'directory';
+    if (!isOptional && (await this.#findMetadataFile(name))) return 'directory';
     // Some servers answer for any missing file with their front page, and buckets with 403. That is
     // taken for absence only where absence is no news: a missing chunk could pass for zeros.
     if (found instanceof WebFile) return isOptional ? undefined : found;
@@ -81,7 +81,7 @@ export class WebSite implements Remote {
   }
 
   /** A file that shows the name to be the directory of a checkpoint, a step or an item. */
-  async #markOf(directory: string): Promise<WebFile | undefined> {
+  async #findMetadataFile(directory: string): Promise<WebFile | undefined> {
     const { seal, step, orbaxTree, tree } = fileNames();
     const marks = [seal, step, orbaxTree, tree, ...JSON_ITEM_FILES];
     const found = await Promise.all(marks.map((mark) => this.#open(`${directory}/${mark}`)));

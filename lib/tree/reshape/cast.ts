@@ -8,13 +8,14 @@ import {
   subByteBitsOf,
 } from '../../base/dtype.js';
 import { CheckpointError, callerError, invalidArgument } from '../../base/error.js';
-import { isRecord, oneOf, type Rule } from '../../base/options.js';
+import { oneOf, type Rule } from '../../base/options.js';
 import type { TensorSpec } from '../../base/shape.js';
 import { kindFits } from '../array-leaf.js';
 import { codecNamed } from '../classes.js';
 import type { ArrayKind, ArrayNode, Node, Primitive } from '../node.js';
 import { formatPath } from '../node.js';
 import { mapTree, walkEveryPath } from '../paths.js';
+import { type ByPath, entriesOf, isByPath } from './by-path.js';
 import { PatternSet } from './pattern.js';
 
 /**
@@ -27,16 +28,11 @@ import { PatternSet } from './pattern.js';
  * - A function: each tensor for which it gives a dtype.
  */
 export type Cast =
-  | DType
-  | Readonly<Record<string, DType>>
-  | ((leaf: TensorSpec & { readonly path: string }) => DType | undefined);
+  DType | ByPath<DType> | ((leaf: TensorSpec & { readonly path: string }) => DType | undefined);
 
 export const aCast: Rule = [
   "a dtype such as 'bfloat16', an object of dtypes by path, or a function",
-  (value) =>
-    isDType(value) ||
-    typeof value === 'function' ||
-    (isRecord(value) && Object.values(value).every(isDType)),
+  (value) => isDType(value) || typeof value === 'function' || isByPath(value, isDType),
 ];
 
 const familyOf = (dtype: DType): string | undefined => /float|u?int|complex|bool/.exec(dtype)?.[0];
@@ -76,7 +72,8 @@ function askCaller(cast: Extract<Cast, (leaf: never) => unknown>): Chooser {
  * dtype. Throws if a path in `cast` names no tensor in any of the trees.
  */
 export function castTrees(roots: readonly Node[], cast: Cast): Node[] {
-  const rules = Object.entries(typeof cast === 'string' ? { '': cast } : cast);
+  const rules =
+    typeof cast === 'function' ? [] : entriesOf(typeof cast === 'string' ? { '': cast } : cast);
   const paths = new PatternSet(rules.map(([path]) => path));
   const byRules: Chooser = (node, keys) => {
     const applies = (index: number): boolean =>

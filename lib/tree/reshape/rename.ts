@@ -1,8 +1,9 @@
 import { CheckpointError, callerError, invalidArgument } from '../../base/error.js';
-import { isRecord, type Rule } from '../../base/options.js';
+import type { Rule } from '../../base/options.js';
 import { isPrimitive } from '../container.js';
 import type { Node, Primitive } from '../node.js';
 import { formatPath, leftOut } from '../node.js';
+import { type ByPath, entriesOf, isByPath } from './by-path.js';
 import { EditableTree, type Entry } from './editable-tree.js';
 import {
   countWildcards,
@@ -23,13 +24,11 @@ type Keys = readonly Primitive[];
  *   what the next one in the old path stood for. The empty path is the root.
  * - A function from the keys on the way to each leaf to its new keys, or `undefined` to leave it.
  */
-export type Rename = Readonly<Record<string, string>> | ((keys: Keys) => Keys | undefined);
+export type Rename = ByPath<string> | ((keys: Keys) => Keys | undefined);
 
 export const aRenaming: Rule = [
   'an object of new paths by old path, or a function',
-  (value) =>
-    typeof value === 'function' ||
-    (isRecord(value) && Object.values(value).every((path) => typeof path === 'string')),
+  (value) => typeof value === 'function' || isByPath(value, (path) => typeof path === 'string'),
 ];
 
 function fillIn(segments: readonly Segment[], captures: readonly Keys[]): Primitive[] {
@@ -96,7 +95,7 @@ export function renameTree(root: Node, rename: Rename, mustMatch: boolean): Node
 
   // Each leaf is queued for the rules that match it, again whenever it has moved. So a rule costs
   // only as much as it moves.
-  const rules = Object.entries(rename);
+  const rules = entriesOf(rename);
   const paths = new PatternSet(rules.map(([oldPath]) => oldPath));
   const queues = rules.map((): Entry[] => []);
   let arrived = [tree.root];
