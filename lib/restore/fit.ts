@@ -123,17 +123,26 @@ function checkMatch(match: Match, saved: Tree, context: string): void {
   }
 }
 
+/** Calls the function in `partial`, which may throw to refuse. */
+export function reportPartial(
+  partial: (report: PartialReport) => void,
+  paths: PartialReport,
+  context: string,
+): void {
+  try {
+    partial(paths);
+  } catch (error) {
+    throw callerError(`${context}: the function in partial refused`, error);
+  }
+}
+
 function report(
   { missing, unused }: Match,
   partial: FitOptions['partial'],
   { path, context }: CheckpointReader,
 ): void {
   if (typeof partial === 'function') {
-    try {
-      partial({ missing, unused });
-    } catch (error) {
-      throw callerError(`${context}: the function in partial refused`, error);
-    }
+    reportPartial(partial, { missing, unused }, context);
   } else if (missing.length + unused.length > 0) {
     const problems = onOneSide({ missing, unused });
     const message = `${path} is restored in part.${listProblems(problems)}`;

@@ -19,8 +19,11 @@ export interface Loan {
 export interface Adapter<T extends object = object> {
   /** A later adapter of the same name replaces this one. */
   readonly name: string;
-  /** Asked about objects that are of no built-in or registered class. */
-  readonly owns: ((value: object) => value is T) | ((value: object) => boolean);
+  /**
+   * Asked about objects that are of no built-in or registered class. `T` is inferred from a type
+   * guard. The other form is a method's, whose parameter may be declared narrower.
+   */
+  owns: ((value: object) => value is T) | { owns(value: object): boolean }['owns'];
   /** Must neither read nor consume the tensor. */
   specOf(tensor: T): TensorSpec;
   /** Must neither change nor consume the tensor. */

@@ -28,7 +28,7 @@ interface Declared<D extends DType> extends Partial<Pick<ArrayNode, 'kind' | 'un
 export class LazyTensor<D extends DType = DType> implements TensorSpec {
   readonly shape: Shape;
   readonly dtype: D;
-  /** The class that it has when it is restored from a checkpoint. */
+  /** @internal The class that it has when it is restored from a checkpoint. */
   readonly kind: ArrayKind;
   /** @internal Set if it stands for a stored leaf that cannot be read. */
   readonly unreadable: Unreadable | undefined;

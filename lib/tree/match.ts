@@ -26,7 +26,15 @@ import {
   type Tree,
   type Value,
 } from './node.js';
-import { describeNode, familyOf, isObject, isSpec, kindOf, shardingOf } from './template.js';
+import {
+  describeNode,
+  familyOf,
+  isObject,
+  isOptional,
+  isSpec,
+  kindOf,
+  shardingOf,
+} from './template.js';
 
 /** `into` wants the template's own leaves; `like` only their kinds, so it also takes specs. */
 export type TemplateMode = 'into' | 'like';
@@ -269,7 +277,8 @@ class Matcher {
   }
 
   #onlyInTemplate(item: unknown): Node {
-    this.#onOneSide(this.missing, 'is in the template but not in the checkpoint');
+    if (!isOptional(item))
+      this.#onOneSide(this.missing, 'is in the template but not in the checkpoint');
     return this.#keep(item);
   }
 

@@ -15,6 +15,16 @@ export function kindOf(item: unknown): BuiltInKind | undefined {
   return isObject(item) ? builtInKindOf(Object.getPrototypeOf(item)) : undefined;
 }
 
+const optionalItems = new WeakSet<object>();
+
+/** Lets a template have this object where the checkpoint, being older, has nothing. */
+export function optional<T extends object>(item: T): T {
+  optionalItems.add(item);
+  return item;
+}
+
+export const isOptional = (item: unknown): boolean => isObject(item) && optionalItems.has(item);
+
 export function isSpec(item: unknown): item is TensorSpec {
   return (
     kindOf(item) === 'Object' &&

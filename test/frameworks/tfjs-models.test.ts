@@ -3,10 +3,12 @@ import { readdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import * as tf from '@tensorflow/tfjs';
 import {
+  atEnd,
   bestN,
   CheckpointManager,
   convert,
   everyNSteps,
+  exportSafetensors,
   inspect,
   onPreemption,
   restore,
@@ -74,6 +76,14 @@ test("TensorFlow.js's own loader for browsers reads an export, and so does conve
     expect(weights(await train(other, 2))).toEqual(expected);
 });
 
+test('an export never replaces safetensors, and a checkpoint takes no cast', async () => {
+  const path = freshPath();
+  await exportSafetensors(path, { w: new Float32Array(4) }, { maxShardBytes: 1000 });
+  const replacing = newModel().save(modelJsonHandler(path, { overwrite: true }));
+  await expectFailure(replacing, 'ALREADY_EXISTS', /safetensors.*would be lost/);
+  expect(() => checkpointHandler(path, { cast: 'bfloat16' })).toThrow(/cast/);
+});
+
 test('weights of every dtype keep their values, also when they are out of line or empty', async () => {
   const values = {
     flags: tf.tensor([1, 0, 1], [3], 'bool'),
@@ -125,6 +135,14 @@ describe('fit', () => {
     expect(weights(second)).toEqual(weights(unbroken));
   });
 
+  test.each([
+    [4, [2, 4]],
+    [5, [2, 4, 5]],
+  ])('tells atEnd() of the last of %i epochs', async (epochs, steps) => {
+    const options = { saveWhen: [everyNSteps(2), atEnd()] };
+    expect((await fitOn(freshPath(), newModel(), epochs, options)).steps).toEqual(steps);
+  });
+
   test('stops after the epoch in which it is preempted', async () => {
     const preempt = (epoch) => void (epoch === 2 && process.kill(process.pid, 'SIGUSR2'));
     const options = { saveWhen: [onPreemption(['SIGUSR2'])] };
@@ -171,6 +189,23 @@ describe('layers', () => {
     expect(layerNames).toEqual({ 'model[0]': 'a', 'model[1]': 'b' });
     await new TrainState(tf, model).restore(await saved(tree));
     expect(weights(model)).toEqual(weights(original));
+
+    const template = newModel(['a', 'b']);
+    const into = { ...new TrainState(tf, template, null).tree() };
+    await restore(await saved({ model: tree.model }), { into });
+    expect(weights(template)).toEqual(weights(original));
+  });
+
+  test('go by names that are only like generated ones', async () => {
+    const [original, model] = [newModel(['dense1', 'dense2']), newModel(['dense2', 'dense1'])];
+    await new TrainState(tf, model).restore(await savedModel(original));
+    expect(weights(model.layers[0])).toEqual(weights(original.layers[1]));
+  });
+
+  test('keep their places behind one that was replaced', async () => {
+    const [original, model] = [newModel(['stem', {}, {}]), newModel(['new_stem', {}, {}])];
+    await new TrainState(tf, model).restore(await savedModel(original), { partial: () => {} });
+    expect(weights(model).slice(2)).toEqual(weights(original).slice(2));
   });
 
   test('have no names on record where TensorFlow.js generated them', async () => {

@@ -10,7 +10,7 @@ import { writeDirectory } from '../../convert/output.js';
 import { optimizerNotesOf } from '../../formats/tfjs/tfjs.js';
 import { openCheckpoint } from '../../restore/open-checkpoint.js';
 import { save } from '../../save/save.js';
-import type { SaveOptions } from '../../save/save-options.js';
+import { type SaveOptions, saveRules } from '../../save/save-options.js';
 import { type Location, resolveLocation } from '../../storage/location.js';
 import type { Source } from '../../storage/source.js';
 import { isTfDType } from './adapter.js';
@@ -29,6 +29,8 @@ export function checkpointHandler(
   source: Source,
   options: Omit<SaveOptions, 'metadata' | 'snapshot' | 'cast'> = {},
 ): TfHandler {
+  const { metadata: _metadata, snapshot: _snapshot, cast: _cast, ...rules } = saveRules;
+  checkOptions('checkpointHandler()', options, rules);
   return {
     async save(artifacts) {
       const { weightSpecs: weights = [], weightData: _, ...notes } = artifacts;

@@ -1,6 +1,7 @@
 // Whether what was saved fits a model and its optimizer. Nothing here changes either.
 import { CheckpointError, invalidArgument, listProblems, type Problem } from '../../base/error.js';
 import { Tensor } from '../../base/tensor.js';
+import { reportPartial } from '../../restore/fit.js';
 import type { RestoreOptions } from '../../restore/restore.js';
 import { flatten } from '../../tree/flatten.js';
 import { matchTemplate } from '../../tree/match.js';
@@ -14,15 +15,15 @@ export const weightsAlone = 'or pass null as the optimizer to restore the weight
 
 function differences(saved: unknown, template: unknown): Problem[] {
   const { root, objects } = flatten(saved, CONTEXT);
-  const stranger = objects.find((leaf) => !(leaf instanceof Tensor));
-  if (stranger) {
+  const nonTensor = objects.find((leaf) => !(leaf instanceof Tensor));
+  if (nonTensor) {
     const expected = 'a Tensor, as restore() gives without a template';
-    throw invalidArgument('Each tensor given to load()', expected, stranger);
+    throw invalidArgument('Each tensor given to load()', expected, nonTensor);
   }
   return [...matchTemplate(root, template, 'like').problems];
 }
 
-export function misfitsOf({ path, values, variables }: Pair): Problem[] {
+export function mismatchesOf({ path, values, variables }: Pair): Problem[] {
   return differences({ _: values }, { _: variables }).map((problem) => ({
     ...problem,
     path: formatPath(path) + problem.path?.slice(1),
@@ -34,26 +35,28 @@ export function fittingPairs(
   pairing: Pairing,
   partial: NonNullable<RestoreOptions['partial']>,
 ): Pair[] {
-  const misfits = new Set(pairing.pairs.filter((pair) => misfitsOf(pair).length > 0));
-  const problems = [...[...misfits].flatMap(misfitsOf), ...pairing.missing, ...pairing.unused];
-  if (misfits.size === pairing.pairs.length) {
+  const mismatched = new Set(pairing.pairs.filter((pair) => mismatchesOf(pair).length > 0));
+  const problems = [
+    ...[...mismatched].flatMap(mismatchesOf),
+    ...pairing.missing,
+    ...pairing.unused,
+  ];
+  if (mismatched.size === pairing.pairs.length) {
     const message = `${CONTEXT}: it has no layer in common with the checkpoint.`;
     throw new CheckpointError('MISMATCH', message + listProblems(problems), { problems });
   }
   const pathsOf = (some: Problem[], side: 'path' | 'savedPath'): string[] => [
-    ...[...misfits].map((pair) => formatPath(pair[side])),
+    ...[...mismatched].map((pair) => formatPath(pair[side])),
     ...some.map(({ path }) => path as string),
   ];
   if (typeof partial === 'function') {
-    partial({
-      missing: pathsOf(pairing.missing, 'path'),
-      unused: pathsOf(pairing.unused, 'savedPath'),
-    });
+    const missing = pathsOf(pairing.missing, 'path');
+    reportPartial(partial, { missing, unused: pathsOf(pairing.unused, 'savedPath') }, CONTEXT);
   } else if (problems.length > 0) {
     const message = `The model is restored in part.${listProblems(problems)}`;
     process.emitWarning(new CheckpointError('MISMATCH', message, { problems }));
   }
-  return pairing.pairs.filter((pair) => !misfits.has(pair));
+  return pairing.pairs.filter((pair) => !mismatched.has(pair));
 }
 
 /** The optimizer's state as it would be if the layers had been in the model's order. */

@@ -22,22 +22,26 @@ export interface Pair {
 function givenNameOf(layer: TfLayer): string | undefined {
   const kind = layer.getClassName();
   const stem = layer.name.replace(/\d+$/, '');
+  // A layer is called `dense_Dense1`, and a model `model1` or `sequential_1`.
   const isGenerated =
-    stem !== layer.name &&
-    (stem.endsWith(`_${kind.replace(/\d+$/, '')}`) ||
-      [kind.toLowerCase(), 'sequential_'].includes(stem));
-  return isGenerated ? undefined : layer.name;
+    stem.endsWith(`_${kind.replace(/\d+$/, '')}`) ||
+    (layer.layers !== undefined && [kind.toLowerCase(), 'sequential_'].includes(stem));
+  return isGenerated && stem !== layer.name ? undefined : layer.name;
 }
 
-function partsOf(model: Weighted): [key: string | number, part: Weighted][] | undefined {
+type Part = [key: string | number, part: Weighted, name?: string];
+
+/** Nothing for a variable, or a layer that has no layers in it. */
+function partsOf(model: Weighted): Part[] | undefined {
   if (isVariable(model)) return undefined;
-  if (isLayer(model)) return model.layers && [...weightedLayers(model.layers).entries()];
-  return Array.isArray(model) ? [...model.entries()] : Object.entries(model);
+  if (!isLayer(model)) return Array.isArray(model) ? [...model.entries()] : Object.entries(model);
+  return (
+    model.layers && weightedLayers(model.layers).map((layer, i) => [i, layer, givenNameOf(layer)])
+  );
 }
 
 export function layerNamesIn(model: Weighted, path: Path): [path: string, name: string][] {
-  return (partsOf(model) ?? []).flatMap(([key, part]) => {
-    const name = isLayer(model) ? givenNameOf(part as TfLayer) : undefined;
+  return (partsOf(model) ?? []).flatMap(([key, part, name]) => {
     const inner = layerNamesIn(part, [...path, key]);
     return name === undefined ? inner : [[formatPath([...path, key]), name], ...inner];
   });
@@ -45,7 +49,7 @@ export function layerNamesIn(model: Weighted, path: Path): [path: string, name: 
 
 /**
  * For each of a model's layers, the position of its saved one. Equal names go together. The others
- * go in order, but never two that have different names.
+ * go in order; but of two that have different names, one has replaced the other, and gets nothing.
  */
 function positionsOf(
   names: readonly (string | undefined)[],
@@ -57,10 +61,8 @@ function positionsOf(
   const free = [...savedNames.keys()].filter((i) => !taken.has(i)).reverse();
   return positions.map((position, i) => {
     if (position !== undefined) return position;
-    const next = free.at(-1);
-    if (next === undefined || (names[i] !== undefined && savedNames[next] !== undefined))
-      return undefined;
-    return free.pop();
+    const next = free.pop();
+    return names[i] === undefined || savedNames[next ?? -1] === undefined ? next : undefined;
   });
 }
 
@@ -88,9 +90,7 @@ export class Pairing {
     );
     const savedNameOf = (key: Primitive): string | undefined =>
       this.#savedNames[formatPath([...savedPath, key])];
-    const names = parts.map(([, part]) =>
-      isLayer(model) ? givenNameOf(part as TfLayer) : undefined,
-    );
+    const names = parts.map(([, , name]) => name);
     const savedKeys = isLayer(model)
       ? positionsOf(names, [...saved.keys()].map(savedNameOf))
       : parts.map(([key]) => key);

@@ -1,8 +1,9 @@
 import { CheckpointError, invalidArgument, listProblems } from '../../base/error.js';
-import { checkOptions } from '../../base/options.js';
+import { anything, checkOptions } from '../../base/options.js';
 import type { Tensor } from '../../base/tensor.js';
+import type { Metrics } from '../../formats/metrics.js';
 import type { CheckpointManager } from '../../manager/manager.js';
-import type { StepRestoreOptions } from '../../manager/options.js';
+import type { ResumeOptions } from '../../manager/options.js';
 import { type RestoreOptions, restore, restoreRules } from '../../restore/restore.js';
 import type { CommitFuture } from '../../save/commit-future.js';
 import { save } from '../../save/save.js';
@@ -11,11 +12,12 @@ import type { Location } from '../../storage/location.js';
 import type { Source } from '../../storage/source.js';
 import { registerAdapter } from '../../tree/adapters.js';
 import { formatPath } from '../../tree/node.js';
+import { optional } from '../../tree/template.js';
 import { assignVariable, tfjsAdapter } from './adapter.js';
 import {
   CONTEXT,
   fittingPairs,
-  misfitsOf,
+  mismatchesOf,
   movedState,
   optimizerProblems,
   weightsAlone,
@@ -39,7 +41,7 @@ interface LoadOptions {
   readonly partial?: RestoreOptions['partial'];
 }
 
-type ResumeOptions = Pick<StepRestoreOptions, 'item' | 'fallback' | 'signal' | 'onProgress'>;
+type FitResumeOptions = Pick<ResumeOptions, 'from' | 'fallback' | 'signal' | 'onProgress'>;
 
 /**
  * A TensorFlow.js model with its optimizer, saved and resumed as one. Registers the adapter.
@@ -77,7 +79,7 @@ export class TrainState {
     return {
       model,
       ...(optimizer && { optimizer: optimizer.tree() }),
-      ...(names.length > 0 && { layerNames: Object.fromEntries(names) }),
+      ...(names.length > 0 && { layerNames: optional(Object.fromEntries(names)) }),
     };
   }
 
@@ -91,11 +93,15 @@ export class TrainState {
     options: Pick<RestoreOptions, 'signal' | 'onProgress'> & LoadOptions = {},
   ): Promise<void> {
     const { partial, ...rest } = options;
+    checkOptions('TrainState.restore()', { partial }, { partial: restoreRules.partial });
     this.load(await restore(source, rest), { partial });
   }
 
   /** Restores the latest step of a run and resolves to its number, or to nothing if the run is empty. */
-  async resume(manager: CheckpointManager, options?: ResumeOptions): Promise<number | undefined> {
+  async resume(
+    manager: CheckpointManager,
+    options?: FitResumeOptions & Pick<ResumeOptions, 'item'>,
+  ): Promise<number | undefined> {
     const { step, state } = await manager.resume(undefined, options);
     if (step !== undefined) this.load(state);
     return step;
@@ -108,17 +114,37 @@ export class TrainState {
    * @example
    * await model.fit(x, y, { epochs: 10, ...(await train.resumeFit(manager)) });
    */
-  async resumeFit(manager: CheckpointManager, options?: ResumeOptions): Promise<TfFitArguments> {
+  async resumeFit(
+    manager: CheckpointManager,
+    options: FitResumeOptions = {},
+  ): Promise<TfFitArguments> {
     const model = this.#model;
     if (!isLayer(model) || !model.layers)
       throw invalidArgument('The model of resumeFit()', 'a LayersModel', model);
+    const { signal, onProgress } = restoreRules;
+    checkOptions('resumeFit()', options, {
+      from: anything,
+      fallback: anything,
+      signal,
+      onProgress,
+    });
+    // Only once fit() has ended is it known which epoch was the last.
+    let unsaved: [step: number, metrics: Metrics] | undefined;
+    const offer = (step: number, metrics: Metrics, final: boolean): void => {
+      const commit = manager.maybeSave(step, this.tree(), { metrics, final });
+      unsaved = commit || final ? undefined : [step, metrics];
+    };
     const onEpochEnd = (epoch: number, logs: Record<string, number> = {}): void => {
-      manager.maybeSave(epoch + 1, this.tree(), { metrics: { ...logs } });
+      offer(epoch + 1, { ...logs }, false);
       if (manager.shouldStop) model.stopTraining = true;
+    };
+    const onTrainEnd = (): Promise<void> => {
+      if (unsaved) offer(...unsaved, true);
+      return manager.wait();
     };
     return {
       initialEpoch: (await this.resume(manager, options)) ?? 0,
-      callbacks: [{ onEpochEnd, onTrainEnd: () => manager.wait() }],
+      callbacks: [{ onEpochEnd, onTrainEnd }],
     };
   }
 
@@ -139,7 +165,7 @@ export class TrainState {
 
   #loadWhole({ pairs, missing, unused }: Pairing, saved: OptimizerTree<Tensor> | undefined): void {
     const { optimizer } = this.#parts();
-    const problems = [...pairs.flatMap(misfitsOf), ...missing, ...unused];
+    const problems = [...pairs.flatMap(mismatchesOf), ...missing, ...unused];
     let state = saved;
     if (this.#optimizer !== null && problems.length === 0) {
       const isMoved = pairs.some(({ path, savedPath }) => String(path) !== String(savedPath));
