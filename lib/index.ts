@@ -42,16 +42,14 @@ export {
 } from './manager/policies.js';
 export type { StepInfo } from './manager/step-directory.js';
 export type { Format } from './restore/contents.js';
-export type { CheckpointHandle, EntriesOptions, StoredTensor } from './restore/handle.js';
+export type { CheckpointHandle, StoredTensor } from './restore/handle.js';
 export {
   type CheckpointInfo,
   inspect,
   type TensorInfo,
-  type UnreadableInfo,
   verify,
 } from './restore/inspect.js';
 export { openCheckpoint } from './restore/open-checkpoint.js';
-export type { TensorReadOptions } from './restore/read-tensors.js';
 export { type Restored, type RestoreOptions, restore } from './restore/restore.js';
 export { restoreSlice, type SliceRange } from './restore/restore-slice.js';
 export {

@@ -218,11 +218,11 @@ const kernel = handle.get<'float32'>('w');
 typeOf(kernel).is<tk.StoredTensor<'float32'>>();
 typeOf(tk.transpose(kernel)).is<tk.LazyTensor<'float32'>>();
 typeOf(tk.transpose(w)).is<tk.Tensor<'float32'>>();
-const narrowed = await kernel.read({ cast: 'float16' } satisfies tk.TensorReadOptions);
+const narrowed = await kernel.read({ cast: 'float16' });
 typeOf(narrowed).is<tk.Tensor<'float16'>>();
-for await (const entry of handle.entries({ shared: true } satisfies tk.EntriesOptions))
+for await (const entry of handle.entries({ shared: true }))
   typeOf(entry).is<[name: string, tensor: tk.Tensor]>();
-typeOf(handle.unreadable[0]).is<tk.UnreadableInfo>();
+typeOf(handle.unreadable[0].reason).is<string>();
 // @ts-expect-error: a lazy tensor makes the dtype that it has declared.
 tk.lazyTensor({ shape: [1], dtype: 'float32' }, () => new Int8Array(1));
 
@@ -248,5 +248,6 @@ const adapter: tk.Adapter<{ values: Float32Array }> = {
   create: ({ data }) => ({ values: data as Float32Array }),
 };
 tk.registerAdapter(adapter);
+tk.registerAdapter({ ...adapter, owns: (value: Counter) => value.count > 0 });
 // @ts-expect-error: a loan holds a typed array.
 tk.registerAdapter({ ...adapter, lend: () => ({ data: [1] }) });
