@@ -68,6 +68,7 @@ test("Python 2's strings are text if they are UTF-8, and otherwise bytes", async
   const path = fileWith(latin1(pickle));
   expect(await restore(path)).toEqual(['ü', latin1('\xff\xd8'), latin1(long)]);
   expect((await inspect(path)).storedBytes).toBe(pickle.length);
+  expect(await restore(fileWith(latin1('\x80\x02}U\x04caf\xe9K\x01s.')))).toEqual({ café: 1 });
 });
 
 describe('a directory', () => {

@@ -147,7 +147,7 @@ class Matcher {
   }
 
   #compare(saved: Node, item: unknown): Node {
-    if (saved === leftOut) return this.#keep(item);
+    if (saved === leftOut || isOptional(item)) return this.#keep(item);
     if (saved === gap) return this.#onlyInTemplate(item);
     const kind = kindOf(item);
     switch (saved.type) {

@@ -17,7 +17,7 @@ export function kindOf(item: unknown): BuiltInKind | undefined {
 
 const optionalItems = new WeakSet<object>();
 
-/** Lets a template have this object where the checkpoint, being older, has nothing. */
+/** In a template, this object stays as it is, whatever the checkpoint has in its place, or lacks. */
 export function optional<T extends object>(item: T): T {
   optionalItems.add(item);
   return item;

@@ -333,9 +333,13 @@ class Win32FileSystem : public FileSystem {
       return;
     }
     // A directory is not empty while a deleted file in it is open. And since the right to delete
-    // was granted, "access denied" means that some program has the file mapped.
+    // was granted, "access denied" means that the file is read-only, or that a program has mapped
+    // it.
     const DWORD failure = GetLastError();
-    const bool is_busy = failure == ERROR_DIR_NOT_EMPTY || failure == ERROR_ACCESS_DENIED;
+    const bool is_busy =
+        failure == ERROR_DIR_NOT_EMPTY ||
+        (failure == ERROR_ACCESS_DENIED &&
+         (GetFileAttributesW(ToWin32Path(path).c_str()) & FILE_ATTRIBUTE_READONLY) == 0);
     throw Win32Error(is_busy ? ERROR_SHARING_VIOLATION : failure, "remove", path);
   }
 

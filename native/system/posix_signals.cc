@@ -57,12 +57,12 @@ void StartCountingSignal(int number, bool forward) {
   ++watch.users;
 }
 
-void StopCountingSignal(int number, bool forward) {
+void StopCountingSignal(int number, bool /*forward*/) {
   const MutexLock lock(mutex);
   Watch& watch = watches.at(static_cast<size_t>(number));
   if (--watch.users > 0) {
     // When its last listener goes, Node puts the default handler in the place of ours.
-    InstallCount(number, forward, watch);
+    InstallCount(number, true, watch);
     return;
   }
   struct sigaction now {};

@@ -138,9 +138,11 @@ export class TrainState {
       offer(epoch + 1, { ...logs }, false);
       if (manager.shouldStop) model.stopTraining = true;
     };
-    const onTrainEnd = (): Promise<void> => {
-      if (unsaved) offer(...unsaved, true);
-      return manager.wait();
+    const onTrainEnd = async (): Promise<void> => {
+      await manager.wait();
+      // Another callback may have saved that step.
+      if (unsaved && manager.latestStep !== unsaved[0]) offer(...unsaved, true);
+      await manager.wait();
     };
     return {
       initialEpoch: (await this.resume(manager, options)) ?? 0,

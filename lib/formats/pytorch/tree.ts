@@ -7,7 +7,7 @@ import { type Parsed, Shared } from '../stored-tree.js';
 import { numpyNameOf, PickledArrays, scalarOf } from './numpy.js';
 import { Bytes, Call, Global, Persistent } from './pickle.js';
 import { dtypeNameOf, type StorageRef, Tensors } from './tensors.js';
-import { ByteStrings, nameOf, textOf } from './values.js';
+import { ByteStrings, nameOf, shortBytesOf, textOf } from './values.js';
 
 /** Leaves room for the containers that a restore puts around a tree. */
 const MAX_DEPTH = limits.depth - 16;
@@ -21,7 +21,8 @@ function keyOf(key: unknown, place: number): string {
     const one = scalarOf(given) ?? given;
     if (typeof one === 'boolean') return one ? 'True' : 'False';
     if (one === null) return 'None';
-    return isPrimitive(one) ? String(one) : (textOf(one) ?? nameOf(one));
+    if (isPrimitive(one)) return String(one);
+    return textOf(one) ?? nameOf(one) ?? shortBytesOf(one)?.toString('latin1');
   };
   if (!Array.isArray(key)) return print(key) ?? `#${place}`;
   const parts = key
