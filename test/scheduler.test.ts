@@ -32,7 +32,7 @@ test.each([seed, seed + 1, seed + 2])('a random mix of calls ends (seed %i)', (o
 
 // Code that V8 compiles or drops along the way would count as growth.
 const steadyHeap =
-  '--expose-gc --no-opt --no-sparkplug --no-lazy-feedback-allocation --no-flush-bytecode'.split(
+  '--expose-gc --no-opt --no-maglev --no-sparkplug --no-lazy-feedback-allocation --no-flush-bytecode'.split(
     ' ',
   );
 
