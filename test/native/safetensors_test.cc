@@ -20,7 +20,7 @@ struct Export {
   }
 
   void Write(Repository& repository, char letter, bool overwrite = true) const {
-    SafetensorsOutput output(repository, path, {overwrite, is_sharded, P_tmpdir});
+    SafetensorsOutput output(repository, path, {overwrite, is_sharded, P_tmpdir, Names()});
     const std::string contents = Contents(letter, size);
     for (const std::string& name : Names()) {
       // The end first, as the engine's threads may.

@@ -71,10 +71,10 @@ test('win32-x64 imports only from Windows itself, whatever its host program is c
 });
 
 test.each([
-  ['linux-x64/tensorkeep.node', ['crc32q', 'vpclmulqdq', 'vpshufb', 'vcvtps2ph']],
-  ['linux-x64/tensorkeep.musl.node', ['crc32q', 'vpclmulqdq', 'vpshufb', 'vcvtps2ph']],
-  ['darwin-x64/tensorkeep.node', ['crc32q', 'vpclmulqdq', 'vpshufb', 'vcvtps2ph']],
-  ['win32-x64/tensorkeep.node', ['crc32q', 'vpclmulqdq', 'vpshufb', 'vcvtps2ph']],
+  ['linux-x64/tensorkeep.node', ['crc32q', 'vpclmulqdq', 'vpermq', 'vcvtps2ph']],
+  ['linux-x64/tensorkeep.musl.node', ['crc32q', 'vpclmulqdq', 'vpermq', 'vcvtps2ph']],
+  ['darwin-x64/tensorkeep.node', ['crc32q', 'vpclmulqdq', 'vpermq', 'vcvtps2ph']],
+  ['win32-x64/tensorkeep.node', ['crc32q', 'vpclmulqdq', 'vpermq', 'vcvtps2ph']],
   ['linux-arm64/tensorkeep.node', ['crc32cx', 'uzp1']],
   ['darwin-arm64/tensorkeep.node', ['crc32cx', 'uzp1']],
 ])('%s has the vector and CRC instructions', (file, instructions) => {
