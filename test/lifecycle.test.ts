@@ -276,9 +276,11 @@ test("Node's own work on a shard does not crash when the tensor is disposed", as
     { path: freshPath() },
     `
     const w = await devicePut(noise(20 * MiB), cpuDevices(1)[0]);
-    const written = new Promise((resolve) => fs.write(fs.openSync(path, 'w'), w.shards[0].data, resolve));
+    // More than Node has threads for, so that some begin after the event loop has turned.
+    const written = Array.from({ length: 8 }, () =>
+      new Promise((resolve) => fs.write(fs.openSync(path, 'w'), w.shards[0].data, resolve)));
     w.dispose();
-    assert.equal(await written, null);`,
+    for (const write of written) assert.equal(await write, null);`,
   );
 });
 

@@ -42,10 +42,10 @@ void DeviceMemory::Close(Napi::Env env, bool revoke) {
   bool was_detached = true;
   napi_is_detached_arraybuffer(env, buffer, &was_detached);
   const BufferPin store = was_detached ? nullptr : PinBuffer(buffer);
-  // The finalizer waits for the event loop, which may be long in coming. It need not be waited for
-  // unless the bytes have gone on to someone else: a transfer, or a save that borrows them.
-  if (!was_detached && napi_detach_arraybuffer(env, buffer) == napi_ok && store.use_count() == 1) {
-    keep_alive_->kept.reset();
+  if (!was_detached && napi_detach_arraybuffer(env, buffer) == napi_ok) {
+    // The finalizer waits for the event loop, which may be long in coming. It need not be waited
+    // for unless the bytes have gone on to someone else: a transfer, or a save that borrows them.
+    if (store.use_count() == 1) keep_alive_->kept.reset();
     // Node's own asynchronous calls hold the buffer's object and a bare pointer, so the addresses
     // have to stay valid for as long as that object does.
     Napi::Object(env, buffer)
