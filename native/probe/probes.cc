@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <future>
 #include <random>
 
 #include "base/error.h"
@@ -12,6 +11,7 @@
 #include "save/item_save.h"
 #include "storage/files.h"
 #include "system/pages.h"
+#include "system/thread.h"
 
 #ifdef __linux__
 #include <fcntl.h>
@@ -26,10 +26,7 @@ constexpr size_t kTransfer = 4 * kMiB;
 
 double TimeInParallel(size_t threads, const std::function<void(size_t)>& work) {
   const auto start = std::chrono::steady_clock::now();
-  std::vector<std::future<void>> others;
-  for (size_t i = 1; i < threads; ++i) others.push_back(std::async(std::launch::async, work, i));
-  if (threads > 0) work(0);
-  for (std::future<void>& other : others) other.get();
+  ParallelFor(threads, threads, {"tensorkeep"}, work);
   return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
       .count();
 }

@@ -1,7 +1,6 @@
 #include "scheduler/arena.h"
 
 #include <algorithm>
-#include <atomic>
 #include <utility>
 
 #include "base/error.h"
@@ -54,21 +53,11 @@ void Arena::Touch(size_t size, size_t threads, const std::vector<size_t>& cores)
   MutableBytes piece = TryTake(std::min(size, capacity_)).value_or(MutableBytes());
   // Interleaved, so that the pages are spread over the memory nodes that the threads run on.
   constexpr size_t kStripe = 2 * kMiB;
-  std::atomic<size_t> next = 0;
-  const auto touch = [&] {
-    for (size_t first = 0; (first = next.fetch_add(kStripe)) < piece.size();) {
-      for (size_t at = first; at < std::min(first + kStripe, piece.size()); at += kGranule)
-        piece[at] = 0;
-    }
+  const auto touch = [&](size_t stripe) {
+    const size_t end = std::min((stripe + 1) * kStripe, piece.size());
+    for (size_t at = stripe * kStripe; at < end; at += kGranule) piece[at] = 0;
   };
-  std::vector<std::thread> helpers;
-  helpers.reserve(threads);
-  try {
-    while (helpers.size() < threads) helpers.push_back(StartThread({"tensorkeep", cores}, touch));
-  } catch (const Error&) {
-    touch();  // The system allows no more threads.
-  }
-  for (std::thread& helper : helpers) helper.join();
+  ParallelFor(RoundUp(piece.size(), kStripe) / kStripe, threads, {"tensorkeep", cores}, touch);
   Give(piece);
 }
 

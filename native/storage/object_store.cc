@@ -1,8 +1,8 @@
 #include "storage/object_store.h"
 
 #include <algorithm>
-#include <atomic>
-#include <future>
+
+#include "system/thread.h"
 
 namespace tensorkeep {
 
@@ -20,25 +20,7 @@ std::vector<ObjectInfo> ListObjects(ObjectStore& store, const std::string& prefi
 
 void SeveralAtOnce(size_t count, const std::function<void(size_t)>& work) {
   constexpr size_t kAtOnce = 16;
-  std::atomic<size_t> next = 0;
-  const auto drain = [&] {
-    try {
-      for (size_t i = next++; i < count; i = next++) work(i);
-    } catch (...) {
-      next = count;
-      throw;
-    }
-  };
-  std::vector<std::future<void>> helpers;  // Destroying one waits for it.
-  for (size_t i = 1; i < std::min(count, kAtOnce); ++i) {
-    try {
-      helpers.push_back(std::async(std::launch::async, drain));
-    } catch (const std::system_error&) {
-      break;  // The system allows no more threads, and fewer will do.
-    }
-  }
-  drain();
-  for (std::future<void>& helper : helpers) helper.get();
+  ParallelFor(count, kAtOnce, {"tensorkeep-io"}, work);
 }
 
 void AllAtOnce(const std::vector<std::function<void()>>& calls) {

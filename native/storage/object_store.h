@@ -76,8 +76,7 @@ class ObjectStore {
 std::vector<ObjectInfo> ListObjects(ObjectStore& store, const std::string& prefix, bool shallow,
                                     const std::function<bool(const ObjectInfo&)>& enough = nullptr);
 
-// Calls `work` with 0 to count - 1, several at a time, since each call mostly waits for an answer.
-// Once one has thrown no more begin, and that is thrown when the others have ended.
+// ParallelFor, for calls that mostly wait for a store's answer.
 void SeveralAtOnce(size_t count, const std::function<void(size_t)>& work);
 
 void AllAtOnce(const std::vector<std::function<void()>>& calls);

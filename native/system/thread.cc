@@ -1,5 +1,9 @@
 #include "system/thread.h"
 
+#include <algorithm>
+#include <atomic>
+#include <exception>
+
 #include "base/error.h"
 
 namespace tensorkeep {
@@ -14,6 +18,33 @@ std::thread StartThread(ThreadOptions options, std::function<void()> body) {
     throw Error(Code::kLimit,
                 Concat("cannot start a thread (", error.what(), "); configure fewer threads"));
   }
+}
+
+void ParallelFor(size_t count, size_t threads, const ThreadOptions& options,
+                 const std::function<void(size_t)>& work) {
+  std::atomic<size_t> next = 0;
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure;  // Written by the thread that sets `failed`.
+  const auto drain = [&] {
+    try {
+      for (size_t i = next++; i < count && !failed; i = next++) work(i);
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+  };
+  const size_t wanted = std::min(count, std::max<size_t>(threads, 1));
+  bool caller_works = options.cores.empty();
+  std::vector<std::thread> helpers;
+  helpers.reserve(wanted);
+  try {
+    for (size_t i = caller_works ? 1 : 0; i < wanted; ++i)
+      helpers.push_back(StartThread(options, drain));
+  } catch (const std::exception&) {
+    caller_works = true;
+  }
+  if (caller_works) drain();
+  for (std::thread& helper : helpers) helper.join();
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace tensorkeep
