@@ -62,7 +62,7 @@ file(GLOB test_sources CONFIGURE_DEPENDS test/native/*.cc)
 add_executable(native_tests ${test_sources})
 # The same tests of the vector code alone, which are quick to cross-compile.
 add_executable(codec_tests EXCLUDE_FROM_ALL test/native/main.cc test/native/vector_test.cc
-               native/codec/crc32.cc native/codec/crc32c.cc native/codec/fingerprint.cc
+               native/codec/crc32c.cc native/codec/fingerprint.cc
                native/codec/shuffle.cc native/system/cpu.cc native/system/facility.cc)
 foreach(tests native_tests codec_tests)
   target_include_directories(${tests} PRIVATE native)

@@ -1,6 +1,5 @@
 #include "codec/chunk_codec.h"
 
-#include <zlib.h>
 #include <zstd.h>
 
 #include <algorithm>
@@ -10,7 +9,7 @@
 #include "codec/blosc.h"
 #include "codec/crc32.h"
 #include "codec/crc32c.h"
-#include "system/library.h"
+#include "codec/host_zlib.h"
 
 namespace tensorkeep {
 
@@ -29,54 +28,6 @@ class Expander {
 };
 
 namespace {
-
-// Node exports a zlib for addons. It is looked up and not linked, so that the addon still loads in
-// a host that does not, where the system's serves.
-template <typename Function>
-Function* FindInZlib(const char* name) {
-  void* found = FindHostSymbol(name);
-  for (const char* file : {"libz.so.1", "libz.dylib"}) {
-    void* const library = found == nullptr ? OpenLibrary(file) : nullptr;
-    if (library != nullptr) found = FindSymbol(library, name);
-  }
-  if (found == nullptr) throw Error(Code::kUnsupported, "zip files need zlib; install that");
-  return reinterpret_cast<Function*>(found);
-}
-
-struct Zlib {
-  decltype(&inflateInit2_) begin = FindInZlib<decltype(inflateInit2_)>("inflateInit2_");
-  decltype(&inflate) step = FindInZlib<decltype(inflate)>("inflate");
-  decltype(&inflateEnd) end = FindInZlib<decltype(inflateEnd)>("inflateEnd");
-  decltype(&crc32) checksum = FindInZlib<decltype(crc32)>("crc32");
-  // Node's zlib finds the processor's CRC instructions when it is asked for this value.
-  uLong empty_checksum = checksum(0, nullptr, 0);
-
-  static const Zlib& Get() {
-    static const Zlib zlib;
-    return zlib;
-  }
-};
-
-uint32_t ZlibCrc32(Bytes bytes, uint32_t before) {
-  return static_cast<uint32_t>(
-      Zlib::Get().checksum(before, bytes.data(), static_cast<uInt>(bytes.size())));
-}
-
-// The product of two polynomials modulo that of CRC-32, with x^0 in the top bit.
-uint32_t MultiplyCrc32(uint32_t a, uint32_t b) {
-  uint32_t product = 0;
-  for (; a != 0; a <<= 1, b = (b >> 1) ^ ((b & 1) * 0xedb88320)) product ^= (a >> 31) * b;
-  return product;
-}
-
-// zlib has this in crc32_combine, but under another name and with other lengths on each system.
-uint32_t ShiftCrc32(uint32_t crc, uint64_t bytes) {
-  for (uint32_t power = 0x80000000 >> 8; bytes > 0; bytes >>= 1) {
-    if ((bytes & 1) != 0) crc = MultiplyCrc32(crc, power);
-    power = MultiplyCrc32(power, power);
-  }
-  return crc;
-}
 
 class Copier : public Expander {
   size_t Step(Bytes& in, MutableBytes out) override {
@@ -129,7 +80,7 @@ class Inflater : public Expander {
     return out.size() - stream_.avail_out;
   }
 
-  const Zlib& zlib_ = Zlib::Get();
+  const Zlib& zlib_ = HostZlib();
   z_stream stream_{};
 };
 
@@ -272,14 +223,6 @@ bool ChunkCodec::MatchesChecksum(Bytes encoded, std::optional<uint32_t> expected
          stored == Crc32c(encoded.first(encoded.size() - kChecksumSize));
 }
 
-void Crc32Check::Add(uint64_t offset, Bytes part) {
-  const uint32_t crc = Crc32(part, 0, ZlibCrc32);
-  // The CRC of all is the XOR of those of the parts, each moved up by the bytes that follow it.
-  crc32_ ^= ShiftCrc32(crc, size_ - offset - part.size());
-  if ((seen_ += part.size()) == size_ && crc32_ != expected_)
-    throw Corrupt("it does not match its checksum, ", Hex(expected_));
-}
-
 ChunkStream::ChunkStream(const ChunkCodec& codec, uint64_t size, uint32_t expected_crc32)
     : expander_(RowOf(codec).new_expander(codec, size)),
       start_(codec.header_bytes),
@@ -304,7 +247,7 @@ size_t ChunkStream::Expand(Bytes& in, MutableBytes out) {
     const size_t size = expander_->Step(in, room);
     position_ += size;
     if (position_ > end_) throw Corrupt("the chunk holds more than ", end_ - start_, " bytes");
-    if (has_crc32_) crc32_ = Crc32(room.first(size), crc32_, ZlibCrc32);
+    if (has_crc32_) crc32_ = Crc32(room.first(size), crc32_);
     if (in_elements) filled += size;
     // Both libraries stop short of filling the room only for want of input, or at a frame's end.
     if (in.empty() && (size < room.size() || (expander_->complete && position_ == end_)))

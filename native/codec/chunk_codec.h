@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -71,21 +70,6 @@ struct ChunkCodec {
   // Whether the bytes have the checksum that they end with, and that is the `expected` one: so a
   // whole chunk in the wrong place is caught.
   static bool MatchesChecksum(Bytes encoded, std::optional<uint32_t> expected);
-};
-
-// Checks the CRC-32 of bytes that come in parts, in any order. Thread-safe.
-class Crc32Check {
- public:
-  Crc32Check(uint64_t size, uint32_t expected) : size_(size), expected_(expected) {}
-
-  // With the last part, throws kCorrupt if they do not match.
-  void Add(uint64_t offset, Bytes part);
-
- private:
-  const uint64_t size_;
-  const uint32_t expected_;
-  std::atomic<uint64_t> seen_ = 0;
-  std::atomic<uint32_t> crc32_ = 0;
 };
 
 class Expander;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "codec/crc32.h"
 #include "format/reader.h"
 #include "restore/read_target.h"
 

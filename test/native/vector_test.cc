@@ -1,6 +1,5 @@
 #include <doctest/doctest.h>
 
-#include "codec/crc32.h"
 #include "codec/crc32c.h"
 #include "codec/fingerprint.h"
 #include "codec/shuffle.h"
@@ -19,23 +18,6 @@ TEST_CASE("CRC-32C gives the values of RFC 3720") {
     CHECK(crc(Data(32, 0), 0) == 0x8a9136aa);
     CHECK(crc(Data(32, 0xff), 0) == 0x62a8ab43);
     CHECK(crc({}, 0) == 0);
-  }
-}
-
-TEST_CASE("zip's CRC-32 agrees with the bitwise one at any length, and from any start") {
-  const auto bitwise = [](Bytes bytes, uint32_t before) {
-    uint32_t state = ~before;
-    for (const uint8_t byte : bytes) {
-      state ^= byte;
-      for (int bit = 0; bit < 8; ++bit) state = (state >> 1) ^ ((state & 1) * 0xedb88320);
-    }
-    return ~state;
-  };
-  CHECK(bitwise(AsBytes("123456789"), 0) == 0xcbf43926);
-  std::string text;
-  for (uint32_t before = 0; text.size() < 1000; before = bitwise(AsBytes(text), before)) {
-    text.push_back(static_cast<char>(before));
-    REQUIRE(Crc32(AsBytes(text), before, bitwise) == bitwise(AsBytes(text), before));
   }
 }
 
