@@ -44,12 +44,6 @@ struct EncodedStore {
 EncodedStore Encode(size_t count, const std::function<Entry(size_t)>& entry_at,
                     std::string_view nodes_file, uint64_t commit_time_ns);
 
-inline EncodedStore Encode(std::span<const Entry> entries, std::string_view nodes_file,
-                           uint64_t commit_time_ns) {
-  return Encode(
-      entries.size(), [&](size_t i) { return entries[i]; }, nodes_file, commit_time_ns);
-}
-
 // Returns the bytes at a location, valid until ForEachEntry returns, or throws.
 using ReadNode = std::function<Bytes(const Location&)>;
 

@@ -5,6 +5,7 @@
 #include "format/array_index.h"
 #include "format/seal.h"
 #include "ocdbt/ocdbt.h"
+#include "ocdbt_entries.h"
 
 namespace tensorkeep {
 namespace {
@@ -18,7 +19,7 @@ ocdbt::ReadNode NodesOf(const ocdbt::EncodedStore& store) {
 std::optional<Code> DecodeOneChunkAt(ocdbt::Location location, std::string_view key = "w/c/0") {
   const ocdbt::Entry entries[] = {{.key = key, .location = location},
                                   {.key = "w/zarr.json", .value = "{}"}};
-  const ocdbt::EncodedStore store = ocdbt::Encode(entries, "d/x.index", 1);
+  const ocdbt::EncodedStore store = StoreOf(entries, "d/x.index");
   const Data checksums = Elements<uint32_t>(2, [](size_t i) { return i; });
   const SealedFile files[] = {{"d/x.0", 4096}};
   return CodeOf(
@@ -39,7 +40,7 @@ TEST_CASE("an OCDBT store gives back its entries, from none to three levels of n
       if (i % 3 == 0) entries.back().value = std::string_view(keys[i]).substr(0, i % 7);
       if (i % 3 != 0) entries.back().location = {i % 3 == 1 ? "d/a" : "d/b", i << 30, i};
     }
-    const ocdbt::EncodedStore store = ocdbt::Encode(entries, "d/nodes", 1);
+    const ocdbt::EncodedStore store = StoreOf(entries, "d/nodes");
     size_t matches = 0;
     ocdbt::ForEachEntry(AsBytes(store.manifest), NodesOf(store), [&](const ocdbt::Entry& entry) {
       const ocdbt::Entry& expected = entries.at(matches);

@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "../data.h"
+#include "../ocdbt_entries.h"
 #include "codec/blosc.h"
 #include "codec/huffman.h"
 #include "format/seal.h"
@@ -30,7 +31,7 @@ void WriteOcdbtSeeds(const std::filesystem::path& directory) {
                                   {.key = "a/zarr.json", .value = "{}"},
                                   {.key = "b/c", .location = {"d/1", 3, 12}},
                                   {.key = "b/zarr.json", .value = "{ }"}};
-  const ocdbt::EncodedStore store = ocdbt::Encode(entries, "d/i", 1);
+  const ocdbt::EncodedStore store = StoreOf(entries, "d/i");
   std::string manifest = ocdbt::Unwrap(ocdbt::kManifestMagic, AsBytes(store.manifest), kMiB);
   const std::string leaf = Record(ocdbt::Unwrap(ocdbt::kNodeMagic, AsBytes(store.nodes), kMiB));
   Write(directory.parent_path() / "listing", store.manifest + store.nodes);
