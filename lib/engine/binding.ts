@@ -237,13 +237,11 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
     readonly rank: number;
     readonly documents: readonly Document[];
   }): { handle: number; bytesByDevice: [device: number, bytes: number][] };
-  /** Returns at once. Unless `borrow` is set, none of the caller's code may run until it is released. */
+  /** Returns at once. Unless it borrows, none of the caller's code may run until it is released. */
   save(request: {
     readonly path: string;
     readonly overwrite: boolean;
-    readonly borrow: boolean;
-    /** Whether GPUs take the snapshot of their tensors in their own spare memory. */
-    readonly onDevices?: boolean;
+    readonly snapshot: 'copy' | 'borrow' | 'device';
     /** A zstd level, or 0 to choose by sampling. */
     readonly level: number;
     readonly checkReplicas: boolean;

@@ -79,7 +79,7 @@ export function startSave(call: SaveCall): RunningSave {
     running = new RunningSave(facts, (addon) => addon.save(request));
     round?.follow(running.operation);
     supplyLater(running.operation, late); // While the loans still stand.
-    if (!request.borrow) running.blockUntilReleased();
+    if (request.snapshot !== 'borrow') running.blockUntilReleased();
     running.returnToCaller();
     return running;
   } catch (error) {
@@ -102,6 +102,7 @@ function requestFor(
   round: SaveRound | undefined,
 ): Parameters<Binding['save']>[0] {
   const { overwrite = false, compression, checkReplicas = false, pinnedTransfer = false } = options;
+  const { snapshot = 'copy' } = options;
   const plainMetadata = unflatten(metadata);
   const isPlain = items.at(-1)?.name === '';
   return {
@@ -116,8 +117,7 @@ function requestFor(
         stepDocument(plainMetadata, name === '' ? step : undefined),
       ],
     })),
-    borrow: options.snapshot === 'borrow' && items.every(canBorrow),
-    onDevices: options.snapshot === 'device',
+    snapshot: snapshot === 'borrow' && !items.every(canBorrow) ? 'copy' : snapshot,
     level: typeof compression === 'number' ? compression : 0,
     step: step && {
       ...step,

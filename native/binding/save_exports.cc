@@ -93,6 +93,13 @@ std::vector<std::shared_ptr<Memory>> MemoriesOf(Napi::Value value, const SavePla
   return memories;
 }
 
+// The `snapshot` option of save().
+enum class SnapshotMode { kCopy, kBorrow, kDevice };
+
+SnapshotMode SnapshotModeOf(Napi::Object save) {
+  return Named<SnapshotMode>(ToText(save["snapshot"]), std::array{"copy", "borrow", "device"});
+}
+
 ItemRequest ToItem(Napi::Object item, Napi::Object save, Operation& operation) {
   ItemRequest request{.name = ToText(item["name"]),
                       .plan = ObjectAt<const SavePlan>(item["plan"]),
@@ -101,10 +108,12 @@ ItemRequest ToItem(Napi::Object item, Napi::Object save, Operation& operation) {
                       .documents = ToDocuments(item["documents"]),
                       .base = ToText(save["base"]),
                       .check_finite = !save.Get("step").IsUndefined()};
-  if (save.Get("onDevices").ToBoolean())
+  const SnapshotMode snapshot = SnapshotModeOf(save);
+  if (snapshot == SnapshotMode::kDevice)
     request.sources.on_devices = {SharedEngine().spare_pool(), SharedEngine().PendingGpuWrites()};
   const SavePlan& plan = *request.plan;
-  std::vector<BufferPin>* const pins = ToBool(save["borrow"]) ? &operation.pins : nullptr;
+  std::vector<BufferPin>* const pins =
+      snapshot == SnapshotMode::kBorrow ? &operation.pins : nullptr;
   const auto sources = item.Get("sources").As<Napi::Array>();
   request.sources.host.resize(plan.arrays().size());
   for (uint32_t i = 0; i < request.sources.host.size(); ++i) {
@@ -164,7 +173,7 @@ Napi::Value Save(const Napi::CallbackInfo& info) {
     request.cluster = ToCluster(cluster);
   const auto job = std::make_shared<SaveJob>(RepositoryFor(operation.saves_to), std::move(request),
                                              SharedEngine().settings());
-  if (!ToBool(spec["borrow"])) operation.awaited = Milestone::kReleased;
+  if (SnapshotModeOf(spec) != SnapshotMode::kBorrow) operation.awaited = Milestone::kReleased;
   if (!operation.late.empty()) {
     job->order.gate = {
         client.thread,
