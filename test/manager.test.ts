@@ -325,6 +325,28 @@ describe('when to save', () => {
     );
   });
 
+  test("passes signals on to the main thread's listener when one of two workers' managers is closed", async () => {
+    await outputOf(
+      { paths: [freshPath(), freshPath()] },
+      `
+      const [first, second] = paths.map((path) => startWorker(\`
+        const manager = await CheckpointManager.open(workerData, { saveWhen: [onPreemption()] });
+        parentPort.postMessage('open');
+        await new Promise((resolve) => parentPort.once('message', resolve));
+        manager.maybeSave(1, { step: 1 });
+        await manager.close();
+        parentPort.postMessage(manager.steps);\`, path));
+      await Promise.all([once(first, 'message'), once(second, 'message')]);
+      const heard = once(process, 'SIGTERM');
+      first.postMessage('end');
+      assert.deepEqual(await once(first, 'message'), [[]]);
+      process.kill(process.pid, 'SIGTERM');
+      await heard;
+      second.postMessage('end');
+      assert.deepEqual(await once(second, 'message'), [[1]]);`,
+    );
+  });
+
   test('leaves signals as they were once it is closed', async () => {
     const { signal } = await runScript(
       { path: freshPath() },

@@ -143,6 +143,17 @@ describe('fit', () => {
     expect((await fitOn(freshPath(), newModel(), epochs, options)).steps).toEqual(steps);
   });
 
+  test('leaves the last step alone if another callback has saved it', async () => {
+    const model = newModel();
+    await using manager = await CheckpointManager.open(freshPath(), { saveWhen: [atEnd()] });
+    const state = new TrainState(tf, model);
+    const { callbacks } = await state.resumeFit(manager);
+    const onEpochEnd = (epoch) =>
+      void manager.save(epoch + 1, state.tree(), { metrics: { own: 1 } });
+    await train(model, 2, { callbacks: [...callbacks, { onEpochEnd }] });
+    expect([manager.steps, manager.metrics(2)]).toEqual([[1, 2], { own: 1 }]);
+  });
+
   test('stops after the epoch in which it is preempted', async () => {
     const preempt = (epoch) => void (epoch === 2 && process.kill(process.pid, 'SIGUSR2'));
     const options = { saveWhen: [onPreemption(['SIGUSR2'])] };
