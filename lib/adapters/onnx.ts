@@ -57,7 +57,14 @@ function create(TensorClass: unknown, { dtype, data, shape }: Tensor): OnnxTenso
     throw new Error(
       `ONNX Runtime holds ${dtype} in another form; give the tensor another dtype with cast`,
     );
-  return new (TensorClass as OnnxClass)(dtype, data, [...shape]);
+  try {
+    return new (TensorClass as OnnxClass)(dtype, data, [...shape]);
+  } catch (cause) {
+    const advice = 'give the tensor another dtype with cast';
+    throw new Error(`its class takes no ${dtype} (${(cause as Error).message}); ${advice}`, {
+      cause,
+    });
+  }
 }
 
 /** ONNX Runtime packs integers of less than a byte, where a Tensor gives each a byte. */

@@ -31,7 +31,11 @@ test.each([
     [0.5],
   ]);
   expect([back.rng, back.step]).toEqual([tree.rng, 3]);
-  await expectFailure(restore(path, { as }), 'INVALID_ARGUMENT', /failed at half.*bfloat16/);
+  await expectFailure(
+    restore(path, { as }),
+    'INVALID_ARGUMENT',
+    /failed at half.*bfloat16.*with cast/,
+  );
 });
 
 test('a restore that fails leaves no tensor behind', async () => {

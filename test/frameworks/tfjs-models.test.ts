@@ -76,6 +76,27 @@ test("TensorFlow.js's own loader for browsers reads an export, and so does conve
     expect(weights(await train(other, 2))).toEqual(expected);
 });
 
+test.each([checkpointHandler, modelJsonHandler])(
+  '%o refuses a layer that is there twice',
+  async (handler) => {
+    const [input, shared] = [
+      tf.input({ shape: [3] }),
+      tf.layers.dense({ inputShape: [3], units: 3 }),
+    ];
+    const outputs = shared.apply(tf.sequential({ layers: [shared] }).apply(input));
+    const saving = tf.model({ inputs: input, outputs }).save(handler(freshPath()));
+    await expectFailure(saving, 'UNSUPPORTED', /there twice/);
+  },
+);
+
+test("an export takes no file's name, and TrainState no handler's checkpoint", async () => {
+  const [path, model] = [freshPath(), newModel()];
+  const exporting = model.save(modelJsonHandler(join(path, 'model.json')));
+  await expectFailure(exporting, 'INVALID_ARGUMENT', /takes the directory/);
+  await model.save(checkpointHandler(path));
+  await expectFailure(new TrainState(tf, model).restore(path), 'MISMATCH', /loadLayersModel/);
+});
+
 test('an export never replaces safetensors, and a checkpoint takes no cast', async () => {
   const path = freshPath();
   await exportSafetensors(path, { w: new Float32Array(4) }, { maxShardBytes: 1000 });
@@ -154,6 +175,26 @@ describe('fit', () => {
     expect([manager.steps, manager.metrics(2)]).toEqual([[1, 2], { own: 1 }]);
   });
 
+  test('works behind instances such as earlyStopping, whose logs hold tensors', async () => {
+    const model = newModel();
+    await using manager = await CheckpointManager.open(freshPath(), { saveWhen: [atEnd()] });
+    const { callbacks } = await new TrainState(tf, model).resumeFit(manager);
+    const stopping = tf.callbacks.earlyStopping({ monitor: 'loss', minDelta: 100 });
+    const settings = { epochs: 50, verbose: 0 };
+    const { history } = await model.fit(x, y, {
+      ...settings,
+      callbacks: [new tf.CustomCallback({}), ...callbacks, stopping],
+    });
+    expect([manager.steps, manager.metrics(2)]).toEqual([[2], { loss: history.loss[1] }]);
+  });
+
+  test('says so if it is given no manager, or is to resume in part', async () => {
+    const state = new TrainState(tf, newModel());
+    await expectFailure(state.resumeFit('runs/a'), 'INVALID_ARGUMENT', /open CheckpointManager/);
+    await using manager = await CheckpointManager.open(freshPath());
+    await expectFailure(state.resume(manager, { partial: true }), 'INVALID_ARGUMENT', /whole/);
+  });
+
   test('stops after the epoch in which it is preempted', async () => {
     const preempt = (epoch) => void (epoch === 2 && process.kill(process.pid, 'SIGUSR2'));
     const options = { saveWhen: [onPreemption(['SIGUSR2'])] };
@@ -207,10 +248,85 @@ describe('layers', () => {
     expect(weights(template)).toEqual(weights(original));
   });
 
-  test('go by names that are only like generated ones', async () => {
-    const [original, model] = [newModel(['dense1', 'dense2']), newModel(['dense2', 'dense1'])];
+  test('that could be swapped are warned of if the tree has lost its names', async () => {
+    const warnings = catchWarnings();
+    for (const layers of [
+      [{}, {}],
+      ['a', { name: 'b', units: 5 }],
+      ['a', 'b'],
+    ]) {
+      const tree = await restore(await savedModel(newModel(layers)), { select: 'model' });
+      new TrainState(tf, newModel(layers), null).load(tree);
+    }
+    expect(warnings).toEqual([expect.stringMatching(/model\[0\] and model\[1\] have the same/)]);
+  });
+
+  test.each([
+    ['dense1', 'dense2'],
+    ['enc_Dense1', 'dec_Dense1'],
+  ])('go by names such as %s, which are only like generated ones', async (a, b) => {
+    const [original, model] = [newModel([a, b]), newModel([b, a])];
     await new TrainState(tf, model).restore(await savedModel(original));
     expect(weights(model.layers[0])).toEqual(weights(original.layers[1]));
+  });
+
+  test('go by name in an array too', async () => {
+    const [original, model] = [newModel(['a', 'b']), newModel(['b', 'a'])];
+    await new TrainState(tf, model.layers).restore(await savedModel(original.layers));
+    expect(byName(model)).toEqual(byName(original));
+  });
+
+  const inputShape = [2, 3];
+  const inTime = (layer) => tf.layers.timeDistributed({ layer, inputShape });
+  const inRnn = (cell) => tf.layers.rnn({ cell, inputShape, returnSequences: true });
+  const bothWays = (settings) =>
+    tf.layers.bidirectional({
+      layer: tf.layers.gru({ ...settings, returnSequences: true }),
+      mergeMode: 'sum',
+      inputShape,
+    });
+
+  test.each([
+    ['timeDistributed', (settings) => inTime(tf.layers.dense(settings))],
+    ['rnn', (settings) => inRnn(tf.layers.simpleRNNCell(settings))],
+    ['bidirectional', bothWays],
+  ])('in %s go by the name of what it wraps', async (_, wrap) => {
+    const modelOf = (names) =>
+      tf.sequential({ layers: names.map((name) => wrap({ name, units: 3 })) });
+    const [original, model] = [modelOf(['a', 'b']), modelOf(['b', 'a'])];
+    await new TrainState(tf, model).restore(await savedModel(original));
+    expect(model.layers.map(weights)).toEqual(original.layers.map(weights).reverse());
+  });
+
+  test.each([
+    ['a model', (names) => inTime(newModel(names))],
+    ['cells', (names) => inRnn(names.map((name) => tf.layers.gruCell({ name, units: 3 })))],
+  ])('of %s in one wrapper are refused in another order', async (_, wrap) => {
+    const modelOf = (names) => tf.sequential({ layers: [wrap(names)] });
+    const [original, same] = [modelOf(['a', 'b']), modelOf(['a', 'b'])];
+    const path = await savedModel(original);
+    await new TrainState(tf, same).restore(path);
+    expect(weights(same)).toEqual(weights(original));
+    const swapped = new TrainState(tf, modelOf(['b', 'a'])).restore(path);
+    await expectFailure(swapped, 'MISMATCH', /"\(b, a\)" is only in the model/);
+  });
+
+  test('have the same names on record once TensorFlow.js has loaded them', async () => {
+    const recurrent = (name) =>
+      tf.layers.lstm({ name, units: 3, inputShape, returnSequences: true });
+    const layers = [
+      recurrent(),
+      recurrent('a'),
+      bothWays({ units: 3 }),
+      bothWays({ name: 'b', units: 3 }),
+    ];
+    const [path, model] = [freshPath(), tf.sequential({ layers })];
+    await model.save(checkpointHandler(path));
+    for (const one of [model, await tf.loadLayersModel(checkpointHandler(path))])
+      expect(new TrainState(tf, one).tree().layerNames).toEqual({
+        'model[1]': 'a',
+        'model[3]': 'b',
+      });
   });
 
   test('keep their places behind one that was replaced', async () => {
@@ -243,6 +359,56 @@ describe('layers', () => {
     expect(reports).toEqual([{ missing: ['model[1]'], unused: ['model[1]'] }]);
     expect(weights(model)).toEqual([...weights(original.layers[0]), ...head]);
     expect(model.optimizer.iterations).toBe(0);
+  });
+
+  /** An array is a nested model, and `_` a layer with no name. */
+  const nestedModel = (layers) =>
+    tf.sequential({
+      layers: layers.map((layer) =>
+        Array.isArray(layer)
+          ? nestedModel(layer)
+          : tf.layers.dense({ inputShape: [3], units: 3, name: layer === _ ? undefined : layer }),
+      ),
+    });
+  const _ = null;
+  const kernelsOf = (model) =>
+    model.layers ? model.layers.flatMap(kernelsOf) : [String(weights(model)[0])];
+
+  // The last column has, for each layer of the new model, the saved one that it must get.
+  test.each([
+    ['a named head for an unnamed one', [_, _, _], [_, _, 'head'], [0, 1, -1]],
+    ['an unnamed head for a named one', [_, _, 'head'], [_, _, _], [0, 1, -1]],
+    ['a named head behind named layers', ['a', 'b', _], ['a', 'b', 'head'], [0, 1, -1]],
+    ['two layers for a head', [_, _, _], [_, _, 'c', 'd'], [0, 1, -1, -1]],
+    ['a layer in front', [_, _], ['adapter', _, _], [-1, 0, 1]],
+    ['no first layer', ['embed', _, _], [_, _], [1, 2]],
+    ['no head', [_, _, _], [_, _], [0, 1]],
+    ['names where there were none', [_, _], ['a', 'b'], [0, 1]],
+    ['its base nested', ['a', 'b', 'head'], [['b', 'a'], 'new'], [1, 0, -1]],
+    ['its unnamed base nested twice', [_, _, _], [[[_], _], 'new'], [0, 1, -1]],
+    ['its base no longer nested', [['a', _], 'head'], ['a', _, 'new'], [0, 1, -1]],
+    [
+      'one name in two towers',
+      [
+        ['a', 'b'],
+        ['a', 'c'],
+      ],
+      ['a', 'c'],
+      [-1, 3],
+    ],
+  ])(
+    'of a model with %s get their own weights or none',
+    async (_title, before, after, expected) => {
+      const [original, model] = [nestedModel(before), nestedModel(after)];
+      await new TrainState(tf, model).restore(await savedModel(original), { partial: () => {} });
+      expect(kernelsOf(model).map((one) => kernelsOf(original).indexOf(one))).toEqual(expected);
+    },
+  );
+
+  test('are not guessed at when both ends of a model with no names have changed', async () => {
+    const [path, model] = [await savedModel(nestedModel([_, _, _])), nestedModel(['a', _, _, 'b'])];
+    const restoring = new TrainState(tf, model).restore(path, { partial: true });
+    await expectFailure(restoring, 'MISMATCH', /\(a, _, _, b\).*\(_, _, _\).*leaves open/);
   });
 
   test('that are left out are warned of, and one must fit', async () => {

@@ -1,6 +1,6 @@
 import * as jaxJs from '@jax-js/jax';
 import * as tf from '@tensorflow/tfjs';
-import { CheckpointManager, everyNSteps, onPreemption } from 'tensorkeep';
+import { atEnd, CheckpointManager, everyNSteps, onPreemption } from 'tensorkeep';
 
 const [params, step] = [{ w: jaxJs.numpy.zeros([4]) }, 1];
 

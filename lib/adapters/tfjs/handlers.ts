@@ -59,6 +59,11 @@ export function modelJsonHandler(
   return {
     async save(artifacts) {
       const { weightSpecs: weights = [], weightData: _, ...notes } = artifacts;
+      if (path.endsWith('.json')) {
+        const message = `modelJsonHandler() takes the directory to write model.json in, not ${describe(path)}`;
+        throw new CheckpointError('INVALID_ARGUMENT', message);
+      }
+      checkNamesDiffer(artifacts);
       const json = { ...notes, weightsManifest: [{ paths: [WEIGHTS_FILE], weights }] };
       await writeDirectory(path, options.overwrite ?? false, {
         [WEIGHTS_FILE]: bytesOf(artifacts),
@@ -80,16 +85,28 @@ function bytesOf({ weightData = [] }: TfArtifacts): Buffer {
     : Buffer.from(weightData);
 }
 
+/** TensorFlow.js saves a layer twice if a model shares it with one inside it, and cannot load that. */
+function checkNamesDiffer({ weightSpecs = [] }: TfArtifacts): void {
+  const names = new Set<string>();
+  for (const { name } of weightSpecs) {
+    if (names.has(name)) {
+      const message = `Cannot save the model: its weight ${describe(name)} is there twice; save it with TrainState`;
+      throw new CheckpointError('UNSUPPORTED', message);
+    }
+    names.add(name);
+  }
+}
+
 function tensorsOf(artifacts: TfArtifacts): Record<string, Tensor> {
+  checkNamesDiffer(artifacts);
   const bytes = bytesOf(artifacts);
   const tensors = new Map<string, Tensor>();
   let end = 0;
   for (const { name, shape, dtype, quantization } of artifacts.weightSpecs ?? []) {
-    if (!isTfDType(dtype) || quantization || tensors.has(name)) {
-      const fault = tensors.has(name) ? 'is there twice' : 'is quantized, or holds strings';
+    if (!isTfDType(dtype) || quantization) {
       throw new CheckpointError(
         'UNSUPPORTED',
-        `Cannot save the model as a checkpoint: its weight ${describe(name)} ${fault}`,
+        `Cannot save the model as a checkpoint: its weight ${describe(name)} is quantized, or holds strings`,
       );
     }
     const ArrayClass = arrayClassOf(dtype);

@@ -7,10 +7,9 @@ import { flatten } from '../../tree/flatten.js';
 import { matchTemplate } from '../../tree/match.js';
 import { formatPath } from '../../tree/node.js';
 import type { OptimizerState, OptimizerTree } from './optimizer.js';
-import type { Pair, Pairing } from './pairing.js';
+import { CONTEXT, type Pair, type Pairing } from './pairing.js';
 import { variablesIn } from './weights.js';
 
-export const CONTEXT = 'Cannot restore the model';
 export const weightsAlone = 'or pass null as the optimizer to restore the weights alone';
 
 function differences(saved: unknown, template: unknown): Problem[] {
@@ -57,6 +56,22 @@ export function fittingPairs(
     process.emitWarning(new CheckpointError('MISMATCH', message, { problems }));
   }
   return pairing.pairs.filter((pair) => !mismatched.has(pair));
+}
+
+/** For a tree with no names: warns if named layers could have been swapped without a mismatch. */
+export function warnOfLookalikes(pairs: readonly Pair[]): void {
+  const firstOfShape = new Map<string, Pair>();
+  for (const pair of pairs) {
+    const shapes = JSON.stringify([...variablesIn(pair.variables)].map(([, { shape }]) => shape));
+    const first = firstOfShape.get(shapes) ?? pair;
+    firstOfShape.set(shapes, first);
+    if (shapes === '[]' || String(first.names) === String(pair.names)) continue;
+    process.emitWarning(
+      `The saved tree has no layerNames, so layers go by position. ${formatPath(first.path)} and ${formatPath(pair.path)} have the same shapes, and must be in the order in which they were saved`,
+      { code: 'TENSORKEEP_NO_LAYER_NAMES' },
+    );
+    return;
+  }
 }
 
 /** The optimizer's state as it would be if the layers had been in the model's order. */

@@ -1,70 +1,33 @@
 // Finds for each layer of a model the saved weights that belong to it.
-import type { Problem } from '../../base/error.js';
-import { formatPath, type Primitive } from '../../tree/node.js';
-import { isVariable } from './adapter.js';
-import type { TfLayer } from './types.js';
-import { isLayer, type Weighted, type WeightTree, weightedLayers, weightsOf } from './weights.js';
+import { CheckpointError, type Problem } from '../../base/error.js';
+import { formatPath } from '../../tree/node.js';
+import { isList, type LayerNames, type Part, type Path, partsOf } from './layer-names.js';
+import { type Positions, positionsInChangedModel, positionsInSameModel } from './positions.js';
+import { type Weighted, type WeightTree, weightsOf } from './weights.js';
 
-type Path = readonly Primitive[];
-
-/** The names that the user has given to layers, by the layers' paths. */
-export type LayerNames = Readonly<Record<string, string>>;
+export const CONTEXT = 'Cannot restore the model';
 
 /** A layer or a lone variable, with the part of the saved tree that it is to get. */
 export interface Pair {
   readonly path: Path;
   readonly savedPath: Path;
+  /** Its own, and those of the models that it is in. */
+  readonly names: readonly string[];
   readonly variables: WeightTree;
   readonly values: unknown;
 }
 
-/** Nothing for a name that TensorFlow.js has generated, since that has a counter in it. */
-function givenNameOf(layer: TfLayer): string | undefined {
-  const kind = layer.getClassName();
-  const stem = layer.name.replace(/\d+$/, '');
-  // A layer is called `dense_Dense1`, and a model `model1` or `sequential_1`.
-  const isGenerated =
-    stem.endsWith(`_${kind.replace(/\d+$/, '')}`) ||
-    (layer.layers !== undefined && [kind.toLowerCase(), 'sequential_'].includes(stem));
-  return isGenerated && stem !== layer.name ? undefined : layer.name;
+type Own = Part<Weighted>;
+type Saved = Part<unknown>;
+
+/** The parts of a model and of its saved tree at one level, and how they go together. */
+interface Level {
+  readonly parts: readonly Own[];
+  readonly savedParts: readonly Saved[];
+  readonly positions: Positions;
 }
 
-type Part = [key: string | number, part: Weighted, name?: string];
-
-/** Nothing for a variable, or a layer that has no layers in it. */
-function partsOf(model: Weighted): Part[] | undefined {
-  if (isVariable(model)) return undefined;
-  if (!isLayer(model)) return Array.isArray(model) ? [...model.entries()] : Object.entries(model);
-  return (
-    model.layers && weightedLayers(model.layers).map((layer, i) => [i, layer, givenNameOf(layer)])
-  );
-}
-
-export function layerNamesIn(model: Weighted, path: Path): [path: string, name: string][] {
-  return (partsOf(model) ?? []).flatMap(([key, part, name]) => {
-    const inner = layerNamesIn(part, [...path, key]);
-    return name === undefined ? inner : [[formatPath([...path, key]), name], ...inner];
-  });
-}
-
-/**
- * For each of a model's layers, the position of its saved one. Equal names go together. The others
- * go in order; but of two that have different names, one has replaced the other, and gets nothing.
- */
-function positionsOf(
-  names: readonly (string | undefined)[],
-  savedNames: readonly (string | undefined)[],
-): (number | undefined)[] {
-  const byName = new Map(savedNames.map((name, i) => [name, i]));
-  const positions = names.map((name) => (name === undefined ? undefined : byName.get(name)));
-  const taken = new Set(positions);
-  const free = [...savedNames.keys()].filter((i) => !taken.has(i)).reverse();
-  return positions.map((position, i) => {
-    if (position !== undefined) return position;
-    const next = free.pop();
-    return names[i] === undefined || savedNames[next ?? -1] === undefined ? next : undefined;
-  });
-}
+const namesOf = (parts: readonly Part<unknown>[]) => parts.map(({ name }) => name);
 
 export class Pairing {
   readonly pairs: Pair[] = [];
@@ -72,39 +35,88 @@ export class Pairing {
   readonly missing: Problem[] = [];
   readonly unused: Problem[] = [];
   readonly #savedNames: LayerNames;
+  readonly #pairLayers: (parts: Own[], savedParts: Saved[]) => Level;
 
-  constructor(model: Weighted, saved: unknown, savedNames: LayerNames) {
+  /** @param kind Whether this is the model that was saved, or one that was made from it. */
+  constructor(model: Weighted, saved: unknown, savedNames: LayerNames, kind: 'same' | 'changed') {
     this.#savedNames = savedNames;
-    this.#visit(model, saved, ['model'], ['model']);
+    this.#pairLayers = kind === 'same' ? this.#inSameModel : this.#inChangedModel;
+    this.#visit({ path: ['model'], content: model }, { path: ['model'], content: saved }, []);
   }
 
-  #visit(model: Weighted, values: unknown, path: Path, savedPath: Path): void {
-    const parts = partsOf(model);
-    const isList = isLayer(model) || Array.isArray(model);
-    if (!parts || !(isList ? Array.isArray(values) : values?.constructor === Object)) {
-      this.pairs.push({ path, savedPath, variables: weightsOf(model), values });
+  #visit(own: Own, saved: Saved, outerNames: readonly string[]): void {
+    const names = own.name === undefined ? outerNames : [...outerNames, own.name];
+    const level = this.#levelOf(own, saved);
+    if (!level) {
+      const [variables, values] = [weightsOf(own.content), saved.content];
+      this.pairs.push({ path: own.path, savedPath: saved.path, names, variables, values });
       return;
     }
-    const saved = new Map<Primitive, unknown>(
-      Array.isArray(values) ? values.entries() : Object.entries(values as object),
-    );
-    const savedNameOf = (key: Primitive): string | undefined =>
-      this.#savedNames[formatPath([...savedPath, key])];
-    const names = parts.map(([, , name]) => name);
-    const savedKeys = isLayer(model)
-      ? positionsOf(names, [...saved.keys()].map(savedNameOf))
-      : parts.map(([key]) => key);
-    const only = (at: Path, name: string | undefined, where: string): Problem => ({
-      path: formatPath(at),
+    const only = ({ path, name }: Part<unknown>, where: string): Problem => ({
+      path: formatPath(path),
       message: `${name === undefined ? '' : `the layer ${JSON.stringify(name)} `}is only in the ${where}`,
     });
-    for (const [i, [key, part]] of parts.entries()) {
-      const [savedKey, counterpart] = [savedKeys[i], saved.get(savedKeys[i])];
-      if (saved.delete(savedKey))
-        this.#visit(part, counterpart, [...path, key], [...savedPath, savedKey]);
-      else this.missing.push(only([...path, key], names[i], 'model'));
+    for (const [i, part] of level.parts.entries()) {
+      const position = level.positions[i];
+      if (position === undefined) this.missing.push(only(part, 'model'));
+      else this.#visit(part, level.savedParts[position], names);
     }
-    for (const key of saved.keys())
-      this.unused.push(only([...savedPath, key], savedNameOf(key), 'checkpoint'));
+    const taken = new Set(level.positions);
+    for (const [i, part] of level.savedParts.entries())
+      if (!taken.has(i)) this.unused.push(only(part, 'checkpoint'));
+  }
+
+  /** Nothing unless both are containers of one kind. */
+  #levelOf(own: Own, saved: Saved): Level | undefined {
+    const parts = partsOf(own);
+    if (!parts) return undefined;
+    if (isList(own.content)) {
+      if (!Array.isArray(saved.content)) return undefined;
+      return this.#pairLayers(parts, this.#savedPartsOf(saved));
+    }
+    if (saved.content?.constructor !== Object) return undefined;
+    const savedParts = this.#savedPartsOf(saved);
+    const byKey = new Map(savedParts.map(({ path }, i) => [path.at(-1), i]));
+    return { parts, savedParts, positions: parts.map(({ path }) => byKey.get(path.at(-1))) };
+  }
+
+  #savedPartsOf({ path: outer, content: items }: Saved): Saved[] {
+    const entries = Array.isArray(items) ? [...items.entries()] : Object.entries(items as object);
+    return entries.map(([key, content]) => {
+      const path = [...outer, key];
+      return { path, name: this.#savedNames[formatPath(path)], content };
+    });
+  }
+
+  #inSameModel(parts: Own[], savedParts: Saved[]): Level {
+    const positions = positionsInSameModel(namesOf(parts), namesOf(savedParts));
+    return { parts, savedParts, positions };
+  }
+
+  /** A base is often nested under its new head. So a model that one side lacks stands for its layers. */
+  #inChangedModel(parts: Own[], savedParts: Saved[]): Level {
+    const [names, savedNames] = [namesOf(parts), namesOf(savedParts)];
+    const isIn = (all: readonly unknown[], name?: string): boolean =>
+      name !== undefined && all.includes(name);
+    const nested = parts.filter(({ name, content }) => isList(content) && !isIn(savedNames, name));
+    const savedNested = savedParts.filter(
+      ({ name, content }) => Array.isArray(content) && !isIn(names, name),
+    );
+    if ((nested.length === 0) !== (savedNested.length === 0)) {
+      return this.#inChangedModel(
+        parts.flatMap((part) => (nested.includes(part) ? (partsOf(part) ?? []) : part)),
+        savedParts.flatMap((part) =>
+          savedNested.includes(part) ? this.#savedPartsOf(part) : part,
+        ),
+      );
+    }
+    const positions = positionsInChangedModel(names, savedNames);
+    if (positions) return { parts, savedParts, positions };
+    const list = (all: typeof names): string => all.map((name) => name ?? '_').join(', ');
+    throw new CheckpointError(
+      'MISMATCH',
+      `${CONTEXT}: it has the layers (${list(names)}) and the checkpoint (${list(savedNames)}), which leaves open how those with no name go together; ` +
+        'restore the model as it was saved, and build the new one from its layers',
+    );
   }
 }

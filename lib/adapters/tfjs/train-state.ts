@@ -1,7 +1,6 @@
 import { CheckpointError, invalidArgument, listProblems } from '../../base/error.js';
 import { anything, checkOptions } from '../../base/options.js';
 import type { Tensor } from '../../base/tensor.js';
-import type { Metrics } from '../../formats/metrics.js';
 import type { CheckpointManager } from '../../manager/manager.js';
 import type { ResumeOptions } from '../../manager/options.js';
 import { type RestoreOptions, restore, restoreRules } from '../../restore/restore.js';
@@ -14,16 +13,18 @@ import { registerAdapter } from '../../tree/adapters.js';
 import { formatPath } from '../../tree/node.js';
 import { optional } from '../../tree/template.js';
 import { assignVariable, tfjsAdapter } from './adapter.js';
+import { fitCallback } from './fit-callback.js';
+import { type LayerNames, layerNamesIn } from './layer-names.js';
 import {
-  CONTEXT,
   fittingPairs,
   mismatchesOf,
   movedState,
   optimizerProblems,
+  warnOfLookalikes,
   weightsAlone,
 } from './mismatches.js';
 import { OptimizerState, type OptimizerTree } from './optimizer.js';
-import { type LayerNames, layerNamesIn, type Pair, Pairing } from './pairing.js';
+import { CONTEXT, type Pair, Pairing } from './pairing.js';
 import type { Tf, TfFitArguments, TfOptimizer } from './types.js';
 import { isLayer, variablesIn, type Weighted, type WeightTree, weightsOf } from './weights.js';
 
@@ -75,7 +76,7 @@ export class TrainState {
   /** What to pass to a manager or to `save`. It holds the variables themselves, so it costs little. */
   tree(): { model: unknown; optimizer?: unknown; layerNames?: LayerNames } {
     const { model, optimizer } = this.#parts();
-    const names = layerNamesIn(this.#model, ['model']);
+    const names = layerNamesIn({ path: ['model'], content: this.#model });
     return {
       model,
       ...(optimizer && { optimizer: optimizer.tree() }),
@@ -102,6 +103,12 @@ export class TrainState {
     manager: CheckpointManager,
     options?: FitResumeOptions & Pick<ResumeOptions, 'item'>,
   ): Promise<number | undefined> {
+    if (typeof Object(manager).resume !== 'function')
+      throw invalidArgument('The manager to resume from', 'an open CheckpointManager', manager);
+    if (Object(options).partial) {
+      const advice = 'to start from another model, use restore(path, { partial })';
+      throw new CheckpointError('INVALID_ARGUMENT', `A run is resumed whole; ${advice}`);
+    }
     const { step, state } = await manager.resume(undefined, options);
     if (step !== undefined) this.load(state);
     return step;
@@ -128,25 +135,9 @@ export class TrainState {
       signal,
       onProgress,
     });
-    // Only once fit() has ended is it known which epoch was the last.
-    let unsaved: [step: number, metrics: Metrics] | undefined;
-    const offer = (step: number, metrics: Metrics, final: boolean): void => {
-      const commit = manager.maybeSave(step, this.tree(), { metrics, final });
-      unsaved = commit || final ? undefined : [step, metrics];
-    };
-    const onEpochEnd = (epoch: number, logs: Record<string, number> = {}): void => {
-      offer(epoch + 1, { ...logs }, false);
-      if (manager.shouldStop) model.stopTraining = true;
-    };
-    const onTrainEnd = async (): Promise<void> => {
-      await manager.wait();
-      // Another callback may have saved that step.
-      if (unsaved && manager.latestStep !== unsaved[0]) offer(...unsaved, true);
-      await manager.wait();
-    };
     return {
       initialEpoch: (await this.resume(manager, options)) ?? 0,
-      callbacks: [{ onEpochEnd, onTrainEnd }],
+      callbacks: [fitCallback(manager, model, () => this.tree())],
     };
   }
 
@@ -156,13 +147,15 @@ export class TrainState {
     if (typeof tree !== 'object' || tree === null || !('model' in tree)) {
       throw new CheckpointError(
         'MISMATCH',
-        `${CONTEXT}: the tree has no key "model", so TrainState did not save it`,
+        `${CONTEXT}: the tree has no key "model", so TrainState did not save it; what model.save() wrote is for tf.loadLayersModel(checkpointHandler(path))`,
       );
     }
     const saved = tree as Saved;
-    const pairing = new Pairing(this.#model, saved.model, saved.layerNames ?? {});
+    const kind = options.partial ? 'changed' : 'same';
+    const pairing = new Pairing(this.#model, saved.model, saved.layerNames ?? {}, kind);
     if (options.partial) this.#assign(fittingPairs(pairing, options.partial));
     else this.#loadWhole(pairing, saved.optimizer);
+    if (!saved.layerNames) warnOfLookalikes(pairing.pairs);
   }
 
   #loadWhole({ pairs, missing, unused }: Pairing, saved: OptimizerTree<Tensor> | undefined): void {

@@ -90,11 +90,21 @@ export interface TfHandler {
   load(): Promise<TfLoaded>;
 }
 
+type TfLogs = Record<string, number>;
+
+/** A `tf.CustomCallbackArgs`. */
+export interface TfCallback {
+  onTrainBegin?(logs?: TfLogs): void | Promise<void>;
+  onTrainEnd?(logs?: TfLogs): void | Promise<void>;
+  onEpochBegin?(epoch: number, logs?: TfLogs): void | Promise<void>;
+  onEpochEnd?(epoch: number, logs?: TfLogs): void | Promise<void>;
+  onBatchBegin?(batch: number, logs?: TfLogs): void | Promise<void>;
+  onBatchEnd?(batch: number, logs?: TfLogs): void | Promise<void>;
+  onYield?(epoch: number, batch: number, logs: TfLogs): void | Promise<void>;
+}
+
 /** Among the arguments of `model.fit()` and `fitDataset()`. */
 export interface TfFitArguments {
   initialEpoch: number;
-  callbacks: {
-    onEpochEnd(epoch: number, logs?: Record<string, number>): void;
-    onTrainEnd(): Promise<void>;
-  }[];
+  callbacks: TfCallback[];
 }
