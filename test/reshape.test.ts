@@ -399,5 +399,6 @@ test('console.log shows the numbers of small floats, and counts those that it le
   const half = fromNumbers([1, -0.5, 3], { dtype: 'bfloat16' });
   expect(show(half)).toBe("Tensor { shape: [ 3 ], dtype: 'bfloat16', values: [ 1, -0.5, 3 ] }");
   expect(show(half, { maxArrayLength: 2 })).toMatch(/\[ 1, -0.5, ... 1 more item \]/);
+  expect(show(fromNumbers([-2], { dtype: 'int4' }))).toMatch(/values: \[ -2 \]/);
   expect(show(fromNumbers([2], { dtype: 'float32' }))).toMatch(/data: Float32Array\(1\) \[ 2 \]/);
 });

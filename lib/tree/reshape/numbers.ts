@@ -110,10 +110,10 @@ export function fromNumbers<D extends DType>(
   return made;
 }
 
-/** Has `console.log` show the numbers of a float that is held as raw bits. */
+/** Has `console.log` show the numbers of a dtype that is held as raw bits. */
 function show(this: Tensor, depth: number, options: InspectOptions): unknown {
   const { shape, dtype, data } = this;
-  if (!/float(?!32|64)/.test(dtype) || depth < 0 || hasLostBuffer(data)) return this;
+  if (!/float(?!32|64)|int[24]$/.test(dtype) || depth < 0 || hasLostBuffer(data)) return this;
   const shown = data.subarray(0, Math.max(options.maxArrayLength ?? data.length, 0));
   // The rest is a hole, which is only counted.
   const values = Object.assign([...toNumbers(tensor(shown as never, { dtype }))], {
