@@ -211,6 +211,9 @@ describe('divergence', () => {
 
     const { step, setAside } = await second.resume(stateWith(0), { from: 'lastFinite' });
     expect([step, setAside.map((one) => one.step)]).toEqual([3, [9, 8]]);
+    expect(process.emitWarning).toHaveBeenLastCalledWith(expect.stringMatching(/set these aside/), {
+      code: 'TENSORKEEP_DIVERGED',
+    });
     for (const next of [4, 5]) second.save(next, stateWith(next));
     await second.wait();
     expect([second.steps, second.lastFiniteStep]).toEqual([[4, 5], 5]);

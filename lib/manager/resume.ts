@@ -44,7 +44,7 @@ export async function resume<T>(
   if (!fallback && from !== 'lastFinite') return resumed;
   const setAside = await setLaterAside(run, reading, restored);
   if (setAside.length === 0) return resumed;
-  warnOfSetAside(resumed.step, setAside);
+  warnOfSetAside(resumed.step, setAside, from === 'lastFinite' && !restored?.damaged.length);
   return { ...resumed, setAside };
 }
 
@@ -99,9 +99,14 @@ async function setLaterAside(
   return (await run.changeTogether('resume()', move, { isRewind: true })) ?? [];
 }
 
-function warnOfSetAside(step: number | undefined, setAside: readonly SetAside[]): void {
+function warnOfSetAside(
+  step: number | undefined,
+  setAside: readonly SetAside[],
+  isForDivergence: boolean,
+): void {
   const problems = setAside.map(({ path, reason }) => ({ file: path, message: reason }));
   const outcome = step === undefined ? 'Started afresh' : `Restored step ${step}`;
   const message = `${outcome}, and set these aside:${listProblems(problems)}`;
-  process.emitWarning(new CheckpointError('CORRUPT', message, { problems }));
+  if (isForDivergence) process.emitWarning(message, { code: 'TENSORKEEP_DIVERGED' });
+  else process.emitWarning(new CheckpointError('CORRUPT', message, { problems }));
 }
