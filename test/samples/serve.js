@@ -1,7 +1,7 @@
-import * as tensorkeep from 'tensorkeep';
+import { CheckpointManager } from 'tensorkeep';
 
-const lastStep = 2;
-const trainer = await tensorkeep.CheckpointManager.open('runs/a');
-for (const step of [1, 2])
-  await trainer.save(step, { params: new Float32Array(4), moments: new Float32Array(4) });
+// In place of the README's program.
+const trainer = await CheckpointManager.open('runs/a');
+for (const step of [900, 1000])
+  await trainer.save(step, { weights: new Float32Array(4), moments: new Float32Array(4) });
 await trainer.close();

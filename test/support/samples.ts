@@ -23,6 +23,10 @@ export const pagesWithSamples = [
 /** Their samples import frameworks, which only test:frameworks installs. */
 export const frameworkPages = ['docs/frameworks.md', 'docs/webgpu.md'];
 
+/** These run as pasted: their setup gives them files but no names, and tsc does not rewrite them. */
+const guides = ['README', 'resume', 'fine-tune', 'python', 'serve', 'divergence', 'cluster'];
+const isGuide = (page) => guides.includes(basename(page, '.md'));
+
 const prelude = `
   import { deepStrictEqual, ok } from 'node:assert';
   import { spawnSync } from 'node:child_process';
@@ -103,7 +107,9 @@ function projectOf(page) {
         `{\n${language === 'js' ? fromJs(code) : fromShell(code)}\n${later}}`,
       '',
     );
-  const context = prelude + textOf(`test/samples/${basename(page, '.md')}.js`);
+  const setup = textOf(`test/samples/${basename(page, '.md')}.js`);
+  if (isGuide(page)) write('setup.js', `${setup}\nexport {};`);
+  const context = prelude + (isGuide(page) ? "await import('./setup.js');" : setup);
   const runnable = samples.filter(([, isSkipped]) => !isSkipped);
   write('all.js', context + nest(samples));
   if (runnable.some(([, , language]) => language === 'js'))
@@ -118,6 +124,7 @@ export async function expectSamplesToWork(page) {
   if (!existsSync(join(project, 'run.js'))) return;
   // What tsc has written runs also where Node has no `using`.
   symlinkSync(join(project, 'node_modules'), join(project, 'out/node_modules'));
-  const ran = await startNode(['--no-warnings', join(project, 'out/run.js')]).ended;
+  const program = join(project, isGuide(page) ? 'run.js' : 'out/run.js');
+  const ran = await startNode(['--no-warnings', program]).ended;
   expect(ran).toMatchObject({ code: 0, stderr: '' });
 }
