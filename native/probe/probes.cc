@@ -26,7 +26,7 @@ constexpr size_t kTransfer = 4 * kMiB;
 
 double TimeInParallel(size_t threads, const std::function<void(size_t)>& work) {
   const auto start = std::chrono::steady_clock::now();
-  ParallelFor(threads, threads, {"tensorkeep"}, work);
+  ParallelFor(threads, threads, work);
   return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
       .count();
 }

@@ -57,7 +57,7 @@ void Arena::Touch(size_t size, size_t threads, const std::vector<size_t>& cores)
     const size_t end = std::min((stripe + 1) * kStripe, piece.size());
     for (size_t at = stripe * kStripe; at < end; at += kGranule) piece[at] = 0;
   };
-  ParallelFor(RoundUp(piece.size(), kStripe) / kStripe, threads, {"tensorkeep", cores}, touch);
+  ParallelFor(RoundUp(piece.size(), kStripe) / kStripe, threads, touch, cores);
   Give(piece);
 }
 

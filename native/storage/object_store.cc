@@ -20,7 +20,7 @@ std::vector<ObjectInfo> ListObjects(ObjectStore& store, const std::string& prefi
 
 void SeveralAtOnce(size_t count, const std::function<void(size_t)>& work) {
   constexpr size_t kAtOnce = 16;
-  ParallelFor(count, kAtOnce, {"tensorkeep-io"}, work);
+  ParallelFor(count, kAtOnce, work);
 }
 
 void AllAtOnce(const std::vector<std::function<void()>>& calls) {

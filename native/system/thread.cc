@@ -20,8 +20,8 @@ std::thread StartThread(ThreadOptions options, std::function<void()> body) {
   }
 }
 
-void ParallelFor(size_t count, size_t threads, const ThreadOptions& options,
-                 const std::function<void(size_t)>& work) {
+void ParallelFor(size_t count, size_t threads, const std::function<void(size_t)>& work,
+                 const std::vector<size_t>& cores) {
   std::atomic<size_t> next = 0;
   std::atomic<bool> failed = false;
   std::exception_ptr failure;  // Written by the thread that sets `failed`.
@@ -33,12 +33,13 @@ void ParallelFor(size_t count, size_t threads, const ThreadOptions& options,
     }
   };
   const size_t wanted = std::min(count, std::max<size_t>(threads, 1));
-  bool caller_works = options.cores.empty();
+  bool caller_works = cores.empty();
   std::vector<std::thread> helpers;
   helpers.reserve(wanted);
   try {
     for (size_t i = caller_works ? 1 : 0; i < wanted; ++i)
-      helpers.push_back(StartThread(options, drain));
+      helpers.push_back(cores.empty() ? std::thread(drain)
+                                      : StartThread({"tensorkeep", cores}, drain));
   } catch (const std::exception&) {
     caller_works = true;
   }

@@ -21,10 +21,11 @@ struct ThreadOptions {
 std::thread StartThread(ThreadOptions options, std::function<void()> body);
 
 // Calls `work` with 0 to count - 1 on up to `threads` threads, or on fewer if the system allows no
-// more. The calling thread is one of them, unless `options` keeps them on some cores. Once a call
-// has thrown no more begin, and that exception is thrown when the others have ended.
-void ParallelFor(size_t count, size_t threads, const ThreadOptions& options,
-                 const std::function<void(size_t)>& work);
+// more. Once a call has thrown no more begin, and that exception is thrown when the others have
+// ended. The calling thread is one of them, and the others inherit its cores and its priority;
+// but given `cores`, they run on those, and the calling thread only waits.
+void ParallelFor(size_t count, size_t threads, const std::function<void(size_t)>& work,
+                 const std::vector<size_t>& cores = {});
 
 // What StartThread does first of all on its thread.
 void ApplyToThisThread(const ThreadOptions& options);
