@@ -361,15 +361,13 @@ describe('layers', () => {
     expect(model.optimizer.iterations).toBe(0);
   });
 
-  /** An array is a nested model, and `_` a layer with no name. */
-  const nestedModel = (layers) =>
-    tf.sequential({
-      layers: layers.map((layer) =>
-        Array.isArray(layer)
-          ? nestedModel(layer)
-          : tf.layers.dense({ inputShape: [3], units: 3, name: layer === _ ? undefined : layer }),
-      ),
-    });
+  /** An array is a nested model, `{ name: [...] }` a named one, and `_` a layer with no name. */
+  function nestedModel(item) {
+    if (item === _ || typeof item === 'string')
+      return tf.layers.dense({ inputShape: [3], units: 3, name: item ?? undefined });
+    const [name, layers] = Array.isArray(item) ? [undefined, item] : Object.entries(item)[0];
+    return tf.sequential({ name, layers: layers.map(nestedModel) });
+  }
   const _ = null;
   const kernelsOf = (model) =>
     model.layers ? model.layers.flatMap(kernelsOf) : [String(weights(model)[0])];
@@ -382,6 +380,30 @@ describe('layers', () => {
     ['two layers for a head', [_, _, _], [_, _, 'c', 'd'], [0, 1, -1, -1]],
     ['a layer in front', [_, _], ['adapter', _, _], [-1, 0, 1]],
     ['no first layer', ['embed', _, _], [_, _], [1, 2]],
+    ['a named model for a head', [_, _, _], [_, _, { head: [_] }], [0, 1, -1]],
+    ['a named model in front', [_, _], [{ adapter: [_] }, _, _], [-1, 0, 1]],
+    ['a named head in a nested model', [[_, _], [_]], [[_, _], ['head']], [0, 1, -1]],
+    ['a tower replaced', [{ a: ['fc'] }, { b: ['fc'] }], [{ a: ['fc'] }, { c: ['fc'] }], [0, -1]],
+    [
+      'unnamed towers swapped',
+      [
+        ['a', _],
+        ['b', _, 'c'],
+      ],
+      [
+        ['b', _, 'd'],
+        ['a', _],
+      ],
+      [2, 3, -1, 0, 1],
+    ],
+    [
+      'a block in its nested base',
+      ['a', { b: [_, _] }, 'c'],
+      [['a', { b: [_, _] }], 'd'],
+      [0, 1, 2, -1],
+    ],
+    ['unnamed blocks in its nested base', [[_, _], [_], _], [[[_, _], [_]], 'd'], [0, 1, 2, -1]],
+    ['a named base', ['a', 'b', 'c'], [{ base: ['a', 'b'] }, 'd'], [0, 1, -1]],
     ['no head', [_, _, _], [_, _], [0, 1]],
     ['names where there were none', [_, _], ['a', 'b'], [0, 1]],
     ['its base nested', ['a', 'b', 'head'], [['b', 'a'], 'new'], [1, 0, -1]],
@@ -404,6 +426,107 @@ describe('layers', () => {
       expect(kernelsOf(model).map((one) => kernelsOf(original).indexOf(one))).toEqual(expected);
     },
   );
+
+  test.each([
+    ['unnamed towers', [['a'], [_]], [[_], ['a']], [1, 0]],
+    [
+      'named towers',
+      [{ a: [_, 'fc'] }, { b: [_, 'fc'] }],
+      [{ b: [_, 'fc'] }, { a: [_, 'fc'] }],
+      [2, 3, 0, 1],
+    ],
+    [
+      'two copies of a model',
+      [{ a: [_, 'fc'] }, { a: [_, 'fc'] }],
+      [{ a: [_, 'fc'] }, { a: [_, 'fc'] }],
+      [0, 1, 2, 3],
+    ],
+  ])('of %s in an array are all restored', async (_title, before, after, expected) => {
+    const [originals, models] = [before.map(nestedModel), after.map(nestedModel)];
+    await new TrainState(tf, models).restore(await savedModel(originals));
+    const savedKernels = originals.flatMap(kernelsOf);
+    expect(models.flatMap(kernelsOf).map((one) => savedKernels.indexOf(one))).toEqual(expected);
+  });
+
+  test.each([
+    [
+      [[_, _], [_]],
+      [[_], [_, _]],
+    ],
+    [['a', 'b'], [['a', 'b']]],
+  ])('that were nested as %j are refused by a whole restore as %j', async (before, after) => {
+    const restoring = new TrainState(tf, nestedModel(after)).restore(
+      await savedModel(nestedModel(before)),
+    );
+    await expectFailure(restoring, 'MISMATCH', /nested otherwise/);
+  });
+
+  test('that two towers share keep their slots when the towers change places', async () => {
+    function towers(names) {
+      const input = tf.input({ shape: [3] });
+      const shared = tf.layers.dense({ name: 'shared', inputShape: [3], units: 3 });
+      const outputs = names.map((name) =>
+        tf
+          .sequential({
+            layers: [shared, tf.layers.dense({ name, units: 3, trainable: name === 'a' })],
+          })
+          .apply(input),
+      );
+      const model = tf.model({ inputs: input, outputs: tf.layers.add().apply(outputs) });
+      model.compile({ optimizer: 'adam', loss: 'meanSquaredError' });
+      return model;
+    }
+    const [original, swapped] = [await train(towers(['a', 'b']), 2), towers(['b', 'a'])];
+    await new TrainState(tf, swapped).restore(await savedModel(original));
+    const towersOf = async (model) => (await train(model, 2)).layers.slice(1, 3).map(weights);
+    expect(await towersOf(swapped)).toEqual((await towersOf(original)).reverse());
+  });
+
+  test('that were made with trainable: false must be the same ones, for the slots to fit', async () => {
+    const freezing = (nth) => newModel([0, 1, 2].map((i) => ({ trainable: i !== nth })));
+    const paths = {};
+    for (const nth of [-1, 0, 1]) paths[nth] = await savedModel(await train(freezing(nth), 1));
+    for (const [before, after] of [
+      [-1, 0],
+      [0, -1],
+      [0, 1],
+    ]) {
+      const restoring = new TrainState(tf, freezing(after)).restore(paths[before]);
+      await expectFailure(restoring, 'MISMATCH', /freeze the same layers/);
+    }
+    // Also as the first release stored it, with no record of them.
+    const [tree, model] = [await restore(paths[0]), freezing(0)];
+    const { frozen, ...optimizer } = tree.optimizer;
+    expect(frozen).toEqual(['model[0].kernel', 'model[0].bias']);
+    for (const one of [tree, { ...tree, optimizer }]) new TrainState(tf, model).load(one);
+    expect(model.optimizer.iterations).toBe(1);
+    const into = new TrainState(tf, model).tree();
+    await restore(await saved({ ...tree, optimizer }), { into });
+  });
+
+  test('in a wrapped functional model are refused if they were built in another order', async () => {
+    function modelOf(names) {
+      const input = tf.input({ shape: [3] });
+      const built = names.map((name) => [name, tf.layers.dense({ name, units: 3 }).apply(input)]);
+      const { a, b } = Object.fromEntries(built);
+      const inner = tf.model({ inputs: input, outputs: tf.layers.concatenate().apply([a, b]) });
+      return tf.sequential({ layers: [inTime(inner)] });
+    }
+    const path = await savedModel(modelOf(['a', 'b']));
+    await expectFailure(
+      new TrainState(tf, modelOf(['b', 'a'])).restore(path),
+      'MISMATCH',
+      /\(b, a\)/,
+    );
+  });
+
+  test('of a custom class with no className are known by their names', () => {
+    class Scale extends tf.layers.Layer {
+      factor = this.addWeight('factor', [1], 'float32', tf.initializers.ones());
+    }
+    const { layerNames } = new TrainState(tf, [new Scale({ name: 'scale1' })]).tree();
+    expect(layerNames).toEqual({ 'model[0]': 'scale1' });
+  });
 
   test('are not guessed at when both ends of a model with no names have changed', async () => {
     const [path, model] = [await savedModel(nestedModel([_, _, _])), nestedModel(['a', _, _, 'b'])];

@@ -10,7 +10,7 @@ export type Path = readonly Primitive[];
 export type LayerNames = Readonly<Record<string, string>>;
 
 /** A place in a model or in a saved tree, and what is there. */
-export interface Part<Content> {
+export interface Place<Content> {
   readonly path: Path;
   readonly name?: string;
   readonly content: Content;
@@ -18,12 +18,13 @@ export interface Part<Content> {
 
 const lettersOf = (text: string): string => text.toLowerCase().replace(/^private_|[\d_]/g, '');
 
-/** Nothing for a name that TensorFlow.js has generated, since that has a counter in it. */
+/** The layer's name, unless TensorFlow.js has generated it: then it has a counter in it. */
 function givenNameOf(layer: TfLayer): string | undefined {
-  const kind = layer.getClassName();
+  const kind = layer.getClassName() ?? ''; // A custom class need not have one.
   const stem = layer.name.replace(/\d+$/, '');
   // A layer is called `conv2d_Conv2D1`, and a model `model1` or `sequential_1`.
   const isGenerated =
+    kind !== '' &&
     stem !== layer.name &&
     (layer.layers
       ? [kind.toLowerCase(), 'sequential_'].includes(stem)
@@ -34,17 +35,23 @@ function givenNameOf(layer: TfLayer): string | undefined {
 
 /**
  * A wrapper, such as `timeDistributed` or `rnn`, is saved as one layer. It is known by the name of
- * what it wraps, or if that has several layers, by their names in order: `tower(q, _, k)`.
+ * what it wraps, or if that has several layers, by their names in the order of their weights in the
+ * saved tree: `tower(q, _, k)`.
  */
 function nameWithInnerNamesOf(layer: TfLayer): string | undefined {
   const { layers, layer: wrapped, cell, cells } = layer as TfLayer & Record<string, unknown>;
-  const inner = (layers ? weightedLayers(layers) : [wrapped, cell, cells].flat().filter(isLayer))
+  const inner = (layers ? inOrderOfCreation(layers) : [wrapped, cell, cells].flat().filter(isLayer))
     .filter(({ name }) => name !== layer.name) // A built-in RNN gives its cell its own name.
     .map(nameWithInnerNamesOf);
   const own = givenNameOf(layer);
   if (inner.every((name) => name === undefined)) return own;
   if (own === undefined && inner.length === 1) return inner[0];
   return `${own ?? ''}(${inner.map((name) => name ?? '_').join(', ')})`;
+}
+
+function inOrderOfCreation(layers: readonly TfLayer[]): TfLayer[] {
+  const firstIdOf = ({ weights }: TfLayer): number => Math.min(...weights.map(({ id }) => id));
+  return weightedLayers(layers).sort((a, b) => firstIdOf(a) - firstIdOf(b));
 }
 
 function nameOf(item: Weighted): string | undefined {
@@ -56,8 +63,8 @@ function nameOf(item: Weighted): string | undefined {
 export const isList = (item: Weighted): boolean =>
   isLayer(item) ? item.layers !== undefined : Array.isArray(item);
 
-/** Nothing for a variable, or a layer that is no model. */
-export function partsOf({ path, content }: Part<Weighted>): Part<Weighted>[] | undefined {
+/** The layers of a model, or the items of an array or an object. Other things have none. */
+export function childrenOf({ path, content }: Place<Weighted>): Place<Weighted>[] | undefined {
   if (isVariable(content)) return undefined;
   const items = isLayer(content) ? content.layers && weightedLayers(content.layers) : content;
   if (Array.isArray(items))
@@ -67,9 +74,9 @@ export function partsOf({ path, content }: Part<Weighted>): Part<Weighted>[] | u
   );
 }
 
-export function layerNamesIn(model: Part<Weighted>): [path: string, name: string][] {
-  return (partsOf(model) ?? []).flatMap((part) => {
-    const inner = layerNamesIn(part);
-    return part.name === undefined ? inner : [[formatPath(part.path), part.name], ...inner];
+export function layerNamesIn(model: Place<Weighted>): [path: string, name: string][] {
+  return (childrenOf(model) ?? []).flatMap((child) => {
+    const inner = layerNamesIn(child);
+    return child.name === undefined ? inner : [[formatPath(child.path), child.name], ...inner];
   });
 }

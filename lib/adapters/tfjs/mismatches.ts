@@ -6,8 +6,10 @@ import type { RestoreOptions } from '../../restore/restore.js';
 import { flatten } from '../../tree/flatten.js';
 import { matchTemplate } from '../../tree/match.js';
 import { formatPath } from '../../tree/node.js';
+import { CONTEXT } from './match-layers.js';
 import type { OptimizerState, OptimizerTree } from './optimizer.js';
-import { CONTEXT, type Pair, type Pairing } from './pairing.js';
+import type { Pair, Pairing } from './pairing.js';
+import type { TfVariable } from './types.js';
 import { variablesIn } from './weights.js';
 
 export const weightsAlone = 'or pass null as the optimizer to restore the weights alone';
@@ -79,20 +81,33 @@ export function movedState(
   state: OptimizerTree<Tensor>,
   pairs: readonly Pair[],
 ): OptimizerTree<Tensor> {
-  const moves = new Map<string | null, { weight: string; layer: number }>();
+  const moves = new Map<string | null, { weight: string; layer: number; layers: number[] }>();
+  const layersWith = new Map<TfVariable, number[]>(); // Several, if a layer is shared.
   for (const [layer, { path, savedPath, variables }] of pairs.entries()) {
-    for (const [inner] of variablesIn(variables))
-      moves.set(formatPath([...savedPath, ...inner]), {
-        weight: formatPath([...path, ...inner]),
-        layer,
-      });
+    for (const [inner, variable] of variablesIn(variables)) {
+      const layers = layersWith.get(variable) ?? [];
+      layersWith.set(variable, layers);
+      layers.push(layer);
+      const weight = formatPath([...path, ...inner]);
+      moves.set(formatPath([...savedPath, ...inner]), { weight, layer, layers });
+    }
   }
-  const moved = <T extends { weight: string | null }>(items: readonly T[]): T[] =>
+  const newPathOf = (weight: string | null): string | null => moves.get(weight)?.weight ?? null;
+  const sorted = <T>(items: readonly T[], layerOf: (item: T) => number | undefined): T[] =>
     items
-      .toSorted((a, b) => (moves.get(a.weight)?.layer ?? 0) - (moves.get(b.weight)?.layer ?? 0))
-      .map((item) => ({ ...item, weight: moves.get(item.weight)?.weight ?? null }));
-  const trainable = moved(state.trainable.map((weight) => ({ weight })));
-  return { ...state, trainable: trainable.map(({ weight }) => weight), slots: moved(state.slots) };
+      .map((item) => ({ item, layer: layerOf(item) ?? 0 }))
+      .sort((a, b) => a.layer - b.layer)
+      .map(({ item }) => item);
+  const movedPaths = (paths: readonly string[]): string[] =>
+    sorted(paths, (path) => moves.get(path)?.layer).map(newPathOf) as string[];
+  // A shared weight has one slot for each of its places, all under one path and with equal values.
+  const slots = sorted(state.slots, ({ weight }) => moves.get(weight)?.layers.shift());
+  return {
+    ...state,
+    trainable: movedPaths(state.trainable),
+    ...(state.frozen && { frozen: movedPaths(state.frozen) }),
+    slots: slots.map((slot) => ({ ...slot, weight: newPathOf(slot.weight) })),
+  };
 }
 
 export function optimizerProblems(saved?: OptimizerTree<Tensor>, own?: OptimizerState): Problem[] {
@@ -105,7 +120,7 @@ export function optimizerProblems(saved?: OptimizerTree<Tensor>, own?: Optimizer
     );
   }
   const template = own.template(saved);
-  if (saved.slots.length > 0 && String(saved.trainable) !== String(template.trainable)) {
+  if (saved.slots.length > 0 && !own.trainsTheSameAs(saved)) {
     return problem(`it trained other weights; freeze the same layers, ${weightsAlone}`);
   }
   return differences({ optimizer: saved }, { optimizer: template });

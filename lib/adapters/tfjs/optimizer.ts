@@ -3,6 +3,7 @@
 import { CheckpointError } from '../../base/error.js';
 import type { TensorSpec } from '../../base/shape.js';
 import type { Tensor } from '../../base/tensor.js';
+import { optional } from '../../tree/template.js';
 import { assignVariable, createVariable, specOf } from './adapter.js';
 import type { Tf, TfOptimizer, TfVariable } from './types.js';
 
@@ -55,6 +56,8 @@ export interface OptimizerTree<Leaf> {
   readonly scalars: Readonly<Record<string, Leaf>>;
   /** The model's trainable weights. Slots go by position, so they fit only the same ones. */
   readonly trainable: readonly string[];
+  /** Those of them that `fit` leaves alone, since their layer was made with `trainable: false`. */
+  readonly frozen?: readonly string[];
   /** None before the first step. `weight` is null for a variable that is not the model's. */
   readonly slots: readonly {
     readonly weight: string | null;
@@ -71,12 +74,18 @@ export class OptimizerState {
   readonly name: string;
   readonly #optimizer: TfOptimizer & Fields;
   readonly #weights: ReadonlyMap<string, TfVariable>;
+  readonly #isFrozen: (variable: TfVariable) => boolean;
   readonly #layout: Layout;
 
-  constructor(optimizer: TfOptimizer, weights: ReadonlyMap<string, TfVariable>) {
+  constructor(
+    optimizer: TfOptimizer,
+    weights: ReadonlyMap<string, TfVariable>,
+    isFrozen: (variable: TfVariable) => boolean,
+  ) {
     this.name = optimizer.getClassName();
     this.#optimizer = optimizer as TfOptimizer & Fields;
     this.#weights = weights;
+    this.#isFrozen = isFrozen;
     if (!Object.hasOwn(layouts, this.name)) {
       throw new CheckpointError(
         'UNSUPPORTED',
@@ -92,6 +101,8 @@ export class OptimizerState {
     const weights = [...this.#weights];
     const paths = new Map(weights.map(([path, { name }]) => [name, path]));
     const slots = mapValues(this.#layout.slots, (field) => this.#optimizer[field] as Slot[]);
+    const trainable = weights.filter(([, variable]) => variable.trainable);
+    const frozen = trainable.filter(([, variable]) => this.#isFrozen(variable));
     return {
       name: this.name,
       iterations: this.#optimizer.iterations,
@@ -99,7 +110,8 @@ export class OptimizerState {
       scalars: Object.fromEntries(
         this.#layout.scalars.map((field) => [field, this.#optimizer[field] as TfVariable]),
       ),
-      trainable: weights.filter(([, { trainable }]) => trainable).map(([path]) => path),
+      trainable: trainable.map(([path]) => path),
+      ...(frozen.length > 0 && { frozen: optional(frozen.map(([path]) => path)) }),
       slots: (Object.values(slots)[0] ?? []).map(({ originalName }, i) => ({
         weight: paths.get(originalName.slice(0, originalName.lastIndexOf('/'))) ?? null,
         values: mapValues(slots, (list) => list[i].variable),
@@ -107,11 +119,21 @@ export class OptimizerState {
     };
   }
 
+  /** Older checkpoints have no `frozen`, so the slots have to tell what was trained. */
+  trainsTheSameAs(saved: OptimizerTree<Tensor>): boolean {
+    const { trainable, frozen: paths } = this.tree();
+    if (String(saved.trainable) !== String(trainable)) return false;
+    if (saved.frozen) return String(saved.frozen) === String(paths);
+    const frozen = new Set<string | null>(paths);
+    return !saved.slots.some(({ weight }) => frozen.has(weight));
+  }
+
   /** A template that `saved` must fit. It has the saved slots, which a new optimizer lacks. */
   template(saved: OptimizerTree<Tensor>): OptimizerTree<TensorSpec> {
-    const own = this.tree();
+    const { frozen: _, ...own } = this.tree();
     return {
       ...own,
+      ...(saved.frozen && { frozen: saved.frozen }),
       scalars: mapValues(own.scalars, specOf),
       slots: saved.slots.map(({ weight, values }) => {
         const variable = this.#weights.get(weight as string);

@@ -15,6 +15,7 @@ import { optional } from '../../tree/template.js';
 import { assignVariable, tfjsAdapter } from './adapter.js';
 import { fitCallback } from './fit-callback.js';
 import { type LayerNames, layerNamesIn } from './layer-names.js';
+import { CONTEXT } from './match-layers.js';
 import {
   fittingPairs,
   mismatchesOf,
@@ -24,8 +25,8 @@ import {
   weightsAlone,
 } from './mismatches.js';
 import { OptimizerState, type OptimizerTree } from './optimizer.js';
-import { CONTEXT, type Pair, Pairing } from './pairing.js';
-import type { Tf, TfFitArguments, TfOptimizer } from './types.js';
+import { type Pair, Pairing } from './pairing.js';
+import type { Tf, TfFitArguments, TfLayer, TfOptimizer, TfVariable } from './types.js';
 import { isLayer, variablesIn, type Weighted, type WeightTree, weightsOf } from './weights.js';
 
 interface Saved {
@@ -151,8 +152,8 @@ export class TrainState {
       );
     }
     const saved = tree as Saved;
-    const kind = options.partial ? 'changed' : 'same';
-    const pairing = new Pairing(this.#model, saved.model, saved.layerNames ?? {}, kind);
+    const likeness = options.partial ? 'changed' : 'same';
+    const pairing = new Pairing(this.#model, saved.model, saved.layerNames ?? {}, likeness);
     if (options.partial) this.#assign(fittingPairs(pairing, options.partial));
     else this.#loadWhole(pairing, saved.optimizer);
     if (!saved.layerNames) warnOfLookalikes(pairing.pairs);
@@ -203,6 +204,10 @@ export class TrainState {
     const weights = new Map(
       [...variablesIn(model, ['model'])].map(([path, variable]) => [formatPath(path), variable]),
     );
-    return { model, optimizer: new OptimizerState(optimizer, weights) };
+    // Only fit() heeds a layer's `trainable: false`; a loop of the user's own goes by the variables.
+    const fitted = optimizer === compiled ? (this.#model as TfLayer).trainableWeights : undefined;
+    const trained = fitted && new Set(fitted.map((weight) => weight.read()));
+    const isFrozen = (variable: TfVariable): boolean => trained?.has(variable) === false;
+    return { model, optimizer: new OptimizerState(optimizer, weights, isFrozen) };
   }
 }

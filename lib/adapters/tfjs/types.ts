@@ -42,12 +42,13 @@ export interface Tf {
 
 export interface TfLayer {
   readonly name: string;
-  getClassName(): string;
+  getClassName(): string | undefined;
   readonly weights: readonly {
     readonly id: number;
     readonly originalName: string;
     read(): TfTensor;
   }[];
+  readonly trainableWeights?: TfLayer['weights'];
   /** Of a model. */
   readonly layers?: readonly TfLayer[];
   readonly optimizer?: TfOptimizer;
