@@ -52,6 +52,11 @@ test('the store itself serves all, and is tried out once, with five requests', a
   expect(proxy.requests.filter(isProbe)).toHaveLength(4);
 });
 
+test('a connection that is closed after an unmet condition costs no try', async () => {
+  await behindProxy(minio, { maxAttempts: 1 });
+  await expectAllToWork();
+});
+
 test.each(Object.keys(behaviours))('an imitation of %s', async (name) => {
   const proxy = await behindProxy(minio);
   proxy.rule = behaviours[name]();

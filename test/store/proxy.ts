@@ -24,15 +24,20 @@ async function signed(method, url, { authorization: _, ...headers }) {
  * - 'silent': it gets no answer; 'reset': its connection is closed;
  * - 'lost': it is carried out, and the connection is closed in place of the answer;
  * - 'cut': the answer breaks off halfway; 'garbled': a bit of its body is flipped on the way in.
+ *
+ * MinIO closes a connection soon after a 412, unannounced. The proxy does so at the worst moment:
+ * when the next request is on it.
  */
 export async function startProxy(endpoint, host = '127.0.0.1') {
   const agent = new Agent({ keepAlive: true });
+  const spent = new WeakSet();
   const proxy = { rule: (_request) => undefined, requests: [], open: 0, mostOpen: 0, endpoint: '' };
 
   async function serve(request, response) {
     const { method, url, headers } = request;
     const body = await buffer(request);
     proxy.requests.push({ method, url, headers, size: body.length });
+    if (spent.has(request.socket)) return request.socket.destroy();
     const fate = await proxy.rule({ method, url, headers, size: body.length });
     if (fate === 'silent') return;
     if (fate === 'reset') return request.socket.destroy();
@@ -47,6 +52,11 @@ export async function startProxy(endpoint, host = '127.0.0.1') {
       send(endpoint, { method, path: url, headers: sent, agent }).end(body),
       'response',
     );
+    if (answer.statusCode === 412) {
+      const { socket } = answer;
+      answer.once('end', () => socket.destroy());
+      spent.add(request.socket);
+    }
     const bytes = await buffer(answer);
     if (fate === 'lost') return request.socket.destroy();
     if (typeof fate === 'function')

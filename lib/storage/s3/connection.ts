@@ -1,4 +1,4 @@
-import { Agent as HttpAgent } from 'node:http';
+import { Agent as HttpAgent, type IncomingMessage } from 'node:http';
 import { Agent as HttpsAgent } from 'node:https';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type * as Sdk from '@aws-sdk/client-s3';
@@ -78,6 +78,17 @@ export class Connection {
         return result;
       },
       { step: 'build' },
+    );
+    // After a 412, MinIO closes the connection without saying so, which would cost the next request a try.
+    this.client.middlewareStack.add(
+      (next) => async (args) => {
+        const result = await next(args);
+        const { body } = result.response as { body: IncomingMessage };
+        const { socket } = body;
+        if (body.statusCode === 412) body.once('end', () => socket.destroy());
+        return result;
+      },
+      { step: 'deserialize', priority: 'low' },
     );
   }
 
