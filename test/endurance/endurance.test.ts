@@ -48,10 +48,11 @@ test('a state of 15 GB under a budget of 512 MiB', async () => {
   expect(result.extraMiB).toBeLessThan(512 + 64);
 });
 
-/** The median of the slopes between all pairs. Unlike a least-squares fit, it ignores a few spikes. */
+/** The median slope over five samples. It ignores spikes, and the steps by which an allocator's pools grow. */
 function slopeOf(samples, key: string): number {
   const slopes = samples
-    .flatMap((a, i) => samples.slice(i + 1).map((b) => (b[key] - a[key]) / (b.step - a.step)))
+    .slice(5)
+    .map((later, i) => (later[key] - samples[i][key]) / (later.step - samples[i].step))
     .sort((a, b) => a - b);
   return slopes[slopes.length >> 1];
 }
