@@ -1,6 +1,7 @@
 // Puts the tensors of a tree into the places that a writer has made for them.
 import { copyBytes } from '../base/bytes.js';
 import { CheckpointError, callerError } from '../base/error.js';
+import { groupBy } from '../base/group.js';
 import { byteSize, type TensorSpec } from '../base/shape.js';
 import { DeviceTensor, type TensorData } from '../device/device-tensor.js';
 import { shardsOf, startMoves, transfer } from '../device/transfer.js';
@@ -30,13 +31,6 @@ const bytesOf = (parts: readonly Part[]): number =>
   parts.reduce((sum, { node }) => sum + byteSize(node), 0);
 
 const indexOf = ({ source, index }: ArrayNode): number => source ?? index;
-
-function groupBy<K>(parts: readonly Part[], keyOf: (part: Part) => K): Map<K, Part[]> {
-  const groups = new Map<K, Part[]>();
-  for (const part of parts)
-    if (!groups.get(keyOf(part))?.push(part)) groups.set(keyOf(part), [part]);
-  return groups;
-}
 
 function* inBatches(parts: readonly Part[]): Generator<Part[]> {
   let [first, bytes] = [0, 0];

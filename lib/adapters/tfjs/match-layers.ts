@@ -4,6 +4,7 @@
 // both sides have is a scope: its layers match only each other. Within a scope, equal names go
 // together, and then the remaining layers go in order.
 import { CheckpointError } from '../../base/error.js';
+import { groupBy } from '../../base/group.js';
 
 export const CONTEXT = 'Cannot restore the model';
 
@@ -67,12 +68,6 @@ const isUnnamed = (layer: Layer): boolean => layer.name === undefined;
 
 const shareOfNamed = (layers: readonly Layer[]): number =>
   layers.filter((layer) => !isUnnamed(layer)).length / layers.length;
-
-function groupBy<T, K>(items: readonly T[], keyOf: (item: T) => K): Map<K, T[]> {
-  const groups = new Map<K, T[]>(items.map((item) => [keyOf(item), []]));
-  for (const item of items) groups.get(keyOf(item))?.push(item);
-  return groups;
-}
 
 const descendantsOf = ({ inner = [] }: Outline<Named>): Outline<Named>[] =>
   inner.flatMap((child) => [child, ...descendantsOf(child)]);
