@@ -96,11 +96,8 @@ std::vector<std::shared_ptr<Memory>> MemoriesOf(Napi::Value value, const SavePla
 // The `snapshot` option of save().
 enum class SnapshotMode { kCopy, kBorrow, kDevice };
 
-SnapshotMode SnapshotModeOf(Napi::Object save) {
-  return Named<SnapshotMode>(ToText(save["snapshot"]), std::array{"copy", "borrow", "device"});
-}
-
-ItemRequest ToItem(Napi::Object item, Napi::Object save, Operation& operation) {
+ItemRequest ToItem(Napi::Object item, Napi::Object save, SnapshotMode snapshot,
+                   Operation& operation) {
   ItemRequest request{.name = ToText(item["name"]),
                       .plan = ObjectAt<const SavePlan>(item["plan"]),
                       .sources = {.compare_replicas = ToBool(save["checkReplicas"]),
@@ -108,7 +105,6 @@ ItemRequest ToItem(Napi::Object item, Napi::Object save, Operation& operation) {
                       .documents = ToDocuments(item["documents"]),
                       .base = ToText(save["base"]),
                       .check_finite = !save.Get("step").IsUndefined()};
-  const SnapshotMode snapshot = SnapshotModeOf(save);
   if (snapshot == SnapshotMode::kDevice)
     request.sources.on_devices = {SharedEngine().spare_pool(), SharedEngine().PendingGpuWrites()};
   const SavePlan& plan = *request.plan;
@@ -154,14 +150,17 @@ Napi::Value FromSaveResult(Napi::Env env, const SaveResult& result) {
 Napi::Value Save(const Napi::CallbackInfo& info) {
   Client& client = Client::Of(info.Env());
   const auto spec = info[0].As<Napi::Object>();
+  const auto snapshot =
+      Named<SnapshotMode>(ToText(spec["snapshot"]), std::array{"copy", "borrow", "device"});
   Operation operation{.views = Napi::Persistent(spec), .saves_to = ToText(spec["path"])};
   SaveRequest request{
       .path = operation.saves_to,
       .overwrite = ToBool(spec["overwrite"]),
       .level = static_cast<int>(ToSize(spec["level"])),
-      .items = ToVector(
-          spec["items"],
-          [&](Napi::Value item) { return ToItem(item.As<Napi::Object>(), spec, operation); }),
+      .items = ToVector(spec["items"],
+                        [&](Napi::Value item) {
+                          return ToItem(item.As<Napi::Object>(), spec, snapshot, operation);
+                        }),
   };
   if (const auto step = spec.Get("step").As<Napi::Object>(); !step.IsUndefined()) {
     if (!step.Get("run").IsUndefined()) request.run = ObjectAt<Run>(step["run"]);
@@ -173,7 +172,7 @@ Napi::Value Save(const Napi::CallbackInfo& info) {
     request.cluster = ToCluster(cluster);
   const auto job = std::make_shared<SaveJob>(RepositoryFor(operation.saves_to), std::move(request),
                                              SharedEngine().settings());
-  if (SnapshotModeOf(spec) != SnapshotMode::kBorrow) operation.awaited = Milestone::kReleased;
+  if (snapshot != SnapshotMode::kBorrow) operation.awaited = Milestone::kReleased;
   if (!operation.late.empty()) {
     job->order.gate = {
         client.thread,

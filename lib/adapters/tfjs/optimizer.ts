@@ -98,11 +98,9 @@ export class OptimizerState {
   }
 
   tree(): OptimizerTree<TfVariable> {
-    const weights = [...this.#weights];
-    const paths = new Map(weights.map(([path, { name }]) => [name, path]));
+    const paths = new Map([...this.#weights].map(([path, { name }]) => [name, path]));
     const slots = mapValues(this.#layout.slots, (field) => this.#optimizer[field] as Slot[]);
-    const trainable = weights.filter(([, variable]) => variable.trainable);
-    const frozen = trainable.filter(([, variable]) => this.#isFrozen(variable));
+    const { trainable, frozen } = this.#trainablePaths();
     return {
       name: this.name,
       iterations: this.#optimizer.iterations,
@@ -110,8 +108,8 @@ export class OptimizerState {
       scalars: Object.fromEntries(
         this.#layout.scalars.map((field) => [field, this.#optimizer[field] as TfVariable]),
       ),
-      trainable: trainable.map(([path]) => path),
-      ...(frozen.length > 0 && { frozen: optional(frozen.map(([path]) => path)) }),
+      trainable,
+      ...(frozen.length > 0 && { frozen: optional(frozen) }),
       slots: (Object.values(slots)[0] ?? []).map(({ originalName }, i) => ({
         weight: paths.get(originalName.slice(0, originalName.lastIndexOf('/'))) ?? null,
         values: mapValues(slots, (list) => list[i].variable),
@@ -121,7 +119,7 @@ export class OptimizerState {
 
   /** Older checkpoints have no `frozen`, so the slots have to tell what was trained. */
   trainsTheSameAs(saved: OptimizerTree<Tensor>): boolean {
-    const { trainable, frozen: paths } = this.tree();
+    const { trainable, frozen: paths } = this.#trainablePaths();
     if (String(saved.trainable) !== String(trainable)) return false;
     if (saved.frozen) return String(saved.frozen) === String(paths);
     const frozen = new Set<string | null>(paths);
@@ -161,5 +159,13 @@ export class OptimizerState {
     optimizer.iterations_ = saved.iterations;
     if (optimizer.setLearningRate) optimizer.setLearningRate(saved.learningRate);
     else optimizer.learningRate = saved.learningRate;
+  }
+
+  #trainablePaths(): { trainable: string[]; frozen: string[] } {
+    const weights = [...this.#weights].filter(([, variable]) => variable.trainable);
+    return {
+      trainable: weights.map(([path]) => path),
+      frozen: weights.filter(([, variable]) => this.#isFrozen(variable)).map(([path]) => path),
+    };
   }
 }
