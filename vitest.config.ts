@@ -11,6 +11,14 @@ export default defineConfig({
     // By default one core is left idle, though most tests wait for disks and child processes.
     maxWorkers: '100%',
     server: { deps: { external: [/\/dist\//] } },
+    // test/platforms/nodes leaves tests out by these.
+    tags: [
+      { name: 'long', description: 'Repeats one thing many times.' },
+      { name: 'needs-borrow', description: 'Asserts that a save reads buffers in place.' },
+      { name: 'needs-pins', description: 'Asserts that a disposed tensor is freed at once.' },
+      { name: 'needs-links', description: 'Asserts that files are shared by hard links.' },
+      { name: 'needs-locks', description: 'Asserts that a live writer is told from a dead one.' },
+    ],
     projects: [
       project('quick', 'test/*.test.ts', 120_000),
       project('faults', 'test/faults/*.test.ts', 300_000),

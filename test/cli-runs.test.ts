@@ -47,7 +47,9 @@ test('ls and verify account for all that looks like a step, and rewind clears it
   ]);
 });
 
-test('a dry run tells of each refusal that --delete would meet', async () => {
+test('a dry run tells of each refusal that --delete would meet', {
+  tags: 'needs-locks',
+}, async () => {
   const writer = await open(await savedRun([1, 2]));
   const gc = ['gc', writer.path, '--keep-latest', '1'];
   const rm = ['rm', join(writer.path, '1')];

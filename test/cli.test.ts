@@ -111,7 +111,9 @@ describe('inspect', () => {
   });
 });
 
-test('ls finds steps however they are named, and counts linked files once, as du does', async () => {
+test('ls finds steps however they are named, and counts linked files once, as du does', {
+  tags: 'needs-links',
+}, async () => {
   const path = await savedRun([3, Number.NaN, 1], { stepPrefix: 'ckpt', stepDigits: 4 });
   const { bytes, steps } = await json('ls', path);
   expect(steps.map(({ step, metrics }) => [step, metrics.loss])).toEqual([
@@ -292,7 +294,9 @@ describe('gc', () => {
     }
   }
 
-  test("is a dry run by default, and then removes dead saves' files, but no only copy", async () => {
+  test("is a dry run by default, and then removes dead saves' files, but no only copy", {
+    tags: 'needs-locks',
+  }, async () => {
     const directory = scratch();
     leave(directory, `.dead.tensorkeep-${'a'.repeat(16)}`, ['new']);
     leave(directory, `.swap.tensorkeep-${'b'.repeat(16)}`, ['new', 'old']);
@@ -308,7 +312,9 @@ describe('gc', () => {
     expect(filesIn(directory).filter((name) => name.endsWith('data'))).toEqual(before.slice(1));
   });
 
-  test('deletes steps only by a rule that makes sense, and not under a live run', async () => {
+  test('deletes steps only by a rule that makes sense, and not under a live run', {
+    tags: 'needs-locks',
+  }, async () => {
     const path = await savedRun([5, 1, 4, 3, 2]);
     const steps = () => readdirSync(path).filter((name) => !name.startsWith('.'));
     const rule = (metric) => [

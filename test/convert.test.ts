@@ -247,7 +247,9 @@ test.runIf(process.platform === 'linux')(
   },
 );
 
-test('a killed export leaves the old file, and the next one clears up', async () => {
+test('a killed export leaves the old file, and the next one clears up', {
+  tags: 'needs-locks',
+}, async () => {
   const file = freshFile();
   await exportSafetensors(file, { w: floats(1) });
   const { signal } = await startScript(

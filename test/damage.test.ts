@@ -37,12 +37,13 @@ describe('damage to any file is CORRUPT, and names the file', () => {
     expectSame(await restore(path), tree);
   }
 
-  test('a flipped bit in any byte', () =>
+  test('a flipped bit in any byte', { tags: 'long' }, () =>
     forEachFile(function* (file, { length }) {
       // Every 16th byte of the padding will do.
       for (let byte = 0; byte < length; byte += byte < 1024 ? 1 : 16)
         yield flipBit(file, byte, byte % 8);
-    }));
+    }),
+  );
 
   test('cut short, or grown', () =>
     forEachFile(function* (file, bytes) {

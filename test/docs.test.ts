@@ -4,10 +4,12 @@ import { expect, test } from 'vitest';
 import { root } from './support/child.js';
 import { expectSamplesToWork, frameworkPages, pagesWithSamples } from './support/samples.js';
 
-test.each(pagesWithSamples.filter((page) => !frameworkPages.includes(page)))(
-  'the samples of %s compile, and run in order',
-  expectSamplesToWork,
-);
+for (const page of pagesWithSamples.filter((page) => !frameworkPages.includes(page))) {
+  const tags = page === 'docs/cli.md' ? ['needs-links'] : [];
+  test(`the samples of ${page} compile, and run in order`, { tags }, () =>
+    expectSamplesToWork(page),
+  );
+}
 
 test('every link within the docs leads to a file, and to its heading', () => {
   const anchorsOf = (file) =>

@@ -55,7 +55,9 @@ describe('a process', () => {
     expect([code, stderr]).toEqual([1, expect.stringContaining('ENOTDIR')]);
   });
 
-  test('exits with its own status during compression, and the next save sweeps up', async () => {
+  test('exits with its own status during compression, and the next save sweeps up', {
+    tags: 'needs-locks',
+  }, async () => {
     const path = freshPath();
     const { code, stderr } = await runScript(
       { path, parent: dirname(path) },

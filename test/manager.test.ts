@@ -169,7 +169,9 @@ describe('steps', () => {
     await expectFailure(manager.resume(stateAt(0)), 'CORRUPT', /_METADATA/);
   });
 
-  test('have one writer, any number of readers, and no lock left by a crash', async () => {
+  test('have one writer, any number of readers, and no lock left by a crash', {
+    tags: 'needs-locks',
+  }, async () => {
     const path = freshPath();
     const { child, ended } = startScript(
       { path },

@@ -13,7 +13,7 @@ import { expect, test } from 'vitest';
 import { expectFailure, MiB, noise } from './support/data.js';
 import { scratch } from './support/files.js';
 
-const devices = cpuDevices(5);
+const devices = cpuDevices(6);
 const statsOf = (device) => memoryStats().devices[device.id];
 
 test('memory is counted by device and kind, and spill files have no names', async () => {
@@ -37,7 +37,9 @@ test('memory is counted by device and kind, and spill files have no names', asyn
   );
 });
 
-test('a loop that never yields to the event loop frees what it disposes', async () => {
+test('a loop that never yields to the event loop frees what it disposes', {
+  tags: 'needs-pins',
+}, async () => {
   const source = noise(MiB);
   const { allocateOnDevices } = await import('../dist/lib/device/device-tensor.js');
   const sharding = new Mesh([devices[2]], { data: 1 }).sharding();
@@ -56,7 +58,9 @@ async function parkedOn(device) {
   return [params, await devicePut(make(2), params.layers[0].sharding.withMemoryKind('disk'))];
 }
 
-test('a walk holds a few tensors on the device at a time, and writes them back', async () => {
+test('a walk holds a few tensors on the device at a time, and writes them back', {
+  tags: 'needs-pins',
+}, async () => {
   const trees = await parkedOn(devices[3]);
   const paths = [];
   await walkOffloaded(
@@ -81,22 +85,32 @@ test('a walk holds a few tensors on the device at a time, and writes them back',
   dispose(trees);
 });
 
-test('a walk that fails frees what it brought in, and keeps what it finished', async () => {
+const failAtThird = ([, m], path) => {
+  m.shards[0].data.fill(9);
+  if (path === 'layers[2]') throw new RangeError('stop');
+};
+
+test('a walk that fails frees what it brought in', { tags: 'needs-pins' }, async () => {
   const trees = await parkedOn(devices[4]);
-  const visit = ([, m], path) => {
-    m.shards[0].data.fill(9);
-    if (path === 'layers[2]') throw new RangeError('stop');
-  };
-  await expect(walkOffloaded(trees, visit)).rejects.toThrow(RangeError);
+  await expect(walkOffloaded(trees, failAtThird)).rejects.toThrow(RangeError);
+  expect(statsOf(devices[4]).device.used).toBe(12_000);
+  dispose(trees);
+});
+
+test('a walk that fails keeps what it finished', async () => {
+  const trees = await parkedOn(devices[5]);
+  await expect(walkOffloaded(trees, failAtThird)).rejects.toThrow(RangeError);
   expect((await deviceGet(trees[1])).layers.slice(0, 4).map(({ data }) => data[0])).toEqual([
     9, 9, 2, 2,
   ]);
-  expect(statsOf(devices[4]).device.used).toBe(12_000);
-  await expectFailure(walkOffloaded([trees[1], trees[1]], visit), 'INVALID_ARGUMENT', /twice/);
-  await expectFailure(walkOffloaded([trees[0], {}], visit), 'MISMATCH', /layers\[0\]/);
-  await expectFailure(
-    walkOffloaded([{ w: noise(1) }], visit),
-    'INVALID_ARGUMENT',
-    /w must be on devices/,
-  );
+  dispose(trees);
+});
+
+test('a walk refuses trees that repeat, differ, or are not on devices', async () => {
+  const trees = await parkedOn(devices[5]);
+  const walk = (some) => walkOffloaded(some, failAtThird);
+  await expectFailure(walk([trees[1], trees[1]]), 'INVALID_ARGUMENT', /twice/);
+  await expectFailure(walk([trees[0], {}]), 'MISMATCH', /layers\[0\]/);
+  await expectFailure(walk([{ w: noise(1) }]), 'INVALID_ARGUMENT', /w must be on devices/);
+  dispose(trees);
 });

@@ -109,13 +109,17 @@ test.each(
   expect(Object.keys(await import(`tensorkeep/${name}`)).sort()).toEqual(promised);
 });
 
-test('the offloading example gives identical results in 45% less device memory', async () => {
+test('the offloading example gives identical results in 45% less device memory', {
+  tags: 'needs-pins',
+}, async () => {
   const { code, stdout, stderr } = await startNode(['examples/offload.js', '64']).ended;
   expect([code, stderr]).toEqual([0, '']);
   expect(Number(/identical, with (\d+)% less/.exec(stdout)[1])).toBeGreaterThanOrEqual(45);
 });
 
-test('a run that is killed at random moments ends as an unbroken one does', async () => {
+test('a run that is killed at random moments ends as an unbroken one does', {
+  tags: 'long',
+}, async () => {
   const { code, stdout, stderr } = await startNode(['examples/survive-kills.js']).ended;
   expect([code, stderr]).toEqual([0, '']);
   expect(stdout).toMatch(/killed[\s\S]*bit for bit/);
@@ -145,7 +149,9 @@ test('the example resumes, and ends as an unbroken run does', async () => {
   expect(stdout).toMatch(/Resumed at step \d+[\s\S]*bit for bit/);
 });
 
-test('the benchmark measures every contender on every workload, and cleans up', async () => {
+test('the benchmark measures every contender on every workload, and cleans up', {
+  tags: 'long',
+}, async () => {
   const [directory, chart] = [scratch(), join(scratch(), 'chart.svg')];
   const { stdout } = await cli(
     'bench',

@@ -21,7 +21,9 @@ describe('a run is continued in its own layout', () => {
     expect(again.metrics(3)).toEqual({ loss: 1 });
   });
 
-  test('as the release wrote it, whose frozen data is not written again', async () => {
+  test('as the release wrote it, whose frozen data is not written again', {
+    tags: 'needs-links',
+  }, async () => {
     const path = freshPath();
     cpSync(join(root, 'test/golden/v1-run'), path, { recursive: true });
     const manager = await open(path);

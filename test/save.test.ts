@@ -238,7 +238,9 @@ test('a cast on save stores what the same cast on restore gives, from the host a
   }
 });
 
-test('what an adapter calls immutable is kept until the commit in place of a copy, and released once', async () => {
+test('what an adapter calls immutable is kept until the commit in place of a copy, and released once', {
+  tags: 'needs-borrow',
+}, async () => {
   class Frozen {
     values = noise(3 * 2 ** 20);
     releases = 0;

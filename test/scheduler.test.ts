@@ -1,4 +1,4 @@
-import { expect, onTestFinished, test } from 'vitest';
+import { describe, expect, onTestFinished, test } from 'vitest';
 import { seed } from './support/arbitraries.js';
 import { startNode } from './support/child.js';
 import { freshPath } from './support/files.js';
@@ -37,8 +37,9 @@ const steadyHeap =
   );
 
 // Each state has 16 kB, and each queued promise reaction about 100 bytes.
-test.each(['save', 'borrow', 'abort', 'wait', 'replace', 'skip', 'mirror', 'cluster'])(
-  'a loop that never yields keeps nothing for each save: %s',
-  async (mode) =>
-    expect(Number.parseFloat(await run('neverYields', mode, steadyHeap))).toBeLessThan(60),
-);
+describe('a loop that never yields keeps nothing for each save', () => {
+  const keepsNothing = async (mode) =>
+    expect(Number.parseFloat(await run('neverYields', mode, steadyHeap))).toBeLessThan(60);
+  test.each(['save', 'borrow', 'abort', 'replace', 'skip'])('%s', keepsNothing);
+  test.each(['wait', 'mirror', 'cluster'])('%s', { tags: 'long' }, keepsNothing);
+});

@@ -103,7 +103,9 @@ const anySharding = (rank) =>
         .withMemoryKind(kind);
     });
 
-test('any layout is placed, saved, resharded and sliced as a plain reference says', async () => {
+test('any layout is placed, saved, resharded and sliced as a plain reference says', {
+  tags: 'long',
+}, async () => {
   const path = freshPath();
   const anyCase = fc.array(fc.integer({ min: 0, max: 23 }), { maxLength: 3 }).chain((shape) =>
     fc.record({

@@ -20,7 +20,9 @@ const frozen = [1, 2, 3, 4].map((seed) => weights(MiB / 8, seed));
 const stateAt = (step) => ({ frozen, head: noise(2000, step) });
 
 describe('across restarts', () => {
-  test('frozen weights are stored once, whether or not they were restored', async () => {
+  test('frozen weights are stored once, whether or not they were restored', {
+    tags: 'needs-links',
+  }, async () => {
     const path = freshPath();
     const sizes = [];
     for (const step of [1, 2, 3]) {
@@ -54,7 +56,9 @@ describe('across restarts', () => {
 });
 
 describe('with a base', () => {
-  test('trials and plain saves store a common model once, and outlive it', async () => {
+  test('trials and plain saves store a common model once, and outlive it', {
+    tags: 'needs-links',
+  }, async () => {
     const top = scratch();
     const { path: base } = await save(join(top, 'base'), { model: frozen });
     const one = bytesIn(top);

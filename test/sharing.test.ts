@@ -16,7 +16,9 @@ import { expectSame, failureOf, MiB, noise } from './support/data.js';
 import { dataFilesIn, flipBit, freshPath } from './support/files.js';
 
 describe('within a checkpoint', () => {
-  test('equal chunks are stored once, and damage to them is laid to every leaf', async () => {
+  test('equal chunks are stored once, and damage to them is laid to every leaf', {
+    tags: 'long',
+  }, async () => {
     const tree = { a: noise(MiB), b: noise(MiB), wider: new Uint32Array(noise(MiB).buffer) };
     const { path, storedBytes } = await save(freshPath(), tree, { compression: 'none' });
     expect(storedBytes).toBeLessThan(1.02 * MiB);
@@ -69,7 +71,9 @@ describe('from step to step', () => {
     Array.from({ length: count }, (_, i) => noise(50_001, seedOf(i)));
   const itemAt = (manager, step) => join(manager.info(step).path, 'default');
 
-  test('only what changed is written, by content, and each step stands alone', async () => {
+  test('only what changed is written, by content, and each step stands alone', {
+    tags: 'needs-links',
+  }, async () => {
     await using manager = await CheckpointManager.open(freshPath());
     const state = leaves(100, (i) => i);
     const first = await manager.save(1, state);
@@ -90,7 +94,9 @@ describe('from step to step', () => {
     expectSame(await manager.restore(3), state);
   });
 
-  test('dead space stays under half of a step, however the changes move', async () => {
+  test('dead space stays under half of a step, however the changes move', {
+    tags: 'needs-links',
+  }, async () => {
     await using manager = await CheckpointManager.open(freshPath(), { keep: [latestN(1)] });
     const state = leaves(40, (i) => i);
     let written = 0;

@@ -17,7 +17,7 @@ async function roundTrip(tree, options = {}) {
 }
 
 describe('trees come back exactly', () => {
-  test('random trees, plainly and through both kinds of template', async () => {
+  test('random trees, plainly and through both kinds of template', { tags: 'long' }, async () => {
     const path = freshPath();
     const compression = fc.constantFrom('auto', 'none', 3);
     const property = fc.asyncProperty(
