@@ -100,9 +100,20 @@ export function dropStalePrebuilds() {
   writeFileSync('prebuilds/SOURCES', sources);
 }
 
+/** Has compilers run through Debian's ccache, if that is installed, with one cache for all checkouts. */
+function useCompilerCache() {
+  if (!existsSync('/usr/lib/ccache')) return;
+  process.env.PATH = `/usr/lib/ccache:${process.env.PATH}`;
+  Object.assign(process.env, { CCACHE_BASEDIR: process.cwd(), CCACHE_NOHASHDIR: '1' });
+}
+
 function build() {
-  if (existsSync('lib')) vendor();
-  else cpSync(PACKED_GYP_FILE, 'binding.gyp');
+  if (existsSync('lib')) {
+    vendor();
+    useCompilerCache();
+  } else {
+    cpSync(PACKED_GYP_FILE, 'binding.gyp');
+  }
   const command = 'node-gyp configure build --jobs max --loglevel warn';
   // Where Node came with its headers, node-gyp need not download them.
   const prefix = join(process.execPath, '../..');

@@ -1,5 +1,5 @@
-# What .ci/run has no machine or no time for: the tests on real macOS, Windows and ARM, and those of the
-# optimised prebuilt addons.
+# What .ci/release has no machine or no time for: the tests on real macOS, Windows and ARM, and those of
+# the optimised prebuilt addons.
 name: Platforms
 
 on:
