@@ -1,7 +1,7 @@
 // The program that `tensorkeep bench` starts.
 import { appendFileSync, mkdirSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { cpus } from 'node:os';
-import { join, resolve } from 'node:path';
+import { join } from 'node:path';
 import { Argument, type Command, Option } from 'commander';
 import { CheckpointError } from '../lib/base/error.js';
 import { formatBytes, printable } from '../lib/base/text.js';
@@ -16,6 +16,7 @@ import { runProgram } from '../lib/cli/program.js';
 import { configure } from '../lib/engine/configure.js';
 import { engine } from '../lib/engine/engine.js';
 import { machineLimits } from '../lib/engine/machine.js';
+import { resolveLocalPath } from '../lib/storage/local-path.js';
 import { drawChart } from './chart.js';
 import { type PeerName, peerNames } from './contender.js';
 import { hostPeers, pythonOf } from './peer-contenders.js';
@@ -61,7 +62,7 @@ function benchCommand(): Command {
 
 function scratchDirectory(parent: string): string {
   mkdirSync(parent, { recursive: true });
-  const directory = mkdtempSync(join(resolve(parent), 'tensorkeep-bench-'));
+  const directory = mkdtempSync(join(parent, 'tensorkeep-bench-'));
   process.on('exit', () => rmSync(directory, { recursive: true, force: true, maxRetries: 5 }));
   return directory;
 }
@@ -82,7 +83,8 @@ async function bench(chosen: (typeof cases)[number][], flags: BenchFlags): Promi
   // These fail now, and not after minutes.
   if (wantedWorkloads.length > 0) for (const peer of peers) pythonOf(hostPeers[peer].environment);
   if (flags.svg !== undefined) appendFileSync(flags.svg, '');
-  const directory = scratchDirectory(flags.dir);
+  const parent = resolveLocalPath(flags.dir);
+  const directory = scratchDirectory(parent);
   const note = (text: string): void => console.error(`Note: ${text}.`);
   if (!engine().probes.dropFromPageCache(directory))
     note('this system cannot drop its page cache, so restores are not cold');
@@ -92,7 +94,7 @@ async function bench(chosen: (typeof cases)[number][], flags: BenchFlags): Promi
     node: process.version,
     threads,
     memoryBudget,
-    dir: resolve(flags.dir),
+    dir: parent,
     runs: flags.runs,
   };
   if (!flags.json) {

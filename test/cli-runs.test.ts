@@ -2,12 +2,9 @@ import fs from 'node:fs';
 import { join } from 'node:path';
 import { CheckpointManager, exportSafetensors, latestN, save } from 'tensorkeep';
 import { expect, test } from 'vitest';
-import { startNode } from './support/child.js';
+import { cli, json } from './support/child.js';
 import { freshPath, scratch } from './support/files.js';
 import { byLoss, catchWarnings, namesIn, open, rot, savedRun } from './support/runs.js';
-
-const cli = (...args) => startNode(['dist/lib/cli/main.js', ...args]).ended;
-const json = async (...args) => JSON.parse((await cli(...args, '--json')).stdout);
 
 /** Steps 1, 2 and so on, each of which holds its loss. */
 async function trial(path, losses) {

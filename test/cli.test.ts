@@ -15,13 +15,11 @@ import {
   tensor,
 } from 'tensorkeep';
 import { describe, expect, test } from 'vitest';
-import { startNode } from './support/child.js';
+import { cli, json, startNode } from './support/child.js';
 import { expectSame, MiB, noise } from './support/data.js';
 import { dataFilesIn, filesIn, flipBit, freshPath, scratch } from './support/files.js';
 
 const main = 'dist/lib/cli/main.js';
-const cli = (...args) => startNode([main, ...args]).ended;
-const json = async (...args) => JSON.parse((await cli(...args, '--json')).stdout);
 const saved = async (tree, options) => (await save(freshPath(), tree, options)).path;
 const floats = (...numbers) => Float32Array.from(numbers);
 

@@ -20,7 +20,7 @@ test('every link within the docs leads to a file, and to its heading', () => {
         .replaceAll(' ', '-'),
     );
   const docs = readdirSync(join(root, 'docs')).map((name) => `docs/${name}`);
-  const broken = ['README.md', 'CONTRIBUTING.md', ...docs].flatMap((page) =>
+  const broken = ['README.md', 'CHANGELOG.md', 'CONTRIBUTING.md', ...docs].flatMap((page) =>
     [...readFileSync(join(root, page), 'utf8').matchAll(/\]\((?!https?:)([^)# ]*)#?([^) ]*)\)/g)]
       .filter(([, path, anchor]) => {
         const file = path ? join(root, dirname(page), path) : join(root, page);

@@ -365,7 +365,7 @@ describe('what to keep', () => {
   test('is the best 2 and the latest 1 while the loss worsens, whatever odd metrics come, also after reopening', async () => {
     const options = { keep: [latestN(1), bestN(2, byLoss)] };
     const first = await open(options);
-    const losses = [2, 1, 3, Number.NaN, -Infinity, '0', null, undefined, 2, 9];
+    const losses = [2, 1, 3, Number.NaN, -Infinity, Infinity, null, undefined, 2, 9];
     losses.forEach((loss, step) => void first.save(step, step, { metrics: { loss } }));
     await first.close();
     expect([first.steps, onDisk(first)]).toEqual([

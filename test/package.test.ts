@@ -4,11 +4,9 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import * as tensorkeep from 'tensorkeep';
 import { expect, test } from 'vitest';
 import { clusterState, metadata, ownState, runState, shardedState, state } from './golden/state.js';
-import { root, startNode } from './support/child.js';
+import { cli, root, startNode } from './support/child.js';
 import { expectSame } from './support/data.js';
 import { scratch } from './support/files.js';
-
-const cli = (...args) => startNode(['dist/lib/cli/main.js', ...args]).ended;
 
 test('bundling has renamed no export', () => {
   for (const [name, value] of Object.entries(tensorkeep)) expect(value.name).toBe(name);

@@ -1,3 +1,4 @@
+import { redact } from './redact.js';
 import { describe, printable } from './text.js';
 
 export type ErrorCode =
@@ -21,6 +22,13 @@ export interface Problem {
   readonly message: string;
 }
 
+/** A file that a model's index names may be a signed URL. */
+function redactProblem(problem: Problem): Problem {
+  const [file, message] = [problem.file && redact(problem.file), redact(problem.message)];
+  if (file === problem.file && message === problem.message) return problem;
+  return { ...problem, ...(file !== undefined && { file }), message };
+}
+
 /** Every failure of tensorkeep. Tell them apart by `code`. */
 export class CheckpointError extends Error {
   override readonly name = 'CheckpointError';
@@ -33,9 +41,9 @@ export class CheckpointError extends Error {
     message: string,
     options: { cause?: unknown; problems?: readonly Problem[] } = {},
   ) {
-    super(printable(message), 'cause' in options ? { cause: options.cause } : undefined);
+    super(printable(redact(message)), 'cause' in options ? { cause: options.cause } : undefined);
     this.code = code;
-    this.problems = options.problems ?? [];
+    this.problems = options.problems?.map(redactProblem) ?? [];
   }
 }
 

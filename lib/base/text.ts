@@ -1,4 +1,5 @@
 import { inspect } from 'node:util';
+import { redactLocation } from './redact.js';
 
 /** Escapes what could move a terminal's cursor or reorder its text. Line breaks stay. */
 export function printable(text: string): string {
@@ -18,7 +19,10 @@ export function describe(value: unknown): string {
   ) {
     return `an instance of ${Object.getPrototypeOf(value)?.constructor?.name || 'Object'}`;
   }
-  return inspect(value, {
+  // A URL that is cut short can no longer be told from its password.
+  const redacted = (item: unknown): unknown =>
+    typeof item === 'string' && item.includes('/') ? redactLocation(item) : item;
+  return inspect(Array.isArray(value) ? value.map(redacted) : redacted(value), {
     depth: 0,
     maxArrayLength: 8,
     maxStringLength: 60,

@@ -1,9 +1,8 @@
 import { lstatSync, readdirSync } from 'node:fs';
-import { join } from 'node:path';
 import type { CheckpointError } from '../base/error.js';
 import type { StepInfo } from '../manager/step-info.js';
 import { CheckpointReader } from '../restore/reader.js';
-import { localPathOf } from '../storage/location.js';
+import { childOf, localPathOf } from '../storage/location.js';
 
 const STEPS_AT_ONCE = 16;
 
@@ -14,21 +13,24 @@ export interface DiskUse {
   readonly ownBytes: number;
 }
 
-/** Of local paths and all within them. What a running writer removes meanwhile is passed over. */
-export function diskUse(paths: readonly string[]): DiskUse {
+/** Of local paths and all within them, but for those in `except`. What a running writer removes meanwhile is passed over. */
+export function diskUse(
+  paths: readonly string[],
+  except: ReadonlySet<string> = new Set(),
+): DiskUse {
   const unseenNames = new Map<string, bigint>();
   let bytes = 0;
   let ownBytes = 0;
   const visit = (path: string): void => {
     const stats = lstatSync(path, { bigint: true, throwIfNoEntry: false });
-    if (stats === undefined) return;
+    if (stats === undefined || except.has(path)) return;
     const id = `${stats.dev}:${stats.ino}`;
     const size = 512 * Number(stats.blocks);
     if (!unseenNames.has(id)) bytes += size;
     const unseen = (unseenNames.get(id) ?? (stats.isDirectory() ? 1n : stats.nlink)) - 1n;
     unseenNames.set(id, unseen);
     if (unseen === 0n) ownBytes += size;
-    if (stats.isDirectory()) for (const name of namesIn(path)) visit(join(path, name));
+    if (stats.isDirectory()) for (const name of namesIn(path)) visit(childOf(path, name));
   };
   for (const path of paths) visit(path);
   return { bytes, ownBytes };
@@ -49,8 +51,12 @@ async function storeUse(path: string): Promise<DiskUse> {
 }
 
 /** What each step takes, on a disk or in a store. */
-export async function measureSteps(steps: readonly StepInfo[]): Promise<DiskUse[]> {
-  const measure = ({ path }: StepInfo) => (localPathOf(path) ? diskUse([path]) : storeUse(path));
+export async function measureSteps(
+  steps: readonly StepInfo[],
+  except?: ReadonlySet<string>,
+): Promise<DiskUse[]> {
+  const measure = ({ path }: StepInfo) =>
+    localPathOf(path) ? diskUse([path], except) : storeUse(path);
   const measured: DiskUse[] = [];
   for (let i = 0; i < steps.length; i += STEPS_AT_ONCE)
     measured.push(...(await Promise.all(steps.slice(i, i + STEPS_AT_ONCE).map(measure))));

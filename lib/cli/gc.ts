@@ -5,10 +5,18 @@ import { runOperation } from '../engine/operation.js';
 import type { Leftover } from '../engine/run-binding.js';
 import { listDirectory } from '../formats/run/survey.js';
 import { Ledger } from '../manager/ledger.js';
-import { atSteps, bestN, everyNSteps, latestN, type Policy, scoreOf } from '../manager/policies.js';
+import {
+  atSteps,
+  bestN,
+  everyNSteps,
+  latestN,
+  type Policy,
+  type Ranking,
+  scoreOf,
+} from '../manager/policies.js';
 import { isSound } from '../manager/step-info.js';
 import { localPathOf, resolveLocation } from '../storage/location.js';
-import { parseCount, subcommand } from './arguments.js';
+import { collect, parseCount, subcommand } from './arguments.js';
 import { diskUse } from './disk-use.js';
 import {
   conclusion,
@@ -17,17 +25,17 @@ import {
   removalRows,
   removeSteps,
 } from './removal.js';
-import { findRun, modeOption, prefixOption, type Run, refuse } from './runs.js';
+import { checkIsRun, findRun, prefixOption, type Run, refuse } from './runs.js';
 import { oneLine, paint, printJson } from './terminal.js';
 
 interface GcFlags {
   readonly delete?: true;
-  readonly keepLatest?: number;
-  readonly keepEvery?: number;
+  readonly keepLatest?: number[];
+  readonly keepEvery?: number[];
   readonly keepStep?: number[];
-  readonly keepBest?: number;
-  readonly metric?: string;
-  readonly mode?: 'min' | 'max';
+  readonly keepBest?: number[];
+  readonly metric?: string[];
+  readonly mode?: Ranking['mode'][];
   readonly prefix?: string;
   readonly json?: true;
 }
@@ -44,6 +52,16 @@ function collectStep(text: string, earlier: readonly number[] = []): number[] {
   throw new InvalidArgumentError('Give the number of one step.');
 }
 
+const collectCount = (text: string, earlier: readonly number[] = []): number[] => [
+  ...earlier,
+  parseCount(text),
+];
+
+function collectMode(text: string, earlier: readonly string[] = []): string[] {
+  if (text === 'min' || text === 'max') return [...earlier, text];
+  throw new InvalidArgumentError('Give min or max.');
+}
+
 export function gcCommand(): Command {
   return subcommand(
     'gc',
@@ -53,36 +71,53 @@ export function gcCommand(): Command {
     .argument('<directory>', 'a run, or any directory that checkpoints are saved in')
     .option('--delete', 'really remove')
     .optionsGroup(
-      'Steps go only if a rule is given and none keeps them. The latest always stays,\nand so does the last finite step of a run that has diverged:',
+      'Steps go only if a rule is given and none keeps them. Each rule may be repeated.\nThe latest always stays, and so does the last finite step of a diverged run:',
     )
-    .option('--keep-latest <count>', 'keep the newest steps', parseCount)
-    .option('--keep-every <n>', 'keep the steps that are multiples of n', parseCount)
-    .option('--keep-step <step>', 'keep this step (repeatable)', collectStep)
-    .option('--keep-best <count>', 'keep the best steps, by --metric and --mode', parseCount)
-    .option('--metric <name>', 'such as loss')
-    .addOption(modeOption())
+    .option('--keep-latest <count>', 'keep the newest steps', collectCount)
+    .option('--keep-every <n>', 'keep the steps that are multiples of n', collectCount)
+    .option('--keep-step <step>', 'keep this step', collectStep)
+    .option('--keep-best <count>', 'keep the best steps, by --metric and --mode', collectCount)
+    .option('--metric <name>', 'such as loss', collect)
+    .option('--mode <mode>', 'which end of --metric is best: min or max', collectMode)
     .addOption(prefixOption())
     .action(gc);
 }
 
+/** The three flags pair up in their order. One that is given once serves all. */
+function rulesForBest({
+  keepBest = [],
+  metric = [],
+  mode = [],
+}: GcFlags): (Ranking & { count: number })[] {
+  const lengths = [keepBest.length, metric.length, mode.length];
+  const length = Math.max(...lengths);
+  if (length > 0 && lengths.some((given) => given !== 1 && given !== length))
+    throw refuse('--keep-best, --metric and --mode go together');
+  return Array.from({ length }, (_, i) => ({
+    count: keepBest[i] ?? keepBest[0],
+    metric: metric[i] ?? metric[0],
+    mode: mode[i] ?? mode[0],
+  }));
+}
+
 /** A misspelt metric or step would keep nothing, and so is refused. */
-function planPruning({ steps }: Run, flags: GcFlags): RemovalPlan {
-  const { keepLatest, keepEvery, keepStep, keepBest, metric, mode } = flags;
-  const keep: Policy[] = [];
-  if (keepLatest) keep.push(latestN(keepLatest));
-  if (keepEvery) keep.push(everyNSteps(keepEvery));
+function planPruning(run: Run, flags: GcFlags): RemovalPlan & { doubts: string[] } {
+  const { steps } = run;
+  const { keepLatest = [], keepEvery = [], keepStep } = flags;
+  checkIsRun(run, flags.prefix);
+  const keep: Policy[] = [...keepLatest.map(latestN), ...keepEvery.map(everyNSteps)];
   if (keepStep) {
     const absent = keepStep.find((wanted) => !steps.some(({ step }) => step === wanted));
     if (absent !== undefined)
       throw refuse(`There is no step ${absent} to keep; tensorkeep ls lists the steps`);
     keep.push(atSteps(keepStep));
   }
-  if (keepBest && metric !== undefined && mode) {
+  for (const { count, metric, mode } of rulesForBest(flags)) {
     if (!steps.some(({ metrics }) => scoreOf(metrics, { metric, mode }) < Infinity))
       throw refuse(
         `No step has a number for the metric ${JSON.stringify(metric)}; tensorkeep ls lists the metrics`,
       );
-    keep.push(bestN(keepBest, { metric, mode }));
+    keep.push(bestN(count, { metric, mode }));
   }
   const ledger = new Ledger([], keep);
   ledger.reset(steps);
@@ -92,23 +127,22 @@ function planPruning({ steps }: Run, flags: GcFlags): RemovalPlan {
     steps: expired.filter((info) => !spared.includes(info)),
     obstacles: [],
     needed: [...new Set([...needed, ...spared])],
+    doubts: ledger.doubts(),
   };
 }
 
 async function gc(directory: string, flags: GcFlags): Promise<void> {
-  if (
-    new Set([flags.keepBest, flags.metric, flags.mode].map((flag) => flag === undefined)).size > 1
-  )
-    throw refuse('--keep-best, --metric and --mode go together');
+  const hasRule =
+    rulesForBest(flags).length > 0 || flags.keepLatest || flags.keepEvery || flags.keepStep;
   const path = resolveLocation(directory);
   await listDirectory(path); // Says so if there is no such directory.
   const sweep = (dryRun: boolean): Promise<Leftover[]> =>
     runOperation({ context: `Cannot sweep ${path}` }, (addon) => addon.sweep(path, dryRun));
 
   const dryRun = !flags.delete;
-  const hasRule = flags.keepLatest ?? flags.keepEvery ?? flags.keepStep ?? flags.keepBest;
-  const run = hasRule === undefined ? undefined : await findRun(path, flags.prefix, 'refuse');
-  if (run) planPruning(run, flags); // Refuses a wrong rule before anything is removed.
+  const run = hasRule ? await findRun(path, flags.prefix, 'refuse') : undefined;
+  // Planning refuses a wrong rule, so it comes before anything is removed.
+  const doubts = run ? planPruning(run, flags).doubts : [];
   // A save that ends during the sweep has no paths left.
   const leftovers = (await sweep(true))
     .filter(({ paths }) => paths.length > 0)
@@ -122,8 +156,9 @@ async function gc(directory: string, flags: GcFlags): Promise<void> {
     ? await removeSteps(run, (now) => planPruning(now, flags), dryRun)
     : NOTHING_REMOVED;
   const freedBytes = dead.reduce((sum, { bytes }) => sum + bytes, pruned.freedBytes);
-  const { steps, refusal } = pruned;
-  if (flags.json) return printJson({ path, dryRun, freedBytes, leftovers, steps, refusal });
+  const { steps, setAside, refusal } = pruned;
+  if (flags.json)
+    return printJson({ path, dryRun, freedBytes, leftovers, steps, setAside, doubts, refusal });
 
   const rows = [
     ...leftovers.map(({ paths: [first], state, bytes }) => [
@@ -135,6 +170,7 @@ async function gc(directory: string, flags: GcFlags): Promise<void> {
     ...removalRows(pruned, dryRun, 'no rule keeps it'),
   ];
   if (run?.steps.length === 0) console.log(`${oneLine(path)} has no steps for the rules to judge.`);
+  for (const doubt of doubts) console.log(paint('yellow', oneLine(doubt)));
   if (rows.length > 0) console.log(`${formatTable(rows, 3)}\n`);
   console.log(conclusion({ ...pruned, freedBytes }, dryRun, dead.length + steps.length === 0));
 }

@@ -1,4 +1,4 @@
-import { InvalidArgumentError, Option } from 'commander';
+import { Option } from 'commander';
 import { CheckpointError } from '../base/error.js';
 import { isRemote } from '../storage/location.js';
 import type { Source } from '../storage/source.js';
@@ -12,9 +12,14 @@ export function headerOption(): Option {
     '--header <name: value>',
     "send this to the URL's own origin (repeatable)",
   ).argParser((text, earlier: HeaderFlags['header'] = []): HeaderFlags['header'] => {
-    const [, name, value] = /^([\w!#$%&'*+.^`|~-]+):([\t\x20-\x7e]*)$/.exec(text) ?? [];
-    if (name === undefined) throw new InvalidArgumentError('Give one such as "Accept: */*".');
-    return [...earlier, [name, value]];
+    // A token that comes from a file may end in a carriage return.
+    const [, name, value] = /^([\w!#$%&'*+.^`|~-]+):([\t\x20-\x7e]+)$/.exec(text.trim()) ?? [];
+    if (name !== undefined) return [...earlier, [name, value]];
+    // Commander's own error would repeat the text.
+    throw new CheckpointError(
+      'INVALID_ARGUMENT',
+      '--header takes a name, a colon and a value in ASCII, all in one pair of quotes, such as "Accept: */*"',
+    );
   });
 }
 

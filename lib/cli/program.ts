@@ -1,6 +1,7 @@
 import type { ChildProcess } from 'node:child_process';
 import { type Command, CommanderError } from 'commander';
 import { CheckpointError } from '../base/error.js';
+import { redact, redactLocation } from '../base/redact.js';
 import { printable } from '../base/text.js';
 import { dieBy, exitCodes, handleClosedOutput, handleInterruptions } from './exit.js';
 import { printJson } from './terminal.js';
@@ -16,7 +17,7 @@ export async function runProgram(program: Command): Promise<void> {
       process.exitCode = error.nestedError ? exitCodes.failed : error.exitCode;
     })
     .showHelpAfterError('Add --help for the usage.')
-    .configureOutput({ outputError: (text, write) => write(printable(text)) })
+    .configureOutput({ outputError: (text, write) => write(printable(redactUsageError(text))) })
     .addHelpText(
       'afterAll',
       '\nExit codes: 0 success, 1 verify or diff found something, 2 wrong usage,\n3 any other failure, 130 Ctrl-C.',
@@ -35,6 +36,14 @@ export async function runProgram(program: Command): Promise<void> {
   } catch (error) {
     process.exitCode = report(error as Error, wantsJson);
   }
+}
+
+/** Commander's errors repeat an argument. An unknown option loses its value, which may be a header. */
+function redactUsageError(text: string): string {
+  let shown = text.replace(/^(error: unknown option '(?:--[\w-]*|-\w)).*'/s, "$1'");
+  for (const argument of process.argv.slice(2))
+    shown = shown.replaceAll(`'${argument}'`, () => `'${redactLocation(argument)}'`);
+  return redact(shown);
 }
 
 function report(error: Error, wantsJson: boolean): number {

@@ -1,9 +1,10 @@
 import { CheckpointError } from '../base/error.js';
 import { formatBytes } from '../base/text.js';
+import { runOperation } from '../engine/operation.js';
 import type { NumberedEntry } from '../formats/run/survey.js';
 import { RunLock } from '../manager/run-lock.js';
-import type { StepInfo } from '../manager/step-info.js';
-import { localPathOf } from '../storage/location.js';
+import { type StepInfo, stepOutline } from '../manager/step-info.js';
+import { childOf, localPathOf } from '../storage/location.js';
 import { diskUse, measureSteps } from './disk-use.js';
 import { untilInterrupted } from './exit.js';
 import { type Run, readRun } from './runs.js';
@@ -51,18 +52,41 @@ async function findRefusal({ steps, needed }: RemovalPlan): Promise<CheckpointEr
   return undefined;
 }
 
+const NOT_PART_OF_STEP = 'it is no part of the step';
+
+const describeObstacle = ({ step, path, problem }: NumberedEntry): Removal['setAside'][number] => ({
+  ...{ step, path },
+  reason: problem?.message ?? 'it is another name of that step',
+});
+
+/** What users have put into the steps. The engine sets it aside as it removes them. */
+async function findForeignFiles(steps: readonly StepInfo[]): Promise<Removal['setAside']> {
+  const found = [];
+  for (const info of steps) {
+    const { step, path } = info;
+    const names = await runOperation({ context: `Cannot list ${path}` }, (addon) =>
+      addon.findForeignFiles(stepOutline(info)),
+    );
+    for (const name of names)
+      found.push({ step, path: childOf(path, name), reason: NOT_PART_OF_STEP });
+  }
+  return found;
+}
+
 async function describePlan(path: string, plan: RemovalPlan): Promise<Removal> {
-  const sizes = await measureSteps(plan.steps);
+  const foreign = await findForeignFiles(plan.steps);
+  const kept = new Set(foreign.map((file) => file.path));
+  const sizes = await measureSteps(plan.steps, kept);
   const steps = plan.steps.map(({ step, path }, i) => ({ step, path, bytes: sizes[i].ownBytes }));
   return {
     steps,
-    setAside: plan.obstacles.map(({ step, path, problem }) => ({
-      ...{ step, path },
-      reason: problem?.message ?? 'it is another name of that step',
-    })),
+    setAside: [...plan.obstacles.map(describeObstacle), ...foreign],
     // On a disk, files that only these steps share are freed too.
     freedBytes: localPathOf(path)
-      ? diskUse(steps.map((step) => step.path)).ownBytes
+      ? diskUse(
+          steps.map((step) => step.path),
+          kept,
+        ).ownBytes
       : steps.reduce((sum, { bytes }) => sum + bytes, 0),
   };
 }
@@ -94,9 +118,12 @@ export async function removeSteps(
     const removal = await describePlan(path, plan);
     return await untilInterrupted(async (signal) => {
       const setAside = [];
-      for (const entry of removal.setAside)
-        setAside.push({ ...entry, to: await lock.setAside(entry.path) });
-      for (const step of plan.steps) if (!signal.aborted) await lock.remove([step.path]);
+      for (const entry of plan.obstacles)
+        setAside.push({ ...describeObstacle(entry), to: await lock.setAside(entry.path) });
+      for (const info of plan.steps) {
+        for (const { from, to } of signal.aborted ? [] : await lock.remove([stepOutline(info)]))
+          setAside.push({ step: info.step, path: from, reason: NOT_PART_OF_STEP, to });
+      }
       return { ...removal, setAside };
     });
   } finally {
@@ -113,13 +140,13 @@ export function removalRows(
   return [
     ...setAside.map(({ path, reason, to }) => [
       paint('yellow', isDryRun ? 'would set aside' : 'set aside'),
-      oneLine(path.slice(path.lastIndexOf('/') + 1)),
+      oneLine(path),
       oneLine(to ? `${reason}; now at ${to}` : reason),
       '',
     ]),
-    ...steps.map(({ step, bytes }) => [
+    ...steps.map(({ path, bytes }) => [
       paint('red', isDryRun ? 'would remove' : 'removed'),
-      `step ${step}`,
+      oneLine(path),
       why,
       formatBytes(bytes),
     ]),

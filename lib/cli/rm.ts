@@ -8,11 +8,12 @@ import { isSound } from '../manager/step-info.js';
 import { resolveLocation } from '../storage/location.js';
 import { subcommand } from './arguments.js';
 import { conclusion, type RemovalPlan, removalRows, removeSteps } from './removal.js';
-import { type Run, readRun, refuse } from './runs.js';
+import { checkIsRun, type Run, readRun, refuse } from './runs.js';
 import { printJson } from './terminal.js';
 
 interface RemoveFlags {
   readonly delete?: true;
+  readonly prefix?: string;
   readonly json?: true;
 }
 
@@ -67,7 +68,7 @@ function planFor({ steps, survey }: Run, goes: (step: number) => boolean): Remov
   };
 }
 
-async function rm(locations: string[], flags: RemoveFlags): Promise<void> {
+async function rm(locations: string[], flags: RemoveFlags, { args }: Command): Promise<void> {
   const places = locations.map(locateStep);
   const [{ run: path, stem }] = places;
   if (places.some((place) => place.run !== path || place.stem !== stem))
@@ -76,6 +77,9 @@ async function rm(locations: string[], flags: RemoveFlags): Promise<void> {
   // Otherwise a slip could set aside one trial of a sweep.
   if (run.steps.length === 0 && run.survey.extras.some(({ kind }) => kind === 'run'))
     throw refuse(`${path} holds runs, not steps`);
+  const isSpeltOut = ({ name }: (typeof places)[number], i: number): boolean =>
+    locations[i] === args[i] && run.survey.steps.some((entry) => entry.name === name);
+  if (!places.every(isSpeltOut)) checkIsRun(run, flags.prefix);
   const plan = (now: Run): RemovalPlan => {
     const { steps, extras } = now.survey;
     // The name of something that lies beside a step never stands for that step.
@@ -97,6 +101,7 @@ async function rewind(location: string, flags: RemoveFlags): Promise<void> {
   const plan = (run: Run): RemovalPlan => {
     const target = run.steps.find((info) => info.step === step);
     if (!target) throw noSuchStep(run, step);
+    checkIsRun(run, flags.prefix);
     return { ...planFor(run, (other) => other > step), needed: [target] };
   };
   await carryOut(await readRun(path, stem), plan, `it is after step ${step}`, flags);

@@ -1,6 +1,7 @@
-import { Option } from 'commander';
+import { InvalidArgumentError, Option } from 'commander';
 import { CheckpointError } from '../base/error.js';
 import type { Ranking } from '../formats/metrics.js';
+import { listNames } from '../formats/names.js';
 import { parseStepName, prefixOf, stemOf } from '../formats/run/names.js';
 import {
   type Entry,
@@ -24,7 +25,10 @@ export function prefixOption(): Option {
   return new Option(
     '--prefix <name>',
     "if the directory holds several runs: the one whose steps are named <name>_<step>, or '' for <step>",
-  );
+  ).argParser((prefix, earlier: string | undefined) => {
+    if (earlier === undefined || earlier === prefix) return prefix;
+    throw new InvalidArgumentError('Give one prefix at a time.');
+  });
 }
 
 export interface RankingFlags {
@@ -81,14 +85,36 @@ export async function findRun(
   const names = await listDirectory(path);
   const surveys = await readRuns(path, names);
   if (surveys.length === 0) return runOf(await surveyRun(path, stemOf(prefix), names));
-  const chosen = surveys.filter(
-    ({ stem }) => prefix === undefined || stem === stemOf(prefix) || stem === prefix,
-  );
+  const chosen = surveys.filter(({ stem }) => prefix === undefined || hasPrefix(stem, prefix));
   if (chosen.length === 1 || (chosen.length > 1 && several === 'largest')) return runOf(chosen[0]);
   const choices = surveys.map(({ stem }) => `--prefix '${prefixOf(stem) ?? stem}'`);
   const problem =
     chosen.length > 1 ? 'has steps with several kinds of name' : 'has no steps with that prefix';
   throw refuse(`${path} ${problem}; choose ${choices.join(' or ')}`);
+}
+
+const hasPrefix = (stem: string, prefix: string): boolean =>
+  stem === stemOf(prefix) || stem === prefix;
+
+/**
+ * Refuses to remove, by rule or by number, what only ends in a number, as `models/f16` and
+ * `models/llama_7` do. A run has the names that a manager or Flax gives, or those of `--prefix`.
+ */
+export function checkIsRun(
+  { survey: { path, stem, steps } }: Run,
+  prefix: string | undefined,
+): void {
+  if (prefix !== undefined && hasPrefix(stem, prefix)) return;
+  if (stem === '' || stem === stemOf('checkpoint')) return;
+  const isManaged = ({ kind, notes }: Entry): boolean =>
+    kind === 'step' || notes.name !== undefined;
+  const others = steps.filter(
+    (entry) => prefixOf(stem) === undefined || (entry.condition === 'sound' && !isManaged(entry)),
+  );
+  if (others.length === 0) return;
+  throw refuse(
+    `${path} holds ${listNames(others.map(({ name }) => name))}, which may not be steps of a run. If they are, add --prefix '${prefixOf(stem) ?? stem}'`,
+  );
 }
 
 /** All in a run's directory that looks like a step or a checkpoint, and is none of its steps. */

@@ -1,5 +1,5 @@
 import { formatTable } from '../base/table.js';
-import type { Metrics, Ranking } from '../formats/metrics.js';
+import { isSameRanking, type Metrics, type Ranking } from '../formats/metrics.js';
 import type { Entry } from '../formats/run/survey.js';
 import { scoreOf } from '../manager/policies.js';
 import { rankSteps } from '../manager/ranking.js';
@@ -37,9 +37,7 @@ export async function rankTrials(entries: readonly Entry[], flags: RankingFlags)
     runs.push({ ...entry, steps: (await findRun(entry.path, undefined, 'largest')).steps });
   const rankings = runs.flatMap(({ steps }) => rankingOf(steps, flags) ?? []);
   const [first] = rankings;
-  const agree = rankings.every(
-    ({ metric, mode }) => metric === first.metric && mode === first.mode,
-  );
+  const agree = rankings.every((other) => isSameRanking(other, first));
   const ranking = agree ? first : undefined;
   const trials = runs.map(({ name, path, steps }): Trial => {
     const best = ranking && rankSteps(steps, ranking).at(0);

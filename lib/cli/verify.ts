@@ -1,5 +1,6 @@
 import type { Command } from 'commander';
 import { CheckpointError, type ErrorCode, listProblems, type Problem } from '../base/error.js';
+import { redactLocation } from '../base/redact.js';
 import { formatBytes, printable } from '../base/text.js';
 import { configure } from '../engine/configure.js';
 import { directoryOfItem } from '../formats/run/layout.js';
@@ -57,15 +58,19 @@ function verdictOn(
   return { path, status, error: { code, message, problems } };
 }
 
-async function verifyPath(path: string): Promise<Verdict> {
+async function verifyPath(location: string): Promise<Verdict> {
   try {
-    const { tensors, bytes, hasChecksums } = await withProgress('Verifying', (onProgress) =>
-      verify(path, { onProgress }),
+    const { path, tensors, bytes, hasChecksums } = await withProgress('Verifying', (onProgress) =>
+      verify(location, { onProgress }),
     );
     return { path, status: 'ok', tensors: tensors.length, bytes, hasChecksums };
   } catch (error) {
     if (!(error instanceof CheckpointError)) throw error;
-    return verdictOn(path, error.code === 'CORRUPT' ? 'damaged' : 'failed', error);
+    return verdictOn(
+      redactLocation(location),
+      error.code === 'CORRUPT' ? 'damaged' : 'failed',
+      error,
+    );
   }
 }
 

@@ -55,14 +55,18 @@ export async function writeConverted(
     const tree = dropOmitted({ root: reshape(root, options), values });
     const fill = flat ? fillFromTree(flat) : fillFromReader(reader);
     const metadata = { ...(unflatten(reader.metadata) as object), ...options.metadata };
-    if (format === 'tensorkeep') return await rewrite(path, tree, { ...options, metadata }, fill);
+    if (format === 'tensorkeep') {
+      const readers = await reader.source.readers();
+      return await rewrite(path, tree, { ...options, metadata, readers }, fill);
+    }
 
     const mayBeFolder = maxShardBytes !== undefined || !/\.safetensors$/i.test(path);
     const recast = cast === undefined && !transform ? undefined : tree;
     const companions = mayBeFolder ? await readCompanions(reader, recast) : undefined;
     // `transformers` wants to be told whose layout the tensors have.
     const layout = companions && { format: reader.format === 'flax' ? 'flax' : 'pt' };
-    const all = { ...options, metadata: { ...layout, ...metadata }, companions };
+    const readers = await reader.source.readers(); // Now with the companions.
+    const all = { ...options, metadata: { ...layout, ...metadata }, companions, readers };
     return await writeSafetensors(path, tree, all, fill);
   } finally {
     loans.end();

@@ -1,6 +1,6 @@
 import { engine } from '../engine/engine.js';
 import { runOperation } from '../engine/operation.js';
-import type { PlannedFile } from '../engine/output-binding.js';
+import type { PlannedFile, Readers } from '../engine/output-binding.js';
 import { spoolDirectoryFor } from '../storage/location.js';
 
 export interface Output {
@@ -8,6 +8,7 @@ export interface Output {
   readonly overwrite: boolean;
   readonly isDirectory: boolean;
   readonly files: readonly PlannedFile[];
+  readonly readers?: Readers;
 }
 
 /**

@@ -6,7 +6,9 @@ import { DeviceTensor } from '../device/device-tensor.js';
 import { Mesh } from '../device/mesh.js';
 import { engine } from '../engine/engine.js';
 import { runOperation, type Watch } from '../engine/operation.js';
-import { save } from '../save/save.js';
+import type { Readers } from '../engine/output-binding.js';
+import { CommitFuture } from '../save/commit-future.js';
+import { startSave } from '../save/save.js';
 import type { SaveOptions } from '../save/save-options.js';
 import { spoolDirectoryFor } from '../storage/location.js';
 import { allocateLeaf, toArrayLeaf, toNativeArray } from '../tree/array-leaf.js';
@@ -40,10 +42,12 @@ async function makeRoom(
 export async function rewrite(
   path: string,
   tree: Tree,
-  options: Pick<SaveOptions, 'overwrite' | 'compression' | 'metadata' | 'signal' | 'onProgress'>,
+  options: Pick<SaveOptions, 'overwrite' | 'compression' | 'metadata' | 'signal' | 'onProgress'> & {
+    readonly readers: Readers;
+  },
   fill: Fill,
 ): Promise<ConvertReport> {
-  const { overwrite, compression, metadata, signal, onProgress } = options;
+  const { overwrite, compression, metadata, signal, onProgress, readers } = options;
   const nodes: ArrayNode[] = [];
   const context = `Cannot save ${path}`;
   checkReadable(tree.root, context);
@@ -75,12 +79,19 @@ export async function rewrite(
       array: (node) => standIns.get(node),
       instance: ({ name }, inner) => new InstanceStandIn(name, inner),
     });
-    const { bytes, storedBytes } = await save(path, state, {
-      ...{ overwrite, compression, metadata, signal },
-      onProgress: half(1),
-      snapshot: 'borrow',
-      warnAfterMs: false,
+    const save = startSave({
+      path,
+      readers,
+      trees: new Map([['', state]]),
+      options: {
+        ...{ overwrite, compression, metadata, signal },
+        onProgress: half(1),
+        snapshot: 'borrow',
+        warnAfterMs: false,
+      },
+      calledAt: performance.now(),
     });
+    const { bytes, storedBytes } = await new CommitFuture(save);
     return { path, format: 'tensorkeep', tensorCount: nodes.length, bytes, storedBytes };
   } finally {
     for (const tensor of tensors) if (tensor instanceof DeviceTensor) tensor.dispose();

@@ -3,7 +3,7 @@ import { byteSize, type TensorSpec } from '../base/shape.js';
 import type { NativeShard } from '../engine/binding.js';
 import { engine } from '../engine/engine.js';
 import { abortedError, type Watch } from '../engine/operation.js';
-import type { PlannedFile } from '../engine/output-binding.js';
+import type { PlannedFile, Readers } from '../engine/output-binding.js';
 import { layOutSafetensors } from '../formats/safetensors/layout.js';
 import type { Tree } from '../tree/node.js';
 import type { Fill } from './fill.js';
@@ -30,13 +30,23 @@ interface WriteOptions extends Watch {
   readonly maxShardBytes?: number;
   /** Files to put beside the weights, which then go into a directory even without shards. */
   readonly companions?: readonly PlannedFile[];
+  /** For a conversion, the readers of its source. */
+  readonly readers?: Readers;
 }
 
 /** Lets `fill` put the tensors into the files. */
 export async function writeSafetensors(
   path: string,
   tree: Tree,
-  { metadata, overwrite = false, maxShardBytes, companions, signal, onProgress }: WriteOptions,
+  {
+    metadata,
+    overwrite = false,
+    maxShardBytes,
+    companions,
+    readers,
+    signal,
+    onProgress,
+  }: WriteOptions,
   fill: Fill,
 ): Promise<ConvertReport> {
   const context = `Cannot export to ${path}`;
@@ -51,7 +61,7 @@ export async function writeSafetensors(
     ...(isSharded ? weights : [{ ...weights[0], name: 'model.safetensors' }]),
     ...(companions ?? []),
   ];
-  await writeOutput({ path, overwrite, isDirectory, files }, async (parts) => {
+  await writeOutput({ path, overwrite, isDirectory, files, readers }, async (parts) => {
     const all = nodes.map((node, i) => {
       const bits = subByteBitsOf(node.dtype);
       if (bits) parts.push(engine().packInto(parts[i], bits));

@@ -1,7 +1,7 @@
 import { tmpdir } from 'node:os';
 import { aPath, checkOptions } from '../base/options.js';
 import { engine, refuseOnDeviceThread } from '../engine/engine.js';
-import { enginePath } from '../storage/location.js';
+import { enginePath, resolveLocalPath } from '../storage/local-path.js';
 import { type Device, deviceAt } from './device.js';
 
 interface CudaDeviceOptions {
@@ -26,7 +26,7 @@ export function cudaDevices(options: CudaDeviceOptions = {}): Device[] {
   refuseOnDeviceThread('cudaDevices()');
   const { spillDirectory } = options;
   const { count, problem } = engine().openCuda(
-    enginePath(spillDirectory ?? tmpdir()),
+    spillDirectory === undefined ? enginePath(tmpdir()) : resolveLocalPath(spillDirectory),
     spillDirectory === undefined,
   );
   if (problem !== '' && !warnedOfDriver) {

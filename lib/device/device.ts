@@ -4,7 +4,7 @@ import { anInteger, aPath, checkArgument, checkOptions, type Rule } from '../bas
 import { aCoreList, checkCores } from '../engine/configure.js';
 import { engine, refuseOnDeviceThread } from '../engine/engine.js';
 import { machineLimits } from '../engine/machine.js';
-import { enginePath } from '../storage/location.js';
+import { enginePath, resolveLocalPath } from '../storage/local-path.js';
 import { type Backend, engineBackend } from './backend.js';
 
 export type Platform = 'cpu' | 'cuda' | 'webgpu';
@@ -126,7 +126,7 @@ export function cpuDevices(count: number, options: CpuDeviceOptions = {}): Devic
     );
     engine().configureDevice(device.id, {
       cores: dealt?.[index],
-      spillDirectory: options.spillDirectory && enginePath(options.spillDirectory),
+      spillDirectory: options.spillDirectory && resolveLocalPath(options.spillDirectory),
       defaultThreads: Math.ceil(machineLimits().cores / count),
       defaultSpillDirectory: enginePath(tmpdir()),
     });

@@ -2,6 +2,7 @@ import type { DType } from '../base/dtype.js';
 import type { ErrorCode } from '../base/error.js';
 import type { Box, Shape, TensorSpec } from '../base/shape.js';
 import type { DeviceBinding } from './device-binding.js';
+import type { Readers } from './output-binding.js';
 import type { ReadBinding } from './read-binding.js';
 import type { RunBinding } from './run-binding.js';
 import type { ServiceBinding } from './service-binding.js';
@@ -248,6 +249,7 @@ export interface Binding extends ReadBinding, RunBinding, DeviceBinding, Service
     readonly pinnedTransfer: boolean;
     /** A checkpoint whose chunks need not be written again, or ''. */
     readonly base?: string;
+    readonly readers?: Readers;
     readonly items: readonly SaveItem[];
     readonly step?: SaveStep;
     readonly cluster?: ClusterRequest;

@@ -8,6 +8,13 @@ export interface PlannedFile {
   readonly sizes: readonly number[];
 }
 
+/** Who besides the owner may read a file: native/storage/readers.h. */
+export interface Readers {
+  readonly group: boolean;
+  readonly others: boolean;
+  readonly groupId?: number;
+}
+
 /** A box of a tensor, and the memory that holds just that box. */
 export type BoxInMemory = Box & { readonly memory: ArrayBufferView };
 
@@ -24,6 +31,7 @@ export interface OutputBinding {
     /** Where the files wait if the storage takes them only from start to end. */
     readonly spoolDirectory: string;
     readonly files: readonly PlannedFile[];
+    readonly readers?: Readers;
   }): Handle<{ handle: number; parts: number[] }>;
   /** Publishes the files durably, or removes them. */
   endOutput(output: number, commit: boolean): Handle<void>;

@@ -1,6 +1,6 @@
 import type { DType } from '../base/dtype.js';
 import type { ArrayType, Failure, Handle, NativeArray } from './binding.js';
-import type { OutputBinding } from './output-binding.js';
+import type { OutputBinding, Readers } from './output-binding.js';
 
 export interface FoundFile {
   readonly name: string;
@@ -64,6 +64,8 @@ export interface ReadBinding extends OutputBinding {
   listFiles(checkpoint: number, directory: string): Handle<string[]>;
   /** In rows of a file's number, an offset and a length. */
   readFiles(checkpoint: number, spans: Float64Array): Handle<Buffer[]>;
+  /** The users who may read all of these open checkpoints. */
+  findReaders(checkpoints: readonly number[]): Handle<Readers>;
   /** `Files.addContents`. */
   addContents(checkpoint: number, name: string, bytes: Uint8Array): FoundFile;
   /** Offers bytes, or a copy of them, as a file at `path` until the handle is released. */

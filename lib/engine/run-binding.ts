@@ -17,10 +17,24 @@ export interface StepFiles {
 
 /** native/run/run.h explains these. */
 export interface RunOptions {
-  readonly isMirror: boolean;
+  /** For a mirror, the path of its run; otherwise ''. */
+  readonly mirrorOf: string;
   readonly isFollower: boolean;
   readonly keepsLastFinite: boolean;
   readonly keepsAll: boolean;
+}
+
+/** native/commit/foreign_files.h explains this. */
+export interface StepOutline {
+  readonly path: string;
+  readonly trees: readonly string[];
+  readonly files: readonly string[];
+}
+
+/** A file or directory that was set aside. */
+export interface Moved {
+  readonly from: string;
+  readonly to: string;
 }
 
 /** native/run/retention_job.h explains these two. */
@@ -30,7 +44,7 @@ export interface RetentionRequest {
   readonly step: string;
   /** The step's save, unless that has ended. */
   readonly after: number | undefined;
-  readonly expired: readonly string[];
+  readonly expired: readonly StepOutline[];
   readonly needed: readonly string[];
 }
 
@@ -38,6 +52,7 @@ export interface RetentionResult {
   readonly mirrored: boolean;
   readonly skipped: boolean;
   readonly removed: readonly string[];
+  readonly setAside: readonly Moved[];
   readonly missing: readonly string[];
   readonly damage: readonly Failure[];
   readonly pruneFailure?: Failure;
@@ -71,7 +86,10 @@ export interface RunBinding {
   listRun(directory: string): Handle<string[]>;
   stepExists(path: string): Handle<boolean>;
   readSteps(directory: string, paths: readonly string[]): Handle<StepFiles[]>;
-  removeSteps(run: number, paths: readonly string[]): Handle<void>;
+  /** What lies in a step and is no part of it, relative to the step. */
+  findForeignFiles(step: StepOutline): Handle<string[]>;
+  /** The result lists the steps' foreign files, which are set aside. */
+  removeSteps(run: number, steps: readonly StepOutline[]): Handle<Moved[]>;
   /** Moves whatever is at a path of the run out of the way. Gives its new path, or '' if it is absent. */
   setAside(run: number, path: string): Handle<string>;
   /** Copies a step to the mirror if there is one, scrubs, and prunes. */

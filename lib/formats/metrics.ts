@@ -11,6 +11,13 @@ export interface Ranking {
   readonly mode: 'min' | 'max';
 }
 
+export const isSameRanking = (a: Ranking, b: Ranking): boolean =>
+  a.metric === b.metric && a.mode === b.mode;
+
+/** Whether a value may stand under a ranked metric. NaN and no value at all may, and rank last. */
+export const isRankable = (value: unknown): boolean =>
+  typeof value === 'number' || typeof value === 'bigint' || value === undefined || value === null;
+
 /** As Python writes JSON, since Orbax compares these values. */
 export function metricsDocument(metrics: Metrics): Document {
   const spell = (value: unknown): string => {

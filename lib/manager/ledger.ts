@@ -21,14 +21,6 @@ export interface Pruning {
   readonly needed: readonly StepInfo[];
 }
 
-function ask(name: string, question: () => boolean): boolean {
-  try {
-    return question();
-  } catch (error) {
-    throw callerError(`A function in ${name} failed`, error);
-  }
-}
-
 function lastFiniteSteps(info: StepInfo | undefined): number[] {
   return [...new Set(info && divergedLeaves(recordOf(info)).map(([, step]) => step))];
 }
@@ -49,6 +41,8 @@ export class Ledger {
   #links: [link: StepInfo, holder: StepInfo][] = [];
   #savers: Tracker[] = [];
   #keepers: Tracker[] = [];
+  /** The functions among the rules that have been asked, and whether each has returned a value. */
+  readonly #answered = new Map<SaveRule | KeepRule, boolean>();
 
   /** Without `keep`, every step is kept. */
   constructor(
@@ -85,7 +79,7 @@ export class Ledger {
     this.#savers = this.#saveWhen.map((rule) =>
       rule instanceof Policy
         ? rule.track()
-        : { wantsSave: (moment) => ask('saveWhen', () => rule(moment)) },
+        : { wantsSave: (moment) => this.#ask('saveWhen', rule, () => rule(moment)) },
     );
     this.#keepers = (this.#keep ?? []).flatMap((rule) =>
       rule instanceof Policy ? rule.track() : [],
@@ -144,6 +138,21 @@ export class Ledger {
     return this.#saveWhen.some((rule) => basisOf(rule) === basis);
   }
 
+  /** Whether a function among the rules has ever returned anything but `undefined`. */
+  hasAnswered(rule: SaveRule | KeepRule): boolean {
+    return this.#answered.get(rule) === true;
+  }
+
+  /** Why the last {@link pruning} has kept more steps than the rules were meant to. */
+  doubts(): string[] {
+    const doubts = this.#keepers.flatMap((keeper) => keeper.doubt?.() ?? []);
+    if (this.#keep?.some((rule) => this.#answered.get(rule) === false))
+      doubts.push(
+        'A function in keep has returned only undefined, so it keeps every step until it returns true or false.',
+      );
+    return doubts;
+  }
+
   /** What can go once all steps are durable. The newest always stays, and so does the newest sound one. */
   pruning(): Pruning {
     const kept = new Set([
@@ -155,9 +164,11 @@ export class Ledger {
     if (this.keepsLastFinite) for (const info of this.#finiteSubstitutes()) kept.add(info);
     const custom = (this.#keep ?? []).filter((rule) => typeof rule === 'function');
     const all = custom.length > 0 ? this.all() : [];
-    for (const info of this.#candidates) {
-      if (!kept.has(info) && custom.some((rule) => ask('keep', () => rule(info, all))))
-        kept.add(info);
+    for (const rule of custom) {
+      const others = [...this.#candidates].filter((info) => !kept.has(info));
+      const chosen = others.filter((info) => this.#ask('keep', rule, () => rule(info, all)));
+      // A function that lacks its `return`, or reads a misspelt metric, must not expire every step.
+      for (const info of this.hasAnswered(rule) ? chosen : others) kept.add(info);
     }
     for (const [link, holder] of this.#links) {
       const stays = kept.has(link) || !this.#candidates.has(link);
@@ -175,6 +186,16 @@ export class Ledger {
     if (!this.keepsLastFinite) return [];
     const newest = this.#ordered.findLast((info) => info.step <= step && isSound(info));
     return lastFiniteSteps(newest).flatMap((finite) => this.get(finite) ?? []);
+  }
+
+  #ask(option: string, rule: SaveRule | KeepRule, question: () => boolean): boolean {
+    try {
+      const answer = question();
+      this.#answered.set(rule, this.hasAnswered(rule) || answer !== undefined);
+      return answer;
+    } catch (error) {
+      throw callerError(`A function in ${option} failed`, error);
+    }
   }
 
   /** Where a leaf's last finite step is lost, the step before takes its place. */

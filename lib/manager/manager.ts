@@ -90,14 +90,16 @@ export class CheckpointManager implements AsyncDisposable {
 
   /** Saves a step, whatever `saveWhen` says. Throws an earlier save's failure, if nobody has heard of it. */
   save(step: number, state: unknown, options: StepOptions = {}): CommitFuture {
-    asOneSave(this.#run.options, () => checkStep('manager.save()', step, options));
+    asOneSave(this.#run.options, () =>
+      checkStep('manager.save()', step, options, this.#run.rankings),
+    );
     return this.#run.schedule((scheduler) => scheduler.save(step, state, options));
   }
 
   /** Saves a step if a rule of `saveWhen` wants that. */
   maybeSave(step: number, state: unknown, options: StepOptions = {}): CommitFuture | undefined {
     try {
-      checkStep('manager.maybeSave()', step, options);
+      checkStep('manager.maybeSave()', step, options, this.#run.rankings);
     } catch (error) {
       if (isIntegerIn(step, 0) && !this.#run.isClosed)
         this.#run.scheduler?.declineStep(step, options, error);
@@ -188,7 +190,10 @@ export class CheckpointManager implements AsyncDisposable {
     return this.#run.wait();
   }
 
-  /** Waits, and then unlocks the directory and lets the signals go. */
+  /**
+   * Waits, and then unlocks the directory and lets the signals go. Rejects if steps were offered, and
+   * no rule of `saveWhen` could have saved one.
+   */
   close(): Promise<void> {
     this.#closing.abort();
     return this.#run.close();

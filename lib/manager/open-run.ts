@@ -1,4 +1,5 @@
 import { CheckpointError } from '../base/error.js';
+import { isSameRanking } from '../formats/metrics.js';
 import { stemOf } from '../formats/run/names.js';
 import { clusterDecider, localDecider, type SaveDecider } from './decision.js';
 import { Ledger } from './ledger.js';
@@ -15,13 +16,14 @@ export class OpenRun {
   readonly options: ManagerOptions;
   readonly directory: StepDirectory;
   readonly ledger: Ledger;
+  /** The rankings of the options, each once. The first says which step is best. */
+  readonly rankings: readonly Ranking[];
   /** What was last read. The ledger has what this manager has done since. */
   reading: Reading = { steps: [], unmirrored: [], surveys: [] };
   /** A read-only manager has neither of these. */
   writer: RunWriter | undefined;
   scheduler: Scheduler | undefined;
   readonly #policies: readonly Policy[];
-  readonly #ranking: Ranking | undefined;
   readonly #decider: SaveDecider;
   #closed: Promise<void> | undefined;
   /** The call that is changing the directory, and so rules out a save. */
@@ -40,7 +42,9 @@ export class OpenRun {
     this.#policies = [...(keep ?? []), ...(saveWhen ?? [])].filter(
       (rule) => rule instanceof Policy,
     );
-    this.#ranking = options.best ?? this.#policies.find(({ ranking }) => ranking)?.ranking;
+    this.rankings = [options.best, ...this.#policies.map(({ ranking }) => ranking)]
+      .filter((ranking) => ranking !== undefined)
+      .filter((ranking, i, all) => all.findIndex((other) => isSameRanking(other, ranking)) === i);
     this.#decider = cluster ? clusterDecider(this.ledger, cluster) : localDecider(this.ledger);
   }
 
@@ -51,7 +55,7 @@ export class OpenRun {
       // The primary sweeps the run before the others read it.
       await this.together('CheckpointManager.open()', async () => {
         if (!options.readOnly)
-          this.writer = await RunWriter.open(directory, ledger, options, this.#ranking);
+          this.writer = await RunWriter.open(directory, ledger, options, this.rankings);
       });
       await this.together('CheckpointManager.open()', () => this.reload());
     } catch (error) {
@@ -87,7 +91,7 @@ export class OpenRun {
   /** The durable steps that have the metric, best first. */
   byRank(): StepInfo[] {
     const steps = this.durable();
-    const ranking = this.#ranking ?? notedRanking(steps);
+    const ranking = this.rankings.at(0) ?? notedRanking(steps);
     if (!ranking)
       throw new CheckpointError(
         'INVALID_ARGUMENT',
@@ -167,7 +171,10 @@ export class OpenRun {
 
   close(): Promise<void> {
     if (this.#closed) return this.wait();
-    this.#closed = this.wait().finally(() => this.#release());
+    this.#closed = this.wait().finally(async () => {
+      await this.#release();
+      this.scheduler?.ruleCheck?.conclude();
+    });
     return this.#closed;
   }
 

@@ -8,7 +8,7 @@ import {
   oneOf,
   type Rule,
 } from '../base/options.js';
-import type { Metrics } from '../formats/metrics.js';
+import { isRankable, type Metrics } from '../formats/metrics.js';
 import { DEFAULT_ITEM, isItemName } from '../formats/run/layout.js';
 import type { RestoreOptions } from '../restore/restore.js';
 import { aLocation, checkBase, type SaveOptions, saveRules } from '../save/save-options.js';
@@ -159,7 +159,12 @@ const someItems = (what: string): Rule => [
     Object.keys(value).every((name) => isItemName(name) && name !== DEFAULT_ITEM),
 ];
 
-export function checkStep(functionName: string, step: number, options: StepOptions): void {
+export function checkStep(
+  functionName: string,
+  step: number,
+  options: StepOptions,
+  rankings: readonly Ranking[],
+): void {
   checkArgument('The step', step, anInteger(0));
   checkOptions(functionName, options, {
     metrics: [
@@ -171,4 +176,10 @@ export function checkStep(functionName: string, step: number, options: StepOptio
     final: aBoolean,
     ...stepSaveRules,
   });
+  for (const { metric } of rankings) {
+    checkArgument(`The metric ${JSON.stringify(metric)}`, options.metrics?.[metric], [
+      'a number, since steps are ranked by it',
+      isRankable,
+    ]);
+  }
 }

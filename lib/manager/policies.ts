@@ -6,8 +6,8 @@ import {
   oneOf,
   type Rule,
 } from '../base/options.js';
-import type { Metrics, Ranking } from '../formats/metrics.js';
-import type { StepInfo } from './step-info.js';
+import { isRankable, isSameRanking, type Metrics, type Ranking } from '../formats/metrics.js';
+import { recordOf, type StepInfo } from './step-info.js';
 
 /** What a policy knows when it is asked whether to save. */
 export interface SaveMoment {
@@ -28,6 +28,15 @@ export interface Tracker {
   /** The steps that it keeps for now. */
   current?(): readonly StepInfo[];
   wantsSave?(moment: SaveMoment): boolean;
+  /** Why it keeps more steps than it was asked to, if it does. */
+  doubt?(): string | undefined;
+}
+
+/** Something that the loop must offer at least once, or a policy can save no step. */
+interface Need {
+  isMet(moment: SaveMoment): boolean;
+  /** Ends the sentence "No step was saved, since". */
+  readonly lack: string;
 }
 
 /** A rule for `saveWhen`, for `keep`, or for both. Several are a union. */
@@ -41,18 +50,21 @@ export class Policy {
   readonly signals?: readonly NodeJS.Signals[];
   /** @internal */
   readonly isTimed?: boolean;
+  /** @internal */
+  readonly need?: Need;
 
   /** @internal */
   constructor(
     name: string,
     track: () => Tracker,
-    extras: { ranking?: Ranking; signals?: readonly NodeJS.Signals[]; isTimed?: boolean } = {},
+    extras: Pick<Policy, 'ranking' | 'signals' | 'isTimed' | 'need'> = {},
   ) {
     this.name = name;
     this.track = track;
     this.ranking = extras.ranking;
     this.signals = extras.signals;
     this.isTimed = extras.isTimed;
+    this.need = extras.need;
   }
 }
 
@@ -108,6 +120,7 @@ export function everyNSeconds(seconds: number): Policy {
     return {
       wantsSave: ({ msSinceSave }) => msSinceSave >= 1000 * seconds,
       add({ time }) {
+        if (time.getTime() === 0) return true; // Old steps of Flax and Orbax record no time.
         const due = time.getTime() - lastKept >= 1000 * seconds;
         if (due) lastKept = time.getTime();
         return due;
@@ -130,15 +143,19 @@ export function onImprovement(ranking: Ranking): Policy {
       },
     };
   };
-  return new Policy('onImprovement', track, { ranking });
+  const need: Need = {
+    isMet: ({ metrics }) => scoreOf(metrics, ranking) < Infinity,
+    lack: `onImprovement got no finite number for the metric ${JSON.stringify(ranking.metric)}`,
+  };
+  return new Policy('onImprovement', track, { ranking, need });
 }
 
 /** Saves at `lastStep`, and when `maybeSave` is told `{ final: true }`. */
 export function atEnd(lastStep?: number): Policy {
   if (lastStep !== undefined) checkArgument('The argument of atEnd()', lastStep, anInteger(0));
-  return new Policy('atEnd', () => ({
-    wantsSave: ({ step, final }) => final || step === lastStep,
-  }));
+  const wantsSave = ({ step, final }: SaveMoment): boolean => final || step === lastStep;
+  const lack = `atEnd got no ${lastStep === undefined ? '' : `step ${lastStep} and no `}{ final: true }`;
+  return new Policy('atEnd', () => ({ wantsSave }), { need: { isMet: wantsSave, lack } });
 }
 
 const CATCHABLE = ['SIGTERM', 'SIGINT', 'SIGHUP', 'SIGUSR1', 'SIGUSR2', 'SIGXCPU', 'SIGBREAK'];
@@ -185,24 +202,58 @@ export function latestN(n: number): Policy {
   });
 }
 
-/** Keeps the `n` steps with the best value of a metric; of equals, the earlier. */
+const describeRanking = ({ metric, mode }: Ranking): string =>
+  `the ${mode === 'min' ? 'least' : 'greatest'} ${JSON.stringify(metric)}`;
+
+/** Why a step may be among the best, though this ranking cannot tell. */
+function whyIncomparable(info: StepInfo, ranking: Ranking): string | undefined {
+  const { notes, isRankedByOrbax } = recordOf(info);
+  const value = info.metrics[ranking.metric];
+  const earlier = notes.rankings ?? (notes.best ? [notes.best] : []);
+  if (earlier.length > 0 && !earlier.some((other) => isSameRanking(other, ranking)))
+    return `was ranked by ${describeRanking(earlier[0])}`;
+  if (!isRankable(value)) return 'has something else than a number for that metric';
+  return isRankedByOrbax && value === undefined
+    ? 'was ranked by Orbax, without that metric'
+    : undefined;
+}
+
+/**
+ * Keeps the `n` steps with the best value of a metric; of equals, the earlier. Steps without a finite
+ * value rank last, and all of them stay until one step has a value. So does any step that was saved
+ * under another ranking.
+ */
 export function bestN(n: number, ranking: Ranking): Policy {
   checkArgument('The first argument of bestN()', n, anInteger(1));
   checkRanking('bestN()', ranking);
   const track = (): Tracker => {
     const best: StepInfo[] = [];
+    /** The steps without a finite value that are kept, oldest first. */
+    const unranked: StepInfo[] = [];
+    let incomparable: string | undefined;
     return {
-      current: () => best,
+      current: () => [...best, ...unranked],
       add(info) {
+        const reason = whyIncomparable(info, ranking);
+        if (reason) {
+          incomparable = `step ${info.step}, which ${reason}`;
+          return true;
+        }
         const score = scoreOf(info.metrics, ranking);
-        if (score < Infinity)
-          best.splice(
-            best.findLastIndex(({ metrics }) => scoreOf(metrics, ranking) <= score) + 1,
-            0,
-            info,
-          );
+        const place = best.findLastIndex(({ metrics }) => scoreOf(metrics, ranking) <= score) + 1;
+        if (score < Infinity) best.splice(place, 0, info);
+        else unranked.push(info);
         best.length = Math.min(best.length, n);
+        if (best.length > 0) unranked.splice(0, best.length + unranked.length - n);
         return false;
+      },
+      doubt() {
+        const subject = `The rule for ${describeRanking(ranking)} keeps`;
+        if (incomparable)
+          return `${subject} the steps that it cannot compare, such as ${incomparable}.`;
+        if (unranked.length <= n) return undefined;
+        const names = Object.keys(unranked[unranked.length - 1].metrics).join(', ') || 'none';
+        return `${subject} every step until one has a finite number for that metric. The newest step has these metrics: ${names}.`;
       },
     };
   };

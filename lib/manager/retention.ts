@@ -1,11 +1,13 @@
 import { CheckpointError } from '../base/error.js';
 import { events } from '../base/events.js';
+import { printable } from '../base/text.js';
 import { errorFromFailure } from '../engine/engine.js';
 import { Operation, type Outcome } from '../engine/operation.js';
-import type { RetentionResult } from '../engine/run-binding.js';
+import type { Moved, RetentionResult } from '../engine/run-binding.js';
+import { listNames } from '../formats/names.js';
 import type { Ledger, Pruning } from './ledger.js';
 import type { RunLock } from './run-lock.js';
-import { type StepInfo, stepExists } from './step-info.js';
+import { type StepInfo, stepExists, stepOutline } from './step-info.js';
 
 interface Job extends Pruning {
   readonly info: StepInfo;
@@ -32,6 +34,7 @@ export class Retention {
   /** Steps that were due for pruning when their turn at the mirror came. */
   readonly #skipped = new Set<StepInfo>();
   #lookingForMissing: Promise<unknown> | undefined;
+  #hasWarnedOfSetAside = false;
 
   constructor(
     ledger: Ledger,
@@ -114,6 +117,18 @@ export class Retention {
     this.#forget(steps.filter((_, i) => !exists[i]));
   }
 
+  /** Warns once, since a program may put files into every step. */
+  warnOfSetAside(moved: readonly Moved[]): void {
+    if (moved.length === 0 || this.#hasWarnedOfSetAside) return;
+    this.#hasWarnedOfSetAside = true;
+    process.emitWarning(
+      printable(
+        `A step that was removed held other files, which are now at ${listNames(moved.map(({ to }) => to))}.`,
+      ),
+      { code: 'TENSORKEEP_SET_ASIDE', detail: 'Such files of later steps are set aside too.' },
+    );
+  }
+
   #start(info: StepInfo, { expired, needed: kept }: Pruning, save?: Operation<unknown>): void {
     const needed = expired.length === 0 ? [] : [...new Set(kept)];
     const request = {
@@ -123,7 +138,7 @@ export class Retention {
         step: info.path,
         after: save?.handle,
       },
-      expired: expired.map(({ path }) => path),
+      expired: expired.map((info) => stepOutline(info)),
       needed: needed.map(({ path }) => path),
     };
     const context = `Cannot ${this.#mirror ? 'mirror' : 'prune after saving'} ${info.path}`;
@@ -148,7 +163,8 @@ export class Retention {
       else this.#failPruning(expired, outcome.error);
       return;
     }
-    const { skipped, removed, missing, damage, pruneFailure } = outcome.result;
+    const { skipped, removed, setAside, missing, damage, pruneFailure } = outcome.result;
+    this.warnOfSetAside(setAside);
     if (pruneFailure)
       this.#failPruning(
         expired,

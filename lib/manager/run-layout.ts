@@ -52,17 +52,17 @@ export class RunLayout {
   /** By the directory of each tree. Training makes new keys, so they are known by their places. */
   readonly prngKeys = new Map<string, KeysByName>();
   readonly #chosenMain: string | null | undefined;
-  readonly #best: Ranking | undefined;
+  readonly #rankings: readonly Ranking[];
   #isPlain = false;
   #main = DEFAULT_ITEM;
   readonly #items = new Map<string, ItemLayout>();
   /** What Orbax's handlers for random keys keep beside the key. */
   readonly #keyNotes = new Map<string, unknown>();
 
-  /** `mainItem` is the manager's option. */
-  constructor(mainItem: string | null | undefined, best: Ranking | undefined) {
+  /** `mainItem` is the manager's option. The first of `rankings` says which step is best. */
+  constructor(mainItem: string | null | undefined, rankings: readonly Ranking[]) {
     this.#chosenMain = mainItem;
-    this.#best = best;
+    this.#rankings = rankings;
   }
 
   /** Takes sound steps, in order. With none, the layout stays as it is. */
@@ -152,7 +152,8 @@ export class RunLayout {
     const notes = {
       name,
       main,
-      best: this.#best,
+      best: this.#rankings.at(0),
+      rankings: this.#rankings.length > 1 ? this.#rankings : undefined,
       items: layout.isPlain ? otherHandlers : undefined,
     };
     return { layout, notes, trees, documents, handlers: layout.isPlain ? mainHandler : handlers };

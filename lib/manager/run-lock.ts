@@ -1,6 +1,6 @@
 import { engine, listeners } from '../engine/engine.js';
 import { runOperation } from '../engine/operation.js';
-import type { RunOptions } from '../engine/run-binding.js';
+import type { Moved, RunOptions, StepOutline } from '../engine/run-binding.js';
 import { connectTo, localPathOf } from '../storage/location.js';
 import { recordOf, type StepInfo } from './step-info.js';
 
@@ -25,7 +25,7 @@ export class RunLock {
 
   static async take(path: string, given: Partial<RunOptions> = {}): Promise<RunLock> {
     const options = {
-      isMirror: false,
+      mirrorOf: '',
       isFollower: false,
       keepsLastFinite: true,
       keepsAll: false,
@@ -50,10 +50,10 @@ export class RunLock {
     return this.#handle;
   }
 
-  /** Removes steps in the order given. */
-  async remove(paths: readonly string[]): Promise<void> {
-    await runOperation({ context: 'Cannot delete a step' }, (addon) =>
-      addon.removeSteps(this.handle, paths),
+  /** Removes steps in the order given. Gives their foreign files, which are set aside. */
+  remove(steps: readonly StepOutline[]): Promise<Moved[]> {
+    return runOperation({ context: 'Cannot delete a step' }, (addon) =>
+      addon.removeSteps(this.handle, steps),
     );
   }
 

@@ -15,7 +15,14 @@ import { Retention } from './retention.js';
 import { type Arrangement, RunLayout } from './run-layout.js';
 import { RunLock } from './run-lock.js';
 import type { Reading, StepDirectory } from './step-directory.js';
-import { divergedLeaves, isSound, recordOf, type StepInfo, setRecord } from './step-info.js';
+import {
+  divergedLeaves,
+  isSound,
+  recordOf,
+  type StepInfo,
+  setRecord,
+  stepOutline,
+} from './step-info.js';
 
 /** Something that `resume` moved out of the run's way. */
 export interface SetAside {
@@ -43,12 +50,13 @@ export class RunWriter {
   readonly #failed: RunningSave[] = [];
   /** The leaves that had diverged in the newest step, and so have been warned of. */
   #diverged = new Set<string>();
+  #hasWarnedOfDoubts = false;
 
   static async open(
     { path, mirrorPath }: StepDirectory,
     ledger: Ledger,
     options: ManagerOptions,
-    best: Ranking | undefined,
+    rankings: readonly Ranking[],
   ): Promise<RunWriter> {
     const isFollower = options.cluster?.isPrimary === false;
     const run = await RunLock.take(path, {
@@ -58,8 +66,8 @@ export class RunWriter {
     });
     try {
       const mirror =
-        mirrorPath && !isFollower ? await RunLock.take(mirrorPath, { isMirror: true }) : undefined;
-      return new RunWriter(run, mirror, ledger, options, best);
+        mirrorPath && !isFollower ? await RunLock.take(mirrorPath, { mirrorOf: path }) : undefined;
+      return new RunWriter(run, mirror, ledger, options, rankings);
     } catch (error) {
       await run.release();
       throw error;
@@ -71,10 +79,10 @@ export class RunWriter {
     mirror: RunLock | undefined,
     ledger: Ledger,
     options: ManagerOptions,
-    best: Ranking | undefined,
+    rankings: readonly Ranking[],
   ) {
     this.retention = new Retention(ledger, this.#pending, run, mirror);
-    this.layout = new RunLayout(options.mainItem, best);
+    this.layout = new RunLayout(options.mainItem, rankings);
     this.#isFollower = options.cluster?.isPrimary === false;
     this.#run = run;
     this.#mirror = mirror;
@@ -171,11 +179,19 @@ export class RunWriter {
   #pruning(): Pruning {
     const { expired, needed } = this.#ledger.pruning();
     if (this.#isFollower) return { expired: [], needed: [] };
+    this.#warnOfDoubts();
     // If an earlier save fails, what has expired for its sake has to stay.
     return {
       expired,
       needed: [...needed, ...this.pending.filter((info) => !expired.includes(info))],
     };
+  }
+
+  #warnOfDoubts(): void {
+    const doubts = this.#hasWarnedOfDoubts ? [] : this.#ledger.doubts();
+    for (const doubt of doubts)
+      process.emitWarning(printable(doubt), { code: 'TENSORKEEP_IDLE_RULE' });
+    this.#hasWarnedOfDoubts ||= doubts.length > 0;
   }
 
   /** Gives up the newest save, which has not begun to write unless it is also the oldest. */
@@ -214,8 +230,11 @@ export class RunWriter {
   /** Removes steps in the order given. */
   async remove(steps: readonly StepInfo[]): Promise<void> {
     try {
-      await this.#run.remove(steps.map(({ path }) => path));
-      await this.#mirror?.remove(steps.flatMap(({ mirrorPath }) => mirrorPath ?? []));
+      this.retention.warnOfSetAside(await this.#run.remove(steps.map((info) => stepOutline(info))));
+      const copies = steps.flatMap((info) =>
+        info.mirrorPath ? stepOutline(info, info.mirrorPath) : [],
+      );
+      this.retention.warnOfSetAside((await this.#mirror?.remove(copies)) ?? []);
     } catch (error) {
       await this.retention.forgetMissing(steps);
       throw error;

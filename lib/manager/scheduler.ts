@@ -9,11 +9,14 @@ import type { SaveDecider } from './decision.js';
 import type { Ledger } from './ledger.js';
 import { type ManagerOptions, type StepOptions, saveDefaultsOf } from './options.js';
 import type { RunWriter } from './run-writer.js';
+import { SaveRuleCheck } from './save-rule-check.js';
 import type { StepDirectory } from './step-directory.js';
 import { type StepInfo, setRecord } from './step-info.js';
 
 /** Decides which of the steps that a loop offers are saved, and when the loop has to wait. */
 export class Scheduler {
+  /** Absent without `saveWhen`, and in a follower, which does not ask the rules itself. */
+  readonly ruleCheck: SaveRuleCheck | undefined;
   readonly #options: ManagerOptions;
   readonly #directory: StepDirectory;
   readonly #ledger: Ledger;
@@ -44,6 +47,9 @@ export class Scheduler {
     this.#decider = decider;
     this.#preemption = new Preemption(signals);
     this.#maxPending = options.maxPending ?? 2;
+    const { saveWhen, cluster } = options;
+    if (saveWhen && cluster?.isPrimary !== false)
+      this.ruleCheck = new SaveRuleCheck(directory.path, saveWhen, ledger);
   }
 
   get shouldStop(): boolean {
@@ -73,10 +79,9 @@ export class Scheduler {
     const msSinceSave = performance.now() - at;
     const isStopping =
       this.#lastStep !== undefined && (this.#ledger.newest?.step ?? -1) >= this.#lastStep;
-    const decision = this.#decider.decide(
-      { step, metrics, final, msSinceSave, lastBlockedMs },
-      !isStopping && this.#preemption.happened,
-    );
+    const moment = { step, metrics, final, msSinceSave, lastBlockedMs };
+    const decision = this.#decider.decide(moment, !isStopping && this.#preemption.happened);
+    if (!this.#isResumed(step)) this.ruleCheck?.noteOffer(moment);
     if (decision === 'last') return this.#saveLast(step, state, options);
     // A loop may begin by offering the step that it has just resumed from.
     if (decision === 'skip' || this.#isResumed(step)) return undefined;
@@ -124,6 +129,7 @@ export class Scheduler {
     setRecord(info, { layout, notes });
     const allOptions = { ...saveDefaultsOf(this.#options), ...options };
     const commit = this.#writer.save(info, contents, allOptions, at);
+    this.ruleCheck?.noteSaved();
     this.#lastSave = { at, blockedMs: performance.now() - at, step };
     return commit;
   }

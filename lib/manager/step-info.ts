@@ -1,7 +1,8 @@
 import type { ErrorCode } from '../base/error.js';
 import { runOperation } from '../engine/operation.js';
+import type { StepOutline } from '../engine/run-binding.js';
 import type { Metrics } from '../formats/metrics.js';
-import type { StepLayout } from '../formats/run/layout.js';
+import { outlineOf, type StepLayout } from '../formats/run/layout.js';
 import type { RunNotes } from '../formats/run/notes.js';
 import type { NumberedEntry } from '../formats/run/survey.js';
 
@@ -33,6 +34,8 @@ export interface StepInfo {
 export interface StepRecord {
   readonly layout: StepLayout;
   readonly notes: RunNotes;
+  /** As in `Finding`. */
+  readonly isRankedByOrbax?: boolean;
   /** The code of the error that `damage` gives, if not CORRUPT. */
   readonly damageCode?: ErrorCode;
   /** The damage lies within items, and those that are whole can be restored. */
@@ -78,9 +81,14 @@ export function infoOf(
   const info = { step, ...paths, metrics, time, items: [...layout.items.keys()] };
   return setRecord(problem ? { ...info, damage: problem.message } : info, {
     ...{ layout, notes, isOnlyInItems, localProblem },
+    isRankedByOrbax: entry.isRankedByOrbax,
     damageCode: problem?.code,
   });
 }
+
+/** What the engine needs to remove a step, or its copy at `path`. */
+export const stepOutline = (info: StepInfo, path = info.path): StepOutline =>
+  outlineOf(path, recordOf(info).layout);
 
 export const isSound = ({ damage }: StepInfo): boolean => damage === undefined;
 

@@ -1,5 +1,6 @@
 import { CheckpointError } from '../base/error.js';
 import { abortedError } from '../engine/operation.js';
+import type { Readers } from '../engine/output-binding.js';
 import { type Connection, connect, type Source } from '../storage/source.js';
 import type { Contents } from './contents.js';
 import { Opener } from './open.js';
@@ -75,6 +76,11 @@ export class OpenSource {
       return new CheckpointError('NOT_FOUND', `${this.context}: it was removed while it was read`);
     const { explainPlaceholders } = await import('../formats/placeholders.js');
     return explainPlaceholders(path, error);
+  }
+
+  /** The users who may read the source, and so may read a copy of it. */
+  readers(): Promise<Readers> {
+    return this.#opener.readers();
   }
 
   /** It may be called twice, and never rejects. */

@@ -4,6 +4,7 @@ import { limits } from '../base/limits.js';
 import { elementCount } from '../base/shape.js';
 import { callEngine, engine, fileNames } from '../engine/engine.js';
 import { type OperationOptions, runOperation } from '../engine/operation.js';
+import type { Readers } from '../engine/output-binding.js';
 import type { Damage } from '../engine/read-binding.js';
 import { Catalog } from '../formats/catalog.js';
 import { fieldsOf } from '../formats/files.js';
@@ -54,6 +55,11 @@ export class Opener {
     } catch (error) {
       return (error as CheckpointError).code === 'NOT_FOUND';
     }
+  }
+
+  /** The users who may read all that has been opened. */
+  readers(): Promise<Readers> {
+    return runOperation(this.#options, (addon) => addon.findReaders(this.#handles));
   }
 
   close(): void {

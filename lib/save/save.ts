@@ -7,6 +7,7 @@ import { factsOf } from '../cluster/facts.js';
 import { DeviceTensor } from '../device/device-tensor.js';
 import type { Binding, SaveStep } from '../engine/binding.js';
 import { canLend, engine } from '../engine/engine.js';
+import type { Readers } from '../engine/output-binding.js';
 import { type StepFacts, stepDocument } from '../formats/orbax/layout.js';
 import type { KeysByName } from '../formats/orbax/prng-keys.js';
 import { type Location, resolveLocation } from '../storage/location.js';
@@ -51,6 +52,8 @@ export interface SaveCall {
   readonly prngKeys?: Map<string, KeysByName>;
   /** What the primary of a cluster tells the others once the save is committed. */
   readonly announcement?: string;
+  /** For a conversion, the readers of its source. */
+  readonly readers?: Readers;
   /** Checked already. */
   readonly options: SaveOptions;
   readonly calledAt: number;
@@ -95,7 +98,7 @@ export function startSave(call: SaveCall): RunningSave {
 
 /** What the engine is to do. Shards that a relay has to bring are appended to `late`. */
 function requestFor(
-  { path, step, options, announcement = '' }: SaveCall,
+  { path, step, options, readers, announcement = '' }: SaveCall,
   items: readonly Item[],
   metadata: Tree,
   late: LateShard[],
@@ -106,7 +109,7 @@ function requestFor(
   const plainMetadata = unflatten(metadata);
   const isPlain = items.at(-1)?.name === '';
   return {
-    ...{ path, overwrite, checkReplicas, pinnedTransfer },
+    ...{ path, overwrite, checkReplicas, pinnedTransfer, readers },
     base: baseOf(options, step),
     items: items.map(({ name, flat, plan }) => ({
       name,

@@ -1,7 +1,9 @@
 import { tmpdir } from 'node:os';
-import { dirname, resolve, sep } from 'node:path';
+import { dirname } from 'node:path';
 import { fileURLToPath } from 'node:url';
-import { CheckpointError, callerError, invalidArgument } from '../base/error.js';
+import { CheckpointError, invalidArgument } from '../base/error.js';
+import { redactLocation } from '../base/redact.js';
+import { enginePath, resolveLocalPath } from './local-path.js';
 import { parseS3Url, startS3 } from './s3.js';
 
 /** Where a checkpoint is: the path of its directory, a `file:` URL, or `s3://bucket/prefix`. */
@@ -21,9 +23,6 @@ const schemes = new Map<string | undefined, Scheme>([
 
 const schemeOf = (text: string): string | undefined =>
   /^([a-z][a-z0-9+.-]+):\/\//i.exec(text)?.[1].toLowerCase();
-
-/** A local path as the engine takes it: absolute, and with `/` between its names on Windows too. */
-export const enginePath = (path: string): string => resolve(path).replaceAll(sep, '/');
 
 /** Whether it is the URL of a web server or a hub. Those are only read, through `connect`. */
 export function isRemote(location: Location): boolean {
@@ -58,15 +57,17 @@ export function resolveLocation(location: Location): string {
       `Cannot use ${scheme}:// URLs${purpose}; give the path of a directory, or s3://bucket/prefix`,
     );
   }
-  let path: string;
+  return resolveLocalPath(scheme === 'file' ? pathOfFileUrl(text) : text);
+}
+
+function pathOfFileUrl(url: string): string {
   try {
-    path = enginePath(scheme === 'file' ? fileURLToPath(text) : text);
+    return fileURLToPath(url);
   } catch (error) {
-    throw callerError(`Cannot use the path ${text}`, error);
+    // Node's error holds the whole URL, so it is not passed on as the cause.
+    const message = `Cannot use the path ${redactLocation(url)}: ${(error as Error).message}`;
+    throw new CheckpointError('INVALID_ARGUMENT', message);
   }
-  if (path.includes('\0') || !path.isWellFormed())
-    throw invalidArgument('The path', 'well-formed text without NUL', text);
-  return path;
 }
 
 /** A resolved location as `node:fs` takes it, or nothing if it is no file system's. */

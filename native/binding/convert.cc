@@ -131,6 +131,22 @@ Napi::Array FromTexts(Napi::Env env, const std::vector<std::string>& texts) {
   return FromVector(env, texts, std::identity());
 }
 
+Readers ToReaders(Napi::Value value) {
+  if (value.IsUndefined()) return {};
+  const auto object = value.As<Napi::Object>();
+  Readers readers{.group = ToBool(object["group"]), .others = ToBool(object["others"])};
+  if (object.Has("groupId")) readers.group_id = static_cast<uint32_t>(ToSize(object["groupId"]));
+  return readers;
+}
+
+Napi::Object FromReaders(Napi::Env env, const Readers& readers) {
+  Napi::Object object = Napi::Object::New(env);
+  object["group"] = readers.group;
+  object["others"] = readers.others;
+  if (readers.group_id) object["groupId"] = *readers.group_id;
+  return object;
+}
+
 Error ToError(Napi::Value failure) {
   const auto fields = failure.As<Napi::Object>();
   return {CodeNamed(ToText(fields["code"])), ToText(fields["message"])};

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "codec/cast.h"
 #include "format/writer.h"
+#include "storage/readers.h"
 
 // Between JavaScript values and the engine's plain structs. lib/engine/binding.ts has the shapes.
 namespace tensorkeep::binding {
@@ -29,6 +30,7 @@ std::span<const uint32_t> ToUint32s(Napi::Value typed_array);
 std::vector<ArrayType> ToArrayTypes(Napi::Value array);
 Cast ToCast(Napi::Value object);  // From { from, to }.
 std::vector<Document> ToDocuments(Napi::Value array);
+Readers ToReaders(Napi::Value value);  // Undefined stands for everyone.
 
 // Calls `convert` on each element.
 template <typename Convert>
@@ -58,6 +60,7 @@ Napi::Buffer<char> FromBytes(Napi::Env env, std::string_view bytes);
 Napi::Array FromSizes(Napi::Env env, const std::vector<size_t>& sizes);
 Napi::Array FromTexts(Napi::Env env, const std::vector<std::string>& texts);
 inline Napi::Value FromNothing(Napi::Env env, bool /*ignored*/) { return env.Undefined(); }
+Napi::Object FromReaders(Napi::Env env, const Readers& readers);
 Error ToError(Napi::Value failure);
 Napi::Object FromError(Napi::Env env, const Error& error);
 

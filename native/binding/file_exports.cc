@@ -84,6 +84,24 @@ Napi::Value ReadFiles(const Napi::CallbackInfo& info) {
   });
 }
 
+Napi::Value FindReaders(const Napi::CallbackInfo& info) {
+  const auto checkpoints = ToVector(info[0], [](Napi::Value handle) {
+    return std::shared_ptr<OpenCheckpoint>(ObjectAt<OpenCheckpoint>(handle));
+  });
+  const auto find = [checkpoints] {
+    Readers readers;
+    for (const std::shared_ptr<OpenCheckpoint>& checkpoint : checkpoints) {
+      const std::string& directory = checkpoint->files->directory();
+      // The directory of a single file is no part of it.
+      if (checkpoint->kind != OpenCheckpoint::Kind::kFile)
+        readers = readers & Readers::Of(SourceFor(directory), directory);
+      readers = readers & checkpoint->files->ReadersOfFiles();
+    }
+    return readers;
+  };
+  return Client::StartCall(info.Env(), checkpoints.at(0)->files->directory(), find, FromReaders);
+}
+
 Napi::Value AddContents(const Napi::CallbackInfo& info) {
   FileSet& files = *ObjectAt<OpenCheckpoint>(info[0])->files;
   const std::string name = ToText(info[1]);
@@ -149,6 +167,7 @@ void ExportFiles(Napi::Object exports) {
   Export(exports, "findFiles", FindFiles);
   Export(exports, "listFiles", ListFiles);
   Export(exports, "readFiles", ReadFiles);
+  Export(exports, "findReaders", FindReaders);
   Export(exports, "addContents", AddContents);
   Export(exports, "lendBytes", LendBytes);
   Export(exports, "listOcdbt", ListOcdbtIndex);

@@ -56,6 +56,7 @@ Napi::Value BeginOutput(const Napi::CallbackInfo& info) {
   std::vector<Planned> planned = ToVector(spec["files"], to_planned);
   SafetensorsOutput::Options options{ToBool(spec["overwrite"]), ToBool(spec["isDirectory"]),
                                      ToText(spec["spoolDirectory"])};
+  options.readers = ToReaders(spec["readers"]);
   for (const Planned& file : planned) options.names.push_back(file.name);
   const std::string path = ToText(spec["path"]);
   const auto begin = [path, options, files = std::move(planned)] {

@@ -6,15 +6,32 @@
 namespace tensorkeep::binding {
 namespace {
 
+StepOutline ToOutline(Napi::Value value) {
+  const auto step = value.As<Napi::Object>();
+  return {ToText(step["path"]), ToVector(step["trees"], ToText), ToVector(step["files"], ToText)};
+}
+
+Napi::Array FromMoved(Napi::Env env, const std::vector<Moved>& all) {
+  return FromVector(env, all, [&](const Moved& moved) {
+    Napi::Object object = Napi::Object::New(env);
+    object["from"] = moved.from;
+    object["to"] = moved.to;
+    return object;
+  });
+}
+
 Napi::Value OpenRun(const Napi::CallbackInfo& info) {
   const std::string path = ToText(info[0]);
   const auto given = info[1].As<Napi::Object>();
-  const RunOptions options{.is_mirror = ToBool(given["isMirror"]),
+  const std::string original = ToText(given["mirrorOf"]);
+  const RunOptions options{.is_mirror = !original.empty(),
                            .is_follower = ToBool(given["isFollower"]),
                            .keeps_last_finite = ToBool(given["keepsLastFinite"]),
                            .keeps_all = ToBool(given["keepsAll"])};
-  const auto open = [path, options] {
-    return std::make_shared<Run>(RepositoryFor(path), path, options);
+  const auto open = [path, original, options] {
+    RunOptions all = options;
+    if (all.is_mirror) all.readers = Readers::Of(SourceFor(original), original);
+    return std::make_shared<Run>(RepositoryFor(path), path, all);
   };
   return Client::StartCall(info.Env(), path, open, NewHandle<std::shared_ptr<Run>>);
 }
@@ -97,13 +114,21 @@ Napi::Value ReadSteps(const Napi::CallbackInfo& info) {
   return Client::StartCall(info.Env(), run, read, FromSteps);
 }
 
+Napi::Value FindForeignFiles(const Napi::CallbackInfo& info) {
+  const StepOutline step = ToOutline(info[0]);
+  const auto list = [step] { return ListForeignFiles(RepositoryFor(step.path), step); };
+  return Client::StartCall(info.Env(), step.path, list, FromTexts);
+}
+
 Napi::Value RemoveSteps(const Napi::CallbackInfo& info) {
   const std::shared_ptr<Run> run = ObjectAt<Run>(info[0]);
-  const auto remove = [run, paths = ToVector(info[1], ToText)] {
-    for (const std::string& path : paths) run->Remove(path);
-    return true;
+  const auto remove = [run, steps = ToVector(info[1], ToOutline)] {
+    std::vector<Moved> set_aside;
+    for (const StepOutline& step : steps)
+      std::ranges::move(run->Remove(step), std::back_inserter(set_aside));
+    return set_aside;
   };
-  return Client::StartCall(info.Env(), run->directory(), remove, FromNothing);
+  return Client::StartCall(info.Env(), run->directory(), remove, FromMoved);
 }
 
 Napi::Value SetAside(const Napi::CallbackInfo& info) {
@@ -120,6 +145,7 @@ Napi::Object FromRetention(Napi::Env env, const RetentionResult& result) {
   object["mirrored"] = result.mirrored;
   object["skipped"] = result.skipped;
   object["removed"] = FromTexts(env, result.removed);
+  object["setAside"] = FromMoved(env, result.set_aside);
   object["missing"] = FromTexts(env, result.missing);
   object["damage"] =
       FromVector(env, result.damage, [&](const Error& error) { return FromError(env, error); });
@@ -134,7 +160,7 @@ Napi::Value Retain(const Napi::CallbackInfo& info) {
       .run = ObjectAt<Run>(spec["run"]),
       .mirror = spec.Get("mirror").IsUndefined() ? nullptr : ObjectAt<Run>(spec["mirror"]),
       .step = ToText(spec["step"]),
-      .expired = ToVector(spec["expired"], ToText),
+      .expired = ToVector(spec["expired"], ToOutline),
       .needed = ToVector(spec["needed"], ToText),
   });
   if (!spec.Get("after").IsUndefined())
@@ -173,6 +199,7 @@ void ExportRuns(Napi::Object exports) {
   Export(exports, "listRun", ListRun);
   Export(exports, "stepExists", StepExists);
   Export(exports, "readSteps", ReadSteps);
+  Export(exports, "findForeignFiles", FindForeignFiles);
   Export(exports, "removeSteps", RemoveSteps);
   Export(exports, "setAside", SetAside);
   Export(exports, "retain", Retain);

@@ -161,6 +161,7 @@ Napi::Value Save(const Napi::CallbackInfo& info) {
                         [&](Napi::Value item) {
                           return ToItem(item.As<Napi::Object>(), spec, snapshot, operation);
                         }),
+      .readers = ToReaders(spec["readers"]),
   };
   if (const auto step = spec.Get("step").As<Napi::Object>(); !step.IsUndefined()) {
     if (!step.Get("run").IsUndefined()) request.run = ObjectAt<Run>(step["run"]);

@@ -44,11 +44,6 @@ Error NoUploads(const std::string& url) {
 
 }  // namespace
 
-bool IsHousekeeping(std::string_view name) {
-  return name == "lost+found" || name == "System Volume Information" || name == "$RECYCLE.BIN" ||
-         (name.starts_with('.') && name.find(".tensorkeep-") != std::string_view::npos);
-}
-
 std::vector<std::string> DirectoryStore::FilesBelow(FileSystem& disk,
                                                     const std::string& directory) {
   std::vector<std::string> files;

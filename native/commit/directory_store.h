@@ -65,8 +65,4 @@ class DirectoryStore : public ObjectStore {
   std::optional<Error> failed_sync_ GUARDED_BY(mutex_);
 };
 
-// Whether an entry is no part of what a directory holds, but one of our scratch files, or the
-// `lost+found` of a volume.
-bool IsHousekeeping(std::string_view name);
-
 }  // namespace tensorkeep

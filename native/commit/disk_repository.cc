@@ -83,7 +83,7 @@ class DiskRepository : public Repository {
                                           : !disk_.List(path).empty();
   }
 
-  void RemoveStep(const std::string& path) override {
+  void RemoveStep(const std::string& path, const LastLook& last_look) override {
     const FileInfo info = disk_.Stat(path);
     if (!info.exists()) return;
     const DiskScratch scratch = DiskScratch::For(path);
@@ -94,7 +94,12 @@ class DiskRepository : public Repository {
     }
     // Or power loss could bring back its name with only some of its files.
     disk_.SyncDirectory(ParentOf(path));
+    if (last_look) last_look(scratch.gone());
     RemoveTree(disk_, scratch.gone());
+  }
+
+  void MakeDirectoryFor(const Readers& readers, const std::string& path) override {
+    MakeDirectories(disk_, path, readers);
   }
 
   bool RenameStep(const std::string& from, const std::string& to) override {
@@ -110,9 +115,6 @@ class DiskRepository : public Repository {
 
  private:
   void RemoveStepInPlace(const std::string& path, const DiskScratch& scratch) {
-    // The prunings after two saves may go for the same step, and no rename decides between them.
-    const MutexLock one_at_a_time(removal_mutex_);
-    if (!disk_.Stat(path).exists()) return;
     // The lock's file is what leads a sweep to the step, should this process die.
     const std::unique_ptr<FileLock> lock = disk_.TryLock(scratch.lock());
     disk_.SyncDirectory(ParentOf(path));
@@ -135,7 +137,6 @@ class DiskRepository : public Repository {
   }
 
   FileSystem& disk_;
-  Mutex removal_mutex_;
 };
 
 }  // namespace

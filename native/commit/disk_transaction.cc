@@ -48,7 +48,12 @@ void DiskTransaction::Begin() {
     directory_ = scratch_->fresh();
   }
   const FileInfo replaced = disk_.Stat(target_);
-  disk_.MakeDirectory(directory_, replaced.exists() ? replaced.permissions | 0700 : 0777);
+  if (replaced.exists()) options_.readers = options_.readers & Readers::OfTree(disk_, target_);
+  // The new files take their modes from this directory.
+  const uint32_t mode =
+      replaced.kind == FileInfo::Kind::kDirectory ? replaced.permissions | 0700 : 0777;
+  disk_.MakeDirectory(directory_, mode & options_.readers.mask());
+  disk_.Restrict(directory_, options_.readers);
   directory_id_ = disk_.Stat(directory_).id;
 }
 

@@ -36,7 +36,7 @@ class DiskTransaction : public Transaction {
 
   FileSystem& disk_;
   const std::string path_;
-  const Options options_;
+  Options options_;
   std::string target_;
   std::string directory_;
   uint64_t directory_id_ = 0;

@@ -132,7 +132,9 @@ void ImportAll(FileSystem& disk, const DiskScratch& scratch, DirectoryStore& sto
 
 void CommitInPlace(FileSystem& disk, const DiskScratch& scratch, const std::string& target,
                    const Transaction::Options& options, bool is_complete) {
-  const bool is_new = !disk.Stat(target).exists() && disk.MakeDirectory(target, 0777);
+  const bool is_new =
+      !disk.Stat(target).exists() && disk.MakeDirectory(target, options.readers.mask());
+  disk.Restrict(target, options.readers);
   CommitLock lock(disk, target, CommitLock::IfTaken::kWait);
   DirectoryStore store(disk, target);
   const std::unique_ptr<Transaction> transaction =

@@ -53,8 +53,13 @@ class Repository : public Source {
   // A quick look, for a path that is known to have been a step's.
   virtual bool HoldsStep(const std::string& path) = 0;
 
-  // Takes a step away at once and durably, and then removes its files. It may be absent.
-  virtual void RemoveStep(const std::string& path) = 0;
+  // Takes a step away at once and durably, and then removes its files. It may be absent. Where that
+  // is a rename, `last_look` gets the hidden directory before it is emptied.
+  using LastLook = std::function<void(const std::string& directory)>;
+  virtual void RemoveStep(const std::string& path, const LastLook& last_look) = 0;
+
+  // Creates a directory for `readers`, and any missing ancestors, if the storage has directories.
+  virtual void MakeDirectoryFor(const Readers& /*readers*/, const std::string& /*path*/) {}
 
   // Moves whatever is at `from` to a free path at once and durably, creating the directory above
   // that. False if the storage cannot rename.

@@ -27,9 +27,14 @@ void CheckMayReplaceFile(Source& source, const std::string& path,
   CheckOverwrite(path, overwrite);
 }
 
+// Such as `model-00001-of-00002.safetensors`, but not a user's `model-final.safetensors`.
+bool IsShardName(std::string_view name) {
+  return TakeUntil(name, '-') == "model" && ParseNumber(TakeUntil(name, '-')) &&
+         TakeUntil(name, '-') == "of" && ParseNumber(TakeUntil(name, '.')) && name == "safetensors";
+}
+
 bool IsPartOfShards(std::string_view name) {
-  return (name.starts_with("model-") && name.ends_with(".safetensors")) || name == kSingleFile ||
-         name == "model.safetensors.index.json";
+  return IsShardName(name) || name == kSingleFile || name == "model.safetensors.index.json";
 }
 
 // `options` must outlive the result.
@@ -37,7 +42,7 @@ Artifact ArtifactFor(const SafetensorsOutput::Options& options) {
   if (!options.is_directory) return {CheckMayReplaceFile, nullptr, kSingleFile};
   const bool has_shards = std::ranges::any_of(options.names, IsPartOfShards);
   const auto owns = [has_shards, &written = options.names](std::string_view name) {
-    return (has_shards && IsPartOfShards(name)) || name == kSealFile || name == ".DS_Store" ||
+    return (has_shards && IsPartOfShards(name)) || name == kSealFile || IsLitter(name) ||
            std::ranges::find(written, name) != written.end();
   };
   const auto check = [owns](Source& /*source*/, const std::string& path,
@@ -60,7 +65,9 @@ SafetensorsOutput::SafetensorsOutput(Repository& repository, std::string path, O
       options_(std::move(options)),
       artifact_(ArtifactFor(options_)),
       transaction_(repository.NewTransaction(
-          path_, {.overwrite = options_.overwrite, .artifact = &artifact_})) {}
+          path_,
+          {.overwrite = options_.overwrite, .artifact = &artifact_, .readers = options_.readers})) {
+}
 
 std::shared_ptr<File> SafetensorsOutput::AddFile(const std::string& name, Bytes header) {
   if (files_.empty()) transaction_->Begin();

@@ -118,7 +118,9 @@ class StoreRepository : public Repository, private Sink {
     return store_.Head(JoinPath(path, kOrbaxStepFile)) && !FollowMarkers(path).empty();
   }
 
-  void RemoveStep(const std::string& path) override { RemovePrefix(store_, path); }
+  void RemoveStep(const std::string& path, const LastLook& /*last_look*/) override {
+    RemovePrefix(store_, path);
+  }
 
  private:
   size_t write_buffer_bytes(uint64_t most_bytes) const override { return PartBytesFor(most_bytes); }
@@ -133,9 +135,7 @@ class StoreRepository : public Repository, private Sink {
     return SpoolInFrontOf(Create(path, Caching::kCached), spool_directory);
   }
 
-  bool MakeDirectory(const std::string& /*path*/, uint32_t /*permissions*/) override {
-    return true;
-  }
+  void MakeSubdirectory(const std::string& /*path*/) override {}
   void SyncDirectory(const std::string& /*path*/) override {}
   bool Link(const std::string& /*from*/, const std::string& /*to*/) override { return false; }
 

@@ -1,28 +1,25 @@
 #include "commit/transaction.h"
 
 #include <algorithm>
-#include <array>
 
 #include "base/error.h"
+#include "commit/foreign_files.h"
 #include "format/layout.h"
+#include "storage/files.h"
 
 namespace tensorkeep {
 namespace {
 
-bool MarksCheckpoint(std::string_view name) {
-  constexpr std::array kNames = {kSealFile,     kTreeFile,      kChecksumsFile,
-                                 kManifestFile, kOrbaxTreeFile, kOrbaxStepFile};
-  return std::ranges::find(kNames, name) != kNames.end();
-}
-
-// Whether the name was written by us, by Orbax, or by a file browser that looked in.
 bool IsPartOfCheckpoint(std::string_view name) {
-  return MarksCheckpoint(name) || name == kDataDirectory || name == "_strings.json" ||
-         name == "_sharding" || name == "array_metadatas" || name.starts_with("ocdbt.process_") ||
-         name == ".DS_Store" || name == "Thumbs.db" || name.starts_with("._");
+  return IsCheckpointFileName(name) || IsCheckpointDirectoryName(name) || IsLitter(name);
 }
 
-void CheckMayReplaceCheckpoint(Source& /*source*/, const std::string& path,
+Error WouldBeLost(const std::string& path, const std::string& name) {
+  return Taken(path, Concat("holds \"", name, "\", which is not part of the checkpoint ",
+                            "and would be lost with it; move that away first"));
+}
+
+void CheckMayReplaceCheckpoint(Source& source, const std::string& path,
                                const std::vector<std::string>& names, bool overwrite) {
   if (std::ranges::count_if(names, MarksCheckpoint) < 2) {
     throw Taken(path,
@@ -34,6 +31,11 @@ void CheckMayReplaceCheckpoint(Source& /*source*/, const std::string& path,
                 "already holds a checkpoint; to replace it, pass { overwrite: true }, or pass "
                 "--overwrite to the command");
   CheckNothingIsLost(CheckpointArtifact(), path, names);
+  // A store replaces the files one by one, and a disk the directory with all that is below it.
+  if (!StorageNameOf(path).empty()) return;
+  for (const std::string& name : ListForeignFiles(source, {path})) {
+    if (name.find('/') != std::string::npos) throw WouldBeLost(path, name);
+  }
 }
 
 }  // namespace
@@ -46,9 +48,7 @@ const Artifact& CheckpointArtifact() {
 void CheckNothingIsLost(const Artifact& artifact, const std::string& path,
                         const std::vector<std::string>& names) {
   const auto other = std::ranges::find_if_not(names, artifact.owns);
-  if (other == names.end()) return;
-  throw Taken(path, Concat("holds \"", *other, "\", which is not part of the checkpoint ",
-                           "and would be lost with it; move that away first"));
+  if (other != names.end()) throw WouldBeLost(path, *other);
 }
 
 }  // namespace tensorkeep

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "base/error.h"
+#include "storage/readers.h"
 #include "storage/source.h"
 
 namespace tensorkeep {
@@ -33,6 +34,9 @@ class Transaction {
     // large it is.
     bool sole_writer = false;
     const Artifact* artifact = &CheckpointArtifact();
+    // The readers of the original, if the artifact is a copy. It gets no others, and none that the
+    // artifact which it replaces did not have.
+    Readers readers;
   };
 
   virtual ~Transaction() = default;

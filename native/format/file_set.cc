@@ -117,6 +117,20 @@ void FileSet::CheckNotRewritten(uint32_t number) {
     throw ChangedMeanwhile(entry.name);
 }
 
+Readers FileSet::ReadersOfFiles() {
+  std::vector<std::string> names;
+  MutexLock lock(mutex_);
+  for (const Entry& entry : entries_) {
+    const bool is_stored = dynamic_cast<FileInMemory*>(entry.file.get()) == nullptr;
+    if (is_stored && entry.info.kind != FileInfo::Kind::kDirectory && !IsLitter(entry.name))
+      names.push_back(entry.name);
+  }
+  lock.Unlock();
+  Readers readers;
+  for (const std::string& name : names) readers = readers & Readers::Of(source_, PathOf(name));
+  return readers;
+}
+
 std::string FileSet::Read(uint32_t number, uint64_t offset, size_t length) {
   if (length == 0) return {};  // A pipe or a socket has no size, and cannot be opened as a file.
   const std::shared_ptr<File> file = Open(number, Caching::kCached);

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "base/mutex.h"
+#include "storage/readers.h"
 #include "storage/source.h"
 
 namespace tensorkeep {
@@ -43,6 +44,9 @@ class FileSet {
   // Call after a read. Throws if a local file has been written to in place since it was added, as
   // torch.save and cp do: its bytes then no longer match what was parsed.
   void CheckNotRewritten(uint32_t number);
+
+  // The users who may read all files that were added, wherever the directory lies.
+  Readers ReadersOfFiles();
 
   // As much of the range as the file holds.
   std::string Read(uint32_t number, uint64_t offset, size_t length);

@@ -19,7 +19,23 @@ inline constexpr std::string_view kMetricsFile = "metrics/metrics";
 inline constexpr std::string_view kStepNotesFile = "_STEP_NOTES";
 inline constexpr std::string_view kSetAsideDirectory = "set-aside";
 inline constexpr std::string_view kDataDirectory = "d";
+inline constexpr std::string_view kArrayNotesDirectory = "array_metadatas";
 inline constexpr std::string_view kIndexSuffix = ".index";
+
+// Whether a file of this name shows its directory to be a checkpoint, of ours or of Orbax's.
+inline bool MarksCheckpoint(std::string_view name) {
+  return name == kSealFile || name == kTreeFile || name == kChecksumsFile ||
+         name == kManifestFile || name == kOrbaxTreeFile || name == kOrbaxStepFile;
+}
+
+inline bool IsCheckpointFileName(std::string_view name) {
+  return MarksCheckpoint(name) || name == "_strings.json" || name == "_sharding";
+}
+
+inline bool IsCheckpointDirectoryName(std::string_view name) {
+  return name == kDataDirectory || name == kArrayNotesDirectory ||
+         name.starts_with("ocdbt.process_");
+}
 
 // How the keys of an array continue after its name.
 inline constexpr std::string_view kZarrDocumentKey = "/zarr.json";

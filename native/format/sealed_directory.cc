@@ -22,7 +22,7 @@ std::string SealedDirectory::Prepare(std::string_view name) {
   for (size_t end = name.find('/'); end != std::string::npos; end = name.find('/', end + 1)) {
     const std::string directory = JoinPath(path_, name.substr(0, end));
     if (std::ranges::find(subdirectories_, directory) != subdirectories_.end()) continue;
-    sink_.MakeDirectory(directory, 0777);
+    sink_.MakeSubdirectory(directory);
     subdirectories_.push_back(directory);
   }
   return path;

@@ -18,7 +18,7 @@ bool HasName(const std::vector<std::string>& names, std::string_view name) {
 
 bool IsMetadataName(const std::string& name) {
   return name.starts_with('_') || name == kSealFile || name == kManifestFile ||
-         name == "array_metadatas" || name == "checkpoint";
+         name == kArrayNotesDirectory || name == "checkpoint";
 }
 
 class StepReader {

@@ -82,8 +82,8 @@ std::shared_ptr<const Pruning> RetentionJob::CurrentPruning() const {
 // succeeded after all.
 std::vector<std::string> RetentionJob::BeginCopy() {
   mirror_->ConfirmLock();
-  const std::vector<std::string> removable = RemovableSteps(*CurrentPruning());
-  result_.skipped = std::ranges::find(removable, step_) != removable.end();
+  const std::vector<StepOutline> removable = RemovableSteps(*CurrentPruning());
+  result_.skipped = std::ranges::find(removable, step_, &StepOutline::path) != removable.end();
   if (result_.skipped) return {};
   const StepFiles step = run_->repository().ReadStep(step_);
   if (step.kind == StepFiles::Kind::kAbsent)
@@ -102,9 +102,8 @@ std::vector<std::string> RetentionJob::BeginCopy() {
   if (!is_whole && copy.kind != StepFiles::Kind::kAbsent) mirror_->SetAside(InMirror(step_));
   if (mirror.sink().copies_remotely()) earlier_copy_ = NewestEarlierCopy();
   // First, or a mirror that has filled up with old steps would have no room for those that free it.
-  for (const std::string& old : removable) {
-    if (InMirror(old) != earlier_copy_ && mirror_->HoldsStep(InMirror(old)))
-      mirror_->Remove(InMirror(old));
+  for (const StepOutline& old : removable) {
+    if (InMirror(old.path) != earlier_copy_) RemoveFrom(*mirror_, old);
   }
   return copy_->Begin();
 }
@@ -169,7 +168,7 @@ void RetentionJob::End(bool gives_up) {
 }
 
 // Newest first.
-std::vector<std::string> RetentionJob::RemovableSteps(const Pruning& pruning) {
+std::vector<StepOutline> RetentionJob::RemovableSteps(const Pruning& pruning) {
   size_t uncopied = 0;
   result_.missing.clear();
   for (const std::string& step : pruning.needed) {
@@ -177,11 +176,11 @@ std::vector<std::string> RetentionJob::RemovableSteps(const Pruning& pruning) {
     if (!run_->HoldsStep(step)) result_.missing.push_back(step);
     if (mirror_) ++uncopied;
   }
-  std::vector<std::string> removable;
+  std::vector<StepOutline> removable;
   if (!result_.missing.empty()) return removable;
   for (auto step = pruning.expired.rbegin(); step != pruning.expired.rend(); ++step) {
-    if (run_->IsLastFinite(*step)) continue;
-    if (uncopied > 0 && mirror_->HoldsStep(InMirror(*step))) {
+    if (run_->IsLastFinite(step->path)) continue;
+    if (uncopied > 0 && mirror_->HoldsStep(InMirror(step->path))) {
       --uncopied;
     } else {
       removable.push_back(*step);
@@ -190,24 +189,31 @@ std::vector<std::string> RetentionJob::RemovableSteps(const Pruning& pruning) {
   return removable;
 }
 
+// `run` is the run or its mirror.
+void RetentionJob::RemoveFrom(Run& run, StepOutline step) {
+  step.path = JoinPath(run.directory(), NameOf(step.path));
+  if (run.HoldsStep(step.path))
+    std::ranges::move(run.Remove(step), std::back_inserter(result_.set_aside));
+}
+
 void RetentionJob::Prune() {
   run_->ConfirmLock();
   // Before the scrub, which then checks no older a step than the one that this counts on.
   const std::shared_ptr<const Pruning> pruning = CurrentPruning();
   if (result_.damage.empty()) result_.damage = run_->Scrub();
-  std::vector<std::string> removable = RemovableSteps(*pruning);
+  std::vector<StepOutline> removable = RemovableSteps(*pruning);
   if (!result_.damage.empty()) return;
   std::ranges::reverse(removable);
-  for (const std::string& step : removable) {
+  for (const StepOutline& step : removable) {
     // In this order, or a crash in between would have the step copied again.
     try {
-      if (run_->HoldsStep(step)) run_->Remove(step);
-      if (mirror_ && mirror_->HoldsStep(InMirror(step))) mirror_->Remove(InMirror(step));
+      RemoveFrom(*run_, step);
+      if (mirror_) RemoveFrom(*mirror_, step);
     } catch (const Error& error) {
       if (!IsHeldOpen(error)) throw;
       continue;  // On Windows, a step that is being read stays whole until a later pruning.
     }
-    result_.removed.push_back(step);
+    result_.removed.push_back(step.path);
   }
 }
 

@@ -12,7 +12,7 @@ struct RetentionRequest {
   std::shared_ptr<Run> mirror;  // May be null.
   std::string step;             // To copy to the mirror.
   // As in Pruning.
-  std::vector<std::string> expired;
+  std::vector<StepOutline> expired;
   std::vector<std::string> needed;
 };
 
@@ -20,6 +20,7 @@ struct RetentionResult {
   bool mirrored = false;
   bool skipped = false;              // Not copied, since a later step has made it due for pruning.
   std::vector<std::string> removed;  // Of the expired: those that are gone now.
+  std::vector<Moved> set_aside;      // The foreign files of removed steps.
   std::vector<std::string> missing;  // Of the needed.
   std::vector<Error> damage;         // What the copy or the scrub found. Then nothing is removed.
   std::optional<Error> prune_error;
@@ -53,7 +54,8 @@ class RetentionJob : public Job {
 
   bool CopyFromEarlierCopy(const std::string& name, MutableBytes buffer) const;
   std::shared_ptr<const Pruning> CurrentPruning() const;
-  std::vector<std::string> RemovableSteps(const Pruning& pruning);
+  std::vector<StepOutline> RemovableSteps(const Pruning& pruning);
+  void RemoveFrom(Run& run, StepOutline step);
   void Prune();
   std::string InMirror(const std::string& step) const;
 

@@ -28,6 +28,7 @@ Run::Run(Repository& repository, std::string directory, RunOptions options)
 }
 
 void Run::Lock() {
+  if (!options_.readers.is_everyone()) repository_.MakeDirectoryFor(options_.readers, directory_);
   std::unique_ptr<FileLock> taken = repository_.LockRun(LockFileOf(directory_));
   if (!taken) {
     throw Error(Code::kAlreadyExists,
@@ -176,17 +177,30 @@ std::vector<Error> Run::Scrub() {
   return damage;
 }
 
-void Run::Remove(const std::string& path) {
+std::vector<Moved> Run::Remove(const StepOutline& step) {
+  const MutexLock one_at_a_time(removal_mutex_);
   ConfirmLock();
-  repository_.RemoveStep(path);
+  std::vector<Moved> set_aside;
+  const auto rescue = [&](const std::string& directory) {
+    const std::vector<std::string> names =
+        ListForeignFiles(repository_, {directory, step.trees, step.files});
+    if (names.empty()) return;
+    const std::string target = FreePathAside(step.path);
+    MoveForeignFiles(repository_, directory, names, target);
+    for (const std::string& name : names)
+      set_aside.push_back({JoinPath(step.path, name), JoinPath(target, name)});
+  };
+  // The first look comes while the step is whole, since a sweep empties what a crash leaves of it.
+  // The second finds files that came in between.
+  rescue(step.path);
+  repository_.RemoveStep(step.path, rescue);
+  return set_aside;
 }
 
 std::string Run::SetAside(const std::string& path) {
   ConfirmLock();
   if (!repository_.Stat(path).exists()) return "";
-  const std::string first = JoinPath(JoinPath(directory_, kSetAsideDirectory), NameOf(path));
-  std::string target = first;
-  for (int n = 2; repository_.Stat(target).exists(); ++n) target = Concat(first, ".", n);
+  std::string target = FreePathAside(path);
   if (repository_.RenameStep(path, target)) return target;
 
   StepCopy copy({repository_, path}, {repository_, target});
@@ -200,7 +214,14 @@ std::string Run::SetAside(const std::string& path) {
   copy.End();
   if (repository_.Stat(path).kind == FileInfo::Kind::kOther)
     repository_.sink().Remove(path, FileInfo::Kind::kOther);  // A step of one object.
-  repository_.RemoveStep(path);
+  repository_.RemoveStep(path, nullptr);
+  return target;
+}
+
+std::string Run::FreePathAside(const std::string& path) {
+  const std::string first = JoinPath(JoinPath(directory_, kSetAsideDirectory), NameOf(path));
+  std::string target = first;
+  for (int n = 2; repository_.Stat(target).exists(); ++n) target = Concat(first, ".", n);
   return target;
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/mutex.h"
+#include "commit/foreign_files.h"
 #include "commit/repository.h"
 #include "run/dedup_index.h"
 #include "run/divergence.h"
@@ -13,8 +14,14 @@ namespace tensorkeep {
 
 // What may go once a step is durable. Steps go by their paths in the run, oldest first.
 struct Pruning {
-  std::vector<std::string> expired;  // Steps to remove,
+  std::vector<StepOutline> expired;  // Steps to remove,
   std::vector<std::string> needed;   // provided that these, which were counted on, all exist.
+};
+
+// A file or directory that was set aside.
+struct Moved {
+  std::string from;
+  std::string to;
 };
 
 struct RunOptions {
@@ -24,6 +31,7 @@ struct RunOptions {
   bool keeps_last_finite = true;
   // No step is pruned or mirrored, so the unused chunks of a linked file cost nothing.
   bool keeps_all = false;
+  Readers readers;  // For a mirror, the readers of its run. They limit a directory that is new.
 };
 
 // The directory of a training run, open for writing. Thread-safe.
@@ -77,8 +85,9 @@ class Run {
   // A store checks its own objects, and charges for reads, so nothing is read there.
   std::vector<Error> Scrub();
 
-  // Takes a directory of the run away in one durable step, and then empties it. It may be absent.
-  void Remove(const std::string& path);
+  // Takes a step away at once and durably, and then removes its files. It may be absent. Its
+  // foreign files are moved into kSetAsideDirectory instead, and the result lists those.
+  std::vector<Moved> Remove(const StepOutline& step);
 
   // Moves whatever is at a path of the run into kSetAsideDirectory, and returns where it is then.
   // "" if nothing is there.
@@ -87,10 +96,13 @@ class Run {
  private:
   void Lock() REQUIRES(lock_mutex_);
   bool IsOfLatest(const DedupIndex& index) const REQUIRES(mutex_);
+  std::string FreePathAside(const std::string& path);
 
   Repository& repository_;
   const std::string directory_;
   const RunOptions options_;
+
+  Mutex removal_mutex_;  // The prunings after two saves may go for the same step.
 
   Mutex lock_mutex_;
   std::shared_ptr<FileLock> lock_ GUARDED_BY(lock_mutex_);

@@ -93,8 +93,10 @@ void StepCopy::ExpectChecksumsOf(const std::string& directory) {
 std::vector<std::string> StepCopy::Begin() {
   is_file_ = from_.repository.Open(from_.path, Caching::kCached) != nullptr;
   transaction_ = to_.repository.NewTransaction(
-      to_.path,
-      {.sole_writer = true, .artifact = is_file_ ? &StepFileArtifact() : &CheckpointArtifact()});
+      to_.path, {.sole_writer = true,
+                 .artifact = is_file_ ? &StepFileArtifact() : &CheckpointArtifact(),
+                 .readers = Readers::Of(from_.repository, ParentOf(from_.path)) &
+                            Readers::OfTree(from_.repository, from_.path)});
   transaction_->Begin();
   if (is_file_) return {std::string(StepFileArtifact().file_name)};
   std::vector<std::string> names;
@@ -117,7 +119,7 @@ void StepCopy::ListFiles(const std::string& directory, std::vector<std::string>&
       names.push_back(name);
       continue;
     }
-    to_.repository.sink().MakeDirectory(JoinPath(transaction_->directory(), name), 0777);
+    to_.repository.sink().MakeSubdirectory(JoinPath(transaction_->directory(), name));
     ListFiles(name, names);
   }
 }

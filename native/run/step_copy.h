@@ -6,8 +6,9 @@
 
 namespace tensorkeep {
 
-// Copies a step to another path, on any storage, and commits it there in one go. CopyFile may run
-// beside itself; call the other methods one at a time, in the order in which they are declared.
+// Copies a step to another path, on any storage, and commits it there in one go. The copy is no
+// more readable than the step is within its run. CopyFile may run beside itself; call the other
+// methods one at a time, in the order in which they are declared.
 class StepCopy {
  public:
   struct Place {

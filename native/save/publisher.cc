@@ -24,9 +24,10 @@ void Publisher::HandOn(const Save& save, std::optional<NonFiniteLeaves> non_fini
 
 LocalPublisher::LocalPublisher(const Save& save)
     : save_(save),
-      transaction_(save.repository.NewTransaction(
-          save.request.path,
-          {.overwrite = save.request.overwrite, .sole_writer = save.request.run != nullptr})) {}
+      transaction_(save.repository.NewTransaction(save.request.path,
+                                                  {.overwrite = save.request.overwrite,
+                                                   .sole_writer = save.request.run != nullptr,
+                                                   .readers = save.request.readers})) {}
 
 Publisher::Stages LocalPublisher::Open() {
   Stages stages = {Do([this] {

@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <chrono>
 
+#include "storage/readers.h"
 #include "storage/source.h"
 
 namespace tensorkeep {
@@ -25,6 +26,15 @@ class FileLock {
 // can fail, lose or tear any of them. Thread-safe.
 class FileSystem : public Source, public Sink {
  public:
+  // False if the path exists.
+  virtual bool MakeDirectory(const std::string& path, uint32_t permissions) = 0;
+
+  void MakeSubdirectory(const std::string& path) override;
+
+  // Closes a directory to all but `readers`, and has its new files take their group. If this
+  // process may not give it that group, only the owner is left.
+  virtual void Restrict(const std::string& /*directory*/, const Readers& /*readers*/) {}
+
   // Creates the file if need be. Null if someone else, in this process or another, has the lock.
   virtual std::unique_ptr<FileLock> TryLock(const std::string& path) = 0;
 

@@ -50,6 +50,16 @@ size_t MinParallelCalls(std::string_view path) {
   return path.starts_with("remote://") || path.starts_with("s3://") ? 16 : 0;
 }
 
+bool IsHousekeeping(std::string_view name) {
+  return name == "lost+found" || name == "System Volume Information" || name == "$RECYCLE.BIN" ||
+         (name.starts_with('.') && name.find(".tensorkeep-") != std::string_view::npos);
+}
+
+bool IsLitter(std::string_view name) {
+  return name == ".DS_Store" || name == "Thumbs.db" || name == "desktop.ini" ||
+         name == ".directory" || name.starts_with("._") || name.starts_with(".nfs");
+}
+
 void WriteAll(File& file, uint64_t offset, Bytes bytes) {
   for (size_t done = 0; done < bytes.size();) {
     done += file.WriteSome(offset + done, bytes.subspan(done));
@@ -100,12 +110,16 @@ void WriteDurably(Sink& sink, const std::string& path, Bytes bytes) {
   file->SyncAndClose();
 }
 
-void MakeDirectories(FileSystem& disk, const std::string& path) {
+void FileSystem::MakeSubdirectory(const std::string& path) {
+  MakeDirectory(path, Stat(ParentOf(path)).permissions | 0700);
+}
+
+void MakeDirectories(FileSystem& disk, const std::string& path, const Readers& readers) {
   if (disk.Stat(path).exists()) return;
   const std::string parent = ParentOf(path);
   if (parent == path) throw SystemError(ENOENT, "find the drive", path);
   MakeDirectories(disk, parent);
-  disk.MakeDirectory(path, 0777);
+  if (disk.MakeDirectory(path, readers.mask())) disk.Restrict(path, readers);
   disk.SyncDirectory(parent);
 }
 

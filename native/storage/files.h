@@ -29,6 +29,13 @@ std::string StorageNameOf(std::string_view path);
 // away, and limits the rate of each connection.
 size_t MinParallelCalls(std::string_view path);
 
+// Whether an entry is no part of what a directory holds, but one of our scratch files, or the
+// `lost+found` of a volume.
+bool IsHousekeeping(std::string_view name);
+
+// Whether an entry was left by a file browser or an NFS client, so that nobody would miss it.
+bool IsLitter(std::string_view name);
+
 void WriteAll(File& file, uint64_t offset, Bytes bytes);
 
 // Fills `into`, or as much of it as the file holds, and returns how much that was.
@@ -47,8 +54,9 @@ std::string ReadStart(File& file, size_t size);
 // Creates a file with durable contents.
 void WriteDurably(Sink& sink, const std::string& path, Bytes bytes);
 
-// Creates a directory and any missing ancestors, with durable names.
-void MakeDirectories(FileSystem& disk, const std::string& path);
+// Creates a directory and any missing ancestors, with durable names. `readers` limits the
+// directory itself, if it is new.
+void MakeDirectories(FileSystem& disk, const std::string& path, const Readers& readers = {});
 
 // Whether an errno says that the file system has no such operation.
 bool IsNotSupported(int error);

@@ -106,8 +106,8 @@ class PosixFile : public File {
 
 }  // namespace
 
-Descriptor OpenDescriptor(const std::string& path, int flags) {
-  return Descriptor(Uninterrupted([&] { return open(path.c_str(), flags | O_CLOEXEC, 0666); }));
+Descriptor OpenDescriptor(const std::string& path, int flags, mode_t mode) {
+  return Descriptor(Uninterrupted([&] { return open(path.c_str(), flags | O_CLOEXEC, mode); }));
 }
 
 int SyncDescriptor(int descriptor) {

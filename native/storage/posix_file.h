@@ -37,7 +37,7 @@ class Descriptor {
 };
 
 // open(), closed on exec. On failure the descriptor is -1 and errno is set.
-Descriptor OpenDescriptor(const std::string& path, int flags);
+Descriptor OpenDescriptor(const std::string& path, int flags, mode_t mode = 0666);
 
 // Flushes to the medium itself. Returns 0, or -1 with errno set.
 int SyncDescriptor(int descriptor);

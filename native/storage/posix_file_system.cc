@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <climits>
 #include <cstdio>
@@ -48,6 +49,15 @@ std::string Resolve(const std::string& path) {
   }
 }
 
+// The mode of a new file: closed to the users to whom its directory is closed.
+mode_t ModeForFileAt(const std::string& path) {
+  struct stat directory {};
+  if (Uninterrupted([&] { return stat(ParentOf(path).c_str(), &directory); }) != 0)
+    throw SystemError(errno, "create", path);
+  return 0600 | ((directory.st_mode & S_IXGRP) != 0 ? 060 : 0) |
+         ((directory.st_mode & S_IXOTH) != 0 ? 06 : 0);
+}
+
 class PosixLock : public FileLock {
  public:
   PosixLock(Descriptor descriptor, bool enforced)
@@ -63,7 +73,7 @@ class PosixLock : public FileLock {
 class PosixFileSystem : public FileSystem {
  public:
   std::unique_ptr<File> Create(const std::string& path, Caching caching) override {
-    Descriptor file = OpenDescriptor(path, O_RDWR | O_CREAT | O_EXCL);
+    Descriptor file = OpenDescriptor(path, O_RDWR | O_CREAT | O_EXCL, ModeForFileAt(path));
     if (file.get() < 0) throw SystemError(errno, "create", path);
     return NewPosixFile(std::move(file), path, 0, caching);
   }
@@ -131,6 +141,7 @@ class PosixFileSystem : public FileSystem {
         .changed_ns = Nanoseconds(changed),
         .size = static_cast<uint64_t>(status.st_size),
         .modified_ns = Nanoseconds(modified),
+        .group = status.st_gid,
     };
   }
 
@@ -173,6 +184,25 @@ class PosixFileSystem : public FileSystem {
     if (Uninterrupted([&] { return mkdir(path.c_str(), mode); }) == 0) return true;
     if (errno == EEXIST) return false;
     throw SystemError(errno, "create the directory", path);
+  }
+
+  void Restrict(const std::string& directory, const Readers& readers) override {
+    if (readers.is_everyone()) return;
+    struct stat status {};
+    if (Uninterrupted([&] { return stat(directory.c_str(), &status); }) != 0)
+      throw SystemError(errno, "look up", directory);
+    auto mode = static_cast<mode_t>(status.st_mode & (07000 | readers.mask()));
+    if (const gid_t group = readers.group_id.value_or(status.st_gid);
+        readers.group_id && (group != status.st_gid || group != getegid())) {
+      const auto give = [&] { return chown(directory.c_str(), static_cast<uid_t>(-1), group); };
+      mode = Uninterrupted(give) == 0 ? mode | S_ISGID : mode & 07700;
+    }
+    if (mode == (status.st_mode & 07777)) return;
+    // EPERM: the file system has no modes (FAT, some FUSE mounts), or a volume is another user's.
+    if (Uninterrupted([&] { return chmod(directory.c_str(), mode); }) != 0 && errno != EPERM &&
+        !IsNotSupported(errno)) {
+      throw SystemError(errno, "set the mode of", directory);
+    }
   }
 
   void SyncDirectory(const std::string& path) override {

@@ -59,6 +59,7 @@ struct FileInfo {
   uint64_t changed_ns = 0;  // Tells a reused id from its predecessor.
   uint64_t size = 0;
   uint64_t modified_ns = 0;  // Of its contents.
+  uint32_t group = 0;
 
   bool exists() const { return kind != Kind::kAbsent; }
   bool operator==(const FileInfo&) const = default;
@@ -96,7 +97,8 @@ class Source {
   }
 };
 
-// What it takes to fill the directory of a transaction. Thread-safe.
+// What it takes to fill the directory of a transaction. Nothing that a Sink creates is more
+// readable than the directory that it is created in. Thread-safe.
 class Sink {
  public:
   virtual ~Sink() = default;
@@ -114,8 +116,8 @@ class Sink {
     return Create(path, Caching::kCached);
   }
 
-  // False if the path exists.
-  virtual bool MakeDirectory(const std::string& path, uint32_t permissions) = 0;
+  // Does nothing if the path exists.
+  virtual void MakeSubdirectory(const std::string& path) = 0;
 
   // Makes durable the names that were added to, renamed in and removed from a directory.
   virtual void SyncDirectory(const std::string& path) = 0;

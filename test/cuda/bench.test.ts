@@ -1,10 +1,9 @@
 // `tensorkeep bench gpu`, on the test double of the driver. No time is asserted.
 import { readdirSync } from 'node:fs';
 import { expect, test } from 'vitest';
-import { startNode } from '../support/child.js';
+import { cli } from '../support/child.js';
 import { scratch } from '../support/files.js';
 
-const cli = (...args) => startNode(['dist/lib/cli/main.js', ...args]).ended;
 const flags = (directory) => ['--size', '8MB', '--runs', '1', '--dir', directory];
 
 test('it times each snapshot mode beside the plain copy, and names the double', async () => {

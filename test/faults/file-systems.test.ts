@@ -1,7 +1,7 @@
 // File systems that lack something. Mount points and image layers are real, in a mount namespace;
 // the others are imitated by the shim. Linux with glibc only.
 import { execFileSync } from 'node:child_process';
-import { mkdirSync, readdirSync } from 'node:fs';
+import { mkdirSync, readdirSync, readFileSync, statSync } from 'node:fs';
 import { constants } from 'node:os';
 import { dirname, join } from 'node:path';
 import { CheckpointManager, restore, save } from 'tensorkeep';
@@ -72,6 +72,33 @@ test('steps are set aside where they cannot be renamed', async () => {
   ]);
   expect(readdirSync(join(path, 'set-aside'))).toEqual(['2']);
 });
+
+test.each([`no-directory-rename=${ENOTSUP}`, 'no-rename'])(
+  "with %s, pruning sets a user's files aside, and private files stay private",
+  async (fault) => {
+    const directory = scratch();
+    await outputOf(
+      { directory },
+      `process.removeAllListeners('warning');
+      process.chdir(directory);
+      const manager = await CheckpointManager.open('run', { keep: [latestN(1)] });
+      await manager.save(1, 1);
+      fs.mkdirSync('run/1/samples');
+      for (const name of ['notes.txt', 'samples/a.txt']) fs.writeFileSync('run/1/' + name, name);
+      await manager.save(2, 2);
+      await manager.close();
+      await save('a', noise(5000));
+      for (const name of fs.readdirSync('a/d')) fs.chmodSync('a/d/' + name, 0o600);
+      await save('a', noise(5000, 2), { overwrite: true });`,
+      faulty(fault),
+    );
+    const [run, path] = [join(directory, 'run'), join(directory, 'a')];
+    expect(readdirSync(run).sort()).toEqual(['.tensorkeep-writer', '2', 'set-aside']);
+    for (const name of ['notes.txt', 'samples/a.txt'])
+      expect(readFileSync(join(run, 'set-aside/1', name), 'utf8')).toBe(name);
+    expect(statSync(path).mode & 0o777).toBe(0o700);
+  },
+);
 
 test('SIGKILL during a commit in place leaves the old or the new, and a retry sweeps up', async () => {
   const seen = new Set();

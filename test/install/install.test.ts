@@ -115,7 +115,7 @@ afterAll(() => rmSync(directory, { recursive: true, force: true }));
 
 test('the tarball has the prebuilt addon and no clutter, and satisfies publint and attw', () => {
   const files = run(directory, ['tar', '-tzf', tarball]).split('\n');
-  expect(files).toContain(`package/${prebuilt}`);
+  expect(files).toEqual(expect.arrayContaining([`package/${prebuilt}`, 'package/CHANGELOG.md']));
   expect(
     files.filter((name) => /^package\/(test|build|lib|node_modules)\/|\.(o|pyc)$/.test(name)),
   ).toEqual([]);

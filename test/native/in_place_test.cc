@@ -178,7 +178,7 @@ TEST_CASE("power loss while a step is removed in place leaves it whole or absent
   InPlaceRig rig(kPlaces[1]);
   const auto disk = rig.NewDisk();
   for (const auto& moment :
-       CrashRig::Moments(*disk, [&] { disk->repository->RemoveStep(kTarget); })) {
+       CrashRig::Moments(*disk, [&] { disk->repository->RemoveStep(kTarget, nullptr); })) {
     CrashRig::ForEachPowerLoss(*moment, 2, [&](SimulatedDisk& after) {
       const Found found = rig.Look(after);
       CHECK(found != Found::kBroken);

@@ -41,13 +41,14 @@ class RunRig : public Rig {
 
   RetentionResult PruneAfter(size_t step) {
     const auto job =
-        StartRetention({.run = run, .expired = {PathOf(step - 1)}, .needed = {PathOf(step)}});
+        StartRetention({.run = run, .expired = {OutlineOf(step - 1)}, .needed = {PathOf(step)}});
     REQUIRE(!Finish(*job));
     REQUIRE(!job->result().prune_error);
     return job->result();
   }
 
   static std::string PathOf(size_t step) { return Concat(kRun, "/", step); }
+  static StepOutline OutlineOf(size_t step) { return {PathOf(step), {"default"}}; }
 
   bool IsWhole(SimulatedDisk& on, size_t step) {
     const StepFiles files = ReadStepFiles(on, PathOf(step));
@@ -136,6 +137,39 @@ TEST_CASE("a step that linked a file before it was found corrupt prunes nothing"
   CHECK(rig.IsWhole(rig.disk, 1));
 }
 
+TEST_CASE("a file that a user writes just before its step is renamed away is set aside too") {
+  struct DiskWithLateWriter : SimulatedDisk {
+    bool Rename(const std::string& from, const std::string& to) override {
+      if (to.ends_with(".gone")) WriteDurably(*this, from + "/late", AsBytes("mine"));
+      return SimulatedDisk::Rename(from, to);
+    }
+  } disk;
+  Run run(disk, kRun);
+  const std::string step = RunRig::PathOf(1);
+  MakeDirectories(disk, step);
+  WriteDurably(disk, step + "/_METADATA", AsBytes("{}"));
+  CHECK(run.Remove({step}).size() == 1);
+  CHECK(ReadTextFile(disk, kRun + "/set-aside/1/late", kKiB) == "mine");
+  CHECK(!disk.Stat(step).exists());
+}
+
+TEST_CASE("wherever the process is killed while it prunes, a user's file is in the step or aside") {
+  for (const bool can_rename : {true, false}) {
+    RunRig rig({});
+    rig.SaveStep(1);
+    rig.SaveStep(2);
+    WriteDurably(rig.disk, RunRig::PathOf(1) + "/notes", AsBytes("mine"));
+    rig.disk.can_rename_directories = can_rename;
+    const auto moments = CrashRig::Moments(rig.disk, [&] { rig.PruneAfter(2); });
+    REQUIRE(moments.size() > 5);
+    for (const auto& disk : moments) {
+      const Run reopened(*disk, kRun);
+      CHECK((ReadTextFile(*disk, RunRig::PathOf(1) + "/notes", kKiB) == "mine" ||
+             ReadTextFile(*disk, kRun + "/set-aside/1/notes", kKiB) == "mine"));
+    }
+  }
+}
+
 TEST_CASE("without hard links every step is written in full") {
   RunRig rig({});
   rig.disk.can_link = false;
@@ -175,9 +209,12 @@ TEST_CASE("with a mirror, a step is pruned from both runs, and only once the nex
   SimulatedStore store(bucket);
   const auto mirror = std::make_shared<Run>(*store.repository, "s3://bucket/run");
   const auto retain = [&](size_t step, std::shared_ptr<Job> after = nullptr) {
-    const auto job = rig.StartRetention(
-        {rig.run, mirror, RunRig::PathOf(step), {RunRig::PathOf(step - 1)}, {RunRig::PathOf(step)}},
-        std::move(after));
+    const auto job = rig.StartRetention({rig.run,
+                                         mirror,
+                                         RunRig::PathOf(step),
+                                         {RunRig::OutlineOf(step - 1)},
+                                         {RunRig::PathOf(step)}},
+                                        std::move(after));
     return std::pair(rig.Finish(*job), job->result());
   };
   rig.SaveStep(1);

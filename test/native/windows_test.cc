@@ -113,7 +113,9 @@ TEST_CASE("on Windows, pruning leaves whole a step that is being read, and takes
   const State state(1);
   for (const size_t step : {1, 2, 3})
     REQUIRE(!rig.Finish(*rig.Start(disk, state.StepRequest(run, step))));
-  const auto prune = [&](std::vector<std::string> expired) {
+  const auto prune = [&](const std::vector<std::string>& paths) {
+    std::vector<StepOutline> expired;
+    for (const std::string& path : paths) expired.push_back({path, {"default"}});
     const auto job =
         rig.StartRetention({.run = run, .expired = std::move(expired), .needed = {"/run/3"}});
     REQUIRE(!rig.Finish(*job));

@@ -1,7 +1,7 @@
 import { existsSync, readdirSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { bestN, CheckpointManager, configureS3, latestN, restore } from 'tensorkeep';
+import { bestN, CheckpointManager, configureS3, latestN, restore, save } from 'tensorkeep';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { outputOf, startScript } from '../support/child.js';
 import { expectFailure, expectSame, noise } from '../support/data.js';
@@ -48,6 +48,36 @@ describe('a run on a store', () => {
     expect([second.bestStep, second.info(1).items]).toEqual([1, ['data', 'default']]);
     await second.rewind(1);
     expect(await inStore(url)).toEqual(['1']);
+  });
+
+  test("sets a user's objects aside as it prunes their step", async () => {
+    const warnings = catchWarnings();
+    const url = minio.freshUrl();
+    await using manager = await CheckpointManager.open(url, { keep: [latestN(1)] });
+    await manager.save(1, stateAt(1), { metrics: { loss: 1 }, jsonItems: { history: [1] } });
+    await manager.wait();
+    const mine = {
+      'default/notes.txt': 'a',
+      DONE: '',
+      'eval.json': '{}',
+      'samples/more/1.png': 'b',
+    };
+    for (const [name, text] of Object.entries({ ...mine, '.DS_Store': 'c' }))
+      await minio.write(`${url}/1/${name}`, text);
+    await save(`${url}/1/ema`, stateAt(7));
+    await manager.save(2, stateAt(2));
+    await manager.wait();
+    expect([await inStore(url), warnings().length]).toEqual([['2', 'set-aside'], 1]);
+    expect(await inStore(`${url}/set-aside/1`)).toEqual([
+      'DONE',
+      'default',
+      'ema',
+      'eval.json',
+      'samples',
+    ]);
+    for (const [name, text] of Object.entries(mine))
+      expect(String(await minio.read(`${url}/set-aside/1/${name}`))).toBe(text);
+    expectSame(await restore(`${url}/set-aside/1/ema`), stateAt(7));
   });
 
   test('is listed page by page', async () => {

@@ -31,6 +31,10 @@ export function startNode(args, env = {}) {
   return { child, ended };
 }
 
+/** Runs the command line. */
+export const cli = (...args) => startNode(['dist/lib/cli/main.js', ...args]).ended;
+export const json = async (...args) => JSON.parse((await cli(...args, '--json')).stdout);
+
 const prelude = `
   import assert from 'node:assert/strict';
   import fs from 'node:fs';

@@ -14,6 +14,12 @@ const classOf = (handler: string): string => handler.slice(handler.lastIndexOf('
 export const isTreeHandler = (handler: string): boolean =>
   /^((Standard|PyTree)(Checkpoint)?Handler)?$/.test(classOf(handler));
 
+export const isJsonHandler = (handler: string): boolean =>
+  /^Json(Checkpoint)?Handler$/.test(classOf(handler));
+
+/** The names under which Orbax's handlers for JSON save by default. */
+export const isJsonFileName = (name: string): boolean => name === JSON_FILE || name === 'data.json';
+
 const INNER_DIRECTORIES = new Map([
   ['JaxRandomKeyCheckpointHandler', 'jax_random_key'],
   ['NumpyRandomKeyCheckpointHandler', 'np_random_key'],

@@ -11,7 +11,7 @@ import {
   wholeOf,
 } from '../files.js';
 import type { Parsed } from '../stored-tree.js';
-import { innerDirectoryOf, isAboutStep, wrapsOneArray } from './handlers.js';
+import { innerDirectoryOf, isAboutStep, isJsonFileName, wrapsOneArray } from './handlers.js';
 import { parseTime } from './layout.js';
 
 export const UNFINISHED_MARK = '.orbax-checkpoint-tmp';
@@ -102,9 +102,8 @@ export async function listItems(files: Files, { handlers }: StepNotes): Promise<
     });
 }
 
-/** The names under which Orbax's handlers for JSON save by default. */
 export const isJsonItem = (names: readonly string[]): boolean =>
-  names.length === 1 && (names[0] === 'metadata' || names[0] === 'data.json');
+  names.length === 1 && isJsonFileName(names[0]);
 
 /**
  * An item that is no tree. One JSON file is its value; of anything else, such as a data loader's

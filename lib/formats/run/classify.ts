@@ -36,6 +36,8 @@ export interface Finding {
   readonly isOnlyInItems?: boolean;
   readonly layout: StepLayout;
   readonly metrics: Metrics;
+  /** Orbax has stored metrics with it, and does not record what it ranked them by. */
+  readonly isRankedByOrbax?: boolean;
   readonly notes: RunNotes;
   /** When its save began. */
   readonly time: Date | undefined;
@@ -156,7 +158,9 @@ function examine(kind: 'step' | 'checkpoint', files: StepFiles): Finding {
   const layout = layoutOf(kind, files, orbax, notes);
   const time = parseTime(files.stepText, 'init');
   const saveId = files.stepText.match(/(?<=_timestamp_nsecs": ?)\d+/g)?.join() ?? '';
-  const found = { kind, layout, metrics, notes, time, saveId };
+  const isRankedByOrbax =
+    !files.isSealed && (orbax.handlers.has('metrics') || files.metricsText !== '');
+  const found = { kind, layout, metrics, isRankedByOrbax, notes, time, saveId };
 
   const sign = damage ? undefined : signOfUnfinishedSave(files, orbax);
   if (sign) return { ...found, condition: 'unfinished', problem: corrupt(sign) };

@@ -1,4 +1,11 @@
-import { innerDirectoryOf, isTreeHandler } from '../orbax/handlers.js';
+import type { StepOutline } from '../../engine/run-binding.js';
+import {
+  innerDirectoryOf,
+  isJsonFileName,
+  isJsonHandler,
+  isTreeHandler,
+  wrapsOneArray,
+} from '../orbax/handlers.js';
 
 /** The item that holds the state, unless a run has another name for it. */
 export const DEFAULT_ITEM = 'default';
@@ -42,4 +49,25 @@ export function directoryOfItem({ isPlain, main, items }: StepLayout, name: stri
   if (isPlain && name === main) return '';
   const inner = innerDirectoryOf(items.get(name)?.handler ?? '');
   return inner ? `${name}/${inner}` : name;
+}
+
+/** Tells the engine where a step's items are, so that it removes those and nothing else. */
+export function outlineOf(path: string, layout: StepLayout): StepOutline {
+  const [trees, files]: string[][] = [[], []];
+  for (const [name, { handler, files: looseFiles }] of layout.items) {
+    const directory = directoryOfItem(layout, name);
+    if (innerDirectoryOf(handler)) files.push(`${directory}_metadata`);
+    const holdsTree = isTreeHandler(handler) || wrapsOneArray(handler) || innerDirectoryOf(handler);
+    if (holdsTree && !looseFiles) {
+      trees.push(directory);
+    } else if (handler === '' || isJsonHandler(handler)) {
+      // A handler for JSON writes one file, whose name the program may have chosen.
+      const isChosenName = handler !== '' && looseFiles?.length === 1;
+      const own = looseFiles?.filter((file) => isChosenName || isJsonFileName(file)) ?? [];
+      files.push(...own.map((file) => `${name}/${file}`));
+    } else {
+      files.push(name); // Only its own handler knows the names in it.
+    }
+  }
+  return { path, trees, files };
 }

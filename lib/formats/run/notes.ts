@@ -11,6 +11,8 @@ export interface RunNotes {
   /** The further items of a step that is a plain checkpoint, each with Orbax's handler for it. */
   readonly items?: Readonly<Record<string, string>>;
   readonly best?: Ranking;
+  /** All rankings of the manager, if it had others than `best`. */
+  readonly rankings?: readonly Ranking[];
   /**
    * The leaves that hold NaN or infinity, as `<item>/<array>`. Each has the last step in which it was
    * finite, or null if it never was. The engine fills this in, and without it nobody has looked.
@@ -25,17 +27,24 @@ export function encodeRunNotes(notes: Omit<RunNotes, 'nonFinite'>): string {
 
 const isText = (value: unknown): value is string => typeof value === 'string';
 
+function parseRanking(json: unknown): Ranking | undefined {
+  const { metric, mode } = fieldsOf(json);
+  return isText(metric) && (mode === 'min' || mode === 'max') ? { metric, mode } : undefined;
+}
+
 /** Leaves out what is of the wrong type. Throws if the text is neither empty nor JSON. */
 export function parseRunNotes(text: string): RunNotes {
-  const { name, main, items, best, nonFinite } = fieldsOf(JSON.parse(text || '{}'));
-  const { metric, mode } = fieldsOf(best);
+  const { name, main, items, best, rankings, nonFinite } = fieldsOf(JSON.parse(text || '{}'));
   return {
     name: isText(name) ? name : undefined,
     main: isText(main) ? main : undefined,
     items: Object.fromEntries(
       Object.entries(fieldsOf(items)).map(([item, handler]) => [item, String(handler)]),
     ),
-    best: isText(metric) && (mode === 'min' || mode === 'max') ? { metric, mode } : undefined,
+    best: parseRanking(best),
+    rankings: Array.isArray(rankings)
+      ? rankings.flatMap((one) => parseRanking(one) ?? [])
+      : undefined,
     nonFinite:
       nonFinite === undefined
         ? undefined

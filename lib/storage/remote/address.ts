@@ -30,9 +30,6 @@ export interface HubAddress extends Access {
 
 export type Address = WebAddress | HubAddress;
 
-/** A URL as messages show it: without a password or a query, which may hold a signature. */
-export const showUrl = ({ origin, pathname }: URL): string => origin + pathname;
-
 export const encodePath = (name: string): string =>
   name.split('/').map(encodeURIComponent).join('/');
 

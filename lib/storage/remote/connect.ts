@@ -1,11 +1,12 @@
 import { unescape as percentDecode } from 'node:querystring';
 import { threadId } from 'node:worker_threads';
 import { CheckpointError } from '../../base/error.js';
+import { redactLocation } from '../../base/redact.js';
 import { runOperation } from '../../engine/operation.js';
 import { ServiceWorker } from '../../engine/service.js';
 import { type Location, resolveLocation } from '../location.js';
 import { type Connection, isRequest } from '../source.js';
-import { type Address, proxiesFromEnvironment, showUrl, type WebAddress } from './address.js';
+import { type Address, proxiesFromEnvironment, type WebAddress } from './address.js';
 import { isOffline, parseHubUrl, snapshotOffline } from './hub-address.js';
 
 /** Each thread has a service of its own, since a worker keeps the state of its connections. */
@@ -18,11 +19,12 @@ export async function connectRemote(source: Location | Request): Promise<Connect
   const headers = isRequest(source) ? Object.fromEntries(source.headers) : {};
   if (!/^hf:/i.test(text)) {
     const address = parseWebUrl(text, headers);
-    return connectService(showUrl(new URL(address.url)), address);
+    return connectService(redactLocation(address.url), address);
   }
   const address = parseHubUrl(text, headers);
-  if (isOffline()) return { name: text, path: resolveLocation(snapshotOffline(text, address)) };
-  return connectService(text, address);
+  const name = redactLocation(text);
+  if (isOffline()) return { name, path: resolveLocation(snapshotOffline(name, address)) };
+  return connectService(name, address);
 }
 
 function parseWebUrl(text: string, headers: Record<string, string>): WebAddress {

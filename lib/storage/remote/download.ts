@@ -5,7 +5,7 @@ import { join } from 'node:path';
 import { pipeline } from 'node:stream';
 import { createBrotliDecompress, createUnzip } from 'node:zlib';
 import { CheckpointError } from '../../base/error.js';
-import { showUrl } from './address.js';
+import { redactLocation } from '../../base/redact.js';
 import type { HttpClient, Reply } from './http-client.js';
 
 const decoders = new Map([
@@ -56,7 +56,7 @@ export class Download {
     if (end > this.#spooled) await this.#fetchUpTo(end);
     const bytes = Buffer.allocUnsafe(end - start);
     if (readSync(this.#openSpool(), bytes, 0, bytes.length, start) === bytes.length) return bytes;
-    throw new CheckpointError('IO', `${showUrl(this.#url)} is shorter than its server said`);
+    throw new CheckpointError('IO', `${redactLocation(this.#url)} is shorter than its server said`);
   }
 
   #fetchUpTo(end: number): Promise<void> {
@@ -91,7 +91,7 @@ export class Download {
     } catch (cause) {
       throw new CheckpointError(
         'IO',
-        `The server of ${showUrl(this.#url)} sends no ranges, and ${tmpdir()} cannot hold the file: ${(cause as Error).message}. Set TMPDIR to another directory`,
+        `The server of ${redactLocation(this.#url)} sends no ranges, and ${tmpdir()} cannot hold the file: ${(cause as Error).message}. Set TMPDIR to another directory`,
         { cause },
       );
     }

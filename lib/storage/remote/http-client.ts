@@ -4,8 +4,9 @@ import { setTimeout as sleep } from 'node:timers/promises';
 // By its file, since for the bare name Bun gives a module of its own, whose agents do nothing.
 import { type Dispatcher, EnvHttpProxyAgent } from 'undici/index.js';
 import { CheckpointError } from '../../base/error.js';
+import { redactLocation } from '../../base/redact.js';
 import { version } from '../../base/version.js';
-import { type Access, showUrl } from './address.js';
+import type { Access } from './address.js';
 
 const MAX_CONNECTIONS = 32;
 const MAX_REDIRECTS = 20;
@@ -65,7 +66,7 @@ export async function readStart({ body }: Reply, most: number): Promise<Buffer> 
 }
 
 export function describeStatus({ status, from }: Reply): string {
-  return `${showUrl(from.url)} answered ${status} ${STATUS_CODES[status] ?? ''}`.trim();
+  return `${redactLocation(from.url)} answered ${status} ${STATUS_CODES[status] ?? ''}`.trim();
 }
 
 function pauseAskedBy(reply: Reply): number | undefined {
@@ -79,7 +80,10 @@ function follow({ url: from, isTrusted }: Target, location: string): Target {
   if (url?.protocol === 'https:' || url?.protocol === from.protocol)
     return { url, isTrusted: isTrusted && url.origin === from.origin };
   const to = url ? `a URL of the scheme ${url.protocol}` : 'no valid URL';
-  throw new CheckpointError('IO', `${showUrl(from)} redirects to ${to}, which is not followed`);
+  throw new CheckpointError(
+    'IO',
+    `${redactLocation(from)} redirects to ${to}, which is not followed`,
+  );
 }
 
 function agentFor(
@@ -145,7 +149,7 @@ export class HttpClient {
     }
     throw new CheckpointError(
       'IO',
-      `${showUrl(first.url)} redirects more than ${MAX_REDIRECTS} times`,
+      `${redactLocation(first.url)} redirects more than ${MAX_REDIRECTS} times`,
     );
   }
 
@@ -170,7 +174,7 @@ export class HttpClient {
         failures += isTimeout ? MAX_ATTEMPTS / 2 : 1;
         if (!isTransient || failures >= MAX_ATTEMPTS || this.#hasGivenUp) {
           this.#hasGivenUp ||= isTransient;
-          const why = `cannot fetch ${showUrl(url)}: ${message || code}`;
+          const why = `cannot fetch ${redactLocation(url)}: ${message || code}`;
           throw new CheckpointError(isTimeout ? 'TIMEOUT' : 'IO', why);
         }
         const backoffMs =

@@ -1,9 +1,10 @@
 // hf:// URLs, and the environment variables that Hugging Face's own libraries go by.
 import { existsSync, readFileSync } from 'node:fs';
-import { homedir } from 'node:os';
 import { join, resolve } from 'node:path';
 import { unescape as percentDecode } from 'node:querystring';
 import { CheckpointError, invalidArgument } from '../../base/error.js';
+import { redactLocation } from '../../base/redact.js';
+import { expandHome } from '../local-path.js';
 import { type HubAddress, proxiesFromEnvironment } from './address.js';
 
 const { env } = process;
@@ -23,10 +24,10 @@ const isOn = (value = ''): boolean => /^(1|on|yes|true)$/i.test(value);
 
 export const isOffline = (): boolean => isOn(env.HF_HUB_OFFLINE || env.TRANSFORMERS_OFFLINE);
 
-const expandHome = (path: string): string => resolve(path.replace(/^~(?=$|[\\/])/, homedir));
+const absolute = (path: string): string => resolve(expandHome(path));
 
 const hubHome = (): string =>
-  expandHome(env.HF_HOME || join(env.XDG_CACHE_HOME || '~/.cache', 'huggingface'));
+  absolute(env.HF_HOME || join(env.XDG_CACHE_HOME || '~/.cache', 'huggingface'));
 
 function readIfThere(path: string): string | undefined {
   try {
@@ -42,7 +43,7 @@ function authorization(): { authorization?: string } {
   if (isOffline() || isOn(env.HF_HUB_DISABLE_IMPLICIT_TOKEN)) return {};
   const token =
     (env.HF_TOKEN || env.HUGGING_FACE_HUB_TOKEN)?.trim() ||
-    readIfThere(expandHome(env.HF_TOKEN_PATH || join(hubHome(), 'token')));
+    readIfThere(absolute(env.HF_TOKEN_PATH || join(hubHome(), 'token')));
   return token ? { authorization: `Bearer ${token}` } : {};
 }
 
@@ -55,8 +56,17 @@ function endpoint(): string {
 export function parseHubUrl(text: string, headers: Record<string, string>): HubAddress {
   const [, kind = 'models', repository, ...rest] = HUB_URL.exec(text) ?? [];
   const [revision, path] = [rest[0] ?? 'main', rest[1] ?? ''].map((part) => percentDecode(part));
-  if (repository === undefined || ![repository, revision, path].every(staysWithin))
-    throw invalidArgument('A URL of the Hub', 'hf://owner/name[@revision][/path]', text);
+  // A query would become part of a name, which errors show.
+  if (
+    repository === undefined ||
+    text.includes('?') ||
+    ![repository, revision, path].every(staysWithin)
+  )
+    throw invalidArgument(
+      'A URL of the Hub',
+      'hf://owner/name[@revision][/path], with no credentials or query',
+      redactLocation(text),
+    );
   const type = kind.toLowerCase() as HubAddress['type'];
   const caches = env.HF_HUB_CACHE || env.HUGGINGFACE_HUB_CACHE || join(hubHome(), 'hub');
   return {
@@ -66,7 +76,7 @@ export function parseHubUrl(text: string, headers: Record<string, string>): HubA
     repository,
     revision,
     root: path.split('/').filter(Boolean).join('/'),
-    cache: join(expandHome(caches), `${type}--${repository.replace('/', '--')}`),
+    cache: join(absolute(caches), `${type}--${repository.replace('/', '--')}`),
     headers: { ...authorization(), ...headers },
     proxies: proxiesFromEnvironment(),
   };

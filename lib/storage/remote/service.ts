@@ -1,7 +1,7 @@
 // The requests of native/storage/remote_source.cc and of connect.ts, on a worker thread.
 import { CheckpointError } from '../../base/error.js';
 import type { Serve, ServiceReply, ServiceRequest } from '../../engine/service.js';
-import { enginePath } from '../location.js';
+import { enginePath } from '../local-path.js';
 import type { Address } from './address.js';
 import { HubRepository } from './hub.js';
 import type { Entry, Remote, RemoteFile } from './remote.js';

@@ -1,5 +1,5 @@
 import { CheckpointError } from '../../base/error.js';
-import { showUrl } from './address.js';
+import { redactLocation } from '../../base/redact.js';
 import { Download } from './download.js';
 import {
   describeStatus,
@@ -152,7 +152,10 @@ export class WebFile implements RemoteFile {
     const extent = extentOf(reply);
     if (reply.status === 200 || extent.start === start) return extent;
     discard(reply);
-    throw new CheckpointError('IO', `${showUrl(this.#url)} sent another range than was asked for`);
+    throw new CheckpointError(
+      'IO',
+      `${redactLocation(this.#url)} sent another range than was asked for`,
+    );
   }
 
   async #readRange(start: number, end: number, deliver: Deliver): Promise<void> {
@@ -194,7 +197,7 @@ export class WebFile implements RemoteFile {
     if (!hasBytes && !refusal.isAbsence && reply.status !== 416) throw refusal.toError();
     throw new CheckpointError(
       'IO',
-      `${showUrl(this.#url)} changed while it was being read; try again`,
+      `${redactLocation(this.#url)} changed while it was being read; try again`,
     );
   }
 }

@@ -1,6 +1,7 @@
 import { CheckpointError } from '../../base/error.js';
+import { redactLocation } from '../../base/redact.js';
 import { fileNames } from '../../engine/engine.js';
-import { encodePath, showUrl, type WebAddress } from './address.js';
+import { encodePath, type WebAddress } from './address.js';
 import { HttpClient } from './http-client.js';
 import { type Entry, once, type Remote } from './remote.js';
 import { HEAD_BYTES, type Refusal, WebFile } from './web-file.js';
@@ -44,7 +45,7 @@ export class WebSite implements Remote {
     if (entry !== undefined) return entry;
     throw new CheckpointError(
       'UNSUPPORTED',
-      `${showUrl(this.#urlOf(name))} is missing, or holds files that only a listing would find; give the URL of another item of the step`,
+      `${redactLocation(this.#urlOf(name))} is missing, or holds files that only a listing would find; give the URL of another item of the step`,
     );
   }
 
@@ -76,7 +77,7 @@ export class WebSite implements Remote {
   #cannotList(directory: string): CheckpointError {
     return new CheckpointError(
       'UNSUPPORTED',
-      `${showUrl(this.#urlOf(directory))} is a directory that a web server cannot list; give the URL of a checkpoint, of a model's file, or of the index of its shards`,
+      `${redactLocation(this.#urlOf(directory))} is a directory that a web server cannot list; give the URL of a checkpoint, of a model's file, or of the index of its shards`,
     );
   }
 
