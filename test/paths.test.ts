@@ -46,14 +46,19 @@ test.each([
     'runs/hf:/a/b',
   ].map((path) => [path, /left of a URL/]),
   ['runs/~/a', /home directory only at the start/],
+  [' ~/a', /home directory only at the start/],
+  ['me@host:/data', /another host/],
   ['~somebody/a', /"~somebody" is not expanded/],
-  ...['$SCRATCH/a', `runs/job-$\{ID}`, '%TEMP%\\a'].map((path) => [path, /variable/]),
+  ...['$SCRATCH/a', 'run-$ID/a', '$(pwd)/a', `runs/job-$\{ID}`, '%TEMP%\\a'].map((path) => [
+    path,
+    /variable/,
+  ]),
   ...['undefined/a', 'runs/undefined', 'runs/[object Promise]'].map((path) => [
     path,
     /not a string/,
   ]),
-  ...['runs\r/a', 'runs/a\n'].map((path) => [path, /line break/]),
-  ...[' /runs/a', '"/runs/a"'].map((path) => [path, /spaces or quotes/]),
+  ...['runs\r/a', 'runs/lr=0.1\r\n'].map((path) => [path, /line break/]),
+  ...[' /runs/a', '"/runs/a"', '"runs/a"'].map((path) => [path, /spaces or quotes/]),
   ['C:\\runs\\a', /drive of Windows/],
 ])('%j is refused, and nothing is created', async (path, message) => {
   await expectFailure(() => save(path, tree), 'INVALID_ARGUMENT', message);
@@ -113,6 +118,18 @@ test.each(['~', 's3:', 'undefined'])(
     fs.mkdirSync(name);
     fs.renameSync('a', join(name, 'a'));
     expect((await resumed(`./${name}/a`)).step).toBe(5);
+  },
+);
+
+test.each(['~/a', 's3://bucket/a'])(
+  '%s is not resolved into what an earlier slip has left',
+  async (path) => {
+    fs.mkdirSync(resolve(path), { recursive: true });
+    await expectFailure(
+      () => save(resolve(path), tree),
+      'INVALID_ARGUMENT',
+      /If that name is meant/,
+    );
   },
 );
 

@@ -33,7 +33,7 @@ test('a new save or export goes by the umask, also in a private directory', asyn
   ]).toEqual(['700', ['644', '755'], '644']);
 });
 
-test.each(['600', '640', '604', '644'])(
+test.each(['600', '640', '604', '644', '400'])(
   'a file of mode %s keeps it when it is replaced',
   async (mode) => {
     const file = join(scratch(), 'model.safetensors');
@@ -94,6 +94,8 @@ test.each([
   ['a private shard', 'shards', 'model-00002-of-00002.safetensors'],
   ['a private checkpoint', 'checkpoint', ''],
   ['a private step', 'run/1', ''],
+  ['a step of a private run', 'run/1', '..'],
+  ['an item in a private run', 'run/1/default', '../..'],
 ])('a conversion of %s is private', async (_, name, inner) => {
   const directory = scratch();
   await exportSafetensors(join(directory, 'model.safetensors'), tree);
@@ -131,6 +133,21 @@ test('the mirror of a private run, or of a private step, is private', async () =
     ['640', '750'],
     ['644', '755'],
   ]);
+});
+
+test('a run that has lost its disk is as private as its mirror', async () => {
+  const [mirror, run] = [scratch(), freshPath()];
+  await savedRun([1], { mirror }, run);
+  expect([modeOf(run), modesAt(join(mirror, '1'))]).toEqual(['700', ['600', '700']]);
+});
+
+test('a wide umask does not let others write to what is replaced', async () => {
+  const [file, { path }] = [join(scratch(), 'model.safetensors'), await save(freshPath(), tree)];
+  await exportSafetensors(file, tree);
+  process.umask(0);
+  await exportSafetensors(file, tree, { overwrite });
+  await save(path, tree, { overwrite });
+  expect([modeOf(file), modesAt(path)]).toEqual(['644', ['644', '755']]);
 });
 
 test('a file that is set aside from a private step stays out of reach', async () => {

@@ -3,6 +3,7 @@ import fs from 'node:fs';
 import { join } from 'node:path';
 import {
   atEnd,
+  atSteps,
   bestN,
   CheckpointManager,
   everyNSeconds,
@@ -57,6 +58,20 @@ describe('bestN', () => {
     expect(warnings).toEqual([expect.stringMatching(/least "loss" keeps every step.*: valLoss/)]);
     expect(await stepsAfter(path, options, withLosses(Number.NaN))).toEqual([1, 2, 3, 4, 5]);
     expect(await stepsAfter(path, options, withLosses(1, 2))).toEqual([6, 7]);
+  });
+
+  test('does not warn of a metric that comes with the first evaluation', async () => {
+    const warnings = catchWarnings();
+    const metrics = [{}, {}, {}, {}, { loss: 1 }, {}];
+    const steps = await stepsAfter(freshPath(), { keep: [bestN(1, byLoss)] }, metrics);
+    expect([steps, warnings]).toEqual([[5, 6], []]);
+  });
+
+  test('warns before the end once it holds many steps', async () => {
+    const warnings = catchWarnings();
+    const manager = await open(freshPath(), { keep: [bestN(1, byLoss)] });
+    for (let step = 1; step <= 22; step++) manager.save(step, step);
+    expect(warnings).toEqual([expect.stringMatching(/keeps every step/)]);
   });
 
   test('ranks NaN and a missing metric last', async () => {
@@ -139,9 +154,8 @@ describe('a run that is offered steps', () => {
 
   test.each([
     [[onImprovement(byLoss)], /no finite number for the metric "loss".*the metrics val_loss/],
-    [[onImprovement(byLoss), onPreemption(['SIGUSR2']), atEnd(3)], /, and atEnd got no step 3/],
-    [[atEnd()], /atEnd got no \{ final: true \}/],
-    [[() => {}], /returned only undefined/],
+    [[onImprovement(byLoss), onPreemption(['SIGUSR2']), atEnd(3)], /no finite number/],
+    [[atSteps([])], /atSteps has no steps/],
     [[], /saveWhen has no rules/],
   ])('ends in an error if no rule could save one: %#', async (saveWhen, message) => {
     const manager = await offered(saveWhen);
@@ -157,15 +171,17 @@ describe('a run that is offered steps', () => {
     await expectFailure(manager.close(), 'INVALID_ARGUMENT', /no finite number/);
   });
 
-  test.each([[[everyNSteps(100), atEnd(500)]], [[onPreemption(['SIGUSR2'])]], [[() => false]]])(
-    'ends in silence if a rule was only not due: %#',
-    async (saveWhen) => {
-      const warnings = catchWarnings();
-      const manager = await offered(saveWhen);
-      await manager.close();
-      expect([manager.steps, warnings]).toEqual([[], []]);
-    },
-  );
+  test.each([
+    [[everyNSteps(100), atEnd(500)]],
+    [[onPreemption(['SIGUSR2'])]],
+    [[atEnd(500)]],
+    [[() => {}]],
+  ])('ends in silence if a rule was only not due: %#', async (saveWhen) => {
+    const warnings = catchWarnings();
+    const manager = await offered(saveWhen);
+    await manager.close();
+    expect([manager.steps, warnings]).toEqual([[], []]);
+  });
 
   test('ends in silence if its metric has not improved', async () => {
     const path = freshPath();

@@ -28,7 +28,7 @@ async function pruneAll(path, options = {}) {
 }
 
 const MINE = [
-  '.notes',
+  '.nfs-mounts.txt',
   'checkpoint',
   'default/d/notes.txt',
   'default/x',
@@ -111,7 +111,7 @@ describe("a user's files in a step", () => {
   test.each([
     ['orbax-run/3', ['default/notes.txt', 'default/ocdbt.process_0/x', 'eval/results.json']],
     ['orbax-items', ['config/notes.txt', 'checkpoint', 'state/d/x']],
-    ['orbax-files', ['eval.json', 'samples/more/1.png']],
+    ['orbax-files', ['b/notes.txt', 'eval.json', 'samples/more/1.png']],
   ])("are told from Orbax's own in %s", async (fixture, names) => {
     catchWarnings();
     const path = scratch();

@@ -55,6 +55,7 @@ const MALFORMED = [
   posix.join('http://me:SECRET@127.0.0.1:1', 'm?signature=SECRET'),
   ' http://me:SECRET@127.0.0.1:1/m',
   '127.0.0.1/m?signature=SECRET',
+  'me:SECRET@127.0.0.1:1/m',
   'hf://me:SECRET@owner/name',
   'hf://owner/name?token=SECRET',
   'hf://owner/name/model.safetensors?token=SECRET',
@@ -110,7 +111,7 @@ test('a signed URL that a file names is not repeated either', async () => {
 });
 
 test('paths and revisions with "@", "#" or "?" are shown whole', async () => {
-  const path = join(scratch(), 'a@b #1?');
+  const path = join(scratch(), 'Bearer bonds/a@b #1?x=1/c');
   await expect(restore(path)).rejects.toThrow(path);
   await expect(restore('hf://owner/name@v1/a')).rejects.toThrow('hf://owner/name@v1/a');
 });

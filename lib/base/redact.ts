@@ -8,24 +8,29 @@ const SCHEME = /([a-z][a-z\d]{1,9}):[/\\]+/i;
 export function redactLocation(location: string | URL): string {
   const text = String(location);
   const match = SCHEME.exec(text);
-  if (!match) return text.replace(/\?[\w.%~-]{1,100}=.*/s, '');
+  // A URL without its scheme passes for a local path.
+  if (!match)
+    return text.replace(/(?<=^|\/)[^/:@]+:[^/@]+@(?=[^/]+\/)|\?[\w.%~-]{1,100}=[^/]*$/g, '');
   const [opening, scheme] = match;
   const start = text.slice(0, match.index + opening.length);
   const rest = text.slice(start.length);
-  // A key in a store may have a "#" in it, and a URL of the Hub has an "@" before its revision.
-  const [place] = rest.split(/^s3$/i.test(scheme) ? '?' : /[?#]/, 1);
   if (rest.includes('@') && !URL.canParse(`${scheme}://${rest}`)) return `${start}...`;
-  return start + place.replace(/^[^/]*@/, '');
+  // A key in a store may have a "#" in it.
+  const [place] = rest.split(/^https?$/i.test(scheme) ? /[?#]/ : '?', 1);
+  // In a URL of the Hub, what looks like a user may be a repository that lacks its owner.
+  return start + place.replace(/^[^/]*@/, /^hf$/i.test(scheme) ? '...@' : '');
 }
 
 /** A text for the user, with each location in it redacted, and without bearer tokens. */
 export function redact(text: string): string {
-  if (!/[@?#]|Bearer/.test(text)) return text;
-  return text.replace(/\bBearer\s+[\w.~+/=-]+/g, 'Bearer ...').replace(/\S+/g, (word) => {
-    if (!/[/\\]/.test(word)) return word;
-    const shown = redactLocation(word);
-    // The punctuation after a query belongs to the sentence.
-    const [punctuation = ''] = /[:;,.'")]{1,3}$/.exec(word) ?? [];
-    return shown.endsWith(punctuation) ? shown : shown + punctuation;
-  });
+  if (!/[@?#]|Bearer/i.test(text)) return text;
+  return text
+    .replace(/(Authorization:?\s*Bearer)\s+[\w.~+/=-]+/gi, '$1 ...')
+    .replace(/\S+/g, (word) => {
+      if (!/[/\\]/.test(word)) return word;
+      const shown = redactLocation(word);
+      // The punctuation after a query belongs to the sentence.
+      const [punctuation = ''] = /[:;,.'")]{1,3}$/.exec(word) ?? [];
+      return shown.endsWith(punctuation) ? shown : shown + punctuation;
+    });
 }

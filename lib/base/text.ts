@@ -1,5 +1,5 @@
 import { inspect } from 'node:util';
-import { redactLocation } from './redact.js';
+import { redact, redactLocation } from './redact.js';
 
 /** Escapes what could move a terminal's cursor or reorder its text. Line breaks stay. */
 export function printable(text: string): string {
@@ -21,7 +21,7 @@ export function describe(value: unknown): string {
   }
   // A URL that is cut short can no longer be told from its password.
   const redacted = (item: unknown): unknown =>
-    typeof item === 'string' && item.includes('/') ? redactLocation(item) : item;
+    typeof item === 'string' ? redact(item.includes('/') ? redactLocation(item) : item) : item;
   return inspect(Array.isArray(value) ? value.map(redacted) : redacted(value), {
     depth: 0,
     maxArrayLength: 8,

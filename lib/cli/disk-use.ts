@@ -13,7 +13,7 @@ export interface DiskUse {
   readonly ownBytes: number;
 }
 
-/** Of local paths and all within them, but for those in `except`. What a running writer removes meanwhile is passed over. */
+/** The disk use of local paths and all within them, but for those in `except`. What a running writer removes meanwhile is passed over. */
 export function diskUse(
   paths: readonly string[],
   except: ReadonlySet<string> = new Set(),

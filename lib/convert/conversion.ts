@@ -65,7 +65,7 @@ export async function writeConverted(
     const companions = mayBeFolder ? await readCompanions(reader, recast) : undefined;
     // `transformers` wants to be told whose layout the tensors have.
     const layout = companions && { format: reader.format === 'flax' ? 'flax' : 'pt' };
-    const readers = await reader.source.readers(); // Now with the companions.
+    const readers = await reader.source.readers(); // The companions count too.
     const all = { ...options, metadata: { ...layout, ...metadata }, companions, readers };
     return await writeSafetensors(path, tree, all, fill);
   } finally {

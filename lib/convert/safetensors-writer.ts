@@ -30,7 +30,7 @@ interface WriteOptions extends Watch {
   readonly maxShardBytes?: number;
   /** Files to put beside the weights, which then go into a directory even without shards. */
   readonly companions?: readonly PlannedFile[];
-  /** For a conversion, the readers of its source. */
+  /** The readers of a conversion's source. */
   readonly readers?: Readers;
 }
 

@@ -64,8 +64,8 @@ export interface ReadBinding extends OutputBinding {
   listFiles(checkpoint: number, directory: string): Handle<string[]>;
   /** In rows of a file's number, an offset and a length. */
   readFiles(checkpoint: number, spans: Float64Array): Handle<Buffer[]>;
-  /** The users who may read all of these open checkpoints. */
-  findReaders(checkpoints: readonly number[]): Handle<Readers>;
+  /** The users who may read all of these open checkpoints, and the directory `run` unless it is ''. */
+  findReaders(checkpoints: readonly number[], run: string): Handle<Readers>;
   /** `Files.addContents`. */
   addContents(checkpoint: number, name: string, bytes: Uint8Array): FoundFile;
   /** Offers bytes, or a copy of them, as a file at `path` until the handle is released. */

@@ -17,8 +17,9 @@ export interface StepFiles {
 
 /** native/run/run.h explains these. */
 export interface RunOptions {
-  /** For a mirror, the path of its run; otherwise ''. */
-  readonly mirrorOf: string;
+  readonly isMirror: boolean;
+  /** The run's mirror, or the mirror's run, or ''. Its readers limit a directory that is new. */
+  readonly counterpart: string;
   readonly isFollower: boolean;
   readonly keepsLastFinite: boolean;
   readonly keepsAll: boolean;

@@ -21,6 +21,14 @@ export interface Pruning {
   readonly needed: readonly StepInfo[];
 }
 
+function ask(name: string, question: () => boolean): boolean {
+  try {
+    return question();
+  } catch (error) {
+    throw callerError(`A function in ${name} failed`, error);
+  }
+}
+
 function lastFiniteSteps(info: StepInfo | undefined): number[] {
   return [...new Set(info && divergedLeaves(recordOf(info)).map(([, step]) => step))];
 }
@@ -41,8 +49,8 @@ export class Ledger {
   #links: [link: StepInfo, holder: StepInfo][] = [];
   #savers: Tracker[] = [];
   #keepers: Tracker[] = [];
-  /** The functions among the rules that have been asked, and whether each has returned a value. */
-  readonly #answered = new Map<SaveRule | KeepRule, boolean>();
+  /** The functions in `keep` that have been asked, and whether each has returned more than `undefined`. */
+  readonly #answered = new Map<KeepRule, boolean>();
 
   /** Without `keep`, every step is kept. */
   constructor(
@@ -79,7 +87,7 @@ export class Ledger {
     this.#savers = this.#saveWhen.map((rule) =>
       rule instanceof Policy
         ? rule.track()
-        : { wantsSave: (moment) => this.#ask('saveWhen', rule, () => rule(moment)) },
+        : { wantsSave: (moment) => ask('saveWhen', () => rule(moment)) },
     );
     this.#keepers = (this.#keep ?? []).flatMap((rule) =>
       rule instanceof Policy ? rule.track() : [],
@@ -138,11 +146,6 @@ export class Ledger {
     return this.#saveWhen.some((rule) => basisOf(rule) === basis);
   }
 
-  /** Whether a function among the rules has ever returned anything but `undefined`. */
-  hasAnswered(rule: SaveRule | KeepRule): boolean {
-    return this.#answered.get(rule) === true;
-  }
-
   /** Why the last {@link pruning} has kept more steps than the rules were meant to. */
   doubts(): string[] {
     const doubts = this.#keepers.flatMap((keeper) => keeper.doubt?.() ?? []);
@@ -166,9 +169,13 @@ export class Ledger {
     const all = custom.length > 0 ? this.all() : [];
     for (const rule of custom) {
       const others = [...this.#candidates].filter((info) => !kept.has(info));
-      const chosen = others.filter((info) => this.#ask('keep', rule, () => rule(info, all)));
+      for (const info of others) {
+        const answer = ask('keep', () => rule(info, all));
+        if (answer) kept.add(info);
+        this.#answered.set(rule, this.#answered.get(rule) || answer !== undefined);
+      }
       // A function that lacks its `return`, or reads a misspelt metric, must not expire every step.
-      for (const info of this.hasAnswered(rule) ? chosen : others) kept.add(info);
+      if (!this.#answered.get(rule)) for (const info of others) kept.add(info);
     }
     for (const [link, holder] of this.#links) {
       const stays = kept.has(link) || !this.#candidates.has(link);
@@ -186,16 +193,6 @@ export class Ledger {
     if (!this.keepsLastFinite) return [];
     const newest = this.#ordered.findLast((info) => info.step <= step && isSound(info));
     return lastFiniteSteps(newest).flatMap((finite) => this.get(finite) ?? []);
-  }
-
-  #ask(option: string, rule: SaveRule | KeepRule, question: () => boolean): boolean {
-    try {
-      const answer = question();
-      this.#answered.set(rule, this.hasAnswered(rule) || answer !== undefined);
-      return answer;
-    } catch (error) {
-      throw callerError(`A function in ${option} failed`, error);
-    }
   }
 
   /** Where a leaf's last finite step is lost, the step before takes its place. */

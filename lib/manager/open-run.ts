@@ -171,10 +171,11 @@ export class OpenRun {
 
   close(): Promise<void> {
     if (this.#closed) return this.wait();
-    this.#closed = this.wait().finally(async () => {
-      await this.#release();
-      this.scheduler?.ruleCheck?.conclude();
-    });
+    const ruleCheck = this.scheduler?.ruleCheck;
+    ruleCheck?.stopWatchingExit();
+    this.#closed = this.wait()
+      .finally(() => this.#release())
+      .then(() => ruleCheck?.conclude());
     return this.#closed;
   }
 

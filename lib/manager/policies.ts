@@ -33,7 +33,7 @@ export interface Tracker {
 }
 
 /** Something that the loop must offer at least once, or a policy can save no step. */
-interface Need {
+export interface Need {
   isMet(moment: SaveMoment): boolean;
   /** Ends the sentence "No step was saved, since". */
   readonly lack: string;
@@ -52,12 +52,14 @@ export class Policy {
   readonly isTimed?: boolean;
   /** @internal */
   readonly need?: Need;
+  /** @internal */
+  readonly isForEnd?: boolean;
 
   /** @internal */
   constructor(
     name: string,
     track: () => Tracker,
-    extras: Pick<Policy, 'ranking' | 'signals' | 'isTimed' | 'need'> = {},
+    extras: Pick<Policy, 'ranking' | 'signals' | 'isTimed' | 'need' | 'isForEnd'> = {},
   ) {
     this.name = name;
     this.track = track;
@@ -65,6 +67,7 @@ export class Policy {
     this.signals = extras.signals;
     this.isTimed = extras.isTimed;
     this.need = extras.need;
+    this.isForEnd = extras.isForEnd;
   }
 }
 
@@ -86,11 +89,15 @@ export function scoreOf(metrics: Metrics, { metric, mode }: Ranking): number {
   return Number.isFinite(value) ? (mode === 'min' ? 1 : -1) * (value as number) : Infinity;
 }
 
-function byStep(name: string, test: (step: number) => boolean): Policy {
-  return new Policy(name, () => ({
-    add: ({ step }) => test(step),
-    wantsSave: ({ step }) => test(step),
-  }));
+function byStep(name: string, test: (step: number) => boolean, need?: Need): Policy {
+  return new Policy(
+    name,
+    () => ({
+      add: ({ step }) => test(step),
+      wantsSave: ({ step }) => test(step),
+    }),
+    { need },
+  );
 }
 
 /** Saves, or keeps, the steps that are multiples of `n`. */
@@ -106,7 +113,8 @@ export function atSteps(steps: readonly number[]): Policy {
     (value) => Array.isArray(value) && value.every((step) => isIntegerIn(step, 0)),
   ]);
   const chosen = new Set(steps);
-  return byStep('atSteps', (step) => chosen.has(step));
+  const need = { isMet: () => chosen.size > 0, lack: 'atSteps has no steps' };
+  return byStep('atSteps', (step) => chosen.has(step), need);
 }
 
 /** Saves when that long has passed since the last save; or keeps steps that are that far apart. */
@@ -154,8 +162,7 @@ export function onImprovement(ranking: Ranking): Policy {
 export function atEnd(lastStep?: number): Policy {
   if (lastStep !== undefined) checkArgument('The argument of atEnd()', lastStep, anInteger(0));
   const wantsSave = ({ step, final }: SaveMoment): boolean => final || step === lastStep;
-  const lack = `atEnd got no ${lastStep === undefined ? '' : `step ${lastStep} and no `}{ final: true }`;
-  return new Policy('atEnd', () => ({ wantsSave }), { need: { isMet: wantsSave, lack } });
+  return new Policy('atEnd', () => ({ wantsSave }), { isForEnd: true });
 }
 
 const CATCHABLE = ['SIGTERM', 'SIGINT', 'SIGHUP', 'SIGUSR1', 'SIGUSR2', 'SIGXCPU', 'SIGBREAK'];
@@ -173,7 +180,10 @@ export function onPreemption(signals: readonly NodeJS.Signals[] = PREEMPTIONS): 
     `an array of some of ${CATCHABLE.join(', ')}`,
     (value) => Array.isArray(value) && value.every((name) => CATCHABLE.includes(name)),
   ]);
-  return new Policy('onPreemption', () => ({ wantsSave: () => false }), { signals: [...signals] });
+  return new Policy('onPreemption', () => ({ wantsSave: () => false }), {
+    signals: [...signals],
+    isForEnd: true,
+  });
 }
 
 /** Saves as often as it can while saves block the caller for at most this share of the time. */

@@ -25,7 +25,8 @@ export class RunLock {
 
   static async take(path: string, given: Partial<RunOptions> = {}): Promise<RunLock> {
     const options = {
-      mirrorOf: '',
+      isMirror: false,
+      counterpart: '',
       isFollower: false,
       keepsLastFinite: true,
       keepsAll: false,

@@ -24,6 +24,9 @@ import {
   stepOutline,
 } from './step-info.js';
 
+/** A metric may come only with the first evaluation, so fewer kept steps give no warning before `close`. */
+const MANY_STEPS = 20;
+
 /** Something that `resume` moved out of the run's way. */
 export interface SetAside {
   readonly step: number;
@@ -50,6 +53,7 @@ export class RunWriter {
   readonly #failed: RunningSave[] = [];
   /** The leaves that had diverged in the newest step, and so have been warned of. */
   #diverged = new Set<string>();
+  #hasSaved = false;
   #hasWarnedOfDoubts = false;
 
   static async open(
@@ -61,12 +65,15 @@ export class RunWriter {
     const isFollower = options.cluster?.isPrimary === false;
     const run = await RunLock.take(path, {
       isFollower,
+      counterpart: mirrorPath ?? '',
       keepsLastFinite: ledger.keepsLastFinite,
       keepsAll: options.keep === undefined && mirrorPath === undefined,
     });
     try {
       const mirror =
-        mirrorPath && !isFollower ? await RunLock.take(mirrorPath, { mirrorOf: path }) : undefined;
+        mirrorPath && !isFollower
+          ? await RunLock.take(mirrorPath, { isMirror: true, counterpart: path })
+          : undefined;
       return new RunWriter(run, mirror, ledger, options, rankings);
     } catch (error) {
       await run.release();
@@ -140,6 +147,7 @@ export class RunWriter {
       throw error;
     }
     this.layout.note(layout);
+    this.#hasSaved = true;
     const { operation } = save;
     this.#pending.set(info, operation);
     operation.whenDone((outcome) => {
@@ -179,7 +187,7 @@ export class RunWriter {
   #pruning(): Pruning {
     const { expired, needed } = this.#ledger.pruning();
     if (this.#isFollower) return { expired: [], needed: [] };
-    this.#warnOfDoubts();
+    if (needed.length > MANY_STEPS) this.#warnOfDoubts();
     // If an earlier save fails, what has expired for its sake has to stay.
     return {
       expired,
@@ -286,6 +294,7 @@ export class RunWriter {
   }
 
   async close(): Promise<void> {
+    if (this.#hasSaved && !this.#isFollower) this.#warnOfDoubts();
     await Promise.all([this.#run.release(), this.#mirror?.release()]);
   }
 }

@@ -1,8 +1,8 @@
 import { CheckpointError } from '../base/error.js';
 import { printable } from '../base/text.js';
 import { listNames } from '../formats/names.js';
-import type { Ledger, SaveRule } from './ledger.js';
-import { Policy, type SaveMoment } from './policies.js';
+import type { SaveRule } from './ledger.js';
+import { type Need, Policy, type SaveMoment } from './policies.js';
 
 /** The checks of managers that have been offered steps, and have neither saved nor been closed. */
 const unsaved = new Set<SaveRuleCheck>();
@@ -20,74 +20,64 @@ function failAtExit(): void {
 /** A SaveRuleCheck finds the rules of `saveWhen` that could not have saved any step of a loop. */
 export class SaveRuleCheck {
   readonly #path: string;
-  readonly #ledger: Ledger;
-  /** Without `onPreemption`, which saves nothing in a run that goes well. */
   readonly #rules: readonly SaveRule[];
-  readonly #isForPreemptionOnly: boolean;
-  /** The policies that have been offered what they need. */
-  readonly #satisfied = new Set<Policy>();
+  /** The policies that have not been offered what they need. */
+  readonly #lacks = new Map<Policy, Need>();
   #lastOffer: SaveMoment | undefined;
   #hasSaved = false;
 
-  constructor(path: string, saveWhen: readonly SaveRule[], ledger: Ledger) {
+  constructor(path: string, saveWhen: readonly SaveRule[]) {
     this.#path = path;
-    this.#ledger = ledger;
-    this.#rules = saveWhen.filter((rule) => !(rule instanceof Policy && rule.signals));
-    this.#isForPreemptionOnly = saveWhen.length > 0 && this.#rules.length === 0;
+    this.#rules = saveWhen;
+    for (const rule of saveWhen)
+      if (rule instanceof Policy && rule.need) this.#lacks.set(rule, rule.need);
   }
 
   noteOffer(moment: SaveMoment): void {
     this.#lastOffer = moment;
-    for (const rule of this.#rules)
-      if (rule instanceof Policy && rule.need?.isMet(moment)) this.#satisfied.add(rule);
+    for (const [policy, need] of this.#lacks) if (need.isMet(moment)) this.#lacks.delete(policy);
     if (this.#hasSaved || unsaved.has(this)) return;
     if (unsaved.add(this).size === 1) process.on('exit', failAtExit);
   }
 
   noteSaved(): void {
     this.#hasSaved = true;
-    this.#stopWatchingExit();
+    this.stopWatchingExit();
   }
 
-  /** The error with which the run ends, if it has saved nothing and no rule could have. */
+  stopWatchingExit(): void {
+    if (unsaved.delete(this) && unsaved.size === 0) process.off('exit', failAtExit);
+  }
+
+  /**
+   * The error with which the run ends, if it has saved nothing and no rule could have. A rule for the
+   * end of a run neither causes that error nor excuses it, since a loop may stop early or throw.
+   */
   error(): CheckpointError | undefined {
-    if (!this.#lastOffer || this.#hasSaved || this.#isForPreemptionOnly) return undefined;
-    const lacks = this.#rules.map((rule) => this.#lackOf(rule));
-    if (lacks.includes(undefined)) return undefined;
+    if (!this.#lastOffer || this.#hasSaved) return undefined;
+    const rules = this.#rules.filter((rule) => !(rule instanceof Policy && rule.isForEnd));
+    if (rules.length === 0 && this.#rules.length > 0) return undefined;
+    if (!rules.every((rule) => rule instanceof Policy && this.#lacks.has(rule))) return undefined;
+    const reason = this.#describeLacks() || 'saveWhen has no rules.';
     return new CheckpointError(
       'INVALID_ARGUMENT',
-      `No step was saved in ${this.#path}, since ${lacks.join(', and ') || 'saveWhen has no rules'}. ${this.#describeLastOffer()}`,
+      `No step was saved in ${this.#path}, since ${reason}`,
     );
   }
 
-  /** Throws that error. If other rules could save, it warns of a metric that never came. */
+  /** Throws that error. If other rules could save, it warns of those that could not. */
   conclude(): void {
-    this.#stopWatchingExit();
     const error = this.error();
     if (error) throw error;
-    for (const rule of this.#lastOffer ? this.#rules : []) {
-      const lack = rule instanceof Policy && rule.ranking && this.#lackOf(rule);
-      if (!lack) continue;
-      process.emitWarning(printable(`In ${this.#path}, ${lack}. ${this.#describeLastOffer()}`), {
-        code: 'TENSORKEEP_IDLE_RULE',
-      });
-    }
+    if (!this.#lastOffer || this.#lacks.size === 0) return;
+    process.emitWarning(printable(`In ${this.#path}, ${this.#describeLacks()}`), {
+      code: 'TENSORKEEP_IDLE_RULE',
+    });
   }
 
-  #lackOf(rule: SaveRule): string | undefined {
-    if (rule instanceof Policy) return this.#satisfied.has(rule) ? undefined : rule.need?.lack;
-    return this.#ledger.hasAnswered(rule)
-      ? undefined
-      : 'a function in saveWhen returned only undefined';
-  }
-
-  #describeLastOffer(): string {
-    const { step, metrics } = this.#lastOffer as SaveMoment;
-    const names = listNames(Object.keys(metrics));
-    return `The last call was for step ${step}, with ${names ? `the metrics ${names}` : 'no metrics'}.`;
-  }
-
-  #stopWatchingExit(): void {
-    if (unsaved.delete(this) && unsaved.size === 0) process.off('exit', failAtExit);
+  #describeLacks(): string {
+    const lacks = [...this.#lacks.values()].map(({ lack }) => lack).join(', and ');
+    const names = listNames(Object.keys(this.#lastOffer?.metrics ?? {}));
+    return lacks && `${lacks}. The last call had ${names ? `the metrics ${names}` : 'no metrics'}.`;
   }
 }

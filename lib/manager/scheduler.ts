@@ -15,7 +15,7 @@ import { type StepInfo, setRecord } from './step-info.js';
 
 /** Decides which of the steps that a loop offers are saved, and when the loop has to wait. */
 export class Scheduler {
-  /** Absent without `saveWhen`, and in a follower, which does not ask the rules itself. */
+  /** The check of `saveWhen`. A follower has none, since the primary asks the rules. */
   readonly ruleCheck: SaveRuleCheck | undefined;
   readonly #options: ManagerOptions;
   readonly #directory: StepDirectory;
@@ -49,7 +49,7 @@ export class Scheduler {
     this.#maxPending = options.maxPending ?? 2;
     const { saveWhen, cluster } = options;
     if (saveWhen && cluster?.isPrimary !== false)
-      this.ruleCheck = new SaveRuleCheck(directory.path, saveWhen, ledger);
+      this.ruleCheck = new SaveRuleCheck(directory.path, saveWhen);
   }
 
   get shouldStop(): boolean {

@@ -34,7 +34,7 @@ export interface StepInfo {
 export interface StepRecord {
   readonly layout: StepLayout;
   readonly notes: RunNotes;
-  /** As in `Finding`. */
+  /** Whether Orbax has stored metrics with the step. */
   readonly isRankedByOrbax?: boolean;
   /** The code of the error that `damage` gives, if not CORRUPT. */
   readonly damageCode?: ErrorCode;

@@ -1,6 +1,7 @@
 import { CheckpointError } from '../base/error.js';
 import { abortedError } from '../engine/operation.js';
 import type { Readers } from '../engine/output-binding.js';
+import { runAbove } from '../formats/run/names.js';
 import { type Connection, connect, type Source } from '../storage/source.js';
 import type { Contents } from './contents.js';
 import { Opener } from './open.js';
@@ -78,9 +79,9 @@ export class OpenSource {
     return explainPlaceholders(path, error);
   }
 
-  /** The users who may read the source, and so may read a copy of it. */
+  /** The users who may read the source, and so may read a copy of it. A step goes by its run too. */
   readers(): Promise<Readers> {
-    return this.#opener.readers();
+    return this.#opener.readers(runAbove(this.connection.path));
   }
 
   /** It may be called twice, and never rejects. */

@@ -57,9 +57,9 @@ export class Opener {
     }
   }
 
-  /** The users who may read all that has been opened. */
-  readers(): Promise<Readers> {
-    return runOperation(this.#options, (addon) => addon.findReaders(this.#handles));
+  /** The users who may read all that has been opened, and the directory `run` unless it is ''. */
+  readers(run: string): Promise<Readers> {
+    return runOperation(this.#options, (addon) => addon.findReaders(this.#handles, run));
   }
 
   close(): void {

@@ -52,7 +52,7 @@ export interface SaveCall {
   readonly prngKeys?: Map<string, KeysByName>;
   /** What the primary of a cluster tells the others once the save is committed. */
   readonly announcement?: string;
-  /** For a conversion, the readers of its source. */
+  /** The readers of a conversion's source. */
   readonly readers?: Readers;
   /** Checked already. */
   readonly options: SaveOptions;

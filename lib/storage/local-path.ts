@@ -18,19 +18,35 @@ const SCHEMES = 's3a?|gs|gcs|az|abfss?|r2|oss|hdfs|hf|https?|file|etcds?';
 /** How a URL begins that has lost a slash or its colon, or has gained a space or a quote. */
 const BROKEN_URL = new RegExp(`^[\\s"']*(\\w\\w+:[/\\\\]|(${SCHEMES})(:|;?//))`, 'i');
 
+type Slip = readonly [name: RegExp, problem: string];
+
 const URL_ADVICE =
   'is what is left of a URL. Write it as scheme://host/name, and join its parts with "/", since path.join and path.resolve break a URL';
 
-/** The names of directories that only a slip can have made, each with what is wrong. */
-const SLIPS: readonly (readonly [name: RegExp, problem: string])[] = [
+/**
+ * The names that a slip makes of `s3://` and of `~`, each with what is wrong. Earlier slips may have
+ * left such directories, so that one exists does not show that it is meant.
+ */
+const MISPLACED: readonly Slip[] = [
   [new RegExp(`^[\\s"']*(${SCHEMES}):($|\\\\)`, 'i'), URL_ADVICE],
-  [/^["']?~$/, 'stands for the home directory only at the start of a path'],
-  [/^\$[A-Za-z_]\w*$|\$\{\w+\}|^%\w\w+%($|\\)/, 'is a variable that has not been expanded'],
+  [/^[\s"']*~$/, 'stands for the home directory only at the start of a path'],
+];
+
+/** Other names that only a slip can have made, unless they exist. */
+const MALFORMED: readonly Slip[] = [
+  [
+    /^\$([a-z]\w*|\(.+\))$|\$([A-Z_]{2}|\{\w)|^%\w\w+%($|\\)/,
+    'is a variable that has not been expanded',
+  ],
   [/^undefined$|\[object \w+\]/, 'comes from a value that was not a string'],
-  [/^[\w.-]*[\r\n]+$/, 'ends in a line break, as a line of a file does'],
-  [/^[\s"']+$/, 'is only spaces or quotes'],
+  [/^\S*[\r\n]\n?$/, 'ends in a line break, as a line of a file does'],
+  [/^\s+$|^\s*["']/, 'has stray spaces or quotes'],
+  [/^[\w.-]+@[\w.-]+:/, 'is on another host, and only mounted directories can be used'],
   [/^[a-z]:($|\\)/i, 'is a drive of Windows'],
 ];
+
+/** The directories with misplaced names that were given as `./name`. Their steps are named in full. */
+const meant = new Set<string>();
 
 function refuse(text: string, problem: string): never {
   throw new CheckpointError(
@@ -41,7 +57,7 @@ function refuse(text: string, problem: string): never {
 
 /**
  * The `enginePath` of a path that a user gave, with `~` expanded. A name that looks like a slip is
- * refused, unless it exists already.
+ * refused.
  */
 export function resolveLocalPath(text: string): string {
   if (text.includes('\0') || !text.isWellFormed())
@@ -57,11 +73,25 @@ export function resolveLocalPath(text: string): string {
   const names = path.split('/');
   // The first name is empty, or on Windows the drive.
   for (let i = 1; i < names.length; i++) {
-    const [, problem] = SLIPS.find(([pattern]) => pattern.test(names[i])) ?? [];
-    if (problem && !existsSync(names.slice(0, i + 1).join('/'))) {
-      const name = JSON.stringify(redactLocation(names[i]));
-      refuse(text, `${name} ${problem}. If that name is meant, create the directory first`);
-    }
+    const name = names[i];
+    const [, misplaced] = MISPLACED.find(([pattern]) => pattern.test(name)) ?? [];
+    const [, problem = misplaced] =
+      MALFORMED.find(([pattern]) => !misplaced && pattern.test(name)) ?? [];
+    if (!problem) continue;
+    const directory = names.slice(0, i + 1).join('/');
+    if (misplaced && `${text}/`.startsWith(`./${name}/`) && !text.includes('://'))
+      meant.add(directory);
+    const isMeant = misplaced
+      ? meant.has(directory) || `${enginePath('.')}/`.startsWith(`${directory}/`)
+      : existsSync(directory);
+    if (isMeant) continue;
+    const remedy = misplaced
+      ? 'begin the path with "./" and that name'
+      : 'create the directory first';
+    refuse(
+      text,
+      `${JSON.stringify(redactLocation(name))} ${problem}. If that name is meant, ${remedy}`,
+    );
   }
   return path;
 }

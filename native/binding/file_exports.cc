@@ -88,8 +88,8 @@ Napi::Value FindReaders(const Napi::CallbackInfo& info) {
   const auto checkpoints = ToVector(info[0], [](Napi::Value handle) {
     return std::shared_ptr<OpenCheckpoint>(ObjectAt<OpenCheckpoint>(handle));
   });
-  const auto find = [checkpoints] {
-    Readers readers;
+  const auto find = [checkpoints, run = ToText(info[1])] {
+    Readers readers = run.empty() ? Readers() : Readers::Of(SourceFor(run), run);
     for (const std::shared_ptr<OpenCheckpoint>& checkpoint : checkpoints) {
       const std::string& directory = checkpoint->files->directory();
       // The directory of a single file is no part of it.

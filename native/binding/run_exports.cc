@@ -23,14 +23,13 @@ Napi::Array FromMoved(Napi::Env env, const std::vector<Moved>& all) {
 Napi::Value OpenRun(const Napi::CallbackInfo& info) {
   const std::string path = ToText(info[0]);
   const auto given = info[1].As<Napi::Object>();
-  const std::string original = ToText(given["mirrorOf"]);
-  const RunOptions options{.is_mirror = !original.empty(),
+  const RunOptions options{.is_mirror = ToBool(given["isMirror"]),
                            .is_follower = ToBool(given["isFollower"]),
                            .keeps_last_finite = ToBool(given["keepsLastFinite"]),
                            .keeps_all = ToBool(given["keepsAll"])};
-  const auto open = [path, original, options] {
+  const auto open = [path, options, counterpart = ToText(given["counterpart"])] {
     RunOptions all = options;
-    if (all.is_mirror) all.readers = Readers::Of(SourceFor(original), original);
+    if (!counterpart.empty()) all.readers = Readers::Of(SourceFor(counterpart), counterpart);
     return std::make_shared<Run>(RepositoryFor(path), path, all);
   };
   return Client::StartCall(info.Env(), path, open, NewHandle<std::shared_ptr<Run>>);

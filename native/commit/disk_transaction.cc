@@ -77,6 +77,11 @@ bool DiskTransaction::CheckTarget() const {
     if (is_mount_point_) std::erase_if(names, IsHousekeeping);
     if (is_directory && names.empty()) return false;
     options_.artifact->check_may_replace(disk_, target_, names, options_.overwrite);
+    if (is_directory) {
+      std::vector<std::string> files = DirectoryStore::FilesBelow(disk_, target_);
+      std::erase_if(files, IsHousekeeping);
+      CheckNothingIsLost(*options_.artifact, target_, files);
+    }
     return true;
   }
 }
@@ -86,6 +91,8 @@ bool DiskTransaction::TryToPlaceFile() {
   // Unlike a rename, a link cannot replace what someone else has put there just now.
   if (!options_.overwrite && disk_.Link(file, target_)) return true;
   CheckTarget();
+  if (const FileInfo replaced = disk_.Stat(target_); replaced.exists())
+    disk_.SetPermissions(file, disk_.Stat(file).permissions & replaced.permissions);
   return disk_.Rename(file, target_);
 }
 

@@ -12,6 +12,8 @@ namespace {
 
 constexpr std::string_view kMetricsDirectory = kMetricsFile.substr(0, kMetricsFile.find('/'));
 
+bool IsArrayDocument(std::string_view name) { return name == ".zarray" || name == "zarr.json"; }
+
 class ForeignFileSearch {
  public:
   ForeignFileSearch(Source& source, const StepOutline& step)
@@ -63,30 +65,43 @@ class ForeignFileSearch {
 
   // Without OCDBT, Orbax makes a directory for each array, and nests those whose keys have a slash.
   bool HoldsOnlyArrays(const std::string& directory) const {
+    if (!IsDirectory(directory)) return false;
     std::vector<std::string> names = source_.List(PathOf(directory));
     std::erase_if(names, IsLitter);
-    const auto is_array_document = [](const std::string& name) {
-      return name == ".zarray" || name == "zarr.json";
-    };
     const auto holds_only_arrays = [&](const std::string& name) {
-      const std::string inner = JoinPath(directory, name);
-      return IsDirectory(inner) && HoldsOnlyArrays(inner);
+      return HoldsOnlyArrays(JoinPath(directory, name));
     };
-    return std::ranges::any_of(names, is_array_document) ||
+    return std::ranges::any_of(names, IsArrayDocument) ||
            (!names.empty() && std::ranges::all_of(names, holds_only_arrays));
   }
 
-  // Whether an entry of a directory without a seal has a name that we or Orbax give.
-  bool HasOwnName(const std::string& directory, const std::string& name,
-                  const std::string& entry) const {
-    if (NameOf(directory) == kDataDirectory && !trees_.contains(directory)) return false;
-    if (NameOf(directory) == kArrayNotesDirectory) return name.starts_with("process_");
-    if (directory == kMetricsDirectory) return entry == kMetricsFile;
-    if (IsCheckpointFileName(name) || name == kStepNotesFile || name == "orbax.checkpoint")
-      return true;
-    if (!trees_.contains(directory)) return false;
+  void SearchArrays(const std::string& directory) {
+    for (const std::string& name : source_.List(PathOf(directory))) {
+      const std::string entry = JoinPath(directory, name);
+      // Zarr 2 names a chunk by its numbers, and Zarr 3 keeps all of them below `c`.
+      const bool is_chunk = name == "c" || name.find_first_not_of("0123456789.") == name.npos;
+      if (is_chunk || IsArrayDocument(name) || IsLitter(name)) continue;
+      if (HoldsOnlyArrays(entry)) {
+        SearchArrays(entry);
+      } else {
+        AddForeign(entry);
+      }
+    }
+  }
+
+  // Whether a file in a directory without a seal has a name that we or Orbax give.
+  bool HasOwnName(const std::string& directory, const std::string& name) const {
+    const std::string entry = directory.empty() ? name : JoinPath(directory, name);
+    if (IsCheckpointFileName(name) || IsArrayNotesFile(entry) || entry == kMetricsFile) return true;
+    if (name == kStepNotesFile || name == "orbax.checkpoint") return true;
     // Early versions of Orbax kept the tree in the file `checkpoint`.
-    return (name == "checkpoint" && source_.List(PathOf(entry)).empty()) || HoldsOnlyArrays(entry);
+    return name == "checkpoint" && trees_.contains(directory) &&
+           source_.List(PathOf(entry)).empty();
+  }
+
+  // A store with real directories lists them after their last object is gone.
+  void AddForeign(const std::string& entry) {
+    if (source_.Stat(PathOf(entry)).exists()) foreign_.push_back(entry);
   }
 
   void Search(const std::string& directory, bool is_sealed) {
@@ -103,11 +118,12 @@ class ForeignFileSearch {
       const bool is_parent = parents_.contains(entry);
       const bool may_be_parent =
           !is_sealed && (IsCheckpointDirectoryName(name) || entry == kMetricsDirectory);
-      if ((is_parent || may_be_parent) && IsDirectory(entry)) {
+      if (!is_sealed && !is_parent && trees_.contains(directory) && HoldsOnlyArrays(entry)) {
+        SearchArrays(entry);
+      } else if ((is_parent || may_be_parent) && IsDirectory(entry)) {
         Search(entry, is_sealed);
-      } else if (!is_parent && (is_sealed || !HasOwnName(directory, name, entry))) {
-        // A store with real directories lists them after their last object is gone.
-        if (source_.Stat(PathOf(entry)).exists()) foreign_.push_back(entry);
+      } else if (!is_parent && (is_sealed || !HasOwnName(directory, name))) {
+        AddForeign(entry);
       }
     }
   }

@@ -15,7 +15,7 @@ struct StepOutline {
   std::vector<std::string> files;  // The files or directories of its other items, unless sealed.
 };
 
-// Lists what lies in a step or a checkpoint and is no part of it, such as a user's evaluation
+// Lists what lies in a step and is no part of it, such as a user's evaluation
 // results. Paths are relative to the step, and a directory stands for all that it holds.
 //
 // A directory with a seal owns the files that the seal lists. Without one, it owns the files that

@@ -27,7 +27,7 @@ void CheckMayReplaceFile(Source& source, const std::string& path,
   CheckOverwrite(path, overwrite);
 }
 
-// Such as `model-00001-of-00002.safetensors`, but not a user's `model-final.safetensors`.
+// A shard is `model-00001-of-00002.safetensors`, and never a user's `model-final.safetensors`.
 bool IsShardName(std::string_view name) {
   return TakeUntil(name, '-') == "model" && ParseNumber(TakeUntil(name, '-')) &&
          TakeUntil(name, '-') == "of" && ParseNumber(TakeUntil(name, '.')) && name == "safetensors";

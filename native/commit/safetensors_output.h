@@ -14,7 +14,7 @@ class SafetensorsOutput {
     // All that is going to be added to a directory. Only these may be replaced, and if there are
     // shards among them, any other shards.
     std::vector<std::string> names;
-    Readers readers;  // As in Transaction::Options.
+    Readers readers;  // The readers of a conversion's source.
   };
 
   SafetensorsOutput(Repository& repository, std::string path, Options options);

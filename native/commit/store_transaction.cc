@@ -89,15 +89,19 @@ Survey StoreTransaction::Check() const {
     Survey survey = options_.sole_writer ? Survey::Alone(store_, target())
                                          : Survey::Of(store_, target(), is_foreign);
     std::set<std::string> found;
+    std::vector<std::string> files;
     for (const ObjectInfo& file : survey.files) {
+      if (!StoreScratch::Of(file.url)) files.push_back(file.url.substr(target().size() + 1));
       // Data files alone are what saves leave that have not committed.
       if (survey.marker || !HasUniqueName(file.url)) found.emplace(TopOf(file.url, target()));
     }
     const std::vector<std::string> names(found.begin(), found.end());
     survey.vacant = !survey.marker && (names.empty() || survey.hidden());
     try {
-      if (!survey.vacant)
+      if (!survey.vacant) {
         options_.artifact->check_may_replace(source_, target(), names, options_.overwrite);
+        CheckNothingIsLost(*options_.artifact, target(), files);
+      }
       if (survey.vacant && !options_.sole_writer)
         CheckNothingIsLost(*options_.artifact, target(), names);
       return survey;

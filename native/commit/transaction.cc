@@ -3,23 +3,21 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "commit/foreign_files.h"
+#include "commit/store_scratch.h"
 #include "format/layout.h"
 #include "storage/files.h"
 
 namespace tensorkeep {
 namespace {
 
-bool IsPartOfCheckpoint(std::string_view name) {
-  return IsCheckpointFileName(name) || IsCheckpointDirectoryName(name) || IsLitter(name);
+bool IsPartOfCheckpoint(std::string_view path) {
+  const std::string name = NameOf(path);
+  if (IsLitter(name) || IsCheckpointFileName(name)) return true;
+  if (name == path) return IsCheckpointDirectoryName(name);
+  return HasUniqueName(Concat("/", path)) || IsArrayNotesFile(path);
 }
 
-Error WouldBeLost(const std::string& path, const std::string& name) {
-  return Taken(path, Concat("holds \"", name, "\", which is not part of the checkpoint ",
-                            "and would be lost with it; move that away first"));
-}
-
-void CheckMayReplaceCheckpoint(Source& source, const std::string& path,
+void CheckMayReplaceCheckpoint(Source& /*source*/, const std::string& path,
                                const std::vector<std::string>& names, bool overwrite) {
   if (std::ranges::count_if(names, MarksCheckpoint) < 2) {
     throw Taken(path,
@@ -31,11 +29,6 @@ void CheckMayReplaceCheckpoint(Source& source, const std::string& path,
                 "already holds a checkpoint; to replace it, pass { overwrite: true }, or pass "
                 "--overwrite to the command");
   CheckNothingIsLost(CheckpointArtifact(), path, names);
-  // A store replaces the files one by one, and a disk the directory with all that is below it.
-  if (!StorageNameOf(path).empty()) return;
-  for (const std::string& name : ListForeignFiles(source, {path})) {
-    if (name.find('/') != std::string::npos) throw WouldBeLost(path, name);
-  }
 }
 
 }  // namespace
@@ -48,7 +41,9 @@ const Artifact& CheckpointArtifact() {
 void CheckNothingIsLost(const Artifact& artifact, const std::string& path,
                         const std::vector<std::string>& names) {
   const auto other = std::ranges::find_if_not(names, artifact.owns);
-  if (other != names.end()) throw WouldBeLost(path, *other);
+  if (other == names.end()) return;
+  throw Taken(path, Concat("holds \"", *other, "\", which is not part of the checkpoint ",
+                           "and would be lost with it; move that away first"));
 }
 
 }  // namespace tensorkeep

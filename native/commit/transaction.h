@@ -14,7 +14,8 @@ struct Artifact {
   std::function<void(Source& source, const std::string& path, const std::vector<std::string>& names,
                      bool overwrite)>
       check_may_replace;
-  // Whether an entry of a directory belongs to the artifact, and so may be lost with it.
+  // Whether an entry of a directory, or the relative path of a file further down, belongs to the
+  // artifact, and so may be lost with it.
   std::function<bool(std::string_view name)> owns;
   // Set if it is no directory but one file, which has this name in the transaction's directory.
   std::string_view file_name;

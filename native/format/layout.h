@@ -32,6 +32,10 @@ inline bool IsCheckpointFileName(std::string_view name) {
   return MarksCheckpoint(name) || name == "_strings.json" || name == "_sharding";
 }
 
+inline bool IsArrayNotesFile(std::string_view path) {
+  return path.find("array_metadatas/process_") != std::string_view::npos;
+}
+
 inline bool IsCheckpointDirectoryName(std::string_view name) {
   return name == kDataDirectory || name == kArrayNotesDirectory ||
          name.starts_with("ocdbt.process_");

@@ -31,7 +31,8 @@ struct RunOptions {
   bool keeps_last_finite = true;
   // No step is pruned or mirrored, so the unused chunks of a linked file cost nothing.
   bool keeps_all = false;
-  Readers readers;  // For a mirror, the readers of its run. They limit a directory that is new.
+  // The readers of the run's mirror, or of the mirror's run. They limit a directory that is new.
+  Readers readers;
 };
 
 // The directory of a training run, open for writing. Thread-safe.

@@ -27,7 +27,7 @@ struct SaveRequest {
   std::vector<Document> step_documents;
   std::string more_step_notes;  // Members for the JSON of kStepNotesFile, each after a comma.
   std::optional<ClusterRequest> cluster;
-  Readers readers;  // For a conversion, the readers of its source.
+  Readers readers;  // The readers of a conversion's source.
 
   // A file takes one write at a time, since file systems serialise writes that extend it. So there
   // are as many files as writing threads, unless they would be smaller than this.

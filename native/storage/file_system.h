@@ -35,6 +35,9 @@ class FileSystem : public Source, public Sink {
   // process may not give it that group, only the owner is left.
   virtual void Restrict(const std::string& /*directory*/, const Readers& /*readers*/) {}
 
+  // Does nothing where the file system has no modes.
+  virtual void SetPermissions(const std::string& /*path*/, uint32_t /*permissions*/) {}
+
   // Creates the file if need be. Null if someone else, in this process or another, has the lock.
   virtual std::unique_ptr<FileLock> TryLock(const std::string& path) = 0;
 

@@ -56,8 +56,10 @@ bool IsHousekeeping(std::string_view name) {
 }
 
 bool IsLitter(std::string_view name) {
+  // NFS gives a file that is removed while it is open such a name, with a long number.
+  const bool is_nfs_remnant = name.starts_with(".nfs") && ParseNumber(name.substr(4, 12), 16);
   return name == ".DS_Store" || name == "Thumbs.db" || name == "desktop.ini" ||
-         name == ".directory" || name.starts_with("._") || name.starts_with(".nfs");
+         name.starts_with("._") || is_nfs_remnant;
 }
 
 void WriteAll(File& file, uint64_t offset, Bytes bytes) {

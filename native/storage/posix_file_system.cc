@@ -54,8 +54,8 @@ mode_t ModeForFileAt(const std::string& path) {
   struct stat directory {};
   if (Uninterrupted([&] { return stat(ParentOf(path).c_str(), &directory); }) != 0)
     throw SystemError(errno, "create", path);
-  return 0600 | ((directory.st_mode & S_IXGRP) != 0 ? 060 : 0) |
-         ((directory.st_mode & S_IXOTH) != 0 ? 06 : 0);
+  const mode_t may_read = (directory.st_mode & 011) << 2;
+  return 0600 | may_read | (directory.st_mode & (may_read >> 1));
 }
 
 class PosixLock : public FileLock {
@@ -197,11 +197,15 @@ class PosixFileSystem : public FileSystem {
       const auto give = [&] { return chown(directory.c_str(), static_cast<uid_t>(-1), group); };
       mode = Uninterrupted(give) == 0 ? mode | S_ISGID : mode & 07700;
     }
-    if (mode == (status.st_mode & 07777)) return;
+    if (mode != (status.st_mode & 07777)) SetPermissions(directory, mode);
+  }
+
+  void SetPermissions(const std::string& path, uint32_t permissions) override {
+    const auto mode = static_cast<mode_t>(permissions);
     // EPERM: the file system has no modes (FAT, some FUSE mounts), or a volume is another user's.
-    if (Uninterrupted([&] { return chmod(directory.c_str(), mode); }) != 0 && errno != EPERM &&
+    if (Uninterrupted([&] { return chmod(path.c_str(), mode); }) != 0 && errno != EPERM &&
         !IsNotSupported(errno)) {
-      throw SystemError(errno, "set the mode of", directory);
+      throw SystemError(errno, "set the mode of", path);
     }
   }
 

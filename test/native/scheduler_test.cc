@@ -508,7 +508,7 @@ class Actor {
     const auto path = [&](size_t step) { return Concat(run_->directory(), "/", step); };
     const auto save = Start(AnyState().StepRequest(run_, ++step_), id_);
     jobs_.push_back(world_.rig.StartRetention(
-        {run_, mirror_, path(step_), {path(step_ - 1)}, {path(step_)}}, save));
+        {run_, mirror_, path(step_), {{path(step_ - 1), {"default"}}}, {path(step_)}}, save));
     Block(&Engine::WaitUntilReleased, *save);
   }
 

@@ -1,4 +1,4 @@
-import { mkdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
+import { existsSync, mkdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { CheckpointManager, latestN, restore, tensor } from 'tensorkeep';
 import { expect, test } from 'vitest';
@@ -39,6 +39,8 @@ test('a run goes from Python to Node and back, and the Python program is not cha
       manager.save(step + 1, state, { items, metrics: { loss: 1 } });
     }
   }
+  // Pruning has taken all of Python's files for the step's own.
+  expect(programs.filter((name) => existsSync(join(top, name, 'set-aside')))).toEqual([]);
   expect(train(top, programs)).toEqual(each(programs, 3));
 });
 

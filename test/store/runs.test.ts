@@ -80,6 +80,13 @@ describe('a run on a store', () => {
     expectSame(await restore(`${url}/set-aside/1/ema`), stateAt(7));
   });
 
+  test("does not overwrite a checkpoint that has a user's object among its data", async () => {
+    const url = minio.freshUrl();
+    await save(url, stateAt(1));
+    await minio.write(`${url}/d/notes.txt`, 'mine');
+    await expectFailure(save(url, 2, { overwrite: true }), 'ALREADY_EXISTS', /"d\/notes.txt"/);
+  });
+
   test('is listed page by page', async () => {
     const proxy = await behindProxy(minio);
     const url = minio.freshUrl();

@@ -4,6 +4,7 @@ import {
   isJsonFileName,
   isJsonHandler,
   isTreeHandler,
+  JSON_FILE,
   wrapsOneArray,
 } from '../orbax/handlers.js';
 
@@ -56,7 +57,7 @@ export function outlineOf(path: string, layout: StepLayout): StepOutline {
   const [trees, files]: string[][] = [[], []];
   for (const [name, { handler, files: looseFiles }] of layout.items) {
     const directory = directoryOfItem(layout, name);
-    if (innerDirectoryOf(handler)) files.push(`${directory}_metadata`);
+    if (innerDirectoryOf(handler)) files.push(`${directory}_metadata/${JSON_FILE}`);
     const holdsTree = isTreeHandler(handler) || wrapsOneArray(handler) || innerDirectoryOf(handler);
     if (holdsTree && !looseFiles) {
       trees.push(directory);

@@ -1,3 +1,4 @@
+import { localPathOf } from '../../storage/location.js';
 import { UNFINISHED_MARK } from '../orbax/step.js';
 
 /** Where a run keeps what it has moved out of the way. native/format/layout.h has the same name. */
@@ -26,6 +27,14 @@ export const stemOf = (prefix: string | undefined): string => (prefix ? `${prefi
 /** The `stepPrefix` that gives a stem, '' for none; or nothing if no manager names steps so. */
 export function prefixOf(stem: string): string | undefined {
   return /^(\w[\w.-]{0,99}_)?$/.test(stem) ? stem.slice(0, -1) : undefined;
+}
+
+/** The run in which a path lies, if it is named like a step or an item of one; otherwise ''. */
+export function runAbove(path: string): string {
+  const names = path.split('/');
+  const isStep = (name = ''): boolean => prefixOf(parseStepName(name)?.stem ?? '?') !== undefined;
+  const at = [-1, -2].find((i) => isStep(names.at(i)));
+  return at === undefined || !localPathOf(path) ? '' : names.slice(0, at).join('/');
 }
 
 /** The greatest number in a name of any form, or -1. */
