@@ -9,8 +9,11 @@ export function redactLocation(location: string | URL): string {
   const text = String(location);
   const match = SCHEME.exec(text);
   // A URL without its scheme passes for a local path.
-  if (!match)
-    return text.replace(/(?<=^|\/)[^/:@]+:[^/@]+@(?=[^/]+\/)|\?[\w.%~-]{1,100}=[^/]*$/g, '');
+  if (!match) {
+    return text
+      .replace(/(?<=^|\/)[^/:@]+:[^/@]+@(?=[^/]+\/)/, '')
+      .replace(/(?<=^|\/)([^/?]*)\?[\w.%~-]+=[^/]*$/, '$1');
+  }
   const [opening, scheme] = match;
   const start = text.slice(0, match.index + opening.length);
   const rest = text.slice(start.length);
