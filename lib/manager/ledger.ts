@@ -146,7 +146,7 @@ export class Ledger {
     return this.#saveWhen.some((rule) => basisOf(rule) === basis);
   }
 
-  /** Why the last {@link pruning} has kept more steps than the rules were meant to. */
+  /** The reasons why the last {@link pruning} has kept more steps than the rules were meant to. */
   doubts(): string[] {
     const doubts = this.#keepers.flatMap((keeper) => keeper.doubt?.() ?? []);
     if (this.#keep?.some((rule) => this.#answered.get(rule) === false))

@@ -28,14 +28,14 @@ export interface Tracker {
   /** The steps that it keeps for now. */
   current?(): readonly StepInfo[];
   wantsSave?(moment: SaveMoment): boolean;
-  /** Why it keeps more steps than it was asked to, if it does. */
+  /** The reason why the policy keeps more steps than it was asked to, if it does. */
   doubt?(): string | undefined;
 }
 
-/** Something that the loop must offer at least once, or a policy can save no step. */
+/** A Need is something that the loop must offer at least once, or a policy can save no step. */
 export interface Need {
   isMet(moment: SaveMoment): boolean;
-  /** Ends the sentence "No step was saved, since". */
+  /** The words for its absence, which end the sentence "No step was saved, since". */
   readonly lack: string;
 }
 
@@ -215,7 +215,7 @@ export function latestN(n: number): Policy {
 const describeRanking = ({ metric, mode }: Ranking): string =>
   `the ${mode === 'min' ? 'least' : 'greatest'} ${JSON.stringify(metric)}`;
 
-/** Why a step may be among the best, though this ranking cannot tell. */
+/** The reason why a ranking cannot judge a step, which may then be among the best. */
 function whyIncomparable(info: StepInfo, ranking: Ranking): string | undefined {
   const { notes, isRankedByOrbax } = recordOf(info);
   const value = info.metrics[ranking.metric];

@@ -36,7 +36,7 @@ export interface Finding {
   readonly isOnlyInItems?: boolean;
   readonly layout: StepLayout;
   readonly metrics: Metrics;
-  /** Orbax has stored metrics with it, and does not record what it ranked them by. */
+  /** Whether Orbax has stored metrics with the step. It does not record what it ranked them by. */
   readonly isRankedByOrbax?: boolean;
   readonly notes: RunNotes;
   /** When its save began. */
