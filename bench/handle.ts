@@ -15,7 +15,7 @@ async function medianOf(count: number, slice: (name: string) => Promise<unknown>
   return median(times);
 }
 
-async function readIntoPageCache(directory: string): Promise<void> {
+export async function readIntoPageCache(directory: string): Promise<void> {
   for (const entry of await readdir(directory, { recursive: true, withFileTypes: true }))
     if (entry.isFile()) await readFile(join(entry.parentPath, entry.name));
 }

@@ -13,7 +13,7 @@ import { generate, leafSpecs, totalBytes } from './workloads.js';
 export const pytorch: Scenario = async ({ directory, runs, size }) => {
   const file = join(directory, 'model.pt');
   const specs = leafSpecs('adam', size);
-  const python = startLoader('pytorch');
+  const python = startLoader('pytorch', 'torch');
   try {
     const state = generate(specs);
     await python.time({ file, shapes: specs.map(({ shape }) => shape) });

@@ -14,7 +14,7 @@ import { generate, leafSpecs } from './workloads.js';
 /** Nothing if the peers are not installed. */
 function startPython(): PythonLoader | undefined {
   try {
-    return startLoader('safetensors');
+    return startLoader('safetensors', 'jax');
   } catch {
     return undefined;
   }

@@ -52,6 +52,7 @@ export type { LocalShard } from './devices/worker-protocol.js';
 export { configure, type EngineOptions } from './engine/configure.js';
 export type { Progress, Watch } from './engine/operation.js';
 export type { MemoryUse } from './engine/records.js';
+export type { FollowOptions } from './manager/follow.js';
 export type { WatchOptions } from './manager/manager.js';
 export { CheckpointManager } from './manager/manager.js';
 export type {
@@ -61,6 +62,7 @@ export type {
   StepRestoreOptions,
 } from './manager/options.js';
 export type { Resumed, SetAside } from './manager/resume.js';
+export { release, type Weights } from './manager/weights.js';
 export type { KeepRule, SaveRule } from './run/ledger.js';
 export type { Metrics } from './run/metrics.js';
 export {

@@ -48,6 +48,7 @@ test('the exports are the promised ones', () => {
       "overheadBudget",
       "registerAdapter",
       "registerClass",
+      "release",
       "restore",
       "restoreSlice",
       "runOn",
@@ -121,6 +122,11 @@ test('a run that is killed at random moments ends as an unbroken one does', {
   const { code, stdout, stderr } = await startNode(['examples/survive-kills.js']).ended;
   expect([code, stderr]).toEqual([0, '']);
   expect(stdout).toMatch(/killed[\s\S]*bit for bit/);
+});
+
+test('the serving example swaps weights under four workers', async () => {
+  const { code, stdout } = await startNode(['examples/serve.js', '2']).ended;
+  expect([code, stdout]).toEqual([0, expect.stringMatching(/Serving step 20\.\n$/)]);
 });
 
 test('the sweep example stores its shared model once', async () => {

@@ -1,10 +1,12 @@
 import { arrayClassOf, type DType, type TypedArray } from '../base/dtype.js';
 import { invalidArgument } from '../base/error.js';
+import { memoize } from '../base/group.js';
 import { elementCount, type TensorSpec } from '../base/shape.js';
 import type { Adapter, Loan } from '../tree/adapters.js';
 import type { Tensor } from '../tree/tensor.js';
 import type { GpuBuffer, GpuDevice } from '../webgpu/api.js';
 import { tensorFromWebGpu, webgpuDevice } from '../webgpu/index.js';
+import { findHostBackend, type HostBackend, readInPlace } from './jax-memory.js';
 
 /** What the adapter uses of a jax-js array. Reading one consumes a reference. */
 export interface JaxArray {
@@ -43,6 +45,7 @@ export function jaxAdapter(jax: Jax): Adapter<JaxArray> {
   if (typeof jax?.Array !== 'function' || typeof jax.numpy?.array !== 'function') {
     throw invalidArgument('The argument of jaxAdapter()', "the module '@jax-js/jax'", jax);
   }
+  const backendOf = memoize((device: string) => findHostBackend(jax, device));
   return {
     name: 'jax-js',
     owns: (value) => value instanceof jax.Array,
@@ -53,7 +56,8 @@ export function jaxAdapter(jax: Jax): Adapter<JaxArray> {
       }
       const spec = specOf(array);
       if (elementCount(spec.shape) === 0) return { data: new (arrayClassOf(spec.dtype))(0) };
-      return array.device === 'webgpu' ? lendBuffer(jax, array) : lendCopy(array);
+      if (array.device === 'webgpu') return lendBuffer(jax, array);
+      return lendFromHost(array, backendOf(array.device));
     },
     create: (values, like) => create(jax, values, like),
     createDefault(values) {
@@ -97,17 +101,22 @@ function lendBuffer(jax: Jax, array: JaxArray): Loan {
   };
 }
 
-/** jax-js shows its host memory to nobody, but the copy that it makes serves as the snapshot. */
-function lendCopy(array: JaxArray): Loan {
+function lendFromHost(array: JaxArray, backend: HostBackend | undefined): Loan {
   if (array.dtype === 'float16') checkHasFloat16();
-  const data = withReference(array, (own) => own.dataSync()) as TypedArray;
   const { dtype } = specOf(array);
+  const ArrayClass = arrayClassOf(dtype);
+  const typed = ({ buffer, byteOffset, byteLength }: ArrayBufferView): TypedArray =>
+    new ArrayClass(buffer, byteOffset, byteLength / ArrayClass.BYTES_PER_ELEMENT);
+  const read = (): TypedArray => withReference(array, (own) => own.dataSync() as TypedArray);
+  if (dtype === 'bool')
+    return { data: new Uint8Array(read() as Int32Array), immutable: true, isPrivate: true };
+  const { values, slot } = readInPlace(backend, read);
   return {
-    data:
-      dtype === 'bool'
-        ? new Uint8Array(data as Int32Array)
-        : new (arrayClassOf(dtype))(data.buffer, data.byteOffset, data.length),
+    data: typed(values),
     immutable: true,
+    isPrivate: true,
+    renew: slot && array.device === 'wasm' ? () => typed(slot.view()) : undefined,
+    release: slot?.release,
   };
 }
 

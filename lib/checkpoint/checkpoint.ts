@@ -3,7 +3,7 @@ import { groupBy } from '../base/group.js';
 import type { Shape } from '../base/shape.js';
 import { engine, errorFromFailure } from '../engine/engine.js';
 import { abortedError, runOperation, type Watch, WatchGroup } from '../engine/operation.js';
-import type { Damage, Held, Readers } from '../engine/records.js';
+import type { CacheUse, Damage, Held, Readers } from '../engine/records.js';
 import { readUnitOf } from '../format/array-type.js';
 import { resolveAlias } from '../run/find-run.js';
 import { runAbove } from '../run/layout.js';
@@ -19,6 +19,7 @@ import {
   type Target,
   within,
 } from './open.js';
+import type { SliceCache } from './slice-cache.js';
 
 /** What a checkpoint is opened for, as in "Cannot restore". */
 type Verb = 'restore' | 'verify' | 'inspect' | 'convert' | 'compare' | 'measure' | 'read';
@@ -36,6 +37,12 @@ export interface ReadOptions extends OpenOptions, Watch {
   readonly totalBytes?: number;
   /** Whether the targets' pages are still untouched. */
   readonly freshTargets?: boolean;
+  /** What the read keeps for later ones, and takes from earlier ones. */
+  readonly cache?: CacheUse;
+  /** The chunks that the targets hold from earlier reads. */
+  readonly held?: Held<'chunks'>;
+  /** The arrays that are not checked, though they have no target. */
+  readonly skipped?: readonly number[];
   /** Work for this thread while the engine reads. */
   readonly meanwhile?: () => void;
 }
@@ -53,6 +60,10 @@ export class Checkpoint {
   /** The beginning of each error message. */
   readonly context: string;
   isClosed = false;
+  /** The cache of the reads of single tensors. Set only for `openCheckpoint`. */
+  cache: SliceCache | undefined;
+  /** The default of the option `mmap`. */
+  mapsByDefault = false;
   #contents!: Contents;
   readonly #handles: Held<'checkpoint'>[] = [];
 
@@ -133,13 +144,13 @@ export class Checkpoint {
   }
 
   storedSizeOf(array: number): number {
-    const { storedSizes, first } = this.#storeOf(array);
+    const { storedSizes, first } = this.storeOf(array);
     return storedSizes[array - first];
   }
 
   /** Reading less than this of an array costs as much as reading all of it. */
   chunkShapeOf(array: number): Shape {
-    const { types, typeOf, first } = this.#storeOf(array);
+    const { types, typeOf, first } = this.storeOf(array);
     return readUnitOf(types[typeOf[array - first]]);
   }
 
@@ -149,17 +160,18 @@ export class Checkpoint {
    */
   async read(batches: Iterable<readonly Target[]>, options: ReadOptions): Promise<Damage[]> {
     const { onlyTargets, totalBytes = this.bytes, onProgress } = options;
-    const { freshTargets, rescue: pastDamage, signal } = options;
+    const { freshTargets, rescue: pastDamage, signal, cache, held } = options;
     const { connection, context } = this;
     if (!onlyTargets && connection.expectWholeRead) await connection.expectWholeRead();
     const unread = onlyTargets ? undefined : this.#distinctArrays();
+    if (unread) for (const array of options.skipped ?? []) unread[array] = 0;
     const reads: Promise<Damage[]>[] = [];
     const group = new WatchGroup({ signal, onProgress }, totalBytes);
     const start = (batch: readonly Target[]): void => {
       if (unread) for (const target of batch) unread[target[0]] = 0;
       for (const [store, own] of this.#byStore(batch)) {
         const watch = { context, totalBytes, ...group.add() };
-        reads.push(readStore(store, own, { ...watch, freshTargets, pastDamage }));
+        reads.push(readStore(store, own, { ...watch, freshTargets, pastDamage, cache, held }));
       }
     };
 
@@ -241,6 +253,8 @@ export class Checkpoint {
   /** Releases the files and the connection. It may be called twice, and never rejects. */
   async close(): Promise<void> {
     this.isClosed = true;
+    this.cache?.release();
+    this.cache = undefined;
     for (const handle of this.#handles.splice(0)) engine().release(handle);
     await this.connection.close?.();
   }
@@ -274,14 +288,14 @@ export class Checkpoint {
     throw new CheckpointError('LIMIT', message, { problems });
   }
 
-  #storeOf(array: number): Store {
+  storeOf(array: number): Store {
     return this.#contents.stores.findLast(({ first }) => first <= array) as Store;
   }
 
   #byStore(batch: readonly Target[]): Iterable<[Store, readonly Target[]]> {
     const { stores } = this.#contents;
     if (stores.length === 1 || batch.length === 0) return [[stores[0], batch]];
-    return groupBy(batch, ([array]) => this.#storeOf(array));
+    return groupBy(batch, ([array]) => this.storeOf(array));
   }
 
   /** Marks each array that holds bytes of its own. The others are further names for those. */

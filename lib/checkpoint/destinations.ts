@@ -4,7 +4,13 @@ import { groupBy, memoize } from '../base/group.js';
 import { canLend, engine } from '../engine/engine.js';
 import { checkFitsInMemory } from '../engine/machine.js';
 import { type Adapted, Loans } from '../tree/adapters.js';
-import { type Allocator, allocateTensor, allocatorOf, contentsOf } from '../tree/leaves.js';
+import {
+  type Allocator,
+  allocateTensor,
+  allocatorOf,
+  contentsOf,
+  type Sharing,
+} from '../tree/leaves.js';
 import { allocateOverlapping, overlappingGroups } from '../tree/overlaps.js';
 import {
   deviceSupport,
@@ -58,16 +64,24 @@ export class Destinations {
   /** Tensors behind a relay are in no order of the engine, and must have no other work until the end. */
   #endReservation = (): void => {};
 
-  /** With `isShared`, new leaves on the host are in shared memory. */
-  constructor({ tree, objects, contents }: Fit, context: string, isShared: boolean) {
+  /**
+   * With `shared`, new leaves on the host are in shared memory. `filled` has the buffers that hold
+   * their arrays already, by row.
+   */
+  constructor(
+    { tree, objects, contents }: Fit,
+    context: string,
+    shared: Sharing,
+    filled?: ReadonlyMap<number, ArrayBuffer>,
+  ) {
     this.objects = objects;
     this.#tree = tree;
     this.#context = context;
     this.#contents = contents;
-    this.#allocatorOf = memoize((type: LeafType) => allocatorOf(type, isShared));
+    this.#allocatorOf = memoize((type: LeafType) => allocatorOf(type, shared));
     for (const group of overlappingGroups(tree)) {
       if (group.some(([row]) => objects[row] !== undefined)) continue;
-      for (const [row, leaf] of allocateOverlapping(tree, group, isShared)) {
+      for (const [row, leaf] of allocateOverlapping(tree, group, shared)) {
         objects[row] = leaf;
         contents[row] = contentsOf(this.#allocatorOf(tree.leafAt(row)).kind, leaf);
       }
@@ -79,6 +93,11 @@ export class Destinations {
     let newBytes = 0;
     for (const row of tree.arrays) {
       const type = tree.leafAt(row);
+      const buffer = filled?.get(row);
+      if (buffer) {
+        objects[row] = this.#allocatorOf(type).over(buffer, 0);
+        continue;
+      }
       this.#checkIsIntact(row);
       if (objects[row]) this.#isGiven[row] = 1;
       if (type.adapter) this.areKnownEarly = false;

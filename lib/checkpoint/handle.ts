@@ -4,7 +4,6 @@ import { CheckpointError, callerError } from '../base/error.js';
 import { memoize } from '../base/group.js';
 import { aBoolean, aFunction, aSignal, checkArgument, checkOptions } from '../base/options.js';
 import { engine } from '../engine/engine.js';
-import type { Watch } from '../engine/operation.js';
 import type { Source } from '../storage/location.js';
 import { makeContainer, StoredInstance } from '../tree/flatten.js';
 import { LazyTensor } from '../tree/lazy-tensor.js';
@@ -19,9 +18,13 @@ import {
 import type { Tensor } from '../tree/tensor.js';
 import { Checkpoint } from './checkpoint.js';
 import { type CheckpointInfo, describeCheckpoint } from './inspect.js';
+import { wantsMapping } from './mapping.js';
 import { type Restored, type RestoreOptions, restoreWith } from './restore.js';
+import { SliceCache } from './slice-cache.js';
 import {
   checkTensorPath,
+  type RowIndices,
+  readRows,
   readSlice,
   readTensors,
   type SliceRange,
@@ -36,6 +39,7 @@ const dropped = new FinalizationRegistry((checkpoint: Checkpoint) => void checkp
 
 /**
  * Parses a checkpoint once, and keeps it open until `close`. `signal` stops only the opening.
+ * `mmap` is the default of the handle's reads.
  *
  * @example
  * await using model = await openCheckpoint('model.safetensors');
@@ -44,12 +48,14 @@ const dropped = new FinalizationRegistry((checkpoint: Checkpoint) => void checkp
  */
 export function openCheckpoint(
   source: Source,
-  options: Pick<Watch, 'signal'> = {},
+  options: Pick<TensorReadOptions, 'mmap' | 'signal'> = {},
 ): Promise<CheckpointHandle> {
   return traced(async () => {
-    checkOptions('openCheckpoint()', options, { signal: aSignal });
+    checkOptions('openCheckpoint()', options, { mmap: aBoolean, signal: aSignal });
     const checkpoint = await Checkpoint.open(source, 'read', options);
     try {
+      checkpoint.cache = new SliceCache();
+      checkpoint.mapsByDefault = wantsMapping(checkpoint, options);
       const handle = handleOf(checkpoint);
       dropped.register(handle, checkpoint);
       return handle;
@@ -62,7 +68,7 @@ export function openCheckpoint(
 
 export interface EntriesOptions
   extends Pick<Reshaping, 'select' | 'cast'>,
-    Pick<TensorReadOptions, 'saturate' | 'shared' | 'signal'> {}
+    Pick<TensorReadOptions, 'saturate' | 'shared' | 'mmap' | 'signal'> {}
 
 /** An iteration reads small tensors together, up to this much, since each read has its latency. */
 const MAX_BATCH_BYTES = 32 * 2 ** 20;
@@ -96,6 +102,18 @@ export class StoredTensor<D extends DType = DType> extends LazyTensor<D> {
     checkOptions('The read of a tensor', options, tensorReadRules);
     const read = this.#handle.use((checkpoint) =>
       readSlice(checkpoint, this.#row, ranges, options),
+    );
+    return read as Promise<Tensor<To>>;
+  }
+
+  /** Gathers rows along the first dimension, and reads and decodes each part that they need once. */
+  async rows<To extends DType = D>(
+    indices: RowIndices,
+    options: TensorReadOptions<To> = {},
+  ): Promise<Tensor<To>> {
+    checkOptions('rows()', options, tensorReadRules);
+    const read = this.#handle.use((checkpoint) =>
+      readRows(checkpoint, this.#row, indices, options),
     );
     return read as Promise<Tensor<To>>;
   }
@@ -150,6 +168,20 @@ export class Handle {
     return this.get(path).slice(ranges, options);
   }
 
+  /**
+   * Gathers rows along the first dimension, and reads and decodes each part that they need once.
+   *
+   * @example
+   * const vectors = await model.rows('embed.weight', tokenIds, { cast: 'float32' });
+   */
+  async rows<D extends DType = DType>(
+    path: string,
+    indices: RowIndices,
+    options?: TensorReadOptions<D>,
+  ): Promise<Tensor<D>> {
+    return this.get(path).rows(indices, options);
+  }
+
   /** Restores the checkpoint, as the function `restore` does. */
   restore<T>(options: RestoreOptions & { readonly into: T }): Promise<T>;
   restore<T>(options: RestoreOptions & { readonly like: T }): Promise<Restored<T>>;
@@ -172,6 +204,7 @@ export class Handle {
       cast: aCast,
       saturate: aBoolean,
       shared: aBoolean,
+      mmap: aBoolean,
       signal: aSignal,
     };
     checkOptions('entries()', options, rules);

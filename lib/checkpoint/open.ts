@@ -1,13 +1,16 @@
 // Finds out what is at a path, and parses it into a tree over the engine's arrays.
 
+import { setImmediate } from 'node:timers/promises';
 import { arrayClassOf } from '../base/dtype.js';
 import { CheckpointError, prefixed, withProblems } from '../base/error.js';
 import { Plugin } from '../base/plugin.js';
 import { elementCount } from '../base/shape.js';
+import type { Binding } from '../engine/binding.js';
 import { callEngine, fileNames } from '../engine/engine.js';
-import { type OperationOptions, runOperation } from '../engine/operation.js';
+import { abortedError, type OperationOptions, runOperation } from '../engine/operation.js';
 import type {
   ArrayType,
+  CacheUse,
   Damage,
   DecodedTreeFile,
   EngineCast,
@@ -15,6 +18,7 @@ import type {
   Held,
   NativeArray,
   Opened,
+  Pending,
 } from '../engine/records.js';
 import { inItems } from '../format/array-type.js';
 import { Catalog } from '../format/catalog.js';
@@ -94,6 +98,8 @@ export interface StoreReadOptions extends OperationOptions {
   /** Whether the targets' pages are still untouched. */
   readonly freshTargets?: boolean;
   readonly pastDamage?: boolean;
+  readonly held?: Held<'chunks'>;
+  readonly cache?: CacheUse;
 }
 
 const locatedIn = ({ prefix, first }: Store, damage: Damage): Damage => ({
@@ -106,7 +112,7 @@ const locatedIn = ({ prefix, first }: Store, damage: Damage): Damage => ({
 export function readStore(
   store: Store,
   wanted: readonly Target[],
-  { freshTargets = false, pastDamage = false, ...options }: StoreReadOptions,
+  { freshTargets = false, pastDamage = false, cache, held, ...options }: StoreReadOptions,
 ): Promise<Damage[]> {
   const { handle: checkpoint, types, typeOf, first } = store;
   const targets = wanted.concat(store.checksums?.dueWith(wanted, first) ?? []);
@@ -125,7 +131,7 @@ export function readStore(
       casts[i] = { from: type.dtype, to: to.dtype, saturates: to.saturates };
     return inItems(type, target[1]);
   });
-  const reading = runOperation(options, (addon) =>
+  const reading = runRead(options, (addon) =>
     addon.checkpoint.read({
       checkpoint,
       arrays,
@@ -133,9 +139,28 @@ export function readStore(
       casts,
       freshTargets,
       pastDamage,
+      cache,
+      held,
     }),
   );
   return withDamageOf(store, reading, unreadable);
+}
+
+let cachedReads = 0;
+
+/** Runs a read, which the cache may serve at once. */
+async function runRead(
+  options: OperationOptions,
+  start: (addon: Binding) => Pending<Damage[]> | undefined,
+): Promise<Damage[]> {
+  const { context, signal, totalBytes = 0 } = options;
+  if (signal?.aborted) throw abortedError(context, signal);
+  const pending = callEngine(context, start);
+  if (pending !== undefined) return runOperation(options, () => pending);
+  // A loop of such reads would otherwise never let timers and sockets have a turn.
+  if (++cachedReads % 64 === 0) await setImmediate();
+  options.onProgress?.({ bytes: totalBytes, totalBytes });
+  return [];
 }
 
 /**

@@ -94,6 +94,8 @@ export interface PlanOptions {
   readonly ranks: readonly number[];
   readonly rank: number;
   readonly python?: PythonView;
+  /** Set for a save that compares the replicas, and writes nothing. */
+  readonly onlyCompares?: true;
 }
 
 const MIN_REPLICATED_CHUNK_BYTES = 1024;

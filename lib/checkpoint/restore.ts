@@ -18,6 +18,7 @@ import {
 import type { Shape } from '../base/shape.js';
 import { checkFitsInMemory } from '../engine/machine.js';
 import type { Watch } from '../engine/operation.js';
+import type { Held } from '../engine/records.js';
 import type { Source } from '../storage/location.js';
 import type { Adapter } from '../tree/adapters.js';
 import { codecNamed } from '../tree/classes.js';
@@ -43,6 +44,7 @@ import type { Tensor } from '../tree/tensor.js';
 import { Checkpoint, type DamageReport } from './checkpoint.js';
 import { Destinations } from './destinations.js';
 import { withNotes } from './flat-names.js';
+import { checkMappingOptions, type Mapping, mapLeaves, wantsMapping } from './mapping.js';
 import type { Target } from './open.js';
 import { readWithRelayed } from './relayed.js';
 import {
@@ -86,6 +88,11 @@ export interface RestoreOptions extends Watch, Omit<Reshaping, 'cast'> {
   readonly rescue?: boolean;
   /** Puts each new leaf in a SharedArrayBuffer, so that a worker gets it without a copy. */
   readonly shared?: boolean;
+  /**
+   * Makes tensors views of a private mapping of a local file, where their stored bytes allow it.
+   * Processes then share the pages, and a write never reaches the file. `dispose` unmaps them.
+   */
+  readonly mmap?: boolean;
 }
 
 /** What a `like` template of type `T` restores as. */
@@ -109,6 +116,21 @@ export type Restored<T> = T extends
         ? Set<Restored<V>>
         : { -readonly [K in keyof T]: Restored<T[K]> };
 
+/** The key of an internal option: a function that gives a Recycling for each try at a restore. */
+export const recycled = Symbol('recycled');
+
+/** A Recycling has a restore fill the shared memory of an earlier one. */
+export interface Recycling {
+  /** Gives the memory of the next new leaf. */
+  readonly allocate: (bytes: number) => SharedArrayBuffer;
+  /** Frees the earlier memory that no leaf has got. Called once all are allocated. */
+  freeUnused(): void;
+  /** The engine's record of the chunks in that memory, which need not be read again. */
+  readonly chunks: Held<'chunks'>;
+  /** Whether none of it has been used yet. */
+  readonly isFresh: boolean;
+}
+
 const orBoolean = ([expected, accepts]: Rule): Rule => [
   `true, false, or ${expected}`,
   (value) => typeof value === 'boolean' || accepts(value),
@@ -129,6 +151,7 @@ export const restoreRules = {
   grow: aBoolean,
   rescue: aBoolean,
   shared: aBoolean,
+  mmap: aBoolean,
   signal: aSignal,
   onProgress: aFunction,
 };
@@ -178,6 +201,7 @@ export function restoreWith(
   return traced(async () => {
     checkOptions('restore()', options, restoreRules);
     checkTemplateOptions(options);
+    checkMappingOptions(options);
     const { into } = options;
     const calledAt = performance.now();
     // A restore takes its place in a device's order only once the checkpoint is open.
@@ -195,7 +219,11 @@ export function restoreWith(
       }
       reportOneSided({ missing, unused: fit.unused }, options.partial, checkpoint);
       const bytes = fit.tree.sourceBytes;
-      const result = await readTree(checkpoint, fit, bytes, options);
+      const read = (mapping?: Mapping): Promise<unknown> =>
+        readTree(checkpoint, fit, bytes, options, mapping);
+      const result = await (wantsMapping(checkpoint, options)
+        ? mapLeaves(checkpoint, fit.tree, options, read)
+        : read());
       const totalMs = performance.now() - calledAt;
       events.restoreEnd.publish({ path: checkpoint.path, bytes, totalMs });
       return result;
@@ -387,11 +415,19 @@ async function readTree(
   checkpoint: Checkpoint,
   fit: Fit,
   totalBytes: number,
-  { into, select, partial, rescue = false, shared = false, signal, onProgress }: RestoreOptions,
+  options: RestoreOptions & { readonly [recycled]?: () => Recycling },
+  mapping?: Mapping,
 ): Promise<unknown> {
+  const { into, select, partial, rescue = false, shared = false, signal, onProgress } = options;
   const { tree } = fit;
   checkClasses(tree, checkpoint.context);
-  const destinations = new Destinations(fit, checkpoint.context, shared);
+  const recycling = options[recycled]?.();
+  const destinations = new Destinations(
+    fit,
+    checkpoint.context,
+    recycling?.allocate ?? shared,
+    mapping?.buffers,
+  );
   // Classes and adapters need the tensors' values, and a rescue has to know which are damaged.
   const buildsEarly = destinations.areKnownEarly && !rescue && tree.rowsOf('instance').length === 0;
   let result: unknown;
@@ -408,9 +444,14 @@ async function readTree(
     }
     const found = await readWithRelayed(checkpoint, destinations.batches(), destinations.relayed, {
       ...{ totalBytes, rescue, signal, onProgress },
+      ...mapping?.forRest(totalBytes, onProgress),
       onlyTargets: select !== undefined || Boolean(partial),
-      freshTargets: into === undefined,
-      meanwhile: buildsEarly ? build : undefined,
+      freshTargets: recycling?.isFresh ?? into === undefined,
+      held: recycling?.chunks,
+      meanwhile() {
+        recycling?.freeUnused();
+        if (buildsEarly) build();
+      },
     });
     const damage = checkpoint.reportDamage(found);
     if (damage.all.length > 0) {

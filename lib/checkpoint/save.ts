@@ -133,8 +133,9 @@ export function startWrite(
     const metadata = flattenMetadata(options.metadata ?? {});
     // The caller's getters and functions run first, and never once there are plans to keep valid.
     items = flattenItems(loans).map((item) => ({ ...item, plan: planOf(item, options) }));
+    items = items.map((item) => ({ ...item, contents: loans.renewed(item.contents) }));
     const late: LateShard[] = [];
-    const request = requestFor(call, items, metadata, late, round);
+    const request = requestFor(call, items, metadata, late, round, loans);
     const facts = {
       path,
       ...totalsOf(items),
@@ -186,6 +187,7 @@ function requestFor(
   metadata: Tree,
   late: LateShard[],
   round: SaveRound | undefined,
+  { mustCopy }: Loans,
 ): SaveRequest {
   const { overwrite = false, compression, pinnedTransfer = false } = options;
   const { snapshot = 'copy', base } = options;
@@ -204,7 +206,7 @@ function requestFor(
         stepDocument(plainMetadata, name === '' ? step : undefined),
       ],
     })),
-    snapshot: snapshot === 'borrow' && !items.every(canBorrow) ? 'copy' : snapshot,
+    snapshot: snapshot === 'borrow' && (mustCopy || !items.every(canBorrow)) ? 'copy' : snapshot,
     level: typeof compression === 'number' ? compression : 0,
     step: step && {
       ...step,

@@ -1,9 +1,26 @@
 // Finding single tensors by their paths, and reading all or part of them.
 
+import { types } from 'node:util';
 import { traced } from '../base/diagnostics.js';
-import { castProblem, type DType, dtypeNames } from '../base/dtype.js';
+import {
+  blockOf,
+  castProblem,
+  type DataOf,
+  type DType,
+  dtypeNames,
+  type TypedArray,
+} from '../base/dtype.js';
 import { CheckpointError, invalidArgument } from '../base/error.js';
-import { aBoolean, aFunction, aSignal, checkOptions, isIntegerIn, oneOf } from '../base/options.js';
+import {
+  aBoolean,
+  aFunction,
+  anything,
+  aSignal,
+  checkOptions,
+  isIntegerIn,
+  oneOf,
+  type Rule,
+} from '../base/options.js';
 import {
   type Box,
   byteSize,
@@ -14,32 +31,56 @@ import {
   type TensorSpec,
 } from '../base/shape.js';
 import { checkFitsInMemory } from '../engine/machine.js';
-import type { Watch } from '../engine/operation.js';
+import { type Watch, WatchGroup } from '../engine/operation.js';
+import type { CacheUse } from '../engine/records.js';
 import type { Source } from '../storage/location.js';
 import { allocateTensor } from '../tree/leaves.js';
 import { Pattern, textOfKey } from '../tree/pattern.js';
 import { checkReadable, formatPath, type Primitive, type Tree } from '../tree/table.js';
-import type { Tensor } from '../tree/tensor.js';
+import { hasLostBuffer, type Tensor } from '../tree/tensor.js';
 import { Checkpoint } from './checkpoint.js';
+import { asTensor, checkFits, fill } from './into.js';
+import { mapTensors, wantsMapping } from './mapping.js';
 import type { Target } from './open.js';
 
 /** Part of a dimension, from `start` up to but not including `stop`; or `null` for all of it. */
 export type SliceRange = readonly [start: number, stop: number] | null;
 
+/** Places along a tensor's first dimension, in any order and with repeats. */
+export type RowIndices =
+  | readonly (number | bigint)[]
+  | Int8Array
+  | Uint8Array
+  | Uint8ClampedArray
+  | Int16Array
+  | Uint16Array
+  | Int32Array
+  | Uint32Array
+  | BigInt64Array
+  | BigUint64Array;
+
 /** The options for reading one tensor, or a part of it. */
 export interface TensorReadOptions<D extends DType = DType> extends Watch {
-  /** The dtype to give the tensor, of any family. */
-  readonly cast?: D;
+  /** The dtype to give the tensor, of any family; or `true`, for that of `into`. */
+  readonly cast?: D | true;
+  /** A Tensor of the result's shape and dtype to fill, in place of a new one. */
+  readonly into?: Tensor<D> | DataOf<D>;
   /** Has the cast give the nearest end of its range for a number outside it, and not fail. */
   readonly saturate?: boolean;
   /** Puts the tensor in a SharedArrayBuffer, so that a worker gets it without a copy. */
   readonly shared?: boolean;
+  /** Maps a whole tensor, as `restore` does. A part of one is a copy. */
+  readonly mmap?: boolean;
 }
 
+const [dtypeText, isDTypeName] = oneOf(...dtypeNames);
+
 export const tensorReadRules = {
-  cast: oneOf(...dtypeNames),
+  cast: [`${dtypeText}, or true`, (value) => value === true || isDTypeName(value)] satisfies Rule,
+  into: anything,
   saturate: aBoolean,
   shared: aBoolean,
+  mmap: aBoolean,
   signal: aSignal,
   onProgress: aFunction,
 };
@@ -100,42 +141,138 @@ function boxOf(spec: TensorSpec, ranges: readonly SliceRange[]): Box {
 export interface TensorRead extends TensorSpec {
   readonly array: number;
   readonly start?: Shape;
+  /** The rows to gather. `start` is then all zeros. */
+  readonly rows?: Float64Array;
+}
+
+function allocateAll(wanted: readonly TensorSpec[], context: string, shared?: boolean): Tensor[] {
+  const problem = wanted.map(shapeProblem).find(Boolean);
+  if (problem) throw new CheckpointError('INVALID_ARGUMENT', `${context}: ${problem}`);
+  checkFitsInMemory(totalSizeOf(wanted), context);
+  return wanted.map((spec) => allocateTensor(spec, shared));
+}
+
+const totalSizeOf = (specs: readonly TensorSpec[]): number =>
+  specs.reduce((sum, spec) => sum + byteSize(spec), 0);
+
+async function readInto(
+  checkpoint: Checkpoint,
+  wanted: readonly TensorRead[],
+  tensors: readonly Tensor[],
+  { saturate: saturates, signal, onProgress, into }: Omit<TensorReadOptions, 'cast'>,
+  cache?: CacheUse,
+): Promise<void> {
+  const targets = wanted.map(({ array, start, rows, shape, dtype }, i): Target => {
+    const memory = tensors[i].data;
+    return [array, start ? [{ start, shape, memory, rows }] : memory, { dtype, saturates }];
+  });
+  const totalBytes = totalSizeOf(wanted);
+  const freshTargets = into === undefined;
+  const options = { totalBytes, signal, onlyTargets: true, freshTargets, cache };
+  // The engine counts stored bytes, which are fewer if a cast widens them or rows are repeated.
+  const progress = onProgress && new WatchGroup({ onProgress }, totalBytes);
+  await checkpoint.read([targets], { ...options, onProgress: progress?.add().onProgress });
+  progress?.complete();
 }
 
 /** Reads into new Tensors. */
 export async function readTensors(
   checkpoint: Checkpoint,
   wanted: readonly TensorRead[],
-  { saturate: saturates, shared, signal, onProgress }: Omit<TensorReadOptions, 'cast'>,
+  options: Omit<TensorReadOptions, 'cast' | 'into'>,
 ): Promise<Tensor[]> {
-  const problem = wanted.map(shapeProblem).find(Boolean);
-  if (problem) throw new CheckpointError('INVALID_ARGUMENT', `${checkpoint.context}: ${problem}`);
-  const totalBytes = wanted.reduce((sum, spec) => sum + byteSize(spec), 0);
-  checkFitsInMemory(totalBytes, checkpoint.context);
-  const tensors = wanted.map((spec) => allocateTensor(spec, shared));
-  const targets = wanted.map(({ array, start, shape, dtype }, i): Target => {
-    const memory = tensors[i].data;
-    return [array, start ? [{ start, shape, memory }] : memory, { dtype, saturates }];
-  });
-  const watch = { totalBytes, signal, onProgress };
-  await checkpoint.read([targets], { ...watch, onlyTargets: true, freshTargets: true });
+  if (wantsMapping(checkpoint, options))
+    return mapTensors(checkpoint, wanted, options, readTensors);
+  const tensors = allocateAll(wanted, checkpoint.context, options.shared);
+  await readInto(checkpoint, wanted, tensors, options);
   return tensors;
 }
 
-export async function readSlice(
+/** Reads some or all of the tensor in a row of the tree, into a new Tensor or into the caller's. */
+async function readPart(
+  checkpoint: Checkpoint,
+  row: number,
+  { shape, start, rows }: Pick<TensorRead, 'shape' | 'start' | 'rows'>,
+  options: TensorReadOptions,
+): Promise<Tensor> {
+  const { context, tree } = checkpoint;
+  const stored = tree.leafAt(row);
+  const into = options.into === undefined ? undefined : asTensor(options.into, context);
+  const dtype = options.cast === true ? into?.dtype : (options.cast ?? stored.dtype);
+  if (dtype === undefined) {
+    const message = "cast: true needs into; without that, give a dtype such as 'float32'";
+    throw new CheckpointError('INVALID_ARGUMENT', message);
+  }
+  const problem = castProblem(stored.dtype, dtype);
+  if (problem) throw new CheckpointError('INVALID_ARGUMENT', `${context}: ${problem}`);
+  const wanted = { array: tree.indices[row], shape, dtype, start, rows };
+  if (into) checkFits(into, wanted, stored.dtype, context);
+  if (wantsMapping(checkpoint, options) && !start)
+    return (await readTensors(checkpoint, [wanted], options))[0];
+  const offset = start && !rows ? (start[0] * stored.bytes) / stored.shape[0] : undefined;
+  const cache = start && checkpoint.cache?.useFor(wanted.array, offset);
+  const read = (to: Tensor): Promise<unknown> =>
+    readInto(checkpoint, [wanted], [to], options, cache);
+  if (into) return fill(into, context, read);
+  const [made] = allocateAll([wanted], context, options.shared);
+  await read(made);
+  return made;
+}
+
+export function readSlice(
   checkpoint: Checkpoint,
   row: number,
   ranges: readonly SliceRange[],
   options: TensorReadOptions,
 ): Promise<Tensor> {
   const type = checkpoint.tree.leafAt(row);
-  const { cast: dtype = type.dtype } = options;
-  const problem = castProblem(type.dtype, dtype);
-  if (problem) throw new CheckpointError('INVALID_ARGUMENT', `${checkpoint.context}: ${problem}`);
-  const { start, shape } = boxOf(type, ranges);
-  const whole = { array: checkpoint.tree.indices[row], shape, dtype };
-  const wanted = sameShape(shape, type.shape) ? whole : { ...whole, start };
-  return (await readTensors(checkpoint, [wanted], options))[0];
+  const box = boxOf(type, ranges);
+  return readPart(
+    checkpoint,
+    row,
+    sameShape(box.shape, type.shape) ? { shape: box.shape } : box,
+    options,
+  );
+}
+
+/** The indices as the engine takes them. */
+function rowsOf(spec: TensorSpec, indices: RowIndices): Float64Array {
+  const { shape, dtype } = spec;
+  if (shape.length < (blockOf(dtype) ? 2 : 1)) {
+    const reason = shape.length === 0 ? 'it is a scalar' : 'its only dimension is in blocks';
+    throw new CheckpointError('INVALID_ARGUMENT', `${formatSpec(spec)} has no rows: ${reason}`);
+  }
+  const isIntegers =
+    types.isTypedArray(indices) && !indices[Symbol.toStringTag].startsWith('Float');
+  if (!Array.isArray(indices) && (!isIntegers || hasLostBuffer(indices as TypedArray)))
+    throw invalidArgument(
+      'The indices of rows()',
+      'an array or a typed array of integers',
+      indices,
+    );
+  const rows = new Float64Array(indices.length);
+  for (let i = 0; i < rows.length; i++) {
+    const given = indices[i];
+    const index = typeof given === 'bigint' ? Number(given) : given;
+    if (!isIntegerIn(index, 0, shape[0] - 1)) {
+      const name = `Index ${i} of the rows of ${formatSpec(spec)}`;
+      throw invalidArgument(name, `an integer of at least 0 and below ${shape[0]}`, given);
+    }
+    rows[i] = index;
+  }
+  return rows;
+}
+
+export function readRows(
+  checkpoint: Checkpoint,
+  row: number,
+  indices: RowIndices,
+  options: TensorReadOptions,
+): Promise<Tensor> {
+  const type = checkpoint.tree.leafAt(row);
+  const rows = rowsOf(type, indices);
+  const shape = [rows.length, ...type.shape.slice(1)];
+  return readPart(checkpoint, row, { shape, start: shape.map(() => 0), rows }, options);
 }
 
 interface IndexEntry {
@@ -162,6 +299,8 @@ export function checkTensorPath(path: string): void {
 export class TensorIndex {
   readonly #tree: Tree;
   readonly #byName = new Map<string, IndexEntry[]>();
+  /** The rows that `find` has given for names, since parsing a path costs more than a cached slice. */
+  readonly #found = new Map<string, number>();
 
   constructor(tree: Tree) {
     this.#tree = tree;
@@ -187,9 +326,12 @@ export class TensorIndex {
 
   /** The tensor's row. */
   find(path: string, context: string): number {
+    const known = this.#found.get(path);
+    if (known !== undefined) return known;
     const found = this.#matching(path);
     if (found.length === 1) {
       checkReadable(this.#tree, context, [found[0].row]);
+      if (this.#byName.has(path)) this.#found.set(path, found[0].row);
       return found[0].row;
     }
     if (found.length === 0) {

@@ -8,8 +8,15 @@ import { Checkpoint } from '../checkpoint/checkpoint.js';
 import { joinKeys } from '../checkpoint/slices.js';
 import { configure } from '../engine/configure.js';
 import { Selection } from '../tree/reshape.js';
-import { formatPath, type IndexedLeaf, type Tree, type Value } from '../tree/table.js';
+import {
+  formatPath,
+  type IndexedLeaf,
+  pathToLeaveOut,
+  type Tree,
+  type Value,
+} from '../tree/table.js';
 import { budgetOption, parseCount, selectOption, subcommand } from './arguments.js';
+import { leaveOutCommon } from './common-chunks.js';
 import { Distance, type Figures, type Tolerance } from './distance.js';
 import { exitCodes } from './program.js';
 import { readInPieces } from './read-pieces.js';
@@ -201,7 +208,7 @@ function checkComparable(pairs: readonly [Leaf | undefined, Leaf | undefined][])
     withProblems(
       `Some leaves cannot be read.`,
       problems,
-      `Pass --structure, or leave them out, as with --select '!${problems[0].path}'.`,
+      `Pass --structure, or leave them out, as with --select '!${pathToLeaveOut(problems[0].path)}'.`,
     ),
     { problems },
   );
@@ -252,7 +259,10 @@ async function diff(a: Checkpoint, b: Checkpoint, flags: DiffFlags): Promise<voi
   if (!flags.structure) checkComparable(pairs);
   const distances = pairs.map(([one, other]) => distanceFor(one, other, flags));
   const readings = distances.filter((distance) => distance !== undefined);
-  await withProgress('Comparing', (onProgress) => readInPieces([a, b], readings, onProgress));
+  await withProgress('Comparing', async (onProgress) => {
+    await leaveOutCommon([a, b], readings, onProgress);
+    await readInPieces([a, b], readings, onProgress);
+  });
 
   const compared = pairs.map(([one, other], i) => ({
     leaf: (one ?? other) as Leaf,

@@ -20,6 +20,8 @@ export interface Piece {
 /** Arrays of one shape that are read side by side, one from each checkpoint. */
 export interface Reading {
   readonly leaves: readonly IndexedLeaf[];
+  /** The only parts to read, which begin and end with chunks. By default, all is read. */
+  boxes?: readonly Box[];
   /** Gets each part once, in no set order. The pieces are valid only during the call. */
   take(pieces: readonly Piece[]): void;
 }
@@ -32,6 +34,9 @@ interface Part {
 }
 
 const sum = (numbers: readonly number[]): number => numbers.reduce((a, b) => a + b, 0);
+
+const boxesOf = ({ boxes, leaves: [{ shape }] }: Reading): readonly Box[] =>
+  boxes ?? [{ start: shape.map(() => 0), shape }];
 
 /** Groups of parts that fit a window together, or else are one chunk. */
 function* planBatches(
@@ -46,7 +51,9 @@ function* planBatches(
     const chunk = leaves
       .map(({ index }, side) => checkpoints[side].chunkShapeOf(index))
       .reduce((a, b) => (elementCount(a) >= elementCount(b) ? a : b));
-    for (const box of cutIntoPieces(leaves[0].shape, chunk, window / itemSize)) {
+    for (const box of boxesOf(reading).flatMap((one) => [
+      ...cutIntoPieces(one, chunk, window / itemSize),
+    ])) {
       const size = 8 * Math.ceil((elementCount(box.shape) * itemSize) / 8);
       if (batch.size > 0 && batch.size + size > window) {
         yield batch;
@@ -65,7 +72,13 @@ export async function readInPieces(
   readings: readonly Reading[],
   onProgress: (progress: Progress) => void,
 ): Promise<void> {
-  const totalBytes = sum(readings.flatMap(({ leaves }) => leaves.map(byteSize)));
+  const totalBytes = sum(
+    readings.flatMap((reading) =>
+      boxesOf(reading).flatMap(({ shape }) =>
+        reading.leaves.map(({ dtype }) => byteSize({ dtype, shape })),
+      ),
+    ),
+  );
   let bytes = 0;
   let windows = checkpoints.map(() => new ArrayBuffer(0));
   for (const { parts, size } of planBatches(checkpoints, readings)) {
@@ -109,10 +122,14 @@ export function* blocksOf(pieces: readonly Piece[]): Generator<Float64Array[]> {
 }
 
 /**
- * Cuts an array into boxes of whole chunks, so that reading them in turn reads no chunk twice. Each
+ * Cuts a box into smaller ones of whole chunks, so that reading them in turn reads no chunk twice. Each
  * has at most `maxElements`, unless it is a single chunk.
  */
-function* cutIntoPieces(shape: Shape, chunk: Shape, maxElements: number): Generator<Box> {
+function* cutIntoPieces(
+  { start: corner, shape }: Box,
+  chunk: Shape,
+  maxElements: number,
+): Generator<Box> {
   if (elementCount(shape) === 0) return;
   const piece = shape.map((length, axis) => Math.min(length, chunk[axis]));
   for (let axis = shape.length - 1; axis >= 0; axis--) {
@@ -122,7 +139,7 @@ function* cutIntoPieces(shape: Shape, chunk: Shape, maxElements: number): Genera
   const start = shape.map(() => 0);
   for (let axis = 0; axis >= 0; ) {
     yield {
-      start: [...start],
+      start: start.map((at, axis) => corner[axis] + at),
       shape: piece.map((length, i) => Math.min(length, shape[i] - start[i])),
     };
     for (axis = shape.length - 1; axis >= 0; axis--) {

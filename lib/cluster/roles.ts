@@ -119,6 +119,12 @@ function member(cluster: Member, ledger: Ledger): Role {
     leads: cluster.isPrimary,
     isAlone: false,
     together: (call, work) => cluster.together(call, work),
+    async broadcast(call, text) {
+      const { link } = cluster;
+      return (
+        await link.ask(`Cannot finish ${call}`, 'broadcast', [link.nextRound()], [call, text])
+      )[0];
+    },
     asOneSave: (work) => cluster.asOneSave(work),
     decide(moment, isPreempted) {
       if (isPreempted) agreement.requestSave('preemption');

@@ -233,7 +233,7 @@ async function writeConverted(
     if (!transform && select === undefined) await checkpoint.connection.expectWholeRead?.();
     const flat = transform && (await transformed(checkpoint, transform, loans));
     const tree = dropOmitted(reshape((flat ?? checkpoint).tree, options));
-    const fill = flat ? fillFromTree(flat) : fillFromCheckpoint(checkpoint);
+    const fill = flat ? fillFromTree(flat, tree) : fillFromCheckpoint(checkpoint);
     const metadata = metadataOf(checkpoint, options);
     const readers = await checkpoint.readers();
     const mayBeFolder = format === 'safetensors' && !isSafetensorsName(path);

@@ -7,14 +7,15 @@ import { groupBy } from '../base/group.js';
 import type { Checkpoint } from '../checkpoint/checkpoint.js';
 import { type Handle, StoredTensor } from '../checkpoint/handle.js';
 import { shardsOf, startMoves, transfer } from '../devices/transfer.js';
-import { abortedError, runOperation, type Watch } from '../engine/operation.js';
+import { abortedError, resultOf, runOperation, type Watch } from '../engine/operation.js';
 import type { NativeArray } from '../engine/records.js';
 import type { FlatTree } from '../tree/flatten.js';
 import { LazyTensor } from '../tree/lazy-tensor.js';
 import { allocateTensor } from '../tree/leaves.js';
 import { ShardedTensor, type TensorData } from '../tree/sharded.js';
-import type { IndexedLeaf } from '../tree/table.js';
+import type { IndexedLeaf, Tree } from '../tree/table.js';
 import { castView } from '../tree/tensor.js';
+import { compareReplicas } from './replicas.js';
 import type { Snapshot, Source } from './snapshot.js';
 
 /** A Part is a tensor, with the dtype that it is to have, and the place for all of it. */
@@ -28,6 +29,8 @@ export type Fill = (parts: readonly Part[], watch: Watch, context: string) => Pr
 
 /** Progress is reported, and an abort noticed, after about this much. */
 const BATCH_BYTES = 64 * 2 ** 20;
+/** What is made for each part of a batch should die young. */
+const BATCH_PARTS = 2048;
 
 const bytesOf = (parts: readonly Part[]): number =>
   parts.reduce((sum, { leaf }) => sum + leaf.bytes, 0);
@@ -36,7 +39,7 @@ function* inBatches(parts: readonly Part[]): Generator<Part[]> {
   let [first, bytes] = [0, 0];
   for (const [i, { leaf }] of parts.entries()) {
     bytes += leaf.bytes;
-    if (bytes < BATCH_BYTES && i < parts.length - 1) continue;
+    if (bytes < BATCH_BYTES && i + 1 - first < BATCH_PARTS && i < parts.length - 1) continue;
     yield parts.slice(first, i + 1);
     [first, bytes] = [i + 1, 0];
   }
@@ -170,8 +173,8 @@ export const fillFromCheckpoint =
   (parts, watch) =>
     readInto(checkpoint, parts, watch);
 
-/** The Fill for the leaves of `flat`: in memory, on devices, stored or lazy. */
-export function fillFromTree(flat: FlatTree, snapshot?: Snapshot): Fill {
+/** The Fill for the leaves of `flat` that `wanted` has kept: in memory, on devices, stored or lazy. */
+export function fillFromTree(flat: FlatTree, wanted: Tree, snapshot?: Snapshot): Fill {
   for (const from of flat.contents) {
     if (
       from instanceof ShardedTensor &&
@@ -183,5 +186,10 @@ export function fillFromTree(flat: FlatTree, snapshot?: Snapshot): Fill {
       );
     }
   }
-  return (parts, watch, context) => writeLeaves(flat, parts, watch, context, snapshot);
+  const arrays = wanted.arrays.map((row) => wanted.indices[row]);
+  const compared = compareReplicas(flat, arrays, 'Cannot export the tree')?.ended();
+  return async (parts, watch, context) => {
+    if (compared) resultOf(await unlessAborted(() => compared, watch.signal, context));
+    await writeLeaves(flat, parts, watch, context, snapshot);
+  };
 }

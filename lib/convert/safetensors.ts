@@ -13,7 +13,6 @@ import {
   oneOf,
   type Rule,
 } from '../base/options.js';
-import { byteSize, type TensorSpec } from '../base/shape.js';
 import { describe, printable } from '../base/text.js';
 import { ROOT_NAME } from '../checkpoint/flat-names.js';
 import { engine } from '../engine/engine.js';
@@ -227,8 +226,8 @@ export interface ConvertReport {
   readonly files?: Readonly<Record<'converted' | 'copied' | 'left', readonly string[]>>;
 }
 
-const bytesOf = (specs: readonly TensorSpec[]): number =>
-  specs.reduce((sum, spec) => sum + byteSize(spec), 0);
+const bytesOf = (leaves: readonly IndexedLeaf[]): number =>
+  leaves.reduce((sum, { bytes }) => sum + bytes, 0);
 
 interface WriteOptions extends Watch {
   readonly metadata: object;
@@ -285,7 +284,7 @@ export async function writeSafetensors(
     const report: Watch['onProgress'] = (progress) =>
       onProgress?.({ bytes: filledBytes + progress.bytes, totalBytes });
     await fill(
-      all.filter(({ leaf }) => byteSize(leaf) > 0),
+      all.filter(({ leaf }) => leaf.bytes > 0),
       { signal, onProgress: onProgress && report },
       context,
     );
@@ -343,7 +342,8 @@ export function exportSafetensors(
       const flat = flatten(tree, 'Cannot export the tree', { sharing: true, loans, lazy: true });
       checkNoProperties(flat, 'Cannot export the tree');
       using snapshot = new Snapshot(`Cannot export to ${path}`);
-      const fill = fillFromTree(flat, snapshot);
+      // Its comparison of replicas comes before the snapshot in the devices' order.
+      const fill = fillFromTree(flat, flat.tree, snapshot);
       if (options.snapshot !== 'borrow') snapshot.take(flat, path);
       const { metadata = {} } = options;
       return await writeSafetensors(path, flat.tree, { ...options, metadata }, fill);

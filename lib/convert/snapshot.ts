@@ -1,3 +1,4 @@
+import { copyBytes } from '../base/dtype.js';
 import { Dispatcher } from '../devices/dispatch.js';
 import { shardsOf, startMoves, transfer } from '../devices/transfer.js';
 import { callEngine, engine } from '../engine/engine.js';
@@ -22,6 +23,10 @@ function runBlocking<T>(context: string, start: Start<T>): T {
   return resultOf(operation.outcome as NonNullable<typeof operation.outcome>);
 }
 
+/** A smaller tensor of the host's is copied in less time than the engine takes to be told of it. */
+const SMALL_BYTES = 16 * 1024;
+const MAX_PACKED_BYTES = 2 ** 30;
+
 export type Source = TensorData | readonly NativeShard[];
 
 /**
@@ -33,6 +38,9 @@ export class Snapshot implements Disposable {
   readonly #parts: Held<'memory'>[] = [];
   /** By the number of the array, what gives its copy. */
   readonly #copies = new Map<number, () => Source | Promise<Source>>();
+  /** The small tensors, one after the other, and by the number of each array where it ends there. */
+  #packed = new Uint8Array(0);
+  #ends = new Uint32Array(0);
   #taken: Promise<Outcome<void>> | undefined;
 
   constructor(context: string) {
@@ -40,10 +48,14 @@ export class Snapshot implements Disposable {
   }
 
   /** Blocks until the tensors may change. `path` is where the export goes. */
-  take({ tree, objects, contents }: FlatTree, path: string): void {
+  take(flat: FlatTree, path: string): void {
+    const { tree, objects, contents } = flat;
     const [inMemory, spilled]: IndexedLeaf[][] = [[], []];
     let room = engine().status().settings.memoryBudget / 2;
-    for (const leaf of tree.arrays.map((row) => tree.indexedLeafAt(row))) {
+    room -= this.#pack(flat, Math.min(room, MAX_PACKED_BYTES));
+    for (const row of tree.arrays) {
+      if (this.#packedSizeOf(tree.indices[row]) > 0) continue;
+      const leaf = tree.indexedLeafAt(row);
       const from = contents[leaf.index];
       if (objects[leaf.index] instanceof LazyTensor || leaf.bytes === 0) continue;
       // A GPU copies only to the host's memory.
@@ -83,11 +95,34 @@ export class Snapshot implements Disposable {
   /** The copy of an array in the host's memory, if it has one. */
   async copyOf(array: number): Promise<Source | undefined> {
     if (this.#taken) resultOf(await this.#taken);
-    return this.#copies.get(array)?.();
+    return this.#packedSizeOf(array) > 0 ? this.#placeOf(array) : this.#copies.get(array)?.();
   }
 
   [Symbol.dispose](): void {
     for (const part of this.#parts.splice(0)) engine().release(part);
+  }
+
+  /** Copies the small tensors, up to `most` bytes. Gives their size. */
+  #pack({ tree, contents }: FlatTree, most: number): number {
+    let size = 0;
+    this.#ends = Uint32Array.from(contents, (from, array) => {
+      const { bytes } = tree.leafAt(tree.arrays[array]);
+      const isSmall = bytes < SMALL_BYTES && ArrayBuffer.isView(from) && from.byteLength === bytes;
+      if (isSmall && size + bytes <= most) size += bytes;
+      return size;
+    });
+    this.#packed = new Uint8Array(size);
+    for (const [array, from] of contents.entries())
+      if (this.#packedSizeOf(array) > 0) copyBytes(from as ArrayBufferView, this.#placeOf(array));
+    return size;
+  }
+
+  #packedSizeOf(array: number): number {
+    return (this.#ends[array] ?? 0) - (this.#ends[array - 1] ?? 0);
+  }
+
+  #placeOf(array: number): Uint8Array {
+    return this.#packed.subarray(this.#ends[array - 1], this.#ends[array]);
   }
 
   /** The copy takes its place in the GPU's queue at once, and arrives through the event loop. */

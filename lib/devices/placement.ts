@@ -7,10 +7,11 @@ import { CheckpointError, callerError, invalidArgument } from '../base/error.js'
 import { aBoolean, aFunction, anInteger, checkArgument, checkOptions } from '../base/options.js';
 import type { TensorSpec } from '../base/shape.js';
 import { describe } from '../base/text.js';
+import { callEngine } from '../engine/engine.js';
 import { checkFitsInMemory } from '../engine/machine.js';
 import { Loans } from '../tree/adapters.js';
 import { codecNamed } from '../tree/classes.js';
-import { type FlatTree, flatten, unflatten } from '../tree/flatten.js';
+import { type FlatTree, type FlattenOptions, flatten, unflatten } from '../tree/flatten.js';
 import { allocateTensor, contentsOf } from '../tree/leaves.js';
 import { type AxisSpec, isAxisSpec, type Move, relayOf, residentBytes } from '../tree/sharded.js';
 import { formatPath, type LeafType, type Primitive } from '../tree/table.js';
@@ -187,11 +188,17 @@ export function deviceGet<T>(tree: T): Promise<OnHost<T>> {
   });
 }
 
-/** Disposes of every device tensor in a tree. */
+/** Frees every device tensor in a tree, and unmaps every tensor that `mmap` has mapped. */
 export function dispose(tree: unknown): void {
-  for (const contents of flatten(tree, 'Cannot dispose of the tree').contents) {
+  const buffers: ArrayBufferLike[] = [];
+  const takeView: FlattenOptions['takeView'] = (leaf, kind) => {
+    const view = kind === 'Tensor' ? (leaf as Tensor).data : leaf;
+    buffers.push(ArrayBuffer.isView(view) ? view.buffer : (view as ArrayBufferLike));
+  };
+  for (const contents of flatten(tree, 'Cannot dispose of the tree', { takeView }).contents) {
     if (contents instanceof DeviceTensor) contents.dispose();
   }
+  if (buffers.length > 0) callEngine('', (addon) => addon.mapping.unmap(buffers));
 }
 
 export interface WalkOptions {

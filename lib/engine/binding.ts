@@ -4,6 +4,7 @@ import type { Shape } from '../base/shape.js';
 import type {
   ArrayType,
   BoxInMemory,
+  CacheUse,
   Damage,
   DecodedTreeFile,
   DiskUse,
@@ -47,6 +48,7 @@ export interface Binding {
   readonly tree: Trees;
   readonly save: Saves;
   readonly checkpoint: Checkpoints;
+  readonly mapping: Mappings;
   readonly view: Views;
   readonly output: Outputs;
   readonly device: Devices;
@@ -55,6 +57,8 @@ export interface Binding {
 
   /** Whether memory can be kept alive when its buffer is transferred away. */
   readonly canPinBuffers: boolean;
+  /** Whether WebAssembly's memory, which cannot be transferred, can be kept alive when it grows. */
+  readonly canPinWasmMemory: boolean;
   /** Limits and names that both sides go by. */
   readonly minMemoryBudget: number;
   readonly maxChunkBytes: number;
@@ -132,6 +136,7 @@ interface Saves {
     /** The box and the device of each shard, for each type whose arrays are on devices. */
     readonly placements: readonly (readonly Slot[] | undefined)[];
     readonly replicas: ReplicaPolicy;
+    readonly onlyCompares?: true;
     readonly threads: number;
     /** The processes that save together, and this one. */
     readonly ranks: readonly number[];
@@ -166,7 +171,16 @@ interface Checkpoints {
     readonly casts: readonly (EngineCast | undefined)[];
     readonly pastDamage: boolean;
     readonly freshTargets: boolean;
-  }): Pending<Damage[]>;
+    /** With this, there is no operation if the cache has served the read at once. */
+    readonly cache?: CacheUse;
+    readonly held?: Held<'chunks'>;
+  }): Pending<Damage[]> | undefined;
+  /** Makes a record of the chunks that some tensors hold, so that reads into them skip those. */
+  trackChunks(): Held<'chunks'>;
+  /** Releasing the owner frees what the cache holds for it. */
+  newCacheOwner(): Held<'cache'>;
+  /** For each pair of numbers in `arrays`, which are of one type, gives the chunks that may differ. */
+  compare(a: Held<'checkpoint'>, b: Held<'checkpoint'>, arrays: Uint32Array): Pending<number[][]>;
   /** `Files` in lib/format/files.ts says what the next four do. */
   findFiles(checkpoint: Held<'checkpoint'>, names: readonly string[]): Pending<FoundFile[]>;
   listFiles(checkpoint: Held<'checkpoint'>, directory: string): Pending<string[]>;
@@ -207,13 +221,23 @@ interface Checkpoints {
   ): void;
 }
 
+/** Mappings put arrays in memory without reading them: native/restore/mapped_arrays.h. */
+interface Mappings {
+  /** A buffer for each array that can be mapped. No two have a byte in common. */
+  map(checkpoint: Held<'checkpoint'>, arrays: Uint32Array): Pending<(ArrayBuffer | undefined)[]>;
+  /** Detaches the buffers that `map` has made, and leaves any others alone. */
+  unmap(buffers: readonly (ArrayBufferLike | undefined)[]): void;
+}
+
 /** Views are worked on by the calling thread. */
 interface Views {
   /** The numbers of the views that have a byte in common with another. Some may come twice. */
   findOverlaps(views: readonly ArrayBufferView[]): Uint32Array;
-  /** Casts on the calling thread. The views hold equally many elements, and may overlap. */
   /** The index of the first with enumerable keys beside its indices, or -1. Nothing without V8. */
   findProperties(objects: readonly object[]): number | undefined;
+  /** Gives the view's whole pages back to the system. Their contents are lost. */
+  discard(view: ArrayBufferView): void;
+  /** Casts on the calling thread. The views hold equally many elements, and may overlap. */
   cast(cast: EngineCast, from: ArrayBufferView, to: ArrayBufferView): void;
   /** Transposes on the calling thread. Axis i of the copy is axis `axes[i]` of the original. */
   transpose(

@@ -178,6 +178,11 @@ export class WatchGroup {
     return { signal: controller?.signal, onProgress: this.#onProgress && onProgress };
   }
 
+  /** Reports that all is done, whatever the operations have counted. */
+  complete(): void {
+    this.#report(this.#totalBytes);
+  }
+
   end(): void {
     this.#signal?.removeEventListener('abort', this.#onAbort);
   }

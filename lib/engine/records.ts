@@ -54,6 +54,14 @@ export interface Settings {
 /** Part of a tensor, in device memory (by its handle) or in a view. */
 export interface NativeShard extends Box {
   readonly memory: Held<'memory'> | ArrayBufferView;
+  /** The rows that a read gathers into the view, whose shape the box then has. Only for a lone shard. */
+  readonly rows?: Float64Array;
+}
+
+/** A CacheUse has a read keep chunks in the engine's cache. native/restore/read_job.h explains it. */
+export interface CacheUse {
+  readonly owner: Held<'cache'>;
+  readonly readsAhead: boolean;
 }
 
 /** A whole tensor in a view, or parts of it. */
@@ -227,6 +235,8 @@ export interface SaveStep {
   readonly incremental: boolean;
   /** The newest step that is to outlast this one's pruning, or ''. The two get no file in common. */
   readonly stayingStep?: string;
+  /** The seed of the key under which the run's steps store their fingerprints. */
+  readonly fingerprintSeed?: string;
   /** Members for the JSON of its _STEP_NOTES, each after a comma. */
   readonly moreNotes?: string;
   readonly documents: readonly Document[];

@@ -36,6 +36,10 @@ export class Checksums {
     return group;
   }
 
+  isGrouped(array: number): boolean {
+    return this.#groups.has(array);
+  }
+
   /** The checks that have to go along with a read. The targets number the arrays from `first` on. */
   dueWith(targets: readonly Target[], first: number): [number, undefined][] {
     const due: [number, undefined][] = [];
@@ -50,8 +54,9 @@ export class Checksums {
         Array.isArray(target) && target.length > 0
           ? target.reduce((sum, shard) => sum + elementCount(shard.shape), 0)
           : all;
+      const isWhole = wanted >= all && !(Array.isArray(target) && target[0]?.rows);
       // A chunk with a header or with compression is always decoded, and so checked, to its end.
-      if (hasOwn && (wanted >= all || codec.compression !== 'none' || codec.headerBytes > 0)) {
+      if (hasOwn && (isWhole || codec.compression !== 'none' || codec.headerBytes > 0)) {
         if (group) group.read = 0;
         continue;
       }

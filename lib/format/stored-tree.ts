@@ -146,6 +146,3 @@ export function toTree(parsed: unknown, data?: ReadonlyMap<StoredArray, unknown>
   visit(parsed, undefined, 0);
   return tree;
 }
-
-/** The key under which a tree has what its file holds and no path leads to. */
-export const LEFTOVERS = '__unreferenced__';

@@ -22,6 +22,7 @@ import { alone, type Role } from '../run/role.js';
 import { Run, type Which } from '../run/run.js';
 import { finiteSteps, hasMetric, isSound, type StepInfo, stepExists } from '../run/step-info.js';
 import { type Location, resolveLocation } from '../storage/location.js';
+import { type FollowOptions, follow } from './follow.js';
 import {
   checkManagerOptions,
   checkMetrics,
@@ -42,6 +43,7 @@ import {
   warnOfFallback,
 } from './restore.js';
 import { type Resumed, resume } from './resume.js';
+import type { Weights } from './weights.js';
 import { Writer } from './writer.js';
 
 /** The work of `CheckpointManager.addMetrics`. It needs no lock, since it only adds a file to the step. */
@@ -312,7 +314,7 @@ export class CheckpointManager implements AsyncDisposable {
   resume<T>(initial: T, options?: ResumeOptions): Promise<Resumed<T>>;
   resume<T>(initial: T, options: ResumeOptions = {}): Promise<Resumed<T>> {
     return traced(async () => {
-      const { into: _into, like: _like, as: _as, ...rules } = stepRestoreRules;
+      const { into: _into, like: _like, as: _as, mmap: _mmap, ...rules } = stepRestoreRules;
       const from = oneOf('latest', 'lastFinite');
       checkOptions('manager.resume()', options, { from, items: someItems('templates'), ...rules });
       await this.#closed?.catch(() => {});
@@ -352,6 +354,23 @@ export class CheckpointManager implements AsyncDisposable {
     const run = this.#run;
     const update = this.#writer ? () => run.catchUp() : () => run.poll();
     return watchSteps(run, update, this.#closing.signal, options);
+  }
+
+  /**
+   * Gives the newest step's weights, and then those of each newer step, in at most two copies. A copy
+   * is filled again only after all holds on it have been released.
+   *
+   * @example
+   * for await (const next of run.follow({ select: 'params' })) {
+   *   release(model);
+   *   model = next;
+   * }
+   */
+  follow<T = unknown>(options: FollowOptions = {}): AsyncGenerator<Weights<T>, void> {
+    return follow(() => this.#parts, this.#closing.signal, options) as AsyncGenerator<
+      Weights<T>,
+      void
+    >;
   }
 
   /** Resolves once a step is in the mirror too, and rejects if the present try at that fails. */

@@ -72,7 +72,7 @@ export interface StepRestoreOptions extends RestoreOptions {
 }
 
 export interface ResumeOptions<Items = object>
-  extends Omit<StepRestoreOptions, 'into' | 'like' | 'as' | 'fallback'> {
+  extends Omit<StepRestoreOptions, 'into' | 'like' | 'as' | 'mmap' | 'fallback'> {
   /** If the step is damaged, take the one before, and set aside whatever is later than that. */
   readonly fallback?: boolean;
   /** `'lastFinite'` goes back to before the run diverged, and sets the later steps aside. */

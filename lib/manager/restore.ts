@@ -128,7 +128,7 @@ async function withItems<T>({ step }: StepInfo, path: string, work: () => Promis
   }
 }
 
-function restoreStep(info: StepInfo, request: Request): Promise<unknown> {
+export function restoreStep(info: StepInfo, request: Request): Promise<unknown> {
   const { item: _item, fallback: _fallback, ...options } = request.options;
   return fromEitherPlace(info, true, async (path) => {
     if (!options.rescue) checkIsWhole(info, path, request.demands === 'item');

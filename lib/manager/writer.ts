@@ -37,6 +37,8 @@ export class Writer {
   /** Failed saves that `throwFailure` has yet to look at. It skips those that were awaited. */
   readonly #failed: RunningSave[] = [];
   #branch: Branch | undefined;
+  /** The run's id, so that the fingerprints of all its writers can be compared. */
+  #fingerprintSeed = '';
   #lastSave = { at: performance.now(), blockedMs: 0, step: -1 };
   /** The step whose state the caller has been given. */
   #restoredStep: number | undefined;
@@ -67,6 +69,8 @@ export class Writer {
       await role.together('CheckpointManager.open()', async () => {
         if (!role.leads) await opened.#adopt(await run.look());
       });
+      const { run: id } = opened.#branch as Branch;
+      opened.#fingerprintSeed = await role.broadcast('CheckpointManager.open()', id);
       opened.#lastSave.at = performance.now();
       return opened;
     } catch (error) {
@@ -328,6 +332,7 @@ export class Writer {
           ...{ run: this.#lock.handle, documents, handlers, time: info.time },
           incremental: this.#options.incremental ?? true,
           stayingStep: staying?.path ?? '',
+          fingerprintSeed: this.#fingerprintSeed,
           moreNotes: encodeRunNotes(notes),
         },
         announcement: this.#role.announce(info, pruning),

@@ -144,7 +144,10 @@ function problemOf({ file, content, failure }: Candidate): CheckpointError | und
 
 const BACKUP = /(\.(bak|backup|old|orig)|~)$/;
 /** Models that run in parallel have a numbered file for each rank, and no index. */
-const RANK = /(?:^consolidated\.|(?<![a-z])(?:rank|part|shard)[-_.]?)(\d+)(?![a-z\d])/g;
+const RANK = /(^consolidated(?=\.)|(?<![a-z])(?:rank|part|shard))[-_.]?(\d+)(?![a-z\d])/g;
+const PARALLEL_RANK = /(?<![a-z])([mtpde]p|global|local)\d*[-_.]?rank/;
+const PLAIN_WORD =
+  /^(|rank|part|shard|consolidated|model|weights|params|states?|dict|checkpoint|ckpt|step|epoch)$/;
 const RANK_COUNT = /(?:world_size_|\d-mp|(?:(?:part|shard)[-_]?\d+|\d{3})[-_]?of[-_]?)(\d+)/;
 /** DeepSpeed's files of a pipeline's layer, or of a rank of ZeRO-3, are never all of a model. */
 const ALWAYS_PART = /^(layer_\d+-model_|zero_pp_rank_)/;
@@ -156,15 +159,28 @@ const NO_MODEL =
 
 type Config = Readonly<Record<string, unknown>>;
 
-/** Whether a file's name, or the number of ranks in the config, shows it to be one of several. */
+/**
+ * Whether a file's name, or the config, shows it to be one of several. A LoRA has a rank of another kind,
+ * so a number alone counts only in a name that says nothing else, if it is padded, or beside a model's config.
+ */
 function isOneRank(one: Candidate, config: Config): boolean {
-  const { base } = one;
-  // A LoRA has a rank of another kind, and the other two know their own parts.
+  const { base, stem } = one;
+  // An index and GGUF know their own parts.
   if (/lora|adapter/.test(base) || isIndex(one) || one.content === 'gguf') return false;
-  const ranks = Array.from(base.matchAll(RANK), (match) => Number(match[1]));
+  const numbers = Array.from(base.matchAll(RANK), ([, word, digits]) => ({ word, digits }));
   const count =
-    RANK_COUNT.exec(base)?.[1] ?? (ranks.length > 0 && fieldsOf(config.mapping).world_size);
-  return Number(count) > 1 || ranks.some((rank) => rank > 0) || ALWAYS_PART.test(base);
+    RANK_COUNT.exec(base)?.[1] ?? (numbers.length > 0 && fieldsOf(config.mapping).world_size);
+  if (Number(count) > 1 || ALWAYS_PART.test(base)) return true;
+  const isOfRanks =
+    numbers.length > 1 ||
+    'model_type' in config ||
+    PARALLEL_RANK.test(base) ||
+    stem.split(/[^a-z]+/).every((word) => PLAIN_WORD.test(word));
+  // Parts are often counted from 1.
+  const firstOf = (word: string): number => (word === 'part' && numbers.length === 1 ? 1 : 0);
+  return numbers.some(
+    ({ word, digits }) => Number(digits) > firstOf(word) && (isOfRanks || digits.startsWith('0')),
+  );
 }
 
 /** Leaves out the files that an index lists, and all but the first of a split GGUF. */

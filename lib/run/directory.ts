@@ -72,7 +72,7 @@ const holdsMetrics = ({ name, names }: Inner): boolean =>
 
 const isRemnant = (inner: Inner): boolean =>
   inner.name === 'd'
-    ? inner.names.some((name) => /^[0-9a-f]{16,}(\.\d+|\.index)?$/.test(name))
+    ? inner.names.some((name) => /^[0-9a-f]{16,}(\.\d+|\.index|\.fingerprints)?$/.test(name))
     : inner.names.includes('d') || holdsMetrics(inner);
 
 /** Whether the checkpoints in a directory that has no file of a step are its items all the same. */

@@ -134,6 +134,6 @@ const randomId = (): string => crypto.randomUUID().slice(-12);
 
 /** The branch that goes on after a step. `parent` is the newest branch among the steps up to that. */
 export function nextBranch(history: History, parent: Branch | undefined, after: number): Branch {
-  const run = (parent ?? history.branches.at(-1))?.run ?? randomId();
+  const run = (parent ?? history.branches.at(-1))?.run ?? crypto.randomUUID();
   return { run, number: history.count + 1, id: randomId(), after, parent: parent?.id };
 }

@@ -16,6 +16,8 @@ export interface Role {
   readonly isAlone: boolean;
   /** Runs `work`, which fails in every process if it fails in one. */
   together<T>(call: string, work: () => Promise<T>): Promise<T>;
+  /** Gives the leader's text to every process. */
+  broadcast(call: string, text: string): Promise<string>;
   /** Runs what leads to a save. If that throws, the save fails in every process. */
   asOneSave<T>(work: () => T): T;
   /** Gives the same decision in every process. */
@@ -34,6 +36,7 @@ export function alone(ledger: Ledger): Role {
     leads: true,
     isAlone: true,
     together: (_call, work) => work(),
+    broadcast: async (_call, text) => text,
     asOneSave: (work) => work(),
     decide: (moment, isPreempted) =>
       isPreempted ? 'last' : ledger.wantsSave(moment) ? 'save' : 'skip',

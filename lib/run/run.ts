@@ -419,6 +419,6 @@ export class Run {
 
 const nameOfStep = ({ path }: StepInfo): string => path.slice(path.lastIndexOf('/') + 1);
 
-const isSameSave = (a: StepInfo, b: StepInfo): boolean =>
+export const isSameSave = (a: StepInfo, b: StepInfo): boolean =>
   Number(a.time) === Number(b.time) &&
   recordOf(a).notes.branch?.id === recordOf(b).notes.branch?.id;

@@ -14,6 +14,10 @@ export interface Loan {
   readonly data: TypedArray | TensorOnDevices;
   /** Whether `data` cannot change before `release`. A save then need not block to copy it. */
   readonly immutable?: boolean;
+  /** @internal Whether `data`'s buffer is out of the user's reach, and so is never transferred. */
+  readonly isPrivate?: boolean;
+  /** For `data` in WebAssembly's memory, whose growth detaches views: gives a new view of the values. */
+  renew?(): TypedArray;
   /** Called once, however the save ends. */
   release?(): void;
 }
@@ -74,12 +78,14 @@ export interface Adapted extends TensorSpec {
   readonly object: object;
 }
 
+const aDType = oneOf(...dtypeNames);
+
 export function adapt(object: object): Adapted | undefined {
   for (const adapter of adapters.values()) {
     if (!adapter.owns(object)) continue;
     const { shape, dtype } = adapter.specOf(object);
     checkShape(`The shape from the adapter ${adapter.name}`, shape);
-    checkArgument(`The dtype from the adapter ${adapter.name}`, dtype, oneOf(...dtypeNames));
+    checkArgument(`The dtype from the adapter ${adapter.name}`, dtype, aDType);
     return { adapter, object, shape: [...shape], dtype };
   }
   return undefined;
@@ -111,23 +117,41 @@ export function adviceOnForeign(object: object): string | undefined {
 /** The bytes that all of this thread's saves hold in place of a copy. */
 let heldBytes = 0;
 
+/** The bytes of WebAssembly memory that this thread's loans keep from being reused. */
+let wasmBytes = 0;
+
+/** A WebAssembly memory ends at 4 GiB. Loans leave three quarters of what remains to the framework. */
+const wasmRoomOf = ({ buffer }: TypedArray): number => (2 ** 32 - buffer.byteLength) / 4;
+
+/** Whether a loan's memory on the host outlasts all that JavaScript may do while the engine reads it. */
+const staysAllocated = ({ data, renew, isPrivate = false }: Loan): boolean =>
+  (renew ? engine().canPinWasmMemory : isPrivate) || canLend(data as TypedArray);
+
 /** Loans are what one call has borrowed from frameworks. */
 export class Loans {
-  readonly #mayHold: boolean;
+  /** Whether a framework needs its memory back before the caller goes on, even with `borrow`. */
+  mustCopy = false;
+  readonly #isSave: boolean;
   readonly #brief: Loan[] = [];
   readonly #held: Loan[] = [];
-  #heldBytes = 0;
+  /** The loans in WebAssembly's memory, by the views that they were lent as. */
+  readonly #inWasm = new Map<unknown, Loan>();
+  #budget: number | undefined;
 
-  /** With `mayHold`, immutable values are kept in place of a copy, up to the memory budget. */
-  constructor(mayHold: boolean) {
-    this.#mayHold = mayHold;
+  /**
+   * A save keeps immutable values in place of a copy, up to the memory budget, and has to call
+   * `renewed`. Other callers get views that stay valid.
+   */
+  constructor(isSave: boolean) {
+    this.#isSave = isSave;
   }
 
   borrow({ adapter, object, shape, dtype }: Adapted): {
     tensor: Tensor | ShardedTensor;
     isHeld: boolean;
   } {
-    const loan = adapter.lend(object);
+    const given = adapter.lend(object);
+    const loan = given.renew && !this.#isSave ? copyOf(given) : given;
     this.#brief.push(loan);
     const { data, immutable = false } = loan;
     const lent = data instanceof ShardedTensor ? data : tensor(data, { shape, dtype } as object);
@@ -135,19 +159,28 @@ export class Loans {
       throw new Error(
         `the adapter ${adapter.name} lent ${formatSpec(lent)} for ${formatSpec({ shape, dtype })}`,
       );
+    if (!this.#isSave || lent instanceof ShardedTensor) return { tensor: lent, isHeld: false };
+
     const bytes = byteSize(lent);
+    const hasRoom = !loan.renew || wasmBytes + bytes <= wasmRoomOf(lent.data);
+    this.#budget ??= engine().status().settings.memoryBudget;
     const isHeld =
-      this.#mayHold &&
-      immutable &&
-      !(data instanceof ShardedTensor) &&
-      canLend(data) &&
-      heldBytes + bytes <= engine().status().settings.memoryBudget;
-    if (isHeld) {
-      this.#held.push(this.#brief.pop() as Loan);
-      this.#heldBytes += bytes;
-      heldBytes += bytes;
-    }
+      immutable && hasRoom && staysAllocated(loan) && heldBytes + bytes <= this.#budget;
+    this.mustCopy ||= !hasRoom;
+    if (loan.renew) this.#inWasm.set(lent.data, loan);
+    this.#brief.pop();
+    (isHeld ? this.#held : this.#brief).push(
+      counted(loan, isHeld ? bytes : 0, loan.renew ? bytes : 0),
+    );
     return { tensor: lent, isHeld };
+  }
+
+  /** The contents with new views for those that a growing memory has detached since they were lent. */
+  renewed<T>(contents: readonly T[]): readonly (T | TypedArray)[] {
+    if (this.#inWasm.size === 0) return contents;
+    return contents.map(
+      (data) => ((data as TypedArray).length === 0 && this.#inWasm.get(data)?.renew?.()) || data,
+    );
   }
 
   /** Gives back what was only to be copied. */
@@ -158,8 +191,30 @@ export class Loans {
   end(): void {
     this.endBrief();
     for (const loan of this.#held.splice(0)) giveBack(loan);
-    heldBytes -= this.#heldBytes;
-    this.#heldBytes = 0;
+    this.#inWasm.clear();
+  }
+}
+
+/** The same loan, counted in this thread's totals until it is released. */
+function counted(loan: Loan, held: number, inWasm: number): Loan {
+  heldBytes += held;
+  wasmBytes += inWasm;
+  return {
+    data: loan.data,
+    release() {
+      heldBytes -= held;
+      wasmBytes -= inWasm;
+      loan.release?.();
+    },
+  };
+}
+
+/** Gives a loan on the host back, for a copy of its values. */
+function copyOf(loan: Loan): Loan {
+  try {
+    return { data: (loan.data as TypedArray).slice() };
+  } finally {
+    giveBack(loan);
   }
 }
 

@@ -146,6 +146,8 @@ export interface FlattenOptions {
   readonly loans?: Loans;
   /** Whether lazy tensors are taken. Their contents are empty. */
   readonly lazy?: boolean;
+  /** Takes the leaves on the host in place of the tree, also those that have lost their buffers. */
+  readonly takeView?: (leaf: object, kind: ArrayKind) => void;
 }
 
 /** A ViewIndex finds the leaves of a tree that lie in one buffer. */
@@ -229,6 +231,7 @@ export function flatten(root: unknown, context: string, options: FlattenOptions 
 
   /** Leaves of one type over the same bytes are one leaf, whichever objects stand for them. */
   function addView(item: object, key: Primitive, kind: ArrayKind): void {
+    if (options.takeView) return void options.takeView(item, kind);
     const [type, view] = [typeOf(kind, item), contentsOf(kind, item) as ArrayBufferView];
     const first = views?.findOrAdd(item, view, type);
     if (first === undefined) addLeaf(item, key, type, view);

@@ -172,22 +172,26 @@ export interface Allocator {
   over(buffer: ArrayBufferLike, offset: number): object;
 }
 
+/** Sharing says whether new leaves are in shared memory. A function gives that memory. */
+export type Sharing = boolean | ((bytes: number) => SharedArrayBuffer);
+
+export function newBuffer(bytes: number, shared: Sharing): ArrayBufferLike {
+  if (typeof shared === 'function') return shared(bytes);
+  return shared ? new SharedArrayBuffer(bytes) : new ArrayBuffer(bytes);
+}
+
 /**
- * The allocator for a type. With `isShared`, each leaf on the host has a SharedArrayBuffer of its
+ * The allocator for a type. With `shared`, each leaf on the host has a SharedArrayBuffer of its
  * own, so that posting one posts no other.
  */
-export function allocatorOf(type: LeafType, isShared = false): Allocator {
+export function allocatorOf(type: LeafType, shared: Sharing = false): Allocator {
   const { shape, dtype, bytes, sharding } = type;
   let kind = sharding ? 'Tensor' : type.kind;
   if (kind === 'Float16Array' && !(kind in globalThis)) kind = 'Tensor';
-  if (kind === 'ArrayBuffer' && isShared) kind = 'SharedArrayBuffer';
+  if (kind === 'ArrayBuffer' && shared) kind = 'SharedArrayBuffer';
   const View: TypedArrayClass =
     kind in dtypeOfClass ? Reflect.get(globalThis, kind) : arrayClassOf(dtype);
   const length = bytes / View.BYTES_PER_ELEMENT;
-  const newBuffer = (): ArrayBufferLike =>
-    isShared || kind === 'SharedArrayBuffer'
-      ? new SharedArrayBuffer(bytes)
-      : new ArrayBuffer(bytes);
   const wrap = (view: TypedArray): object =>
     kind === 'Tensor' ? new Tensor(view as DataOf<DType>, shape, dtype) : view;
   const over: Allocator['over'] = (buffer, offset) => {
@@ -198,16 +202,18 @@ export function allocatorOf(type: LeafType, isShared = false): Allocator {
       : wrap(new View(buffer, offset, length));
   };
   // This is faster than a view of a new buffer.
-  const isTypedArray = !isShared && (kind === 'Tensor' || kind in dtypeOfClass);
+  const isTypedArray = !shared && (kind === 'Tensor' || kind in dtypeOfClass);
   return {
     kind,
     over,
     allocate() {
       if (sharding) return deviceSupport.get().allocate(type, sharding);
       try {
-        return isTypedArray ? wrap(new View(length)) : over(newBuffer(), 0);
+        return isTypedArray
+          ? wrap(new View(length))
+          : over(newBuffer(bytes, shared || kind === 'SharedArrayBuffer'), 0);
       } catch (cause) {
-        const what = `${formatSpec(type)} (${formatBytes(bytes)})${isShared ? ' in shared memory' : ''}`;
+        const what = `${formatSpec(type)} (${formatBytes(bytes)})${shared ? ' in shared memory' : ''}`;
         const message = `Cannot allocate ${what}: ${(cause as Error).message}`;
         throw new CheckpointError('LIMIT', message, { cause });
       }

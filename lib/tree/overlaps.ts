@@ -5,7 +5,7 @@ import { arrayClassOf } from '../base/dtype.js';
 import { groupBy } from '../base/group.js';
 import { checkFitsInMemory } from '../engine/machine.js';
 import type { FlatTree } from './flatten.js';
-import { allocatorOf } from './leaves.js';
+import { allocatorOf, newBuffer, type Sharing } from './leaves.js';
 import { type LeafType, leafType, type Tree } from './table.js';
 
 /** Each offset keeps its remainder by this, so that every view stays aligned. */
@@ -78,13 +78,12 @@ export function areSoundOffsets(types: readonly LeafType[]): boolean {
 export function allocateOverlapping(
   tree: Tree,
   members: readonly Member[],
-  isShared: boolean,
+  shared: Sharing,
 ): Map<number, object> {
   const types = members.map(([row]) => tree.leafAt(row));
   const size = members.reduce((end, [, offset], i) => Math.max(end, offset + types[i].bytes), 0);
   checkFitsInMemory(size, 'Cannot restore leaves that share memory');
-  const isAnyShared = isShared || types.some(({ kind }) => kind === 'SharedArrayBuffer');
-  const buffer = isAnyShared ? new SharedArrayBuffer(size) : new ArrayBuffer(size);
+  const buffer = newBuffer(size, shared || types.some(({ kind }) => kind === 'SharedArrayBuffer'));
   const fits = ({ kind, bytes }: LeafType): boolean =>
     !kind.endsWith('ArrayBuffer') || bytes === size;
   return new Map(

@@ -381,6 +381,13 @@ export function formatPath(keys: readonly Primitive[]): string {
     .join('');
 }
 
+/** The key under which a tree has what its file holds and no path leads to. */
+export const LEFTOVERS = '__unreferenced__';
+
+/** The path to leave out so as to be rid of a leaf that cannot be read. Leftovers all go together. */
+export const pathToLeaveOut = (path: string): string =>
+  path.replace(new RegExp(`(?<=(^|\\.)${LEFTOVERS})[.[].*`, 's'), '');
+
 /** Throws `UNSUPPORTED` if a tree has leaves that are listed but cannot be read, and names them all. */
 export function checkReadable(tree: Tree, context: string, rows = tree.arrays): void {
   const problems = rows
@@ -389,7 +396,9 @@ export function checkReadable(tree: Tree, context: string, rows = tree.arrays): 
   if (problems.length === 0) return;
   const advice =
     rows === tree.arrays && tree.length > 1
-      ? [`To read the others, leave these out, as with select: '!${problems[0].path}'.`]
+      ? [
+          `To read the others, leave these out, as with select: '!${pathToLeaveOut(problems[0].path)}'.`,
+        ]
       : [];
   throw new CheckpointError(
     'UNSUPPORTED',

@@ -17,6 +17,7 @@ Napi::Object Initialize(Napi::Env env, Napi::Object exports) {
   tensorkeep::binding::ExportTrees(exports);
   tensorkeep::binding::ExportSaves(exports);
   tensorkeep::binding::ExportReads(exports);
+  tensorkeep::binding::ExportMappings(exports);
   tensorkeep::binding::ExportFiles(exports);
   tensorkeep::binding::ExportOutputs(exports);
   tensorkeep::binding::ExportServices(exports);

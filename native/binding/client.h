@@ -11,6 +11,7 @@
 #include "binding/mailbox.h"
 #include "commit/safetensors_output.h"
 #include "format/reader.h"
+#include "restore/held_chunks.h"
 #include "run/run.h"
 #include "save/save_plan.h"
 #include "save/snapshot.h"
@@ -125,8 +126,8 @@ class Client {
   Handles<Operation> operations;
   // Whatever `release` takes. The last kind is for objects that are only held and released.
   Handles<std::variant<std::shared_ptr<const SavePlan>, std::shared_ptr<OpenCheckpoint>,
-                       std::shared_ptr<SafetensorsOutput>, std::shared_ptr<Run>, DeviceMemory,
-                       std::shared_ptr<void>>>
+                       std::shared_ptr<SafetensorsOutput>, std::shared_ptr<Run>,
+                       std::shared_ptr<HeldChunks>, DeviceMemory, std::shared_ptr<void>>>
       objects;
   const std::shared_ptr<FinalizedMemory> finalized = std::make_shared<FinalizedMemory>();
 

@@ -3,13 +3,10 @@
 #include <napi.h>
 
 #include "binding/buffer_pin.h"
+#include "binding/external_buffer.h"
 #include "device/device.h"
 
 namespace tensorkeep::binding {
-
-// Memory whose buffer Node finalized, as it took the environment down, while the engine still used
-// it. It is freed with the environment, after the engine has let go.
-using FinalizedMemory = std::vector<std::shared_ptr<void>>;
 
 // Device memory as one JavaScript environment holds it. Used only on that environment's thread.
 class DeviceMemory {
@@ -35,19 +32,10 @@ class DeviceMemory {
   void Close(Napi::Env env, bool revoke);
 
  private:
-  // What a buffer keeps alive until it is finalized.
-  struct KeepAlive {
-    std::shared_ptr<void> kept;
-    std::weak_ptr<void> store;
-    std::shared_ptr<FinalizedMemory> finalized;
-  };
-  using Holder = std::shared_ptr<KeepAlive>;
-
   std::shared_ptr<Memory> memory_;
   Napi::ObjectReference owner_;
   int64_t weight_ = 0;
-  Napi::Reference<Napi::Value> buffer_;
-  Holder keep_alive_;  // The buffer's finalizer has the other reference to this.
+  Napi::ObjectReference buffer_;
 };
 
 }  // namespace tensorkeep::binding

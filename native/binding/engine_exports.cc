@@ -142,6 +142,7 @@ Napi::Value GetSignalCount(const Napi::CallbackInfo& info) {
 void ExportEngine(Napi::Object exports) {
   const Napi::Env env = exports.Env();
   exports["canPinBuffers"] = CanPinBuffers(env);
+  exports["canPinWasmMemory"] = PinBuffer(Napi::ArrayBuffer::New(env, 1)) != nullptr;
   exports["minMemoryBudget"] = FromSize(env, kMinMemoryBudget);
   exports["maxChunkBytes"] = FromSize(env, kMaxChunkBytes);
   exports["maxEncodedChunkBytes"] = FromSize(env, kMaxEncodedChunkBytes);

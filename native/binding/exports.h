@@ -9,6 +9,7 @@ void ExportEngine(Napi::Object exports);
 void ExportTrees(Napi::Object exports);
 void ExportSaves(Napi::Object exports);
 void ExportReads(Napi::Object exports);
+void ExportMappings(Napi::Object exports);
 void ExportFiles(Napi::Object exports);
 void ExportOutputs(Napi::Object exports);
 void ExportServices(Napi::Object exports);

@@ -4,8 +4,10 @@
 #include "binding/exports.h"
 #include "binding/trees.h"
 #include "commit/repository.h"
+#include "restore/compare_job.h"
 #include "restore/packed_memory.h"
 #include "restore/read_job.h"
+#include "system/pages.h"
 
 namespace tensorkeep::binding {
 namespace {
@@ -108,12 +110,46 @@ Napi::Value FindProperties(const Napi::CallbackInfo& info) {
   return Napi::Number::New(info.Env(), -1);
 }
 
+// The entries of the owner that this returns leave the cache when it is released.
+Napi::Value NewCacheOwner(const Napi::CallbackInfo& info) {
+  static std::atomic<uint64_t> last_owner = 0;
+  const auto erase = [](const uint64_t* owner) {
+    SharedEngine().EraseCached(*owner);
+    delete owner;
+  };
+  return NewHandle(info.Env(), std::shared_ptr<void>(new uint64_t(++last_owner), erase));
+}
+
+CacheUse ToCacheUse(Napi::Value value) {
+  if (value.IsUndefined()) return {};
+  const auto use = value.As<Napi::Object>();
+  return {*static_cast<const uint64_t*>(ObjectAt<void>(use["owner"]).get()),
+          ToBool(use["readsAhead"])};
+}
+
+// Null unless the target's only shard has `rows`.
+std::shared_ptr<const Rows> ToRows(Napi::Value shards, const ReadTarget& target,
+                                   const ChunkGrid& grid) {
+  if (target.shards.size() != 1) return nullptr;
+  const Napi::Value rows = shards.As<Napi::Array>().Get(0U).As<Napi::Object>()["rows"];
+  if (rows.IsUndefined()) return nullptr;
+  const auto indices = rows.As<Napi::Float64Array>();
+  std::vector<size_t> shape = grid.whole().shape;
+  const size_t length = std::exchange(shape.at(0), indices.ElementLength());
+  if (target.shards[0].box.shape != shape || target.shards[0].memory->device() != nullptr)
+    throw Error(Code::kInvalidArgument, "the rows do not fit their memory");
+  return std::make_shared<Rows>(std::span(indices.Data(), shape[0]), length);
+}
+
+// Returns nothing if the cache has served the read at once.
 Napi::Value Read(const Napi::CallbackInfo& info) {
   Client& client = Client::Of(info.Env());
   const auto spec = info[0].As<Napi::Object>();
   ReadRequest request{.checkpoint = ObjectAt<OpenCheckpoint>(spec["checkpoint"]),
                       .past_damage = ToBool(spec["pastDamage"]),
-                      .fresh_targets = ToBool(spec["freshTargets"])};
+                      .fresh_targets = ToBool(spec["freshTargets"]),
+                      .cache = ToCacheUse(spec["cache"])};
+  if (!spec.Get("held").IsUndefined()) request.held = ObjectAt<HeldChunks>(spec["held"]);
   const auto targets = spec.Get("targets").As<Napi::Array>();
   const auto casts = spec.Get("casts").As<Napi::Array>();
 
@@ -135,6 +171,7 @@ Napi::Value Read(const Napi::CallbackInfo& info) {
     const size_t item_size = target.cast ? target.cast->to_size() : grid.item_size();
     if (value.IsArray()) {
       target.shards = ToShards(value, grid.rank(), item_size, operation);
+      target.rows = ToRows(value, target, grid);
     } else if (target.cast) {
       const ChunkGrid cast_grid(grid.whole().shape, std::vector<size_t>(grid.rank(), 1), item_size);
       target.data = MemoryOf(value, cast_grid, index.NameOf(i), &operation.pins);
@@ -142,10 +179,33 @@ Napi::Value Read(const Napi::CallbackInfo& info) {
       target.data = MemoryOf(value, grid, index.NameOf(i), &operation.pins);
     }
   }
+  if (request.cache.owner != 0 && TryToReadCached(request, SharedEngine())) return {};
   const auto job = std::make_shared<ReadJob>(std::move(request));
   operation.job = job;
   operation.result = [job](Napi::Env env) { return FromDamage(env, job->damage()); };
   return client.Start(info.Env(), std::move(operation));
+}
+
+Napi::Value Compare(const Napi::CallbackInfo& info) {
+  const auto job = std::make_shared<CompareJob>(
+      CompareJob::Checkpoints{ObjectAt<OpenCheckpoint>(info[0]), ObjectAt<OpenCheckpoint>(info[1])},
+      ToUint32s(info[2]));
+  Operation operation{job};
+  operation.result = [job](Napi::Env env) {
+    return FromVector(env, job->Differing(),
+                      [&](const std::vector<size_t>& chunks) { return FromSizes(env, chunks); });
+  };
+  return Client::Of(info.Env()).Start(info.Env(), std::move(operation));
+}
+
+Napi::Value TrackChunks(const Napi::CallbackInfo& info) {
+  return NewHandle(info.Env(), std::make_shared<HeldChunks>());
+}
+
+Napi::Value DiscardView(const Napi::CallbackInfo& info) {
+  const MutableBytes pages = PagesIn(ToView(info[0]).bytes);
+  if (!pages.empty()) DiscardPages(pages);
+  return {};
 }
 
 Napi::Value CastView(const Napi::CallbackInfo& info) {
@@ -175,8 +235,12 @@ void ExportReads(Napi::Object exports) {
   Export(exports, "checkpoint", "open", Open);
 
   Export(exports, "checkpoint", "read", Read);
+  Export(exports, "checkpoint", "trackChunks", TrackChunks);
+  Export(exports, "checkpoint", "newCacheOwner", NewCacheOwner);
+  Export(exports, "checkpoint", "compare", Compare);
   Export(exports, "view", "findOverlaps", FindOverlaps);
   Export(exports, "view", "findProperties", FindProperties);
+  Export(exports, "view", "discard", DiscardView);
   Export(exports, "view", "cast", CastView);
   Export(exports, "output", "packInto", PackIntoPart);
 }

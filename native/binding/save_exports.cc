@@ -58,6 +58,7 @@ Napi::Value CreatePlan(const Napi::CallbackInfo& info) {
       .sources = ToVector(object["types"], ToSource),
       .replicas = {ToBool(replicas["parallel"]), ToSize(replicas["replicaId"]),
                    ToSize(replicas["minBytesPerSlice"]), ToSize(replicas["maxReplicas"])},
+      .only_compares = !object.Get("onlyCompares").IsUndefined(),
       .ranks = ToSizes(object["ranks"]),
       .rank = ToSize(object["rank"]),
       .documents = OrbaxTree::DocumentsOf(tree),
@@ -184,7 +185,11 @@ Napi::Value Save(const Napi::CallbackInfo& info) {
   if (const auto step = spec.Get("step").As<Napi::Object>(); !step.IsUndefined()) {
     if (!step.Get("run").IsUndefined()) request.run = ObjectAt<Run>(step["run"]);
     request.incremental = ToBool(step["incremental"]);
-    if (request.run) request.staying_step = ToText(step["stayingStep"]);
+    if (request.run) {
+      request.staying_step = ToText(step["stayingStep"]);
+      for (ItemRequest& item : request.items)
+        item.fingerprint_seed = ToText(step["fingerprintSeed"]);
+    }
     request.step_documents = ToDocuments(step["documents"]);
     request.more_step_notes = ToText(step["moreNotes"]);
   }

@@ -29,6 +29,8 @@ class Cast {
   size_t from_size() const { return from_size_; }
   size_t to_size() const { return to_size_; }
 
+  std::string_view to_name() const { return to_name_; }
+
   // Whether zero bytes become zero bytes.
   bool keeps_zeros() const { return keeps_zeros_; }
 

@@ -8,17 +8,27 @@
 namespace tensorkeep {
 namespace {
 
-const vector::HashKey& KeyOfLevel(size_t level) {
-  static const std::array<vector::HashKey, 3> keys = [] {
-    std::random_device source;
-    std::array<vector::HashKey, 3> drawn;
-    for (vector::HashKey& key : drawn) std::ranges::generate(key, std::ref(source));
-    return drawn;
-  }();
-  return keys.at(level);
+FingerprintKey DrawKey(auto&& next_word) {
+  FingerprintKey key;
+  for (vector::HashKey& level : key.levels)
+    std::ranges::generate(level, [&] { return static_cast<uint32_t>(next_word()); });
+  key.id = next_word();
+  key.id = (key.id << 32) | next_word();
+  return key;
 }
 
 }  // namespace
+
+const FingerprintKey& FingerprintKey::OfProcess() {
+  static const FingerprintKey key = DrawKey(std::random_device());
+  return key;
+}
+
+FingerprintKey FingerprintKey::FromSeed(std::string_view seed) {
+  const Bytes bytes = AsBytes(seed);
+  std::seed_seq sequence(bytes.begin(), bytes.end());
+  return DrawKey(std::mt19937(sequence));
+}
 
 ChunkScan::ChunkScan(Bytes source, Options options)
     : source_(source),
@@ -26,7 +36,7 @@ ChunkScan::ChunkScan(Bytes source, Options options)
       size_(options.cast == nullptr
                 ? source.size()
                 : source.size() / options.cast->from_size() * options.cast->to_size()),
-      parts_(options.fingerprints ? DivideRoundingUp(size_, vector::kTileBytes) : 0) {}
+      parts_(options.key != nullptr ? DivideRoundingUp(size_, vector::kTileBytes) : 0) {}
 
 size_t ChunkScan::InSource(size_t offset) const {
   const Cast* const cast = options_.cast;
@@ -41,7 +51,8 @@ Bytes ChunkScan::ElementsAt(size_t offset, size_t size, uint8_t* room) const {
 
 void ChunkScan::Split(size_t offset, size_t size, size_t width, uint8_t* planes, size_t stride) {
   const auto scan = vector::Fastest().scan;
-  const vector::HashKey* const key = options_.fingerprints ? &KeyOfLevel(level_) : nullptr;
+  const vector::HashKey* const key =
+      options_.key != nullptr ? &options_.key->levels.at(level_) : nullptr;
   const size_t plane_bytes = width == 0 ? 0 : vector::kTileBytes / width;
   alignas(64) std::array<uint8_t, vector::kTileBytes> room;
   for (size_t at = offset; at < offset + size; at += room.size(), planes += plane_bytes) {
@@ -73,7 +84,7 @@ uint64_t ChunkScan::Prefix() const {
 Fingerprint ChunkScan::fingerprint() const {
   if (parts_.size() == 1) return parts_[0];
   ChunkScan next({reinterpret_cast<const uint8_t*>(parts_.data()), std::span(parts_).size_bytes()},
-                 {.fingerprints = true});
+                 {.key = options_.key});
   next.level_ = level_ + 1;
   next.Skim();
   return next.fingerprint();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string_view>
 #include <vector>
 
 #include "codec/cast.h"
@@ -9,10 +10,21 @@
 namespace tensorkeep {
 
 // A Fingerprint tells chunks apart by their elements. It is NH, the hash in UMAC, four times over
-// with shifted keys, and applied again to its own output. The keys are random for each process, so
-// two different inputs of one size collide with a chance under 2^-126, whatever they are. It is
-// never stored.
+// with shifted keys, and applied again to its own output. Two different inputs of one size collide
+// with a chance under 2^-126, unless they were chosen by someone who knows the key.
 using Fingerprint = vector::Hash;
+
+// A FingerprintKey has the keys for each level of a fingerprint.
+struct FingerprintKey {
+  // The key for fingerprints that never leave this process. It is random.
+  static const FingerprintKey& OfProcess();
+
+  // Equal seeds give equal keys on every platform, since steps store their fingerprints.
+  static FingerprintKey FromSeed(std::string_view seed);
+
+  std::array<vector::HashKey, 3> levels;
+  uint64_t id = 0;  // Tells keys apart.
+};
 
 // A ChunkScan reads a chunk's elements for an encoder, 4 KiB at a time. While those are in the
 // cache, it casts them, fingerprints them and looks for NaN. The bytes that it hashes are the very
@@ -23,7 +35,7 @@ class ChunkScan {
   struct Options {
     const Cast* cast = nullptr;
     const FiniteCheck* finite = nullptr;
-    bool fingerprints = false;
+    const FingerprintKey* key = nullptr;  // Without one, there is no fingerprint.
   };
 
   // A chunk has at most 64 MiB.

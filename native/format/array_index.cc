@@ -67,7 +67,8 @@ class IndexBuilder {
                              .offset = at.offset,
                              .length = at.length,
                              .checksum = NextChecksum(),
-                             .array = ArrayNamed(key.substr(0, name_length))});
+                             .array = ArrayNamed(key.substr(0, name_length)),
+                             .position = static_cast<uint32_t>(index_.chunks.size())});
   }
 
   ArrayIndex Finish() {
@@ -171,6 +172,23 @@ void ArrayIndex::SetTypes(std::vector<ArrayType> given) {
     if (chunk.number >= TypeOf(chunk).grid.chunk_count())
       throw Corrupt("the array \"", NameOf(chunk.array), "\" has a chunk that does not fit it");
   }
+}
+
+void ArrayIndex::SetFingerprints(std::string_view text) {
+  if (text.size() % sizeof(ChunkFingerprint) != sizeof fingerprint_key)
+    throw Corrupt("the file of fingerprints ends within an entry");
+  const Bytes bytes = AsBytes(text);
+  fingerprint_key = Load<uint64_t>(bytes.data());
+  fingerprints.clear();
+  for (size_t at = sizeof fingerprint_key; at < bytes.size(); at += sizeof(ChunkFingerprint))
+    fingerprints.push_back(Load<ChunkFingerprint>(&bytes[at]));
+  std::ranges::sort(fingerprints, {}, &ChunkFingerprint::position);
+}
+
+const ChunkFingerprint* ArrayIndex::FingerprintOf(const StoredChunk& chunk) const {
+  const auto found = std::ranges::lower_bound(fingerprints, uint64_t{chunk.position}, {},
+                                              &ChunkFingerprint::position);
+  return found != fingerprints.end() && found->position == chunk.position ? &*found : nullptr;
 }
 
 ArrayIndex DecodeArrayIndex(Bytes manifest, const ocdbt::ReadNode& read_node, Bytes checksums,

@@ -5,6 +5,7 @@
 
 #include "base/numbering.h"
 #include "codec/chunk_codec.h"
+#include "codec/chunk_scan.h"
 #include "format/ocdbt.h"
 #include "format/seal.h"
 #include "slicing/chunk_grid.h"
@@ -40,6 +41,14 @@ struct StoredChunk {
   std::optional<uint32_t> checksum;  // If one is kept apart from the chunk.
   uint32_t padding = 0;  // The zeros that follow it, up to the next chunk or the end of the file.
   uint32_t array = 0;
+  uint32_t position = 0;  // Among the chunks of an OCDBT index, in the order of their keys.
+};
+
+// A ChunkFingerprint is one entry of a step's file of fingerprints, as it is stored.
+struct ChunkFingerprint {
+  Fingerprint fingerprint{};
+  uint64_t prefix = 0;    // ChunkScan::Prefix.
+  uint64_t position = 0;  // StoredChunk::position; until the index is written, a record's number.
 };
 
 struct StoredArray {
@@ -67,6 +76,12 @@ struct ArrayIndex {
     return type.tiles.empty() ? type : type.tiles[chunk.tile];
   }
 
+  // Takes the text of a step's file of fingerprints. Throws kCorrupt.
+  void SetFingerprints(std::string_view text);
+
+  // Null unless the checkpoint stores one for the chunk.
+  const ChunkFingerprint* FingerprintOf(const StoredChunk& chunk) const;
+
   std::string_view NameOf(size_t array) const {
     return array < names.size() ? names[array] : "a tensor";
   }
@@ -79,6 +94,8 @@ struct ArrayIndex {
   Numbering names;
   Numbering documents;    // The zarr.json of each type.
   Numbering coordinates;  // Such as "/2/0", until SetTypes has given the chunks their numbers.
+  std::vector<ChunkFingerprint> fingerprints;  // In order of position.
+  uint64_t fingerprint_key = 0;                // FingerprintKey::id.
 };
 
 // Every chunk is known to lie within one of `data_files`, and its `file` indexes them. The input

@@ -20,6 +20,7 @@ class FileInMemory : public ReadOnlyFile {
     return bytes_.copy(reinterpret_cast<char*>(into.data()), into.size(), offset);
   }
   uint64_t size() const override { return bytes_.size(); }
+  Pages Map(uint64_t /*offset*/, size_t /*size*/) override { return {}; }
 
  private:
   std::string bytes_;

@@ -22,6 +22,7 @@ inline constexpr std::string_view kSetAsideDirectory = "set-aside";
 inline constexpr std::string_view kDataDirectory = "d";
 inline constexpr std::string_view kArrayNotesDirectory = "array_metadatas";
 inline constexpr std::string_view kIndexSuffix = ".index";
+inline constexpr std::string_view kFingerprintsSuffix = ".fingerprints";
 
 // Whether a file of this name shows its directory to be a checkpoint, of ours or of Orbax's.
 inline bool MarksCheckpoint(std::string_view name) {

@@ -26,6 +26,16 @@ bool IsPlainKey(std::string_view json, bool escapes_dots) {
          std::ranges::all_of(json, is_plain);
 }
 
+// Whether the JSON of a key is that of a name which JavaScript takes after a dot.
+bool IsIdentifier(std::string_view json) {
+  const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
+  const auto is_allowed = [&](char c) {
+    return is_digit(c) || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_' || c == '$';
+  };
+  return json[0] == '"' && json.size() > 2 && !is_digit(json[1]) &&
+         std::ranges::all_of(json.substr(1, json.size() - 2), is_allowed);
+}
+
 void AppendPercentEncoded(std::u16string& out, char16_t unit) {
   out += unit > 0xff ? u"%u" : u"%";
   for (int shift = unit > 0xff ? 12 : 4; shift >= 0; shift -= 4)
@@ -114,6 +124,28 @@ OrbaxTree::OrbaxTree(Spec spec, Names& names) : spec_(std::move(spec)) {
   if (HasEqualNames()) SpellKeys(true);
   strings_before_ = {};
   Name(names);
+}
+
+std::optional<std::string> OrbaxTree::PathOf(size_t nth) const {
+  size_t target = 0;
+  for (size_t seen = 0; target < tree().size(); ++target) {
+    if (tree().TypeOf(target).tag == Tree::Tag::kArray && seen++ == nth) break;
+  }
+  if (target == tree().size()) return std::nullopt;
+  const auto unquoted = [](std::string_view json) { return json.substr(1, json.size() - 2); };
+  std::string path;
+  for (size_t row = 0; row != target;) {
+    if (tree().TypeOf(row++).tag == Tree::Tag::kInstance) continue;
+    while (tree().ends[row] <= target) row = tree().ends[row];
+    const std::string_view key = tree().keys[row];
+    if (const auto text = spec_.key_texts.find(row); text != spec_.key_texts.end()) {
+      path += Concat("[", unquoted(text->second), "]");
+    } else {
+      path += IsIdentifier(key) ? Concat(path.empty() ? "" : ".", unquoted(key))
+                                : Concat("[", key, "]");
+    }
+  }
+  return path.empty() ? "(root)" : path;
 }
 
 size_t OrbaxTree::ContentOf(size_t row) const {

@@ -51,6 +51,9 @@ class OrbaxTree {
 
   const Tree& tree() const { return spec_.tree; }
 
+  // The path of the nth tensor as formatPath in lib/tree/table.ts spells it, if there are so many.
+  std::optional<std::string> PathOf(size_t nth) const;
+
   // The files that follow from the structure alone. Their text is made when they are written.
   static std::vector<Document> DocumentsOf(const std::shared_ptr<const OrbaxTree>& tree);
 

@@ -56,6 +56,9 @@ class Loader {
     };
     checkpoint_.index = DecodeArrayIndex(AsBytes(Needed(kManifestFile)), read_node,
                                          AsBytes(Needed(kChecksumsFile)), data_files);
+    for (const auto& [name, text] : kept_) {
+      if (name.ends_with(kFingerprintsSuffix)) checkpoint_.index.SetFingerprints(text);
+    }
     return std::move(checkpoint_);
   }
 
@@ -90,7 +93,8 @@ class Loader {
                                        limit, ", and ", kMaxMetadataBytes, " for all metadata"));
     }
     try {
-      if (!needed && sealed.name != kOrbaxStepFile) return ReadChecked(sealed, [](auto) {});
+      if (!needed && sealed.name != kOrbaxStepFile && !sealed.name.ends_with(kFingerprintsSuffix))
+        return ReadChecked(sealed, [](auto) {});
       std::string contents;
       contents.reserve(sealed.size);
       ReadChecked(sealed, [&](std::string_view piece) { contents += piece; });

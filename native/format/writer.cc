@@ -161,14 +161,25 @@ void CheckpointWriter::RemoveDataFiles() noexcept {
 }
 
 void CheckpointWriter::WriteIndex(std::span<const NamedArray> arrays,
-                                  std::span<const ChunkRecord> chunks) {
+                                  std::span<const ChunkRecord> chunks,
+                                  std::span<const ChunkFingerprint> fingerprints,
+                                  uint64_t fingerprint_key) {
   const IndexKeys keys(arrays, chunks);
+  std::vector<const ChunkFingerprint*> fingerprint_of(fingerprints.empty() ? 0 : chunks.size());
+  for (const ChunkFingerprint& entry : fingerprints) fingerprint_of.at(entry.position) = &entry;
+  std::string fingerprint_text(reinterpret_cast<const char*>(&fingerprint_key),
+                               sizeof fingerprint_key);
   std::vector<uint32_t> checksums;
   const auto entry_at = [&](size_t i) -> ocdbt::Entry {
     const IndexKeys::Key& key = keys.sorted()[i];
     if (key.chunk == IndexKeys::kDocument)
       return {.key = key.text, .value = arrays[key.array].type->document};
     const ChunkPlace& place = chunks[key.chunk].place;
+    if (!fingerprints.empty() && fingerprint_of[key.chunk] != nullptr) {
+      ChunkFingerprint entry = *fingerprint_of[key.chunk];
+      entry.position = checksums.size();
+      fingerprint_text.append(reinterpret_cast<const char*>(&entry), sizeof entry);
+    }
     checksums.push_back(place.checksum);
     return {.key = key.text, .location = {NameOf(place.file), place.offset, place.length}};
   };
@@ -179,6 +190,8 @@ void CheckpointWriter::WriteIndex(std::span<const NamedArray> arrays,
 
   std::vector<Document> documents;
   if (!store.nodes.empty()) documents.push_back({nodes_file, std::move(store.nodes)});
+  if (!fingerprints.empty())
+    documents.push_back({Concat(data_stem_, kFingerprintsSuffix), std::move(fingerprint_text)});
   documents.push_back({std::string(kManifestFile), std::move(store.manifest)});
   documents.push_back(
       {std::string(kChecksumsFile),

@@ -70,7 +70,9 @@ class CheckpointWriter {
   uint64_t SizeOf(uint32_t file) const { return data_files_[file].size; }
   uint64_t bytes_not_written() const { return bytes_not_written_; }  // Linked or adopted.
 
-  void WriteIndex(std::span<const NamedArray> arrays, std::span<const ChunkRecord> chunks);
+  // If there are `fingerprints`, whose positions index `chunks`, they get a file of their own.
+  void WriteIndex(std::span<const NamedArray> arrays, std::span<const ChunkRecord> chunks,
+                  std::span<const ChunkFingerprint> fingerprints, uint64_t fingerprint_key);
 
  private:
   struct DataFile {

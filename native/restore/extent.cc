@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "storage/files.h"
 #include "system/pages.h"
 
 namespace tensorkeep {
@@ -40,6 +41,8 @@ namespace {
 
 // How much of a streamed chunk is read at a time, and how much is decoded.
 constexpr size_t kWindowBytes = 2 * kMiB;
+
+constexpr size_t kMaxScatteredBytes = 256 * kKiB;
 
 uint64_t EndOf(const Piece& piece) { return piece.offset + piece.length + piece.stored->padding; }
 
@@ -79,19 +82,26 @@ size_t KeptFor(const Piece& piece) { return piece.target->IsUploaded() ? Scratch
 
 }  // namespace
 
-Extent::Extent(const OpenCheckpoint& checkpoint, const Piece& first)
+Extent::Extent(const OpenCheckpoint& checkpoint, Piece& first)
     : checkpoint_(&checkpoint),
       pieces_(&first, 0),
-      offset_(RoundDown(first.offset, kDirectAlignment)) {
+      offset_(RoundDown(first.offset, kDirectAlignment)),
+      next_(first.may_be_held ? Step::kCompare : Step::kRead) {
   Include(first);
 }
 
 bool Extent::TryToAdd(const Piece& piece, size_t size_limit) {
+  if (piece.is_scattered != pieces_[0].is_scattered) return false;
+  if (piece.is_scattered) {
+    const bool fits = piece.stored->file == file() && size_ + piece.length <= kMaxScatteredBytes;
+    if (fits) Include(piece);
+    return fits;
+  }
   // Both limits keep a task short: the first for reading, the second for decoding.
   if (RoundUp(EndOf(piece), kDirectAlignment) - offset_ > size_limit ||
       decoded_bytes_ + piece.part.size > 2 * kMaxChunkBytes || piece.stored->file != file() ||
       piece.offset > offset_ + size_ + kDirectAlignment || piece.kind == Piece::Kind::kStreamed ||
-      pieces_[0].kind == Piece::Kind::kStreamed ||
+      pieces_[0].kind == Piece::Kind::kStreamed || piece.may_be_held != pieces_[0].may_be_held ||
       kept_bytes_ + ScratchFor(piece) > kMaxChunkBytes) {
     return false;
   }
@@ -102,34 +112,74 @@ bool Extent::TryToAdd(const Piece& piece, size_t size_limit) {
 void Extent::Include(const Piece& piece) {
   pieces_ = {pieces_.data(), pieces_.size() + 1};
   decoded_bytes_ += piece.part.size;
-  size_ = std::max<uint64_t>(size_, RoundUp(EndOf(piece), kDirectAlignment) - offset_);
-  if (piece.kind == Piece::Kind::kStreamed) size_ = std::min(size_, kWindowBytes);
-  size_ = std::max(size_, kDirectAlignment);
+  if (piece.is_scattered) {
+    size_ += piece.length;
+  } else {
+    size_ = std::max<uint64_t>(size_, RoundUp(EndOf(piece), kDirectAlignment) - offset_);
+    if (piece.kind == Piece::Kind::kStreamed) size_ = std::min(size_, kWindowBytes);
+    size_ = std::max(size_, kDirectAlignment);
+  }
   scratch_bytes_ = std::max(scratch_bytes_, kept_bytes_ + ScratchFor(piece));
   kept_bytes_ += KeptFor(piece);
+}
+
+void Extent::Compare() {
+  const bool is_held = std::ranges::all_of(pieces_, [&](const Piece& piece) {
+    return piece.held->Holds({checkpoint_->index, *piece.stored, *piece.target});
+  });
+  next_ = is_held ? Step::kDone : Step::kRead;
 }
 
 void Extent::Read() {
   next_ = Step::kDecode;
   try {
+    if (pieces_[0].is_scattered) return ReadScattered();
     size_read_ = checkpoint_->ReadData(file(), offset_, memory.first(size_));
   } catch (const Error& error) {
     read_error_ = error;  // A bad sector costs these arrays, not the others.
   }
 }
 
+// The pieces follow one another in `memory`, with no gaps.
+void Extent::ReadScattered() {
+  const std::shared_ptr<File> open = checkpoint_->files->Open(file(), Caching::kCached);
+  for (const Piece& piece : pieces_) {
+    const size_t size = ReadAll(*open, piece.offset, memory.subspan(size_read_, piece.length));
+    size_read_ += size;
+    if (size < piece.length) break;
+  }
+  checkpoint_->files->CheckNotRewritten(file(), *open);
+}
+
+bool Extent::TryToSkipRead() {
+  if (!std::ranges::all_of(pieces_, [](const Piece& piece) { return piece.cached.is_filled; }))
+    return false;
+  next_ = Step::kDecode;
+  return true;
+}
+
+bool Extent::IsQuickToDecode() const {
+  return std::ranges::all_of(
+      pieces_, [](const Piece& piece) { return piece.is_scattered && !piece.target->cast; });
+}
+
 void Extent::Decode(Uploads& uploads, FreshPages& pages) {
   next_ = Step::kDone;
-  uint8_t* scratch = memory.data() + size_;
-  for (const Piece& piece : pieces_) {
+  uint8_t* scratch = memory.empty() ? nullptr : memory.data() + size_;
+  size_t packed = 0;
+  for (Piece& piece : pieces_) {
+    const size_t at =
+        piece.is_scattered ? std::exchange(packed, packed + piece.length) : piece.offset - offset_;
     pages.Prepare(RangeOf(piece.part, *piece.target));
     std::optional<Decoded> decoded;
     try {
-      if (read_error_) throw Error(*read_error_);
-      if (std::min(piece.offset + piece.length, offset_ + size_) > offset_ + size_read_)
-        throw Corrupt("the file ends before it does");
-      decoded =
-          piece.kind == Piece::Kind::kStreamed ? DecodeWindow(piece) : DecodePiece(piece, scratch);
+      if (!piece.cached.is_filled) {
+        if (read_error_) throw Error(*read_error_);
+        if (std::min<uint64_t>(at + piece.length, size_) > size_read_)
+          throw Corrupt("the file ends before it does");
+      }
+      decoded = piece.kind == Piece::Kind::kStreamed ? DecodeWindow(piece)
+                                                     : DecodePiece(piece, at, scratch);
     } catch (const Error& error) {
       const StoredChunk& chunk = *piece.stored;
       const ChunkGrid& grid = piece.part.type->grid;
@@ -145,25 +195,33 @@ void Extent::Decode(Uploads& uploads, FreshPages& pages) {
     try {
       if (piece.destination == nullptr || piece.target->data == nullptr)
         Deliver(part, bytes, *piece.target, uploads);
+      if (piece.held != nullptr)
+        piece.held->NoteDelivered({checkpoint_->index, *piece.stored, *piece.target});
     } catch (const Error& error) {
       if (!piece.target->cast || error.code() != Code::kLimit) throw;
       damage.push_back({"", error, piece.target->array, true});
     }
     scratch += KeptFor(piece);
     bytes_done += part.IsWhole() ? part.type->grid.BytesInside(part.chunk) : part.size;
-    if (piece.stored->padding > 0) CheckPadding(piece);
+    if (piece.stored->padding > 0 && size_read_ >= at + piece.length && !CheckPadding(piece))
+      piece.cached.is_filled = false;  // The next read is to find the damage too.
   }
   if (next_ == Step::kDone) stream_.reset();
 }
 
-Extent::Decoded Extent::DecodePiece(const Piece& piece, uint8_t* scratch) const {
-  const Bytes encoded = memory.subspan(piece.offset - offset_, piece.length);
+Extent::Decoded Extent::DecodePiece(Piece& piece, size_t at, uint8_t* scratch) const {
+  uint8_t* const kept = piece.cached.entry != nullptr ? piece.cached.entry->memory.data() : nullptr;
+  if (piece.cached.is_filled) return {piece.part, kept};
+  if (kept != nullptr) scratch = kept;
+  const Bytes encoded = memory.subspan(at, piece.length);
   if (piece.check != nullptr) piece.check->Add(piece.offset - piece.stored->offset, encoded);
-  if (piece.kind == Piece::Kind::kVerbatim) return {piece.part, encoded.data()};
+  if (piece.kind == Piece::Kind::kVerbatim && kept == nullptr) return {piece.part, encoded.data()};
   const MutableBytes chunk(piece.destination != nullptr ? piece.destination : scratch,
                            piece.part.size);
   const ChunkCodec& codec = piece.part.type->codec;
-  if (piece.kind == Piece::Kind::kPacked) {
+  if (piece.kind == Piece::Kind::kVerbatim) {
+    std::ranges::copy(encoded, chunk.data());
+  } else if (piece.kind == Piece::Kind::kPacked) {
     codec.packing.Unpack(encoded.data(), piece.first_bit,
                          chunk.size() / piece.part.type->grid.item_size(), chunk.data());
   } else if (!codec.strides.empty()) {
@@ -171,6 +229,7 @@ Extent::Decoded Extent::DecodePiece(const Piece& piece, uint8_t* scratch) const 
   } else {
     codec.Decode(encoded, piece.stored->checksum, chunk, piece.destination != nullptr);
   }
+  piece.cached.is_filled = kept != nullptr;
   return {piece.part, chunk.data()};
 }
 
@@ -207,13 +266,13 @@ std::optional<Extent::Decoded> Extent::DecodeWindow(const Piece& piece) {
   return std::nullopt;
 }
 
-void Extent::CheckPadding(const Piece& piece) {
+bool Extent::CheckPadding(const Piece& piece) {
   const Bytes rest = memory.first(size_read_).subspan(piece.offset + piece.length - offset_);
   const Bytes padding = rest.first(std::min<size_t>(rest.size(), piece.stored->padding));
-  if (std::ranges::any_of(padding, [](uint8_t byte) { return byte != 0; })) {
-    damage.push_back({checkpoint_->files->NameOf(piece.stored->file),
-                      Corrupt("the padding before byte ", EndOf(piece), " is not zero")});
-  }
+  if (std::ranges::all_of(padding, [](uint8_t byte) { return byte == 0; })) return true;
+  damage.push_back({checkpoint_->files->NameOf(piece.stored->file),
+                    Corrupt("the padding before byte ", EndOf(piece), " is not zero")});
+  return false;
 }
 
 }  // namespace tensorkeep

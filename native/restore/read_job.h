@@ -2,30 +2,11 @@
 
 #include <deque>
 
-#include "restore/extent.h"
+#include "restore/read_plan.h"
+#include "scheduler/engine.h"
 #include "scheduler/job.h"
 
 namespace tensorkeep {
-
-// Which bytes of which files a read needs. It and what it is given must outlive its extents.
-class ReadPlan {
- public:
-  explicit ReadPlan(const OpenCheckpoint& checkpoint) : checkpoint_(checkpoint) {}
-
-  // Adds what the target wants of its array.
-  void AddArray(const ReadTarget& target);
-
-  // In a good order to read them. Call it once, and last.
-  std::vector<Extent> GroupIntoExtents();
-
- private:
-  void AddChunk(const ArrayType& type, const ReadTarget& target, const StoredChunk& chunk);
-  void AddSeekable(Piece all);
-
-  const OpenCheckpoint& checkpoint_;
-  std::vector<Piece> pieces_;
-  std::deque<Crc32Check> checks_;
-};
 
 struct ReadRequest {
   std::shared_ptr<const OpenCheckpoint> checkpoint;
@@ -34,7 +15,13 @@ struct ReadRequest {
   std::vector<ReadTarget> targets;
   bool past_damage = false;    // Whether to read on after the first damage.
   bool fresh_targets = false;  // Whether the targets' pages are still untouched.
+  CacheUse cache;
+  std::shared_ptr<HeldChunks> held;  // What the targets hold from earlier reads, or null.
 };
+
+// Does a small read on this thread, if the cache has all that it needs. Otherwise it returns false,
+// and a ReadJob has to do it, and report what went wrong.
+bool TryToReadCached(const ReadRequest& request, Engine& engine);
 
 // The restore pipeline. Neighbouring chunks are read in one piece, and then checked and decoded
 // straight into their targets, while other pieces are being read. An extent keeps its memory until
@@ -57,19 +44,26 @@ class ReadJob : public Job {
     void Plan();
 
     ReadRequest request;
-    ReadPlan plan{*request.checkpoint};
+    ReadPlan plan{*request.checkpoint, request.cache, request.held.get()};
     std::vector<Extent> extents;
     FreshPages pages;
   };
 
+  void QueueExtent(Extent& extent) REQUIRES(engine_lock);
+  std::optional<Task> NextCompare() REQUIRES(engine_lock);
   std::optional<Task> NextRead() REQUIRES(engine_lock);
+  void FindCached(std::span<Piece> pieces) REQUIRES(engine_lock);
+  void ReleaseCached(std::span<Piece> pieces) REQUIRES(engine_lock);
+  void StartCachedExtents() REQUIRES(engine_lock);
   void AdvanceExtent(Extent& extent) REQUIRES(engine_lock);
 
   const bool past_damage_;
   std::shared_ptr<Work> work_ GUARDED_BY(engine_lock);  // Null after ReturnResources.
   bool planning_ GUARDED_BY(engine_lock) = false;
   bool planned_ GUARDED_BY(engine_lock) = false;
-  size_t next_extent_ GUARDED_BY(engine_lock) = 0;
+  // The extents that have no memory yet.
+  std::deque<Extent*> to_compare_ GUARDED_BY(engine_lock);
+  std::deque<Extent*> to_start_ GUARDED_BY(engine_lock);
   // The extents that hold memory, and wait for their next step.
   std::deque<Extent*> to_read_ GUARDED_BY(engine_lock);
   std::deque<Extent*> to_decode_ GUARDED_BY(engine_lock);

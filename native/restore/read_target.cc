@@ -118,6 +118,8 @@ std::vector<uint8_t> MakePlain(const ArrayType& type, const Box& box, const uint
 
 void DeliverBox(const ChunkGrid& grid, const Box& box, const uint8_t* bytes,
                 const ReadTarget& target, Uploads& uploads) {
+  if (target.rows)
+    return target.rows->Gather(grid, box, bytes, target.cast, target.shards[0].memory->address());
   const std::vector<size_t>& bounds = grid.bounds();
   if (target.cast && target.IsUploaded()) {
     std::vector<uint8_t> converted(box.Elements() * target.cast->to_size());
@@ -155,6 +157,8 @@ std::vector<size_t> StartOf(const ChunkPart& part) { return BoxesOf(part).at(0).
 
 ChunkPart WantedOf(const ChunkPart& part, const ReadTarget& target) {
   const ArrayType& type = *part.type;
+  if (target.rows)
+    return target.rows->In(type.grid, type.grid.BoxOf(part.chunk)).empty() ? ChunkPart() : part;
   // Another program's chunk can be any amount larger than its array.
   const bool overhangs = type.grid.BytesInside(part.chunk) < type.grid.chunk_bytes();
   if (target.shards.empty() && !overhangs) return part;
@@ -177,9 +181,34 @@ ChunkPart WantedOf(const ChunkPart& part, const ReadTarget& target) {
   return {&type, part.chunk, first, end == 0 ? 0 : end - first};
 }
 
+std::pair<uint64_t, uint64_t> ChunksWanted(const ChunkGrid& grid, const ReadTarget& target) {
+  if (target.shards.size() != 1 || target.rows || grid.chunk_count() < 2) return {0, UINT64_MAX};
+  const Box& box = target.shards[0].box;
+  const size_t height = grid.BoxOf(0).shape[0];
+  const size_t across = grid.chunk_count() / DivideRoundingUp(grid.whole().shape[0], height);
+  return {box.start[0] / height * across,
+          DivideRoundingUp(box.start[0] + box.shape[0], height) * across};
+}
+
+bool LeavesSomeOf(const ChunkPart& part, const ReadTarget& target) {
+  if (target.shards.empty()) return false;
+  const ChunkGrid& grid = part.type->grid;
+  const Box box = grid.BoxOf(part.chunk);
+  if (target.rows) {
+    const std::span<const Rows::Row> rows = target.rows->In(grid, box);
+    size_t distinct = 0;
+    for (size_t i = 0; i < rows.size(); ++i)
+      distinct += i == 0 || rows[i].index != rows[i - 1].index ? 1 : 0;
+    return distinct < std::min(box.shape[0], grid.bounds()[0] - box.start[0]);
+  }
+  const std::optional<Region> taken =
+      OverlapWithin(grid.bounds(), box, target.shards[0].box, grid.item_size());
+  return !taken || taken->bytes() < grid.BytesInside(part.chunk);
+}
+
 uint8_t* DestinationOf(const ChunkPart& part, const ReadTarget& target) {
   const ChunkGrid& grid = part.type->grid;
-  if (target.cast || !part.type->codec.IsPlain()) return nullptr;
+  if (target.cast || target.rows || !part.type->codec.IsPlain()) return nullptr;
   if (target.data != nullptr) {
     const std::optional<size_t> offset = grid.OffsetIfContiguous(part.chunk);
     return offset ? target.data + *offset : nullptr;

@@ -4,6 +4,7 @@
 #include "device/device.h"
 #include "device/device_copies.h"
 #include "format/array_index.h"
+#include "restore/rows.h"
 
 namespace tensorkeep {
 
@@ -43,6 +44,8 @@ struct ReadTarget {
   uint8_t* data = nullptr;
   std::vector<Shard> shards;
   std::optional<Cast> cast;  // From the stored dtype to the target's.
+  // The rows to gather, if any. The only shard is then their result, in the host's memory.
+  std::shared_ptr<const Rows> rows;
 
   // Whether some shard gets its bytes by DMA, and so after Deliver has returned.
   bool IsUploaded() const;
@@ -62,7 +65,14 @@ struct ChunkPart {
 std::vector<size_t> StartOf(const ChunkPart& part);
 
 // From the first to the last byte of `part` that the target wants. Its size is 0 if there is none.
+// A target with rows wants all of a part whose chunk has any.
 ChunkPart WantedOf(const ChunkPart& part, const ReadTarget& target);
+
+// The numbers of an untiled array's chunks outside which the target wants none: first and end.
+std::pair<uint64_t, uint64_t> ChunksWanted(const ChunkGrid& grid, const ReadTarget& target);
+
+// Whether the target takes only some of the elements of the part's chunk.
+bool LeavesSomeOf(const ChunkPart& part, const ReadTarget& target);
 
 // Where the part's whole chunk lies in the target just as it is decoded, or null.
 uint8_t* DestinationOf(const ChunkPart& part, const ReadTarget& target);

@@ -19,8 +19,12 @@ struct ChunkKey {
 
   // For a chunk that has been read whole.
   static ChunkKey Of(const ChunkScan& chunk, const ChunkCodec& codec) {
+    return Of({chunk.fingerprint(), chunk.Prefix()}, codec);
+  }
+
+  static ChunkKey Of(const ChunkFingerprint& stored, const ChunkCodec& codec) {
     const bool is_raw = codec.compression == ChunkCodec::Compression::kNone;
-    return {chunk.fingerprint(), chunk.Prefix(), is_raw ? 0 : codec.width};
+    return {stored.fingerprint, stored.prefix, is_raw ? 0 : codec.width};
   }
 
   bool operator==(const ChunkKey&) const = default;

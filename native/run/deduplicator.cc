@@ -96,6 +96,8 @@ bool Deduplicator::InheritStored(const OpenCheckpoint& checkpoint, Origin origin
   for (const NamedArray& array : arrays_) types.emplace(array.type->document, &*array.type);
   std::map<uint32_t, std::optional<uint32_t>> numbers;
   const ArrayIndex& index = checkpoint.index;
+  const bool uses_stored = origin == Origin::kStep && index.fingerprint_key == key_.id &&
+                           run_->repository().sink().copies_remotely();
   for (size_t array = 0; array < index.arrays.size(); ++array) {
     const auto type = types.find(index.documents[index.arrays[array].type]);
     if (type == types.end() || type->second->grid.chunk_bytes() < kMinBytes) continue;
@@ -114,7 +116,12 @@ bool Deduplicator::InheritStored(const OpenCheckpoint& checkpoint, Origin origin
         unnamed_chunks_.emplace(*number->second, chunk.offset);
       const ChunkPlace place{*number->second, chunk.offset, static_cast<uint32_t>(chunk.length),
                              chunk.checksum.value_or(0)};
-      unread_.emplace_back(place, type->second);
+      if (const ChunkFingerprint* const stored =
+              uses_stored ? index.FingerprintOf(chunk) : nullptr) {
+        AddStored(ChunkKey::Of(*stored, type->second->codec), place);
+      } else {
+        unread_.emplace_back(place, type->second);
+      }
     }
   }
   for (const uint32_t file : FilesWithLackedArrays(checkpoint, origin)) {
@@ -214,15 +221,18 @@ void Deduplicator::FingerprintStored(size_t part, size_t parts, const Checkpoint
       if (run_ != nullptr && error.code() == Code::kCorrupt) NoteDamage(writer.NameOf(place.file));
       continue;
     }
-    ChunkScan scan(elements, {.fingerprints = true});
+    ChunkScan scan(elements, {.key = &key_});
     scan.Skim();
-    const ChunkKey key = ChunkKey::Of(scan, type->codec);
-    const MutexLock lock(mutex_);
-    prefixes_.insert(key.prefix);
-    // Of equal chunks, always the same one, so that no more files stay linked than need to.
-    ChunkPlace& known = stored_.try_emplace(key, place).first->second;
-    known = std::min(known, place);
+    AddStored(ChunkKey::Of(scan, type->codec), place);
   }
+}
+
+void Deduplicator::AddStored(const ChunkKey& key, const ChunkPlace& place) {
+  const MutexLock lock(mutex_);
+  prefixes_.insert(key.prefix);
+  // Of equal chunks, always the same one, so that no more files stay linked than need to.
+  ChunkPlace& known = stored_.try_emplace(key, place).first->second;
+  known = std::min(known, place);
 }
 
 bool Deduplicator::MayKnow(uint64_t prefix) {
@@ -251,7 +261,7 @@ bool Deduplicator::Reuse(size_t record, const ChunkKey& key, std::vector<ChunkPl
   const MutexLock lock(mutex_);
   const auto [first, is_new] = first_record_.try_emplace(key, record);
   if (!is_new) {
-    twins_.emplace_back(record, first->second);
+    twins_.emplace_back(record, &first->first);
     return true;
   }
   const std::optional<ChunkPlace> place = InheritedPlace(key);
@@ -285,7 +295,8 @@ void Deduplicator::Check(std::span<const ChunkPlace> places, const CheckpointWri
 void Deduplicator::Settle(std::span<ChunkRecord> records, CheckpointWriter& writer) {
   const MutexLock lock(mutex_);
   SettleInherited(records, writer);
-  for (const auto& [twin, first] : twins_) records[twin].place = records[first].place;
+  for (const auto& [twin, key] : twins_)
+    records[twin].place = records[first_record_.at(*key)].place;
 }
 
 void Deduplicator::SettleInherited(std::span<ChunkRecord> records, CheckpointWriter& writer) {
@@ -362,6 +373,15 @@ void Deduplicator::NoteDamage(const std::string& file) {
   run_->MarkCorrupt(file);
   const MutexLock lock(damage_mutex_);
   damage_ = Corrupt("The file ", file, " of an earlier step or of the base is damaged");
+}
+
+std::vector<ChunkFingerprint> Deduplicator::Fingerprints() {
+  const MutexLock lock(mutex_);
+  std::vector<ChunkFingerprint> all;
+  for (const auto& [key, record] : first_record_)
+    all.push_back({key.fingerprint, key.prefix, record});
+  for (const auto& [record, key] : twins_) all.push_back({key->fingerprint, key->prefix, record});
+  return all;
 }
 
 std::optional<Error> Deduplicator::damage() {

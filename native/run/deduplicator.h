@@ -12,11 +12,12 @@ namespace tensorkeep {
 // ends. A store copies them instead, at the end.
 //
 // Chunks are known by the fingerprints of their elements, since equal elements are not always
-// encoded to equal bytes. Those of a step that this process wrote are at hand. Any other checkpoint
-// is read back and decoded: all of its arrays whose shape, dtype and codec occur in this save.
+// encoded to equal bytes. Those of a step that this process wrote are at hand, and a step in a
+// store has its own. Any other checkpoint is read back and decoded, which also finds damage: all of
+// its arrays whose shape, dtype and codec occur in this save.
 //
-// Each chunk that stays in a linked file has been read and checked by this save. A file that may
-// hold an array which this save lacks does not stay linked.
+// On a disk, each chunk that stays in a linked file has been read and checked by this save. A file
+// that may hold an array which this save lacks does not stay linked.
 //
 // FingerprintStored may run beside itself, and the four calls after it beside each other. The
 // other calls come one at a time, in the order in which they are declared.
@@ -25,9 +26,9 @@ class Deduplicator {
   // Smaller chunks cost more to track than to write.
   static constexpr size_t kMinBytes = 1024;
 
-  // `arrays` are those of the save, and outlive this.
-  Deduplicator(Source& source, std::span<const NamedArray> arrays)
-      : source_(source), arrays_(arrays) {}
+  // `arrays` are those of the save. They and the key outlive this.
+  Deduplicator(Source& source, std::span<const NamedArray> arrays, const FingerprintKey& key)
+      : source_(source), arrays_(arrays), key_(key) {}
 
   // Whether this process writes a chunk, by its array's name and its coordinates.
   using IsOwn = std::function<bool(std::string_view array, std::string_view coordinates)>;
@@ -67,6 +68,9 @@ class Deduplicator {
   // is taken from the run's other bank, and this throws kCorrupt if that has no sound copy.
   void Settle(std::span<ChunkRecord> records, CheckpointWriter& writer);
 
+  // The fingerprints of the records that Reuse was asked about.
+  std::vector<ChunkFingerprint> Fingerprints();
+
   // Damage that it has got round.
   std::optional<Error> damage();
 
@@ -99,6 +103,7 @@ class Deduplicator {
   // Returns false if there are data files, and none can be linked.
   bool InheritStored(const OpenCheckpoint& checkpoint, Origin origin, CheckpointWriter& writer,
                      const IsOwn& is_own = nullptr);
+  void AddStored(const ChunkKey& key, const ChunkPlace& place);
   std::optional<ChunkPlace> InheritedPlace(const ChunkKey& key) const REQUIRES(mutex_);
   void SettleInherited(std::span<ChunkRecord> records, CheckpointWriter& writer) REQUIRES(mutex_);
   void CopyChunks(std::span<const InheritedChunk* const> chunks, std::span<ChunkRecord> records,
@@ -110,6 +115,7 @@ class Deduplicator {
 
   Source& source_;
   const std::span<const NamedArray> arrays_;
+  const FingerprintKey& key_;
   std::vector<size_t> name_hashes_;
   Run* run_ = nullptr;
   bool steps_last_ = false;  // Whether no step of the run is going to be pruned.
@@ -126,8 +132,8 @@ class Deduplicator {
   std::unordered_map<ChunkKey, ChunkPlace, ChunkKey::Hash> stored_ GUARDED_BY(mutex_);
   std::unordered_map<ChunkKey, size_t, ChunkKey::Hash> first_record_ GUARDED_BY(mutex_);
   std::unordered_set<uint64_t> prefixes_ GUARDED_BY(mutex_);  // Of stored chunks, and new ones.
-  std::vector<std::pair<size_t, size_t>> twins_
-      GUARDED_BY(mutex_);  // A record, and the first with its key.
+  // The further records with a key, each with that key in `first_record_`.
+  std::vector<std::pair<size_t, const ChunkKey*>> twins_ GUARDED_BY(mutex_);
   std::map<uint32_t, std::vector<InheritedChunk>> inherited_ GUARDED_BY(mutex_);  // By linked file.
   std::set<uint32_t> to_unlink_ GUARDED_BY(mutex_);  // Files whose chunks have to be copied.
 

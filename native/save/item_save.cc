@@ -19,6 +19,13 @@ size_t Pad(MutableBytes out, size_t size) {
   return padded;
 }
 
+// A smaller item is read again in less time than one more file takes.
+bool IsWorthFingerprints(const SavePlan& plan) {
+  uint64_t bytes = 0;
+  for (const NamedArray& array : plan.arrays()) bytes += array.type->grid.array_bytes();
+  return bytes >= 256 * kKiB;
+}
+
 }  // namespace
 
 ItemSave::ItemSave(Repository& repository, ItemRequest request, OutputFiles output_files, Run* run,
@@ -34,7 +41,10 @@ ItemSave::ItemSave(Repository& repository, ItemRequest request, OutputFiles outp
       file_count_(outputs.file_count()),
       run_(run),
       deduplicate_(deduplicate),
-      deduplicator_(repository, plan_->arrays()),
+      stores_fingerprints_(!request.fingerprint_seed.empty() && IsWorthFingerprints(*plan_)),
+      key_(request.fingerprint_seed.empty() ? FingerprintKey::OfProcess()
+                                            : FingerprintKey::FromSeed(request.fingerprint_seed)),
+      deduplicator_(repository, plan_->arrays(), key_),
       replicas_(*plan_, snapshot->device_names()),
       records_(plan_->written_chunks()),
       digests_(plan_->ranks().size() > 1 ? plan_->arrays().size() : 0),
@@ -138,7 +148,8 @@ ChunkScan ItemSave::ScanOf(const SavePlan::Chunk& chunk, Bytes source, bool fing
                            std::vector<uint8_t>& room) const {
   const SavePlan::Source& given = plan_->SourceOf(chunk.array);
   ChunkScan::Options options{given.conversion ? &given.conversion->cast : nullptr,
-                             kinds_.empty() ? nullptr : &given.finite, fingerprints};
+                             kinds_.empty() ? nullptr : &given.finite,
+                             fingerprints ? &key_ : nullptr};
   if (options.cast == nullptr || options.cast->keeps_zeros()) return {source, options};
   room.resize(plan_->TypeOf(chunk).grid.chunk_bytes());
   const Cast& cast = *std::exchange(options.cast, nullptr);
@@ -193,7 +204,7 @@ ItemSave::Encoded ItemSave::Encode(const Batch& batch, Bytes staged, MutableByte
                                 .checksum = ChunkCodec::Checksum(encoded)};
       result.size += encoded.size();
     } catch (const Error& error) {
-      throw error.In(plan_->arrays()[chunk.array].name);  // A cast has refused a number.
+      throw error.In(plan_->PathOf(chunk.array));  // A cast has refused a number.
     }
   }
   result.size = Pad(out, result.size);
@@ -237,15 +248,16 @@ ItemSave::Work ItemSave::FinishDataFiles() {
 // call does anything.
 void ItemSave::Settle() {
   if (std::exchange(is_settled_, true)) return;
-  replicas_.Compare(replicas_.Digests());
+  CompareReplicas();
   deduplicator_.Settle(records_, *writer_);
+  if (stores_fingerprints_) fingerprints_ = deduplicator_.Fingerprints();
 }
 
 ItemSave::Work ItemSave::WriteMetadata() {
   Work work{[this] {
     Settle();
     writer_->FinishDataFile(writer_->copies_file());
-    writer_->WriteIndex(plan_->arrays(), records_);
+    writer_->WriteIndex(plan_->arrays(), records_, fingerprints_, key_.id);
   }};
   for (const auto documents : {plan_->documents(), std::span(documents_)}) {
     for (const Document& document : documents)
@@ -261,6 +273,7 @@ void ItemSave::LeaveRankIndex(const std::string& target) {
   const MutexLock lock(parts_mutex_);
   RankIndex index{.files = writer_->DataFiles(),
                   .records = std::move(records_),
+                  .fingerprints = std::move(fingerprints_),
                   .parts = std::move(parts_),
                   .digests = Digests(),
                   .replicas = replicas_.Digests(),
@@ -295,8 +308,12 @@ void ItemSave::MergeRankIndexes(int level) {
     std::vector<RankIndex> indexes(std::min(kGroup, others.size() - first));
     SeveralAtOnce(indexes.size(), [&](size_t i) { indexes[i] = TakeRankIndex(others[first + i]); });
     for (size_t i = 0; i < indexes.size(); ++i) {
-      merger.Compare(others[first + i], indexes[i].digests);
+      merger.Compare(others[first + i], indexes[i].digests, *plan_);
       replicas_.Compare(indexes[i].replicas);
+      for (ChunkFingerprint entry : indexes[i].fingerprints) {
+        entry.position += records_.size();
+        fingerprints_.push_back(entry);
+      }
       merger.Add(indexes[i], level, records_);
       for (size_t array = 0; array < indexes[i].kinds.size(); ++array)
         kinds_.at(array) |= indexes[i].kinds[array];

@@ -19,6 +19,8 @@ struct ItemRequest {
   std::vector<Document> documents;  // Besides the plan's.
   std::string base;                 // A checkpoint whose chunks need not be written again, or "".
   bool check_finite = false;
+  // The seed of the key under which a step stores its fingerprints. With "", it stores none.
+  std::string fingerprint_seed;
 };
 
 // One tree on its way into one checkpoint directory: the bodies of a SaveJob's tasks. The job
@@ -71,6 +73,9 @@ class ItemSave {
 
   // In place of Encode, for a batch that is only to be compared, and where it lies.
   void Check(const Batch& batch);
+
+  // Throws kMismatch if this process's replicas differ. Comes after the last batch.
+  void CompareReplicas() { replicas_.Compare(replicas_.Digests()); }
 
   // All tasks of these two lists may run at the same time.
   Work FinishDataFiles();
@@ -125,9 +130,12 @@ class ItemSave {
   bool is_settled_ = false;
   std::unique_ptr<SealedDirectory> directory_;
   std::unique_ptr<CheckpointWriter> writer_;
+  const bool stores_fingerprints_;
+  const FingerprintKey key_;
   Deduplicator deduplicator_;
   ReplicaCheck replicas_;
   std::vector<ChunkRecord> records_;             // One per chunk that is written.
+  std::vector<ChunkFingerprint> fingerprints_;   // Those to store. Known after Settle.
   std::vector<std::atomic<uint64_t>> digests_;   // One per array, in a cluster.
   std::vector<std::atomic<NumberKinds>> kinds_;  // One per array, with `check_finite`.
   Mutex parts_mutex_;

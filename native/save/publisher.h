@@ -87,6 +87,9 @@ class LocalPublisher : public Publisher {
   WatchedLeaves watched_;
 };
 
+// For a plan that only compares. It touches no file.
+std::unique_ptr<Publisher> NewComparePublisher(const Publisher::Save& save);
+
 // For a save with a `cluster`. The primary opens a directory and tells the others. Each writes its
 // chunks to files of its own there, and leaves a RankIndex. The primary merges those, publishes,
 // and tells the outcome. Only short messages go through the coordinator, which sets the deadlines.

@@ -56,6 +56,8 @@ void Visit(auto& index, auto& coder) {
   coder.Length(index.records);
   for (auto& [array, chunk, place] : index.records)
     fields(array, chunk, place.file, place.offset, place.length, place.checksum);
+  coder.Length(index.fingerprints);
+  for (auto& entry : index.fingerprints) fields(entry);
   coder.Length(index.parts);
   for (auto& part : index.parts) fields(part.array, part.chunk, part.elements, part.encoded);
   coder.Length(index.digests);
@@ -93,14 +95,15 @@ RankIndexMerger::RankIndexMerger(std::span<const NamedArray> arrays, std::vector
                                  CheckpointWriter& writer)
     : arrays_(arrays), digests_(std::move(digests)), writer_(writer) {}
 
-void RankIndexMerger::Compare(size_t rank, std::span<const uint64_t> digests) const {
+void RankIndexMerger::Compare(size_t rank, std::span<const uint64_t> digests,
+                              const SavePlan& plan) const {
   if (digests.size() != digests_.size()) throw Corrupt("it is for another tree");
   constexpr size_t kMaxNamed = 5;
   std::string names;
   size_t count = 0;
   for (size_t array = 0; array < digests.size(); ++array) {
     if (digests[array] != digests_[array] && count++ < kMaxNamed)
-      names += Concat(count > 1 ? ", " : "", arrays_[array].name);
+      names += Concat(count > 1 ? ", " : "", plan.PathOf(array));
   }
   if (count == 0) return;
   throw Error(Code::kMismatch,

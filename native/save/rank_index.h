@@ -18,8 +18,9 @@ struct RankIndex {
     std::string encoded;
   };
 
-  std::vector<SealedFile> files;     // Without checksums.
-  std::vector<ChunkRecord> records;  // Their places index `files`.
+  std::vector<SealedFile> files;               // Without checksums.
+  std::vector<ChunkRecord> records;            // Their places index `files`.
+  std::vector<ChunkFingerprint> fingerprints;  // Their positions index `records`.
   std::vector<Part> parts;
   // For each array that every process has, a checksum of all of this one's values.
   std::vector<uint64_t> digests;
@@ -42,7 +43,7 @@ class RankIndexMerger {
                   CheckpointWriter& writer);
 
   // Throws kMismatch if the process has other values where all should have the same.
-  void Compare(size_t rank, std::span<const uint64_t> digests) const;
+  void Compare(size_t rank, std::span<const uint64_t> digests, const SavePlan& plan) const;
 
   // Takes over the files, and appends their records to `records`, as well as those of the chunks
   // that the parts complete. Those are written with `level`.

@@ -46,10 +46,11 @@ void ReplicaCheck::Compare(std::span<const ReplicaDigest> digests) {
     const ReplicaDigest& first =
         first_.try_emplace({digest.array, slots[digest.slot].box.start}, digest).first->second;
     if (first.sum == digest.sum) continue;
-    throw Error(Code::kMismatch,
-                Concat("the replicas of ", plan_.arrays()[digest.array].name, " on ",
-                       NameOf(slots[first.slot]), " and ", NameOf(slots[digest.slot]),
-                       " differ; to save one of them, pass replicaParallel: false"));
+    throw Error(
+        Code::kMismatch,
+        Concat("the replicas of ", plan_.PathOf(digest.array), " on ", NameOf(slots[first.slot]),
+               " and ", NameOf(slots[digest.slot]), " differ",
+               plan_.only_compares() ? "" : "; to save one of them, pass replicaParallel: false"));
   }
 }
 

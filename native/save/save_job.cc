@@ -88,7 +88,9 @@ SaveJob::SaveJob(Repository& repository, SaveRequest request, const Settings& se
   }
   unwritten_ = with_caller_.size() + in_spare_.size() + in_place_.size();
   const Publisher::Save save{repository, request_, items_, result_};
+  const bool only_compares = !items_.empty() && items_[0]->plan().only_compares();
   publisher_ = request_.cluster ? NewClusterPublisher(save, *request_.cluster)
+               : only_compares  ? NewComparePublisher(save)
                                 : std::make_unique<LocalPublisher>(save);
   order.find_target = publisher_->TargetFinder();
 }

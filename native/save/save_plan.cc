@@ -63,6 +63,9 @@ SavePlan::SavePlan(Spec spec) : spec_(std::move(spec)) {
   for (const Slice& slice : slices_) bytes_by_device_[slice.device()] += slice.region.bytes();
   std::vector<std::pair<Chunk, Slice>> comparisons = Comparisons();
   if (spec_.ranks.size() > 1) DealAmongRanks();
+  if (spec_.only_compares) {
+    for (Chunk& chunk : chunks_) chunk.role = ChunkRole::kCheck;
+  }
   for (auto& [chunk, slice] : comparisons) {
     chunk.first_slice = static_cast<uint32_t>(slices_.size());
     chunks_.push_back(chunk);
@@ -75,6 +78,10 @@ size_t SavePlan::EncodedBound() const {
   size_t bytes = 0;
   for (const Batch& batch : batches_) bytes += batch.encoded_bytes;
   return bytes;
+}
+
+std::string SavePlan::PathOf(uint32_t array) const {
+  return (tree() ? tree()->PathOf(array) : std::nullopt).value_or(arrays_[array].name);
 }
 
 const Placement* SavePlan::PlacementOf(uint32_t array) const {

@@ -19,7 +19,7 @@ inline constexpr size_t kMaxCastChunkBytes = kMaxChunkBytes / 2;
 enum class ChunkRole : uint8_t {
   kWrite,
   kSendPart,  // The chunk crosses into another process's shard, so the primary puts it together.
-  kCheck,     // Every process has it, and another writes it. They must have the same values.
+  kCheck,     // It is only read: another process writes the same, or the plan only compares.
   kCompare,   // One slice of it, or a sample of that, in a replica that does not copy the slice.
 };
 
@@ -72,6 +72,7 @@ class SavePlan {
     std::map<uint32_t, Placement> placements;
     std::vector<Source> sources;  // One for each type, or none if there is nothing to say.
     ReplicaPolicy replicas;
+    bool only_compares = false;  // Whether the replicas are compared, and nothing is written.
     // The processes that save together, which all plan alike, and this one.
     std::vector<size_t> ranks = {0};
     size_t rank = 0;
@@ -100,6 +101,10 @@ class SavePlan {
   size_t bytes() const { return bytes_; }
   std::span<const size_t> ranks() const { return spec_.ranks; }
   size_t rank() const { return spec_.rank; }
+  bool only_compares() const { return spec_.only_compares; }
+
+  // What an error calls an array: its path in the tree, or its name if it is no tensor of one.
+  std::string PathOf(uint32_t array) const;
 
   // The chunks that this process writes, which come before its others.
   size_t written_chunks() const { return written_chunks_; }

@@ -9,6 +9,12 @@
 namespace tensorkeep {
 
 std::optional<MutableBytes> Arena::TryTake(size_t size, size_t wanted) {
+  std::optional<MutableBytes> piece = TryTakeFree(size, wanted);
+  while (!piece && size <= capacity() && reclaim && reclaim()) piece = TryTakeFree(size, wanted);
+  return piece;
+}
+
+std::optional<MutableBytes> Arena::TryTakeFree(size_t size, size_t wanted) {
   if (const auto piece = reserve_ ? reserve_->TryTake(size, wanted) : std::nullopt) return piece;
   size = RoundUp(std::max<size_t>(size, 1), kGranule);
   if (size > capacity_) return std::nullopt;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <vector>
@@ -52,7 +53,12 @@ class Arena {
   // An upper bound on what is resident, but for the pages that a GPU's driver has locked ahead.
   size_t touched() const { return touched_ + reserved_pages().size(); }
 
+  // Called when a request does not fit. It gives a piece back, or returns false if it has none.
+  std::function<bool()> reclaim;
+
  private:
+  std::optional<MutableBytes> TryTakeFree(size_t size, size_t wanted);
+
   // The reserve is a mapping of its own, since a GPU's driver has to let go of pages that are
   // freed.
   std::unique_ptr<Arena> reserve_;

@@ -133,6 +133,40 @@ void Engine::ForEachReserved(const std::function<void(MutableBytes)>& use) {
   for (const MutableBytes pages : ranges) use(pages);
 }
 
+bool Engine::UseCached(std::span<const ChunkCache::Key> keys,
+                       const std::function<void(size_t, const uint8_t*)>& use) {
+  std::vector<ChunkCache::Entry*> entries;
+  entries.reserve(keys.size());
+  std::shared_ptr<Resources> kept;  // It outlives the lock, since it may be the last reference.
+  Lock lock(*this);
+  kept = resources_;
+  for (const ChunkCache::Key& key : keys) {
+    ChunkCache::Entry* const entry = kept->cache.Lookup(key);
+    if (entry == nullptr) break;
+    entries.push_back(entry);
+  }
+  std::exception_ptr error;
+  if (entries.size() == keys.size()) {
+    lock.Without([&] {
+      try {
+        for (size_t i = 0; i < entries.size(); ++i) use(i, entries[i]->memory.data());
+      } catch (...) {
+        error = std::current_exception();
+      }
+    });
+  }
+  for (ChunkCache::Entry* entry : entries) kept->cache.Release(*entry);
+  // The pins may have kept a thread from trimming.
+  if (idle_since_ && trim_at_ > TrimTime() && resources_->CanTrim()) lock.Wake(compute_wanted_);
+  if (error) std::rethrow_exception(error);
+  return entries.size() == keys.size();
+}
+
+void Engine::EraseCached(uint64_t owner) {
+  const Lock lock(*this);
+  resources_->cache.Erase(owner);
+}
+
 std::set<const Memory*> Engine::PendingGpuWrites() {
   std::set<const Memory*> pending;
   const Lock lock(*this);
@@ -491,6 +525,7 @@ void Engine::SleepOrTrim(Lock& lock) {
     if (trim_at_ == deadline) trim_at_ = Clock::time_point::max();
     return;
   }
+  resources_->cache.Clear();
   lock.Drop(resources_->staging.Trim());
   lock.Drop(resources_->transfer.Trim());
   lock.Drop(resources_->spare->Trim());

@@ -42,6 +42,11 @@ class Engine {
   // Calls `use` with the pages that Settings::reserved_bytes has made ready, if any.
   void ForEachReserved(const std::function<void(MutableBytes)>& use);
 
+  // Calls `use` with the memory of the cached chunks, if all are there. It runs without the lock.
+  bool UseCached(std::span<const ChunkCache::Key> keys,
+                 const std::function<void(size_t, const uint8_t*)>& use);
+  void EraseCached(uint64_t owner);
+
   // The memory that jobs are yet to write by DMA. A snapshot on a device does not wait for jobs, so
   // it has to leave that out.
   std::set<const Memory*> PendingGpuWrites();

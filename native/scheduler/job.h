@@ -95,6 +95,7 @@ class Job : public std::enable_shared_from_this<Job> {
   }
 
   Arena& staging() REQUIRES(engine_lock) { return resources_->staging; }
+  ChunkCache& cache() REQUIRES(engine_lock) { return resources_->cache; }
   void ClaimTransfer() REQUIRES(engine_lock) {
     resources_->ClaimTransfer(*storage_, *order.storage);
   }

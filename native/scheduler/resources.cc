@@ -68,6 +68,7 @@ std::map<std::string, StorageUse>::node_type Resources::EndJobOn(const std::stri
 }
 
 bool Resources::CanTrim() const {
+  if (cache.has_pins()) return false;
   return pooled() > staging.reserved_pages().size() + transfer.reserved_pages().size() ||
          spare->HasIdle();
 }

@@ -8,6 +8,7 @@
 
 #include "device/spare_pool.h"
 #include "scheduler/arena.h"
+#include "scheduler/chunk_cache.h"
 #include "slicing/chunk_grid.h"
 
 namespace tensorkeep {
@@ -75,6 +76,7 @@ class Resources {
   const Settings settings;
   Arena transfer;  // Encoded chunks on their way to or from a file.
   Arena staging;   // Snapshots, encoded or not, and the buffers of uploads.
+  ChunkCache cache{staging};
   const std::shared_ptr<SparePool> spare =
       std::make_shared<SparePool>(settings.device_snapshot_budget);
   std::map<std::string, StorageUse> storages;

@@ -1,6 +1,8 @@
 #include "storage/posix_file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/uio.h>
 
 #include <algorithm>
@@ -83,6 +85,18 @@ class PosixFile : public File {
     if (Uninterrupted([&] { return fstat(descriptor_.get(), &status); }) != 0)
       throw SystemError(errno, "look up", path_);
     return static_cast<uint64_t>(status.st_size) != size || ModifiedNs(status) != modified_ns;
+  }
+
+  Pages Map(uint64_t offset, size_t size) override {
+    // Without MAP_NORESERVE, a model that is larger than memory would be refused as writable.
+    void* const start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
+                             descriptor_.get(), static_cast<off_t>(offset));
+    if (start == MAP_FAILED && errno == ENODEV)
+      throw Error(Code::kUnsupported, "its file system cannot map files; leave out mmap", ENODEV);
+    if (start == MAP_FAILED) throw SystemError(errno, "map", path_);
+    // The lock lasts as long as the mapping, and keeps CreateOrTruncate from rewriting the file.
+    flock(descriptor_.get(), LOCK_SH | LOCK_NB);
+    return Pages(MutableBytes(static_cast<uint8_t*>(start), size));
   }
 
   // A failure is left for the writes to meet. Not posix_fallocate, which may write zeros itself.

@@ -82,6 +82,12 @@ class PosixLock : public FileLock {
   bool enforced_;
 };
 
+// Whether File::Map has the file mapped, in any process, as far as locks tell.
+bool IsMapped(const std::string& path) {
+  const Descriptor file = OpenDescriptor(path, O_WRONLY | O_NOFOLLOW);
+  return file.get() >= 0 && flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+}
+
 class PosixFileSystem : public FileSystem {
  public:
   std::unique_ptr<File> Create(const std::string& path, Caching caching) override {
@@ -91,6 +97,13 @@ class PosixFileSystem : public FileSystem {
   }
 
   std::unique_ptr<File> CreateOrTruncate(const std::string& path) override {
+    if (IsMapped(path)) {
+      throw Error(Code::kIo,
+                  Concat(path,
+                         " is mapped, and can be replaced here only by rewriting "
+                         "it; dispose of its tensors first"),
+                  EBUSY);
+    }
     Descriptor file = OpenDescriptor(path, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW);
     if (file.get() < 0) throw SystemError(errno, "replace", path);
     return NewPosixFile(std::move(file), path, 0, Caching::kCached);

@@ -7,6 +7,7 @@
 
 #include "base/bytes.h"
 #include "base/error.h"
+#include "system/pages.h"
 
 // How files are read and made, on any storage. Paths are absolute, or URLs. Failures are thrown as
 // Error, with the errno if there is one.
@@ -33,6 +34,14 @@ class File {
 
   // Whether the file has been written to since it had this size and time, as far as it can tell.
   virtual bool HasChangedSince(uint64_t /*size*/, uint64_t /*modified_ns*/) { return false; }
+
+  // Maps a range that starts at a page, privately: writes to the pages never reach the file. Empty
+  // if the bytes have to be read instead. Throws kUnsupported if the storage cannot be mapped.
+  virtual Pages Map(uint64_t /*offset*/, size_t /*size*/) {
+    throw Error(Code::kUnsupported,
+                "it is not on this machine, so it cannot be mapped; a restore without mmap fills "
+                "the Hub's cache, and convert() makes a local file");
+  }
 
   // Lends a new file the Sink::write_buffer_bytes() that it would otherwise allocate, until it
   // is closed or destroyed. Comes before the first write.

@@ -19,6 +19,9 @@ class Pages {
   // Empty if the system refuses.
   explicit Pages(size_t size);
 
+  // Takes over a mapping of a file.
+  explicit Pages(MutableBytes mapping) : bytes_(mapping) {}
+
   Pages(Pages&& other) noexcept;
   Pages& operator=(Pages&& other) noexcept;
   ~Pages();
@@ -52,14 +55,20 @@ void PopulatePages(MutableBytes pages);
 // Gives whole pages back to the system. Their addresses stay valid.
 void DiscardPages(MutableBytes pages);
 
+// The whole pages within a range.
+inline MutableBytes PagesIn(MutableBytes range, size_t page = PageSize()) {
+  const size_t head = -reinterpret_cast<uintptr_t>(range.data()) % page;
+  if (range.size() < head) return {};
+  return range.subspan(head, RoundDown(range.size() - head, page));
+}
+
+// Puts pages of zeros in the place of whole pages, which then hold on to no file.
+void ReplacePages(MutableBytes pages);
+
 inline constexpr size_t kHugePage = 2 * kMiB;
 
 // The whole huge pages within a range.
-inline MutableBytes HugePagesIn(MutableBytes range) {
-  const size_t head = -reinterpret_cast<uintptr_t>(range.data()) % kHugePage;
-  if (range.size() < head) return {};
-  return range.subspan(head, RoundDown(range.size() - head, kHugePage));
-}
+inline MutableBytes HugePagesIn(MutableBytes range) { return PagesIn(range, kHugePage); }
 
 // Puts a huge page in the place of small ones, with their contents, if few have been touched yet.
 // Does nothing before Linux 6.1, or where huge pages are turned off.

@@ -54,8 +54,12 @@ void DiscardPages(MutableBytes pages) {
   madvise(pages.data(), pages.size(), MADV_DONTNEED);
 #else
   // Elsewhere that advice frees nothing, and new pages in the place of the old ones do.
-  mmap(pages.data(), pages.size(), PROT_READ | PROT_WRITE, kAnonymous | MAP_FIXED, -1, 0);
+  ReplacePages(pages);
 #endif
+}
+
+void ReplacePages(MutableBytes pages) {
+  mmap(pages.data(), pages.size(), PROT_READ | PROT_WRITE, kAnonymous | MAP_FIXED, -1, 0);
 }
 
 void AdviseHugePages([[maybe_unused]] MutableBytes range) {

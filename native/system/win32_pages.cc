@@ -39,6 +39,9 @@ void DiscardPages(MutableBytes pages) {
   UnpinPages(pages);  // Of pages that are not locked, this takes them out of the working set.
 }
 
+// No file is mapped here.
+void ReplacePages(MutableBytes /*pages*/) {}
+
 // Large pages need a privilege here, and cannot be asked for afterwards.
 void PopulatePages(MutableBytes /*pages*/) {}
 

@@ -7,6 +7,7 @@ import {
   deviceGet,
   devicePut,
   dispose,
+  exportSafetensors,
   Mesh,
   memoryStats,
   restore,
@@ -333,4 +334,18 @@ test("a restore into a framework's tensors that overlap is refused", async () =>
   );
   const [, second] = await restore(path, { into: [at(0n), at(8n)] });
   expect((await deviceGet(second)).data).toEqual(filled(8, 2));
+});
+
+test('an export compares replicas too', async () => {
+  const sharding = new Mesh(gpus.slice(0, 2), { data: 2 }).sharding();
+  const exportOf = (...values) => {
+    const buffers = values.map((value, i) => ({
+      pointer: new Framework(gpus[i]).upload(filled(MiB, value)),
+      stream: 0n,
+    }));
+    const w = tensorFromCuda(buffers, { shape: [MiB], dtype: 'uint8', sharding });
+    return exportSafetensors(freshPath(), { w });
+  };
+  await expectFailure(exportOf(1, 2), 'MISMATCH', /replicas of w on cuda:0 and cuda:1/);
+  expectSame((await restore((await exportOf(3, 3)).path)).w.data, filled(MiB, 3));
 });

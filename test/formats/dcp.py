@@ -10,6 +10,7 @@ import shutil
 import sys
 import traceback
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from torch.distributed._shard.sharded_tensor import Shard as LocalShard
 from torch.distributed._shard.sharded_tensor import ShardMetadata, init_from_local_shards
 from torch.distributed.checkpoint._extension import StreamTransformExtension
 from torch.distributed.checkpoint.filesystem import SerializationFormat
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -200,7 +202,29 @@ def save_all(root):
         edit_boxes(root, "gap", lambda chunks: chunks.pop())
         edit_boxes(root, "overlap", lambda chunks: setattr(chunks[0], "sizes", torch.Size([4, 3])))
         save_many(os.path.join(root, "many"), 100_000)
+        save_wide(os.path.join(root, "wide"), 400, 512)
     return expected
+
+
+def save_wide(path, count, ranks):
+    """Lists one shard for each tensor and rank. As in a real save, each rank's objects have been through a pickle."""
+    dcp.save({"w": torch.arange(4.0).reshape(2, 2)}, checkpoint_id=path, no_dist=True)
+    with open(os.path.join(path, ".metadata"), "rb") as file:
+        metadata = pickle.load(file)
+    tensor, (_, place) = metadata.state_dict_metadata.pop("w"), metadata.storage_data.popitem()
+    names = [f"model.layers.{i}.mlp.down_proj.weight" for i in range(count)]
+    metadata.planner_data = {name: (name,) for name in names}
+    for name in names:
+        boxes = [ChunkStorageMetadata(torch.Size([2 * rank, 0]), torch.Size([2, 2])) for rank in range(ranks)]
+        metadata.state_dict_metadata[name] = replace(tensor, size=torch.Size([2 * ranks, 2]), chunks=boxes)
+    for rank in range(ranks):
+        file_name = f"__{rank}_0.distcp"
+        if rank > 0:
+            os.link(os.path.join(path, place.relative_path), os.path.join(path, file_name))
+        for name in pickle.loads(pickle.dumps(names)):
+            metadata.storage_data[MetadataIndex(name, [2 * rank, 0], rank)] = type(place)(file_name, 0, place.length)
+    with open(os.path.join(path, ".metadata"), "wb") as file:
+        pickle.dump(metadata, file)
 
 
 def save_many(path, count):

@@ -24,6 +24,7 @@ import { afterAll, beforeAll, describe, expect, test } from 'vitest';
 import { cli } from '../support/child.js';
 import { expectFailure, expectSame } from '../support/data.js';
 import { filesIn, flipBit, freshPath, scratch } from '../support/files.js';
+import { expectRowsOfWholeReads } from '../support/rows.js';
 import { serve } from '../support/web.js';
 import { dcp, describeTree } from './support.js';
 
@@ -77,6 +78,13 @@ describe('what four processes of PyTorch have saved', () => {
     expect((await inspect(at('many'))).tensors).toHaveLength(100_000),
   );
 
+  test('so are 400 tensors on 512 ranks', { tags: 'long' }, async () => {
+    const name = 'model.layers.399.mlp.down_proj.weight';
+    const { [name]: last } = await restore(at('wide'), { select: `["${name}"]` });
+    expect(last.shape).toEqual([1024, 2]);
+    expect([...last.data]).toEqual(Array.from({ length: 2048 }, (_, i) => i % 4));
+  });
+
   test.each(['flat', 'safetensors'])("%s with a config becomes a model's folder", async (name) => {
     const from = copyOf(name);
     writeFileSync(join(from, 'config.json'), '{"model_type":"bert"}');
@@ -120,6 +128,7 @@ describe('what four processes of PyTorch have saved', () => {
         expect([...data]).toEqual(wanted);
       }
     await handle.close();
+    await expectRowsOfWholeReads(at(name), [leaf]);
     const cast = await restoreSlice(at(name), leaf, [], { cast: 'float64' });
     expect([...toNumbers(cast)]).toEqual(
       Array.from({ length: 63 }, (_, i) => valueAt(Math.floor(i / 9), i % 9)),

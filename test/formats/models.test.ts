@@ -14,6 +14,7 @@ import {
 import { describe, expect, test } from 'vitest';
 import { expectFailure, expectSame, noise } from '../support/data.js';
 import { flipBit, scratch } from '../support/files.js';
+import { expectRowsOfWholeReads } from '../support/rows.js';
 import { describeTree, models } from './support.js';
 
 async function expectTrees(root, expected) {
@@ -67,6 +68,7 @@ describe('PyTorch', () => {
         (await restoreSlice(at('large.ckpt'), name, ranges)).data,
         cut(views[name], ranges),
       );
+    await expectRowsOfWholeReads(at('large.ckpt'), ['transposed', 'window', 'stepped', 'expanded']);
 
     await convert(at('zip-2.pt'), at('converted'));
     expect(describeTree(await restore(at('converted')))).toEqual(expected['zip-2.pt']);
@@ -161,6 +163,8 @@ test("GGUF's bytes, values and keys are those of the gguf package", async () => 
     [256, 512],
   ];
   expectSame(toNumbers(await restoreSlice(large, 'q4_k', ranges)), cut(values, ranges));
+  for (const cast of [undefined, 'float32'])
+    await expectRowsOfWholeReads(large, ['q4_k'], { cast });
   await expectFailure(
     restoreSlice(large, 'q4_k', [null, null, [0, 32]]),
     'INVALID_ARGUMENT',
@@ -195,6 +199,7 @@ test("ONNX's initializers of every type, however they are stored, are those of t
       (await restoreSlice(join(root, name), '["large 22"]', ranges)).data,
       cut(nibbles, ranges),
     );
+  await expectRowsOfWholeReads(join(root, 'raw.onnx'), ['large 22']);
 });
 
 test('casts from and to the small dtypes are those of ml_dtypes', () => {

@@ -75,6 +75,11 @@ test.each([
   ['older-stray.pt', /9 stray bytes/, 'step'],
 ])('bytes of %s that mean nothing are listed, and can be left out', async (name, message, key) => {
   await expectFailure(verify(at(name)), 'UNSUPPORTED', message);
+  await expectFailure(
+    convert(at(name), at('converted')),
+    'UNSUPPORTED',
+    "select: '!__unreferenced__'",
+  );
   expect(Object.keys(await restore(at(name), { select: '!__unreferenced__' }))).toEqual([key]);
 });
 

@@ -19,6 +19,7 @@ import { afterAll, describe, expect, test } from 'vitest';
 import { outputOf } from '../support/child.js';
 import { expectFailure, expectSame, MiB, randomTensor, storage } from '../support/data.js';
 import { flipBit, freshPath, scratch } from '../support/files.js';
+import { expectRowsOfWholeReads } from '../support/rows.js';
 import { describeTree, python } from './support.js';
 
 const root = mkdtempSync(join(tmpdir(), 'tensorkeep-formats-'));
@@ -79,6 +80,7 @@ describe.each(counting)('%s', (name) => {
     ]);
     const row = (i) => [...all.subarray((i * columns + 4) * depth, (i * columns + 7) * depth)];
     expect([...slice.data]).toEqual([...row(rows - 3), ...row(rows - 2)]);
+    await expectRowsOfWholeReads(at(name), [path]);
   });
 });
 

@@ -27,7 +27,7 @@ const storage = tuple(
   integer(4),
 );
 const rebuild = `\x80\x02ctorch._utils\n_rebuild_tensor_v2\n${tuple(`${storage}Q`, integer(0), size(2, 2), size(1, 2))}R.`;
-const zip = member('a/data.pkl', rebuild) + member('a/data/0', 'aabbccdd');
+export const zip = member('a/data.pkl', rebuild) + member('a/data/0', 'aabbccdd');
 
 const starts = [size(0, 0), size(0, 2)];
 const metadata = `\x80\x02${object('Metadata', {
@@ -53,6 +53,50 @@ const metadata = `\x80\x02${object('Metadata', {
   ),
 })}.`;
 
+/**
+ * Metadata of one tensor as Python writes it from protocol 4 on, with each shard at `place` in one file.
+ * Its list of boxes ends with `repeats` references to the first.
+ */
+export function compactMetadata({ shards = 2, place = 'K\0', repeats = 0 } = {}) {
+  const classes = [
+    'metadata\nChunkStorageMetadata',
+    'metadata\nMetadataIndex',
+    'filesystem\n_StorageInfo',
+  ];
+  const keys = ['offsets', 'sizes', 'fqn', 'offset', 'relative_path', 'length'];
+  const known = [
+    ...classes.map((name) => `ctorch.distributed.checkpoint.${name}\n`),
+    'ctorch\nSize\n',
+    ...keys.map(text),
+  ];
+  const get = (number) => `h${littleEndian(1, number)}`;
+  const frame = `\x95${littleEndian(8, 0)}`;
+  const short = (value) => `\x8c${littleEndian(1, value.length)}${value}\x94`;
+  const pair = (a, b) => `${get(3)}${integer(a)}${integer(b)}\x86\x94\x85\x94R\x94`;
+  const record = (type, fields) => {
+    const items = Object.entries(fields).map(([key, value]) => get(4 + keys.indexOf(key)) + value);
+    return `${get(type)})\x81\x94}\x94(${items.join('')}ub`;
+  };
+  const each = (make) => Array.from({ length: shards }, (_, i) => make(pair(2 * i, 0), i));
+  const boxes = each((offsets, i) =>
+    record(0, { offsets, sizes: (i % 7 ? '' : frame) + pair(2, 2) }),
+  );
+  const places = each((offset) => [
+    record(1, { fqn: short('a'), offset }),
+    record(2, { relative_path: short('__0_0.distcp'), offset: place, length: integer(zip.length) }),
+  ]);
+  const tensor = object('TensorStorageMetadata', {
+    properties: object('TensorProperties', { dtype: 'ctorch\nint16\n' }),
+    size: size(2 * shards, 2),
+    chunks: tuple(boxes.join(''), get(known.length).repeat(repeats)),
+  });
+  const whole = object('Metadata', {
+    state_dict_metadata: named({ a: tensor }),
+    storage_data: dict(places),
+  });
+  return `\x80\x04${whole.replace('}', () => `${known.map((one) => `${one}\x940`).join('')}}`)}.`;
+}
+
 function shard(start) {
   const header = JSON.stringify({
     __metadata__: { DCP_SHARDING_INFO: JSON.stringify({ w: { saved_offsets: [start] } }) },
@@ -63,6 +107,7 @@ function shard(start) {
 
 export const dcpSeeds = [
   { '.metadata': metadata, '__0_0.distcp': zip + zip },
+  { '.metadata': compactMetadata(), '__0_0.distcp': zip },
   { '__0.metadata': metadata, '__1.metadata': metadata, '__0_0.distcp': zip + zip },
   {
     'shard-00001-model-00001-of-00001.safetensors': shard(0),

@@ -10,6 +10,37 @@ const frozen = Array.from({ length: 19 }, (_, i) => noise(2 * MiB, 100 + i));
 const stateAt = (step) => ({ frozen, head: noise(2 * MiB, step) });
 const takeBytesSent = (proxy) => proxy.requests.splice(0).reduce((sum, { size }) => sum + size, 0);
 
+/** The bytes of data files that have been asked for since the last call. */
+function takeBytesFetched(proxy) {
+  const isData = ({ method, url }) => method === 'GET' && /\/d\/\w+\.\d+(\?|$)/.test(url);
+  return proxy.requests
+    .splice(0)
+    .filter(isData)
+    .map(({ headers }) => /(\d+)-(\d+)/.exec(headers.range))
+    .reduce((sum, [, first, last]) => sum + (last - first + 1), 0);
+}
+
+test('frozen weights are fetched neither after a restart nor for a swap', async () => {
+  const proxy = await behindProxy(minio);
+  const url = minio.freshUrl();
+  await using server = await CheckpointManager.open(url, { readOnly: true, waitForRun: true });
+  const swaps = server.follow({ pollMs: 10 });
+  const fetched = [];
+  for (const step of [1, 2]) {
+    await using trainer = await CheckpointManager.open(url);
+    await trainer.save(step, stateAt(step));
+    expect(takeBytesFetched(proxy)).toBeLessThan(MiB / 2); // Opening a file fetches its start.
+    using weights = (await swaps.next()).value;
+    fetched.push(takeBytesFetched(proxy));
+    expectSame(
+      weights.state.frozen.map((leaf) => leaf.slice()),
+      frozen,
+    );
+    expectSame(weights.state.head.slice(), stateAt(step).head);
+  }
+  expect(fetched[1] / fetched[0]).toBeLessThan(0.07);
+});
+
 test.each([
   ['a run on a store', (url) => [url, {}]],
   ['a mirror', (url) => [freshPath(), { mirror: url }]],

@@ -275,6 +275,8 @@ named<tk.Which>()<'latest' | 3>();
 named<tk.ResumeOptions>()<{ fallback: true }>();
 named<tk.Resumed<typeof state>>()<typeof resumed>();
 named<tk.SetAside>()<NonNullable<typeof resumed.setAside>[0]>();
+named<tk.FollowOptions>()<OptionsOf<typeof manager.follow>>();
+named<tk.Weights>()<ReturnType<tk.Weights['hold']>>();
 named<tk.WatchOptions>()<OptionsOf<typeof manager.watch>>();
 named<tk.Divergence>()<NonNullable<tk.StepInfo['diverged']>>();
 named<tk.Platform>()<tk.Device['platform']>();

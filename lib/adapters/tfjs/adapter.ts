@@ -6,6 +6,7 @@ import type { Tensor } from '../../tree/tensor.js';
 import type { GpuBuffer, GpuDevice } from '../../webgpu/api.js';
 import { tensorFromWebGpu, webgpuDevice } from '../../webgpu/index.js';
 import type { Tf, TfDType, TfTensor, TfVariable } from './types.js';
+import { lendFromHeap, type WasmBackend } from './wasm-heap.js';
 
 /** What is used of TensorFlow.js's WebGPU back end. Its `dataToGPU()` would make one more copy. */
 interface WebGpuBackend {
@@ -122,9 +123,11 @@ function lend(tf: Tf, tensor: TfTensor): Loan {
   const ArrayClass = arrayClassOf(specOf(tensor).dtype);
   if (tensor.size === 0) return { data: new ArrayClass(0) };
   const backend = backendOf(tf, tensor);
+  const { webgpu, wasm } = tf.engine().registry;
   const loan =
-    backend === tf.engine().registry.webgpu &&
-    lendFromGpu(tf, backend as WebGpuBackend, tensor, specOf(tensor));
+    backend === webgpu
+      ? lendFromGpu(tf, backend as WebGpuBackend, tensor, specOf(tensor))
+      : backend === wasm && lendFromHeap(backend as WasmBackend, tensor, ArrayClass);
   if (loan) return loan;
   const values = tensor.dataSync() as TypedArray;
   // A few kernels leave a plain array, or one of another type.
@@ -135,7 +138,7 @@ function lend(tf: Tf, tensor: TfTensor): Loan {
   }
   // The wasm back end gives a copy. The others give the live array, which may be the very one that
   // the user passed to tf.tensor() and goes on writing to.
-  return { data: values, immutable: backend === tf.engine().registry.wasm };
+  return { data: values, immutable: backend === wasm };
 }
 
 /** Makes a tensor, by default on the current back end. */

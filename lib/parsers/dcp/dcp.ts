@@ -3,7 +3,7 @@
 import { isDType } from '../../base/dtype.js';
 import { CheckpointError } from '../../base/error.js';
 import { groupBy } from '../../base/group.js';
-import { formatSpec, type Shape } from '../../base/shape.js';
+import { type Box, formatSpec, type Shape } from '../../base/shape.js';
 import { describe } from '../../base/text.js';
 import { checkSize, unknownDtype } from '../../format/array-type.js';
 import type { Catalog, Tile } from '../../format/catalog.js';
@@ -17,7 +17,7 @@ import {
 import { malformed } from '../../format/json.js';
 import type { Parsed, StoredArray } from '../../format/stored-tree.js';
 import { findShards } from '../shards.js';
-import { type Entry, type Piece, readMetadata } from './metadata.js';
+import { type Entry, readMetadata } from './metadata.js';
 import { RANK_METADATA, rankMetadataName } from './names.js';
 import { nestLeaves } from './nest.js';
 import {
@@ -35,18 +35,20 @@ import { checkTiling, formatBox } from './tiling.js';
 export { readSafetensorsShards } from './safetensors.js';
 
 /** A Shard is a piece whose file has been found, with what has been learnt of it. */
-interface Shard extends Range {
-  readonly box: Piece;
+interface Shard extends Range, Box {
   content?: Content;
-  value?: Parsed;
   /** Why its bytes are of no use, if they are damaged. */
   damage?: string;
 }
 
-/** A Leaf is an entry with its shards. Those with one box are replicas, and come together. */
+/** A Leaf is an entry with its shards. */
 interface Leaf {
   readonly entry: Entry;
-  readonly boxes: readonly Shard[][];
+  /** One for each box. */
+  readonly shards: readonly Shard[];
+  /** The further shards with one of those boxes, each after the first that has it. */
+  readonly replicas: readonly (readonly [Shard, Shard])[];
+  value?: Parsed;
   /** Why it cannot be read. */
   refusal?: string;
 }
@@ -62,24 +64,34 @@ const inPairs = (lengths: Shape, ofScalar: number): Shape => [
   2 * (lengths.at(-1) ?? ofScalar),
 ];
 
-function toLeaf(entry: Entry, fileOf: ReadonlyMap<string, FoundFile>): Leaf {
-  const { name, pieces } = entry;
-  const shards = pieces.map((box): Shard => {
-    const span = {
-      file: fileOf.get(box.fileName) as FoundFile,
-      offset: box.offset,
-      length: box.length,
-    };
-    const damage = isInItsFile(span) ? undefined : describeCut(span.file);
-    return { name, box, span, isCompressed: box.transforms !== '', damage };
-  });
-  const boxes = [...groupBy(shards, ({ box }) => formatBox(box)).values()];
-  if (entry.ranksDiffer) return { entry, boxes, refusal: RANKS_DIFFER };
+const allOf = ({ shards, replicas }: Leaf): readonly Shard[] =>
+  replicas.length > 0 ? shards.concat(replicas.map(([, replica]) => replica)) : shards;
+
+function refusalOf({ ranksDiffer, pieces }: Entry): string | undefined {
+  if (ranksDiffer) return RANKS_DIFFER;
   const unknown = pieces.find(({ transforms }) => transforms !== '' && !ZSTD.test(transforms));
-  const refusal =
+  return (
     unknown &&
-    `it went through the extension ${describe(unknown.transforms)}, which is not known; save it without`;
-  return { entry, boxes, refusal };
+    `it went through the extension ${describe(unknown.transforms)}, which is not known; save it without`
+  );
+}
+
+/** Takes the pieces out of the entry, so that they can be freed. */
+function toLeaf(entry: Entry, fileOf: ReadonlyMap<string, FoundFile>, mayRepeat: boolean): Leaf {
+  const [{ name }, refusal] = [entry, refusalOf(entry)];
+  const all = entry.pieces
+    .splice(0)
+    .map(({ start, shape, fileName, offset, length, transforms }): Shard => {
+      const [file, isCompressed] = [fileOf.get(fileName) as FoundFile, transforms !== ''];
+      const damage = isInItsFile({ file, offset, length }) ? undefined : describeCut(file);
+      return { name, start, shape, file, offset, length, isCompressed, damage, content: undefined };
+    });
+  if (!mayRepeat) return { entry, shards: all, replicas: [], refusal };
+  const boxes = [...groupBy(all, formatBox).values()];
+  const replicas = boxes.flatMap(([first, ...others]) =>
+    others.map((one) => [first, one] as const),
+  );
+  return { entry, shards: boxes.map(([first]) => first), replicas, refusal };
 }
 
 /** Notes a failure that costs only this shard. */
@@ -87,16 +99,14 @@ function noteFailure(shard: Shard, error: unknown): void {
   const code = error instanceof CheckpointError && error.code;
   // The report of damage names the file already.
   if (code === 'CORRUPT')
-    shard.damage = (error as Error).message
-      .replace(shard.span.file.name, 'it')
-      .replace(/^it: /, '');
+    shard.damage = (error as Error).message.replace(shard.file.name, 'it').replace(/^it: /, '');
   else if (code === 'UNSUPPORTED') shard.content = { unreadable: (error as Error).message };
   else throw error;
 }
 
 /** A pickled value; or a tensor in one piece that is an object of several, as a quantized one. */
-function isValue({ entry, boxes }: Leaf): boolean {
-  const content = boxes.length === 1 && boxes[0][0].content;
+function isValue({ entry, shards }: Leaf): boolean {
+  const content = shards.length === 1 && shards[0].content;
   return (
     !entry.tensor ||
     (content && 'unreadable' in content && content.unreadable === NO_PLAIN_TENSOR) === true
@@ -111,7 +121,7 @@ async function readContents(
   const reader = new PieceReader(files, catalog);
   const readable = leaves.filter(({ refusal }) => !refusal);
   const isSound = ({ damage }: Shard): boolean => !damage;
-  const tensors = readable.flatMap(({ entry, boxes }) => (entry.tensor ? boxes.flat() : []));
+  const tensors = readable.flatMap((leaf) => (leaf.entry.tensor ? allOf(leaf) : []));
   await forEachRead(files, tensors.filter(isSound), endsOfTensor, async (shard, ends) => {
     try {
       shard.content = await reader.tensor(shard, ends);
@@ -119,22 +129,27 @@ async function readContents(
       noteFailure(shard, error);
     }
   });
-  const values = readable.filter(isValue).map(({ boxes }) => boxes[0][0]);
-  await forEachRead(files, values.filter(isSound), startOfValue, async (shard, [start]) => {
-    try {
-      shard.value = await reader.value(shard, start);
-    } catch (error) {
-      noteFailure(shard, error);
-    }
-  });
+  const values = new Map(readable.filter(isValue).map((leaf) => [leaf.shards[0], leaf]));
+  await forEachRead(
+    files,
+    [...values.keys()].filter(isSound),
+    startOfValue,
+    async (shard, [start]) => {
+      try {
+        (values.get(shard) as Leaf).value = await reader.value(shard, start);
+      } catch (error) {
+        noteFailure(shard, error);
+      }
+    },
+  );
 }
 
 const fingerprintOf = ({ content }: Shard): string | undefined =>
   content && 'fingerprint' in content ? content.fingerprint : undefined;
 
 /** The range of a tensor in safetensors starts at its file's header, and so is not its bytes. */
-const bytesOf = ({ content, span }: Shard): Span =>
-  (content && 'start' in content && content.chunks[0]) || span;
+const bytesOf = (shard: Shard): Span =>
+  (shard.content && 'start' in shard.content && shard.content.chunks[0]) || shard;
 
 /** Refuses the leaves whose replicas differ: by their checksums, or else byte by byte. */
 async function compareReplicas(
@@ -146,48 +161,52 @@ async function compareReplicas(
   const agree = async (a: Shard, b: Shard): Promise<boolean> => {
     if (fingerprintOf(a) && fingerprintOf(b)) return fingerprintOf(a) === fingerprintOf(b);
     unread -= bytesOf(b).length;
-    if (unread < 0) throw malformed(b.span.file.name, 'the ranges of its replicas overlap');
+    if (unread < 0) throw malformed(b.file.name, 'the ranges of its replicas overlap');
     return haveSameBytes(files, bytesOf(a), bytesOf(b));
   };
   for (const leaf of leaves) {
-    if (leaf.boxes.flat().some(({ damage }) => damage)) continue;
-    for (const [first, ...others] of leaf.boxes)
-      for (const other of others)
-        if (!leaf.refusal && !(await agree(first, other))) leaf.refusal = RANKS_DIFFER;
+    if (allOf(leaf).some(({ damage }) => damage)) continue;
+    for (const [first, other] of leaf.replicas)
+      if (!leaf.refusal && !(await agree(first, other))) leaf.refusal = RANKS_DIFFER;
   }
 }
 
 /** The value or the array that stands for a leaf in the tree. */
-function join({ entry: { name, tensor }, boxes, refusal }: Leaf, catalog: Catalog): unknown {
+function join(leaf: Leaf, catalog: Catalog): unknown {
+  const {
+    entry: { name, tensor },
+    shards,
+    value,
+    refusal,
+  } = leaf;
   const hasPairs = tensor?.dtype === PAIRS;
   const dtype = hasPairs ? 'float4_e2m1fn' : (tensor?.dtype ?? 'object');
   const shape = hasPairs ? inPairs(tensor.shape, 1) : (tensor?.shape ?? []);
   const refuse = (reason: string): StoredArray =>
     catalog.addUnreadable(reason, dtype, tensor && shape);
-  const lose = ({ span }: Shard, message: string): StoredArray => {
+  const lose = ({ file }: Shard, message: string): StoredArray => {
     const array = catalog.addArray(
       isDType(dtype) ? { shape, dtype } : { shape: [0], dtype: 'uint8' },
     );
-    catalog.lose(array, span.file.name, message);
+    catalog.lose(array, file.name, message);
     return array;
   };
   if (refusal) return refuse(refusal);
-  const damaged = boxes.flat().find(({ damage }) => damage);
+  const damaged = allOf(leaf).find(({ damage }) => damage);
   if (damaged) return lose(damaged, damaged.damage as string);
-  const value = boxes[0]?.[0].value;
   if (value) return value.tree;
 
   const tiles: Tile[] = [];
-  for (const [shard] of boxes) {
-    const [{ box }, content] = [shard, shard.content as Content];
+  for (const shard of shards) {
+    const content = shard.content as Content;
     if ('unreadable' in content) return refuse(content.unreadable);
-    const start = hasPairs ? inPairs(box.start, 0) : box.start;
-    const expected = formatSpec({ dtype, shape: hasPairs ? inPairs(box.shape, 1) : box.shape });
+    const start = hasPairs ? inPairs(shard.start, 0) : shard.start;
+    const expected = formatSpec({ dtype, shape: hasPairs ? inPairs(shard.shape, 1) : shard.shape });
     const found = formatSpec(content.type);
     if (found !== expected || (content.start && `${content.start}` !== `${start}`))
       return lose(
         shard,
-        `it holds another shard, of ${found}, in place of ${formatBox(box)} of ${dtype}`,
+        `it holds another shard, of ${found}, in place of ${formatBox(shard)} of ${dtype}`,
       );
     tiles.push({ type: content.type, chunks: content.chunks, start });
   }
@@ -212,14 +231,14 @@ export async function readCheckpoint(
   for (const one of found) catalog.countFile(one);
   const fileOf = new Map(names.map((name, i) => [name, found[i]]));
 
-  const leaves = entries.map((entry) => toLeaf(entry, fileOf));
   const gapHint = perRank && `; is ${rankMetadataName(perRank.ranks)} missing?`;
-  for (const { entry, boxes } of leaves) {
-    if (!entry.tensor || entry.ranksDiffer) continue;
+  const leaves = entries.map((entry) => {
+    const leaf = toLeaf(entry, fileOf, perRank !== undefined);
+    if (!entry.tensor || entry.ranksDiffer) return leaf;
     checkSize({ shape: entry.tensor.shape, dtype: 'uint8' });
-    const distinct = perRank ? boxes.map(([{ box }]) => box) : entry.pieces;
-    checkTiling(entry.name, entry.tensor.shape, distinct, gapHint);
-  }
+    checkTiling(entry.name, entry.tensor.shape, leaf.shards, gapHint);
+    return leaf;
+  });
   await readContents(files, leaves, catalog);
   // Again, since values in memory were counted under their files' names.
   for (const one of found) catalog.countFile(one);
@@ -229,13 +248,14 @@ export async function readCheckpoint(
     new Map(leaves.map((leaf) => [leaf.entry, join(leaf, catalog)])),
     catalog.budget,
   );
-  const shards = leaves.flatMap(({ boxes }) => boxes.map(([first]) => first));
-  const isChecked = ({ value, content }: Shard): boolean | undefined =>
-    value ? value.hasChecksums : !content || 'unreadable' in content || content.isChecked;
+  const isChecked = ({ content }: Shard): boolean | undefined =>
+    !content || 'unreadable' in content || content.isChecked;
   return {
     format: 'dcp',
     tree,
-    dataArrays: shards.flatMap(({ value }) => value?.dataArrays ?? []),
-    hasChecksums: shards.every(isChecked),
+    dataArrays: leaves.flatMap(({ value }) => value?.dataArrays ?? []),
+    hasChecksums: leaves.every(({ value, shards }) =>
+      value ? value.hasChecksums : shards.every(isChecked),
+    ),
   };
 }

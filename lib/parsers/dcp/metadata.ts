@@ -1,5 +1,6 @@
 // DCP's `.metadata`: a pickle that maps each name and box to a range of a rank's file.
 
+import { memoize } from '../../base/group.js';
 import { isIntegerIn, limits } from '../../base/options.js';
 import { type Box, elementCount, isShape, type Shape } from '../../base/shape.js';
 import { describe } from '../../base/text.js';
@@ -11,6 +12,7 @@ import { Cursor } from '../cursor.js';
 import { Call, type Pickle, RECORD_COST, readPickle } from '../pytorch/pickle.js';
 import { dtypeNameOf } from '../pytorch/tensors.js';
 import { entryOf, nameOf } from '../pytorch/values.js';
+import { RecordReader } from './records.js';
 
 /** A Piece is what one rank wrote of an entry: a box of a tensor, or a value. A value's box has no axes. */
 export interface Piece extends Box {
@@ -50,10 +52,16 @@ export const readPickleOf = (
 
 const stateOf = (object: unknown): unknown => (object instanceof Call ? object.state : undefined);
 
-const attributeOf = (object: unknown, name: string): unknown => entryOf(stateOf(object), name);
+const NONE: readonly never[] = [];
+
+/** The cost of each use of a shard's object, but for the first of a record, which is paid for. */
+const RECORD_USE_COST = 6;
+
+const entriesOf = (dict: unknown): readonly unknown[] =>
+  dict instanceof Call ? dict.entries : NONE;
 
 function* pairsOf(dict: unknown): Generator<[unknown, unknown]> {
-  const entries = dict instanceof Call ? dict.entries : [];
+  const entries = entriesOf(dict);
   for (let i = 0; i < entries.length; i += 2) yield [entries[i], entries[i + 1]];
 }
 
@@ -76,48 +84,86 @@ export async function readMetadata(
 ): Promise<Metadata> {
   catalog.countFile(file);
   const { budget } = catalog;
-  const { root } = await readPickle(new Cursor(files, file, budget), RECORD_COST);
-  const text = (value: unknown, what: string): string => {
-    if (typeof value !== 'string') throw malformed(file.name, `${what} is no text`);
-    budget.spendText(value.length);
-    return value;
+  const cursor = new Cursor(files, file, budget);
+  const records = new RecordReader(cursor);
+  const { root } = await readPickle(cursor, RECORD_COST, records);
+  const attributeOf = (object: unknown, name: string): unknown =>
+    typeof object === 'number' ? records.attributeOf(object, name) : entryOf(stateOf(object), name);
+  let unused = records.count;
+  const spendOnShards = (count: number): void => {
+    budget.spend(Math.max(count - unused, 0) * RECORD_USE_COST);
+    unused = Math.max(unused - count, 0);
   };
+  const asText = (value: unknown, what: string): string => {
+    if (typeof value === 'string') return value;
+    throw malformed(file.name, `${what} is no text`);
+  };
+  const text = (value: unknown, what: string): string => {
+    budget.spendText(asText(value, what).length);
+    return value as string;
+  };
+  // Each shard repeats two names. A short one takes no longer to look up than its shard has paid for.
+  const repeated = (value: unknown, what: string): string =>
+    asText(value, what).length < 256 ? (value as string) : text(value, what);
 
-  const fileNames = new Set<string>();
-  const ranges = new Map<string, Map<string, Omit<Piece, keyof Box>>>();
-  for (const [index, info] of pairsOf(attributeOf(root, 'storage_data'))) {
-    budget.spend();
-    const name = text(attributeOf(index, 'fqn'), 'a name');
-    const [offset, length] = [attributeOf(info, 'offset'), attributeOf(info, 'length')];
-    const descriptors = attributeOf(info, 'transform_descriptors') ?? [];
-    if (!isIntegerIn(offset, 0) || !isIntegerIn(length, 0) || !Array.isArray(descriptors))
-      throw malformed(file.name, `${describe(name)} has no valid place in a file`);
-    budget.spendText(descriptors.length);
-    const transforms = descriptors.map((one) => text(one, "an extension's name")).join();
-    const fileName = text(attributeOf(info, 'relative_path'), "a file's name");
-    fileNames.add(fileName);
-    const byStart = ranges.get(name) ?? new Map();
-    const start = sizeOf(attributeOf(index, 'offset')) ?? [];
-    ranges.set(name, byStart.set(start.join(), { fileName, offset, length, transforms }));
+  /** By name, the index of each shard and then its place in a file. */
+  const places = new Map<string, unknown[]>();
+  const pairs = entriesOf(attributeOf(root, 'storage_data'));
+  spendOnShards(pairs.length);
+  for (let i = 0; i < pairs.length; i += 2) {
+    const name = repeated(attributeOf(pairs[i], 'fqn'), 'a name');
+    if (!places.get(name)?.push(pairs[i], pairs[i + 1])) places.set(name, pairs.slice(i, i + 2));
   }
 
-  const pieceOf = (name: string, { start, shape }: Box): Piece => {
-    const range = ranges.get(name)?.get(start.join());
-    if (range) return { start, shape, ...range };
-    throw malformed(file.name, `it names no file for ${describe(name)} at [${start.join(', ')}]`);
+  const fileNames = new Set<string>();
+  const transformsOf = memoize((descriptors: readonly unknown[]): string => {
+    budget.spendText(descriptors.length);
+    return descriptors.map((one) => text(one, "an extension's name")).join();
+  });
+  const rangeOf = (name: string, info: unknown): Omit<Piece, keyof Box> => {
+    const [offset, length] = [attributeOf(info, 'offset'), attributeOf(info, 'length')];
+    const descriptors = attributeOf(info, 'transform_descriptors') ?? NONE;
+    if (!isIntegerIn(offset, 0) || !isIntegerIn(length, 0) || !Array.isArray(descriptors))
+      throw malformed(file.name, `${describe(name)} has no valid place in a file`);
+    const fileName = repeated(attributeOf(info, 'relative_path'), "a file's name");
+    fileNames.add(fileName);
+    return { fileName, offset, length, transforms: transformsOf(descriptors) };
+  };
+  const keyOf = memoize((start: Shape): string => start.join());
+  const piecesOf = (name: string, boxes: readonly Box[]): Piece[] => {
+    const own = places.get(name) ?? NONE;
+    const ranges = new Map<string, Omit<Piece, keyof Box>>();
+    for (let i = 0; i < own.length; i += 2)
+      ranges.set(keyOf(sizeOf(attributeOf(own[i], 'offset')) ?? NONE), rangeOf(name, own[i + 1]));
+    return boxes.map(({ start, shape }) => {
+      const range = ranges.get(keyOf(start));
+      if (!range)
+        throw malformed(
+          file.name,
+          `it names no file for ${describe(name)} at [${start.join(', ')}]`,
+        );
+      const { fileName, offset, length, transforms } = range;
+      return { start, shape, fileName, offset, length, transforms };
+    });
   };
   const contentsOf = (name: string, stored: unknown): Pick<Entry, 'tensor' | 'pieces'> => {
     if (stored instanceof Call && nameOf(stored.callee)?.endsWith('.BytesStorageMetadata'))
-      return { pieces: [pieceOf(name, { start: [], shape: [] })] };
+      return { pieces: piecesOf(name, [{ start: NONE, shape: NONE }]) };
     const [shape, chunks] = [sizeOf(attributeOf(stored, 'size')), attributeOf(stored, 'chunks')];
     if (!shape || !Array.isArray(chunks))
       throw malformed(file.name, `${describe(name)} has no valid shape and boxes`);
-    budget.spend(chunks.length);
-    const pieces = chunks.flatMap((chunk) => {
-      const [start, sizes] = ['offsets', 'sizes'].map((key) => sizeOf(attributeOf(chunk, key)));
-      if (!start || !sizes) throw malformed(file.name, `${describe(name)} has no valid boxes`);
-      return elementCount(sizes) === 0 ? [] : pieceOf(name, { start, shape: sizes });
+    spendOnShards(chunks.length);
+    const boxes = chunks.map((chunk): Box => {
+      const [start, sizes] = [attributeOf(chunk, 'offsets'), attributeOf(chunk, 'sizes')].map(
+        sizeOf,
+      );
+      if (start && sizes) return { start, shape: sizes };
+      throw malformed(file.name, `${describe(name)} has no valid boxes`);
     });
+    const pieces = piecesOf(
+      name,
+      boxes.filter(({ shape }) => elementCount(shape) > 0),
+    );
     // The properties are pickled as a tuple, or by some versions as a dict.
     const properties = stateOf(attributeOf(stored, 'properties'));
     const dtype = Array.isArray(properties) ? properties[0] : entryOf(properties, 'dtype');

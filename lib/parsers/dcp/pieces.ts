@@ -23,9 +23,8 @@ import {
 } from './zip-start.js';
 
 /** A Range is where a piece of the entry `name` lies. */
-export interface Range {
+export interface Range extends Span {
   readonly name: string;
-  readonly span: Span;
   readonly isCompressed: boolean;
 }
 
@@ -50,6 +49,45 @@ interface Header {
   readonly isChecked: boolean;
 }
 
+/** A StorageContent is the content of an uncompressed zip. It is small, since there can be a million. */
+class StorageContent {
+  readonly #header: Header;
+  readonly #file: FoundFile;
+  readonly #offset: number;
+  readonly #crc32: number;
+
+  constructor(header: Header, file: FoundFile, offset: number, crc32: number) {
+    this.#header = header;
+    this.#file = file;
+    this.#offset = offset;
+    this.#crc32 = crc32 | 0; // A signed one needs no box.
+  }
+
+  get type(): Stored['type'] {
+    return this.#header.stored.type;
+  }
+
+  get chunks(): Stored['chunks'] {
+    const [file, crc32] = [this.#file, this.#crc32 >>> 0];
+    return this.#header.stored.chunks.map(({ offset, length, number, first }) => ({
+      file,
+      offset: this.#offset + offset,
+      length,
+      number,
+      first,
+      crc32,
+    }));
+  }
+
+  get isChecked(): boolean {
+    return this.#header.isChecked;
+  }
+
+  get fingerprint(): string | undefined {
+    return this.isChecked ? `${this.#header.id} ${this.#crc32}` : undefined;
+  }
+}
+
 /** What PyTorch writes before and after a tensor's storage usually fits this. */
 const END_BYTES = 1536;
 const MAX_HEAD_BYTES = 64 * 1024;
@@ -60,12 +98,12 @@ const SMALL_VALUE_BYTES = 64 * 1024;
 
 export const NO_PLAIN_TENSOR = 'its shards are no plain tensors; save them dequantized and dense';
 
-export const endsOfTensor = ({ span, isCompressed }: Range): Span[] =>
-  isCompressed
+export const endsOfTensor = (span: Range): Span[] =>
+  span.isCompressed
     ? [firstBytesOf(span, FIRST_BLOCK_BYTES)]
     : [firstBytesOf(span, END_BYTES), lastBytesOf(span, END_BYTES)];
 
-export const startOfValue = ({ span }: Range): Span[] => [firstBytesOf(span, SMALL_VALUE_BYTES)];
+export const startOfValue = (span: Range): Span[] => [firstBytesOf(span, SMALL_VALUE_BYTES)];
 
 const isZip = (head: Buffer): boolean => head.toString('latin1', 0, 4) === 'PK\x03\x04';
 
@@ -86,10 +124,10 @@ export class PieceReader {
   }
 
   /** Takes the bytes of `endsOfTensor`. Throws `CORRUPT` for damage that costs only this tensor. */
-  async tensor(range: Range, [first, last]: readonly Buffer[]): Promise<Content> {
-    const { span, isCompressed } = range;
+  async tensor(span: Range, [first, last]: readonly Buffer[]): Promise<Content> {
+    const { isCompressed } = span;
     let head = isCompressed ? expand(span.file, first, END_BYTES) : first;
-    if (!isZip(head)) return this.#fromSafetensors(range);
+    if (!isZip(head)) return this.#fromSafetensors(span);
     let zip = parseZipStart(head);
     if (!zip) {
       const most = MAX_HEAD_BYTES + (isCompressed ? FIRST_BLOCK_BYTES : 0);
@@ -105,13 +143,12 @@ export class PieceReader {
     let header = this.#headers.get(key);
     if (header === undefined) {
       this.#catalog.budget.spendText(key.length);
-      header = await this.#parseHeader(range, zip, headerBytes);
+      header = await this.#parseHeader(span, zip, headerBytes);
       this.#headers.set(key, header);
     }
     if (typeof header === 'string') return { unreadable: header };
-    const { isChecked } = header;
-    const { type, chunks } = header.stored;
-    if (isCompressed) return { type, chunks: [span], isChecked };
+    if (isCompressed)
+      return { type: header.stored.type, chunks: [span], isChecked: header.isChecked };
 
     const rest = span.length - headerBytes - header.storageBytes;
     if (rest < DESCRIPTOR_BYTES) throw damaged(span);
@@ -121,21 +158,14 @@ export class PieceReader {
         : await this.#files.read([firstBytesOf(lastBytesOf(span, rest), DESCRIPTOR_BYTES)]);
     const crc32 = crc32Of(descriptor, header.storageBytes);
     if (crc32 === undefined) throw damaged(span);
-    const { file } = span;
-    const start = span.offset + headerBytes;
-    return {
-      type,
-      chunks: chunks.map((chunk) => ({ ...chunk, file, offset: start + chunk.offset, crc32 })),
-      isChecked,
-      fingerprint: isChecked ? `${header.id} ${crc32}` : undefined,
-    };
+    return new StorageContent(header, span.file, span.offset + headerBytes, crc32);
   }
 
   /** Takes the bytes of `startOfValue`. Throws `UNSUPPORTED` if the value cannot be read. */
-  async value({ span, isCompressed }: Range, first: Buffer): Promise<Parsed> {
+  async value(span: Range, first: Buffer): Promise<Parsed> {
     let bytes = first.length === span.length ? first : undefined;
-    let file: FoundFile = partOfFile(span);
-    if (isCompressed) {
+    let file: FoundFile = partOfFile(firstBytesOf(span, span.length));
+    if (span.isCompressed) {
       bytes = await this.#expandValue(span, bytes);
       file = this.#files.addContents(span.file.name, bytes);
     }
@@ -162,8 +192,8 @@ export class PieceReader {
   }
 
   /** In this variant, the range of each tensor of a file starts at one safetensors header. */
-  async #fromSafetensors({ name, span }: Range): Promise<Content> {
-    const { file, offset } = span;
+  async #fromSafetensors(span: Range): Promise<Content> {
+    const { name, file, offset } = span;
     const key = `${offset} ${file.name}`;
     if (!this.#tables.has(key)) {
       this.#tables.set(key, new Map()); // A damaged header is read only once.
@@ -180,10 +210,10 @@ export class PieceReader {
 
   /** Has PyTorch's reader describe the tensor in a catalog of its own. Gives a reason if it cannot be read. */
   async #parseHeader(range: Range, zip: ZipStart, headerBytes: number): Promise<Header | string> {
-    const hasChecksums = checkMembers(range.span.file.name, zip);
+    const hasChecksums = checkMembers(range.file.name, zip);
     const bytes = zip.members.get('data.pkl')?.bytes;
-    if (!bytes) throw damaged(range.span);
-    const holder = { ...range.span.file, size: bytes.length };
+    if (!bytes) throw damaged(range);
+    const holder = { ...range.file, size: bytes.length };
     const files = filesFor(this.#files, holder, bytes);
     const { root, persistents } = await this.#catalog.budget.briefly((budget) =>
       readPickleOf(files, holder, budget),
@@ -193,7 +223,7 @@ export class PieceReader {
     if (!id || id.key !== zip.storage?.key) return NO_PLAIN_TENSOR;
 
     const size = id.count * id.itemSize;
-    const file = { ...range.span.file, size };
+    const file = { ...range.file, size };
     const isBigEndian = String(zip.members.get('byteorder')?.bytes) === 'big';
     // Each piece has a CRC-32 of its own, which takes the place of this one.
     const storage = {

@@ -42,15 +42,13 @@ async function readMerged(files: Files, spans: readonly Span[]): Promise<Buffer[
 }
 
 /** Gives each item the bytes of its spans, in the order of the files and a batch at a time. */
-export async function forEachRead<T extends { readonly span: Span }>(
+export async function forEachRead<T extends Span>(
   files: Files,
   items: readonly T[],
   spansOf: (item: T) => Span[],
   take: (item: T, bytes: Buffer[]) => Promise<void>,
 ): Promise<void> {
-  const sorted = items.toSorted(
-    ({ span: a }, { span: b }) => a.file.number - b.file.number || a.offset - b.offset,
-  );
+  const sorted = items.toSorted((a, b) => a.file.number - b.file.number || a.offset - b.offset);
   for (let next = 0; next < sorted.length; ) {
     const batch: [T, Span[]][] = [];
     for (let size = 0; size < BATCH_BYTES && next < sorted.length; next++) {

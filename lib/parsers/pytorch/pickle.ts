@@ -79,23 +79,53 @@ export interface Pickle {
   readonly persistents: readonly Persistent[];
 }
 
+/** A Memo holds the objects that a pickle may refer to again, by number. */
+export interface Memo {
+  readonly size: number;
+  get(key: number): unknown;
+  set(key: number, value: unknown): void;
+}
+
+class ArrayMemo implements Memo {
+  size = 0;
+  readonly #values: unknown[] = [];
+
+  get(key: number): unknown {
+    return this.#values[key];
+  }
+
+  set(key: number, value: unknown): void {
+    if (this.#values[key] === undefined) this.size++;
+    this.#values[key] = value;
+  }
+}
+
+/** A Shortcut reads the instances of some classes by itself, and keeps the memo. */
+export interface Shortcut {
+  readonly memo: Memo;
+  /** Takes what was just recalled. If that is such a class, it may read on and give the instance. */
+  read(recalled: unknown): unknown;
+}
+
 /** Reads one pickle of protocol 0 to 5, as Python's `pickletools` describes them. */
-export const readPickle = (cursor: Cursor, cost = COST): Promise<Pickle> =>
-  new Machine(cursor, cost).run();
+export const readPickle = (cursor: Cursor, cost = COST, shortcut?: Shortcut): Promise<Pickle> =>
+  new Machine(cursor, cost, shortcut).run();
 
 class Machine {
   readonly #cursor: Cursor;
   readonly #cost: typeof COST;
   readonly #stack: unknown[] = [];
   readonly #marks: number[] = [];
-  readonly #memo: unknown[] = [];
-  #memoSize = 0;
+  readonly #memo: Memo;
+  readonly #shortcut?: Shortcut;
   readonly #calls: Call[] = [];
   readonly #persistents: Persistent[] = [];
 
-  constructor(cursor: Cursor, cost: typeof COST) {
+  constructor(cursor: Cursor, cost: typeof COST, shortcut?: Shortcut) {
     this.#cursor = cursor;
     this.#cost = cost;
+    this.#memo = shortcut?.memo ?? new ArrayMemo();
+    this.#shortcut = shortcut;
   }
 
   async run(): Promise<Pickle> {
@@ -139,7 +169,7 @@ class Machine {
         this.#remember(this.#unsigned(opcode === 'q' ? 1 : 4));
         break;
       case '\x94': // MEMOIZE
-        this.#remember(this.#memoSize);
+        this.#remember(this.#memo.size);
         break;
       case 'a': // APPEND
         this.#append(this.#popSome(1));
@@ -382,14 +412,14 @@ class Machine {
   #remember(key: number): void {
     if (key >>> 0 !== key) throw this.#malformed('a reference that is no index');
     // Writers count up, those of Python 2 from 1. Any other order makes the array a hash table.
-    if (key > this.#memoSize + 1) this.#cursor.budget.spend(COST.sparseMemo);
-    if (this.#memo[key] === undefined) this.#memoSize++;
-    this.#memo[key] = this.#top();
+    if (key > this.#memo.size + 1) this.#cursor.budget.spend(COST.sparseMemo);
+    this.#memo.set(key, this.#top());
   }
 
   #recall(key: number): unknown {
-    if (this.#memo[key] === undefined) throw this.#malformed('a reference to nothing');
-    return this.#memo[key];
+    const value = this.#memo.get(key);
+    if (value === undefined) throw this.#malformed('a reference to nothing');
+    return this.#shortcut?.read(value) ?? value;
   }
 
   #append(items: readonly unknown[]): void {

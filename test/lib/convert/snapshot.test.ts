@@ -30,6 +30,18 @@ test.each([256, 16])(
   },
 );
 
+test('so it has of more small tensors than its memory holds', async () => {
+  await configure({ memoryBudget: 16 * MiB });
+  const values = noise(10 * MiB);
+  const tree = Array.from({ length: 1000 }, (_, i) => values.slice(10_001 * i, 10_001 * (i + 1)));
+  const path = freshPath();
+  const exported = exportSafetensors(path, tree);
+  for (const array of tree) array.fill(0);
+  await exported;
+  const restored = Object.values(await restore(path)).map(({ data }) => data);
+  expect(Buffer.concat(restored).equals(values.subarray(0, 10_001_000))).toBe(true);
+});
+
 test("'borrow' reads the tensors where they are", async () => {
   const [path, w] = [freshPath(), Int8Array.of(1)];
   const exported = exportSafetensors(path, { w }, { snapshot: 'borrow' });

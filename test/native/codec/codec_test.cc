@@ -88,11 +88,11 @@ TEST_CASE("a scan casts, fingerprints and finds NaN as separate passes would") {
     if (expected != kFiniteNumbers) Store(&floats[floats.size() - 4], NAN);
     Data halves(floats.size() / 2);
     cast.Run(floats.data(), halves.data(), halves.size() / 2);
-    ChunkScan apart(halves, {.fingerprints = true});
+    ChunkScan apart(halves, {.key = &FingerprintKey::OfProcess()});
     apart.Skim();
     for (const size_t width : {0, 2}) {
       const ChunkCodec codec = ChunkCodec::Own(width);
-      ChunkScan fused(floats, {&cast, &finite, true});
+      ChunkScan fused(floats, {&cast, &finite, &FingerprintKey::OfProcess()});
       Data encoded(codec.EncodedBound(halves.size()));
       Data decoded(halves.size());
       codec.Decode(codec.Encode(fused, blosc::kAutoLevel, encoded), std::nullopt, decoded);
@@ -104,11 +104,21 @@ TEST_CASE("a scan casts, fingerprints and finds NaN as separate passes would") {
   }
 }
 
+TEST_CASE("a seed gives the key that stored fingerprints were made with") {
+  const FingerprintKey key = FingerprintKey::FromSeed("a run");
+  const Data data(600'001, 7);
+  ChunkScan scan(data, {.key = &key});
+  scan.Skim();
+  CHECK(key.id == 17600440708793197531U);
+  CHECK(scan.fingerprint()[0] == 12435198389626309638U);
+  CHECK(FingerprintKey::FromSeed("b run").id != key.id);
+}
+
 TEST_CASE("a fingerprint changes with any byte or its place") {
   for (const size_t size : {1, 31, 512, 4095, 4096, 4097, 600'001, 4 << 20}) {
     Data data = Noise(size);
     const auto fingerprint = [&] {
-      ChunkScan scan(data, {.fingerprints = true});
+      ChunkScan scan(data, {.key = &FingerprintKey::OfProcess()});
       scan.Skim();
       return scan.fingerprint();
     };

@@ -1,0 +1,92 @@
+import { fork } from 'node:child_process';
+import { once } from 'node:events';
+import { readFileSync, statSync } from 'node:fs';
+import { rm } from 'node:fs/promises';
+import { join } from 'node:path';
+import { formatBytes } from '../lib/base/text.js';
+import { dispose, exportSafetensors, restore } from '../lib/index.js';
+import { median, type Scenario, timed } from './contender.js';
+import { type PythonLoader, startLoader } from './python-loader.js';
+import { milliseconds, ratio } from './report.js';
+import { generate, leafSpecs } from './workloads.js';
+
+const PROCESSES = 4;
+
+/** Nothing if the peers are not installed. */
+function startPython(): PythonLoader | undefined {
+  try {
+    return startLoader('mapped', 'models');
+  } catch {
+    return undefined;
+  }
+}
+
+/** The median of `runs` times, after one to warm up. */
+async function medianOf(runs: number, time: () => Promise<number>): Promise<number> {
+  const times: number[] = [];
+  for (let round = 0; round <= runs; round++) times.push(await time());
+  return median(times.slice(1));
+}
+
+async function timeMapping(file: string): Promise<number> {
+  const [ms, model] = await timed(() => restore(file, { mmap: true }));
+  dispose(model);
+  return ms;
+}
+
+/** The summed proportional set size of processes that have each mapped `file`, or nothing. */
+async function memoryOfProcesses(...file: [string?]): Promise<number> {
+  const program = new URL('./mmap-process.js', import.meta.url);
+  const children = Array.from({ length: PROCESSES }, () => fork(program, file as string[]));
+  try {
+    await Promise.all(
+      children.map((child) => Promise.race([once(child, 'message'), once(child, 'exit')])),
+    );
+    const rollups = children.map(({ pid }) => readFileSync(`/proc/${pid}/smaps_rollup`, 'utf8'));
+    return rollups.reduce((sum, text) => sum + 1024 * Number(/^Pss:\s*(\d+)/m.exec(text)?.[1]), 0);
+  } finally {
+    for (const child of children) child.kill();
+  }
+}
+
+/** Maps a file that the page cache has, beside Python's safetensors and `torch.load(mmap=True)`. */
+export const mmap: Scenario = async ({ directory, runs, size }) => {
+  const [file, pickle] = ['model.safetensors', 'model.pt'].map((name) => join(directory, name));
+  const python = startPython();
+  const figures: Record<string, number> = {};
+  const lines: string[] = [];
+  try {
+    for (const workload of ['adam', 'many'] as const) {
+      const specs = leafSpecs(workload, size && (workload === 'many' ? size / 32 : size));
+      await exportSafetensors(file, generate(specs), { overwrite: true });
+      const { size: bytes } = statSync(file);
+      const readMs = await medianOf(runs, async () => (await timed(() => readFileSync(file)))[0]);
+      const mapMs = await medianOf(runs, () => timeMapping(file));
+      Object.assign(figures, { [`${workload}Ms`]: mapMs, [`${workload}ReadMs`]: readMs });
+      lines.push(
+        `${workload}, ${formatBytes(bytes)} in ${specs.length} tensors, maps in ${milliseconds(mapMs)}: ${ratio(mapMs, readMs, 3)} readFileSync.`,
+      );
+      if (python) {
+        await python.time({ file: pickle, source: file });
+        const times = {
+          PythonMs: await medianOf(runs, () => python.time({ file })),
+          PickleMs: await medianOf(runs, () => timeMapping(pickle)),
+          TorchMs: await medianOf(runs, () => python.time({ file: pickle })),
+        };
+        for (const [name, ms] of Object.entries(times)) figures[workload + name] = ms;
+        lines.push(
+          `Python's safetensors takes ${milliseconds(times.PythonMs)}. As a .pt file it maps in ${milliseconds(times.PickleMs)}, and with torch.load in ${milliseconds(times.TorchMs)}.`,
+        );
+      }
+      if (workload === 'adam' && process.platform === 'linux') {
+        figures.copies = ((await memoryOfProcesses(file)) - (await memoryOfProcesses())) / bytes;
+        lines.push(`${PROCESSES} processes hold ${figures.copies.toFixed(2)} copies between them.`);
+      }
+    }
+  } finally {
+    python?.close();
+    await Promise.all([file, pickle].map((path) => rm(path, { force: true })));
+  }
+  if (!python) lines.push('To compare with Python, run bench/peers/setup models.');
+  return { figures, summary: lines.join(' ') };
+};

@@ -1,0 +1,71 @@
+import { readFile, rm } from 'node:fs/promises';
+import { join } from 'node:path';
+import { CheckpointManager, latestN, release, type Weights } from '../lib/index.js';
+import { median, type Scenario, timed } from './contender.js';
+import { settleMemory } from './memory.js';
+import { milliseconds, ratio } from './report.js';
+import { generate, leafSpecs, perturb, totalBytes } from './workloads.js';
+
+const SWAPS = 50;
+
+/** The bytes that this process has read, or NaN on a system that does not tell. */
+async function bytesRead(): Promise<number> {
+  const text = await readFile('/proc/self/io', 'utf8').catch(() => '');
+  return Number(/rchar: (\d+)/.exec(text)?.[1]);
+}
+
+/** Hot swaps of a model of which 95% is frozen, against restoring each step anew. */
+export const swap: Scenario = async ({ directory, size }) => {
+  const specs = leafSpecs('adam', size);
+  const bytes = totalBytes(specs);
+  const model = generate(specs);
+  let trainedBytes = 0;
+  const trained = Object.entries(model)
+    .reverse()
+    .filter(([, { data }]) => {
+      if (trainedBytes + data.byteLength > bytes / 20) return false;
+      trainedBytes += data.byteLength;
+      return true;
+    });
+  const path = join(directory, 'swap');
+  const trainer = await CheckpointManager.open(path, { keep: [latestN(3)] });
+  const server = await CheckpointManager.open(path, { readOnly: true });
+  const train = async (step: number): Promise<void> => {
+    perturb(Object.fromEntries(trained));
+    await trainer.save(step, model);
+    await trainer.wait();
+  };
+  for (const step of [0, 1]) await train(step);
+  await trainer.restore('latest', { into: model }); // The engine's own buffers are not counted.
+  await settleMemory({});
+  const residentBefore = process.memoryUsage.rss();
+
+  const swaps = server.follow();
+  const [times, reads]: number[][] = [[], []];
+  let current: Weights | undefined;
+  for (let step = 2; step < 2 + SWAPS; step++) {
+    await train(step);
+    const before = await bytesRead();
+    const [ms, { value }] = await timed(() => swaps.next());
+    times.push(ms);
+    reads.push((await bytesRead()) - before);
+    release(current);
+    current = value as Weights;
+  }
+  const copies = (process.memoryUsage.rss() - residentBefore) / bytes;
+  const restores: number[] = [];
+  for (let i = 0; i < 3; i++) {
+    await settleMemory(model);
+    restores.push((await timed(() => server.restore('latest', { shared: true })))[0]);
+  }
+  await Promise.all([swaps.return(), trainer.close(), server.close()]);
+  await rm(path, { recursive: true });
+
+  const [swapMs, restoreMs, readBytes] = [times, restores, reads].map(median);
+  return {
+    figures: { swapMs, restoreMs, readBytes, bytes, copies },
+    summary:
+      `with 95% of adam frozen, a swap reads ${ratio(readBytes, bytes, 3)} the model, and takes ${milliseconds(swapMs)} where a restore takes ${milliseconds(restoreMs)}. ` +
+      `After ${SWAPS} swaps, memory has grown by ${copies.toFixed(2)} copies.`,
+  };
+};

@@ -1,0 +1,53 @@
+#include "binding/external_buffer.h"
+
+#include "binding/buffer_pin.h"
+
+namespace tensorkeep::binding {
+
+bool ExternalBuffer::IsAllowed(Napi::Env env) {
+  static uint8_t byte = 0;
+  napi_value buffer = nullptr;
+  return napi_create_external_arraybuffer(env, &byte, 1, nullptr, nullptr, &buffer) == napi_ok;
+}
+
+Napi::Object ExternalBuffer::New(Napi::Env env, std::shared_ptr<Memory> memory,
+                                 std::shared_ptr<FinalizedMemory> finalized) {
+  const auto finalize = [](auto /*env*/, void* /*data*/, void* hint) {
+    const std::unique_ptr<ExternalBuffer> self(static_cast<ExternalBuffer*>(hint));
+    if (!self->store_.expired()) self->finalized_->push_back(self->memory_);
+  };
+  // A call that fails, as in a worker that is being terminated, may still run the finalizer. So
+  // only that deletes this, and it gets the memory after the call.
+  auto* const self = new ExternalBuffer;
+  napi_value buffer = nullptr;
+  if (napi_create_external_arraybuffer(env, memory->address(), memory->size(), finalize, self,
+                                       &buffer) != napi_ok ||
+      napi_wrap(env, buffer, self, nullptr, nullptr, nullptr) != napi_ok) {
+    throw Error(Code::kLimit, Concat("this runtime cannot make a buffer over ", memory->size(),
+                                     " bytes of native memory"));
+  }
+  self->memory_ = std::move(memory);
+  self->store_ = PinBuffer(buffer);
+  self->finalized_ = std::move(finalized);
+  return {env, buffer};
+}
+
+void ExternalBuffer::Revoke(Napi::Object buffer) {
+  const Napi::Env env = buffer.Env();
+  bool was_detached = true;
+  void* wrapped = nullptr;  // Valid only until the buffer is detached.
+  napi_is_detached_arraybuffer(env, buffer, &was_detached);
+  if (was_detached || napi_unwrap(env, buffer, &wrapped) != napi_ok) return;
+  auto* const self = static_cast<ExternalBuffer*>(wrapped);
+  // Node's own asynchronous calls hold the buffer's object and a bare pointer, so the addresses
+  // have to stay valid for as long as that object does.
+  buffer.AddFinalizer([](Napi::Env, std::shared_ptr<void>* kept) { delete kept; },
+                      new std::shared_ptr<void>(self->memory_->reservation()));
+  const BufferPin store = PinBuffer(buffer);
+  // The finalizer waits for the event loop, which may be long in coming. It need not be waited for
+  // unless the bytes have gone on to someone else, such as a save that borrows them.
+  if (napi_detach_arraybuffer(env, buffer) == napi_ok && store.use_count() == 1)
+    self->memory_.reset();
+}
+
+}  // namespace tensorkeep::binding
