@@ -1,5 +1,5 @@
-// Saves `adam` to a store, and uploads the same stored bytes with the SDK's own multipart upload. An
-// http:// endpoint is also measured as if it were far away.
+// Saves `adam` to a store and restores it, and moves the same stored bytes with the AWS SDK, 16 requests
+// at a time. An http:// endpoint is also measured as if it were far away.
 // Usage: node dist/bench/s3.js s3://bucket/prefix [bytes] [runs]
 import { randomUUID } from 'node:crypto';
 import { once } from 'node:events';
@@ -7,12 +7,17 @@ import { mkdtempSync, readdirSync, readFileSync, rmSync, statSync } from 'node:f
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { Worker } from 'node:worker_threads';
-import { DeleteObjectCommand, paginateListObjectsV2, S3Client } from '@aws-sdk/client-s3';
+import {
+  DeleteObjectCommand,
+  GetObjectCommand,
+  paginateListObjectsV2,
+  S3Client,
+} from '@aws-sdk/client-s3';
 import { Upload } from '@aws-sdk/lib-storage';
 import { formatBytes } from '../lib/base/text.js';
 import { CheckpointManager, configureS3, restore, save } from '../lib/index.js';
-import { parseS3Url } from '../lib/s3/settings.js';
-import { median, timed } from './contender.js';
+import { resolveLocation } from '../lib/storage/location.js';
+import { median, processorTimed, timed } from './contender.js';
 import { milliseconds, ratio } from './report.js';
 import type { SlowLink } from './slow-link.js';
 import { generate, leafSpecs, perturb, type State } from './workloads.js';
@@ -22,7 +27,7 @@ if (!location?.startsWith('s3://')) {
   console.error('Usage: node dist/bench/s3.js s3://bucket/prefix [bytes] [runs]');
   process.exit(2);
 }
-const url = `${parseS3Url(location)}/tensorkeep-bench-${randomUUID()}`;
+const url = `${resolveLocation(location)}/tensorkeep-bench-${randomUUID()}`;
 const [Bucket, ...parts] = url.slice('s3://'.length).split('/');
 const Prefix = `${parts.join('/')}/`;
 const { AWS_ENDPOINT_URL, AWS_ENDPOINT_URL_S3 } = process.env;
@@ -54,46 +59,75 @@ async function removeAll(): Promise<void> {
 
 const state = generate(leafSpecs('adam', size === undefined ? undefined : Number(size)));
 const Body = await storedBytesOf(state);
-const params = { Bucket, Key: `${Prefix}upload`, Body };
+const object = { Bucket, Key: `${Prefix}upload` };
+const AT_ONCE = 16;
+
+/** The SDK has no parallel download of its own. This one takes ranges of 8 MiB, as the AWS CLI does. */
+async function download(): Promise<void> {
+  const rangeBytes = 8 * 2 ** 20;
+  let next = 0;
+  const fetchRanges = async (): Promise<void> => {
+    while (next < Body.length) {
+      let at = next;
+      next += rangeBytes;
+      const Range = `bytes=${at}-${next - 1}`;
+      const found = await client.send(new GetObjectCommand({ ...object, Range }));
+      for await (const piece of found.Body as AsyncIterable<Buffer>) at += piece.copy(Body, at);
+    }
+  };
+  await Promise.all(Array.from({ length: AT_ONCE }, fetchRanges));
+}
+
 const contenders: Record<string, () => Promise<unknown>> = {
-  'SDK upload': () => new Upload({ client, params }).done(),
+  'SDK upload': () =>
+    new Upload({ client, params: { ...object, Body }, queueSize: AT_ONCE }).done(),
+  'SDK download': download,
   save: () => save(`${url}/checkpoint`, state, { warnAfterMs: false }),
   restore: () => restore(`${url}/checkpoint`, { into: state }),
 };
-const times: number[][] = [[], [], []];
+const times = Object.keys(contenders).map(() => ({ wall: [] as number[], cpu: [] as number[] }));
 for (let round = 0; round <= Number(runs); round++) {
   perturb(state);
   try {
-    for (const [i, run] of Object.values(contenders).entries())
-      times[i].push((await timed(run))[0]);
+    for (const [i, run] of Object.values(contenders).entries()) {
+      const [cpuMs, [wallMs]] = await processorTimed(() => timed(run));
+      times[i].wall.push(wallMs);
+      times[i].cpu.push(cpuMs);
+    }
   } finally {
     await removeAll();
   }
 }
 
-const [uploadMs] = times.map((list) => median(list.slice(1)));
 console.log(`adam, ${formatBytes(Body.length)} stored; medians of ${runs} runs after the first`);
+const cpuMs = times.map(({ cpu }) => median(cpu.slice(1)));
 for (const [i, name] of Object.keys(contenders).entries()) {
-  const [first, later] = [times[i][0], median(times[i].slice(1))];
   const speed = (ms: number): string => `${formatBytes((1000 * Body.length) / ms)}/s`;
-  console.log(
-    `${name}: ${speed(later)} (first ${speed(first)}), ${ratio(uploadMs, later)} the SDK's upload`,
-  );
+  const [first, ...later] = times[i].wall;
+  const cost = `${((1e6 * cpuMs[i]) / Body.length).toFixed(2)} processor seconds for each GB`;
+  const gain = i < 2 ? '' : `, ${ratio(cpuMs[i - 2], cpuMs[i])} as fast as the SDK in those`;
+  console.log(`${name}: ${speed(median(later))} (first ${speed(first)}); ${cost}${gain}`);
 }
 
 async function measureFromAfar({ hostname: host, port }: URL): Promise<void> {
   const link: SlowLink = { host, port: Number(port || 80), delayMs: 30, bytesPerSecond: 20e6 };
   const worker = new Worker(new URL('slow-link.js', import.meta.url), { workerData: link });
-  configureS3({ endpoint: `http://127.0.0.1:${(await once(worker, 'message'))[0]}` });
+  const endpoint = `http://127.0.0.1:${(await once(worker, 'message'))[0]}`;
   console.log(
     `with ${link.delayMs} ms of delay and ${formatBytes(link.bytesPerSecond)}/s for each connection:`,
   );
   try {
-    for (const name of ['save', 'restore']) {
-      const [ms] = await timed(contenders[name]);
-      const rate = (1000 * Body.length) / ms;
-      console.log(`${name}: ${formatBytes(rate)}/s, ${ratio(rate, link.bytesPerSecond)} one's`);
+    for (const maxConnections of [4, 8, 16, 32, 64]) {
+      configureS3({ endpoint, maxConnections });
+      const rates: string[] = [];
+      for (const name of ['save', 'restore']) {
+        const [ms] = await timed(contenders[name]);
+        rates.push(`${name} ${formatBytes((1000 * Body.length) / ms)}/s`);
+      }
+      console.log(`${maxConnections} connections: ${rates.join(', ')}`);
+      await removeAll();
     }
+    configureS3({ endpoint });
     await using manager = await CheckpointManager.open(`${url}/run`);
     const stepMs: number[] = [];
     for (let step = 0; step < 5; step++) {

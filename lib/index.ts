@@ -81,8 +81,10 @@ export {
 } from './run/policies.js';
 export type { Which } from './run/run.js';
 export type { Divergence, StepInfo } from './run/step-info.js';
-export { configureS3, type S3Options } from './s3/settings.js';
 export type { Location, Source } from './storage/location.js';
+export { type AzureOptions, configureAzure } from './stores/azure-settings.js';
+export { configureGcs, type GcsOptions } from './stores/gcs-settings.js';
+export { configureS3, type S3Options } from './stores/s3-settings.js';
 export { type Adapter, type Loan, registerAdapter } from './tree/adapters.js';
 export { type ClassCodec, registerClass } from './tree/classes.js';
 export { type LazyTensor, lazyTensor } from './tree/lazy-tensor.js';

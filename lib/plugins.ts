@@ -6,8 +6,8 @@ import { Device, knownDevices, warnThatPinningWasRefused } from './devices/devic
 import { allocateOnDevices } from './devices/device-tensor.js';
 import { Sharding, shardingOn } from './devices/mesh.js';
 import { transfer } from './devices/transfer.js';
-import { parseS3Url, startS3 } from './s3/settings.js';
 import { type Scheme, schemes } from './storage/location.js';
+import { storeScheme } from './stores/settings.js';
 import { deviceSupport } from './tree/sharded.js';
 
 deviceSupport.provide({
@@ -26,7 +26,9 @@ const web: Scheme = { connect: async (source) => (await http()).connectRemote(so
 
 schemes.provide(
   new Map([
-    ['s3', { store: { parse: parseS3Url, start: startS3 } }],
+    ['s3', storeScheme('s3', 'configureS3()')],
+    ['gs', storeScheme('gs', 'configureGcs()')],
+    ['az', storeScheme('az', 'configureAzure()')],
     ['http', web],
     ['https', web],
     ['hf', web],

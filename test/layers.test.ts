@@ -8,9 +8,9 @@ type Sources = Record<string, string>;
 
 const inLib = (names) => names.split(' ').map((name) => `lib/${name}`);
 
-const core = inLib('base engine storage tree devices format run checkpoint manager');
+const core = inLib('base engine transport storage tree devices format run checkpoint manager');
 /** These plug into the core, or are built on it. */
-const extensions = inLib('s3 http parsers cluster webgpu convert');
+const extensions = inLib('stores http parsers cluster webgpu convert');
 
 /** A layer may use only itself and those before it, as in docs/architecture.md. */
 const layers = {

@@ -26,6 +26,8 @@ test('the exports are the promised ones', () => {
       "bestN",
       "concatenate",
       "configure",
+      "configureAzure",
+      "configureGcs",
       "configureS3",
       "convert",
       "cpuDevices",

@@ -56,6 +56,7 @@ export function openCheckpoint(
     try {
       checkpoint.cache = new SliceCache();
       checkpoint.mapsByDefault = wantsMapping(checkpoint, options);
+      await checkpoint.connection.confirm?.();
       const handle = handleOf(checkpoint);
       dropped.register(handle, checkpoint);
       return handle;
@@ -264,7 +265,9 @@ export class Handle {
       const checkpoint = this.#checkpoint;
       if (this.#closing || checkpoint.isClosed)
         throw new CheckpointError('INVALID_ARGUMENT', `${checkpoint.context}: it has been closed`);
-      const reading = read(checkpoint);
+      const { confirm } = checkpoint.connection;
+      const confirmed = (result: T) => confirm?.().then(() => result) ?? result;
+      const reading = read(checkpoint).then(confirmed);
       this.#reads.add(reading);
       try {
         return await reading;

@@ -62,6 +62,7 @@ async function writeCheckpoint(
   tree: Tree,
   options: Pick<SaveOptions, 'overwrite' | 'compression' | 'metadata' | 'signal' | 'onProgress'> & {
     readonly readers: Readers;
+    readonly check?: () => Promise<void>;
   },
   fill: Fill,
 ): Promise<ConvertReport> {
@@ -83,6 +84,7 @@ async function writeCheckpoint(
   try {
     const parts = leaves.map((leaf, i) => ({ leaf, to: contents[i] }));
     await fill(parts, { signal, onProgress: half(0) }, context);
+    await options.check?.();
     const filled = tree.mapLeaves(
       memoize(({ kind, shape, dtype, keyImplementation, source, overlap }: LeafType) =>
         leafType({
@@ -230,7 +232,7 @@ async function writeConverted(
   const { transform, select, rename, cast, maxShardBytes } = options;
   const loans = new Loans(false);
   try {
-    if (!transform && select === undefined) await checkpoint.connection.expectWholeRead?.();
+    await checkpoint.connection.expectWholeRead?.(!transform && select === undefined);
     const flat = transform && (await transformed(checkpoint, transform, loans));
     const tree = dropOmitted(reshape((flat ?? checkpoint).tree, options));
     const fill = flat ? fillFromTree(flat, tree) : fillFromCheckpoint(checkpoint);
@@ -247,7 +249,8 @@ async function writeConverted(
     const files = await accountFor(checkpoint, folder?.companions);
     // `transformers` wants to be told whose layout the tensors have.
     const layout = folder && { format: checkpoint.contents.format === 'flax' ? 'flax' : 'pt' };
-    const all = { ...options, ...folder, metadata: { ...layout, ...metadata }, readers };
+    const check = checkpoint.connection.finish;
+    const all = { ...options, ...folder, metadata: { ...layout, ...metadata }, readers, check };
     const write = format === 'tensorkeep' ? writeCheckpoint : writeSafetensors;
     return { ...(await write(path, tree, all, fill)), ...(files && { files }) };
   } finally {

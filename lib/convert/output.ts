@@ -10,6 +10,8 @@ interface Output {
   readonly files: readonly PlannedFile[];
   readonly readers?: Readers;
   readonly original?: string;
+  /** The last check, once all is written. If it throws, nothing is published. */
+  readonly check?: () => Promise<void>;
 }
 
 /** A process may have as few as 256 descriptors. */
@@ -21,7 +23,7 @@ const MAX_OPEN_FILES = 64;
  * has added.
  */
 export async function writeOutput(
-  { files, ...output }: Output,
+  { files, check, ...output }: Output,
   fill: (parts: Held<'memory'>[]) => Promise<void>,
 ): Promise<void> {
   const context = `Cannot export to ${output.path}`;
@@ -42,6 +44,7 @@ export async function writeOutput(
         for (const part of parts) engine().release(part);
       }
     }
+    await check?.();
     isFilled = true;
   } finally {
     await runOperation({ context }, (addon) => addon.output.end(handle, isFilled));

@@ -239,6 +239,8 @@ interface WriteOptions extends Watch {
   readonly stem?: string;
   /** The folder whose modes the files of the same names keep. */
   readonly original?: string;
+  /** The last check of the source. If it throws, nothing is published. */
+  readonly check?: () => Promise<void>;
   /** The readers of a conversion's source. */
   readonly readers?: Readers;
 }
@@ -255,6 +257,7 @@ export async function writeSafetensors(
     stem = 'model',
     original,
     readers,
+    check,
     signal,
     onProgress,
   }: WriteOptions,
@@ -274,7 +277,8 @@ export async function writeSafetensors(
     ...(companions ?? []),
   ];
   let [filledLeaves, filledBytes] = [0, 0];
-  await writeOutput({ path, overwrite, isDirectory, files, readers, original }, async (parts) => {
+  const output = { path, overwrite, isDirectory, files, readers, original, check };
+  await writeOutput(output, async (parts) => {
     const group = leaves.slice(filledLeaves, filledLeaves + parts.length);
     const all = group.map((leaf, i) => {
       const bits = subByteBitsOf(leaf.dtype);

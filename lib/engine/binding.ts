@@ -379,10 +379,14 @@ interface Services {
   takeRequest(service: string, worker: number, request: number): RequestFields | undefined;
   /** Copies from the request's input if it has one, or else to its output. */
   copyRequestBytes(service: string, request: number, offset: number, bytes: Uint8Array): boolean;
+  /** The same bytes without a copy, where the runtime allows that. */
+  lendRequestBytes(service: string, request: number): ArrayBuffer | undefined;
+  /** Ends the request, and detaches the buffer that was lent. */
   answerRequest(
     service: string,
     request: number,
     answer: ServiceFailure | { texts: readonly string[]; numbers: readonly number[] },
+    lent?: ArrayBuffer,
   ): void;
   /** Sends a request to a service, and gives the texts of its reply. */
   ask(
@@ -391,9 +395,6 @@ interface Services {
     texts: readonly string[],
     numbers: readonly number[],
   ): Pending<string[]>;
-  /**
-   * Configures S3 for the whole process. The settings come back with each request to the service
-   * `s3`.
-   */
-  configureS3(settings: string, leaseMs: number): void;
+  /** Configures a scheme for the whole process. Each request to the service `stores` has the settings. */
+  configureStore(scheme: string, settings: string, leaseMs: number, maxConnections: number): void;
 }

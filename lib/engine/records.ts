@@ -420,4 +420,6 @@ export interface RequestFields {
   /** The size of the bytes that come with it, and of the room for bytes that go back. */
   readonly inputSize: number;
   readonly outputSize: number;
+  /** Whether the work that it serves has been aborted. The worker then hears of it again. */
+  readonly isAborted: boolean;
 }

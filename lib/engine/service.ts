@@ -5,9 +5,15 @@ import { callEngine, engine } from './engine.js';
 import type { RequestFields, ServiceFailure } from './records.js';
 
 /** What a native thread asks of a service. Its bytes can be reached until it is answered. */
-export interface ServiceRequest extends RequestFields {
-  /** A copy of the input, or of a part of it. */
-  read(offset?: number, size?: number): Buffer;
+export interface ServiceRequest extends Omit<RequestFields, 'isAborted'> {
+  /** Aborted with the work that the request serves. The request is still to be answered. */
+  readonly signal: AbortSignal;
+  /**
+   * The input, or else the memory for the output. It is the engine's own, so no socket may hold it
+   * any longer when the request is answered.
+   */
+  bytes(): Uint8Array;
+  /** Copies to the output, for a service that does not use `bytes`. */
   write(offset: number, bytes: Uint8Array): void;
 }
 

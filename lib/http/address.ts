@@ -1,18 +1,19 @@
 // Where a connection leads. Addresses are plain data, since they go to the service's thread.
 
-import { existsSync, readFileSync } from 'node:fs';
+import { readFileSync } from 'node:fs';
 import { join, resolve } from 'node:path';
 import { unescape as percentDecode } from 'node:querystring';
 import { CheckpointError, invalidArgument } from '../base/error.js';
 import { redactLocation } from '../base/text.js';
 import { expandHome } from '../storage/local-path.js';
+import { type Proxies, proxiesFromEnvironment } from '../transport/proxies.js';
 
 /** How to talk to a server. */
 export interface Access {
   readonly url: string;
   /** Sent to the origin of `url`, and to no other. */
   readonly headers: Readonly<Record<string, string>>;
-  readonly proxies: { httpProxy: string; httpsProxy: string; noProxy: string };
+  readonly proxies: Proxies;
 }
 
 /** `url` is that of a file or a directory. */
@@ -25,7 +26,7 @@ export interface WebAddress extends Access {
 /** `url` is the Hub's endpoint. */
 export interface HubAddress extends Access {
   readonly kind: 'hub';
-  readonly type: 'models' | 'datasets' | 'spaces';
+  readonly type: 'models' | 'datasets' | 'spaces' | 'kernels';
   /** `owner/name`. */
   readonly repository: string;
   readonly revision: string;
@@ -33,6 +34,8 @@ export interface HubAddress extends Access {
   readonly root: string;
   /** The repository's own directory in the cache. */
   readonly cache: string;
+  /** Whether no request may be made. */
+  readonly isOffline: boolean;
 }
 
 export type Address = WebAddress | HubAddress;
@@ -46,23 +49,13 @@ export function splitAtFolder(path: string): [folder: string, name: string] {
   return [folder, path.slice(folder.length)];
 }
 
-/** The proxies in the environment's variables, as curl and Node read them. */
-export function proxiesFromEnvironment(): Access['proxies'] {
-  const read = (name: string): string => process.env[name] ?? process.env[name.toUpperCase()] ?? '';
-  return {
-    httpProxy: read('http_proxy'),
-    httpsProxy: read('https_proxy'),
-    noProxy: read('no_proxy'),
-  };
-}
-
 // hf:// URLs, and the environment variables that Hugging Face's own libraries go by.
 
 const { env } = process;
 
 /** A revision with a slash is percent-encoded, but for the two kinds that the Hub itself makes. */
 const HUB_URL =
-  /^hf:\/\/(?:(models|datasets|spaces)\/)?([\w.-]+\/[\w.-]+)(?:@(refs\/(?:pr|convert)\/[^/]+|[^/]+))?(?:\/(.*))?$/is;
+  /^hf:\/\/(?:(models|datasets|spaces|kernels)\/)?([\w.-]+\/[\w.-]+)(?:@(refs\/(?:pr|convert)\/[^/]+|[^/]+))?(?:\/(.*))?$/is;
 
 export const isCommit = (revision: unknown): revision is string =>
   typeof revision === 'string' && /^[0-9a-f]{40}$/.test(revision);
@@ -73,9 +66,19 @@ export const staysWithin = (name: string): boolean =>
 
 const isOn = (value = ''): boolean => /^(1|on|yes|true)$/i.test(value);
 
-export const isOffline = (): boolean => isOn(env.HF_HUB_OFFLINE || env.TRANSFORMERS_OFFLINE);
+const isOffline = (): boolean => isOn(env.HF_HUB_OFFLINE || env.TRANSFORMERS_OFFLINE);
 
-const absolute = (path: string): string => resolve(expandHome(path));
+const VARIABLE =
+  process.platform === 'win32' ? /\$(\w+)|\$\{(.*?)\}|%(.*?)%/g : /\$(\w+)|\$\{(.*?)\}/g;
+
+/** Expands `~` and then variables, as Python does: one that is not set stays as it is written. */
+function absolute(path: string): string {
+  const expand = (written: string, ...names: unknown[]): string => {
+    const name = names.find((one) => one !== undefined) as string;
+    return Object.hasOwn(env, name) ? (env[name] as string) : written;
+  };
+  return resolve(expandHome(path).replace(VARIABLE, expand));
+}
 
 const hubHome = (): string =>
   absolute(env.HF_HOME || join(env.XDG_CACHE_HOME || '~/.cache', 'huggingface'));
@@ -105,6 +108,11 @@ function endpoint(): string {
 }
 
 export function parseHubUrl(text: string, headers: Record<string, string>): HubAddress {
+  if (/^hf:\/\/buckets\//i.test(text))
+    throw new CheckpointError(
+      'UNSUPPORTED',
+      `Cannot read ${redactLocation(text)}: the Hub's buckets are not read, only its repositories; download the files, and give their path`,
+    );
   const [, kind = 'models', repository, ...rest] = HUB_URL.exec(text) ?? [];
   const [revision, path] = [rest[0] ?? 'main', rest[1] ?? ''].map((part) => percentDecode(part));
   // A query would become part of a name, which errors show.
@@ -128,36 +136,14 @@ export function parseHubUrl(text: string, headers: Record<string, string>): HubA
     revision,
     root: path.split('/').filter(Boolean).join('/'),
     cache: join(absolute(caches), `${type}--${repository.replace('/', '--')}`),
+    isOffline: isOffline(),
     headers: { ...authorization(), ...headers },
     proxies: proxiesFromEnvironment(),
   };
 }
 
-/**
- * The file that says how a cached folder was read: as a `folder`, which had no doubt about its model,
- * or only by the name of a `file`, which may have rivals that the cache lacks.
- */
-export const noteOf = (
-  cache: string,
-  commit: string,
-  folder: string,
-  as: 'folder' | 'file',
-): string => join(cache, '.tensorkeep', commit, folder, `.read-as-${as}`);
-
-/** Where the cache has what a URL names, at the commit that its revision was last seen at. */
-export function snapshotOffline(text: string, { cache, revision, root }: HubAddress): string {
+/** The commit that a revision named when the cache last saw it. */
+export function lastCommitOf({ cache, revision }: HubAddress): string | undefined {
   const commit = isCommit(revision) ? revision : readIfThere(join(cache, 'refs', revision));
-  const path = isCommit(commit) ? join(cache, 'snapshots', commit, root) : undefined;
-  if (isCommit(commit) && path !== undefined && existsSync(path)) {
-    const wasRead = (as: 'folder' | 'file'): boolean => existsSync(noteOf(cache, commit, root, as));
-    if (wasRead('folder') || !wasRead('file')) return path;
-    throw new CheckpointError(
-      'NOT_FOUND',
-      `Cannot read ${text}: offline mode is on, and ${cache} holds only files of it that were asked for by name. Give the path of one`,
-    );
-  }
-  throw new CheckpointError(
-    'NOT_FOUND',
-    `Cannot read ${text}: offline mode is on, and ${cache} does not hold it. Restore all of it once without HF_HUB_OFFLINE`,
-  );
+  return isCommit(commit) ? commit : undefined;
 }

@@ -4,33 +4,16 @@ import { closeSync, openSync, readSync, unlinkSync, writeSync } from 'node:fs';
 import { STATUS_CODES } from 'node:http';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import { pipeline } from 'node:stream';
-import { setTimeout as sleep } from 'node:timers/promises';
-import { createBrotliDecompress, createUnzip } from 'node:zlib';
-import { type Dispatcher, EnvHttpProxyAgent } from 'undici/index.js';
 import { CheckpointError } from '../base/error.js';
-import { thisPackage } from '../base/package.js';
 import { redactLocation } from '../base/text.js';
+import { isTimeout, remedyFor, StatusError } from '../transport/failures.js';
+import { discard, type Reply as HttpReply } from '../transport/reply.js';
+import { Transport } from '../transport/transport.js';
 import type { Access } from './address.js';
+import { reasonFor } from './reason.js';
 
-// By its file, since for the bare name Bun gives a module of its own, whose agents do nothing.
-
-const MAX_CONNECTIONS = 32;
 const MAX_REDIRECTS = 20;
-const MAX_ATTEMPTS = 6;
-const FIRST_PAUSE_MS = 250;
-const MAX_PAUSE_MS = 60_000;
-/** How long a server may be silent. Each such wait counts as half of the attempts. */
-const TIMEOUT_MS = 20_000;
-
 const REDIRECTS = [301, 302, 303, 307, 308];
-const TRANSIENT_STATUSES = [408, 429, 500, 502, 503, 504];
-const TRANSIENT_CODES =
-  /^(ECONNRESET|ECONNABORTED|EPIPE|ETIMEDOUT|EAI_AGAIN|Z_BUF_ERROR|UND_ERR_(SOCKET|\w+_TIMEOUT|RES_CONTENT_LENGTH_MISMATCH))$/;
-/**
- * The codes that mean a wrong address if the server has never answered. They are reported at once.
- */
-const UNREACHABLE_CODES = /^(ECONNREFUSED|ENOTFOUND|E(NET|HOST)UNREACH)$/;
 
 /** A URL, and whether the way to it has stayed within the origin that the headers are for. */
 export interface Target {
@@ -38,51 +21,22 @@ export interface Target {
   readonly isTrusted: boolean;
 }
 
-export interface Reply {
+export interface Reply extends HttpReply {
   /** The target that answered, after redirects. */
   readonly from: Target;
-  readonly status: number;
-  /** Read it to its end, or break off, or `discard` the reply. */
-  readonly body: Dispatcher.ResponseData['body'];
-  header(name: string): string | undefined;
   /** The redirects that led to it, in order. */
   readonly redirects: readonly Reply[];
+  /** The server's own words, if it refuses. */
+  readonly reason?: string;
 }
 
-/** A failure that may not happen again. */
-export class TransientError extends Error {
-  readonly pauseMs: number | undefined;
-
-  constructor(message: string, pauseMs?: number) {
-    super(message);
-    this.pauseMs = pauseMs;
-  }
+export function describeStatus({ status, from, reason }: Reply): string {
+  const answer = `${redactLocation(from.url)} answered ${status} ${STATUS_CODES[status] ?? ''}`;
+  return answer.trim() + (reason ? `: ${reason}` : '');
 }
 
-/** A short body is read, since that keeps the connection for the next request. */
-export const discard = ({ body }: Reply): void => void body.dump().catch(() => {});
-
-/** Reads the start of a reply, up to `most` bytes. */
-export async function readStart({ body }: Reply, most: number): Promise<Buffer> {
-  const pieces: Buffer[] = [];
-  let length = 0;
-  for await (const piece of body) {
-    pieces.push(piece);
-    length += piece.length;
-    if (length > most) break;
-  }
-  return Buffer.concat(pieces, Math.min(length, most));
-}
-
-export function describeStatus({ status, from }: Reply): string {
-  return `${redactLocation(from.url)} answered ${status} ${STATUS_CODES[status] ?? ''}`.trim();
-}
-
-function pauseAskedBy(reply: Reply): number | undefined {
-  const text = reply.header('retry-after') ?? '';
-  const ms = /^\d+$/.test(text) ? 1000 * Number(text) : Date.parse(text) - Date.now();
-  return Number.isNaN(ms) ? undefined : Math.min(Math.max(ms, 0), MAX_PAUSE_MS);
-}
+export const changedError = (url: URL): CheckpointError =>
+  new CheckpointError('IO', `${redactLocation(url)} changed while it was being read; try again`);
 
 function follow({ url: from, isTrusted }: Target, location: string): Target {
   const url = URL.canParse(location, from.href) ? new URL(location, from) : undefined;
@@ -95,43 +49,15 @@ function follow({ url: from, isTrusted }: Target, location: string): Target {
   );
 }
 
-function agentFor(
-  { httpProxy, httpsProxy, noProxy }: Access['proxies'],
-  connections?: number,
-): Dispatcher {
-  const withScheme = (proxy: string): string => proxy.replace(/^(?!$|\w+:\/\/)/, 'http://');
-  try {
-    return new EnvHttpProxyAgent({
-      httpProxy: withScheme(httpProxy),
-      httpsProxy: withScheme(httpsProxy),
-      noProxy,
-      proxyTunnel: false, // Many proxies open tunnels only for https.
-      connections,
-      headersTimeout: TIMEOUT_MS,
-      bodyTimeout: TIMEOUT_MS,
-    } as EnvHttpProxyAgent.Options);
-  } catch {
-    throw new CheckpointError('INVALID_ARGUMENT', 'HTTP_PROXY or HTTPS_PROXY is no valid URL');
-  }
-}
-
-/** The requests of one connection: their proxies, credentials, redirects and retries. */
+/** The requests of one connection: their credentials and redirects. */
 export class HttpClient {
   readonly #headers: Access['headers'];
-  readonly #rangeAgent: Dispatcher;
-  /** A download that is read in part keeps its connection, so a limit on these could block for ever. */
-  readonly #downloadAgent: Dispatcher;
+  readonly #transport: Transport;
   readonly #closing = new AbortController();
-  #hasBeenAnswered = false;
-  /**
-   * Whether retries have been exhausted. The other ranges of a restore then do not wait theirs out.
-   */
-  #hasGivenUp = false;
 
   constructor({ headers, proxies }: Access) {
     this.#headers = headers;
-    this.#rangeAgent = agentFor(proxies, MAX_CONNECTIONS);
-    this.#downloadAgent = agentFor(proxies);
+    this.#transport = new Transport({ proxies });
     setMaxListeners(0, this.#closing.signal);
   }
 
@@ -140,16 +66,27 @@ export class HttpClient {
     return this.#closing.signal;
   }
 
-  /** Makes one attempt, through any redirects. Call it within `retry`. */
-  async get(first: Target, range?: readonly [start: number, end: number]): Promise<Reply> {
+  /**
+   * Makes one attempt, through any redirects. Call it within `retry`. The first `unranged` requests
+   * are expected to redirect, and are not told the range: a server may sign it into the next URL.
+   */
+  async get(
+    first: Target,
+    range?: readonly [start: number, end: number],
+    unranged = 0,
+  ): Promise<Reply> {
     const redirects: Reply[] = [];
     for (let from = first; redirects.length <= MAX_REDIRECTS; ) {
-      const reply = { ...(await this.#send(from, range)), redirects };
+      let answer = await this.#send(from, redirects.length < unranged ? undefined : range);
+      if (range && redirects.length < unranged && answer.status === 200) {
+        discard(answer);
+        answer = await this.#send(from, range);
+      }
+      const reply = { ...answer, redirects };
       const location = REDIRECTS.includes(reply.status) ? reply.header('location') : undefined;
-      if (location === undefined && !TRANSIENT_STATUSES.includes(reply.status)) return reply;
+      if (location === undefined && remedyFor(reply.status) === 'none') return reply;
       discard(reply);
-      if (location === undefined)
-        throw new TransientError(describeStatus(reply), pauseAskedBy(reply));
+      if (location === undefined) throw new StatusError(describeStatus(reply), reply);
       from = follow(from, location);
       redirects.push(reply);
     }
@@ -160,74 +97,42 @@ export class HttpClient {
   }
 
   /** Runs `attempt` until it succeeds. An attempt that calls `progressed` does not count as one. */
-  async retry<T>(url: URL, attempt: (progressed: () => void) => Promise<T>): Promise<T> {
-    let failures = 0;
-    const progressed = (): void => {
-      failures = -1;
-      this.#hasGivenUp = false;
-    };
-    for (;;) {
-      try {
-        return await attempt(progressed);
-      } catch (error) {
-        if (error instanceof CheckpointError) throw error;
-        const { code = '', message } = error as NodeJS.ErrnoException;
-        const isTimeout = /TIME(D?)OUT/.test(code);
-        const isTransient =
-          error instanceof TransientError ||
-          TRANSIENT_CODES.test(code) ||
-          (this.#hasBeenAnswered && UNREACHABLE_CODES.test(code));
-        failures += isTimeout ? MAX_ATTEMPTS / 2 : 1;
-        if (!isTransient || failures >= MAX_ATTEMPTS || this.#hasGivenUp) {
-          this.#hasGivenUp ||= isTransient;
-          const why = `cannot fetch ${redactLocation(url)}: ${message || code}`;
-          throw new CheckpointError(isTimeout ? 'TIMEOUT' : 'IO', why);
-        }
-        const backoffMs =
-          failures && FIRST_PAUSE_MS * 2 ** (failures - 1) * (0.75 + Math.random() / 2);
-        await sleep((error as TransientError).pauseMs ?? backoffMs, 0, { signal: this.closing });
-      }
-    }
+  retry<T>(url: URL, attempt: (progressed: () => void) => Promise<T>): Promise<T> {
+    return this.#transport.retry(({ progressed }) => attempt(progressed), {
+      signal: this.closing,
+      explain: (error: NodeJS.ErrnoException) =>
+        new CheckpointError(
+          isTimeout(error) ? 'TIMEOUT' : 'IO',
+          `cannot fetch ${redactLocation(url)}: ${error.message || error.code}`,
+        ),
+    });
   }
 
   /** Fails the requests that are under way. */
   async close(): Promise<void> {
     this.#closing.abort();
-    await Promise.all([this.#rangeAgent.destroy(), this.#downloadAgent.destroy()]);
+    this.#transport.close();
   }
 
   async #send(
     from: Target,
     range: readonly [number, number] | undefined,
   ): Promise<Omit<Reply, 'redirects'>> {
-    const agent = range ? this.#rangeAgent : this.#downloadAgent;
-    const { statusCode, headers, body } = await agent.request({
+    const reply = await this.#transport.send({
       method: 'GET',
       origin: from.url.origin,
       path: from.url.pathname + from.url.search,
       headers: {
-        'user-agent': `tensorkeep/${thisPackage().version}`,
         ...(from.isTrusted && this.#headers),
         'accept-encoding': 'identity',
         range: range && `bytes=${range[0]}-${range[1] - 1}`,
       },
+      isOpenEnded: range === undefined,
     });
-    this.#hasBeenAnswered = true;
-    body.on('error', () => {}); // Whoever reads it hears of the error; nobody else needs to.
-    return { from, status: statusCode, body, header: (name) => [headers[name]].flat()[0] };
+    if (reply.status < 400) return { ...reply, from };
+    const secrets = [...Object.values(this.#headers), ...from.url.searchParams.values()];
+    return { ...reply, from, reason: await reasonFor(reply, secrets) };
   }
-}
-
-const decoders = new Map([
-  ['gzip', createUnzip],
-  ['deflate', createUnzip],
-  ['br', createBrotliDecompress],
-]);
-
-/** A store sends an object compressed, whatever was asked for, if that is how it was uploaded. */
-function decodedBody(reply: Reply): AsyncIterator<Buffer> {
-  const decoder = decoders.get(reply.header('content-encoding') ?? '');
-  return (decoder ? pipeline(reply.body, decoder(), () => {}) : reply.body)[Symbol.asyncIterator]();
 }
 
 export function writeAllSync(descriptor: number, bytes: Uint8Array, offset: number): void {
@@ -242,7 +147,8 @@ export function writeAllSync(descriptor: number, bytes: Uint8Array, offset: numb
 export class Download {
   readonly #client: HttpClient;
   readonly #url: URL;
-  readonly #request: () => Promise<Reply>;
+  readonly #request: () => Promise<HttpReply>;
+  readonly #head: Buffer;
   #spool: number | undefined;
   #spooled = 0;
   #isWhole = false;
@@ -250,7 +156,9 @@ export class Download {
   /** The queue of readers, which take from the stream one at a time. */
   #turn: Promise<unknown> = Promise.resolve();
 
-  constructor(client: HttpClient, url: URL, request: () => Promise<Reply>) {
+  /** `head` is the start of the file, as an earlier reply had it. */
+  constructor(client: HttpClient, url: URL, head: Buffer, request: () => Promise<HttpReply>) {
+    this.#head = head;
     this.#client = client;
     this.#url = url;
     this.#request = request;
@@ -281,9 +189,16 @@ export class Download {
 
   /** Whether the piece had new bytes. After a failure, the stream begins again from the start. */
   async #takePiece(): Promise<boolean> {
-    const stream = this.#stream ?? { pieces: decodedBody(await this.#request()), offset: 0 };
+    const stream = this.#stream ?? {
+      pieces: (await this.#request()).body[Symbol.asyncIterator](),
+      offset: 0,
+    };
     this.#stream = undefined;
     const { done, value: piece } = await stream.pieces.next();
+    if (done ? stream.offset < this.#spooled : !(await this.#agrees(piece, stream.offset))) {
+      await stream.pieces.return?.();
+      throw changedError(this.#url);
+    }
     this.#isWhole = done === true;
     if (done) return false;
     this.#write(piece, stream.offset);
@@ -292,6 +207,14 @@ export class Download {
     const isNew = stream.offset > this.#spooled;
     if (isNew) this.#spooled = stream.offset;
     return isNew;
+  }
+
+  /** Whether a piece has the bytes that earlier replies had in its place. */
+  async #agrees(piece: Buffer, offset: number): Promise<boolean> {
+    const end = Math.min(offset + piece.length, this.#spooled);
+    const known = [this.#head.subarray(offset, offset + piece.length)];
+    if (offset < end) known.push(await this.read(offset, end));
+    return known.every((bytes) => bytes.equals(piece.subarray(0, bytes.length)));
   }
 
   #write(piece: Buffer, offset: number): void {

@@ -6,15 +6,16 @@ import { redactLocation } from '../base/text.js';
 import { runOperation } from '../engine/operation.js';
 import { ServiceWorker } from '../engine/service.js';
 import { type Connection, isRequest, type Location, resolveLocation } from '../storage/location.js';
+import { proxiesFromEnvironment } from '../transport/proxies.js';
 import {
   type Address,
-  isOffline,
+  type HubAddress,
+  lastCommitOf,
   parseHubUrl,
-  proxiesFromEnvironment,
-  snapshotOffline,
   splitAtFolder,
   type WebAddress,
 } from './address.js';
+import { HubCache } from './hub-cache.js';
 
 /**
  * The name of this thread's service. Each thread has its own, since a worker keeps the state of its
@@ -33,8 +34,26 @@ export async function connectRemote(source: Location | Request): Promise<Connect
   }
   const address = parseHubUrl(text, headers);
   const name = redactLocation(text);
-  if (isOffline()) return { name, path: resolveLocation(snapshotOffline(name, address)) };
-  return connectService(name, address);
+  return address.isOffline ? connectOffline(name, address) : connectService(name, address);
+}
+
+/** The cache's listing shows which files of a folder are missing. Without one, the folder is read as it is. */
+function connectOffline(name: string, address: HubAddress): Connection | Promise<Connection> {
+  const refusal = (problem: string): CheckpointError =>
+    new CheckpointError(
+      'NOT_FOUND',
+      `Cannot read ${name}: offline mode is on, and ${address.cache} ${problem}`,
+    );
+  const commit = lastCommitOf(address);
+  const cache = commit === undefined ? undefined : new HubCache(address.cache, commit);
+  const entry = cache?.entryAt(address.root);
+  if (cache === undefined || entry === undefined)
+    throw refusal('does not hold it. Restore all of it once without HF_HUB_OFFLINE');
+  if (entry.isFolder && cache.hasListings)
+    return connectService(name, { ...address, revision: cache.commit });
+  if (entry.isFolder && !cache.holdsModelOf(address.root))
+    throw refusal('may hold only files of it that were asked for by name. Give the path of one');
+  return { name, path: resolveLocation(entry.path) };
 }
 
 function parseWebUrl(text: string, headers: Record<string, string>): WebAddress {
@@ -66,17 +85,22 @@ async function connectService(name: string, address: Address): Promise<Connectio
       addon.service.ask(service, verb, [top, ...texts], []),
     );
   await ask('connect', JSON.stringify(address));
+  let closing: Promise<unknown> | undefined;
   return {
     name,
     path: address.root === '' ? top : `${top}/${address.root}`,
     ...(address.kind === 'web' && {
       nameUrls: async (urls) => void (await ask('nameUrls', JSON.stringify([...urls]))),
     }),
-    expectWholeRead: async () => void (await ask('expectWholeRead')),
+    confirm: async () => void (await ask('confirm')),
+    expectWholeRead: async (isSure = true) => void (await ask('expectWholeRead', String(isSure))),
     async finish() {
       for (const warning of await ask('finish')) warn('IO', `${name}: ${warning}`);
     },
-    // If the worker has died, its connections have ended with it.
-    close: async () => void (await ask('close').catch(() => {})),
+    async close() {
+      // If the worker has died, its connections have ended with it.
+      closing ??= ask('close').catch(() => {});
+      await closing;
+    },
   };
 }

@@ -1,38 +1,42 @@
 // The cache that Hugging Face's libraries share. A repository's directory holds blobs/<hash>, links
-// to those in snapshots/<commit>/, and in refs/<revision> the commit that was last seen.
+// to those in snapshots/<commit>/, the commit's listing in trees/<commit>.json, and in
+// refs/<revision> the commit that was last seen. What only we keep is in .tensorkeep/.
 
-import { createHash, randomUUID } from 'node:crypto';
+import { createHash } from 'node:crypto';
 import * as fs from 'node:fs';
 import { dirname, join, relative } from 'node:path';
-import { CheckpointError } from '../base/error.js';
-import { type HubAddress, noteOf, staysWithin } from './address.js';
-import { writeAllSync } from './client.js';
-import type { RemoteFile } from './remote.js';
-import { HEAD_BYTES, type WebFile } from './web.js';
+import { fieldsOf } from '../format/files.js';
+import { isIndexName, roleOf } from '../run/directory.js';
+import { staysWithin } from './address.js';
+import { type Blob, temporaryFor } from './partial-blob.js';
 
-/** A file of a repository. */
-export interface Blob {
-  readonly name: string;
-  readonly size: number;
-  /** The SHA-256 of a file in Git LFS, or Git's own id of any other. */
-  readonly hash: string;
-  /** False if it is only an ETag, which a mirror may have made up. */
-  readonly isHashSure: boolean;
-  open(): Promise<WebFile>;
+/** A ListedFile is an entry of trees/<commit>.json. A mirror may list nothing but names. */
+export interface ListedFile {
+  size?: number;
+  readonly blob_id?: string;
+  readonly lfs_sha256?: string;
+  readonly lfs_size?: number;
+  readonly xet_hash?: string;
+  /** Stands in for the hashes, where a mirror lists none. */
+  etag?: string;
 }
+
+/** ListedFiles are by path. A path that ends in a slash is a directory's. */
+export type ListedFiles = Readonly<Record<string, ListedFile>>;
 
 const ABANDONED_AFTER_MS = 24 * 60 * 60 * 1000;
 
-const temporaryFor = (path: string): string => `${path}.${randomUUID()}.tensorkeep`;
+/** The names under which libraries look for the model of a folder. */
+const USUAL_WEIGHTS =
+  /^((adapter|(diffusion_)?pytorch|flax)_)?model\.(safetensors|bin|msgpack)(\.index\.json)?$|^(model\.json|[._]metadata)$/i;
 
-const isCacheable = ({ name, hash }: Blob): boolean =>
-  /^([0-9a-f]{40}|[0-9a-f]{64})$/.test(hash) && staysWithin(name);
+export const isHash = (hash = ''): boolean => /^([0-9a-f]{40}|[0-9a-f]{64})$/.test(hash);
 
-function hasSize(path: string, size: number): boolean {
+function statOf(path: string): fs.Stats | undefined {
   try {
-    return fs.statSync(path).size === size;
+    return fs.statSync(path);
   } catch {
-    return false;
+    return undefined;
   }
 }
 
@@ -44,211 +48,136 @@ function placeAtomically(path: string, make: (temporary: string) => void): void 
   fs.renameSync(temporary, path);
 }
 
-function link(blob: string, path: string): void {
-  try {
-    fs.symlinkSync(relative(dirname(path), blob), path);
-  } catch {
-    fs.linkSync(blob, path); // Windows allows symbolic links only to some users.
-  }
+function keep(path: string, contents: string | Buffer): void {
+  if (statOf(path) && fs.readFileSync(path).equals(Buffer.from(contents))) return;
+  placeAtomically(path, (temporary) => fs.writeFileSync(temporary, contents));
 }
 
-/** Removes what killed processes have left. */
-function sweep(directory: string): void {
-  for (const name of fs.readdirSync(directory).filter((name) => name.endsWith('.tensorkeep'))) {
-    const path = join(directory, name);
-    const modifiedMs = fs.statSync(path, { throwIfNoEntry: false })?.mtimeMs ?? 0;
-    if (Date.now() - modifiedMs > ABANDONED_AFTER_MS) fs.rmSync(path, { force: true });
-  }
-}
-
-/** A blob that is put together from the ranges that a restore fetches anyway. */
-class PartialBlob {
-  /** The bytes read of this blob, including those before the cache was being filled. */
-  bytesRead = 0;
-  readonly #blob: Blob;
-  readonly #path: string;
-  readonly #temporary: string;
-  #descriptor: number | undefined;
-  readonly #ranges: [start: number, end: number][] = [];
-
-  constructor(blob: Blob, path: string) {
-    this.#blob = blob;
-    this.#path = path;
-    this.#temporary = temporaryFor(path);
-  }
-
-  write(offset: number, bytes: Uint8Array): void {
-    writeAllSync(this.#open(), bytes, offset);
-    this.#ranges.push([offset, offset + bytes.length]);
-  }
-
-  /** Whether it is part of the model or small, and not another candidate file that was only looked at. */
-  get isWanted(): boolean {
-    const { size } = this.#blob;
-    return this.#ranges.length > 0 || size <= Math.max(HEAD_BYTES, 2 * this.bytesRead);
-  }
-
-  /** Fetches what lies between the tensors, and publishes it. */
-  async complete(): Promise<void> {
-    const file = await this.#blob.open();
-    this.write(0, file.head);
-    const gaps = this.#gaps();
-    const fillGaps = async (): Promise<void> => {
-      for (let gap = gaps.pop(); gap; gap = gaps.pop())
-        await file.read(...gap, (offset, bytes) => this.write(offset, bytes));
-    };
-    await Promise.all(Array.from({ length: 16 }, fillGaps));
-    if (this.#blob.isHashSure) await this.#check();
-    fs.fsyncSync(this.#open());
-    this.#close();
-    fs.renameSync(this.#temporary, this.#path);
-  }
-
-  discard(): void {
-    if (this.#close()) fs.rmSync(this.#temporary, { force: true });
-  }
-
-  #gaps(): [start: number, end: number][] {
-    const gaps: [number, number][] = [];
-    const { size } = this.#blob;
-    let covered = 0;
-    for (const [start, end] of [...this.#ranges.sort((a, b) => a[0] - b[0]), [size, size]]) {
-      if (start > covered) gaps.push([covered, start]);
-      covered = Math.max(covered, end);
-    }
-    return gaps;
-  }
-
-  async #check(): Promise<void> {
-    const { name, size, hash } = this.#blob;
-    const digest =
-      hash.length === 64 ? createHash('sha256') : createHash('sha1').update(`blob ${size}\0`);
-    for await (const piece of fs.createReadStream(this.#temporary, { highWaterMark: 2 ** 20 }))
-      digest.update(piece);
-    if (digest.digest('hex') !== hash)
-      throw new CheckpointError('CORRUPT', `${name} arrived damaged: its hash is not the Hub's`);
-  }
-
-  #open(): number {
-    if (this.#descriptor === undefined) {
-      fs.mkdirSync(dirname(this.#path), { recursive: true });
-      this.#descriptor = fs.openSync(this.#temporary, 'wx');
-    }
-    return this.#descriptor;
-  }
-
-  #close(): boolean {
-    if (this.#descriptor === undefined) return false;
-    fs.closeSync(this.#descriptor);
-    this.#descriptor = undefined;
-    return true;
-  }
-}
-
-/** A HubCache is one repository's part of the cache, for one connection. */
+/** A HubCache is the part of the cache for one commit of a repository. */
 export class HubCache {
+  readonly commit: string;
   readonly #directory: string;
-  /** The files that were found among the blobs, and those that were read from the Hub. */
-  readonly #present: Blob[] = [];
-  readonly #fetched = new Map<Blob, PartialBlob>();
-  #isFilling = false;
-  /** A connection fills the cache only once, however often it is read. */
-  #hasEnded = false;
-  /** A cache that is full or read-only must not fail the read. */
-  #writeError: Error | undefined;
 
-  constructor(directory: string) {
+  constructor(directory: string, commit: string) {
     this.#directory = directory;
+    this.commit = commit;
   }
 
-  /** The file as it is read: from the cache if that has it, and otherwise from the Hub. */
-  through(commit: string, blob: Blob): RemoteFile {
-    const { name, size } = blob;
-    const isBlobThere = isCacheable(blob) && hasSize(this.#pathOf(blob), size);
-    if (isBlobThere) this.#present.push(blob);
-    const linked = join(this.#directory, 'snapshots', commit, name);
-    const inSnapshot = staysWithin(name) && hasSize(linked, size) ? linked : undefined;
-    return {
-      size,
-      localPath: isBlobThere ? this.#pathOf(blob) : inSnapshot,
-      read: async (start, end, deliver) => {
-        if (isCacheable(blob) && !this.#fetched.has(blob))
-          this.#fetched.set(blob, new PartialBlob(blob, this.#pathOf(blob)));
-        const partial = this.#fetched.get(blob);
-        if (partial) partial.bytesRead += end - start;
-        await (await blob.open()).read(start, end, (offset, bytes) => {
-          deliver(offset, bytes);
-          if (this.#isFilling) this.#keep(blob, offset, bytes);
-        });
-      },
-    };
+  /** What the snapshot has under a name. */
+  entryAt(name: string): { path: string; size: number; isFolder: boolean } | undefined {
+    const path = this.#inSnapshot(name);
+    const stats = staysWithin(name) ? statOf(path) : undefined;
+    return stats && { path, size: stats.size, isFolder: stats.isDirectory() };
   }
 
-  /** Starts to write what is fetched to the cache. */
-  startFilling(): void {
-    if (this.#hasEnded || this.#isFilling) return;
-    this.#isFilling = true;
+  /** Where a blob belongs, if it can be cached. */
+  pathOf({ name, hash }: Blob): string | undefined {
+    return isHash(hash) && staysWithin(name) ? join(this.#directory, 'blobs', hash) : undefined;
+  }
+
+  /** The path of a whole copy. */
+  find(blob: Blob): string | undefined {
+    return [this.pathOf(blob), this.entryAt(blob.name)?.path].find(
+      (path) => path !== undefined && statOf(path)?.size === blob.size,
+    );
+  }
+
+  /** Adds a blob of the cache to the snapshot. */
+  link(blob: Blob): void {
+    const [target, path] = [this.pathOf(blob), this.#inSnapshot(blob.name)];
+    if (target === undefined || statOf(path)?.size === blob.size) return;
+    placeAtomically(path, (temporary) => {
+      try {
+        fs.symlinkSync(relative(dirname(path), target), temporary);
+      } catch {
+        fs.linkSync(target, temporary); // Windows allows symbolic links only to some users.
+      }
+    });
+  }
+
+  /** Where the first bytes of a blob are kept, if the rest is not. */
+  startPathOf({ hash }: Blob): string | undefined {
+    return isHash(hash) ? join(this.#directory, '.tensorkeep', 'starts', hash) : undefined;
+  }
+
+  keepStart(blob: Blob, bytes: Buffer): void {
+    const path = this.startPathOf(blob);
+    if (path) keep(path, bytes);
+  }
+
+  forgetStart(blob: Blob): void {
+    const path = this.startPathOf(blob);
+    if (path && statOf(path)) fs.rmSync(path, { force: true });
+  }
+
+  keepRef(revision: string): void {
+    if (revision !== this.commit) keep(join(this.#directory, 'refs', revision), this.commit);
+  }
+
+  get hasListings(): boolean {
+    return [this.#listingPath(), dirname(this.#listingPath(''))].some(statOf);
+  }
+
+  /** The whole listing, or with a `key` one of our own. A file that makes no sense counts as absent. */
+  listing(key?: string): ListedFiles | undefined {
     try {
-      sweep(join(this.#directory, 'blobs'));
+      const { format_version, files } = JSON.parse(fs.readFileSync(this.#listingPath(key), 'utf8'));
+      const isSound = [files, ...Object.values(files)].every((one) => fieldsOf(one) === one);
+      return format_version === 1 && isSound ? files : undefined;
+    } catch {
+      return undefined;
+    }
+  }
+
+  keepListing(files: ListedFiles, key?: string): void {
+    keep(this.#listingPath(key), JSON.stringify({ format_version: 1, files }));
+  }
+
+  /** The files that the snapshot has in and below a folder. */
+  cachedFiles(folder: string): ListedFiles {
+    const names = fs.readdirSync(this.#inSnapshot(folder), { recursive: true, encoding: 'utf8' });
+    return Object.fromEntries(
+      names.flatMap((inner) => {
+        const name = join(folder, inner).replaceAll('\\', '/');
+        const entry = this.entryAt(name);
+        return entry?.isFolder === false ? [[name, { size: entry.size }]] : [];
+      }),
+    );
+  }
+
+  /**
+   * Whether a cached folder can stand for the Hub's without a listing: its model is under the name
+   * that libraries load, or an earlier release has noted that it read the folder.
+   */
+  holdsModelOf(folder: string): boolean {
+    const hasNote = (as: string): boolean =>
+      fs.existsSync(join(this.#directory, '.tensorkeep', this.commit, folder, `.read-as-${as}`));
+    if (!this.entryAt(folder)?.isFolder) return false;
+    if (hasNote('folder') || hasNote('file')) return hasNote('folder');
+    const names = fs.readdirSync(this.#inSnapshot(folder));
+    const weights = names.filter((name) => roleOf(name) || isIndexName(name));
+    return weights.length === 0 || names.some((name) => USUAL_WEIGHTS.test(name));
+  }
+
+  /** Removes what killed processes have left. */
+  sweep(): void {
+    const blobs = join(this.#directory, 'blobs');
+    try {
+      for (const name of fs.readdirSync(blobs).filter((name) => name.endsWith('.tensorkeep'))) {
+        const path = join(blobs, name);
+        if (Date.now() - (statOf(path)?.mtimeMs ?? 0) > ABANDONED_AFTER_MS)
+          fs.rmSync(path, { force: true });
+      }
     } catch {} // There may be no cache yet. One that cannot be written is reported when it is filled.
   }
 
-  /** Adds the files that were read to the snapshot, and gives warnings. Throws if one is damaged. */
-  async commit(commit: string, address: Pick<HubAddress, 'revision' | 'root'>): Promise<string[]> {
-    const isFilled = this.#isFilling;
-    this.#hasEnded ||= isFilled;
-    this.#isFilling = false;
-    try {
-      if (isFilled) await this.#publish(commit, address);
-    } catch (error) {
-      if (error instanceof CheckpointError && error.code === 'CORRUPT') throw error;
-      this.#writeError = error as Error;
-    }
-    return this.#writeError
-      ? [`it was read, but cannot be cached: ${this.#writeError.message}`]
-      : [];
+  #inSnapshot(name: string): string {
+    return join(this.#directory, 'snapshots', this.commit, name);
   }
 
-  discard(): void {
-    this.#isFilling = false;
-    this.#hasEnded = true;
-    for (const partial of this.#fetched.values()) partial.discard();
-  }
-
-  #pathOf({ hash }: Blob): string {
-    return join(this.#directory, 'blobs', hash);
-  }
-
-  #keep(blob: Blob, offset: number, bytes: Uint8Array): void {
-    try {
-      this.#fetched.get(blob)?.write(offset, bytes);
-    } catch (error) {
-      this.#writeError = error as Error;
-      this.discard();
-    }
-  }
-
-  /** The links and the ref come last, so that offline mode never finds only part of a model. */
-  async #publish(
-    commit: string,
-    { revision, root }: Pick<HubAddress, 'revision' | 'root'>,
-  ): Promise<void> {
-    for (const [blob, partial] of this.#fetched) {
-      if (!partial.isWanted) continue;
-      await partial.complete();
-      this.#present.push(blob);
-    }
-    const note = this.#present.some(({ name }) => name === root)
-      ? noteOf(this.#directory, commit, dirname(root), 'file')
-      : noteOf(this.#directory, commit, root, 'folder');
-    if (!fs.existsSync(note)) placeAtomically(note, (temporary) => fs.writeFileSync(temporary, ''));
-    for (const blob of this.#present) {
-      const path = join(this.#directory, 'snapshots', commit, blob.name);
-      if (!hasSize(path, blob.size))
-        placeAtomically(path, (temporary) => link(this.#pathOf(blob), temporary));
-    }
-    const ref = join(this.#directory, 'refs', revision);
-    if (revision !== commit && !(fs.existsSync(ref) && fs.readFileSync(ref, 'utf8') === commit))
-      placeAtomically(ref, (temporary) => fs.writeFileSync(temporary, commit));
+  #listingPath(key?: string): string {
+    if (key === undefined) return join(this.#directory, 'trees', `${this.commit}.json`);
+    const name = createHash('sha1').update(key).digest('hex');
+    return join(this.#directory, '.tensorkeep', 'trees', this.commit, `${name}.json`);
   }
 }

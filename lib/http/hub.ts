@@ -1,64 +1,20 @@
 import { CheckpointError } from '../base/error.js';
-import { isIntegerIn } from '../base/options.js';
-import { withinBudget } from '../format/json-cost.js';
-import { encodePath, type HubAddress, isCommit } from './address.js';
-import { HttpClient, readStart } from './client.js';
-import { type Blob, HubCache } from './hub-cache.js';
-import { type Entry, once, type Remote, type RemoteFile } from './remote.js';
-import { Refusal, WebFile } from './web.js';
+import { type HubAddress, isCommit } from './address.js';
+import { HubApi } from './hub-api.js';
+import { HubCache, type ListedFile } from './hub-cache.js';
+import { type Filling, HubFile } from './hub-file.js';
+import { HubTree } from './hub-tree.js';
+import { type Entry, once, type Remote } from './remote.js';
+import type { WebFile } from './web.js';
 
-const MAX_LISTING_BYTES = 128 * 2 ** 20;
-
-const TOKEN_ADVICE = 'set HF_TOKEN to a token that may read the repository';
-
-/** The explanations of errors, by the Hub's header `X-Error-Code`. */
-const explanations = new Map([
-  ['RepoNotFound', `there is no such repository, or it is private: then ${TOKEN_ADVICE}`],
-  ['RevisionNotFound', 'the repository has no such branch, tag or commit'],
-  ['GatedRepo', `the repository is gated; accept its terms on its page, and ${TOKEN_ADVICE}`],
-]);
-
-function explain(refusal: Refusal): Error {
-  const code = refusal.reply.header('x-error-code') ?? '';
-  const explanation = explanations.get(code);
-  if (explanation === undefined) return refusal.toError(`check its name, and ${TOKEN_ADVICE}`);
-  return new CheckpointError(code.endsWith('NotFound') ? 'NOT_FOUND' : 'IO', explanation);
-}
-
-/** A file as the Hub's API describes it. */
-interface Sibling {
-  readonly rfilename: string;
-  readonly size?: number;
-  readonly blobId?: string;
-  readonly lfs?: { readonly sha256?: string };
-}
+/** How much of what is read on opening is kept, to be checked with the rest. */
+const MAX_EARLY_BYTES = 32 * 2 ** 20;
 
 interface Snapshot {
-  readonly commit: string;
-  readonly files: ReadonlyMap<string, Sibling>;
-  /** The names in each directory. */
-  readonly directories: ReadonlyMap<string, ReadonlySet<string>>;
-}
-
-function parseSnapshot(text: string): Snapshot | undefined {
-  try {
-    const { sha: commit, siblings } = JSON.parse(withinBudget(text)) as {
-      sha: unknown;
-      siblings: Sibling[];
-    };
-    const directories = new Map([['', new Set<string>()]]);
-    for (const { rfilename } of siblings) {
-      let directory = '';
-      for (const part of rfilename.split('/')) {
-        directories.set(directory, (directories.get(directory) ?? new Set<string>()).add(part));
-        directory = directory === '' ? part : `${directory}/${part}`;
-      }
-    }
-    const files = new Map(siblings.map((file) => [file.rfilename, file]));
-    return isCommit(commit) ? { commit, files, directories } : undefined;
-  } catch {
-    return undefined;
-  }
+  readonly cache: HubCache;
+  readonly tree: HubTree;
+  /** Whether a file in the cache is taken as it is, so that the Hub need not be asked for a listing. */
+  readonly trustsCache: boolean;
 }
 
 /** What Hugging Face's libraries call a file's blob. */
@@ -69,97 +25,106 @@ function tagOf(file: WebFile): string {
 /** A repository of the Hugging Face Hub, at the commit that its revision named when it was opened. */
 export class HubRepository implements Remote {
   readonly #address: HubAddress;
-  readonly #client: HttpClient;
-  readonly #cache: HubCache;
-  #snapshot: Promise<Snapshot> | undefined;
-  readonly #files = new Map<string, Promise<RemoteFile>>();
+  readonly #api: HubApi;
+  readonly #snapshots = new Map<string, Promise<Snapshot>>();
+  readonly #entries = new Map<string, Promise<Entry>>();
   readonly #opened = new Map<string, Promise<WebFile>>();
+  readonly #files: HubFile[] = [];
+  readonly #filling: Filling = { isOn: false, spareBytes: MAX_EARLY_BYTES };
+  /** The read of all tensors that has begun, and has not passed its checks yet. */
+  #wholeRead: { readonly isSure: boolean } | undefined;
 
   constructor(address: HubAddress) {
     this.#address = address;
-    this.#client = new HttpClient(address);
-    this.#cache = new HubCache(address.cache);
+    this.#api = new HubApi(address);
   }
 
-  async find(name: string): Promise<Entry> {
-    const { commit, files, directories } = await this.#pin();
-    const sibling = files.get(name);
-    if (sibling === undefined) return directories.has(name) ? 'directory' : undefined;
-    return once(this.#files, name, () => this.#fileOf(commit, sibling));
+  find(name: string): Promise<Entry> {
+    return once(this.#entries, name, async () => {
+      const { cache, tree, trustsCache } = await this.#pin();
+      const cached = trustsCache ? cache.entryAt(name) : undefined;
+      if (cached?.isFolder) return 'directory';
+      const listed = cached ?? (await tree.find(name));
+      return typeof listed === 'object' ? this.#fileOf(cache, name, listed) : listed;
+    });
   }
 
   async locate(name: string): Promise<Entry> {
     const entry = await this.find(name);
+    if (entry instanceof HubFile) entry.isNamed = true;
     if (entry !== undefined) return entry;
-    const { commit } = await this.#pin();
+    const { commit } = (await this.#pin()).cache;
     throw new CheckpointError('NOT_FOUND', `the repository has no ${name} at commit ${commit}`);
   }
 
   async list(directory: string): Promise<string[]> {
-    return [...((await this.#pin()).directories.get(directory) ?? [])];
+    return (await this.#pin()).tree.list(directory);
   }
 
-  expectWholeRead(): void {
-    this.#cache.startFilling();
+  async expectWholeRead(isSure: boolean): Promise<void> {
+    if (this.#address.isOffline) return;
+    (await this.#pin()).cache.sweep();
+    for (const file of this.#files) file.reset();
+    this.#filling.isOn = true;
+    this.#wholeRead = { isSure };
   }
 
+  /** The opening is over. Damage in a later slice is no reason to doubt the handle. */
+  async confirm(): Promise<void> {
+    this.#filling.spareBytes = 0;
+  }
+
+  /** The links and the ref come last, so that no program finds only part of a model. */
   async finish(): Promise<string[]> {
-    return this.#cache.commit((await this.#pin()).commit, this.#address);
+    if (this.#wholeRead === undefined) return [];
+    const { isSure } = this.#wholeRead;
+    const { cache, tree } = await this.#pin();
+    this.#filling.isOn = false;
+    let writeError: Error | undefined;
+    for (const file of this.#files) writeError = (await file.complete(isSure)) ?? writeError;
+    this.#wholeRead = undefined;
+    if (!isSure) return [];
+    try {
+      if (writeError) throw writeError;
+      tree.publish();
+      for (const file of this.#files) file.publish();
+      cache.keepRef(this.#address.revision);
+      return [];
+    } catch (error) {
+      return [`it was read, but cannot be cached: ${(error as Error).message}`];
+    }
   }
 
-  close(): Promise<void> {
-    this.#cache.discard();
-    return this.#client.close();
+  async close(): Promise<void> {
+    this.#filling.isOn = false;
+    await this.#api.close();
+    await Promise.all(this.#files.map((file) => file.close()));
   }
 
   #pin(): Promise<Snapshot> {
-    this.#snapshot ??= this.#fetchSnapshot();
-    return this.#snapshot;
-  }
-
-  async #fetchSnapshot(): Promise<Snapshot> {
-    const { url: endpoint, type, repository, revision } = this.#address;
-    const url = new URL(
-      `${endpoint}/api/${type}/${repository}/revision/${encodeURIComponent(revision)}?blobs=true`,
-    );
-    const text = await this.#client
-      .retry(url, async () => {
-        const reply = await this.#client.get({ url, isTrusted: true });
-        if (reply.status !== 200) return new Refusal(reply);
-        return (await readStart(reply, MAX_LISTING_BYTES)).toString();
-      })
-      .catch(({ code, message }: CheckpointError) => {
-        throw new CheckpointError(code, `${message}; HF_HUB_OFFLINE=1 reads what the cache holds`);
-      });
-    if (text instanceof Refusal) throw explain(text);
-    const snapshot = parseSnapshot(text);
-    if (snapshot) return snapshot;
-    throw new CheckpointError('IO', `${url.origin} does not answer as a Hub; check HF_ENDPOINT`);
+    const { revision } = this.#address;
+    return once(this.#snapshots, revision, async () => {
+      const cache = new HubCache(this.#address.cache, await this.#api.commit());
+      const tree = new HubTree(this.#address, this.#api, cache);
+      return { cache, tree, trustsCache: isCommit(revision) && !cache.hasListings };
+    });
   }
 
   /** The listing has the size, so nothing is fetched of a file that is only looked at. */
-  async #fileOf(commit: string, sibling: Sibling): Promise<RemoteFile> {
-    const { rfilename: name, lfs, blobId } = sibling;
-    const open = (): Promise<WebFile> =>
-      once(this.#opened, name, () => this.#open(commit, sibling));
-    const size = isIntegerIn(sibling.size, 0) ? sibling.size : (await open()).size;
-    const listed = lfs ? lfs.sha256 : blobId;
-    // A mirror may list nothing but names.
-    const hash = listed ?? tagOf(await open());
-    const blob: Blob = { name, size, hash, isHashSure: listed !== undefined, open };
-    return this.#cache.through(commit, blob);
-  }
-
-  async #open(commit: string, { rfilename: name, size }: Sibling): Promise<WebFile> {
-    const { url: endpoint, type, repository } = this.#address;
-    const top = `${endpoint}/${type === 'models' ? '' : `${type}/`}${repository}`;
-    const url = new URL(`${top}/resolve/${commit}/${encodePath(name)}`);
-    const file = await WebFile.open(this.#client, url);
-    if (file instanceof Refusal) throw explain(file);
-    if (!isIntegerIn(size, 0) || file.size === size) return file;
-    throw new CheckpointError(
-      'IO',
-      `the Hub lists ${name} with ${size} bytes but sends ${file.size}`,
-    );
+  async #fileOf(cache: HubCache, name: string, listed: ListedFile): Promise<HubFile> {
+    const origin = {
+      open: () => once(this.#opened, name, () => this.#api.open(name, listed)),
+      forget: () => void this.#opened.delete(name),
+    };
+    const sure = listed.lfs_sha256 ?? listed.blob_id;
+    // What a mirror does not list is added, since offline mode needs it.
+    listed.size ??= cache.entryAt(name)?.size ?? (await origin.open()).size;
+    const { size } = listed;
+    if (sure === undefined && cache.entryAt(name)?.size !== size)
+      listed.etag ??= tagOf(await origin.open());
+    const blob = { name, size, hash: sure ?? listed.etag ?? '', isHashSure: sure !== undefined };
+    const file = new HubFile(blob, origin, cache, this.#filling);
+    this.#files.push(file);
+    return file;
   }
 }

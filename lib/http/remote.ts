@@ -24,7 +24,8 @@ export interface Remote {
   list(directory: string): Promise<string[]>;
   /** These are as in `Connection`, but `finish` gives warnings. */
   nameUrls?(urls: Iterable<[string, string]>): void;
-  expectWholeRead?(): void;
+  expectWholeRead?(isSure: boolean): Promise<void>;
+  confirm?(): Promise<void>;
   finish?(): Promise<string[]>;
   close(): Promise<void>;
 }
@@ -38,4 +39,19 @@ export function once<K, V>(known: Map<K, Promise<V>>, key: K, make: () => Promis
     result.catch(() => known.delete(key));
   }
   return result;
+}
+
+/** Works on up to 16 items at a time. After a failure it begins no more, and waits for the others. */
+export async function severalAtOnce<T>(
+  items: readonly T[],
+  work: (item: T) => Promise<void>,
+): Promise<void> {
+  const failures: unknown[] = [];
+  let next = 0;
+  const workOn = async (): Promise<void> => {
+    while (next < items.length && failures.length === 0)
+      await work(items[next++]).catch((error) => failures.push(error));
+  };
+  await Promise.all(Array.from({ length: Math.min(items.length, 16) }, workOn));
+  if (failures.length > 0) throw failures[0];
 }

@@ -25,16 +25,19 @@ async function serve(remote: Remote, name: string, request: ServiceRequest): Pro
     case 'read': {
       const [start] = request.numbers;
       const file = (await remote.find(name)) as RemoteFile;
-      await file.read(start, start + request.outputSize, (offset, bytes) =>
-        request.write(offset - start, bytes),
-      );
+      await file.read(start, start + request.outputSize, (offset, bytes) => {
+        if (!request.signal.aborted) request.write(offset - start, bytes);
+      });
       return {};
     }
     case 'nameUrls':
       remote.nameUrls?.(JSON.parse(request.texts[1]));
       return {};
     case 'expectWholeRead':
-      remote.expectWholeRead?.();
+      await remote.expectWholeRead?.(request.texts[1] === 'true');
+      return {};
+    case 'confirm':
+      await remote.confirm?.();
       return {};
     case 'finish':
       return { texts: await remote.finish?.() };
@@ -43,9 +46,17 @@ async function serve(remote: Remote, name: string, request: ServiceRequest): Pro
   }
 }
 
+/** An abort does not wait for the server. The work goes on, since other reads may share it. */
+function unlessAborted<T>(work: Promise<T>, signal: AbortSignal): Promise<T> {
+  return new Promise((resolve, reject) => {
+    const abort = (): void => reject(new CheckpointError('ABORTED', 'it was aborted'));
+    if (signal.aborted) abort();
+    signal.addEventListener('abort', abort);
+    work.then(resolve, reject);
+  });
+}
+
 export default function start(): Serve {
-  // This thread's only warning is undici's that its proxy agent is experimental, which it no longer is.
-  process.removeAllListeners('warning');
   const remotes = new Map<string, Remote>();
   return async (request) => {
     const [_scheme, _empty, _host, _service, connection, ...parts] = request.texts[0].split('/');
@@ -62,7 +73,8 @@ export default function start(): Serve {
     } else if (remote === undefined) {
       throw new CheckpointError('IO', 'the connection has ended');
     } else {
-      return serve(remote, parts.filter((part) => part !== '' && part !== '.').join('/'), request);
+      const name = parts.filter((part) => part !== '' && part !== '.').join('/');
+      return unlessAborted(serve(remote, name, request), request.signal);
     }
     return {};
   };

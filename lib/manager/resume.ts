@@ -1,6 +1,7 @@
 import { warn } from '../base/diagnostics.js';
 import { CheckpointError, withProblems } from '../base/error.js';
 import { listNames } from '../base/text.js';
+import { UNFINISHED_MARK } from '../format/orbax-step.js';
 import { greatestNumberIn, parseStepName, prefixOf } from '../run/layout.js';
 import type { Reading, RemovalPlan, Run } from '../run/run.js';
 import {
@@ -173,8 +174,12 @@ export async function resume<T>(
     ...(items && { items: restored?.items ?? items }),
   };
   if (!writer && restored) warnOfFallback(restored);
-  if (!writer || (!fallback && from !== 'lastFinite')) return resumed;
+  if (!writer) return resumed;
   const isLater = ({ step }: NumberedEntry): boolean => step > (restored?.step ?? -1);
+  if (!fallback && from !== 'lastFinite') {
+    const later = reading.surveys.flatMap(({ extras }) => extras.filter(isLater));
+    if ((await role.broadcast('resume()', `${isLeftByOrbax(later)}`)) === 'false') return resumed;
+  }
   const hasLater = reading.surveys.some(({ steps, extras }) => [...steps, ...extras].some(isLater));
   // The processes of a cluster may see the directory differently, and must all make the same calls.
   const setAside = hasLater || !role.isAlone ? await setLaterAside(run, writer, restored) : [];
@@ -182,6 +187,14 @@ export async function resume<T>(
   warnOfSetAside(resumed.step, setAside, from === 'lastFinite' && !restored?.damaged.length);
   return { ...resumed, setAside };
 }
+
+/**
+ * Whether some entries are all unfinished, and one has a step's name. Orbax leaves such a one in a
+ * bucket when it dies, and that number could not be saved.
+ */
+const isLeftByOrbax = (entries: readonly NumberedEntry[]): boolean =>
+  entries.every(({ condition }) => condition === 'unfinished') &&
+  entries.some(({ kind, name }) => kind !== 'empty' && !name.includes(UNFINISHED_MARK));
 
 /** Makes sure that the ledger ends where the directory does, and that nothing else there is later. */
 async function lookForLaterSteps({ run, writer }: Parts, fallback: boolean): Promise<Reading> {

@@ -10,7 +10,7 @@ import { redactLocation } from '../base/text.js';
 import { callEngine, canLend, engine } from '../engine/engine.js';
 import { enginePath, resolveLocalPath } from './local-path.js';
 
-/** Where a checkpoint is: the path of its directory, a `file:` URL, or `s3://bucket/prefix`. */
+/** Where a checkpoint is: the path of its directory, a `file:` URL, or an `s3://`, `gs://` or `az://` URL. */
 export type Location = string | URL;
 
 /** A Connection is a source that the engine can read, until `close`. */
@@ -23,8 +23,13 @@ export interface Connection {
   readonly isLoneFile?: boolean;
   /** Set for a web server: see `Files`. */
   readonly nameUrls?: (urls: ReadonlyMap<string, string>) => Promise<void>;
-  /** Says that all tensors are about to be read, so that a source with a cache can fill it. */
-  expectWholeRead?(): Promise<void>;
+  /**
+   * Says that all tensors are about to be read, so that a source with a cache can fill it. Unless that
+   * `isSure`, only the files that turn out to be read whole are checked and kept.
+   */
+  expectWholeRead?(isSure?: boolean): Promise<void>;
+  /** A handle calls it after opening and after each read. Throws if that may have mixed two versions of a file. */
+  confirm?(): Promise<void>;
   /** Call if the work has succeeded. Throws if what was fetched fails a last check. */
   finish?(): Promise<void>;
   /** Fails the reads that are under way. It may be called twice, and never rejects. */
@@ -80,7 +85,7 @@ export function resolveLocation(location: Location): string {
     const purpose = connectorOf(text) ? ' for anything but reading one checkpoint' : '';
     throw new CheckpointError(
       'UNSUPPORTED',
-      `Cannot use ${scheme}:// URLs${purpose}; give the path of a directory, or s3://bucket/prefix`,
+      `Cannot use ${scheme}:// URLs${purpose}; give the path of a directory, or an s3://, gs:// or az:// URL`,
     );
   }
   return resolveLocalPath(scheme === 'file' ? pathOfFileUrl(text) : text);
@@ -115,7 +120,7 @@ export function childOf(path: string, name: string): string {
 }
 
 /**
- * Something to read a checkpoint from: a path, an `s3://`, `http(s)://` or `hf://` URL, a `Request`
+ * Something to read a checkpoint from: a path, a store's URL, an `http(s)://` or `hf://` URL, a `Request`
  * for a URL that needs headers, or the bytes of a file.
  */
 export type Source = Location | Request | ArrayBufferView | ArrayBufferLike;

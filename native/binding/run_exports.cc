@@ -171,10 +171,7 @@ Napi::Array FromSteps(Napi::Env env, const std::vector<StepFiles>& steps) {
 Napi::Value ReadSteps(const Napi::CallbackInfo& info) {
   const std::string run = ToText(info[0]);
   const auto read = [run, paths = ToVector(info[1], ToText)] {
-    std::vector<StepFiles> steps(paths.size());
-    SeveralAtOnce(paths.size(),
-                  [&](size_t i) { steps[i] = RepositoryFor(run).ReadStep(paths[i]); });
-    return steps;
+    return RepositoryFor(run).ReadSteps(run, paths);
   };
   return Client::StartCall(info.Env(), run, read, FromSteps);
 }

@@ -1,10 +1,11 @@
 #include <algorithm>
 
+#include "binding/buffer_pin.h"
 #include "binding/client.h"
 #include "binding/convert.h"
 #include "binding/exports.h"
 #include "binding/mailbox.h"
-#include "storage/s3_store.h"
+#include "storage/service_store.h"
 #include "system/service.h"
 
 namespace tensorkeep::binding {
@@ -14,10 +15,21 @@ namespace {
 Service& ServiceOf(const Napi::CallbackInfo& info) { return Service::Named(ToText(info[0])); }
 uint32_t ToNumber(Napi::Value value) { return static_cast<uint32_t>(ToSize(value)); }
 
-// Retires a worker when the environment of this thread goes away, however that comes about.
+// V8 counts lent memory as this thread's, and would collect garbage for every 64 MB of it. So the
+// count is corrected by `bytes`, which are negative as a loan ends. After Node 22 it is left alone,
+// since V8 then ends the process if a correction takes it below zero.
+void CountAsLent(Napi::Env env, int64_t bytes) {
+  if (Napi::VersionManagement::GetNodeVersion(env)->major > 22) return;
+  int64_t total = 0;
+  napi_adjust_external_memory(env, -bytes, &total);
+}
+
+// Retires a worker when the environment of this thread goes away, however that comes about. By
+// then Node has closed the sockets of this thread, and ended the threads that it has started.
 void RetireAtExit(Napi::Env env, Service& service, uint32_t worker) {
   env.AddCleanupHook([&service, worker] {
-    service.Retire(worker, {Code::kIo, "the worker thread that served the request has ended"});
+    service.Retire(worker, {Code::kIo, "the worker thread that served the request has ended"},
+                   /*has_ended=*/true);
   });
 }
 
@@ -56,6 +68,7 @@ Napi::Value TakeRequest(const Napi::CallbackInfo& info) {
   object["numbers"] = FromVector(env, request->numbers, std::identity());
   object["inputSize"] = FromSize(env, request->input.size());
   object["outputSize"] = FromSize(env, request->output.size());
+  object["isAborted"] = ServiceOf(info).IsAborted(ToNumber(info[2]));
   return object;
 }
 
@@ -68,15 +81,35 @@ Napi::Value CopyRequestBytes(const Napi::CallbackInfo& info) {
     if (offset > size || view.size() > size - offset)
       throw Error(Code::kInvalidArgument, "the bytes lie outside those of the request");
     if (request.input.empty()) {
-      std::ranges::copy(view, request.output.subspan(offset).begin());
+      std::copy_n(view.data(), view.size(), request.output.data() + offset);
     } else {
-      std::ranges::copy(request.input.subspan(offset, view.size()), view.begin());
+      std::copy_n(request.input.data() + offset, view.size(), view.data());
     }
   };
   return Napi::Boolean::New(info.Env(), ServiceOf(info).Use(ToNumber(info[1]), copy));
 }
 
+// The request's input if it has one, or else its output. Nothing where the runtime cannot be relied
+// on to end the loan: one that only imitates V8, or one that forbids buffers of foreign memory.
+Napi::Value LendRequestBytes(const Napi::CallbackInfo& info) {
+  const auto request =
+      CanPinBuffers(info.Env()) ? ServiceOf(info).Lend(ToNumber(info[1])) : nullptr;
+  if (!request) return {};
+  const Bytes bytes = request->input.empty() ? request->output : request->input;
+  napi_value buffer = nullptr;
+  const napi_status status = napi_create_external_arraybuffer(
+      info.Env(), const_cast<uint8_t*>(bytes.data()), bytes.size(), nullptr, nullptr, &buffer);
+  if (status != napi_ok) return {};
+  CountAsLent(info.Env(), std::ssize(bytes));
+  return {info.Env(), buffer};
+}
+
 Napi::Value AnswerRequest(const Napi::CallbackInfo& info) {
+  if (info[3].IsArrayBuffer()) {
+    auto lent = info[3].As<Napi::ArrayBuffer>();
+    CountAsLent(info.Env(), -static_cast<int64_t>(lent.ByteLength()));
+    lent.Detach();
+  }
   const auto answer = info[2].As<Napi::Object>();
   const auto to_double = [](Napi::Value value) { return value.As<Napi::Number>().DoubleValue(); };
   ServiceOutcome outcome;
@@ -106,8 +139,9 @@ Napi::Value Ask(const Napi::CallbackInfo& info) {
   return Client::Of(info.Env()).Start(info.Env(), std::move(operation));
 }
 
-Napi::Value SetS3Settings(const Napi::CallbackInfo& info) {
-  ConfigureS3(ToText(info[0]), std::chrono::milliseconds(ToSize(info[1])));
+Napi::Value SetStoreSettings(const Napi::CallbackInfo& info) {
+  ConfigureStore(ToText(info[0]),
+                 {ToText(info[1]), std::chrono::milliseconds(ToSize(info[2])), ToSize(info[3])});
   return {};
 }
 
@@ -120,9 +154,10 @@ void ExportServices(Napi::Object exports) {
   Export(exports, "service", "hasWorker", HasWorker);
   Export(exports, "service", "takeRequest", TakeRequest);
   Export(exports, "service", "copyRequestBytes", CopyRequestBytes);
+  Export(exports, "service", "lendRequestBytes", LendRequestBytes);
   Export(exports, "service", "answerRequest", AnswerRequest);
   Export(exports, "service", "ask", Ask);
-  Export(exports, "service", "configureS3", SetS3Settings);
+  Export(exports, "service", "configureStore", SetStoreSettings);
 }
 
 }  // namespace tensorkeep::binding

@@ -224,7 +224,8 @@ std::chrono::milliseconds DirectoryStore::lease() { return kEndlessLease; }
 std::string DirectoryStore::BeginUpload(const std::string& url) { throw NoUploads(url); }
 
 std::string DirectoryStore::UploadPart(const std::string& url, const std::string& /*upload*/,
-                                       size_t /*part*/, Bytes /*bytes*/) {
+                                       size_t /*part*/, uint64_t /*offset*/, Bytes /*bytes*/,
+                                       uint32_t /*crc32c*/) {
   throw NoUploads(url);
 }
 

@@ -43,7 +43,7 @@ class DirectoryStore : public ObjectStore {
   // Large files come by Import.
   std::string BeginUpload(const std::string& url) override;
   std::string UploadPart(const std::string& url, const std::string& upload, size_t part,
-                         Bytes bytes) override;
+                         uint64_t offset, Bytes bytes, uint32_t crc32c) override;
   bool FinishUpload(const std::string& url, const std::string& upload,
                     const std::vector<std::string>& receipts) override;
   void AbortUploads(const std::string& /*url*/) override {}

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/mutex.h"
+#include "codec/crc32c.h"
 #include "commit/store_scratch.h"
 #include "storage/files.h"
 #include "system/pages.h"
@@ -24,16 +25,19 @@ class Download : public ReadOnlyFile {
     if (offset < start_.size())
       return start_.copy(reinterpret_cast<char*>(into.data()), into.size(), offset);
     into = into.first(std::min<uint64_t>(into.size(), info_.size - offset));
-    // A reader that goes on past errors must not wait out the retries for each of its ranges.
-    if (const MutexLock lock(mutex_); failure_) throw Error(*failure_);
+    // A reader that goes on past errors must not wait out a silent store for each of its ranges.
+    if (const MutexLock lock(mutex_); std::chrono::steady_clock::now() < fails_until_)
+      throw Error(*timeout_);
     try {
       const std::optional<ObjectInfo> now = store_.Get(info_.url, offset, into);
       if (now && now->etag == info_.etag) return into.size();
       throw Error(Code::kNotFound,
                   Concat(info_.url, " was replaced or removed while it was being read; try again"));
     } catch (const Error& error) {
+      if (error.code() != Code::kTimeout) throw;
       const MutexLock lock(mutex_);
-      failure_ = error;
+      timeout_ = error;
+      fails_until_ = std::chrono::steady_clock::now() + std::chrono::seconds(1);
       throw;
     }
   }
@@ -45,13 +49,14 @@ class Download : public ReadOnlyFile {
   const ObjectInfo info_;
   const std::string start_;
   Mutex mutex_;
-  std::optional<Error> failure_ GUARDED_BY(mutex_);
+  std::optional<Error> timeout_ GUARDED_BY(mutex_);
+  std::chrono::steady_clock::time_point fails_until_ GUARDED_BY(mutex_);
 };
 
 class Upload : public File {
  public:
-  Upload(ObjectStore& store, const std::string& path)
-      : store_(store), path_(path), url_(ObjectOf(path)) {
+  Upload(ObjectStore& store, const std::string& path, std::function<bool()> is_awaited)
+      : store_(store), path_(path), url_(ObjectOf(path)), is_awaited_(std::move(is_awaited)) {
     // The note comes first, so that whoever cleans up after the save finds the file.
     if (url_ != path_) store_.Put(path_, {}, {});
   }
@@ -78,13 +83,16 @@ class Upload : public File {
       if (buffer_.empty()) throw std::bad_alloc();
     }
     bytes = bytes.first(std::min(bytes.size(), part_bytes_ - filled_));
-    std::ranges::copy(bytes, &buffer_[filled_]);
+    crc32c_ = CopyWithCrc32c(bytes, &buffer_[filled_], crc32c_);
     filled_ += bytes.size();
     size_ += bytes.size();
     return bytes.size();
   }
 
-  void UseBuffer(MutableBytes buffer) override { buffer_ = buffer; }
+  void UseBuffer(MutableBytes buffer) override {
+    buffer_ = buffer;
+    part_bytes_ = std::max<size_t>(part_bytes_, RoundDown(buffer.size(), kMiB));
+  }
   void ExpectAtMost(uint64_t bytes) override { part_bytes_ = PartBytesFor(bytes); }
   uint64_t size() const override { return 0; }
 
@@ -101,7 +109,7 @@ class Upload : public File {
     }
     // The process that began the save may have cleaned up already, without this file.
     if (const auto scratch = StoreScratch::Of(path_); scratch && url_ != path_) {
-      if (!store_.Head(scratch->lock()))
+      if (!(is_awaited_ && is_awaited_()) && !store_.Head(scratch->lock()))
         throw Error(Code::kIo, Concat("the save that ", url_, " belongs to has been given up"));
     }
     closed_ = true;
@@ -118,9 +126,10 @@ class Upload : public File {
       if (url_ == path_ && StoreScratch::Of(path_)) store_.Put(path_, {}, {});
       upload_ = store_.BeginUpload(url_);
     }
-    receipts_.push_back(
-        store_.UploadPart(url_, upload_, receipts_.size() + 1, buffer_.first(filled_)));
+    receipts_.push_back(store_.UploadPart(url_, upload_, receipts_.size() + 1, size_ - filled_,
+                                          buffer_.first(filled_), crc32c_));
     filled_ = 0;
+    crc32c_ = 0;
   }
 
   void Withdraw() {
@@ -135,10 +144,12 @@ class Upload : public File {
   ObjectStore& store_;
   const std::string path_;
   const std::string url_;
+  const std::function<bool()> is_awaited_;
   size_t part_bytes_ = kPartBytes;
   Pages own_memory_;
   MutableBytes buffer_;
   size_t filled_ = 0;
+  uint32_t crc32c_ = 0;  // The checksum of what is filled.
   uint64_t size_ = 0;
   std::string upload_;
   std::vector<std::string> receipts_;
@@ -206,8 +217,9 @@ std::unique_ptr<File> OpenObject(ObjectStore& store, const std::string& url, Cac
   return std::make_unique<Download>(store, std::move(*info), std::move(start));
 }
 
-std::unique_ptr<File> CreateObject(ObjectStore& store, const std::string& path) {
-  return std::make_unique<Upload>(store, path);
+std::unique_ptr<File> CreateObject(ObjectStore& store, const std::string& path,
+                                   std::function<bool()> is_awaited) {
+  return std::make_unique<Upload>(store, path, std::move(is_awaited));
 }
 
 }  // namespace tensorkeep

@@ -17,8 +17,10 @@ size_t PartBytesFor(uint64_t most_bytes);
 std::unique_ptr<File> OpenObject(ObjectStore& store, const std::string& url, Caching caching);
 
 // A file that is written from start to end, one call at a time, and holds one part in memory. It
-// appears with SyncAndClose.
-std::unique_ptr<File> CreateObject(ObjectStore& store, const std::string& path);
+// appears with SyncAndClose. A data file then looks for its save's lock, unless `is_awaited` says
+// that the save has yet to clean up.
+std::unique_ptr<File> CreateObject(ObjectStore& store, const std::string& path,
+                                   std::function<bool()> is_awaited = nullptr);
 
 // Has the store copy an object to a path that CreateObject would take. False if `from` is gone.
 bool CopyToObject(ObjectStore& store, const std::string& from, uint64_t size,

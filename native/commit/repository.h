@@ -51,6 +51,17 @@ class Repository : public Source {
 
   virtual StepFiles ReadStep(const std::string& path) = 0;
 
+  // ReadStep for each of the paths, which lie directly in `directory`.
+  virtual std::vector<StepFiles> ReadSteps(const std::string& /*directory*/,
+                                           std::span<const std::string> paths) {
+    std::vector<StepFiles> steps(paths.size());
+    SeveralAtOnce(paths.size(), [&](size_t i) { steps[i] = ReadStep(paths[i]); });
+    return steps;
+  }
+
+  // Brings up to date what ReadSteps keeps in a run to spare requests, if it keeps anything.
+  virtual void IndexRun(const std::string& /*directory*/, size_t /*steps*/) {}
+
   // A quick look, for a path that is known to have been a step's.
   virtual bool HoldsStep(const std::string& path) = 0;
 
@@ -81,9 +92,12 @@ std::unique_ptr<Repository> NewDiskRepository(FileSystem& disk);
 // files, and nothing is renamed or linked.
 std::unique_ptr<Repository> NewStoreRepository(ObjectStore& store);
 
-// `source` reads the same store.
+class Drafts;
+
+// `source` reads the same store. With `drafts`, its sink keeps the transaction's small files there.
 std::unique_ptr<Transaction> NewStoreTransaction(Source& source, ObjectStore& store,
-                                                 std::string path, Transaction::Options options);
+                                                 std::string path, Transaction::Options options,
+                                                 Drafts* drafts = nullptr);
 
 // The storage that a path or a URL lies in, by the table in schemes.cc. Never destroyed. Both throw
 // kUnsupported if its scheme is unknown, and the second also if that can only be read.

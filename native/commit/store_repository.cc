@@ -4,6 +4,9 @@
 
 #include "base/error.h"
 #include "commit/object_file.h"
+#include "commit/store_draft.h"
+#include "commit/store_index.h"
+#include "commit/store_listing.h"
 #include "commit/store_upkeep.h"
 #include "storage/files.h"
 #include "storage/lease.h"
@@ -16,15 +19,26 @@ bool IsBucket(std::string_view url) { return std::ranges::count(url, '/') <= 2; 
 
 uint64_t HashOf(const std::string& text) { return std::hash<std::string>()(text); }
 
+// It is another directory once a save has changed what a reader finds in it.
+FileInfo DirectoryInfo(const std::string& path, std::span<const ObjectInfo> objects) {
+  std::string state;
+  for (const ObjectInfo& object : objects) {
+    if (!StoreScratch::Of(object.url) || StoreScratch::Of(path)) state += object.url + object.etag;
+  }
+  return {FileInfo::Kind::kDirectory, 0777, HashOf(state)};
+}
+
 class StoreRepository : public Repository, private Sink {
  public:
-  explicit StoreRepository(ObjectStore& store) : store_(store) {}
+  explicit StoreRepository(ObjectStore& store) : store_(store), drafts_(store) {}
 
   std::unique_ptr<File> Open(const std::string& path, Caching caching) override {
+    SendIfDrafted(path);
     return IsBucket(path) ? nullptr : OpenObject(store_, ObjectOf(path), caching);
   }
 
   FileInfo Stat(const std::string& path) override {
+    SendIfDrafted(path);
     std::optional<Error> refusal;
     try {
       if (const auto object = IsBucket(path) ? std::nullopt : store_.Head(ObjectOf(path)))
@@ -43,38 +57,25 @@ class StoreRepository : public Repository, private Sink {
     }
     if (objects.empty() && refusal) throw Error(*refusal);
     if (objects.empty() && !IsBucket(path)) return {};
-    // It is another directory once a save has changed what a reader finds in it.
-    std::string state;
-    for (const ObjectInfo& object : objects) {
-      if (!StoreScratch::Of(object.url) || StoreScratch::Of(path))
-        state += object.url + object.etag;
-    }
-    return {FileInfo::Kind::kDirectory, 0777, HashOf(state)};
+    return DirectoryInfo(path, objects);
   }
 
   Location Locate(const std::string& path) override {
-    const std::string place = FollowMarkers(path, MarkerOf(store_, path));
+    std::optional<ObjectInfo> marker;
+    if (const std::optional<FileInfo> info = LocateAtRest(path, marker)) return {path, *info};
+    const std::string place = FollowMarkers(path, marker);
     return {place, place.empty() ? FileInfo() : Stat(place)};
   }
 
   std::vector<std::string> List(const std::string& directory) override {
-    std::vector<std::string> names;
-    for (const ObjectInfo& object : ListObjects(store_, directory + "/", true)) {
-      std::string_view rest = std::string_view(object.url).substr(directory.size() + 1);
-      const std::string name(TakeUntil(rest, '/'));
-      // Consoles make an empty object for a folder. A save's scratch would look like an item.
-      if (!name.empty() && !StoreScratch::Of("/" + name)) names.push_back(name);
-    }
-    std::ranges::sort(names);
-    names.erase(std::unique(names.begin(), names.end()), names.end());
-    return names;
+    return NamesAmong(ListObjects(store_, directory + "/", true), directory);
   }
 
   Sink& sink() override { return *this; }
 
   std::unique_ptr<Transaction> NewTransaction(std::string path,
                                               Transaction::Options options) override {
-    return NewStoreTransaction(*this, store_, std::move(path), std::move(options));
+    return NewStoreTransaction(*this, store_, std::move(path), std::move(options), &drafts_);
   }
 
   std::vector<Leftover> Sweep(const std::string& directory, bool dry_run) override {
@@ -83,8 +84,13 @@ class StoreRepository : public Repository, private Sink {
 
   std::unique_ptr<FileLock> LockRun(const std::string& lock_file) override {
     std::unique_ptr<FileLock> lock = Lease::TryToTake(LeaseRecord::In(store_, lock_file));
+    if (!lock) return nullptr;
     try {
-      if (lock) TakeOverRun(store_, ParentOf(lock_file));
+      const std::string directory = ParentOf(lock_file);
+      const std::vector<ObjectInfo> objects = ListObjects(store_, directory + "/", false);
+      TakeOverRun(store_, directory, objects);
+      // The index only spares requests.
+      FirstFailure().Catch([&] { UpdateStepIndex(*this, store_, directory, objects); });
     } catch (const Error&) {
       FirstFailure().Catch([&] { lock->Release(); });  // Or it lapses.
       throw;
@@ -103,6 +109,8 @@ class StoreRepository : public Repository, private Sink {
   // The files of a step that is being committed or removed come and go one by one. So what was read
   // counts only if the marker was the same before and after.
   StepFiles ReadStep(const std::string& path) override {
+    if (std::optional<StepFiles> step = IsLocal(path) ? std::nullopt : ReadStepAtRest(store_, path))
+      return std::move(*step);
     for (std::optional<ObjectInfo> marker = MarkerOf(store_, path);;) {
       const std::string place = FollowMarkers(path, marker);
       if (place.empty()) return {};
@@ -116,6 +124,15 @@ class StoreRepository : public Repository, private Sink {
       if (is_remains) return {};
       if (is_committed || FollowMarkers(path, marker) == place) return step;
     }
+  }
+
+  std::vector<StepFiles> ReadSteps(const std::string& directory,
+                                   std::span<const std::string> paths) override {
+    return ReadIndexedSteps(*this, store_, directory, paths);
+  }
+
+  void IndexRun(const std::string& directory, size_t steps) override {
+    UpdateStepIndex(*this, store_, directory, ListForIndex(store_, directory, steps));
   }
 
   bool HoldsStep(const std::string& path) override {
@@ -137,7 +154,8 @@ class StoreRepository : public Repository, private Sink {
 
   std::unique_ptr<File> Create(const std::string& path, Caching /*caching*/) override {
     if (!StoreScratch::Of(path) && store_.Head(path)) throw SystemError(EEXIST, "create", path);
-    return CreateObject(store_, path);
+    const std::shared_ptr<Draft> draft = drafts_.Find(path);
+    return draft ? draft->Create(path) : CreateObject(store_, path);
   }
 
   std::unique_ptr<File> CreateForRandomWrites(const std::string& path,
@@ -156,8 +174,52 @@ class StoreRepository : public Repository, private Sink {
 
   void Remove(const std::string& path, FileInfo::Kind kind) override {
     if (kind == FileInfo::Kind::kDirectory) return;
+    if (const std::shared_ptr<Draft> draft = drafts_.Find(path); draft && draft->Remove(path))
+      return;
     if (ObjectOf(path) != path) store_.Delete(ObjectOf(path), "");
     store_.Delete(path, "");
+  }
+
+  void SendIfDrafted(const std::string& path) {
+    if (const std::shared_ptr<Draft> draft = drafts_.Find(path)) draft->Send(path);
+  }
+
+  // Finds a committed checkpoint that no save is at work on in one round trip, and an item of such
+  // a step in two. Nothing for anything else. It reads the marker in either case.
+  std::optional<FileInfo> LocateAtRest(const std::string& path, std::optional<ObjectInfo>& marker) {
+    const auto read_marker = [&] { marker = MarkerOf(store_, path); };
+    if (IsBucket(path) || IsLocal(path)) {
+      read_marker();
+      return std::nullopt;
+    }
+    ObjectStore::Page page;
+    bool is_object = false;
+    // Access may be limited, so the long way decides what a failure of the others means.
+    const auto unless_refused = [](const std::function<void()>& call) {
+      return [call] {
+        try {
+          call();
+        } catch (const Error& error) {
+          if (error.code() != Code::kIo) throw;
+        }
+      };
+    };
+    AllAtOnce({read_marker, unless_refused([&] { page = store_.List(path + "/", true, ""); }),
+               unless_refused([&] { is_object = store_.Head(path).has_value(); })});
+    const auto is_marker = [&](const ObjectInfo& object) {
+      return object.url == marker->url && object.etag == marker->etag;
+    };
+    if (!marker || IsVoid(marker) || is_object || !page.next.empty() || HasScratch(page.objects) ||
+        std::ranges::none_of(page.objects, is_marker)) {
+      return std::nullopt;
+    }
+    if (IsPlacedCopy(*marker)) {
+      Survey step{ParentOf(path)};
+      AllAtOnce({[&] { step.marker = MarkerOf(store_, step.target); },
+                 [&] { step.saves = FindStagedSaves(store_, step.target); }});
+      if (!step.has_commit() || !step.saves.empty()) return std::nullopt;
+    }
+    return DirectoryInfo(path, page.objects);
   }
 
   // A store that does not answer says nothing about the step, so that is no damage.
@@ -221,6 +283,7 @@ class StoreRepository : public Repository, private Sink {
   }
 
   ObjectStore& store_;
+  Drafts drafts_;
 };
 
 }  // namespace

@@ -40,6 +40,11 @@ bool HasUniqueName(std::string_view url) {
   return false;
 }
 
+bool HasScratch(std::span<const ObjectInfo> objects) {
+  return std::ranges::any_of(
+      objects, [](const ObjectInfo& object) { return StoreScratch::Of(object.url).has_value(); });
+}
+
 std::string ObjectOf(const std::string& path) {
   const std::optional<StoreScratch> scratch = StoreScratch::Of(path);
   if (!scratch || !HasUniqueName(path)) return path;

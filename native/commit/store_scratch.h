@@ -6,8 +6,8 @@
 
 // A store cannot rename, so a directory is built where it will stand. Files in a directory `d` have
 // names that no other save uses, and go straight to their place. The others have fixed names, and
-// are staged first. The marker's writer says whose staged files count; docs/object-stores.md has
-// the whole protocol.
+// are staged first unless the target is empty. The marker's writer says whose staged files count;
+// docs/object-stores.md has the whole protocol.
 namespace tensorkeep {
 
 // The names that one save uses inside its target: `.tensorkeep-<random>.<role>`.
@@ -56,6 +56,9 @@ inline bool IsPlacedCopy(const ObjectInfo& object) {
 
 // Whether it lies in a directory `d` and has a RandomId in its name.
 bool HasUniqueName(std::string_view url);
+
+// Whether a listing shows the scratch of any save or removal.
+bool HasScratch(std::span<const ObjectInfo> objects);
 
 // The object that holds the contents of a file.
 std::string ObjectOf(const std::string& path);

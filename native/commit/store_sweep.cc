@@ -4,7 +4,6 @@
 
 #include "commit/store_upkeep.h"
 #include "storage/files.h"
-#include "storage/lease.h"
 
 namespace tensorkeep {
 namespace {
@@ -92,13 +91,7 @@ bool Clear(ObjectStore& store, const Survey& survey, milliseconds lease) {
   }
   if (IsVoid(survey.marker) && survey.IsCurrent(store))
     store.Delete(survey.marker->url, survey.marker->etag);
-  if (committed == nullptr) return true;
-  const std::string lock = StoreScratch{survey.target, NewSaveId(false)}.lock();
-  const std::unique_ptr<Lease> held = Lease::Create(store, lock);
-  Settle(store, survey.target);
-  held->Stop();
-  store.Delete(lock, "");
-  DropCopies(store, Survey::WithoutFiles(store, survey.target), lease);
+  if (committed != nullptr) FinishCommit(store, survey.target, lease);
   return true;
 }
 
@@ -129,14 +122,14 @@ Survey SurveyAndRevoke(ObjectStore& store, const std::string& target, const IsLi
 }
 
 // The prefixes at and directly in `directory` that have a scratch, or a marker and nothing else.
-std::set<std::string> TargetsIn(ObjectStore& store, const std::string& directory) {
+std::set<std::string> TargetsIn(const std::string& directory, std::span<const ObjectInfo> objects) {
   std::set<std::string> targets;
   std::set<std::string> marked;
   std::map<std::string, size_t> counts;
   const auto is_near = [&](const std::string& target) {
     return target == directory || ParentOf(target) == directory;
   };
-  for (const ObjectInfo& object : ListObjects(store, directory + "/", false)) {
+  for (const ObjectInfo& object : objects) {
     if (object.url.ends_with('/')) continue;
     const std::optional<StoreScratch> save = StoreScratch::Of(object.url);
     if (save && is_near(save->target)) targets.insert(save->target);
@@ -156,7 +149,8 @@ std::vector<Leftover> SweepPrefixes(ObjectStore& store, const std::string& direc
                                     milliseconds lease, bool dry_run) {
   const auto is_live = [&](const StagedSave& save) { return save.IsLive(lease); };
   std::vector<Leftover> leftovers;
-  for (const std::string& target : TargetsIn(store, directory)) {
+  for (const std::string& target :
+       TargetsIn(directory, ListObjects(store, directory + "/", false))) {
     const Survey survey =
         dry_run ? Survey::Of(store, target) : SurveyAndRevoke(store, target, is_live);
     // A save that lives sweeps its own prefix as it commits.
@@ -169,11 +163,12 @@ std::vector<Leftover> SweepPrefixes(ObjectStore& store, const std::string& direc
   return leftovers;
 }
 
-void TakeOverRun(ObjectStore& store, const std::string& directory) {
+void TakeOverRun(ObjectStore& store, const std::string& directory,
+                 std::span<const ObjectInfo> objects) {
   // An earlier release does not fence its saves. They were last renewed at about the time of its
   // lock, which has lapsed.
   const milliseconds lease = store.lease() / 2;
-  for (const std::string& target : TargetsIn(store, directory)) {
+  for (const std::string& target : TargetsIn(directory, objects)) {
     const auto is_live = [&](const StagedSave& save) {
       return save.IsLive(lease) && (target == directory || !save.names.is_fenced());
     };

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <atomic>
 #include <set>
+#include <utility>
 
 #include "base/error.h"
 #include "base/random_id.h"
+#include "commit/store_draft.h"
 #include "commit/store_upkeep.h"
 #include "format/layout.h"
 #include "storage/files.h"
@@ -32,39 +34,68 @@ bool HasData(const Survey& survey, const StagedSave& save) {
 
 // Commits by one conditional write of the marker, which names the save whose files count. Nothing
 // that a marker may need is removed until a later marker is in its place.
+//
+// A save that is alone at its prefix takes a short way, on which it knows the prefix without asking
+// again. It leaves that way for the general one at the first surprise.
 class StoreTransaction : public Transaction {
  public:
-  StoreTransaction(Source& source, ObjectStore& store, const std::string& path, Options options)
+  StoreTransaction(Source& source, ObjectStore& store, const std::string& path, Options options,
+                   Drafts* drafts)
       : source_(source),
         store_(store),
         // In place, the directory's lock does the work of a void marker.
         names_{path, NewSaveId(options.fence && !IsLocal(path))},
         directory_(names_.directory()),
-        options_(std::move(options)) {}
+        staged_seal_(JoinPath(directory_, kSealFile)),
+        options_(std::move(options)),
+        draft_(drafts == nullptr ? nullptr : drafts->Add(directory_, names_.is_fenced())) {}
 
   const std::string& Target() override { return target(); }
   void Begin() override;
   const std::string& directory() const override { return directory_; }
-  void MarkComplete() override {
-    store_.Put(JoinPath(directory_, kSealFile), AsBytes(RandomId()), {});
-  }
+  void MarkComplete() override;
   void Commit() override;
   void End() noexcept override;
 
  private:
-  const std::string& target() const { return names_.target; }
+  using Calls = std::vector<std::function<void()>>;
 
-  // Looks at the target, and throws if it may not be taken.
-  Survey Check() const;
-  // Does that, passes the fence and calls `more`, all in the same round trips.
-  Survey CheckBeside(const std::function<void()>& more) const;
+  const std::string& target() const { return names_.target; }
+  const StagedSave& own() const { return *SaveWithId(replaced_->saves, names_.id); }
+
+  // Makes the calls in one round trip, or in place one after the other.
+  void Together(const Calls& calls) const;
+  // The same, and passes the fence. Its error names the cause, and so comes before the others.
+  void BesideFence(Calls calls) const;
   Error Removed() const;
 
-  // False if someone else changed the target meanwhile.
+  // One stranger's file settles a check, however many more there are.
+  std::function<bool(const ObjectInfo&)> IsForeign() const;
+  // Throws if the target may not be taken, and otherwise says whether it is vacant.
+  bool Judge(const Survey& survey) const;
+  // Surveys the target and judges it.
+  Survey Check() const;
+  // One listing of the target, if that shows no other save, and nothing or what may be replaced.
+  std::optional<Survey> Glance() const;
+
+  // The writes of the draft's files. Notes must be in the store before their data is sent.
+  void AddNotes(Calls& calls);
+  void AddStagedCopies(Calls& calls);
+  void AddData(Calls& calls);
+  // Writes to the fixed names, each on condition that it has what it has among `files`.
+  void AddPlacements(const StagedSave& save, std::span<const ObjectInfo> files,
+                     std::atomic<bool>& placed, Calls& calls);
+
+  // These two are false if someone else has changed the target meanwhile.
+  bool TryToCommitAlone();
   bool TryToCommit();
+  std::optional<Survey> AnnounceAlone();
   bool WriteMarker(const std::string& seal, const Survey& survey);
-  void ConfirmCommit(const StagedSave& own);
+  void ConfirmCommit(const StagedSave& save);
+  void FinishFirstCommit(const StagedSave& save);
+  void SettleOwn();
   void RemoveReplaced();
+  void AddScratchRemoval(const StagedSave& save, Calls& calls);
   void Withdraw();
   void RemoveEarlyFiles();
 
@@ -72,39 +103,28 @@ class StoreTransaction : public Transaction {
   ObjectStore& store_;
   const StoreScratch names_;
   const std::string directory_;
+  const std::string staged_seal_;
   const Options options_;
+  const std::shared_ptr<Draft> draft_;  // Null in place.
+  Draft::Files kept_;                   // The draft's files, from the commit on.
   std::unique_ptr<Lease> lease_;
-  bool in_doubt_ = false;           // The marker has been sent, and may yet arrive.
-  std::optional<Survey> replaced_;  // Once committed: the target just before that.
-  bool placed_early_ = false;       // The fixed names had its files before the marker came.
+  std::optional<Survey> alone_;  // The target at the start, while the save is on the short way.
+  std::vector<std::string> sent_data_;  // The URLs of the draft's data files that have been sent.
+  bool has_early_files_ = false;        // Some fixed names may have its files without a marker.
+  bool in_doubt_ = false;               // The marker has been sent, and may yet arrive.
+  std::optional<Survey> replaced_;      // Once committed: the target just before that.
+  bool placed_early_ = false;           // The fixed names had its files before the marker came.
   bool finished_ = false;
 };
 
-void StoreTransaction::Begin() {
-  CheckBeside([&] {
-    try {
-      if (store_.Head(target()))
-        throw Error(Code::kAlreadyExists, Concat(target(), " is an object; choose another path"));
-    } catch (const Error& error) {
-      // Access may be limited to what lies below it, and such an object would come to no harm.
-      if (error.code() != Code::kIo) throw;
-    }
-  });
-  lease_ = Lease::Create(store_, names_.lock());
+void StoreTransaction::Together(const Calls& calls) const {
+  if (!IsLocal(target())) return AllAtOnce(calls);
+  for (const std::function<void()>& call : calls) call();
 }
 
-Survey StoreTransaction::CheckBeside(const std::function<void()>& more) const {
-  Survey survey;
-  if (!names_.is_fenced()) {
-    survey = Check();
-    more();
-    return survey;
-  }
-  FirstFailure failure;  // The fence's error names the cause, so it comes before these.
-  AllAtOnce({options_.fence, [&] { failure.Catch([&] { survey = Check(); }); },
-             [&] { failure.Catch(more); }});
-  failure.Rethrow();
-  return survey;
+void StoreTransaction::BesideFence(Calls calls) const {
+  if (names_.is_fenced()) calls.insert(calls.begin(), options_.fence);
+  Together(calls);
 }
 
 Error StoreTransaction::Removed() const {
@@ -112,53 +132,155 @@ Error StoreTransaction::Removed() const {
                             "a save that is silent for too long")};
 }
 
-Survey StoreTransaction::Check() const {
-  // One stranger's file settles it, however many more there are.
-  const auto is_foreign = [&](const ObjectInfo& object) {
+void StoreTransaction::Begin() {
+  const auto check_prefix = [&] {
+    if (draft_) alone_ = Glance();
+    if (!alone_) Check();
+  };
+  const auto check_object = [&] {
+    try {
+      if (store_.Head(target()))
+        throw Error(Code::kAlreadyExists, Concat(target(), " is an object; choose another path"));
+    } catch (const Error& error) {
+      // Access may be limited to what lies below it, and such an object would come to no harm.
+      if (error.code() != Code::kIo) throw;
+    }
+  };
+  BesideFence({check_prefix, check_object});
+  lease_ = Lease::Create(store_, names_.lock());
+}
+
+void StoreTransaction::MarkComplete() {
+  if (!draft_) {
+    store_.Put(staged_seal_, AsBytes(RandomId()), {});
+    return;
+  }
+  const std::unique_ptr<File> file = draft_->Create(staged_seal_);
+  WriteAll(*file, 0, AsBytes(RandomId()));
+  file->SyncAndClose();
+}
+
+std::function<bool(const ObjectInfo&)> StoreTransaction::IsForeign() const {
+  if (options_.sole_writer) return nullptr;  // A step's items are not the artifact's own names.
+  return [this](const ObjectInfo& object) {
     return !StoreScratch::Of(object.url) && !object.url.ends_with('/') &&
            !options_.artifact->owns(TopOf(object.url, target()));
   };
+}
+
+bool StoreTransaction::Judge(const Survey& survey) const {
+  std::set<std::string> found;
+  std::vector<std::string> files;
+  for (const ObjectInfo& file : survey.files) {
+    if (!StoreScratch::Of(file.url)) files.push_back(file.url.substr(target().size() + 1));
+    // Data files alone are what saves leave that have not committed.
+    if (survey.marker || !HasUniqueName(file.url)) found.emplace(TopOf(file.url, target()));
+  }
+  const std::vector<std::string> names(found.begin(), found.end());
+  const bool vacant = (!survey.marker && names.empty()) || survey.hidden() ||
+                      (options_.sole_writer && survey.HoldsOnlyRemains(store_));
+  if (!vacant) {
+    options_.artifact->check_may_replace(source_, target(), names, options_.overwrite);
+    CheckNothingIsLost(*options_.artifact, target(), files);
+  }
+  if (vacant && !options_.sole_writer) CheckNothingIsLost(*options_.artifact, target(), names);
+  return vacant;
+}
+
+Survey StoreTransaction::Check() const {
   for (;;) {
-    Survey survey = options_.sole_writer ? Survey::Alone(store_, target())
-                                         : Survey::Of(store_, target(), is_foreign);
-    // Only requests in order can tell a marker that came late from one that has just committed.
-    if (options_.sole_writer && survey.marker) survey = Survey::Of(store_, target());
-    std::set<std::string> found;
-    std::vector<std::string> files;
-    for (const ObjectInfo& file : survey.files) {
-      if (!StoreScratch::Of(file.url)) files.push_back(file.url.substr(target().size() + 1));
-      // Data files alone are what saves leave that have not committed.
-      if (survey.marker || !HasUniqueName(file.url)) found.emplace(TopOf(file.url, target()));
-    }
-    const std::vector<std::string> names(found.begin(), found.end());
-    survey.vacant = (!survey.marker && names.empty()) || survey.hidden() ||
-                    (options_.sole_writer && survey.HoldsOnlyRemains(store_));
+    Survey survey = Survey::Of(store_, target(), IsForeign());
     try {
-      if (!survey.vacant) {
-        options_.artifact->check_may_replace(source_, target(), names, options_.overwrite);
-        CheckNothingIsLost(*options_.artifact, target(), files);
-      }
-      if (survey.vacant && !options_.sole_writer)
-        CheckNothingIsLost(*options_.artifact, target(), names);
+      survey.vacant = Judge(survey);
       return survey;
-    } catch (const Error&) {
-      if (survey.IsCurrent(store_)) throw;
+    } catch (const Error& error) {
+      if (error.code() != Code::kAlreadyExists || survey.IsCurrent(store_)) throw;
     }
   }
 }
 
+std::optional<Survey> StoreTransaction::Glance() const {
+  Survey survey = Survey::Listed(store_, target(), IsForeign());
+  survey.vacant = survey.files.empty();
+  if (!survey.saves.empty()) return std::nullopt;
+  if (survey.vacant) return survey;
+  if (!survey.marker || options_.sole_writer || options_.fence) return std::nullopt;
+  try {
+    Judge(survey);
+    return survey;
+  } catch (const Error&) {
+    return std::nullopt;  // Only a survey in order may refuse the save.
+  }
+}
+
+void StoreTransaction::AddNotes(Calls& calls) {
+  for (const auto& file : kept_) {
+    if (HasUniqueName(file.first)) calls.emplace_back([&] { store_.Put(file.first, {}, {}); });
+  }
+}
+
+void StoreTransaction::AddStagedCopies(Calls& calls) {
+  for (const auto& file : kept_) {
+    if (!HasUniqueName(file.first))
+      calls.emplace_back([&] { store_.Put(file.first, AsBytes(file.second), {}); });
+  }
+}
+
+void StoreTransaction::AddData(Calls& calls) {
+  sent_data_.clear();
+  for (const auto& file : kept_) {
+    if (!HasUniqueName(file.first)) continue;
+    sent_data_.push_back(ObjectOf(file.first));
+    calls.emplace_back([&] { store_.Put(ObjectOf(file.first), AsBytes(file.second), {}); });
+  }
+}
+
+void StoreTransaction::AddPlacements(const StagedSave& save, std::span<const ObjectInfo> files,
+                                     std::atomic<bool>& placed, Calls& calls) {
+  for (const std::string& name : save.documents) {
+    const std::string url = JoinPath(target(), name);
+    const auto found = std::ranges::find(files, url, &ObjectInfo::url);
+    const std::string etag = found == files.end() ? "" : found->etag;
+    calls.emplace_back([this, &placed, name, url, etag] {
+      const auto kept = kept_.find(JoinPath(directory_, name));
+      const bool written =
+          kept == kept_.end()
+              ? PlaceDocument(store_, names_, name, etag)
+              : store_.Put(url, AsBytes(kept->second), {names_.copier(), etag}).written;
+      if (!written) placed = false;
+    });
+  }
+}
+
 void StoreTransaction::Commit() {
-  for (int attempt = 1; !TryToCommit(); ++attempt) {
-    if (attempt == kCommitAttempts) throw SystemError(EBUSY, "replace", target());
+  if (draft_) kept_ = draft_->Close();
+  if (!kept_.contains(staged_seal_)) alone_.reset();
+  if (alone_ && !TryToCommitAlone()) {
+    alone_.reset();
+    BesideFence({[&] { Check(); }});  // A save that has lost sends nothing more.
+  }
+  if (alone_ && alone_->vacant) return;
+  if (!alone_) {
+    Calls staging, data;
+    AddNotes(staging);
+    AddStagedCopies(staging);
+    Together(staging);
+    AddData(data);
+    Together(data);
+    for (int attempt = 1; !TryToCommit(); ++attempt) {
+      if (attempt == kCommitAttempts) throw SystemError(EBUSY, "replace", target());
+    }
   }
   bool removed = true;
+  const auto remove_replaced = [&] {
+    try {
+      RemoveReplaced();
+    } catch (const Error&) {
+      removed = false;  // Only room is wasted.
+    }
+  };
   try {
-    RemoveReplaced();
-  } catch (const Error&) {
-    removed = false;  // Only room is wasted.
-  }
-  try {
-    if (!placed_early_) Settle(store_, target());
+    Together({remove_replaced, [&] { SettleOwn(); }});
   } catch (const Error& error) {
     throw error.In(
         "the checkpoint is committed and tensorkeep restores it, but other programs "
@@ -167,12 +289,67 @@ void StoreTransaction::Commit() {
   finished_ = removed;
 }
 
+// Writes the notes, and the early flag or the staged copies, while it lists the target again. Gives
+// that listing with the draft's files in it, or nothing if the target is not as it was at the
+// start. Two equal listings do the work of a survey in order.
+std::optional<Survey> StoreTransaction::AnnounceAlone() {
+  Survey now;
+  Calls calls = {[&] { now = Survey::Listed(store_, target(), IsForeign()); }};
+  AddNotes(calls);
+  if (alone_->vacant) {
+    calls.emplace_back([&] { store_.Put(names_.early(), {}, {}); });
+  } else {
+    AddStagedCopies(calls);
+  }
+  BesideFence(calls);
+  std::erase_if(now.staged, [&](const ObjectInfo& object) { return kept_.contains(object.url); });
+  now.saves = StagedSavesAmong(now.staged, target());
+  const StagedSave* const save = SaveWithId(now.saves, names_.id);
+  std::vector<ObjectInfo> others = now.files;
+  if (save != nullptr) {
+    std::erase_if(others, [&](const ObjectInfo& file) {
+      return std::ranges::binary_search(save->data, file.url);
+    });
+  }
+  if (save == nullptr || now.saves.size() > 1 || !save->lock_age || !HasData(now, *save) ||
+      !AreSameObjects(others, alone_->files)) {
+    if (alone_->vacant) store_.Delete(names_.early(), "");  // It would hide what has come.
+    return std::nullopt;
+  }
+  for (const auto& [path, contents] : kept_) now.staged.push_back({path});
+  now.saves = StagedSavesAmong(now.staged, target());
+  return now;
+}
+
+bool StoreTransaction::TryToCommitAlone() {
+  std::optional<Survey> survey = AnnounceAlone();
+  if (!survey) return false;
+  std::atomic<bool> placed = true;
+  Calls calls;
+  AddData(calls);
+  // A first checkpoint needs no staged copies, since it is whole before its marker comes.
+  has_early_files_ = alone_->vacant;
+  if (has_early_files_) AddPlacements(survey->saves[0], {}, placed, calls);
+  Together(calls);
+  if (!placed) return false;
+  // Whoever ends the save after this finds the flag, and no write but the marker is to come.
+  if (names_.is_fenced()) {
+    BesideFence({[&] {
+      if (!store_.Head(names_.lock())) throw Removed();
+    }});
+  }
+  if (!WriteMarker(kept_.at(staged_seal_), *survey)) return false;
+  if (alone_->vacant) FinishFirstCommit(survey->saves[0]);
+  replaced_ = std::move(survey);
+  return true;
+}
+
 bool StoreTransaction::TryToCommit() {
   std::string seal;
-  Survey survey = CheckBeside([&] {
-    seal =
-        ReadTextFile(source_, JoinPath(directory_, kSealFile), kMaxMetadataFileBytes).value_or("");
-  });
+  Survey survey;
+  BesideFence(
+      {[&] { survey = Check(); },
+       [&] { seal = ReadTextFile(source_, staged_seal_, kMaxMetadataFileBytes).value_or(""); }});
   const StagedSave* const own = SaveWithId(survey.saves, names_.id);
   if (own == nullptr || !own->lock_age || seal.empty() || !HasData(survey, *own)) throw Removed();
   // Should such a save be alive after all, it can no longer commit on top of this one.
@@ -186,15 +363,17 @@ bool StoreTransaction::TryToCommit() {
   // writes replace nothing, so one that comes late does not spoil a rival's checkpoint.
   std::atomic<bool> placed = survey.vacant;
   if (survey.vacant) {
+    has_early_files_ = true;
     store_.Put(names_.early(), {}, {});
-    SeveralAtOnce(own->documents.size(), [&](size_t i) {
-      if (!PlaceDocument(store_, names_, own->documents[i], "")) placed = false;
-    });
+    Calls calls;
+    AddPlacements(*own, {}, placed, calls);
+    AllAtOnce(calls);
   }
   // Whoever takes the run over after this finds the flag, and no write but the marker is to come.
   if (options_.fence) options_.fence();
   if (!WriteMarker(seal, survey)) return false;
-  if (options_.fence) ConfirmCommit(*own);
+  // The run's next writer removes the staged marker before it lets another take the place.
+  if (options_.fence && !store_.Head(staged_seal_)) ConfirmCommit(*own);
   placed_early_ = placed;
   replaced_ = std::move(survey);
   return true;
@@ -221,16 +400,15 @@ bool StoreTransaction::WriteMarker(const std::string& seal, const Survey& survey
 }
 
 // A marker that was held up can arrive after the run's next writer has undone the save. Then it
-// commits nothing. That writer removes the staged marker before it lets another take the place.
-void StoreTransaction::ConfirmCommit(const StagedSave& own) {
-  if (store_.Head(JoinPath(directory_, kSealFile))) return;
+// commits nothing, and this throws.
+void StoreTransaction::ConfirmCommit(const StagedSave& save) {
   const Survey now = Survey::Of(store_, target());
-  if (now.IsCommitted(own)) {
+  if (now.IsCommitted(save)) {
     const auto is_placed = [&](const std::string& name) {
       return store_.Head(JoinPath(target(), name)).value_or(ObjectInfo()).writer == names_.copier();
     };
     // The marker came first, and that writer has finished the commit.
-    if (HasData(now, own) && std::ranges::all_of(own.documents, is_placed)) return;
+    if (HasData(now, save) && std::ranges::all_of(save.documents, is_placed)) return;
     if (!names_.is_fenced()) {
       store_.Delete(JoinPath(target(), kSealFile), now.marker.value_or(ObjectInfo()).etag);
     } else if (!now.HoldsOnlyRemains(store_)) {
@@ -241,9 +419,51 @@ void StoreTransaction::ConfirmCommit(const StagedSave& own) {
   throw Removed();
 }
 
+// Removes the scratch of a save that has no staged copies. Whoever undoes a fenced save removes its
+// early files before another may take the place, so one of them shows that the marker came in time.
+void StoreTransaction::FinishFirstCommit(const StagedSave& save) {
+  bool is_confirmed = !names_.is_fenced();
+  Calls calls;
+  AddScratchRemoval(save, calls);
+  // What cannot be removed is left to a sweep.
+  for (std::function<void()>& call : calls) call = [call] { FirstFailure().Catch(call); };
+  if (!is_confirmed && !save.documents.empty()) {
+    calls.emplace_back([&] {
+      const std::optional<ObjectInfo> file = store_.Head(JoinPath(target(), save.documents[0]));
+      is_confirmed = file && file->writer == names_.copier();
+    });
+  }
+  lease_->Stop();
+  Together(calls);
+  if (!is_confirmed) ConfirmCommit(save);
+  lease_.reset();
+}
+
+// All of the scratch that the short way has written, but the staged marker.
+void StoreTransaction::AddScratchRemoval(const StagedSave& save, Calls& calls) {
+  std::vector<std::string> urls = {names_.lock()};
+  if (alone_->vacant) urls.push_back(names_.early());
+  for (const std::string& url : save.staged) {
+    const bool is_written = !alone_->vacant || !kept_.contains(url) || HasUniqueName(url);
+    if (is_written && url != staged_seal_) urls.push_back(url);
+  }
+  for (const std::string& url : urls) calls.emplace_back([this, url] { store_.Delete(url, ""); });
+}
+
+void StoreTransaction::SettleOwn() {
+  if (placed_early_) return;
+  std::atomic<bool> placed = alone_.has_value();
+  Calls calls;
+  if (alone_) AddPlacements(own(), replaced_->files, placed, calls);
+  Together(calls);
+  if (placed) return;
+  alone_.reset();
+  Settle(store_, target());
+}
+
 void StoreTransaction::RemoveReplaced() {
   const Survey& before = *replaced_;
-  const StagedSave& own = *SaveWithId(before.saves, names_.id);
+  const std::vector<std::string>& documents = own().documents;
   const auto may_commit = [&](const StagedSave& save) {
     return save.lock_age && !before.IsCommitted(save);
   };
@@ -251,7 +471,7 @@ void StoreTransaction::RemoveReplaced() {
   for (const ObjectInfo& file : before.files) {
     const std::string name = file.url.substr(target().size() + 1);
     if (name != kSealFile && !before.NotedBy(file.url, may_commit) &&
-        std::ranges::find(own.documents, name) == own.documents.end()) {
+        std::ranges::find(documents, name) == documents.end()) {
       obsolete.push_back(&file);
     }
   }
@@ -259,11 +479,12 @@ void StoreTransaction::RemoveReplaced() {
     store_.Delete(obsolete[i]->url, HasUniqueName(obsolete[i]->url) ? "" : obsolete[i]->etag);
   });
   for (const StagedSave& save : before.saves) {
-    if (!save.lock_age) RemoveSave(store_, save, &own);
+    if (!save.lock_age) RemoveSave(store_, save, &own());
   }
 }
 
 void StoreTransaction::End() noexcept {
+  if (draft_) draft_->Close();
   try {
     // Left to lapse, which is what keeps a sweep away from a marker that is still on its way.
     if (lease_ && !in_doubt_) Withdraw();
@@ -271,24 +492,42 @@ void StoreTransaction::End() noexcept {
     in_doubt_ = true;  // A later save or sweep removes the rest.
   }
   lease_.reset();
+  kept_.clear();
 }
 
 void StoreTransaction::Withdraw() {
   lease_->Stop();
+  if (alone_ && finished_) {
+    // No earlier save had a write to come, so the copies can go. But if a later save has committed
+    // meanwhile, one of this save's writes may have reached a fixed name after that one's.
+    store_.Delete(staged_seal_, "");
+    std::optional<ObjectInfo> marker;
+    Calls calls = {[&] { marker = MarkerOf(store_, target()); }};
+    AddScratchRemoval(own(), calls);
+    Together(calls);
+    if (marker && marker->writer != names_.id) FinishCommit(store_, target(), store_.lease());
+    return;
+  }
   store_.Delete(names_.lock(), "");
   if (replaced_ && !finished_) return;  // Its scratch stays, and makes a sweep look here.
+  // The flag was written beside the listing, and may hide what someone else has put here.
+  if (alone_ && alone_->vacant && !has_early_files_) store_.Delete(names_.early(), "");
   // The run's next writer may be at work here, and a sweep spares what that needs.
   if (!replaced_ && names_.is_fenced()) return SweepAfterFailure(store_, target());
   if (!replaced_ && options_.fence) RemoveEarlyFiles();
-  const Survey now = Survey::WithoutFiles(store_, target());
+  // A save that was taken for dead has lost the notes of these.
+  if (!replaced_) DeleteObjects(store_, sent_data_);
+  Survey now = Survey::WithoutFiles(store_, target());
   const StagedSave* const committed = now.committed();
-  for (const StagedSave& save : now.saves) {
+  for (StagedSave& save : now.saves) {
     const bool is_own = save.names.id == names_.id;
-    const bool is_replaced = replaced_ && replaced_->IsCommitted(save) && !save.lock_age;
+    // A committed save without a staged marker has no more to write, even if it lives.
+    const bool is_replaced =
+        replaced_ && replaced_->IsCommitted(save) && (!save.lock_age || !save.sealed);
     if (&save == committed || !(is_own || is_replaced)) continue;
     // Early files cannot be removed safely, since a rival may be about to count on them.
-    RemoveSave(store_, save, committed,
-               /*keep_flags=*/!now.has_commit());
+    RemoveSave(store_, save, committed, /*keep_flags=*/!now.has_commit());
+    save.lock_age.reset();
   }
   DropCopies(store_, now, store_.lease());
 }
@@ -379,9 +618,10 @@ class StoreFileTransaction : public Transaction {
 }  // namespace
 
 std::unique_ptr<Transaction> NewStoreTransaction(Source& source, ObjectStore& store,
-                                                 std::string path, Transaction::Options options) {
+                                                 std::string path, Transaction::Options options,
+                                                 Drafts* drafts) {
   if (options.artifact->file_name.empty())
-    return std::make_unique<StoreTransaction>(source, store, path, std::move(options));
+    return std::make_unique<StoreTransaction>(source, store, path, std::move(options), drafts);
   return std::make_unique<StoreFileTransaction>(source, store, std::move(path), std::move(options));
 }
 

@@ -7,6 +7,7 @@
 #include "base/random_id.h"
 #include "commit/object_file.h"
 #include "storage/files.h"
+#include "storage/lease.h"
 #include "system/thread.h"
 
 namespace tensorkeep {
@@ -41,7 +42,10 @@ void RemoveScratch(ObjectStore& store, const StagedSave& save, bool keep_flags) 
 
 void SortOut(std::vector<ObjectInfo> objects, Survey& survey) {
   for (ObjectInfo& object : objects) {
-    if (object.url.ends_with('/')) continue;  // A console's folder.
+    if (object.url.ends_with('/')) {
+      survey.folders.push_back(std::move(object.url));
+      continue;
+    }
     const std::optional<StoreScratch> save = StoreScratch::Of(object.url);
     (save && save->target == survey.target ? survey.staged : survey.files)
         .push_back(std::move(object));
@@ -58,11 +62,14 @@ Survey Survey::Of(ObjectStore& store, const std::string& target,
   return survey;
 }
 
-Survey Survey::Alone(ObjectStore& store, const std::string& target) {
+Survey Survey::Listed(ObjectStore& store, const std::string& target,
+                      const std::function<bool(const ObjectInfo&)>& enough) {
   Survey survey{target};
-  AllAtOnce({[&] { survey.marker = MarkerOf(store, target); },
-             [&] { SortOut(ListObjects(store, target + "/", false), survey); }});
+  SortOut(ListObjects(store, target + "/", false, enough), survey);
   survey.saves = StagedSavesAmong(survey.staged, target);
+  const auto marker =
+      std::ranges::find(survey.files, JoinPath(target, kSealFile), &ObjectInfo::url);
+  if (marker != survey.files.end()) survey.marker = *marker;
   return survey;
 }
 
@@ -158,6 +165,15 @@ void DropCopies(ObjectStore& store, const Survey& survey, std::chrono::milliseco
   if (!save->sealed || Unsettled(store, *save).empty()) RemoveScratch(store, *save, false);
 }
 
+void FinishCommit(ObjectStore& store, const std::string& target, std::chrono::milliseconds lease) {
+  const std::string lock = StoreScratch{target, NewSaveId(false)}.lock();
+  const std::unique_ptr<Lease> held = Lease::Create(store, lock);
+  Settle(store, target);
+  held->Stop();
+  store.Delete(lock, "");
+  DropCopies(store, Survey::WithoutFiles(store, target), lease);
+}
+
 void VoidMarker(ObjectStore& store, const Survey& survey) {
   const ObjectStore::PutOptions options{std::string(kVoidWriter),
                                         survey.marker.value_or(ObjectInfo()).etag};
@@ -185,9 +201,10 @@ void RemovePrefixes(ObjectStore& store, std::span<const std::string> targets) {
   }
   constexpr size_t kAtOnce = 4;  // Each has several requests under way.
   ParallelFor(targets.size(), kAtOnce, [&](size_t index) {
-    const Survey survey = Survey::Alone(store, targets[index]);
+    const Survey survey = Survey::Listed(store, targets[index]);
     SeveralAtOnce(survey.files.size(), [&](size_t i) { store.Delete(survey.files[i].url, ""); });
     for (const StagedSave& save : survey.saves) RemoveSave(store, save, nullptr);
+    DeleteObjects(store, survey.folders);
   });
 }
 

@@ -11,8 +11,9 @@ namespace tensorkeep {
 struct Survey {
   static Survey Of(ObjectStore& store, const std::string& target,
                    const std::function<bool(const ObjectInfo&)>& enough = nullptr);
-  // In one round trip, for a prefix that nobody else writes to.
-  static Survey Alone(ObjectStore& store, const std::string& target);
+  // By one listing, which is in no such order, and does not tell the marker's writer.
+  static Survey Listed(ObjectStore& store, const std::string& target,
+                       const std::function<bool(const ObjectInfo&)>& enough = nullptr);
   // Here the marker comes last, so a save that had ended by then is known to be committed or not.
   static Survey WithoutFiles(ObjectStore& store, const std::string& target);
 
@@ -36,6 +37,8 @@ struct Survey {
   std::vector<ObjectInfo> files;   // Without those below.
   std::vector<ObjectInfo> staged;  // What belongs to the saves.
   std::vector<StagedSave> saves;
+  // The empty objects by which a console or TensorFlow shows directories.
+  std::vector<std::string> folders;
   bool vacant = false;  // For a transaction to decide.
 };
 
@@ -53,6 +56,9 @@ void Settle(ObjectStore& store, const std::string& target);
 
 // Removes the scratch of the committed save, if the fixed names have its files and no save lives.
 void DropCopies(ObjectStore& store, const Survey& survey, std::chrono::milliseconds lease);
+
+// Settles under a lease of its own, and then drops the copies.
+void FinishCommit(ObjectStore& store, const std::string& target, std::chrono::milliseconds lease);
 
 // Puts a void marker in place of the one that was seen, unless that has changed.
 void VoidMarker(ObjectStore& store, const Survey& survey);
@@ -72,8 +78,9 @@ std::vector<Leftover> SweepPrefixes(ObjectStore& store, const std::string& direc
                                     std::chrono::milliseconds lease, bool dry_run);
 
 // The same for the new writer of a run, who also ends each fenced save to a step, dead or not.
-// Throws only if such a save may still commit.
-void TakeOverRun(ObjectStore& store, const std::string& directory);
+// `objects` are all those below the directory. Throws only if such a save may still commit.
+void TakeOverRun(ObjectStore& store, const std::string& directory,
+                 std::span<const ObjectInfo> objects);
 
 // The same for a fenced save that has failed, at its own prefix.
 void SweepAfterFailure(ObjectStore& store, const std::string& target);

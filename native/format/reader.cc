@@ -31,9 +31,7 @@ class Loader {
 
     std::vector<SealedFile> data_files;
     const std::vector<SealedFile> sealed = ParseSeal(seal_text);
-    // A web server's answers are remembered, so this spares the loop a round trip for each file.
-    if (directory_.starts_with("remote://"))
-      SeveralAtOnce(sealed.size(), [&](size_t i) { Open(sealed[i].name); });
+    if (MinParallelCalls(directory_) > 1) OpenAhead(sealed);
     for (const SealedFile& file : sealed) {
       checkpoint_.stored_bytes += file.size;
       if (file.checksum) {
@@ -64,7 +62,19 @@ class Loader {
 
  private:
   std::unique_ptr<File> Open(std::string_view name, Caching caching = Caching::kCached) {
-    return source_.Open(JoinPath(directory_, name), caching);
+    const auto ahead = opened_.find(name);
+    if (ahead == opened_.end()) return source_.Open(JoinPath(directory_, name), caching);
+    return std::move(ahead->second);
+  }
+
+  // Opens the files side by side, where each is a round trip. Open then hands them out.
+  void OpenAhead(std::span<const SealedFile> sealed) {
+    constexpr size_t kMostFiles = 1000;  // Each may hold its first bytes.
+    std::vector<std::unique_ptr<File>> files(std::min(sealed.size(), kMostFiles));
+    SeveralAtOnce(files.size(), [&](size_t i) {
+      files[i] = Open(sealed[i].name, sealed[i].checksum ? Caching::kCached : data_caching_);
+    });
+    for (size_t i = 0; i < files.size(); ++i) opened_[sealed[i].name] = std::move(files[i]);
   }
 
   std::vector<SealedFile> ParseSeal(const std::string& text) {
@@ -152,6 +162,7 @@ class Loader {
   const Caching data_caching_;
   OpenCheckpoint checkpoint_;
   std::map<std::string, std::string, std::less<>> kept_;
+  std::map<std::string, std::unique_ptr<File>, std::less<>> opened_;
   size_t metadata_bytes_ = 0;
 };
 

@@ -7,6 +7,7 @@
 #include "run/checked_file.h"
 #include "storage/files.h"
 #include "storage/object_store.h"
+#include "system/thread.h"
 
 namespace tensorkeep {
 namespace {
@@ -30,7 +31,8 @@ Bytes FetchOrThrow(ChunkFetcher& fetcher, const std::string& path, const ChunkPl
 }  // namespace
 
 std::optional<uint32_t> Deduplicator::Link(const std::string& path, const std::string& name,
-                                           bool lasts, CheckpointWriter& writer) {
+                                           bool lasts, CheckpointWriter& writer,
+                                           std::optional<uint64_t> size) {
   if (const auto known = linked_.find(name); known != linked_.end()) {
     known->second.lasts |= lasts;
     return known->second.number;
@@ -39,7 +41,7 @@ std::optional<uint32_t> Deduplicator::Link(const std::string& path, const std::s
   // A hard link to a symbolic link would leave this checkpoint depending on the other.
   const std::string real = source_.RealPath(path);
   const std::optional<uint32_t> number =
-      real.empty() ? std::nullopt : writer.Link(real, name, source_.Stat(real).size);
+      real.empty() ? std::nullopt : writer.Link(real, name, size ? *size : source_.Stat(real).size);
   if (number) linked_.emplace(name, LinkedFile{*number, lasts});
   return number;
 }
@@ -164,13 +166,18 @@ void Deduplicator::InheritFromRun(Run& run, const BankedStep& source, const std:
   other_bank_ = run.DedupIndexOf(1 - source.bank, item);
   previous_ = UsableIndex(run, source, item);
   if (previous_) {
+    std::vector<FileInfo> found(previous_->files.size());
+    ParallelFor(found.size(), MinParallelCalls(previous_->directory), [&](size_t i) {
+      found[i] = source_.Stat(JoinPath(previous_->directory, previous_->files[i].name));
+    });
     for (const DedupIndex::File& file : previous_->files) {
       const std::string path = JoinPath(previous_->directory, file.name);
-      const FileInfo now = source_.Stat(path);
+      const FileInfo& now = found[linked_as_.size()];
       const bool untouched = file.info.exists() && now.id == file.info.id &&
                              now.size == file.info.size && now.modified_ns == file.info.modified_ns;
-      linked_as_.push_back(untouched ? Link(path, file.name, steps_last_ || file.lasts, writer)
-                                     : std::nullopt);
+      linked_as_.push_back(untouched
+                               ? Link(path, file.name, steps_last_ || file.lasts, writer, now.size)
+                               : std::nullopt);
     }
     return;
   }
@@ -405,18 +412,22 @@ std::shared_ptr<const DedupIndex> Deduplicator::BuildIndex(std::span<const Chunk
   index->arrays = NameHashes();
   index->base = base_;
   std::map<uint32_t, uint32_t> numbers;
+  std::vector<std::string> paths;
   for (const auto& [key, record] : first_record_) {
     ChunkPlace place = records[record].place;
     const auto [number, is_new] = numbers.try_emplace(place.file, index->files.size());
     if (is_new) {
       const auto linked = linked_.find(writer.NameOf(place.file));
-      index->files.push_back({writer.NameOf(place.file), source_.Stat(writer.PathOf(place.file)),
-                              linked != linked_.end() && linked->second.lasts});
+      paths.push_back(writer.PathOf(place.file));
+      index->files.push_back(
+          {writer.NameOf(place.file), FileInfo(), linked != linked_.end() && linked->second.lasts});
     }
     place.file = number->second;
     index->chunks.emplace(key, place);
     index->prefixes.insert(key.prefix);
   }
+  ParallelFor(paths.size(), MinParallelCalls(step),
+              [&](size_t i) { index->files[i].info = source_.Stat(paths[i]); });
   return index;
 }
 

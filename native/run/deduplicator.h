@@ -99,7 +99,8 @@ class Deduplicator {
   std::set<uint32_t> FilesWithLackedArrays(const OpenCheckpoint& checkpoint, Origin origin);
 
   std::optional<uint32_t> Link(const std::string& path, const std::string& name, bool lasts,
-                               CheckpointWriter& writer);
+                               CheckpointWriter& writer,
+                               std::optional<uint64_t> size = std::nullopt);
   // Returns false if there are data files, and none can be linked.
   bool InheritStored(const OpenCheckpoint& checkpoint, Origin origin, CheckpointWriter& writer,
                      const IsOwn& is_own = nullptr);

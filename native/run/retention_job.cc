@@ -159,6 +159,8 @@ void RetentionJob::End(bool gives_up) {
   if (!step_.empty()) run_->SetPendingPruning(step_, nullptr);
   run_->PublishChanges();
   if (mirror_) mirror_->PublishChanges();
+  if (!gives_up) run_->UpdateIndex();
+  if (!gives_up && mirror_) mirror_->UpdateIndex();
 }
 
 // An evaluator may have written to either place, so each is given the metrics of the other.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "commit/store_index.h"
 #include "format/layout.h"
 #include "format/notices.h"
 #include "run/step_copy.h"
@@ -51,7 +52,9 @@ void Run::Unlock() {
   MutexLock lock(lock_mutex_);
   const std::shared_ptr<FileLock> held = std::move(lock_);
   lock.Unlock();
-  if (held) held->Release();
+  if (!held) return;
+  held->Release();
+  UpdateIndex(/*is_last=*/true);
 }
 
 void Run::ConfirmLock() {
@@ -92,6 +95,7 @@ void Run::SetSteps(std::span<const BankedStep> steps, std::optional<WatchedLeave
 void Run::AddStep(BankedStep step, std::optional<WatchedLeaves> watched) {
   const MutexLock lock(mutex_);
   NoteChange(step.path);
+  ++unindexed_steps_;
   const uint64_t number = StepNumberOf(step.path);
   if (!HasDiverged(watched)) last_undiverged_.reset();
   if (HasDiverged(watched) && !HasDiverged(watched_)) last_undiverged_ = NewestNumber();
@@ -272,6 +276,20 @@ void Run::PublishChanges() noexcept try {
   for (const std::string& name : latest_changes_) text += "/" + name;
   lock.Unlock();
   repository_.ReplaceFile(JoinPath(directory_, kChangesFile), AsBytes(EncodeNotice(text)), false);
+} catch (const std::exception&) {
+  return;
+}
+
+void Run::UpdateIndex(bool is_last) noexcept try {
+  // A listing grows with the run, and so does the interval.
+  constexpr size_t kInterval = 16;
+  MutexLock lock(mutex_);
+  const size_t steps = steps_.size();
+  const size_t due = is_last ? 1 : std::max(kInterval, steps / kInterval);
+  if (steps < kLeastIndexedSteps || unindexed_steps_ < due) return;
+  unindexed_steps_ = 0;
+  lock.Unlock();
+  repository_.IndexRun(directory_, steps);
 } catch (const std::exception&) {
   return;
 }

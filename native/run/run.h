@@ -124,6 +124,10 @@ class Run {
   // a reader need not list the directory. A failure only delays that reader.
   void PublishChanges() noexcept;
 
+  // Has the repository index the steps, if so many have come that this is worth a listing
+  // of the run; or with `is_last`, if any have. A failure only slows the next reader down.
+  void UpdateIndex(bool is_last = false) noexcept;
+
  private:
   void Lock() REQUIRES(lock_mutex_);
   uint64_t NewestNumber() const REQUIRES(mutex_);
@@ -157,6 +161,7 @@ class Run {
   std::set<std::string> unsaved_ GUARDED_BY(mutex_);
   std::deque<std::string> latest_changes_ GUARDED_BY(mutex_);
   uint64_t change_count_ GUARDED_BY(mutex_) = 0;
+  uint64_t unindexed_steps_ GUARDED_BY(mutex_) = 0;
 };
 
 // For Transaction::Options. The run may be null, and must outlive the result.

@@ -4,9 +4,18 @@
 #include <utility>
 
 namespace tensorkeep {
+namespace {
 
-OutputFiles::OutputFiles(size_t files, size_t buffer_bytes, size_t budget)
-    : buffer_bytes_(buffer_bytes),
+// A buffer is sent as one part, and each request costs as much as sending a few MB.
+size_t AmpleBufferBytes(size_t files, size_t budget, uint64_t bytes) {
+  return RoundDown(std::min<uint64_t>({16 * kMiB, bytes / 32, budget / 8 / files}), kMiB);
+}
+
+}  // namespace
+
+OutputFiles::OutputFiles(size_t files, size_t buffer_bytes, size_t budget, uint64_t bytes)
+    : buffer_bytes_(
+          buffer_bytes == 0 ? 0 : std::max(buffer_bytes, AmpleBufferBytes(files, budget, bytes))),
       file_count_(buffer_bytes == 0 ? files
                                     : std::clamp<size_t>(budget / 4 / buffer_bytes, 1, files)),
       files_(buffer_bytes == 0 ? file_count_ : 0) {}

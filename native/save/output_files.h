@@ -25,8 +25,9 @@ class OutputFiles {
     size_t writes = 0;    // In flight.
   };
 
-  // Fewer than `files` if their buffers would take more than a quarter of the budget.
-  OutputFiles(size_t files, size_t buffer_bytes, size_t budget);
+  // Fewer than `files` if their buffers would take more than a quarter of the budget. The buffers
+  // have at least `buffer_bytes`, and more if the item's `bytes` and the budget are large.
+  OutputFiles(size_t files, size_t buffer_bytes, size_t budget, uint64_t bytes = 0);
 
   uint32_t file_count() const { return file_count_; }
 

@@ -2,6 +2,7 @@
 
 #include "format/layout.h"
 #include "storage/files.h"
+#include "system/thread.h"
 
 namespace tensorkeep {
 
@@ -46,7 +47,9 @@ Publisher::Stages LocalPublisher::Open() {
   Stages stages = {Do([this] {
     ConfirmLock();
     transaction_->Begin();
-    for (const auto& item : save_.items) item->Begin(transaction_->directory(), &syncs_);
+    // On a store, each item asks for the files that it may inherit.
+    ParallelFor(save_.items.size(), MinParallelCalls(save_.request.path),
+                [&](size_t i) { save_.items[i]->Begin(transaction_->directory(), &syncs_); });
   })};
   AppendFingerprinting(save_, stages);
   return stages;
@@ -112,8 +115,19 @@ void LocalPublisher::Seal() {
 
 Publisher::Stages LocalPublisher::Commit() {
   return {Do([this] {
-    for (const auto& item : save_.items) item->BuildDedupIndex(transaction_->Target());
-    transaction_->Commit();
+    const std::string& target = transaction_->Target();
+    std::vector<std::function<void()>> calls = {[&] { transaction_->Commit(); }};
+    for (const auto& item : save_.items) {
+      const auto index = [&] { item->BuildDedupIndex(target); };
+      // On a store the data files are in their places already, so that can go beside the commit.
+      // If it fails, the next step reads this one back.
+      if (IsLocal(target) || !save_.request.run) {
+        index();
+      } else {
+        calls.emplace_back([index] { FirstFailure().Catch(index); });
+      }
+    }
+    AllAtOnce(calls);
     RecordCommit(save_, std::move(watched_));
   })};
 }

@@ -54,7 +54,7 @@ size_t FileCount(const SavePlan& plan, const SaveRequest& request, const Setting
 SaveJob::SaveJob(Repository& repository, SaveRequest request, const Settings& settings)
     : request_(std::move(request)),
       threads_(settings.threads),
-      most_writes_(settings.io_permits()),
+      most_writes_(settings.io_permits(request_.path)),
       may_inherit_(request_.run || (!request_.items.empty() && !request_.items[0].base.empty())) {
   order.storage = StorageNameOf(request_.path);
   // Ranks may be threads of one process.
@@ -72,7 +72,8 @@ SaveJob::SaveJob(Repository& repository, SaveRequest request, const Settings& se
     const size_t buffer = item.plan->written_bytes() < kMiB
                               ? 0
                               : repository.sink().write_buffer_bytes(item.plan->EncodedBound());
-    OutputFiles outputs(FileCount(*item.plan, request_, settings), buffer, settings.memory_budget);
+    OutputFiles outputs(FileCount(*item.plan, request_, settings), buffer, settings.memory_budget,
+                        item.plan->written_bytes());
     items_.push_back(std::make_unique<ItemSave>(repository, std::move(item), std::move(outputs),
                                                 request_.run.get(),
                                                 !request_.run || request_.incremental));

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "scheduler/job.h"
+#include "system/abort_scope.h"
 #include "system/thread.h"
 
 namespace tensorkeep {
@@ -209,6 +210,7 @@ std::shared_ptr<Job> Engine::NewBarrier() {
 void Engine::Abort(Job& job, std::optional<Error> why) {
   Lock lock(*this);
   if (job.status_.done || job.failed() || !job.CanAbort()) return;
+  job.was_aborted_ = true;
   job.status_.aborted = !why;
   job.status_.error = std::move(why).value_or(Error(Code::kAborted, "it was aborted"));
   Update(job, lock);
@@ -350,7 +352,7 @@ std::optional<Task> Engine::NextTask(Job& job, Lane lane) {
   } else if (lane == Lane::kIo && job.storage_ != nullptr) {
     // A job's first task may go over the limit, so that one read never waits for a large save's
     // writes.
-    const size_t permits = job.resources_->settings.io_permits();
+    const size_t permits = job.resources_->settings.io_permits(*job.order.storage);
     if (job.storage_->io_tasks >= permits * (job.io_tasks_ == 0 ? 2 : 1)) return std::nullopt;
   }
   if (lane == Lane::kCopy || job.waits_.has_begun || job.failed()) return job.Next(lane);
@@ -414,6 +416,7 @@ void Engine::Run(Claimed claimed, Lock& lock) {
   std::optional<Error> error;
   const bool has_fence = task.start != nullptr;
   lock.Without([&] {
+    const AbortScope scope(&job.was_aborted_);
     try {
       if (!has_fence) return std::exchange(task.run, nullptr)();
       const auto start = std::exchange(task.start, nullptr);

@@ -30,7 +30,9 @@ struct Settings {
   size_t io_streams(std::string_view storage = "") const;
   // How many blocking operations the jobs on a storage share. At least 16, since a disk's queue
   // depth does not depend on the cores.
-  size_t io_permits() const { return std::clamp<size_t>(threads, 16, 64); }
+  size_t io_permits(std::string_view storage = "") const {
+    return std::max<size_t>(16, io_streams(storage));
+  }
 };
 
 class Job;

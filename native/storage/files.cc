@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/random_id.h"
 #include "storage/mounts.h"
+#include "storage/service_store.h"
 #include "system/pages.h"
 
 namespace tensorkeep {
@@ -48,7 +49,12 @@ std::string StorageNameOf(std::string_view path) {
 }
 
 size_t MinParallelCalls(std::string_view path) {
-  return path.starts_with("remote://") || path.starts_with("s3://") ? 16 : 0;
+  const size_t end = path.find("://");
+  if (end == std::string_view::npos) return 0;
+  const std::string_view scheme = path.substr(0, end);
+  return scheme == "remote" || std::ranges::count(kStoreSchemes, scheme) > 0
+             ? std::clamp<size_t>(MaxConnectionsOf(scheme), 16, 256)
+             : 0;
 }
 
 bool IsHousekeeping(std::string_view name) {

@@ -18,13 +18,23 @@ std::vector<ObjectInfo> ListObjects(ObjectStore& store, const std::string& prefi
   return all;
 }
 
+bool AreSameObjects(std::span<const ObjectInfo> a, std::span<const ObjectInfo> b) {
+  const auto is_same = [](const ObjectInfo& x, const ObjectInfo& y) {
+    return x.url == y.url && x.etag == y.etag;
+  };
+  return std::is_permutation(a.begin(), a.end(), b.begin(), b.end(), is_same);
+}
+
 void SeveralAtOnce(size_t count, const std::function<void(size_t)>& work) {
   constexpr size_t kAtOnce = 16;
   ParallelFor(count, kAtOnce, work);
 }
 
 void AllAtOnce(const std::vector<std::function<void()>>& calls) {
-  SeveralAtOnce(calls.size(), [&](size_t i) { calls[i](); });
+  constexpr size_t kAtOnce = 32;
+  std::vector<FirstFailure> failures(calls.size());
+  ParallelFor(calls.size(), kAtOnce, [&](size_t i) { failures[i].Catch(calls[i]); });
+  for (FirstFailure& failure : failures) failure.Rethrow();
 }
 
 void DeleteObjects(ObjectStore& store, const std::vector<std::string>& urls) {

@@ -17,7 +17,7 @@ struct ObjectInfo {
   uint64_t size = 0;
   std::string etag;                 // Equal contents may have equal ones.
   std::chrono::milliseconds age{};  // At least, by the store's own clock.
-  std::string writer;               // What Put was given. Listings lack it.
+  std::string writer;               // What Put was given. Only Head is sure to tell it.
 };
 
 // Thread-safe. A failure is thrown, and never passed off as absence. A write that throws may have
@@ -60,12 +60,14 @@ class ObjectStore {
   virtual void Delete(const std::string& url, const std::string& if_etag) = 0;
 
   // Parts count from 1, and each gives a receipt. The object appears when the upload is finished.
+  // All parts but the last have a whole number of MiB.
   virtual std::string BeginUpload(const std::string& url) = 0;
   virtual std::string UploadPart(const std::string& url, const std::string& upload, size_t part,
-                                 Bytes bytes) = 0;
+                                 uint64_t offset, Bytes bytes, uint32_t crc32c) = 0;
   // False if the store knows no such upload, as when an earlier try has finished it.
   virtual bool FinishUpload(const std::string& url, const std::string& upload,
                             const std::vector<std::string>& receipts) = 0;
+  // A store that cannot list its unfinished uploads leaves them to expire.
   virtual void AbortUploads(const std::string& url) = 0;
 
   // How long a writer may stay silent before others take it for dead.
@@ -76,9 +78,13 @@ class ObjectStore {
 std::vector<ObjectInfo> ListObjects(ObjectStore& store, const std::string& prefix, bool shallow,
                                     const std::function<bool(const ObjectInfo&)>& enough = nullptr);
 
+// Whether two listings have the same URLs and ETags, in any order.
+bool AreSameObjects(std::span<const ObjectInfo> a, std::span<const ObjectInfo> b);
+
 // ParallelFor, for calls that mostly wait for a store's answer.
 void SeveralAtOnce(size_t count, const std::function<void(size_t)>& work);
 
+// Makes all the calls, and then throws the failure of the first in the list that has failed.
 void AllAtOnce(const std::vector<std::function<void()>>& calls);
 
 void DeleteObjects(ObjectStore& store, const std::vector<std::string>& urls);

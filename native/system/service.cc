@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/mutex.h"
+#include "system/abort_scope.h"
 #include "system/thread.h"
 
 namespace tensorkeep {
@@ -24,25 +25,43 @@ Service::Service(const std::string& name)
     // NOLINTNEXTLINE(bugprone-throw-keyword-missing): it is kept for later.
     : why_none_(Code::kIo, Concat("no worker thread has been started for ", name)) {}
 
-void Service::Send(ServiceRequest request, Done done) {
+uint32_t Service::Send(ServiceRequest request, Done done) {
   MutexLock lock(mutex_);
   if (workers_.empty()) {
     ServiceOutcome outcome{.error = why_none_};
     lock.Unlock();
-    return done(std::move(outcome));
+    done(std::move(outcome));
+    return 0;
   }
   while (pending_.contains(++last_request_)) {  // After four billion, the numbers come round again.
   }
   Pending pending{std::make_shared<const ServiceRequest>(std::move(request)), std::move(done)};
   Offer(last_request_, pending_.emplace(last_request_, std::move(pending)).first->second);
+  return last_request_;
 }
 
 ServiceOutcome Service::Await(ServiceRequest request) {
   const auto promise = std::make_shared<std::promise<ServiceOutcome>>();
   std::future<ServiceOutcome> future = promise->get_future();
-  Send(std::move(request),
-       [promise](ServiceOutcome outcome) { promise->set_value(std::move(outcome)); });
+  const uint32_t number = Send(std::move(request), [promise](ServiceOutcome outcome) {
+    promise->set_value(std::move(outcome));
+  });
+  if (const AbortScope::Flag* const aborted = AbortScope::Current()) {
+    constexpr std::chrono::milliseconds kPoll(100);
+    while (!*aborted && future.wait_for(kPoll) == std::future_status::timeout) {
+    }
+    if (*aborted) Abort(number);
+  }
   return future.get();
+}
+
+void Service::Abort(uint32_t request) {
+  const MutexLock lock(mutex_);
+  const auto found = pending_.find(request);
+  if (found == pending_.end()) return;
+  found->second.aborted = true;
+  const auto worker = workers_.find(found->second.worker);
+  if (found->second.taken && worker != workers_.end()) worker->second(request);
 }
 
 ServiceReply Service::Call(ServiceRequest request) {
@@ -95,21 +114,21 @@ bool Service::Attach(uint32_t worker, std::function<void(uint32_t)> notify) {
   return true;
 }
 
-void Service::Retire(uint32_t worker, const Error& why) {
+void Service::Retire(uint32_t worker, const Error& why, bool has_ended) {
   std::vector<Pending> failed;
   {
     const MutexLock lock(mutex_);
-    if (workers_.erase(worker) == 0) return;
+    if (workers_.erase(worker) > 0) why_none_ = why;
     workers_changed_.notify_all();
-    why_none_ = why;
     for (auto next = pending_.begin(); next != pending_.end();) {
       auto& [number, pending] = *next;
-      if (workers_.empty() || (pending.worker == worker && pending.taken)) {
+      const bool is_own = pending.worker == worker;
+      if (pending.lent ? is_own && has_ended : workers_.empty() || (is_own && pending.taken)) {
         failed.push_back(std::move(pending));
         next = pending_.erase(next);
         continue;
       }
-      if (pending.worker == worker) Offer(number, pending);
+      if (is_own && !pending.lent) Offer(number, pending);
       ++next;
     }
   }
@@ -134,6 +153,20 @@ bool Service::Use(uint32_t request, const std::function<void(const ServiceReques
   const auto found = pending_.find(request);
   if (found != pending_.end()) use(*found->second.request);
   return found != pending_.end();
+}
+
+std::shared_ptr<const ServiceRequest> Service::Lend(uint32_t request) {
+  const MutexLock lock(mutex_);
+  const auto found = pending_.find(request);
+  if (found == pending_.end()) return nullptr;
+  found->second.lent = true;
+  return found->second.request;
+}
+
+bool Service::IsAborted(uint32_t request) {
+  const MutexLock lock(mutex_);
+  const auto found = pending_.find(request);
+  return found != pending_.end() && found->second.aborted;
 }
 
 void Service::Answer(uint32_t request, ServiceOutcome outcome) {

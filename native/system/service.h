@@ -51,9 +51,11 @@ class Service {
   // Calls `done` once, on any thread and with no lock held, perhaps before this returns. It must
   // neither block nor throw. A request waits for a worker that is starting, and fails if there is
   // none. How long one may take from then on is for the worker to limit.
-  void Send(ServiceRequest request, Done done);
+  // Returns the request's number.
+  uint32_t Send(ServiceRequest request, Done done);
 
-  // Both block, so the service's own worker must not use them. Call throws the error.
+  // Both block, so the service's own worker must not use them. Call throws the error. The worker
+  // is told if the work of this thread's AbortScope is aborted meanwhile.
   ServiceOutcome Await(ServiceRequest request);
   ServiceReply Call(ServiceRequest request);
 
@@ -62,19 +64,24 @@ class Service {
   // Announces a worker and returns its number. It is retired unless it attaches within a minute.
   uint32_t Expect();
 
-  // `notify` is given the number of each request for the worker, under the service's lock. False
-  // if the worker has been retired.
+  // `notify` is given the number of each request for the worker, under the service's lock, and
+  // again if the request is aborted. False if the worker has been retired.
   bool Attach(uint32_t worker, std::function<void(uint32_t)> notify);
 
   // Fails the requests that it has taken, and passes the others on. Harmless the second time.
-  void Retire(uint32_t worker, const Error& why);
+  // A request whose memory is lent fails only with a call that says that the thread `has_ended`.
+  void Retire(uint32_t worker, const Error& why, bool has_ended = false);
   bool Has(uint32_t worker);
 
-  // Null once the request has ended. Its memory is reached only through Use.
+  // Null once the request has ended. Its memory is reached only through Use and Lend.
   std::shared_ptr<const ServiceRequest> Take(uint32_t worker, uint32_t request);
 
   // Keeps the request from ending during `use`. False if it has ended.
   bool Use(uint32_t request, const std::function<void(const ServiceRequest&)>& use);
+  // Keeps the request's memory valid until it is answered or its worker's thread has ended. Null if
+  // the request has ended.
+  std::shared_ptr<const ServiceRequest> Lend(uint32_t request);
+  bool IsAborted(uint32_t request);
   void Answer(uint32_t request, ServiceOutcome outcome);
 
  private:
@@ -83,9 +90,13 @@ class Service {
     Done done;
     uint32_t worker = 0;  // The worker that has been told of the request, if any.
     bool taken = false;
+    bool lent = false;
+    bool aborted = false;
   };
 
   explicit Service(const std::string& name);
+
+  void Abort(uint32_t request);
 
   // Tells a worker of the request, if one is attached.
   void Offer(uint32_t number, Pending& pending) REQUIRES(mutex_);

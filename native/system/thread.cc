@@ -5,6 +5,7 @@
 #include <exception>
 
 #include "base/error.h"
+#include "system/abort_scope.h"
 
 namespace tensorkeep {
 
@@ -25,7 +26,8 @@ void ParallelFor(size_t count, size_t threads, const std::function<void(size_t)>
   std::atomic<size_t> next = 0;
   std::atomic<bool> failed = false;
   std::exception_ptr failure;  // Written by the thread that sets `failed`.
-  const auto drain = [&] {
+  const auto drain = [&, aborted = AbortScope::Current()] {
+    const AbortScope scope(aborted);
     try {
       for (size_t i = next++; i < count && !failed; i = next++) work(i);
     } catch (...) {

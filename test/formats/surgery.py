@@ -114,4 +114,14 @@ def hub_download(name):
     return hf_hub_download("acme/tiny", name)
 
 
+def hub_download_all(pattern):
+    """The same for a snapshot. Gives the name of the error, if there is one."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download("acme/tiny", allow_patterns=pattern)
+    except OSError as error:
+        return type(error).__name__
+
+
 print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -24,7 +24,9 @@ async function python(environment, ...args) {
   const { stdout } = await promisify(execFile)(
     join(peers, environment, 'bin/python'),
     ['-B', join(root, 'test/formats/surgery.py'), ...args],
-    { env: { ...process.env, ...(args[0] !== 'hub_download' && { HF_HUB_OFFLINE: '1' }) } },
+    {
+      env: { ...process.env, ...(!args[0].startsWith('hub_download') && { HF_HUB_OFFLINE: '1' }) },
+    },
   );
   return JSON.parse(stdout);
 }
@@ -111,4 +113,23 @@ test("huggingface_hub accepts the tests' Hub, and shares its cache both ways", a
     expectSame(await restore('hf://acme/tiny'), model);
   }
   expect(hub.cdn.requests).toEqual([]);
+});
+
+test("huggingface_hub's list of a commit's files is shared both ways", async () => {
+  const [hub, folder] = [await startHub(), scratch()];
+  for (const [seed, name] of ['ema', 'model'].entries()) {
+    const w = randomTensor('float32', [512, 512], seed);
+    await exportSafetensors(join(folder, `${name}.safetensors`), { w });
+  }
+  hub.push(folder);
+
+  await restore('hf://acme/tiny/model.safetensors');
+  setEnv({ HF_HUB_OFFLINE: '1' });
+  expect(await python('models', 'hub_download_all', '*')).toBe('IncompleteSnapshotError');
+
+  rmSync(hub.cache, { recursive: true });
+  setEnv({ HF_HUB_OFFLINE: '0', HF_HUB_DISABLE_XET: '1', HF_HUB_DISABLE_TELEMETRY: '1' });
+  expect(await python('models', 'hub_download_all', 'model.*')).toBe(null);
+  setEnv({ HF_HUB_OFFLINE: '1' });
+  await expect(restore('hf://acme/tiny')).rejects.toThrow(/does not hold ema.safetensors/);
 });

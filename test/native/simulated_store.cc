@@ -2,9 +2,11 @@
 
 #include <doctest/doctest.h>
 
+#include <condition_variable>
 #include <utility>
 
 #include "base/error.h"
+#include "codec/crc32c.h"
 
 namespace tensorkeep {
 
@@ -68,7 +70,6 @@ ObjectStore::PutResult SimulatedStore::Copy(const std::string& from, uint64_t si
 
 ObjectStore::Page SimulatedStore::List(const std::string& prefix, bool shallow,
                                        const std::string& page) {
-  constexpr size_t kPageSize = 12;
   Page result;
   Request([&] {
     result = {};
@@ -79,7 +80,7 @@ ObjectStore::Page SimulatedStore::List(const std::string& prefix, bool shallow,
           slash == std::string::npos ? *InfoOf(url) : ObjectInfo{url.substr(0, slash + 1)};
       info.writer.clear();
       if (!result.objects.empty() && result.objects.back().url == info.url) continue;
-      if (result.objects.size() == kPageSize) {
+      if (result.objects.size() == bucket_.page_size) {
         result.next = url;
         break;
       }
@@ -99,7 +100,9 @@ std::string SimulatedStore::BeginUpload(const std::string& url) {
 }
 
 std::string SimulatedStore::UploadPart(const std::string& /*url*/, const std::string& upload,
-                                       size_t part, Bytes bytes) {
+                                       size_t part, uint64_t /*offset*/, Bytes bytes,
+                                       uint32_t crc32c) {
+  if (crc32c != Crc32c(bytes)) throw Error(Code::kIo, "the part does not match its checksum");
   bool added = false;
   Request([&] {
     if (!bucket_.uploads.contains(upload)) throw Error(Code::kIo, "no such upload");
@@ -127,6 +130,31 @@ std::function<SimulatedStore::Fate(size_t)> DieAt(size_t request) {
   return [request](size_t number) {
     return number < request ? SimulatedStore::Fate::kServed : SimulatedStore::Fate::kRefused;
   };
+}
+
+Traffic MeasureTraffic(SimulatedStore& store, size_t expected, const std::function<void()>& work) {
+  Traffic traffic;
+  for (const int patience : {3, 20, 100, 400}) {
+    std::mutex mutex;
+    std::condition_variable served;
+    traffic = {};
+    store.fate = [&](size_t /*number*/) {
+      std::unique_lock lock(mutex);
+      const Traffic mine = {++traffic.requests, traffic.round_trips};
+      const auto is_served = [&] { return traffic.round_trips > mine.round_trips; };
+      if (!served.wait_for(lock, std::chrono::milliseconds(patience), is_served) &&
+          traffic.requests == mine.requests) {
+        ++traffic.round_trips;
+        served.notify_all();
+      }
+      served.wait(lock, is_served);
+      return SimulatedStore::Fate::kServed;
+    };
+    work();
+    store.fate = nullptr;
+    if (traffic.round_trips <= expected) break;
+  }
+  return traffic;
 }
 
 void ForEachRequest(const std::function<size_t(size_t)>& attempt, size_t stride) {

@@ -21,7 +21,10 @@ struct SimulatedBucket {
 
   SimulatedBucket() = default;
   SimulatedBucket(const SimulatedBucket& other)
-      : objects(other.objects), uploads(other.uploads), now(other.now) {}
+      : objects(other.objects),
+        uploads(other.uploads),
+        now(other.now),
+        page_size(other.page_size) {}
 
   // Lets every lease lapse.
   void PassTime() {
@@ -33,6 +36,7 @@ struct SimulatedBucket {
   std::map<std::string, Object> objects;
   std::map<std::string, std::string> uploads;  // By URL.
   int now = 0;
+  size_t page_size = 12;
 };
 
 // One process's connection to such a bucket.
@@ -57,7 +61,7 @@ class SimulatedStore : public ObjectStore {
   void Delete(const std::string& url, const std::string& if_etag) override;
   std::string BeginUpload(const std::string& url) override;
   std::string UploadPart(const std::string& url, const std::string& upload, size_t part,
-                         Bytes bytes) override;
+                         uint64_t offset, Bytes bytes, uint32_t crc32c) override;
   bool FinishUpload(const std::string& url, const std::string& upload,
                     const std::vector<std::string>& receipts) override;
   void AbortUploads(const std::string& url) override;
@@ -80,6 +84,16 @@ class SimulatedStore : public ObjectStore {
 
 // The fates of a process that makes so many requests and no more.
 std::function<SimulatedStore::Fate(size_t)> DieAt(size_t request);
+
+struct Traffic {
+  size_t requests = 0;
+  size_t round_trips = 0;  // In a row.
+};
+
+// Holds the requests of `work` back until no more come, serves those together, and counts such
+// rounds. A thread that is slow to send can only add to them. So while there are more than
+// `expected`, it calls `work` again and waits for longer.
+Traffic MeasureTraffic(SimulatedStore& store, size_t expected, const std::function<void()>& work);
 
 // Calls `attempt` with 0, 1, ... until it makes no more requests than that.
 void ForEachRequest(const std::function<size_t(size_t)>& attempt, size_t stride = 1);

@@ -7,8 +7,10 @@
 namespace tensorkeep {
 
 std::optional<Code> StepWriter::Save(const std::string& path, int version) {
+  const Transaction::Options options{.sole_writer = true, .fence = [&] { lock_->Confirm(); }};
   const std::unique_ptr<Transaction> transaction =
-      repository_.NewTransaction(path, {.sole_writer = true, .fence = [&] { lock_->Confirm(); }});
+      stages_on == nullptr ? repository_.NewTransaction(path, options)
+                           : NewStoreTransaction(repository_, *stages_on, path, options);
   const std::optional<Code> code = CodeOf([&] {
     transaction->Begin();
     Sink& sink = repository_.sink();
@@ -18,10 +20,10 @@ std::optional<Code> StepWriter::Save(const std::string& path, int version) {
     for (const char* name : {"item", "item/d"}) sink.MakeSubdirectory(within(name));
     for (const auto& [name, text] : FilesOf(version))
       WriteDurably(sink, within(name), AsBytes(text));
-    const std::string text = Concat(version);
-    const std::vector<SealedFile> sealed = {{.name = std::string(kOrbaxStepFile),
-                                             .size = text.size(),
-                                             .checksum = Crc32c(AsBytes(text))}};
+    std::vector<SealedFile> sealed;
+    for (const auto& [name, text] : FilesOf(version)) {
+      if (name.starts_with('_')) sealed.push_back({name, text.size(), Crc32c(AsBytes(text))});
+    }
     WriteDurably(sink, within(kSealFile), AsBytes(EncodeSeal(sealed)));
     transaction->Commit();
   });

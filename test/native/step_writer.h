@@ -25,10 +25,14 @@ class StepWriter {
   // Each version has a data file of its own, and one that all have inherited.
   static std::map<std::string, std::string> FilesOf(int version) {
     return {{std::string(kOrbaxStepFile), Concat(version)},
+            {std::string(kStepNotesFile), "{}"},
             {"item/_METADATA", Concat(version)},
             {"item/d/0123456789abcdef.0", "inherited"},
             {Concat("item/d/fedcba987654321", version, ".0"), "own"}};
   }
+
+  // If set to the repository's store, a save stages each file as it is written, and has no draft.
+  ObjectStore* stages_on = nullptr;
 
   // Returns the code of the failure, if any.
   std::optional<Code> Save(const std::string& path, int version);

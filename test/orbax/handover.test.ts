@@ -62,7 +62,7 @@ test('a new run can be laid out for each of the Python APIs, with a key that was
   expect(train(top, Object.keys(runs))).toEqual(each(Object.keys(runs), 1));
 });
 
-test('a step that Orbax has not committed is not resumed, and is set aside on request', async () => {
+test('a step that Orbax has not committed is not resumed, and is set aside', async () => {
   const warnings = catchWarnings();
   const top = scratch();
   for (const _ of [1, 2]) train(top, ['one-item']);
@@ -73,12 +73,8 @@ test('a step that Orbax has not committed is not resumed, and is set aside on re
   writeFileSync(file, notes.replace(/(?<="commit_timestamp_nsecs": )\d+/, 'null'));
   await using manager = await CheckpointManager.open(join(top, 'one-item'));
   const initial = await manager.restore();
-  expect([(await manager.resume(initial)).step, warnings]).toEqual([
-    1,
-    [expect.stringMatching(/00002: Orbax has not finished/)],
-  ]);
-  const { setAside } = await manager.resume(initial, { fallback: true });
-  expect(setAside.map(({ step }) => step)).toEqual([2]);
+  expect(await manager.resume(initial)).toMatchObject({ step: 1, setAside: [{ step: 2 }] });
+  expect(warnings.at(-1)).toMatch(/set-aside.00002: Orbax has not finished/);
   initial.w.data.fill(2);
   await manager.save(2, initial);
   expect(train(top, ['one-item'])).toEqual({ 'one-item': 2 });

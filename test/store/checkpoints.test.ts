@@ -175,16 +175,20 @@ describe('the process', () => {
     );
   });
 
-  test('needs the SDK only for a store, and says how to get it', async () => {
+  test('needs the SDK only to find credentials, and says how to get it', async () => {
     const alone = freshPath();
-    for (const name of ['dist', 'package.json', 'build/Release/tensorkeep.node'])
+    const needed = ['aws4', '@rgrove'].map((name) => `node_modules/${name}`);
+    for (const name of ['dist', 'package.json', 'build/Release/tensorkeep.node', ...needed])
       cpSync(join(root, name), join(alone, name), { recursive: true });
     await outputOf(
       { alone, url: minio.freshUrl() },
       `
       const bare = await import(alone + '/dist/lib/index.js');
-      await bare.save(alone + '/local', 1);
-      await assert.rejects(bare.save(url, 1), { code: 'UNSUPPORTED', message: /npm install @aws-sdk/ });`,
+      await bare.save(url, 1);
+      assert.equal(await bare.restore(url), 1);
+      process.env.AWS_ACCESS_KEY_ID = '';
+      bare.configureS3();
+      await assert.rejects(bare.restore(url), { code: 'UNSUPPORTED', message: /npm install @aws-sdk/ });`,
     );
   });
 

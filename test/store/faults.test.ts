@@ -6,7 +6,6 @@ import { expectFailure, expectSame, MiB, noise } from '../support/data.js';
 import { freshPath } from '../support/files.js';
 import { credentials } from './minio.js';
 import { behindProxy, FILES, isMarker, isPart, useMinio } from './rig.js';
-import { isSeaweedFs } from './servers.js';
 
 const minio = useMinio();
 const state = { w: noise(6 * MiB) };
@@ -44,8 +43,7 @@ describe('a store that falters', () => {
     await Promise.all(sagas);
   });
 
-  // SeaweedFS takes a part whatever its checksum says.
-  test.skipIf(isSeaweedFs)('is sent a part again that was garbled on the way', async () => {
+  test('is sent a part again that was garbled on the way', async () => {
     const proxy = await behindProxy(minio);
     const [url, garble] = [minio.freshUrl(), firstTries('garbled')];
     proxy.rule = (request) => (isPart(request) ? garble(request) : undefined);
@@ -79,7 +77,8 @@ describe('a store that refuses', () => {
     ]) {
       const error = await expectFailure(work, 'IO', /answered 403.*check the credentials/);
       expect(show(error, { depth: 9 })).not.toContain('dummy');
-      expect(proxy.requests.splice(0)).toHaveLength(1);
+      const asked = proxy.requests.splice(0).map(({ method, url }) => method + url);
+      expect(asked).toEqual([...new Set(asked)].slice(0, 3));
     }
   });
 

@@ -64,22 +64,31 @@ export const HUB_TOKEN = 'hf_dummy';
 
 /**
  * Has the one repository `acme/tiny`, and points the environment at itself and at an empty cache.
- * Large files come from `cdn`, another origin. `push(directory)` makes a commit.
+ * Large files come from `cdn`, another origin, by URLs that serve only the range that the Hub was
+ * asked for, if any. `push(directory)` makes a commit. Without `listsBlobs` it is a mirror that lists
+ * only names. Either server's `intercept` may answer a request itself, and then returns something.
  */
-export async function startHub({ listsBlobs = true } = {}) {
+export async function startHub({ listsBlobs = true, usesXet = false, pageSize = 1000 } = {}) {
   const commits = new Map();
   const refs = new Map();
   const blobs = new Map();
   const cdn = await listen((request, response) => {
+    if (cdn.intercept?.(request, response)) return;
+    const signed = new URL(request.url, cdn.url).searchParams.get('range');
+    if (signed && signed !== request.headers.range) return response.writeHead(403).end();
     const [, sha, hash] = pathOf(request).split('/');
     // huggingface_hub tells a CDN by its host name alone, and so wants these from this one too.
     const headers = { 'x-repo-commit': sha, etag: `"${hash}"` };
     sendBytes(request, response, blobs.get(hash), { headers });
   });
   const hub = await listen((request, response) => {
+    if (hub.intercept?.(request, response)) return;
     const refuse = (status, code) => response.writeHead(status, { 'x-error-code': code }).end();
     const { pathname, searchParams } = new URL(request.url, hub.url);
+    const tree = /^\/api\/models\/acme\/tiny\/tree\/([^/]+)\/?(.*)$/.exec(pathname);
+    if (tree && !listsBlobs) return response.writeHead(404).end();
     const [, revision = 'main', name] =
+      tree ??
       /^\/api\/models\/acme\/tiny(?:\/revision\/([^/]+))?$/.exec(pathname) ??
       /^\/acme\/tiny\/resolve\/([^/]+)\/(.+)$/.exec(pathname) ??
       [];
@@ -88,9 +97,12 @@ export async function startHub({ listsBlobs = true } = {}) {
     const sha = refs.get(decodeURIComponent(revision)) ?? revision;
     const files = commits.get(sha);
     if (!files) return refuse(404, 'RevisionNotFound');
+    if (tree) return sendTree(new URL(request.url, hub.url), response, files, name);
     if (name === undefined) {
       const hasDetails = listsBlobs && /^true$/i.test(searchParams.get('blobs'));
-      const siblings = files.map((file) => (hasDetails ? file : { rfilename: file.rfilename }));
+      const siblings = files
+        .slice(0, pageSize)
+        .map((file) => (hasDetails ? file : { rfilename: file.rfilename }));
       response.end(JSON.stringify({ id: 'acme/tiny', sha, siblings }));
       return hub.afterListing?.();
     }
@@ -100,9 +112,30 @@ export async function startHub({ listsBlobs = true } = {}) {
     if (!file.lfs) return sendBytes(request, response, blobs.get(file.blobId), { headers });
     const { sha256, size } = file.lfs;
     const linked = { 'x-linked-etag': `"${sha256}"`, 'x-linked-size': size };
-    response.writeHead(302, { ...headers, ...linked, location: `${cdn.url}/${sha}/${sha256}` });
-    response.end();
+    const location = `${cdn.url}/${sha}/${sha256}?range=${request.headers.range ?? ''}`;
+    response.writeHead(302, { ...headers, ...linked, location }).end();
   });
+
+  function sendTree(url, response, files, directory) {
+    const prefix = directory && `${decodeURIComponent(directory)}/`;
+    const isRecursive = /^true$/i.test(url.searchParams.get('recursive'));
+    const entries = new Map();
+    for (const { rfilename: path, size, blobId: oid, lfs } of files) {
+      if (!path.startsWith(prefix)) continue;
+      const [first, ...rest] = path.slice(prefix.length).split('/');
+      if (rest.length > 0) entries.set(first, { type: 'directory', path: prefix + first, oid });
+      if (rest.length > 0 && !isRecursive) continue;
+      const large = lfs && { lfs: { oid: lfs.sha256, size, pointerSize: lfs.pointerSize } };
+      const xetHash = usesXet ? lfs?.sha256 : undefined;
+      entries.set(`/${path}`, { type: 'file', path, size, oid, ...large, xetHash });
+    }
+    if (entries.size === 0)
+      return response.writeHead(404, { 'x-error-code': 'EntryNotFound' }).end();
+    const end = Number(url.searchParams.get('cursor')) + pageSize;
+    url.searchParams.set('cursor', end);
+    if (end < entries.size) response.setHeader('link', `<${url}>; rel="next"`);
+    response.end(JSON.stringify([...entries.values()].slice(end - pageSize, end)));
+  }
 
   function push(directory, revision = 'main') {
     const files = filesIn(directory).map((name) => {

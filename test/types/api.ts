@@ -205,6 +205,8 @@ typeOf(await tk.exportSafetensors('a.safetensors', state, exporting)).is<tk.Conv
 typeOf(await tk.convert('a', 'b', converting)).is<tk.ConvertReport>();
 tk.configure({ threads: 2 } satisfies tk.EngineOptions);
 tk.configureS3({ region: 'here' } satisfies tk.S3Options);
+tk.configureGcs({ credentials: { type: 'service_account' } } satisfies tk.GcsOptions);
+tk.configureAzure({ account: 'ours' } satisfies tk.AzureOptions);
 // @ts-expect-error: safetensors' metadata holds only strings.
 await tk.exportSafetensors('a.safetensors', state, { metadata: { step: 1 } });
 // @ts-expect-error: sizes are in bytes.

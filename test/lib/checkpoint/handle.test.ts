@@ -167,7 +167,7 @@ test('a handle to a URL parses once, and outlives a failure of its server', asyn
   let isDown = false;
   const site = await listen((request, response) => {
     if (isDown) response.writeHead(503, { 'retry-after': '0' }).end();
-    else sendBytes(request, response, bytes);
+    else sendBytes(request, response, bytes, { headers: { etag: '"1"' } });
   });
   await using checkpoint = await openCheckpoint(`${site.url}/m`);
   isDown = true;

@@ -199,7 +199,7 @@ test.each([
   ['', {}, 'INVALID_ARGUMENT', /path must be/],
   [7, {}, 'INVALID_ARGUMENT', /but is 7/],
   ['a\0b', {}, 'INVALID_ARGUMENT', /NUL/],
-  ['gs://bucket/run', {}, 'UNSUPPORTED', /gs:\/\//],
+  ['hdfs://host/run', {}, 'UNSUPPORTED', /hdfs:\/\//],
   [null, { overwite: true }, 'INVALID_ARGUMENT', /no option "overwite"; its options are overwrite/],
   [null, { overwrite: 'yes' }, 'INVALID_ARGUMENT', /true or false, but is 'yes'/],
   [null, { snapshot: 'lend' }, 'INVALID_ARGUMENT', /'copy', 'borrow'/],

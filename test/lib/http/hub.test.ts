@@ -133,6 +133,6 @@ test('offline, a file that was read by name does not come to stand for its folde
   hub.push(folder);
   await restore('hf://acme/tiny/ema.safetensors');
   setEnv({ HF_HUB_OFFLINE: '1' });
-  await expectFailure(restore('hf://acme/tiny'), 'NOT_FOUND', /asked for by name/);
+  await expectFailure(restore('hf://acme/tiny'), 'NOT_FOUND', /several checkpoints/);
   expectSame(await restore('hf://acme/tiny/ema.safetensors'), model);
 });

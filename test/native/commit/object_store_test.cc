@@ -1,6 +1,9 @@
 #include <doctest/doctest.h>
 
+#include <thread>
+
 #include "base/random_id.h"
+#include "codec/crc32c.h"
 #include "commit/object_file.h"
 #include "commit/store_upkeep.h"
 #include "format/layout.h"
@@ -204,6 +207,78 @@ TEST_CASE("a rival that dies in the midst of another save to a store spoils noth
   }
 }
 
+TEST_CASE("a rival may overwrite a first save at any of its requests, and nothing else stays") {
+  Process process;
+  Process rival;
+  ForEachRequest([&](size_t request) -> size_t {
+    SimulatedBucket bucket;
+    SimulatedStore store(bucket);
+    store.fate = [&](size_t number) {
+      if (number == request) CHECK(!rival.SaveTo(bucket, kRival));
+      return StoreFate::kServed;
+    };
+    REQUIRE(!process.SaveTo(store, kNew));
+    REQUIRE(process.LookAtDownload(bucket) >= kNew);
+    REQUIRE(bucket.objects.size() == Process::kFiles);
+    return store.requests;
+  });
+}
+
+TEST_CASE("a save that dies on a dead one's leftovers leaves one whole checkpoint or none") {
+  Process process;
+  for (const int before : {kNothing, kOld}) {
+    // These are the deaths among the first save's files, and after the overwrite's marker.
+    SimulatedBucket start = process.NewBucket(before);
+    SimulatedStore first(start);
+    first.fate = DieAt(before == kNothing ? 11 : 19);
+    REQUIRE(process.SaveTo(first, kRival));
+    const int left = process.Look(start);
+    REQUIRE(left == (before == kNothing ? kNothing : kRival));
+    ForEachRequest([&](size_t request) -> size_t {
+      SimulatedBucket bucket = start;
+      if (request % 2 == 0) bucket.PassTime();
+      SimulatedStore store(bucket);
+      store.fate = DieAt(request);
+      const bool failed = process.SaveTo(store, kNew).has_value();
+      const int found = process.Look(bucket);
+      REQUIRE((found == kNew || (found == left && failed)));
+      process.CheckSweep(bucket);
+      return store.requests;
+    });
+  }
+}
+
+TEST_CASE("three saves to a store may interleave in any way, and one may die") {
+  std::array<Process, 3> processes;
+  const char* const rounds = std::getenv("TEST_OPERATIONS");
+  for (int round = 0; round < (rounds == nullptr ? 60 : std::atoi(rounds)); ++round) {
+    CAPTURE(round);
+    const bool overwrite = round % 3 != 0;
+    const bool one_dies = round % 4 == 0;
+    SimulatedBucket bucket = processes[0].NewBucket(round % 3 == 2 ? kOld : kNothing);
+    std::array<std::optional<Error>, 3> errors;
+    SeveralAtOnce(3, [&](size_t i) {
+      const Data dice = Noise(1000, 3 * round + i);
+      SimulatedStore store(bucket);
+      store.fate = [&](size_t number) {
+        // Now and then a request takes as long as a whole save.
+        const int die = dice[number % dice.size()];
+        std::this_thread::sleep_for(
+            std::chrono::microseconds(die < 12 || number == 0 ? 50 * dice[die] : die));
+        const bool is_dead = one_dies && i == 0 && number > dice[999] % 40U;
+        return is_dead ? StoreFate::kRefused : StoreFate::kServed;
+      };
+      // Two have equal contents, and so equal ETags.
+      errors[i] = processes[i].SaveTo(store, i == 1 ? kNew : kOld, overwrite);
+    });
+    const auto saved = std::ranges::count_if(errors, [](const auto& error) { return !error; });
+    REQUIRE((overwrite ? !errors[1] && !errors[2] : saved == 1 || (saved == 0 && one_dies)));
+    REQUIRE(processes[0].Look(bucket) >= kOld);
+    if (!one_dies) REQUIRE(processes[0].LookAtDownload(bucket) == processes[0].Look(bucket));
+    processes[0].CheckSweep(bucket);
+  }
+}
+
 TEST_CASE("a save that is taken for dead at any request fails or commits whole") {
   Process process;
   Process rival;
@@ -309,6 +384,31 @@ TEST_CASE("a step on a store is whole or absent, wherever its save or its remova
   });
 }
 
+TEST_CASE("a checkpoint without a marker that comes during a save is neither replaced nor hidden") {
+  for (const bool is_step : {false, true}) {
+    ForEachRequest([&](size_t refused) -> size_t {
+      SimulatedBucket bucket;
+      SimulatedStore store(bucket);
+      const auto transaction = store.repository->NewTransaction(
+          kStorePath, {.sole_writer = is_step, .fence = is_step ? [] {} : std::function<void()>()});
+      transaction->Begin();
+      transaction->MarkComplete();
+      for (const char* name : {"_METADATA", "manifest.ocdbt", "d/0123456789abcdef"})
+        bucket.objects[JoinPath(kStorePath, name)] = {"Orbax's"};
+      const size_t before = store.requests;
+      store.fate = [&](size_t number) {
+        return number == before + refused ? StoreFate::kRefused : StoreFate::kServed;
+      };
+      CHECK_THROWS_AS(transaction->Commit(), Error);
+      store.fate = nullptr;
+      const size_t requests = store.requests - before;
+      transaction->End();
+      CHECK(bucket.objects.size() == 3);
+      return requests;
+    });
+  }
+}
+
 TEST_CASE("a sweep after a dead save spares a checkpoint that lies within its prefix") {
   Process process;
   for (size_t request = 0;; ++request) {
@@ -326,6 +426,33 @@ TEST_CASE("a sweep after a dead save spares a checkpoint that lies within its pr
     REQUIRE(before != kBroken);
     REQUIRE(process.Look(bucket, kStorePath + "/eval") == kNew);
     if (dying.requests <= request) break;
+  }
+}
+
+TEST_CASE("files of a save that are too large for its draft, or are read back, are committed too") {
+  for (const bool overwrites : {false, true}) {
+    SimulatedBucket bucket = Process().NewBucket(overwrites ? kOld : kNothing);
+    SimulatedStore store(bucket);
+    Repository& repository = *store.repository;
+    const auto transaction = repository.NewTransaction(kStorePath, {.overwrite = true});
+    transaction->Begin();
+    const auto within = [&](const std::string& name) {
+      return JoinPath(transaction->directory(), name);
+    };
+    const std::map<std::string, size_t> sizes = {
+        {"_CHECKSUMS", 3 * kMiB}, {"_METADATA", 3 * kMiB},       {"_TENSORKEEP", 6 * kMiB},
+        {"_sharding", 10},        {"d/0123456789abcdef.0", 100}, {"d/0123456789abcdef.1", kMiB}};
+    for (const auto& [name, size] : sizes)
+      WriteDurably(repository.sink(), within(name), Noise(size, size));
+    CHECK(repository.Stat(within("_sharding")).size == 10);
+    WriteDurably(repository.sink(), within("removed"), Data(1));
+    repository.sink().Remove(within("removed"), FileInfo::Kind::kOther);
+    transaction->MarkComplete();
+    transaction->Commit();
+    transaction->End();
+    CHECK(bucket.objects.size() == sizes.size() + 1);
+    for (const auto& [name, size] : sizes)
+      CHECK((bucket.objects[JoinPath(kStorePath, name)].bytes == AsText(Noise(size, size))));
   }
 }
 
@@ -360,9 +487,10 @@ TEST_CASE("the parts of an object have one size, at which 10,000 hold all that i
    public:
     using SimulatedStore::SimulatedStore;
     std::string UploadPart(const std::string& url, const std::string& upload, size_t part,
-                           Bytes bytes) override {
+                           uint64_t offset, Bytes bytes, uint32_t /*crc32c*/) override {
       sizes.push_back(bytes.size());
-      return SimulatedStore::UploadPart(url, upload, part, bytes.first(1));
+      return SimulatedStore::UploadPart(url, upload, part, offset, bytes.first(1),
+                                        Crc32c(bytes.first(1)));
     }
     std::vector<size_t> sizes;
   };

@@ -122,7 +122,7 @@ TEST_CASE(
         // Shards have a marker beside them.
         REQUIRE(bucket.objects.size() == (found == '-' ? 0 : model.is_sharded ? 3 : 1));
         REQUIRE(bucket.uploads.empty());
-        if (request == made) CHECK((!failed && made > 10));
+        if (request == made) CHECK((!failed && made > 5));
       }
     }
   }

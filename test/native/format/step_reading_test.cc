@@ -38,6 +38,7 @@ void ReadAcross(const std::vector<SimulatedBucket>& states,
         SimulatedBucket bucket = states[from];
         SimulatedStore store(bucket);
         store.fate = [&](size_t number) {
+          const std::lock_guard lock(bucket.mutex);
           if (number == request) bucket.objects = states[to].objects;
           return SimulatedStore::Fate::kServed;
         };

@@ -20,7 +20,9 @@ constexpr int kSuccessor = 2;
 // A writer that saves on a thread of its own, and is frozen as one of its requests is on its way.
 class FrozenWriter {
  public:
-  FrozenWriter(SimulatedBucket& bucket, size_t request, bool dies) : store_(bucket) {
+  FrozenWriter(SimulatedBucket& bucket, size_t request, bool dies, bool stages = false)
+      : store_(bucket) {
+    if (stages) writer_.stages_on = &store_;
     const size_t frozen_at = store_.requests + request;
     store_.fate = [this, frozen_at, dies](size_t number) {
       if (number == frozen_at) stopped_.set_value();
@@ -70,14 +72,16 @@ int FindContested(SimulatedBucket& bucket) {
 }
 
 TEST_CASE("a writer on a store that is replaced at any request commits nothing after that") {
-  for (const bool dies : {false, true}) {
+  for (const int way : {0, 1, 2, 3}) {
+    const bool dies = way % 2 == 1;
+    const bool stages = way / 2 == 1;
     for (const bool successor_is_first : {false, true}) {
       for (const bool save_has_lapsed : {false, true}) {
-        CAPTURE(dies);
+        CAPTURE(way);
         CAPTURE(successor_is_first);
         ForEachRequest([&](size_t request) {
           SimulatedBucket bucket;
-          FrozenWriter old(bucket, request, dies);
+          FrozenWriter old(bucket, request, dies, stages);
           if (save_has_lapsed) {
             bucket.PassTime();
           } else {

@@ -1,4 +1,6 @@
-#include "storage/s3_store.h"
+#include "storage/service_store.h"
+
+#include <map>
 
 #include "base/mutex.h"
 #include "codec/crc32c.h"
@@ -30,17 +32,23 @@ std::optional<ObjectInfo> ObjectIn(ServiceReply reply) {
 double ChecksumOf(Bytes bytes) { return Crc32c(bytes); }
 
 // The service keeps no state, so any of the process's workers can take any request.
-class S3 : public ObjectStore {
+class ServiceStore : public ObjectStore {
  public:
-  static S3& Shared() {
-    static auto* const s3 = new S3;
-    return *s3;
+  static ServiceStore& For(std::string_view scheme) {
+    static auto* const mutex = new Mutex;
+    static auto* const stores = new std::map<std::string, ServiceStore>;
+    const MutexLock lock(*mutex);
+    return (*stores)[std::string(scheme)];
   }
 
-  void Configure(std::string settings, milliseconds lease) {
+  void Configure(StoreSettings settings) {
     const MutexLock lock(mutex_);
     settings_ = std::move(settings);
-    lease_ = lease;
+  }
+
+  size_t max_connections() {
+    const MutexLock lock(mutex_);
+    return settings_.max_connections;
   }
 
   std::optional<ObjectInfo> Head(const std::string& url) override {
@@ -75,10 +83,10 @@ class S3 : public ObjectStore {
   }
 
   std::string UploadPart(const std::string& url, const std::string& upload, size_t part,
-                         Bytes bytes) override {
-    return Call(
-               {"uploadPart", {url, upload}, {ChecksumOf(bytes), static_cast<double>(part)}, bytes})
-        .texts.at(0);
+                         uint64_t offset, Bytes bytes, uint32_t crc32c) override {
+    const std::vector<double> numbers = {static_cast<double>(crc32c), static_cast<double>(part),
+                                         static_cast<double>(offset)};
+    return Call({"uploadPart", {url, upload}, numbers, bytes}).texts.at(0);
   }
 
   bool FinishUpload(const std::string& url, const std::string& upload,
@@ -92,7 +100,7 @@ class S3 : public ObjectStore {
 
   milliseconds lease() override {
     const MutexLock lock(mutex_);
-    return lease_;
+    return settings_.lease;
   }
 
  private:
@@ -107,7 +115,7 @@ class S3 : public ObjectStore {
   ServiceReply Call(ServiceRequest request, bool* resent = nullptr) {
     {
       const MutexLock lock(mutex_);
-      request.texts.insert(request.texts.begin(), settings_);
+      request.texts.insert(request.texts.begin(), settings_.options);
     }
     // Small requests stay with one worker, which then is the only one to try out each bucket.
     request.any_worker = request.input.size() + request.output.size() >= kMiB;
@@ -121,18 +129,21 @@ class S3 : public ObjectStore {
     }
   }
 
-  Service& service_ = Service::Named("s3");
+  Service& service_ = Service::Named("stores");
   Mutex mutex_;
-  std::string settings_ GUARDED_BY(mutex_) = "{}";
-  milliseconds lease_ GUARDED_BY(mutex_) = std::chrono::seconds(30);
+  StoreSettings settings_ GUARDED_BY(mutex_);
 };
 
 }  // namespace
 
-ObjectStore& S3Store() { return S3::Shared(); }
+ObjectStore& StoreFor(std::string_view scheme) { return ServiceStore::For(scheme); }
 
-void ConfigureS3(std::string settings, milliseconds lease) {
-  S3::Shared().Configure(std::move(settings), lease);
+void ConfigureStore(std::string_view scheme, StoreSettings settings) {
+  ServiceStore::For(scheme).Configure(std::move(settings));
+}
+
+size_t MaxConnectionsOf(std::string_view scheme) {
+  return ServiceStore::For(scheme).max_connections();
 }
 
 }  // namespace tensorkeep

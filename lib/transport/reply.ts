@@ -1,0 +1,29 @@
+import type { Readable } from 'node:stream';
+
+/** A Reply is the answer to a request. Read its body to the end, or break off, or `discard` it. */
+export interface Reply {
+  readonly status: number;
+  readonly body: Readable;
+  /** `name` is in lower case. */
+  header(name: string): string | undefined;
+  /**
+   * Has the socket read the body straight into `target`, in place of `body`. Gives the number of bytes.
+   * What does not fit is dropped.
+   */
+  readInto(target: Uint8Array): Promise<number>;
+}
+
+/** Reads the start of a reply, up to `most` bytes. */
+export async function readStart({ body }: Reply, most: number): Promise<Buffer> {
+  const pieces: Buffer[] = [];
+  let length = 0;
+  for await (const piece of body) {
+    pieces.push(piece);
+    length += piece.length;
+    if (length > most) break;
+  }
+  return Buffer.concat(pieces, Math.min(length, most));
+}
+
+/** A short body is read, since that keeps the connection for the next request. */
+export const discard = (reply: Reply): void => void readStart(reply, 128 * 2 ** 10).catch(() => {});
