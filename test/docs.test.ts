@@ -1,8 +1,16 @@
-import { existsSync, readdirSync, readFileSync } from 'node:fs';
-import { dirname, join } from 'node:path';
+import { existsSync, readFileSync } from 'node:fs';
+import { join } from 'node:path';
 import { expect, test } from 'vitest';
-import { root } from './support/child.js';
-import { expectSamplesToWork, frameworkPages, pagesWithSamples } from './support/samples.js';
+import { root, startNode } from './support/child.js';
+import {
+  expectExamplesToWork,
+  expectSamplesToWork,
+  frameworkPages,
+  linksOf,
+  pagesWithSamples,
+  referencePages,
+  writtenPages,
+} from './support/samples.js';
 
 for (const page of pagesWithSamples.filter((page) => !frameworkPages.includes(page))) {
   const tags = page === 'docs/cli.md' ? ['needs-links'] : [];
@@ -10,6 +18,10 @@ for (const page of pagesWithSamples.filter((page) => !frameworkPages.includes(pa
     expectSamplesToWork(page),
   );
 }
+
+const links = ['CHANGELOG.md', 'CONTRIBUTING.md', ...writtenPages, ...referencePages].flatMap(
+  linksOf,
+);
 
 test('every link within the docs leads to a file, and to its heading', () => {
   const anchorsOf = (file) =>
@@ -19,14 +31,25 @@ test('every link within the docs leads to a file, and to its heading', () => {
         .replace(/[^\w -]/g, '')
         .replaceAll(' ', '-'),
     );
-  const docs = readdirSync(join(root, 'docs')).map((name) => `docs/${name}`);
-  const broken = ['README.md', 'CHANGELOG.md', 'CONTRIBUTING.md', ...docs].flatMap((page) =>
-    [...readFileSync(join(root, page), 'utf8').matchAll(/\]\((?!https?:)([^)# ]*)#?([^) ]*)\)/g)]
-      .filter(([, path, anchor]) => {
-        const file = path ? join(root, dirname(page), path) : join(root, page);
-        return !existsSync(file) || (anchor && !anchorsOf(file).includes(anchor));
-      })
-      .map(([link]) => `${page}: ${link}`),
-  );
+  const broken = links.filter(({ file, anchor }) => {
+    const path = join(root, file);
+    return !existsSync(path) || (anchor && !anchorsOf(path).includes(anchor));
+  });
   expect(broken).toEqual([]);
 });
+
+test('the package carries every file that its docs link to', () => {
+  const { files } = JSON.parse(readFileSync(join(root, 'package.json'), 'utf8'));
+  const isPacked = (file) =>
+    ['README.md', ...files].some((top) => `${file}/`.startsWith(`${top}/`));
+  expect(links.map(({ file }) => file)).toContain('examples/serve.js');
+  expect(links.filter(({ file }) => !isPacked(file))).toEqual([]);
+});
+
+test('the reference is current, and describes every public name, member and option', async () => {
+  const { stderr } = await startNode(['scripts/reference/main.js', '--check']).ended;
+  expect(stderr).toBe('');
+});
+
+test('each example of the reference compiles, and runs as it stands', () =>
+  expectExamplesToWork(referencePages.filter((page) => page !== 'docs/reference/frameworks.md')));

@@ -8,7 +8,12 @@ import type { GpuBuffer, GpuDevice } from '../webgpu/api.js';
 import { tensorFromWebGpu, webgpuDevice } from '../webgpu/index.js';
 import { findHostBackend, type HostBackend, readInPlace } from './jax-memory.js';
 
-/** What the adapter uses of a jax-js array. Reading one consumes a reference. */
+/**
+ * A JaxArray is an array of jax-js, as far as the adapter uses it. Reading one consumes a
+ * reference.
+ *
+ * @opaque
+ */
 export interface JaxArray {
   readonly shape: readonly number[];
   readonly dtype: string;
@@ -21,7 +26,11 @@ export interface JaxArray {
   dispose(): void;
 }
 
-/** What the adapter uses of the module `@jax-js/jax`. */
+/**
+ * Jax is the module `@jax-js/jax`, as far as the adapter uses it.
+ *
+ * @opaque
+ */
 export interface Jax {
   readonly Array: abstract new (...args: never) => JaxArray;
   readonly numpy: {
@@ -35,11 +44,17 @@ export interface Jax {
 const DTYPES: readonly DType[] = ['float16', 'float32', 'float64', 'int32', 'uint32', 'bool'];
 
 /**
- * Lets trees hold jax-js arrays. Saving takes none of the caller's references.
+ * Makes the adapter that lets trees hold [jax-js arrays](docs/frameworks.md#jax-js). Saving takes
+ * none of the caller's references.
  *
+ * @throws `INVALID_ARGUMENT` The argument is not the module `@jax-js/jax`.
  * @example
  * import * as jax from '@jax-js/jax';
+ *
  * registerAdapter(jaxAdapter(jax));
+ * const params = { w: jax.numpy.ones([2]) };
+ * await save('checkpoint', params);
+ * (await restore('checkpoint', { like: params })).w.js(); // => [1, 1]
  */
 export function jaxAdapter(jax: Jax): Adapter<JaxArray> {
   if (typeof jax?.Array !== 'function' || typeof jax.numpy?.array !== 'function') {

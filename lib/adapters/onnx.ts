@@ -9,7 +9,11 @@ import type { TensorSpec } from '../base/shape.js';
 import type { Adapter } from '../tree/adapters.js';
 import type { Tensor } from '../tree/tensor.js';
 
-/** What the tensors of ONNX Runtime and of Transformers.js have in common. */
+/**
+ * An OnnxTensor is a tensor of ONNX Runtime or of Transformers.js.
+ *
+ * @opaque
+ */
 export interface OnnxTensor {
   readonly type: string;
   readonly dims: readonly number[];
@@ -20,12 +24,18 @@ export interface OnnxTensor {
 type OnnxClass = new (type: string, data: TypedArray, dims: number[]) => OnnxTensor;
 
 /**
- * Lets trees hold the tensors of ONNX Runtime and of Transformers.js. It knows them by their
- * properties, since a program often has several copies of their classes. Only the option `as` needs
- * `TensorClass`, to make its tensors with.
+ * Makes the adapter that lets trees hold the tensors of ONNX Runtime and of Transformers.js. It
+ * knows them by their properties, since a program often has several copies of their classes.
  *
+ * @param TensorClass The class of the tensors to make. Only the option `as` needs it.
  * @example
+ * import { Tensor as OrtTensor } from 'onnxruntime-node';
+ *
  * registerAdapter(onnxAdapter());
+ * await save('checkpoint', { cache: new OrtTensor('float32', [1, 2], [1, 2]) });
+ * const cache = new OrtTensor('float32', [0, 0], [1, 2]);
+ * await restore('checkpoint', { into: { cache } });
+ * cache.data; // => Float32Array.of(1, 2)
  */
 export function onnxAdapter(TensorClass?: new (...args: never) => OnnxTensor): Adapter<OnnxTensor> {
   return {

@@ -78,7 +78,10 @@ const BLOCKS = {
 type ElementDType = keyof typeof DTYPES;
 export type BlockDType = keyof typeof BLOCKS;
 
-/** An element type, by its name in Zarr; or a kind of block, by its name in GGUF in lower case. */
+/**
+ * A [dtype](docs/dtypes.md) is an element type, by its name in Zarr, or a kind of block, by its
+ * name in GGUF in lower case.
+ */
 export type DType = ElementDType | BlockDType;
 
 /**
@@ -89,6 +92,7 @@ export type DType = ElementDType | BlockDType;
 export type DataOf<D extends DType> = (typeof DTYPES &
   Record<BlockDType, typeof DTYPES.uint8>)[D]['array']['prototype'];
 
+/** Any typed array that can hold a tensor's data. */
 export type TypedArray = DataOf<DType> | Uint8ClampedArray;
 
 /** The dtypes that can be saved, cast to and put on devices: all but blocks. */

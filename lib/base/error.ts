@@ -1,5 +1,6 @@
 import { describe, linesOf, printableLines, redact } from './text.js';
 
+/** The code of a {@link CheckpointError}. [Errors](docs/api.md#errors) says what each one means. */
 export type ErrorCode =
   | 'INVALID_ARGUMENT'
   | 'NOT_FOUND'
@@ -18,6 +19,7 @@ export interface Problem {
   readonly path?: string;
   /** The damaged file, relative to the checkpoint; or the directory of a damaged step. */
   readonly file?: string;
+  /** What is wrong there. */
   readonly message: string;
 }
 
@@ -28,18 +30,33 @@ function redactProblem(problem: Problem): Problem {
   return { ...problem, ...(file !== undefined && { file }), message };
 }
 
-/** Every failure of tensorkeep. Tell them apart by `code`. */
+/**
+ * Every failure of tensorkeep is a CheckpointError. Tell them apart by `code`. `cause` holds the
+ * system's error if there is one, such as `{ code: 'ENOSPC' }`, and the stack of a rejection leads
+ * to your call.
+ *
+ * @example
+ * const error = await restore('nowhere').catch((error) => error);
+ * error instanceof CheckpointError && error.code; // => 'NOT_FOUND'
+ */
 export class CheckpointError extends Error {
+  /** The name of the class. */
   override readonly name = 'CheckpointError';
+  /** The kind of failure. */
   readonly code: ErrorCode;
   /** Every difference of a `MISMATCH`, or every damaged leaf and file of a `CORRUPT`. */
   readonly problems: readonly Problem[];
 
-  /** A message of several lines is given as an array. */
+  /** Makes an error. A message of several lines is given as an array. */
   constructor(
     code: ErrorCode,
     message: string | readonly string[],
-    options: { cause?: unknown; problems?: readonly Problem[] } = {},
+    options: {
+      /** The error that led to this one. */
+      cause?: unknown;
+      /** The things that are wrong, if there are several. */
+      problems?: readonly Problem[];
+    } = {},
   ) {
     super(
       printableLines([message].flat().map(redact)),

@@ -2,11 +2,14 @@ import { arrayClassOf, blockOf, type DType, itemSizeOf } from './dtype.js';
 import { CheckpointError, invalidArgument } from './error.js';
 import { isIntegerIn, limits } from './options.js';
 
+/** The length of each dimension, outermost first. A scalar has the shape `[]`. */
 export type Shape = readonly number[];
 
 /** The shape and dtype of a tensor, without its data. */
 export interface TensorSpec {
+  /** The length of each dimension. */
   readonly shape: Shape;
+  /** The type of the elements. */
   readonly dtype: DType;
 }
 
@@ -14,13 +17,17 @@ export interface TensorSpec {
 export interface Unreadable {
   /** The dtype as the file names it. */
   readonly dtype: string;
+  /** The shape, if the file gives one. */
   readonly shape?: Shape;
+  /** Why the leaf cannot be read. */
   readonly reason: string;
 }
 
 /** A rectangular part of a tensor. */
 export interface Box {
+  /** Where the part starts in the whole tensor. */
   readonly start: Shape;
+  /** The shape of the part. */
   readonly shape: Shape;
 }
 

@@ -1,18 +1,21 @@
-/** Where a save's time went. Phases may overlap, so each counts from the end of the one before. */
+/**
+ * The phases say where a save's time went. They may overlap, so each counts from the end of the one
+ * before.
+ */
 export interface SavePhases {
-  /** Walking the tree and describing it; in a manager, also waiting for room. */
+  /** The time to walk and describe the tree. In a manager it includes waiting for room. */
   readonly planMs: number;
   /** The time until the tensors were released. */
   readonly snapshotMs: number;
-  /** Waiting for an earlier step of the run. */
+  /** The time spent waiting for an earlier step of the run. */
   readonly queueMs: number;
-  /** Encoding and writing the chunks. */
+  /** The time to encode and write the chunks. */
   readonly writeMs: number;
-  /** The index, the syncs, publishing, and removing what was replaced. */
+  /** The time to write the index, sync, publish, and remove what was replaced. */
   readonly commitMs: number;
 }
 
-/** What a committed save did. */
+/** A SaveReport describes a save that has committed. */
 export interface SaveReport {
   /** The checkpoint's absolute path. */
   readonly path: string;
@@ -20,8 +23,9 @@ export interface SaveReport {
   readonly bytes: number;
   /** The size of the checkpoint's files. */
   readonly storedBytes: number;
-  /** How much of that was written, and not shared with the step before. */
+  /** How many of the stored bytes were written, and not shared with an earlier step or a base. */
   readonly writtenBytes: number;
+  /** Where the time went. */
   readonly phases: SavePhases;
   /** How long `save()` took to return. */
   readonly blockedMs: number;
@@ -33,6 +37,7 @@ export interface SaveReport {
   readonly deviceSnapshotBytes: number;
 }
 
+/** The state of a save: under way, durable, or failed. */
 export type CommitState = 'pending' | 'committed' | 'failed';
 
 /** The save behind a future. */
@@ -53,9 +58,18 @@ export interface Commit {
 let isSilencing = false;
 
 /**
- * A promise that a checkpoint is durable. Nobody has to await it: the save goes on by itself and
- * keeps the process alive. If it fails and nobody has looked by the time the process exits, the
- * error is printed and the exit code is not zero.
+ * A CommitFuture is a promise of a {@link SaveReport}, which resolves once the checkpoint is
+ * durable. Nobody has to await it: the save goes on by itself, and keeps the process alive. A
+ * failure that nobody has awaited is not an unhandled rejection. It is printed when the process
+ * exits, and the exit code is not zero.
+ *
+ * @example
+ * const weights = new Float32Array(1000);
+ * const commit = save('checkpoint', { weights }, { snapshot: 'borrow' });
+ * await commit.released;
+ * weights.fill(1);
+ * await commit;
+ * commit.state; // => 'committed'
  */
 export class CommitFuture extends Promise<SaveReport> {
   readonly #commit: Commit;
@@ -92,21 +106,27 @@ export class CommitFuture extends Promise<SaveReport> {
     return Promise;
   }
 
-  /** Up to date also in a loop that never yields to the event loop. */
+  /** The state of the save, which is current even in a loop that never yields. */
   get state(): CommitState {
     return this.#commit.state();
   }
 
-  /** Resolves once the tree's tensors may be changed again, whether or not the save succeeds. */
+  /**
+   * Resolves once the tree's tensors may be changed again. It never rejects, even if the save
+   * fails.
+   */
   get released(): Promise<void> {
     return this.#commit.released();
   }
 
-  /** Blocks until then: `released` for a loop that never yields to the event loop. */
+  /** Blocks until `released` would resolve. It is for a loop that never yields. */
   releasedSync(): void {
     this.#commit.blockUntilReleased();
   }
 
+  /**
+   * Works as on any promise. A failure is then the caller's to handle, and is not printed at exit.
+   */
   // biome-ignore lint/suspicious/noThenProperty: `await`, `catch` and `finally` all come through here.
   override then<Fulfilled = SaveReport, Rejected = never>(
     onFulfilled?: ((report: SaveReport) => Fulfilled | PromiseLike<Fulfilled>) | null,

@@ -38,13 +38,20 @@ import {
 const dropped = new FinalizationRegistry((checkpoint: Checkpoint) => void checkpoint.close());
 
 /**
- * Parses a checkpoint once, and keeps it open until `close`. `signal` stops only the opening.
- * `mmap` is the default of the handle's reads.
+ * Parses a checkpoint once, and gives a [handle](docs/sources.md#a-handle) that keeps it open until
+ * `close`. Use it to read many tensors or slices, or a model that is larger than memory. `signal`
+ * stops only the opening, and `mmap` is the default of the handle's reads.
  *
+ * @throws `NOT_FOUND` There is no checkpoint at the source.
+ * @throws `CORRUPT` Its metadata is damaged.
+ * @throws `UNSUPPORTED` Its format, or its version of that, cannot be read.
  * @example
- * await using model = await openCheckpoint('model.safetensors');
- * const rows = await model.slice('embed.weight', [[100, 200]]);
- * for await (const [name, tensor] of model) console.log(name, tensor.shape);
+ * await save('checkpoint', { embed: tensor(Float32Array.of(1, 2, 3, 4), { shape: [2, 2] }) });
+ *
+ * const model = await openCheckpoint('checkpoint');
+ * model.keys(); // => ['embed']
+ * (await model.rows('embed', [1, 0])).data; // => Float32Array.of(3, 4, 1, 2)
+ * await model.close();
  */
 export function openCheckpoint(
   source: Source,
@@ -67,6 +74,7 @@ export function openCheckpoint(
   });
 }
 
+/** These are the options of {@link CheckpointHandle.entries}. */
 export interface EntriesOptions
   extends Pick<Reshaping, 'select' | 'cast'>,
     Pick<TensorReadOptions, 'saturate' | 'shared' | 'mmap' | 'signal'> {}
@@ -74,7 +82,10 @@ export interface EntriesOptions
 /** An iteration reads small tensors together, up to this much, since each read has its latency. */
 const MAX_BATCH_BYTES = 32 * 2 ** 20;
 
-/** A tensor of an open checkpoint. Where it is written unchanged, it is never in memory whole. */
+/**
+ * A StoredTensor is a tensor of an open checkpoint that has not been read. Where it is written
+ * unchanged, it is never in memory whole. Get one from {@link CheckpointHandle.get}.
+ */
 export class StoredTensor<D extends DType = DType> extends LazyTensor<D> {
   readonly #handle: Handle;
   readonly #row: number;
@@ -91,11 +102,12 @@ export class StoredTensor<D extends DType = DType> extends LazyTensor<D> {
     return { handle: this.#handle, row: this.#row };
   }
 
+  /** Reads the whole tensor. */
   override read<To extends DType = D>(options: TensorReadOptions<To> = {}): Promise<Tensor<To>> {
     return this.slice([], options);
   }
 
-  /** Reads only the chunks that the ranges touch. Dimensions without a range are whole. */
+  /** Reads part of the tensor, as {@link CheckpointHandle.slice} does. */
   override async slice<To extends DType = D>(
     ranges: readonly SliceRange[],
     options: TensorReadOptions<To> = {},
@@ -107,7 +119,7 @@ export class StoredTensor<D extends DType = DType> extends LazyTensor<D> {
     return read as Promise<Tensor<To>>;
   }
 
-  /** Gathers rows along the first dimension, and reads and decodes each part that they need once. */
+  /** Gathers rows of the tensor, as {@link CheckpointHandle.rows} does. */
   async rows<To extends DType = D>(
     indices: RowIndices,
     options: TensorReadOptions<To> = {},
@@ -120,7 +132,7 @@ export class StoredTensor<D extends DType = DType> extends LazyTensor<D> {
   }
 }
 
-/** The methods of a {@link CheckpointHandle}. A `path` is as `select` takes it, or a name. */
+/** The methods of a {@link CheckpointHandle}. */
 export class Handle {
   readonly #checkpoint: Checkpoint;
   readonly #index: TensorIndex;
@@ -134,7 +146,10 @@ export class Handle {
     this.#index = new TensorIndex(checkpoint.tree);
   }
 
-  /** The name of each tensor, in the tree's order. A tied tensor has several. */
+  /**
+   * Gives the [name](docs/sources.md#a-handle) of each tensor, in the tree's order. A tied tensor
+   * is listed under each of its names.
+   */
   keys(): string[] {
     const names: string[] = [];
     const { tree } = this.#checkpoint;
@@ -145,22 +160,34 @@ export class Handle {
     return names;
   }
 
+  /** Says whether a path names exactly one tensor. */
   has(path: string): boolean {
     checkTensorPath(path);
     return this.#index.has(path);
   }
 
-  /** The tensor's shape and dtype, and the means to read it later. */
+  /**
+   * Gives one tensor unread: its shape and dtype, and the means to read it later.
+   *
+   * @throws `NOT_FOUND` There is no tensor at the path.
+   * @throws `INVALID_ARGUMENT` The path matches several tensors.
+   */
   get<D extends DType = DType>(path: string): StoredTensor<D> {
     checkTensorPath(path);
     return this.#storedAt(this.#index.find(path, this.#checkpoint.context)) as StoredTensor<D>;
   }
 
+  /**
+   * Reads one tensor. Reading fails as in {@link restore}.
+   *
+   * @throws `NOT_FOUND` There is no tensor at the path.
+   * @throws `INVALID_ARGUMENT` The path matches several tensors, or the handle is closed.
+   */
   read<D extends DType = DType>(path: string, options?: TensorReadOptions<D>): Promise<Tensor<D>> {
     return this.slice(path, [], options);
   }
 
-  /** Reads only the chunks that the ranges touch. Dimensions without a range are whole. */
+  /** Reads part of one tensor, as {@link restoreSlice} does. */
   async slice<D extends DType = DType>(
     path: string,
     ranges: readonly SliceRange[],
@@ -170,10 +197,10 @@ export class Handle {
   }
 
   /**
-   * Gathers rows along the first dimension, and reads and decodes each part that they need once.
+   * Gathers the rows at `indices` along the first dimension into one tensor. Each chunk that they
+   * need is read and decoded once.
    *
-   * @example
-   * const vectors = await model.rows('embed.weight', tokenIds, { cast: 'float32' });
+   * @throws `INVALID_ARGUMENT` An index lies outside the tensor.
    */
   async rows<D extends DType = DType>(
     path: string,
@@ -183,7 +210,7 @@ export class Handle {
     return this.get(path).rows(indices, options);
   }
 
-  /** Restores the checkpoint, as the function `restore` does. */
+  /** Reads the tree, as the function {@link restore} does. */
   restore<T>(options: RestoreOptions & { readonly into: T }): Promise<T>;
   restore<T>(options: RestoreOptions & { readonly like: T }): Promise<Restored<T>>;
   restore<T = unknown>(options?: RestoreOptions): Promise<T>;
@@ -219,13 +246,14 @@ export class Handle {
     if (options.select === undefined) await this.use(async () => connection.finish?.());
   }
 
+  /** Lets `for await` go through the handle's `entries()`. */
   [Symbol.asyncIterator](): AsyncGenerator<[name: string, tensor: Tensor]> {
     return this.entries();
   }
 
   /**
-   * The saved tree, with what `change` gives in place of each tensor: by default, the StoredTensor.
-   * It reads nothing. The result is for `exportSafetensors`, or for the `transform` of `convert`.
+   * Gives the saved tree, with what `change` returns in place of each tensor, or by default the
+   * {@link StoredTensor}. It reads nothing. The result is for [surgery](docs/surgery.md).
    */
   map<T = unknown>(change: (tensor: StoredTensor, name: string) => unknown = (same) => same): T {
     checkArgument('The argument of map()', change, aFunction);
@@ -255,6 +283,7 @@ export class Handle {
     return this.#closing;
   }
 
+  /** Closes the handle at the end of an `await using` block. */
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
   }
@@ -305,7 +334,10 @@ export class Handle {
   }
 }
 
-/** An open checkpoint: what `inspect` tells of it, and the means to read it piece by piece. */
+/**
+ * A CheckpointHandle is an open checkpoint, which can be read piece by piece. The `path` that its
+ * methods take is a tensor's name, or a [path](docs/api.md#paths) that matches one tensor.
+ */
 export type CheckpointHandle = CheckpointInfo & Handle;
 
 export function handleOf(checkpoint: Checkpoint): CheckpointHandle {

@@ -9,46 +9,67 @@ import { type ArrayKind, checkReadable, type Tree } from '../tree/table.js';
 import { Checkpoint } from './checkpoint.js';
 import type { Format } from './open.js';
 
-/** A stored tensor. It also serves as a leaf of a `like` template. */
+/** A TensorInfo describes a stored tensor. It also serves as a leaf of a `like` template. */
 export interface TensorInfo extends TensorSpec {
   /** The leaf's path, such as `params.layers[3].w`. */
   readonly path: string;
   /** The class that it was saved as, such as `Tensor` or `Float32Array`. */
   readonly kind: ArrayKind;
-  /** How it lay on devices, if it did. */
+  /** How the tensor was sharded, if it was saved from devices. */
   readonly savedSharding?: ShardingInfo;
+  /** The tensor's size in memory. */
   readonly bytes: number;
+  /** The tensor's size in the files. */
   readonly storedBytes: number;
 }
 
-/** A leaf that the file lists, but that cannot be read. */
+/**
+ * An UnreadableInfo describes a leaf that the file lists, but that [cannot be
+ * read](docs/dtypes.md#leaves-that-cannot-be-read).
+ */
 export interface UnreadableInfo extends Unreadable {
+  /** The leaf's path. */
   readonly path: string;
 }
 
+/** A CheckpointInfo describes a checkpoint. */
 export interface CheckpointInfo {
   /** The checkpoint's absolute path, or its URL without credentials. */
   readonly path: string;
-  /** What it is stored as, which is told by its contents. */
+  /** The format, which is told by the contents and not by the name. */
   readonly format: Format;
+  /** When the checkpoint was saved, if its format records that. */
   readonly committedAt: Date | undefined;
   /** The size of the tensors in memory. */
   readonly bytes: number;
   /** The size of the checkpoint's files. */
   readonly storedBytes: number;
-  /** Whether a checksum covers every tensor, as in ours and in .npz. Otherwise `verify` can only check that all data is there and decodes. */
+  /**
+   * Whether a checksum covers every tensor. If not, `verify` can only check that all data is there
+   * and decodes.
+   */
   readonly hasChecksums: boolean;
   /** The `metadata` option of the save, or another format's notes. */
   readonly metadata: Record<string, unknown>;
   /** The saved tree, with a TensorInfo for each tensor and plain data for each instance of a class. */
   readonly tree: unknown;
-  /** The same TensorInfos, as a list. */
+  /** A description of each tensor, as a list. */
   readonly tensors: readonly TensorInfo[];
   /** The leaves that `restore` refuses unless `select` leaves them out. They are in `tree` too. */
   readonly unreadable: readonly UnreadableInfo[];
 }
 
-/** Describes a checkpoint without reading its tensors. Its metadata files are checked. */
+/**
+ * Describes a checkpoint without reading its tensors. Its metadata files are checked.
+ *
+ * @throws `NOT_FOUND` There is no checkpoint at the source.
+ * @throws `CORRUPT` Its metadata is damaged.
+ * @throws `UNSUPPORTED` Its format, or its version of that, cannot be read.
+ * @example
+ * await save('checkpoint', { bias: new Float32Array(4) }, { metadata: { epoch: 3 } });
+ * const { tensors, metadata } = await inspect('checkpoint');
+ * [tensors[0].path, tensors[0].shape, metadata]; // => ['bias', [4], { epoch: 3 }]
+ */
 export function inspect(
   source: Source,
   options: Pick<Watch, 'signal'> = {},
@@ -60,8 +81,15 @@ export function inspect(
 }
 
 /**
- * Reads every byte of a checkpoint, within the memory budget, and resolves like {@link inspect} if
- * all is well. Otherwise it rejects with `CORRUPT`, whose `problems` list every damaged leaf.
+ * Reads and decodes every byte of a checkpoint, within the memory budget. If all is well, it
+ * resolves as {@link inspect} does.
+ *
+ * @throws `NOT_FOUND` There is no checkpoint at the source.
+ * @throws `CORRUPT` Something is damaged. `problems` lists every damaged leaf.
+ * @throws `UNSUPPORTED` The format or a leaf cannot be read.
+ * @example
+ * await save('checkpoint', { bias: new Float32Array(4) });
+ * (await verify('checkpoint')).hasChecksums; // => true
  */
 export function verify(source: Source, options: Watch = {}): Promise<CheckpointInfo> {
   return traced(async () => {

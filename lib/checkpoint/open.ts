@@ -39,7 +39,10 @@ import { toTrees } from '../format/tree-file.js';
 import { parseOwnArrayType } from '../format/zarr.js';
 import { containerTypes, type LeafType, REF, subtreeAt, Tree, VALUE } from '../tree/table.js';
 
-/** What a checkpoint is stored as. A step that both Orbax and tensorkeep wrote to is `'orbax'`. */
+/**
+ * The [format](docs/other-formats.md#what-is-read) of a checkpoint. A step that both Orbax and
+ * tensorkeep wrote to is `'orbax'`.
+ */
 export type Format = 'tensorkeep' | ForeignFormat;
 
 /** Parsers read other programs' files. lib/parsers implements this. */

@@ -24,8 +24,9 @@ export interface RoundItem {
   readonly plan: { readonly options: { readonly compress: boolean; readonly replicas: object } };
 }
 
-/** The processes that save together. `joinCluster` gives one. */
+/** A ProcessGroup is the processes that save together. {@link joinCluster} gives one. */
 export abstract class ProcessGroup {
+  /** This process's rank. */
   abstract readonly rank: number;
   /** The ranks that take part, in order. */
   abstract readonly ranks: readonly number[];

@@ -56,46 +56,60 @@ import {
   type PartialReport,
 } from './template.js';
 
+/**
+ * These are the options of {@link restore}. `into` and `like` are the two kinds of
+ * [template](docs/api.md#templates).
+ */
 export interface RestoreOptions extends Watch, Omit<Reshaping, 'cast'> {
   /**
-   * A tree of the saved structure whose tensors are filled in place. Its containers and primitives
-   * are not changed: the saved ones are in the result.
+   * A tree of the saved structure whose tensors are filled in place. The result holds those same
+   * tensors and the saved values. The template's own containers and values do not change.
    */
   readonly into?: unknown;
   /**
-   * A tree of the saved structure that says what kind of leaf to make. `{ shape, dtype }` makes a
-   * Tensor, and with a `sharding`, a DeviceTensor.
+   * A tree of the saved structure that says what kind of leaf to make. `{ shape, dtype }` stands
+   * for a `Tensor`, and with a `sharding`, for a `DeviceTensor`. The `tree` that {@link inspect}
+   * gives will do.
    */
   readonly like?: unknown;
   /**
-   * An adapter, such as `tfjsAdapter(tf)`, whose tensors stand in place of Tensors. It is for a
-   * restore without a template.
+   * An [adapter](docs/frameworks.md), such as `tfjsAdapter(tf)`, whose framework's tensors the
+   * result holds in place of `Tensor`s. It is for a restore without a template.
    */
   readonly as?: Adapter;
   /**
-   * Lets the template and the checkpoint have different paths. A function gets them before anything
-   * is read, and may throw to refuse; with `true`, they are listed in a warning.
+   * Lets the template and the checkpoint have [different paths](docs/api.md#partial). `true` lists
+   * them in a warning. A function gets them before anything is read, and may throw to refuse.
    */
   readonly partial?: boolean | ((report: PartialReport) => void);
-  /** Which tensors change their dtype; or `true`, for the dtypes of the template. */
-  readonly cast?: Cast | boolean;
   /**
-   * Lets a template's tensor be larger than the saved one along any axes. Each saved element keeps its
-   * indices. In the rest, `into` keeps the template's values, and `like` gives zeros.
+   * Says which tensors [change their dtype](docs/api.md#cast). `true` casts to the dtypes of the
+   * template.
    */
+  readonly cast?: Cast | boolean;
+  /** Lets a template's tensor be [larger than the saved one](docs/api.md#grow) along any axes. */
   readonly grow?: boolean;
-  /** Go on past damage, with a warning. Each damaged leaf comes back as a CheckpointError. */
+  /**
+   * Goes on past [damage](docs/durability.md#damage), with a warning. Each lost leaf comes back as
+   * a `CheckpointError`.
+   */
   readonly rescue?: boolean;
-  /** Puts each new leaf in a SharedArrayBuffer, so that a worker gets it without a copy. */
+  /**
+   * Puts each new leaf in a `SharedArrayBuffer`, so that [a worker](docs/sources.md#workers) gets
+   * it without a copy.
+   */
   readonly shared?: boolean;
   /**
-   * Makes tensors views of a private mapping of a local file, where their stored bytes allow it.
-   * Processes then share the pages, and a write never reaches the file. `dispose` unmaps them.
+   * Makes tensors views of a private [mapping](docs/sources.md#mapping) of a local file, where
+   * their stored bytes allow it. {@link dispose} unmaps them.
    */
   readonly mmap?: boolean;
 }
 
-/** What a `like` template of type `T` restores as. */
+/**
+ * The tree that a `like` template of type `T` restores as. It is `T` with a `Tensor` or a
+ * `DeviceTensor` in place of each `{ shape, dtype }`.
+ */
 export type Restored<T> = T extends
   | Tensor
   | TensorOnDevices
@@ -157,13 +171,30 @@ export const restoreRules = {
 };
 
 /**
- * Reads a checkpoint, checking every checksum. A template is compared with the whole saved
- * structure before any of it is touched.
+ * Reads a checkpoint, a step of a run, or [another program's file](docs/other-formats.md), and
+ * resolves to its tree. It first waits for this thread's saves to the same path. Every checksum is
+ * verified, except those of a [mapped](docs/sources.md#mapping) zip.
  *
+ * @throws `NOT_FOUND` There is no checkpoint at the source.
+ * @throws `INVALID_ARGUMENT` A path in `select`, `rename` or `cast` matches nothing, or two leaves
+ *   are renamed to one path.
+ * @throws `MISMATCH` The template does not fit. `problems` lists every difference, and no target
+ *   has been touched.
+ * @throws `CORRUPT` A file is damaged or missing. `problems` lists the leaves that are lost.
+ * @throws `UNSUPPORTED` The format, its version or a leaf cannot be read, or a class is not
+ *   registered.
+ * @throws `LIMIT` A [limit](docs/other-formats.md#what-is-refused), the machine's memory or the
+ *   range of a cast is exceeded.
+ * @throws `IO` The storage has failed, or a file changed while it was read.
+ * @throws `TIMEOUT` An object store or a web server did not answer in time.
+ * @throws `ABORTED` The `signal` has stopped it.
  * @example
- * const state = await restore('runs/a');
- * state = await restore('runs/a', { into: state });
- * const { params } = await restore('runs/a', { select: 'params', cast: 'bfloat16' });
+ * await save('checkpoint', { weights: Float32Array.of(1, 2), step: 7 });
+ * await restore('checkpoint', { select: 'step' }); // => { step: 7 }
+ *
+ * const weights = new Float32Array(2);
+ * const { step } = await restore('checkpoint', { into: { weights, step: 0 } });
+ * [step, ...weights]; // => [7, 1, 2]
  */
 export function restore<T>(
   source: Source,

@@ -17,22 +17,29 @@ import { aCast, type Cast } from '../tree/reshape.js';
 import type { Tree } from '../tree/table.js';
 import { aCluster, type ProcessGroup } from './process-group.js';
 
-/** How a shard that several devices hold is saved. It is always copied and written once. */
+/**
+ * These options say how a shard that several devices hold is saved. It is always copied and written
+ * once.
+ */
 export interface ReplicaOptions {
-  /** Whether its replicas share the copying. By default they do. */
+  /** Whether the replicas of a shard split the copying among them. By default they do. */
   readonly replicaParallel?: boolean;
-  /** Which replica copies a shard that is not shared, in the order of the mesh. By default 0. */
+  /**
+   * The replica that copies a shard that is not split, counted in the order of the mesh; the last
+   * one if there are too few. By default 0.
+   */
   readonly replicaId?: number;
-  /** A shard is shared only if each replica gets at least this much of it. By default 0. */
+  /** A shard is split only if each replica gets at least this many bytes of it. By default 0. */
   readonly minBytesPerSlice?: number;
-  /** The most replicas that share one shard. By default all. */
+  /** The most replicas to split one shard among. By default all. */
   readonly maxReplicas?: number;
   /**
-   * Whether replicas that differ fail with `MISMATCH`. By default they do, unless `replicaParallel` is
-   * off, and of those on CUDA devices a sample of each chunk is compared. `true` compares every byte.
+   * Whether replicas are [compared](docs/devices.md#saving), so that a difference fails with
+   * `MISMATCH`. By default they are, unless `replicaParallel` is off, and on CUDA devices only a
+   * sample of each chunk is. `true` compares every byte.
    */
   readonly checkReplicas?: boolean;
-  /** Pin the host buffers while devices copy into them. */
+  /** Pins the host's buffers while devices copy into them. By default `false`. */
   readonly pinnedTransfer?: boolean;
 }
 
@@ -71,31 +78,54 @@ export function checkShardings(tree: Tree, cluster: ProcessGroup | undefined): v
   }
 }
 
+/** These are the options of {@link save}. */
 export interface SaveOptions extends Watch, ReplicaOptions {
-  /** Replace a checkpoint that is already there, atomically. Nothing else is ever replaced. */
+  /**
+   * Replaces a checkpoint that is already there, atomically, with one that is [no more
+   * readable](docs/durability.md#permissions). A directory with other contents is never replaced,
+   * and an empty one needs no option. By default `false`.
+   */
   readonly overwrite?: boolean;
   /**
-   * `'copy'` (the default) takes a snapshot before `save` returns. `'borrow'` returns at once, and
-   * the caller leaves the tensors alone until `await commit.released`. `'device'` is like `'copy'`,
-   * but a GPU copies its tensors into its own spare memory, and `save` does not wait for that.
+   * `'copy'`, the default, takes the snapshot before `save` returns. `'borrow'` returns at once:
+   * [leave the tensors alone](docs/api.md#saving-without-blocking) until `await commit.released`.
+   * `'device'` is like `'copy'`, but [a GPU copies its own
+   * tensors](docs/cuda.md#a-save-that-does-not-wait-for-the-gpu), and `save` does not wait for it.
+   * Containers and values are taken at the call in every mode.
    */
   readonly snapshot?: 'copy' | 'borrow' | 'device';
-  /** `'auto'` (the default) compresses what is worth it. A zstd level from 1 to 22 tries harder. */
+  /**
+   * `'auto'`, the default, compresses what is worth it. A zstd level from 1 to 22 is many times
+   * slower, and [gains on some data](docs/format.md#chunks). Checksums are written also with
+   * `'none'`.
+   */
   readonly compression?: 'auto' | 'none' | number;
-  /** Stores tensors in another dtype. The engine's threads convert them. */
+  /** Stores tensors in [other dtypes](docs/api.md#cast), such as `'bfloat16'`. */
   readonly cast?: Cast;
-  /** Has a cast give the nearest end of its dtype's range for a number outside it, and not fail. */
+  /**
+   * Makes a cast turn a number that is out of range into the nearest end of the range, instead of
+   * failing.
+   */
   readonly saturate?: boolean;
   /**
-   * A checkpoint or a step on the same file system. Data that it already holds is not written again,
-   * but hard-linked, so the new checkpoint is whole without it.
+   * A checkpoint or a step on the same file system, whose data is [hard-linked and not written
+   * again](docs/manager.md#sharing-a-base). The new checkpoint is whole without it.
    */
   readonly base?: Location;
-  /** Saves together with the other processes, which must all make the same call. */
+  /**
+   * Saves together with the [other processes](docs/cluster.md), which must all make the same call.
+   */
   readonly cluster?: ProcessGroup;
-  /** Notes that `inspect` returns and Orbax shows. Like a tree, but with no tensors or classes. */
+  /**
+   * Notes that {@link inspect} returns and Orbax shows. They are a tree without tensors or
+   * instances of classes.
+   */
   readonly metadata?: Readonly<Record<string, unknown>>;
-  /** The first save that takes longer warns, and says why. By default 30,000; `false` for never. */
+  /**
+   * The first save that takes longer than this [warns, and says
+   * why](docs/manager.md#why-a-save-is-slow). By default 30,000. `false` turns that off, and also
+   * the warning about a tree that is mostly plain numbers.
+   */
   readonly warnAfterMs?: number | false;
 }
 

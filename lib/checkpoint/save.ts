@@ -33,14 +33,29 @@ import {
 } from './save-options.js';
 
 /**
- * Saves a tree as a checkpoint directory. The snapshot is taken before this returns, so the tree
- * may change at once; the rest runs on the engine's threads. Await the result to know that the
- * checkpoint is durable. Bad arguments throw, and failures of the file system reject.
+ * Saves a [tree](docs/api.md#trees) as a checkpoint directory. The snapshot is taken before the
+ * call returns, so the tree may change at once, and the rest runs on the engine's threads. Await
+ * the result to know that the checkpoint is durable.
  *
+ * Bad arguments throw at once, before anything is written, and failures of the storage reject the
+ * future. Saves to one path commit in the order of their calls. A second call does not block on the
+ * first while the memory budget has room.
+ *
+ * @throws `INVALID_ARGUMENT` The tree holds something that cannot be saved, such as a function or a
+ *   cycle, or the [path is refused](docs/api.md#local-paths).
+ * @throws `ALREADY_EXISTS` The path holds a checkpoint and `overwrite` is not set, or it holds
+ *   anything else.
+ * @throws `NOT_FOUND` The `base` is not there.
+ * @throws `MISMATCH` Replicas of a tensor differ, or the processes of a cluster disagree.
+ * @throws `LIMIT` A [limit](docs/durability.md#limits) or the range of a cast is exceeded.
+ * @throws `IO` The storage has failed, for example because it is full.
+ * @throws `TIMEOUT` An object store or another process did not answer in time.
+ * @throws `ABORTED` The `signal` has stopped the save before it was published.
  * @example
- * const commit = save('runs/a', state);
- * trainMore(state);
- * await commit;
+ * const state = { weights: new Float32Array(1000), step: 7 };
+ * const commit = save('checkpoint', state);
+ * state.weights.fill(1); // The snapshot has been taken.
+ * (await commit).bytes; // => 4000
  */
 export function save(location: Location, tree: unknown, options: SaveOptions = {}): CommitFuture {
   const [calledAt, site] = [performance.now(), new CallSite()];

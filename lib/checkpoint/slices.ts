@@ -46,7 +46,10 @@ import type { Target } from './open.js';
 /** Part of a dimension, from `start` up to but not including `stop`; or `null` for all of it. */
 export type SliceRange = readonly [start: number, stop: number] | null;
 
-/** Places along a tensor's first dimension, in any order and with repeats. */
+/**
+ * An array or an integer typed array of places along a tensor's first dimension, in any order and
+ * with repeats.
+ */
 export type RowIndices =
   | readonly (number | bigint)[]
   | Int8Array
@@ -59,17 +62,26 @@ export type RowIndices =
   | BigInt64Array
   | BigUint64Array;
 
-/** The options for reading one tensor, or a part of it. */
+/** These are the options for reading one tensor, or a part of one. */
 export interface TensorReadOptions<D extends DType = DType> extends Watch {
-  /** The dtype to give the tensor, of any family; or `true`, for that of `into`. */
+  /** The dtype to give the tensor, of any family. `true` casts to the dtype of `into`. */
   readonly cast?: D | true;
-  /** A Tensor of the result's shape and dtype to fill, in place of a new one. */
+  /**
+   * A `Tensor` in the host's memory to fill in place of a new one, or a typed array for a result of
+   * one dimension. Another shape or dtype is a `MISMATCH`, and leaves it untouched.
+   */
   readonly into?: Tensor<D> | DataOf<D>;
-  /** Has the cast give the nearest end of its range for a number outside it, and not fail. */
+  /**
+   * Makes the cast turn a number that is out of range into the nearest end of the range, instead of
+   * failing.
+   */
   readonly saturate?: boolean;
   /** Puts the tensor in a SharedArrayBuffer, so that a worker gets it without a copy. */
   readonly shared?: boolean;
-  /** Maps a whole tensor, as `restore` does. A part of one is a copy. */
+  /**
+   * [Maps](docs/sources.md#mapping) a whole tensor, as `restore` does. A part of a tensor is always
+   * a copy.
+   */
   readonly mmap?: boolean;
 }
 
@@ -86,11 +98,17 @@ export const tensorReadRules = {
 };
 
 /**
- * Restores part of one tensor, and reads only the chunks that it touches. `leafPath` is as `select`
- * takes it. Dimensions without a range are whole. For many slices, use `openCheckpoint`.
+ * Restores part of one tensor, and reads only the chunks that the part touches. For many slices use
+ * {@link openCheckpoint}, which parses the checkpoint once. Reading fails as in {@link restore}.
  *
+ * @param leafPath A [path](docs/api.md#paths) that matches one tensor.
+ * @param ranges A range for each dimension. Dimensions without one are read whole.
+ * @throws `NOT_FOUND` There is no tensor at `leafPath`.
+ * @throws `INVALID_ARGUMENT` `leafPath` matches several tensors, or a range lies outside the
+ *   tensor.
  * @example
- * const rows = await restoreSlice('runs/a', 'params.embedding', [[100, 200]]);
+ * await save('checkpoint', { embed: tensor(new Float32Array(4000), { shape: [1000, 4] }) });
+ * (await restoreSlice('checkpoint', 'embed', [[100, 200]])).shape; // => [100, 4]
  */
 export function restoreSlice<D extends DType = DType>(
   source: Source,

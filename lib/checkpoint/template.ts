@@ -79,7 +79,7 @@ export interface MatchOptions {
   readonly stored?: Tree;
 }
 
-/** The paths of the subtrees that only one side has. */
+/** A PartialReport lists the subtrees that only the template or only the checkpoint has. */
 export interface PartialReport {
   /** The paths that only the template has. The result has the template's own values there. */
   readonly missing: readonly string[];

@@ -1,5 +1,5 @@
 import { type Command, InvalidArgumentError, Option } from 'commander';
-import { type DType, dtypeNames, isDType } from '../base/dtype.js';
+import type { DType } from '../base/dtype.js';
 import { formatBytes, printable } from '../base/text.js';
 import { type ConvertOptions, convert } from '../convert/convert.js';
 import { configure } from '../engine/configure.js';
@@ -12,6 +12,7 @@ import {
   subcommand,
   withHeaders,
 } from './arguments.js';
+import { parseDType } from './dtypes.js';
 import { untilInterrupted } from './program.js';
 import { plural, printJson, withProgress } from './terminal.js';
 
@@ -37,8 +38,7 @@ function collectRename(text: string, earlier = new Map<string, string>()): Conve
 
 function collectCast(text: string, earlier = new Map<string, DType>()): ConvertFlags['cast'] {
   const at = text.lastIndexOf('=');
-  const dtype = text.slice(at + 1);
-  if (!isDType(dtype)) throw new InvalidArgumentError(`The dtypes are ${dtypeNames.join(', ')}.`);
+  const dtype = parseDType(text.slice(at + 1));
   const path = text.slice(0, Math.max(at, 0));
   if (earlier.has(path)) throw new InvalidArgumentError('That path is cast already.');
   return earlier.set(path, dtype);
@@ -74,7 +74,7 @@ export function convertCommand(): Command {
     .option('--rename <old=new>', 'move a subtree; * and ** carry over (repeatable)', collectRename)
     .option(
       '--cast <[path=]dtype>',
-      'such as bfloat16, for all floats (repeatable; the first that applies counts)',
+      'such as bfloat16 or bf16, for all floats (repeatable; the first that applies counts)',
       collectCast,
     )
     .option('--saturate', "cast a number that is out of range to the range's end, and do not fail")

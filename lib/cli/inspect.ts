@@ -25,6 +25,7 @@ import { treeRows } from './tree-view.js';
 interface InspectFlags extends HeaderFlags {
   readonly select?: string[];
   readonly depth?: number;
+  readonly all?: true;
   readonly top: number;
   readonly stats?: true;
   readonly budget?: number;
@@ -40,6 +41,7 @@ export function inspectCommand(): Command {
     .argument('<path>', 'a checkpoint, a step of a run, a file of another format, or a URL')
     .addOption(selectOption())
     .option('--depth <levels>', 'show only this many levels', parseCount)
+    .option('--all', 'list each of the repeated layers, which are otherwise shown as one')
     .option('--top <count>', 'how many of the heaviest tensors to name', parseCount, 5)
     .option('--stats', 'read the tensors, for their min, max, mean, NaNs and infinities')
     .addOption(headerOption())
@@ -79,7 +81,9 @@ async function inspect(checkpoint: Checkpoint, flags: InspectFlags): Promise<voi
     printJson({ ...info, tensors, values, heaviest: heaviest.map(({ path }) => path) });
     return;
   }
-  const rows = treeRows(checkpoint, tree, { depth: flags.depth, statistics });
+  // Statistics differ from layer to layer.
+  const foldsRepeats = !flags.all && !statistics;
+  const rows = treeRows(checkpoint, tree, { depth: flags.depth, foldsRepeats, statistics });
   const sections = [summary(info), formatTable(rows, 2)];
   if (tensors.length > heaviest.length) {
     const share = (bytes: number): string => `${((100 * bytes) / (info.bytes || 1)).toFixed(1)}%`;

@@ -4,6 +4,7 @@ import { formatBytes, inNaturalOrder, printable } from '../base/text.js';
 import type { Checkpoint } from '../checkpoint/checkpoint.js';
 import type { ShardingInfo } from '../tree/sharded.js';
 import { formatPath, hole, type Primitive, type Tree, VALUE, type Value } from '../tree/table.js';
+import { findRepeats } from './repeats.js';
 import type { Statistics } from './statistics.js';
 import { formatNumber, paint, plural } from './terminal.js';
 
@@ -77,6 +78,8 @@ function statisticsCells({ min, max, mean, nans, infinities }: Statistics): stri
 export interface ViewOptions {
   /** How many levels to show. */
   readonly depth?: number;
+  /** Whether repeated layers are shown as one, with their sizes added up. */
+  readonly foldsRepeats?: boolean;
   /** The statistics of each array, by its index. */
   readonly statistics?: ReadonlyMap<number, Statistics>;
 }
@@ -85,7 +88,7 @@ export interface ViewOptions {
 export function treeRows(
   checkpoint: Checkpoint,
   tree: Tree,
-  { depth = Infinity, statistics }: ViewOptions,
+  { depth = Infinity, foldsRepeats, statistics }: ViewOptions,
 ): string[][] {
   type Part = Child[1];
   const arraysIn = (part: Part): number[] => {
@@ -137,19 +140,54 @@ export function treeRows(
   ];
   const rows = [header.map((cell) => paint('dim', cell))];
   const keepsOrder = hasOwnOrder(checkpoint);
-  const show = (part: Part, label: string, indent: string, level: number): void => {
-    let children = level < depth ? childrenToShow(tree, part) : [];
+  const childrenOf = (part: Part, level: number): Child[] => {
+    let children = childrenToShow(tree, part);
     if (level < MAX_FOLDED_LEVELS) children = foldNames(children);
-    if (!keepsOrder) children.sort(byName);
-    if (level > 0 || children.length === 0)
-      rows.push([label, ...cellsOf(part, children.length > 0)]);
-    children.forEach(([key, child], i) => {
-      const [branch, trunk] =
-        level === 0 ? ['', ''] : i < children.length - 1 ? ['├─ ', '│  '] : ['└─ ', '   '];
-      show(child, indent + branch + formatKey(key), indent + trunk, level + 1);
+    return keepsOrder ? children : children.sort(byName);
+  };
+  /** All that the rows of a part would say, but for their sizes. */
+  const structureOf = (part: Part, level: number): string => {
+    const inner = childrenOf(part, level).map(
+      ([key, child]) => `${formatKey(key)}\t${structureOf(child, level + 1)}\n`,
+    );
+    return `${cellsOf(part, false)[0]}\t${inner.length}\n${inner.join('')}`;
+  };
+  /** The labels of the rows below parts that are alike, each with the parts that it stands for. */
+  const branchesOf = (parts: readonly Part[], level: number): [string, Part[]][] => {
+    const lists = parts.map((part) => childrenOf(part, level));
+    const [children] = lists;
+    const keys = children.map(([key]) => key);
+    const repeats = foldsRepeats
+      ? findRepeats(keys, (place) => structureOf(children[place][1], level + 1)).filter(
+          ({ places }) => arraysIn(children[places[0]][1]).length > 0,
+        )
+      : [];
+    const repeatAt = new Map(repeats.flatMap((it) => it.places.map((place) => [place, it])));
+    return keys.flatMap((key, place): [string, Part[]][] => {
+      const { label, places } = repeatAt.get(place) ?? { label: formatKey(key), places: [place] };
+      if (places[0] !== place) return [];
+      return [[label, lists.flatMap((list) => places.map((each) => list[each][1]))]];
     });
   };
-  show(0, formatPath([]), '', 0);
+  const foldedCells = (parts: readonly Part[], isOpen: boolean): string[] => {
+    const [what, ...figures] = cellsOf(parts[0], isOpen);
+    if (parts.length === 1 || figures.length === 0) return [what, ...figures];
+    return [
+      `${parts.length.toLocaleString('en-US')} × ${what}`,
+      ...sizeCells(parts.flatMap(arraysIn)),
+    ];
+  };
+  const show = (parts: readonly Part[], label: string, indent: string, level: number): void => {
+    const branches = level < depth ? branchesOf(parts, level) : [];
+    if (level > 0 || branches.length === 0)
+      rows.push([label, ...foldedCells(parts, branches.length > 0)]);
+    branches.forEach(([name, inner], i) => {
+      const [branch, trunk] =
+        level === 0 ? ['', ''] : i < branches.length - 1 ? ['├─ ', '│  '] : ['└─ ', '   '];
+      show(inner, indent + branch + name, indent + trunk, level + 1);
+    });
+  };
+  show([0], formatPath([]), '', 0);
   return rows;
 }
 

@@ -79,8 +79,9 @@ export function factsOf(path: string, items: readonly RoundItem[]): Buffer[] {
   return text.finish();
 }
 
-/** The processes that save together. Get one from `joinCluster`. */
+/** A Cluster is the processes that save together. Get one from {@link joinCluster}. */
 export class Cluster extends ProcessGroup implements AsyncDisposable {
+  /** This process's rank. */
   readonly rank: number;
   /** The ranks that take part, in order. */
   readonly ranks: readonly number[];
@@ -131,15 +132,22 @@ export class Cluster extends ProcessGroup implements AsyncDisposable {
     return this.ranks.length;
   }
 
+  /** Whether this process is the primary. */
   get isPrimary(): boolean {
     return this.rank === this.primary;
   }
 
   /**
-   * Declares a small tree that differs between processes, such as random state or a data position.
-   * `maxBytes` (by default 16,384) is the room for it, and must be the same in all.
+   * Declares a small tree that differs between processes, such as random state or a position in the
+   * data. The trees may differ in structure too.
    */
-  perRank<T>(value: T, options: { readonly maxBytes?: number } = {}): PerRank<T> {
+  perRank<T>(
+    value: T,
+    options: {
+      /** The room for each process's tree. It must be the same in all. By default 16,384. */
+      readonly maxBytes?: number;
+    } = {},
+  ): PerRank<T> {
     checkOptions('cluster.perRank()', options, { maxBytes: anInteger(256, 2 ** 30) });
     return new PerRank(value, {
       rank: this.rank,
@@ -148,16 +156,21 @@ export class Cluster extends ProcessGroup implements AsyncDisposable {
     });
   }
 
-  /** Resolves once every process has called it. */
+  /**
+   * Resolves once every process has called it.
+   *
+   * @throws `TIMEOUT` A process is late or has died.
+   */
   barrier(): Promise<void> {
     return traced(() => this.together('barrier()', async () => {}));
   }
 
-  /** Waits for this process's saves, and leaves. */
+  /** Waits for this process's saves, and leaves the cluster. */
   close(): Promise<void> {
     return this.link.close();
   }
 
+  /** Closes the cluster at the end of an `await using` block. */
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
   }

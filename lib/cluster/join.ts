@@ -24,28 +24,38 @@ import {
   MAX_MANAGERS,
 } from './setup.js';
 
+/** These are the options of {@link joinCluster}. */
 export interface ClusterOptions {
   /**
-   * Where the processes meet, and no other job does: a directory that all can reach, or
-   * `etcd://host:port,host:port/prefix` (`etcds://` for TLS).
+   * Where the processes meet: a directory that all can reach, or
+   * `etcd://host:port,host:port/prefix` (`etcds://` for TLS). [One
+   * job](docs/coordination.md#one-job-at-a-time) uses it at a time.
    */
   readonly coordinator: string | URL;
-  /** This process's devices. By default `cpuDevices(1)`. */
+  /** This process's CPU or CUDA devices. By default `cpuDevices(1)`. */
   readonly devices?: readonly Device[];
   /**
-   * This process's rank, and then the number of processes. By default, from the launcher's
-   * environment.
+   * This process's rank. By default it comes from [the launcher's
+   * environment](docs/coordination.md#launchers).
    */
   readonly rank?: number;
+  /** The number of processes. By default it comes from the launcher's environment too. */
   readonly size?: number;
-  /** The ranks that take part. By default, all. */
+  /**
+   * The ranks that take part, at most 16,384. The others do not call `joinCluster`. By default all
+   * take part.
+   */
   readonly ranks?: readonly number[];
-  /** The primary's rank. By default, the lowest that takes part. */
+  /** The rank that merges, publishes and prunes. By default it is the lowest that takes part. */
   readonly primary?: number;
-  /** How long to wait for a process that is alive but late. By default 600,000. */
+  /** The deadline of each wait for a process that is alive but late. By default 600,000. */
   readonly timeoutMs?: number;
-  /** How long a process may be silent before it is taken for dead. By default 30,000. */
+  /**
+   * How long a process may be silent before it is taken for dead. It must be the same in all. By
+   * default 30,000.
+   */
   readonly leaseMs?: number;
+  /** The credentials and settings for an etcd coordinator. */
   readonly etcd?: EtcdOptions;
 }
 
@@ -130,11 +140,18 @@ function coordinatorOf({ coordinator, etcd }: ClusterOptions): ClusterSetup['coo
 }
 
 /**
- * Resolves once all processes have called it.
+ * Joins the processes that [save together](docs/cluster.md), and resolves once all of them have
+ * called it. They must run the same release of tensorkeep.
  *
+ * @throws `INVALID_ARGUMENT` Neither the options nor the environment give a rank and a size.
+ * @throws `ALREADY_EXISTS` A live process has this rank at the coordinator.
+ * @throws `TIMEOUT` The coordinator or another process did not answer in time.
  * @example
- * await using cluster = await joinCluster({ coordinator: '/shared/job/meet', devices: cpuDevices(2) });
- * await save('/shared/job/checkpoint', state, { cluster });
+ * // Under a launcher, leave out rank and size.
+ * const cluster = await joinCluster({ coordinator: 'shared/meet', rank: 0, size: 1 });
+ * const state = { weights: new Float32Array(4), data: cluster.perRank({ position: 0 }) };
+ * await save('shared/checkpoint', state, { cluster });
+ * await cluster.close();
  */
 export function joinCluster(options: ClusterOptions): Promise<Cluster> {
   return traced(async () => {

@@ -109,9 +109,14 @@ interface Seat {
   readonly maxBytes: number;
 }
 
-/** What each process of a cluster has its own of. Make one with `cluster.perRank()`. */
+/**
+ * A PerRank is a leaf of which each process of a cluster has its own value. Make one with
+ * {@link Cluster.perRank}.
+ */
 export class PerRank<T = unknown> {
-  /** This process's value. After a restore, it needs a `cluster.perRank()` in the template. */
+  /**
+   * This process's value. A restore gives it only if the template has a `cluster.perRank()` there.
+   */
   value: T;
   /** The value that each rank saved, after a restore. */
   readonly saved: ReadonlyMap<number, T>;

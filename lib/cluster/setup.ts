@@ -1,12 +1,19 @@
 // What the caller's thread tells the cluster's worker thread.
 
+/**
+ * These options say how to reach [etcd](docs/coordination.md#coordinators). Certificates and keys
+ * are the contents of PEM files, and are for `etcds://`.
+ */
 export interface EtcdOptions {
-  /** PEM: the authority that signed the server's certificate. By default, Node's own list. */
+  /** The authority that signed the server's certificate. By default, Node's own list is used. */
   readonly ca?: string | Uint8Array;
-  /** PEM: a client certificate and its key. */
+  /** The client's certificate. */
   readonly cert?: string | Uint8Array;
+  /** The key of the client's certificate. */
   readonly key?: string | Uint8Array;
+  /** The user to log in as. */
   readonly username?: string;
+  /** That user's password. */
   readonly password?: string;
   /**
    * Whether the primary compacts etcd's history, which would otherwise fill its quota. That drops old

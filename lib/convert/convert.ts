@@ -114,6 +114,7 @@ async function writeCheckpoint(
   }
 }
 
+/** These are the options of {@link convert}. */
 export interface ConvertOptions
   extends Omit<ExportOptions, 'snapshot'>,
     Reshaping,
@@ -124,11 +125,14 @@ export interface ConvertOptions
    */
   readonly format?: ConvertReport['format'];
   /**
-   * Gives the tree to write, or a promise of it, in place of the source's own. Its leaves may be
-   * stored tensors of any open checkpoint, and lazy ones. `select`, `rename` and `cast` come after it.
+   * Gives the tree to write, or a promise of it, [in place of the source's own](docs/surgery.md).
+   * `select`, `rename` and `cast` apply to that tree.
    */
   readonly transform?: (source: CheckpointHandle) => unknown;
-  /** Whether the source's own metadata goes along. By default it does, unless `select` is given. */
+  /**
+   * Whether the source's own metadata goes along. By default it does, unless `select` is given.
+   * What loaders need always does: a `format` such as `'pt'`, and `lora_adapter_metadata`.
+   */
   readonly keepMetadata?: boolean;
 }
 
@@ -163,12 +167,23 @@ function chooseFormat(path: string, options: ConvertOptions): ConvertReport['for
 }
 
 /**
- * Writes anything that `restore` reads as a checkpoint or as safetensors, durably and atomically,
- * within the memory budget. `metadata` is added to the source's own. A model's folder that becomes
- * a directory of safetensors keeps the files that its library loads, and the report names the rest.
+ * [Writes](docs/other-formats.md#writing) anything that {@link restore} reads as a checkpoint or as
+ * safetensors, within the memory budget. It resolves once the result is durable, and until then the
+ * destination is unchanged. A [model's folder](docs/surgery.md#a-models-folder) keeps the files
+ * that its library loads. Reading fails as in {@link restore}, and writing as in {@link save} or
+ * {@link exportSafetensors}.
  *
+ * @throws `INVALID_ARGUMENT` The destination's name promises another format, or `compression` is
+ *   given for safetensors.
+ * @throws `ALREADY_EXISTS` The destination is taken, and `overwrite` is not set or cannot replace
+ *   it.
  * @example
- * await convert('runs/a/100', 'model.safetensors', { select: 'params', cast: 'bfloat16' });
+ * await save('checkpoint', { params: { w: new Float32Array(8) }, step: 7 });
+ * const report = await convert('checkpoint', 'model.safetensors', {
+ *   select: 'params',
+ *   cast: 'bfloat16',
+ * });
+ * [report.tensorCount, report.bytes]; // => [1, 16]
  */
 export function convert(
   source: Source,

@@ -10,10 +10,11 @@ import { allocateTensor } from '../tree/leaves.js';
 import { Tensor, tensor } from '../tree/tensor.js';
 
 /**
- * A lazy tensor typed by `dtype` alone: a StoredTensor can be read as any dtype, which would widen
- * `D`.
+ * A `LazyTensor` of the dtype `D`. Only `dtype` carries the type, since a `StoredTensor` can be
+ * read as any dtype, which would widen `D`.
  */
 type LazyOf<D extends DType> = LazyTensor & { readonly dtype: D };
+/** A `Tensor` or a `LazyTensor`. */
 type AnyTensor<D extends DType = DType> = Tensor<D> | LazyOf<D>;
 
 function checkTensor(functionName: string, given: AnyTensor): void {
@@ -53,11 +54,13 @@ function copyAlong(axis: number, source: Tensor, from: number, target: Tensor, t
 }
 
 /**
- * A copy whose axis i is axis `axes[i]` of the source. By default the axes are reversed.
+ * Makes a copy whose axis `i` is axis `axes[i]` of the source. By default the axes are reversed. A
+ * lazy source gives a lazy result.
  *
+ * @throws `INVALID_ARGUMENT` `axes` does not name each axis once.
  * @example
- * transpose(linear.weight); // [out, in] to [in, out]
- * transpose(conv.weight, [2, 3, 1, 0]); // OIHW to HWIO
+ * const kernel = tensor(new Float32Array(8 * 3 * 5 * 5), { shape: [8, 3, 5, 5] });
+ * transpose(kernel, [2, 3, 1, 0]).shape; // => [5, 5, 3, 8]
  */
 export function transpose<D extends DType>(source: Tensor<D>, axes?: Shape): Tensor<D>;
 export function transpose<D extends DType>(source: LazyOf<D>, axes?: Shape): LazyTensor<D>;
@@ -82,10 +85,12 @@ export function transpose(source: AnyTensor, axes?: Shape): AnyTensor {
 }
 
 /**
- * Joins tensors of one dtype along an axis. If any is lazy, so is the result.
+ * Joins tensors along an axis, by default the first. If any of them is lazy, so is the result.
  *
+ * @throws `INVALID_ARGUMENT` The parts differ in dtype or in another axis.
  * @example
- * const qkv = concatenate([q, k, v]);
+ * const part = tensor(new Float32Array(6), { shape: [2, 3] });
+ * concatenate([part, part], -1).shape; // => [2, 6]
  */
 export function concatenate<D extends DType>(parts: readonly Tensor<D>[], axis?: number): Tensor<D>;
 export function concatenate<D extends DType>(
@@ -124,11 +129,15 @@ export function concatenate(given: readonly AnyTensor[], givenAxis = 0): AnyTens
 }
 
 /**
- * Cuts a tensor along an axis into a number of equal copies, or into copies of the given lengths.
- * The pieces of a stored tensor each read only their own part.
+ * Cuts a tensor along an axis, by default the first, into a number of equal copies, or into copies
+ * of the given lengths. Each part of a stored tensor reads only its own slice. Each part of another
+ * lazy tensor makes the whole anew.
  *
+ * @throws `INVALID_ARGUMENT` The number does not divide the axis, or the lengths do not add up to
+ *   it.
  * @example
- * const [q, k, v] = split(qkv, 3);
+ * const [q, k, v] = split(tensor(new Float32Array(24), { shape: [6, 4] }), 3);
+ * [q.shape, k.shape, v.shape]; // => [[2, 4], [2, 4], [2, 4]]
  */
 export function split<D extends DType>(
   source: Tensor<D>,

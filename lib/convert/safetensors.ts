@@ -213,10 +213,13 @@ function layOutSafetensors(
   return { files, leaves: laidOut.flatMap(({ leaves }) => leaves), bytes };
 }
 
-/** What a conversion or an export wrote. */
+/** A ConvertReport describes what a conversion or an export has written. */
 export interface ConvertReport {
+  /** The destination's absolute path. */
   readonly path: string;
+  /** The format that was written. */
   readonly format: 'tensorkeep' | 'safetensors';
+  /** How many tensors were written. */
   readonly tensorCount: number;
   /** The size of the tensors in memory. */
   readonly bytes: number;
@@ -300,12 +303,23 @@ export async function writeSafetensors(
   return { path, format: 'safetensors', tensorCount: leaves.length, bytes, storedBytes };
 }
 
+/** These are the options of {@link exportSafetensors}. */
 export interface ExportOptions extends Watch {
-  /** Replace safetensors that are already there, atomically. Nothing else is ever replaced. */
+  /**
+   * Replaces an earlier result of the same kind, atomically. Any other file is never replaced, nor
+   * is a directory that holds one.
+   */
   readonly overwrite?: boolean;
-  /** Write a directory of shards with at most this many bytes of tensors each, and an index. */
+  /**
+   * Writes a directory of up to 10,000 shards, `model-00001-of-00003.safetensors` and so on, with
+   * `model.safetensors.index.json`. Each holds at most this many bytes of tensors, and a larger
+   * tensor gets a shard to itself.
+   */
   readonly maxShardBytes?: number;
-  /** The file's `__metadata__`, such as `{ format: 'pt' }`. */
+  /**
+   * Strings for the file's metadata. Some loaders want `{ format: 'pt' }`. `convert` adds them to
+   * the source's own.
+   */
   readonly metadata?: Readonly<Record<string, string>>;
   /** `'copy'` (the default) copies the tensors before the call returns. With `'borrow'`, leave them alone until it resolves. */
   readonly snapshot?: 'copy' | 'borrow';
@@ -323,11 +337,21 @@ export const exportRules: Record<keyof Omit<ExportOptions, 'snapshot'>, Rule> = 
 };
 
 /**
- * Writes a tree as safetensors, durably and atomically, with its keys joined by dots. The tensors
- * may change as soon as this returns. Lazy tensors are read later, one at a time.
+ * [Writes](docs/other-formats.md#writing) a tree from memory or from devices as safetensors, with
+ * its keys joined by dots. The tensors may change as soon as the call returns; lazy tensors are
+ * read later, one at a time. It resolves once the result is durable, and until then the destination
+ * is unchanged.
  *
+ * @throws `INVALID_ARGUMENT` Two leaves would get one name, or the destination's name promises
+ *   another format.
+ * @throws `ALREADY_EXISTS` The destination is taken, and `overwrite` is not set or cannot replace
+ *   it.
+ * @throws `UNSUPPORTED` Safetensors lacks a tensor's dtype.
+ * @throws `IO` The storage has failed.
  * @example
- * await exportSafetensors('model.safetensors', state.params, { metadata: { format: 'pt' } });
+ * const params = { dense: { bias: new Float32Array(4) } };
+ * await exportSafetensors('model.safetensors', params, { metadata: { format: 'pt' } });
+ * (await inspect('model.safetensors')).tensors.length; // => 1
  */
 export function exportSafetensors(
   location: Location,

@@ -9,9 +9,11 @@ import { type Device, EngineMemory } from './device.js';
 import { DeviceTensor } from './device-tensor.js';
 import { Sharding } from './mesh.js';
 
+/** These are the options of {@link tensorFromShards}. */
 export interface AssembleOptions<D extends DType = DType> {
   /** The shape of the whole tensor. */
   readonly shape: Shape;
+  /** How the tensor is cut into the shards. */
   readonly sharding: Sharding;
   /** The dtype. By default, that of the typed arrays. */
   readonly dtype?: D;
@@ -48,8 +50,15 @@ class CallerMemory extends EngineMemory {
 }
 
 /**
- * A sharded tensor over the caller's own typed arrays, one for each device of the mesh that is this
- * process's, in the mesh's order. Nothing is copied. Replicas may be the same array.
+ * Makes a sharded tensor over your own typed arrays, without a copy. Give one array for each of
+ * this process's devices in the mesh, in the mesh's order. Replicas may be the same array.
+ *
+ * @throws `INVALID_ARGUMENT` The number of arrays or the length of one does not fit the sharding.
+ * @example
+ * const sharding = new Mesh(cpuDevices(2), { data: 2 }).sharding('data');
+ * const halves = [Float32Array.of(1, 2), Float32Array.of(3, 4)];
+ * const whole = tensorFromShards(halves, { shape: [4], sharding });
+ * (await deviceGet(whole)).data; // => Float32Array.of(1, 2, 3, 4)
  */
 export function tensorFromShards<D extends DType>(
   buffers: readonly DataOf<D>[],

@@ -12,6 +12,7 @@ import { Device, deviceAt, EngineMemory } from './device.js';
 import { DeviceTensor } from './device-tensor.js';
 import { Sharding, shardingOn } from './mesh.js';
 
+/** These are the options of {@link cudaDevices}. */
 export interface CudaDeviceOptions {
   /** Where tensors of the kind `disk` go: by default the temporary directory. It should not be a tmpfs. */
   readonly spillDirectory?: string;
@@ -20,12 +21,15 @@ export interface CudaDeviceOptions {
 let warnedOfDriver = false;
 
 /**
- * The devices `cuda:0` and on, numbered as CUDA does, or none where there is no driver. Every call
- * gives the same ones. A device takes no memory of its GPU until it is first used.
+ * Gives the [GPUs](docs/cuda.md) `cuda:0` and on, numbered as CUDA does. Every call gives the same
+ * ones. Without a driver or a GPU the array is empty, and a driver that is there but fails also
+ * causes one warning. A device takes no memory of its GPU until it is first used.
  *
+ * @throws `INVALID_ARGUMENT` The caller is a function that {@link runOn} has dispatched.
  * @example
  * const gpus = cudaDevices();
- * const mesh = new Mesh(gpus, { data: gpus.length });
+ * const devices = gpus.length > 0 ? gpus : cpuDevices(1);
+ * const mesh = new Mesh(devices, { data: devices.length });
  */
 export function cudaDevices(options: CudaDeviceOptions = {}): Device[] {
   checkOptions('cudaDevices()', options, {
@@ -47,21 +51,29 @@ export function cudaDevices(options: CudaDeviceOptions = {}): Device[] {
   return Array.from({ length: count }, (_, ordinal) => deviceAt('cuda', ordinal));
 }
 
-/** Memory of a GPU that someone else allocated, holding one shard densely, in row-major order. */
+/**
+ * A CudaBuffer is GPU memory that a framework has allocated. It holds one shard densely, in
+ * row-major order.
+ */
 export interface CudaBuffer {
   /** A `CUdeviceptr`, anywhere in an allocation. */
   readonly pointer: bigint;
   /** The `CUstream` or `cudaStream_t` that works on it. `0n` is the legacy default stream. */
   readonly stream: bigint;
-  /** What frees the memory when it is collected. It is kept for the tensor and for work on that. */
+  /**
+   * The object that frees the memory when it is collected. It is kept alive while the tensor exists
+   * or has queued work.
+   */
   readonly owner?: object;
 }
 
+/** These are the options of {@link tensorFromCuda}. */
 export interface FromCudaOptions<D extends DType = DType> {
   /** The shape of the whole tensor. */
   readonly shape: Shape;
+  /** The type of the elements. */
   readonly dtype: D;
-  /** A device stands for the whole tensor on that one. */
+  /** How the tensor is cut into the buffers, or the one device that holds all of it. */
   readonly sharding: Sharding | Device;
 }
 
@@ -91,13 +103,19 @@ function checkedCopy(buffer: CudaBuffer, device: Device): CudaBuffer {
 }
 
 /**
- * A tensor over memory of GPUs that a framework allocated: one buffer for each device of the mesh
- * that is this process's, in the mesh's order. Nothing is copied, and disposing of the tensor frees nothing. Every save or copy of it
- * first waits, on the GPU, for what its streams were given before that call.
+ * Makes a tensor over [GPU memory that a framework has
+ * allocated](docs/cuda.md#a-frameworks-memory). Give one buffer for each of this process's devices
+ * in the mesh, in the mesh's order. Nothing is copied, and disposing of the tensor frees nothing.
  *
+ * @throws `INVALID_ARGUMENT` A pointer is to the host, to another GPU or into too short an
+ *   allocation, or a pointer or a stream belongs to another context.
  * @example
- * const [gpu] = cudaDevices();
- * const w = tensorFromCuda([{ pointer, stream }], { shape: [8, 4], dtype: 'float32', sharding: gpu });
+ * function saveFromGpu(path, pointer, stream) {
+ *   const [gpu] = cudaDevices();
+ *   const buffers = [{ pointer, stream }];
+ *   const w = tensorFromCuda(buffers, { shape: [8, 4], dtype: 'float32', sharding: gpu });
+ *   return save(path, { w });
+ * }
  */
 export function tensorFromCuda<D extends DType>(
   buffers: readonly CudaBuffer[],

@@ -22,6 +22,7 @@ import type { Sharding } from './mesh.js';
 
 /** A Shard is one device's part of a tensor. */
 export interface Shard<D extends DType = DType> extends Box {
+  /** The device that holds the shard. */
   readonly device: Device;
   /**
    * The device's own memory, until the tensor is disposed. Using it is outside the device's order
@@ -49,10 +50,23 @@ declare module '../tree/sharded.js' {
   }
 }
 
-/** A tensor on the devices of a mesh. Its memory is native: dispose of it, or declare it with `using`. */
+/**
+ * A DeviceTensor is a tensor on the devices of a mesh. {@link devicePut} makes one. Its memory is
+ * native, so dispose of it, or declare it with `using`.
+ *
+ * @example
+ * const sharding = new Mesh(cpuDevices(2), { data: 2 }).sharding('data');
+ * const w = await devicePut(new Float32Array(8), sharding);
+ * w instanceof DeviceTensor; // => true
+ * w.shards.map(({ start }) => start); // => [[0], [4]]
+ * w.dispose();
+ */
 export class DeviceTensor<D extends DType = DType> extends ShardedTensor implements Disposable {
+  /** The shape of the whole tensor. */
   readonly shape: Shape;
+  /** The type of the elements. */
   readonly dtype: D;
+  /** How the tensor lies on its mesh. */
   readonly sharding: Sharding;
   readonly #boxes: readonly Box[];
   /** The caller's own buffers, or views that are made when they are asked for. */
@@ -78,10 +92,12 @@ export class DeviceTensor<D extends DType = DType> extends ShardedTensor impleme
     Object.freeze(this);
   }
 
+  /** The kind of memory that holds the shards. */
   get memoryKind(): MemoryKind {
     return this.sharding.memoryKind;
   }
 
+  /** Whether the tensor has been disposed. Any use of it then fails with `INVALID_ARGUMENT`. */
   get disposed(): boolean {
     return this.#memories === undefined;
   }
@@ -103,13 +119,14 @@ export class DeviceTensor<D extends DType = DType> extends ShardedTensor impleme
     return this.#shards;
   }
 
-  /** Frees its memory, as soon as the work that was already given is done with it. */
+  /** Frees the tensor's memory, as soon as the work that is already queued is done with it. */
   dispose(): void {
     forgotten.unregister(this);
     free(this.#memories ?? [], true);
     this.#memories = undefined;
   }
 
+  /** Disposes of the tensor at the end of a `using` block. */
   [Symbol.dispose](): void {
     this.dispose();
   }

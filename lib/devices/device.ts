@@ -13,7 +13,7 @@ import type { Memory, Relay } from '../tree/sharded.js';
 
 export const memoryKinds = ['device', 'pinned_host', 'unpinned_host', 'disk'] as const;
 
-/** Where a device keeps a tensor. `disk` is a file that goes away with the tensor or the process. */
+/** The [kind of memory](docs/devices.md#offloading) in which a device keeps a tensor. */
 export type MemoryKind = (typeof memoryKinds)[number];
 
 /** What a kind of device does for the rest of the library. */
@@ -54,14 +54,16 @@ const engineBackend: Backend = {
   usage: ({ localId }) => engine().status(localId).device,
 };
 
+/** The kind of a device. */
 export type Platform = 'cpu' | 'cuda' | 'webgpu';
 
 export const MAX_DEVICES_PER_PLATFORM = 1024;
 
-/** Something that holds tensors and works on them, in the order in which the work was given. */
+/** A Device holds tensors and works on them, in the order in which the work was given. */
 export class Device {
   /** The device's name, such as `cpu:0`. */
   readonly id: string;
+  /** The kind of the device. */
   readonly platform: Platform;
   /** @internal Its number among the devices of its platform. */
   readonly ordinal: number;
@@ -93,8 +95,9 @@ export class Device {
   }
 }
 
+/** These are the options of {@link cpuDevices}. */
 export interface CpuDeviceOptions {
-  /** A list of cores for each device, or one list to be dealt out among them (Linux). */
+  /** A list of cores for each device, or one list to be divided among them (Linux and Windows). */
   readonly cores?: readonly number[] | readonly (readonly number[])[];
   /** Where tensors of the kind `disk` go: by default the temporary directory. It should not be a tmpfs. */
   readonly spillDirectory?: string;
@@ -154,11 +157,13 @@ function dealCores(
 }
 
 /**
- * The devices `cpu:0` to `cpu:<count - 1>`. Every call gives the same ones, and options that it
- * leaves out stay as they are.
+ * Gives the devices `cpu:0` to `cpu:<count - 1>`. Every call gives the same ones, and options that
+ * it leaves out stay as they are.
  *
+ * @throws `INVALID_ARGUMENT` `count` is not from 1 to 1,024, or the caller is a function that
+ *   {@link runOn} has dispatched.
  * @example
- * const [first, second] = cpuDevices(2, { cores: [[0, 1], [2, 3]] });
+ * cpuDevices(2).map(({ id }) => id); // => ['cpu:0', 'cpu:1']
  */
 export function cpuDevices(count: number, options: CpuDeviceOptions = {}): Device[] {
   checkArgument('The count of cpuDevices()', count, anInteger(1, MAX_DEVICES_PER_PLATFORM));
@@ -193,22 +198,30 @@ export function warnThatPinningWasRefused(): void {
   warnedOfPinning = true;
 }
 
-/** Native memory in bytes, over all threads of the process. */
+/** These figures count native memory in bytes, over all threads of the process. */
 export interface MemoryStats {
-  /** The engine's, for snapshots and chunks. */
+  /** The engine's `memoryBudget`, for snapshots and chunks. */
   readonly budget: number;
-  /** How much of it is in use now. */
+  /** How much of the budget is in use now. */
   readonly used: number;
   /** The most that was in use since the settings last changed. */
   readonly peak: number;
-  /** Taken from the system, whether in use or kept for the next save. */
+  /** How much has been taken from the system, whether it is in use or kept for the next save. */
   readonly pooled: number;
-  /** The tensors that each device has allocated, which are outside the budget. */
+  /** The memory of each device's tensors, by device and kind. It is outside the budget. */
   readonly devices: Readonly<Record<string, Readonly<Record<MemoryKind, MemoryUse>>>>;
   /** The spare memory of each GPU that `snapshot: 'device'` has been asked of. */
   readonly deviceSnapshots: Readonly<Record<string, Pick<MemoryStats, 'used' | 'pooled'>>>;
 }
 
+/**
+ * Tells how much [native memory](docs/api.md#memory) the engine and the devices use.
+ *
+ * @example
+ * await save('checkpoint', { weights: new Float32Array(1_000_000) });
+ * const { peak, budget } = memoryStats();
+ * peak <= budget; // => true
+ */
 export function memoryStats(): MemoryStats {
   const devices = [...knownDevices].map(([id, device]) => [id, device.backend.usage(device)]);
   const { settings, used, peak, pooled } = engine().status();

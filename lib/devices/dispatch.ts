@@ -242,13 +242,26 @@ function checkNotShared({ objects }: FlatTree, devices: readonly Device[]): void
 }
 
 /**
- * Calls a module's export on a device's worker thread, or on each device of a mesh. The function
- * gets the device's own shard of each device tensor, in place, as a `LocalShard`; other arguments
- * and the result are copied. Calls on different devices overlap, and on one device they keep their
- * order with each other, with `devicePut` and `deviceGet`, and with saves.
+ * Calls a module's export on a device's worker thread, and resolves to its result. For a mesh it
+ * calls the export on each device, and resolves to one result for each. In place of each device
+ * tensor, the function gets that device's shard as a {@link LocalShard}, without a copy. Other
+ * arguments and the result are cloned.
  *
+ * Calls on different devices overlap. On one device they keep their order with each other, with
+ * `devicePut` and `deviceGet`, and with saves.
+ *
+ * @param module The module's URL or absolute path, such as `new URL('./step.js', import.meta.url)`.
+ * @throws `INVALID_ARGUMENT` The module exports no such function, or a tensor has no shard on the
+ *   device.
+ * @throws `ABORTED` The function has thrown, or its worker has died.
  * @example
- * await runOn(mesh, new URL('./step.js', import.meta.url), 'scale', w, 0.5);
+ * import { writeFileSync } from 'node:fs';
+ * import { resolve } from 'node:path';
+ *
+ * writeFileSync('step.mjs', 'export const sum = ({ data }) => data.reduce((a, b) => a + b);');
+ * const mesh = new Mesh(cpuDevices(2), { data: 2 });
+ * const w = await devicePut(Float32Array.of(1, 2, 3, 4), mesh.sharding('data'));
+ * await runOn(mesh, resolve('step.mjs'), 'sum', w); // => [3, 7]
  */
 export function runOn<Result = unknown>(
   device: Device,

@@ -14,16 +14,25 @@ function entriesOf(name: string, object: unknown): [string, unknown][] {
 }
 
 /**
- * Devices on a grid with named axes, in row-major order.
+ * A Mesh arranges devices on a grid with named axes, in row-major order.
  *
  * @example
  * const mesh = new Mesh(cpuDevices(4), { data: 2, model: 2 });
+ * mesh.sharding(null, 'model').spec; // => [null, 'model']
+ * mesh.select({ data: 1 }).devices.map(({ id }) => id); // => ['cpu:2', 'cpu:3']
  */
 export class Mesh {
+  /** The devices, in row-major order. */
   readonly devices: readonly Device[];
   /** The size of each axis. */
   readonly axes: Readonly<Record<string, number>>;
 
+  /**
+   * Makes a mesh of the devices. `axes` gives the size of each axis, outermost first.
+   *
+   * @throws `INVALID_ARGUMENT` The sizes do not multiply to the number of devices, or a device is
+   *   given twice.
+   */
   constructor(devices: readonly Device[], axes: Readonly<Record<string, number>>) {
     if (!Array.isArray(devices) || ![...devices].every((device) => device instanceof Device)) {
       throw invalidArgument(
@@ -67,12 +76,16 @@ export class Mesh {
   /**
    * Says, for each dimension of a tensor, which mesh axes cut it: one, several, or `null`. Later
    * dimensions are whole, and the tensor is replicated along the axes that are not named.
+   *
+   * @throws `INVALID_ARGUMENT` The mesh has no axis of that name.
    */
   sharding(...spec: readonly AxisSpec[]): Sharding {
     return new Sharding(this, spec, 'device');
   }
 
-  /** The sub-mesh at one position along some axes, which keep their names with a size of 1. */
+  /**
+   * Gives the sub-mesh at one position along some axes, which keep their names with a size of 1.
+   */
   select(position: Readonly<Record<string, number>>): Mesh {
     const entries = entriesOf('The position in a mesh', position);
     for (const [name, at] of entries)
@@ -107,10 +120,13 @@ export function shardingOn(device: Device): Sharding {
   return new Mesh([device], { device: 1 }).sharding();
 }
 
-/** How a tensor lies on a mesh. Make one with `mesh.sharding()`. */
+/** A Sharding says how a tensor lies on a mesh. Make one with {@link Mesh.sharding}. */
 export class Sharding {
+  /** The mesh that holds the tensor. */
   readonly mesh: Mesh;
+  /** The mesh axes that cut each dimension. */
   readonly spec: readonly AxisSpec[];
+  /** The kind of memory for the shards. By default `'device'`. */
   readonly memoryKind: MemoryKind;
   /** @internal Equal for shardings that put the same parts on the same devices. */
   readonly key: string;
@@ -144,6 +160,7 @@ export class Sharding {
     Object.freeze(this);
   }
 
+  /** Gives the same sharding in another kind of memory. */
   withMemoryKind(kind: MemoryKind): Sharding {
     checkArgument('The memory kind', kind, oneOf(...memoryKinds));
     if (!this.backend.memoryKinds.includes(kind)) {

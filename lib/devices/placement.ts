@@ -22,12 +22,20 @@ import { Dispatcher } from './dispatch.js';
 import { Mesh, Sharding, shardingOn } from './mesh.js';
 import { transfer } from './transfer.js';
 
-/** A memory kind alone keeps each tensor's sharding. */
+/**
+ * A sharding, a device, or a memory kind. With a memory kind alone, each tensor keeps its sharding.
+ */
 type Place = Sharding | Device | MemoryKind;
 
 /**
- * Where tensors go: one place for all; a tree with places at or above its tensors; a function of
- * each tensor; or the arguments of `sharding()` for the default mesh.
+ * A Placement says where {@link devicePut} puts tensors. It is one of these:
+ *
+ * - A sharding or a device, for every tensor.
+ * - A memory kind, in which each tensor keeps its sharding.
+ * - A tree of those, each of which applies to all tensors below it.
+ * - A function that is asked about each tensor.
+ * - The arguments of `mesh.sharding()` as an array, such as `[null, 'model']`, for the mesh that
+ *   was given to {@link setMesh}. With no placement at all, tensors are replicated on that mesh.
  */
 export type Placement =
   Place | readonly AxisSpec[] | ((leaf: TensorSpec & { readonly path: string }) => Place) | object;
@@ -60,6 +68,11 @@ let defaultMesh: Mesh | undefined;
 /**
  * Sets the mesh for placements that name none, and returns the one before. It never affects a
  * tensor that exists, or a save.
+ *
+ * @example
+ * const before = setMesh(new Mesh(cpuDevices(2), { data: 2 }));
+ * (await devicePut(new Float32Array(8), ['data'])).shards.length; // => 2
+ * setMesh(before);
  */
 export function setMesh(mesh: Mesh | undefined): Mesh | undefined {
   if (mesh !== undefined && !(mesh instanceof Mesh))
@@ -144,9 +157,15 @@ async function moveTree(
  * Copies every tensor of a tree to devices, into new tensors. The copies take their place in each
  * device's order at once, and host tensors may change as soon as this returns.
  *
+ * @throws `INVALID_ARGUMENT` The placement names no mesh and {@link setMesh} has set none, or a
+ *   tensor has been disposed.
+ * @throws `LIMIT` A device is out of memory.
  * @example
- * const w = await devicePut(hostTensor, mesh.sharding(null, 'model'));
- * const parked = await devicePut(w, 'disk');
+ * const mesh = new Mesh(cpuDevices(4), { data: 2, model: 2 });
+ * const kernel = tensor(new Float32Array(16), { shape: [4, 4] });
+ * const { w } = await devicePut({ w: kernel }, mesh.sharding(null, 'model'));
+ * w.shards[0].shape; // => [4, 2]
+ * (await devicePut(w, 'disk')).memoryKind; // => 'disk'
  */
 export function devicePut<T>(tree: T, placement: Placement = []): Promise<OnDevices<T>> {
   return traced(async () => {
@@ -180,7 +199,16 @@ function placeTree(flat: FlatTree, placement: Placement): Promise<unknown> {
   return moveTree(flat, (type, nth) => allocateOnDevices(type, shardings[nth]));
 }
 
-/** Copies a tree's device tensors to the host, after the work that their devices were given before. */
+/**
+ * Copies a tree's device tensors to the host, after the work that their devices were given before.
+ *
+ * @throws `INVALID_ARGUMENT` A tensor has been disposed.
+ * @throws `UNSUPPORTED` Other processes hold parts of a tensor.
+ * @example
+ * const [device] = cpuDevices(1);
+ * const state = await devicePut({ w: Float32Array.of(1, 2) }, device);
+ * (await deviceGet(state)).w.data; // => Float32Array.of(1, 2)
+ */
 export function deviceGet<T>(tree: T): Promise<OnHost<T>> {
   return traced(async () => {
     const flat = flatten(tree, 'Cannot get the tree');
@@ -188,7 +216,15 @@ export function deviceGet<T>(tree: T): Promise<OnHost<T>> {
   });
 }
 
-/** Frees every device tensor in a tree, and unmaps every tensor that `mmap` has mapped. */
+/**
+ * Frees every device tensor in a tree, and unmaps every tensor that `mmap` has mapped.
+ *
+ * @example
+ * const [device] = cpuDevices(1);
+ * const state = await devicePut({ w: new Float32Array(4) }, device);
+ * dispose(state);
+ * state.w.disposed; // => true
+ */
 export function dispose(tree: unknown): void {
   const buffers: ArrayBufferLike[] = [];
   const takeView: FlattenOptions['takeView'] = (leaf, kind) => {
@@ -201,10 +237,11 @@ export function dispose(tree: unknown): void {
   if (buffers.length > 0) callEngine('', (addon) => addon.mapping.unmap(buffers));
 }
 
+/** These are the options of {@link walkOffloaded}. */
 export interface WalkOptions {
   /** How many paths are brought in ahead of the one being visited. By default 1. */
   readonly prefetch?: number;
-  /** Whether changes go back to where the tensors are parked. By default they do. */
+  /** Whether changes are written back to the offloaded tensors. By default they are. */
   readonly writeBack?: boolean;
 }
 
@@ -218,7 +255,7 @@ type LeafOf<T, Depth extends unknown[] = []> = T extends DeviceTensor
         ? LeafOf<T[keyof T], [...Depth, 0]>
         : never;
 
-/** The type of each tree's tensors, if that is known. */
+/** An array with a `DeviceTensor` for each tree, of that tree's dtype if it is known. */
 type Leaves<Trees> = {
   -readonly [I in keyof Trees]: [LeafOf<Trees[I]>] extends [never]
     ? DeviceTensor
@@ -289,12 +326,18 @@ class Fetched {
 
 /**
  * Walks trees of one structure together, path by path, so that only a few of their offloaded
- * tensors are in device memory at a time. `visit` gets each tree's tensor in device memory, until
- * it has ended. The next path is brought in, and the one before is written back, in the devices'
- * order: so that overlaps with what `visit` does on this thread, though not with its `runOn`.
+ * tensors are in device memory at a time. `visit` gets each tree's tensor in device memory, where
+ * it stays until `visit` has ended.
  *
+ * Meanwhile the next path is brought in, and the one before is written back. Those copies overlap
+ * with what `visit` computes on the calling thread, but take turns with its `runOn` calls.
+ *
+ * @throws `MISMATCH` The trees do not all have tensors at the same paths.
  * @example
- * await walkOffloaded([params, m, v], ([p, m, v]) => adamUpdate(p, m, v));
+ * const onDisk = new Mesh(cpuDevices(1), { data: 1 }).sharding().withMemoryKind('disk');
+ * const moments = await devicePut({ a: new Float32Array(2), b: new Float32Array(2) }, onDisk);
+ * await walkOffloaded([moments], ([moment]) => moment.shards[0].data.fill(1));
+ * (await deviceGet(moments)).b.data; // => Float32Array.of(1, 1)
  */
 export function walkOffloaded<const Trees extends readonly unknown[]>(
   trees: Trees,

@@ -6,7 +6,9 @@ import type { Shape } from '../base/shape.js';
 export interface LocalShard<Data = ArrayBufferView> {
   /** The device's own memory. It is detached when the function has ended. */
   data: Data extends DType ? DataOf<Data> : Data;
+  /** The type of the elements. */
   readonly dtype: [Data] extends [DType] ? Data : DType;
+  /** The shape of the shard. */
   readonly shape: Shape;
   /** Where the shard starts in the whole tensor. */
   readonly start: Shape;

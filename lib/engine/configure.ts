@@ -4,21 +4,33 @@ import { anInteger, checkOptions, isIntegerIn, type Rule } from '../base/options
 import { callEngine, engine } from './engine.js';
 import { Operation } from './operation.js';
 
+/** These are the options of {@link configure}. The defaults respect the limits of a cgroup. */
 export interface EngineOptions {
-  /** How many threads copy and compress. By default one per core that the process may use, up to 32. */
+  /**
+   * How many threads copy and compress. Give fewer to leave cores to your loop; I/O threads are
+   * extra. By default one for each usable core or each entry of `cores`, up to 32.
+   */
   readonly threads?: number;
-  /** The cores that the engine's threads are kept on (Linux), or `[]` for any. */
+  /**
+   * The cores that all the engine's threads are kept on (Linux and Windows). By default `[]`, which
+   * means any.
+   */
   readonly cores?: readonly number[];
-  /** The most bytes for snapshots and buffers: at least 16 MiB, by default a quarter of memory. */
+  /**
+   * The most bytes for [snapshots and buffers](docs/api.md#memory), at least 16 MiB. A larger state
+   * streams through the budget, and `save` blocks until the rest fits. By default a quarter of
+   * memory.
+   */
   readonly memoryBudget?: number;
   /**
-   * The size of the state to come. Memory for its snapshot is made ready now, as far as the budget
-   * allows, and is kept; so the first save blocks no longer than later ones. By default 0.
+   * Memory for snapshots to allocate now and keep, as far as the budget allows, so that the first
+   * save blocks no longer than later ones. Give the size of the state, or of its checkpoint. By
+   * default 0.
    */
   readonly reserveBytes?: number;
   /**
-   * How long an idle engine keeps its memory for the next save. By default twice the usual pause
-   * between saves, from 30 seconds to an hour.
+   * How long an idle engine keeps its memory beyond `reserveBytes`, since copying into fresh pages
+   * is slower. By default twice the usual pause between saves, from 30 seconds to an hour.
    */
   readonly idleTimeoutMs?: number;
   /** The most bytes of each CUDA GPU that `snapshot: 'device'` takes. By default a quarter of its memory. */
@@ -44,7 +56,14 @@ export function checkCores(cores: readonly number[]): void {
 
 /**
  * Sets up the engine, which all threads of the process share. Options that are left out stay as
- * they are. A change first blocks until running saves and restores have ended.
+ * they are. A change blocks until the work that was running at the call has ended; other threads
+ * may start more meanwhile.
+ *
+ * @throws `INVALID_ARGUMENT` The running work needs the calling thread, as a save of WebGPU buffers
+ *   does, or the caller is a function that {@link runOn} has dispatched.
+ * @example
+ * configure({ threads: 2, memoryBudget: 256 * 2 ** 20 });
+ * memoryStats().budget; // => 256 * 2 ** 20
  */
 export function configure(options: EngineOptions): void {
   checkOptions('configure()', options, {

@@ -6,15 +6,23 @@ import type { Milestone, Pending, ServiceFailure, Status } from './records.js';
 
 /** How far a save, a restore or a verification has got, in bytes of tensors. */
 export interface Progress {
+  /** The bytes that are done. */
   readonly bytes: number;
+  /** The bytes that the whole call covers. */
   readonly totalBytes: number;
 }
 
-/** The options that every long call takes. */
+/** Every long call takes these options. */
 export interface Watch {
-  /** Stops the work, which then fails with `ABORTED`. */
+  /**
+   * Stops the work, which then fails with `ABORTED`. A save that is already being published goes
+   * on.
+   */
   readonly signal?: AbortSignal;
-  /** Called on the event loop, as often as that gets a turn, and last when all is done. */
+  /**
+   * Is told the progress on the event loop, as often as that gets a turn, and a last time when all
+   * is done.
+   */
   readonly onProgress?: (progress: Progress) => void;
 }
 

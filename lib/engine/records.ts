@@ -37,8 +37,11 @@ export interface Status<T> {
 
 export type Milestone = 'released' | 'done';
 
+/** The bytes that a device's tensors take of one kind of memory. */
 export interface MemoryUse {
+  /** The bytes in use now. */
   readonly used: number;
+  /** The most bytes that have been in use. */
   readonly peak: number;
 }
 

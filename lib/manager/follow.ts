@@ -16,12 +16,19 @@ import type { StepRestoreOptions } from './options.js';
 import { type Parts, prepareToRestore, restoreStep, stepRestoreRules } from './restore.js';
 import { isInUse, Weights } from './weights.js';
 
+/**
+ * These are the options of {@link CheckpointManager.follow}. `select` leaves the rest of a step,
+ * such as an optimizer's state, unread.
+ */
 export interface FollowOptions extends Reshaping, Pick<StepRestoreOptions, 'item'> {
-  /** The step to serve. By default `'latest'`. */
+  /**
+   * The step to serve. `'best'` serves the best step, and `'lastFinite'` none in which a leaf has
+   * diverged. By default `'latest'`.
+   */
   readonly from?: Exclude<Which, number>;
-  /** How often the run is looked at. By default 1000. */
+  /** How often the run is looked at. By default 1,000. */
   readonly pollMs?: number;
-  /** Ends the iteration, as closing the manager does. */
+  /** Ends the iteration, as closing the manager does. The weights stay usable. */
   readonly signal?: AbortSignal;
 }
 

@@ -83,10 +83,11 @@ export async function addMetrics(
   run.ledger.addMetrics(info, { [file]: text });
 }
 
+/** These are the options of {@link CheckpointManager.watch}. */
 export interface WatchOptions {
-  /** Only later steps are given. By default, all that are saved from now on. */
+  /** Only steps after this one are given. By default, all that are saved from now on. */
   readonly after?: number;
-  /** By default 1000. */
+  /** How often the run is looked at. By default 1,000. */
   readonly pollMs?: number;
   /** Ends the iteration, as closing the manager does. */
   readonly signal?: AbortSignal;
@@ -140,15 +141,22 @@ function rankingsOf({ best, keep = [], saveWhen = [] }: ManagerOptions): Ranking
 }
 
 /**
- * The checkpoints of one training run, each in a directory named for its step.
+ * A CheckpointManager holds the checkpoints of one training run, each in a directory named for its
+ * step. A failure in the background that nobody has awaited is thrown once, by the next `save`,
+ * `maybeSave`, `wait` or `close`.
  *
  * @example
- * await using manager = await CheckpointManager.open('runs/a', {
- *   saveWhen: [everyNSteps(100), onPreemption()],
- *   keep: [latestN(3), bestN(2, { metric: 'loss', mode: 'min' })],
+ * const manager = await CheckpointManager.open('run', {
+ *   saveWhen: [everyNSteps(100)],
+ *   keep: [latestN(2)],
  * });
- * let { step = 0, state } = await manager.resume(initialState);
- * while (step < lastStep && !manager.shouldStop) manager.maybeSave(++step, state, { metrics: train(state) });
+ * let { step = 0, state } = await manager.resume({ weights: new Float32Array(1000) });
+ * while (step < 500) {
+ *   state.weights[step] += 1;
+ *   manager.maybeSave(++step, state);
+ * }
+ * await manager.close();
+ * manager.steps; // => [400, 500]
  */
 export class CheckpointManager implements AsyncDisposable {
   readonly #run: Run;
@@ -160,7 +168,17 @@ export class CheckpointManager implements AsyncDisposable {
   readonly #closing = new AbortController();
   #closed: Promise<void> | undefined;
 
-  /** Creates the directory if need be, and unless `readOnly`, locks it until `close`. */
+  /**
+   * Opens a run. Unless the manager is `readOnly`, it creates the directory if need be, and locks
+   * it until `close`.
+   *
+   * @throws `ALREADY_EXISTS` The run has a writer.
+   * @throws `NOT_FOUND` The manager is `readOnly`, the directory is not there, and `waitForRun` is
+   *   not set.
+   * @throws `INVALID_ARGUMENT` A policy is in the wrong list, such as `latestN` in `saveWhen`.
+   * @throws `MISMATCH` The run and its mirror [have each gone on without the
+   *   other](docs/recovery.md#stale-disks).
+   */
   static open(location: Location, given: ManagerOptions = {}): Promise<CheckpointManager> {
     return traced(async () => {
       const path = resolveLocation(location);
@@ -208,16 +226,23 @@ export class CheckpointManager implements AsyncDisposable {
     return this.#run.path;
   }
 
-  /** The durable steps, in order. Current also in a loop that never yields. */
+  /**
+   * The durable steps in order, damaged ones included. The list is current even in a loop that
+   * never yields.
+   */
   get steps(): number[] {
     return this.#run.steps.map(({ step }) => step);
   }
 
+  /** The last of `steps`, or `undefined` if there is none. */
   get latestStep(): number | undefined {
     return this.#run.latest()?.step;
   }
 
-  /** The best of the steps with a finite value of the metric; of equals, the earliest. */
+  /**
+   * The best of the steps that have a finite value of the metric; of equals, the earliest. Reading
+   * it throws `INVALID_ARGUMENT` if neither the option `best` nor its default names a metric.
+   */
   get bestStep(): number | undefined {
     return this.#run.byRank(this.#rankings.at(0))[0]?.step;
   }
@@ -227,24 +252,37 @@ export class CheckpointManager implements AsyncDisposable {
     return finiteSteps(this.#run.steps).at(-1)?.step;
   }
 
-  /** Set once a preemption signal has come and the step after it is durable. */
+  /** Whether a preemption signal has come and the step after it is durable. */
   get shouldStop(): boolean {
     return this.#writer?.shouldStop ?? false;
   }
 
-  /** A step's path, metrics, time and items, and whether it is damaged or has diverged. */
+  /**
+   * Describes a step.
+   *
+   * @throws `NOT_FOUND` The run has no such step.
+   */
   info(step: number): StepInfo {
     checkArgument('The step', step, anInteger(0));
     return this.#run.info(step);
   }
 
+  /**
+   * Gives the metrics of a step.
+   *
+   * @throws `NOT_FOUND` The run has no such step.
+   */
   metrics(step: number): StepInfo['metrics'] {
     return this.info(step).metrics;
   }
 
   /**
-   * Adds metrics to a step that is saved, for `bestN` and `bestStep` to count. A read-only manager may
-   * do so too, beside the run's writer. A metric that the step has cannot be changed.
+   * Adds [metrics to a saved step](docs/manager.md#metrics-after-the-save), for `bestN` and
+   * `bestStep` to count. A read-only manager may do so too, beside the run's writer.
+   *
+   * @throws `NOT_FOUND` The run has no such step.
+   * @throws `ALREADY_EXISTS` The step has another value for one of the metrics.
+   * @throws `MISMATCH` The step has been saved again since `watch` or `restore` gave it.
    */
   addMetrics(step: number, metrics: Metrics): Promise<void> {
     return traced(async () => {
@@ -254,15 +292,24 @@ export class CheckpointManager implements AsyncDisposable {
   }
 
   /**
-   * Saves a step, whatever `saveWhen` says. `state` may be a function that gives it. Throws an earlier
-   * save's failure, if nobody has heard of it.
+   * Saves a step, whatever `saveWhen` says. `state` is a tree, or a function that gives one.
+   * Writing fails as in the function {@link save}.
+   *
+   * @throws `ALREADY_EXISTS` The step is saved already. [Free its
+   *   name](docs/recovery.md#freeing-a-name) first.
+   * @throws `INVALID_ARGUMENT` The run has a later step, the manager is read-only or closed, or a
+   *   metric that [ranks steps](docs/manager.md#ranking) is not a number.
    */
   save(step: number, state: unknown, options: StepOptions = {}): CommitFuture {
     this.#role.asOneSave(() => checkStep('manager.save()', step, options, this.#rankings));
     return this.#writable().save(step, state, options);
   }
 
-  /** Saves a step if a rule of `saveWhen` wants that. If `state` is a function, it is called only then. */
+  /**
+   * Saves a step if a rule of `saveWhen` says so, and otherwise returns `undefined`. If `state` is
+   * a function, it is called only for a step that is saved. It fails as
+   * {@link CheckpointManager.save} does.
+   */
   maybeSave(step: number, state: unknown, options: StepOptions = {}): CommitFuture | undefined {
     try {
       checkStep('manager.maybeSave()', step, options, this.#rankings);
@@ -273,7 +320,12 @@ export class CheckpointManager implements AsyncDisposable {
     return this.#writable().maybeSave(step, state, options);
   }
 
-  /** Restores a step's state, or one of its items, once this manager's saves have ended. */
+  /**
+   * Restores a step's state, or one of its items, once this manager's saves have ended. By default
+   * it takes the latest step. Reading fails as in the function {@link restore}.
+   *
+   * @throws `NOT_FOUND` The run has no such step, or the step has no such item.
+   */
   restore<T>(
     which: Which | undefined,
     options: StepRestoreOptions & { readonly into: T },
@@ -301,11 +353,21 @@ export class CheckpointManager implements AsyncDisposable {
   }
 
   /**
-   * Restores the latest step into `initial`'s tensors. Where nothing looks like a checkpoint, gives
-   * `initial` and no step. A run that cannot be read is an error, never a fresh start.
+   * Restores the latest step into the tensors of `initial`. Where nothing [looks like a
+   * checkpoint](docs/recovery.md#what-counts-as-a-step), it gives `initial` and no step. A run that
+   * cannot be read is an error, and never a fresh start.
    *
+   * @throws `MISMATCH` `initial` does not fit the step, or the directory holds checkpoints that are
+   *   not steps of this run.
+   * @throws `CORRUPT` The latest step is damaged; or with `fallback`, all steps are.
    * @example
-   * const { step = 0, state, items } = await manager.resume(initial, { items: { data: { position: 0 } } });
+   * const manager = await CheckpointManager.open('run');
+   * const initial = { weights: new Float32Array(4) };
+   * await manager.save(7, initial, { items: { data: { position: 224 } } });
+   *
+   * const { step, items } = await manager.resume(initial, { items: { data: { position: 0 } } });
+   * [step, items.data.position]; // => [7, 224]
+   * await manager.close();
    */
   resume<T, Items extends object>(
     initial: T,
@@ -322,7 +384,12 @@ export class CheckpointManager implements AsyncDisposable {
     });
   }
 
-  /** Deletes one step, whatever `keep` says. Anything else that has its name is set aside. */
+  /**
+   * [Deletes one step](docs/recovery.md#freeing-a-name), whatever `keep` says. Anything else that
+   * has its name is set aside.
+   *
+   * @throws `NOT_FOUND` The run has no such step.
+   */
   async delete(step: number): Promise<void> {
     checkArgument('The step', step, anInteger(0));
     await this.#remove(
@@ -341,7 +408,7 @@ export class CheckpointManager implements AsyncDisposable {
     await this.#remove('rewind()', (other) => other > step);
   }
 
-  /** Reads the directory again, for what another process has done to it. */
+  /** Reads the directory again, to see what another process has done to it. */
   reload(): Promise<void> {
     return traced(async () => {
       if (this.#writer) await this.#writable().reload();
@@ -349,7 +416,11 @@ export class CheckpointManager implements AsyncDisposable {
     });
   }
 
-  /** The steps that appear from now on, for an evaluator beside the run's writer. */
+  /**
+   * Gives each step that appears, for an evaluator beside the run's writer. After a rewind it gives
+   * the steps that are saved again. In a run of n ≥ 200 steps, a step that another program adds may
+   * show only after n/100 polls.
+   */
   watch(options: WatchOptions = {}): AsyncGenerator<number, void> {
     const run = this.#run;
     const update = this.#writer ? () => run.catchUp() : () => run.poll();
@@ -357,14 +428,19 @@ export class CheckpointManager implements AsyncDisposable {
   }
 
   /**
-   * Gives the newest step's weights, and then those of each newer step, in at most two copies. A copy
-   * is filled again only after all holds on it have been released.
+   * Gives the weights of the newest step, and then those of each newer step, for [a
+   * server](docs/serve.md). It holds at most two copies, and fills a copy again only after all
+   * holds on it have been released. While both copies are held, the next swap waits, with a warning
+   * after 30 seconds. It then takes the newest step, and skips those in between. After a rewind, it
+   * gives the step that is then the newest.
    *
-   * @example
-   * for await (const next of run.follow({ select: 'params' })) {
-   *   release(model);
-   *   model = next;
-   * }
+   * Until it has given its first weights, it throws any error but that of a damaged step.
+   * After that, a failure gives a warning and leaves the old weights in use. A step that is pruned
+   * during its swap is passed over.
+   *
+   * A swap knows unchanged chunks by the [fingerprints](docs/manager.md#writing-only-what-changed)
+   * that a step stores. It reads a step without them in full, and so does the first swap into each
+   * copy. A tensor whose size has changed gets new memory, and the old is freed at once.
    */
   follow<T = unknown>(options: FollowOptions = {}): AsyncGenerator<Weights<T>, void> {
     return follow(() => this.#parts, this.#closing.signal, options) as AsyncGenerator<
@@ -373,7 +449,13 @@ export class CheckpointManager implements AsyncDisposable {
     >;
   }
 
-  /** Resolves once a step is in the mirror too, and rejects if the present try at that fails. */
+  /**
+   * Resolves once a step is in the [mirror](docs/manager.md#a-disk-and-a-store) too, and rejects if
+   * the present attempt to copy it fails.
+   *
+   * @throws `INVALID_ARGUMENT` This manager copies to no mirror.
+   * @throws `ABORTED` The step was due for pruning before it was copied.
+   */
   mirrored(step: number): Promise<void> {
     return traced(async () => {
       const writer = this.#writer;
@@ -387,14 +469,16 @@ export class CheckpointManager implements AsyncDisposable {
     });
   }
 
-  /** Until all saves, copies and pruning have ended. Throws a failure that nobody has heard of. */
+  /** Resolves once all saves, copies and pruning have ended. */
   wait(): Promise<void> {
     return traced(async () => this.#closed?.catch(() => {}) ?? this.#writer?.wait());
   }
 
   /**
-   * Waits, and then unlocks the directory and lets the signals go. Rejects if steps were offered, and
-   * no rule of `saveWhen` could have saved one.
+   * Waits as `wait` does, and then unlocks the directory and stops catching signals.
+   *
+   * @throws `INVALID_ARGUMENT` Steps were offered, and [no rule could have saved
+   *   one](docs/manager.md#rules-that-cannot-work).
    */
   close(): Promise<void> {
     if (this.#closed) return this.wait();
@@ -403,6 +487,7 @@ export class CheckpointManager implements AsyncDisposable {
     return this.#closed;
   }
 
+  /** Closes the manager at the end of an `await using` block. */
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
   }

@@ -20,62 +20,120 @@ import { isPrimitive } from '../tree/leaves.js';
 /** The options of `save` that a manager also takes as defaults. */
 type SharedOptions = Omit<SaveOptions, 'overwrite' | 'signal' | 'onProgress'>;
 
+/**
+ * These are the options of {@link CheckpointManager.open}. Those that it shares with {@link save}
+ * are defaults for every step.
+ */
 export interface ManagerOptions extends SharedOptions {
-  /** When `maybeSave` saves. By default, always. */
+  /**
+   * The [rules](docs/manager.md#policies) for when `maybeSave` saves. By default it always does.
+   */
   readonly saveWhen?: readonly SaveRule[];
-  /** Which steps stay, besides the latest. By default, all. */
+  /**
+   * The [rules](docs/manager.md#policies) for which steps stay. The latest always does, and by
+   * default all do.
+   */
   readonly keep?: readonly KeepRule[];
-  /** Whether the last step in which a leaf was finite stays for as long as it is not. By default it does. */
+  /**
+   * Whether the step before a [divergence](docs/recovery.md#divergence) stays too. By default it
+   * does.
+   */
   readonly keepLastFinite?: boolean;
-  /** What `bestStep` goes by. By default, the metric of a `bestN` or an `onImprovement`. */
+  /**
+   * The ranking that `bestStep` goes by. By default it is that of a `bestN` or an `onImprovement`,
+   * or else the one that the steps have recorded.
+   */
   readonly best?: Ranking;
-  /** How many saves may be unfinished. By default 2: one being written, and one queued. */
+  /**
+   * How many saves may be unfinished. They commit in the order of their steps. By default 2: one
+   * being written, and one queued.
+   */
   readonly maxPending?: number;
-  /** What `maybeSave` does when there are that many: block, not save, or give up the queued one. */
+  /**
+   * What `maybeSave` does at `maxPending`. `'wait'`, the default, blocks. `'skip'` does not save,
+   * unless the step is `final` or preempted. `'replace'` aborts the newest queued save, unless that
+   * step is pinned, has a better metric, or came from `save`.
+   */
   readonly whenBusy?: 'wait' | 'skip' | 'replace';
-  /** Whether equal data is stored once, within a step and with the step before. By default it is. */
+  /**
+   * Whether a step [writes only what has changed](docs/manager.md#writing-only-what-changed). By
+   * default it does.
+   */
   readonly incremental?: boolean;
-  /** Steps are then named `<stepPrefix>_<step>`. Flax's is `checkpoint`. */
+  /**
+   * Names the steps `<stepPrefix>_<step>`. Flax's prefix is `checkpoint`. By default there is none.
+   */
   readonly stepPrefix?: string;
-  /** Pads step numbers with zeros. By default, as the run's newest step is padded. */
+  /**
+   * Pads step numbers with zeros, so that 4 gives `0007`. By default they are padded as the run's
+   * newest step is.
+   */
   readonly stepDigits?: number;
   /**
-   * The name of the item that holds the state; `null` makes each step a plain checkpoint, as Flax's
-   * are. By default as in the run's newest step, and in a new run `'default'`.
+   * The name of the item that holds the state, [as Python expects
+   * it](docs/python.md#the-call-for-each-api). `null` makes each step a plain checkpoint. By
+   * default it is as in the run's newest step, and in a new run `'default'`.
    */
   readonly mainItem?: string | null;
-  /** A second place, such as `s3://bucket/run`, to which each step is copied once it is durable. */
+  /**
+   * A [second place](docs/manager.md#a-disk-and-a-store), such as `s3://bucket/run`, to which each
+   * step is copied once it is durable.
+   */
   readonly mirror?: Location;
-  /** Takes no lock and changes nothing, so it works beside the run's writer. */
+  /**
+   * Takes no lock, and changes nothing except by `addMetrics`, so that the manager works beside the
+   * run's writer. By default `false`.
+   */
   readonly readOnly?: boolean;
-  /** With `readOnly`: a run that does not exist yet has no steps, and `watch` waits for them. */
+  /**
+   * With `readOnly`, treats a run that does not exist yet as one without steps, so that `watch` and
+   * `follow` wait for them. By default `false`.
+   */
   readonly waitForRun?: boolean;
 }
 
+/**
+ * These are the options of {@link CheckpointManager.save} and {@link CheckpointManager.maybeSave}.
+ */
 export interface StepOptions extends Omit<SaveOptions, 'overwrite' | 'cluster'> {
+  /** What was measured at this step, such as `{ loss }`. */
   readonly metrics?: Metrics;
   /** The names of metrics that `addMetrics` is going to add. The step is not pruned until it has them. */
   readonly awaitMetrics?: readonly string[];
-  /** Further trees by name, such as the data position, which can be restored one by one. */
+  /**
+   * Further [trees by name](docs/manager.md#items), such as the position in the data, which can be
+   * restored one by one.
+   */
   readonly items?: Readonly<Record<string, unknown>>;
-  /** Further items that are stored as one file of JSON each: the cheap way for a history or a vocabulary. */
+  /**
+   * Further items that are stored as one file of JSON each. That is the cheap way to save a history
+   * or a vocabulary.
+   */
   readonly jsonItems?: Readonly<Record<string, unknown>>;
-  /** This is the last step, for `atEnd()`. */
+  /** Says that this is the last step, which {@link atEnd} saves. */
   readonly final?: boolean;
 }
 
+/** These are the options of {@link CheckpointManager.restore}. */
 export interface StepRestoreOptions extends RestoreOptions {
-  /** One of the step's `items`, in place of its state. */
+  /** The name of one of the step's items, to read in place of its state. */
   readonly item?: string;
-  /** If the step is damaged, warn and take the one before. */
+  /** If the step is damaged, warns and [takes the one before](docs/recovery.md#falling-back). */
   readonly fallback?: boolean;
 }
 
+/** These are the options of {@link CheckpointManager.resume}. */
 export interface ResumeOptions<Items = object>
   extends Omit<StepRestoreOptions, 'into' | 'like' | 'as' | 'mmap' | 'fallback'> {
-  /** If the step is damaged, take the one before, and set aside whatever is later than that. */
+  /**
+   * If the step is damaged, [takes the one before](docs/recovery.md#falling-back), and sets aside
+   * whatever is later than that.
+   */
   readonly fallback?: boolean;
-  /** `'lastFinite'` goes back to before the run diverged, and sets the later steps aside. */
+  /**
+   * `'lastFinite'` goes back to before the run diverged, and sets the later steps aside. By default
+   * `'latest'`.
+   */
   readonly from?: 'latest' | 'lastFinite';
   /** Further items to restore from the same step, by name, each with its value for a fresh start. */
   readonly items?: Items;

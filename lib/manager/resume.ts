@@ -135,19 +135,26 @@ function adviceOn({ name, kind, problem }: Entry): string {
   return prefix === '' ? 'Leave out stepPrefix to match' : `Set stepPrefix to '${prefix}' to match`;
 }
 
-/** Something that `resume` moved out of the run's way. */
+/** A SetAside is an entry that `resume` has moved to the run's `set-aside` directory. */
 export interface SetAside {
+  /** The step that the entry's name stood for. */
   readonly step: number;
   /** Where it is now. */
   readonly path: string;
+  /** Why it was moved. */
   readonly reason: string;
 }
 
+/** This is the result of {@link CheckpointManager.resume}. */
 export interface Resumed<T> {
-  /** Nothing at a fresh start. */
+  /** The step that was restored, or `undefined` at a fresh start. */
   step: number | undefined;
+  /**
+   * The state to go on with. Plain values, such as a counter, are restored only here, and not in
+   * `initial`.
+   */
   state: T;
-  /** Present if anything was set aside. */
+  /** The entries that were set aside, if there were any. */
   setAside?: SetAside[];
 }
 

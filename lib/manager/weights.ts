@@ -37,6 +37,7 @@ export const isInUse = (weights: Weights): boolean => Atomics.load(weights.token
  * they are until every hold on them has been released, and are then filled with a later step.
  */
 export class Weights<T = unknown> implements Disposable {
+  /** The step that the tensors hold. */
   readonly step: number;
   /** The step's tree. Its tensors are in shared memory. */
   readonly state: T;
@@ -72,6 +73,7 @@ export class Weights<T = unknown> implements Disposable {
     while (isInUse(this)) await sleep(POLL_MS);
   }
 
+  /** Releases this hold at the end of a `using` block. */
   [Symbol.dispose](): void {
     release(this);
   }
@@ -80,6 +82,21 @@ export class Weights<T = unknown> implements Disposable {
 /**
  * Releases a hold on weights, in any thread. Do not use its tensors afterwards. A second call does
  * nothing, and neither does one with `undefined`, as before the first swap.
+ *
+ * @throws `INVALID_ARGUMENT` The argument did not come from {@link CheckpointManager.follow} or
+ *   {@link Weights.hold}.
+ * @example
+ * const run = await CheckpointManager.open('run');
+ * await run.save(1, { weights: new Float32Array(4) });
+ *
+ * let model;
+ * for await (const next of run.follow()) {
+ *   release(model);
+ *   model = next;
+ *   if (model.step === 1) break;
+ * }
+ * release(model);
+ * await run.close();
  */
 export function release(weights: Pick<Weights, 'step' | 'state'> | undefined): void {
   if (weights === undefined) return;

@@ -11,8 +11,12 @@ import { awaitsMetrics, isSound, recordOf, type StepInfo, setRecord } from './st
 /** A metric may come only with the first evaluation, so fewer kept steps are no cause for doubt. */
 export const MANY_STEPS = 20;
 
+/** A rule of `saveWhen` is a policy, or a function that says whether to save a step. */
 export type SaveRule = Policy | ((moment: SaveMoment) => boolean);
-/** A function is asked about each step that nothing else keeps, at every save. */
+/**
+ * A rule of `keep` is a policy, or a function that says whether a step stays. At every save, a
+ * function is asked about each step that nothing else keeps.
+ */
 export type KeepRule = Policy | ((info: StepInfo, all: readonly StepInfo[]) => boolean);
 
 /** What a rule goes by. Only the step is sure to be the same in all processes of a cluster. */

@@ -4,10 +4,15 @@ import { withinBudget } from '../format/json-cost.js';
 import { encodePythonJson, parsePythonJson } from '../format/python-json.js';
 import type { PythonTypes } from '../format/python-view.js';
 
-/** What was measured at a step. Only finite numbers and bigints count in a comparison. */
+/**
+ * The metrics of a step are what was measured at it. Only finite numbers and bigints count in a
+ * comparison.
+ */
 export type Metrics = Readonly<Record<string, unknown>>;
 
+/** A Ranking [orders steps](docs/manager.md#ranking) by a metric. */
 export interface Ranking {
+  /** The metric's name, as in the `metrics` of a save. */
   readonly metric: string;
   /** Whether the least or the greatest value is the best. */
   readonly mode: 'min' | 'max';

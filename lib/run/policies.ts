@@ -10,13 +10,15 @@ import { isRankable, isSameRanking, type Metrics, type Ranking } from './metrics
 import { notedRankings, scoreOf } from './ranking.js';
 import { recordOf, type StepInfo } from './step-info.js';
 
-/** What a policy knows when it is asked whether to save. */
+/** A SaveMoment is what a rule knows when it is asked whether to save. */
 export interface SaveMoment {
+  /** The step that was offered to `maybeSave`. */
   readonly step: number;
+  /** The metrics that were offered with it. */
   readonly metrics: Metrics;
-  /** The caller has said that this is the last step. */
+  /** Whether the caller has said that this is the last step. */
   readonly final: boolean;
-  /** Since the last save was called, or else since the manager was opened. */
+  /** The time since the last save was called, or else since the manager was opened. */
   readonly msSinceSave: number;
   /** How long the last save held up the caller. */
   readonly lastBlockedMs: number;
@@ -47,8 +49,12 @@ export interface Need {
   readonly lack: string;
 }
 
-/** A rule for `saveWhen`, for `keep`, or for both. Several are a union. */
+/**
+ * A Policy is a rule for `saveWhen`, for `keep`, or for both. A step is saved, or kept, if any rule
+ * says so.
+ */
 export class Policy {
+  /** The name of the function that made the policy. */
   readonly name: string;
   /** @internal */
   readonly track: Track;
@@ -102,13 +108,33 @@ function byStep(name: string, test: (step: number) => boolean, need?: Need): Pol
   );
 }
 
-/** Saves, or keeps, the steps that are multiples of `n`. */
+/**
+ * Saves, or keeps, the steps that are multiples of `n`.
+ *
+ * @throws `INVALID_ARGUMENT` `n` is not an integer of at least 1.
+ * @example
+ * const options = { saveWhen: [everyNSteps(10)], keep: [everyNSteps(50)] };
+ * const manager = await CheckpointManager.open('run', options);
+ * for (let step = 1; step <= 120; step++) manager.maybeSave(step, { step });
+ * await manager.close();
+ * manager.steps; // => [50, 100, 120]
+ */
 export function everyNSteps(n: number): Policy {
   checkArgument('The argument of everyNSteps()', n, anInteger(1));
   return byStep('everyNSteps', (step) => step % n === 0);
 }
 
-/** Saves, or pins, the given steps. */
+/**
+ * Saves, or keeps, the given steps. In `keep` it pins them, so that `whenBusy: 'replace'` does not
+ * give them up either.
+ *
+ * @throws `INVALID_ARGUMENT` A step is not an integer of at least 0.
+ * @example
+ * const manager = await CheckpointManager.open('run', { keep: [atSteps([1])] });
+ * for (const step of [1, 2, 3]) manager.save(step, { step });
+ * await manager.close();
+ * manager.steps; // => [1, 3]
+ */
 export function atSteps(steps: readonly number[]): Policy {
   checkArgument('The argument of atSteps()', steps, [
     'an array of steps',
@@ -119,7 +145,18 @@ export function atSteps(steps: readonly number[]): Policy {
   return byStep('atSteps', (step) => chosen.has(step), need);
 }
 
-/** Saves when that long has passed since the last save; or keeps steps that are that far apart. */
+/**
+ * Saves once that many seconds have passed since the last save, or keeps steps that are at least
+ * that far apart.
+ *
+ * @throws `INVALID_ARGUMENT` `seconds` is not positive.
+ * @example
+ * const manager = await CheckpointManager.open('run', {
+ *   saveWhen: [everyNSeconds(600)], // Save every ten minutes,
+ *   keep: [everyNSeconds(24 * 3600)], // and keep one step a day.
+ * });
+ * await manager.close();
+ */
 export function everyNSeconds(seconds: number): Policy {
   checkArgument('The argument of everyNSeconds()', seconds, [
     'a positive number',
@@ -140,7 +177,18 @@ export function everyNSeconds(seconds: number): Policy {
   return new Policy('everyNSeconds', track, { isTimed: true });
 }
 
-/** Saves when a metric is better than at every step that is saved. */
+/**
+ * Saves when a metric is better than at every step that is saved.
+ *
+ * @throws `INVALID_ARGUMENT` The ranking lacks `metric` or `mode`.
+ * @example
+ * const saveWhen = [onImprovement({ metric: 'loss', mode: 'min' })];
+ * const manager = await CheckpointManager.open('run', { saveWhen });
+ * for (const [step, loss] of [0.9, 0.5, 0.7].entries())
+ *   manager.maybeSave(step, { step }, { metrics: { loss } });
+ * await manager.close();
+ * manager.steps; // => [0, 1]
+ */
 export function onImprovement(ranking: Ranking): Policy {
   checkRanking('onImprovement()', ranking);
   const track = (): Tracker => {
@@ -158,7 +206,16 @@ export function onImprovement(ranking: Ranking): Policy {
   return new Policy('onImprovement', track, { ranking, need });
 }
 
-/** Saves at `lastStep`, and when `maybeSave` is told `{ final: true }`. */
+/**
+ * Saves at `lastStep`, and when `maybeSave` is told `{ final: true }`.
+ *
+ * @throws `INVALID_ARGUMENT` `lastStep` is not an integer of at least 0.
+ * @example
+ * const manager = await CheckpointManager.open('run', { saveWhen: [everyNSteps(10), atEnd(25)] });
+ * for (let step = 1; step <= 25; step++) manager.maybeSave(step, { step });
+ * await manager.close();
+ * manager.steps; // => [10, 20, 25]
+ */
 export function atEnd(lastStep?: number): Policy {
   if (lastStep !== undefined) checkArgument('The argument of atEnd()', lastStep, anInteger(0));
   const wantsSave = ({ step, final }: SaveMoment): boolean => final || step === lastStep;
@@ -172,8 +229,20 @@ const PREEMPTIONS: readonly NodeJS.Signals[] =
   process.platform === 'win32' ? ['SIGINT', 'SIGBREAK'] : ['SIGTERM', 'SIGUSR1'];
 
 /**
- * Catches the signals, so that they do not end the process. After one, the next `maybeSave` saves,
- * blocks until that is durable, and sets `manager.shouldStop`. The loop need not yield for this.
+ * Saves when the job is told to stop. It catches the signals, by default SIGTERM and SIGUSR1 (on
+ * Windows, SIGINT and SIGBREAK), so that they do not end the process. After one, the next
+ * `maybeSave` saves, blocks until the step is durable, and sets `manager.shouldStop`. The loop need
+ * not yield for this.
+ *
+ * A program that has signal listeners of its own should open the manager on the main thread. In a
+ * worker, the manager's signal handlers and Node's replace each other.
+ *
+ * @throws `INVALID_ARGUMENT` A signal cannot be caught.
+ * @example
+ * const saveWhen = [everyNSteps(50), onPreemption()];
+ * const manager = await CheckpointManager.open('run', { saveWhen });
+ * for (let step = 1; step <= 100 && !manager.shouldStop; step++) manager.maybeSave(step, { step });
+ * await manager.close();
  */
 export function onPreemption(signals: readonly NodeJS.Signals[] = PREEMPTIONS): Policy {
   checkArgument('The argument of onPreemption()', signals, [
@@ -186,7 +255,15 @@ export function onPreemption(signals: readonly NodeJS.Signals[] = PREEMPTIONS): 
   });
 }
 
-/** Saves as often as it can while saves block the caller for at most this share of the time. */
+/**
+ * Saves as often as it can while saves block the caller for at most this share of the time.
+ *
+ * @throws `INVALID_ARGUMENT` `share` is not between 0 and 1.
+ * @example
+ * const saveWhen = [overheadBudget(0.02)]; // Saves block for at most 2% of the time.
+ * const manager = await CheckpointManager.open('run', { saveWhen, keep: [latestN(2)] });
+ * await manager.close();
+ */
 export function overheadBudget(share: number): Policy {
   checkArgument('The argument of overheadBudget()', share, [
     'a share between 0 and 1, such as 0.02',
@@ -197,7 +274,16 @@ export function overheadBudget(share: number): Policy {
   return new Policy('overheadBudget', () => ({ wantsSave }), { isTimed: true });
 }
 
-/** Keeps the `n` newest steps. */
+/**
+ * Keeps the `n` newest steps.
+ *
+ * @throws `INVALID_ARGUMENT` `n` is not an integer of at least 1.
+ * @example
+ * const manager = await CheckpointManager.open('run', { keep: [latestN(2)] });
+ * for (const step of [1, 2, 3]) manager.save(step, { step });
+ * await manager.close();
+ * manager.steps; // => [2, 3]
+ */
 export function latestN(n: number): Policy {
   checkArgument('The argument of latestN()', n, anInteger(1));
   return new Policy('latestN', (release) => {
@@ -229,9 +315,19 @@ function whyIncomparable(info: StepInfo, ranking: Ranking): string | undefined {
 }
 
 /**
- * Keeps the `n` steps with the best value of a metric; of equals, the earlier. Steps without a finite
- * value rank last, and all of them stay until one step has a value. So does any step that was saved
- * under another ranking.
+ * Keeps the `n` steps with the best value of a metric; of equals, the earlier.
+ * [Ranking](docs/manager.md#ranking) says what becomes of steps that have no finite value, or that
+ * were saved under another ranking.
+ *
+ * @throws `INVALID_ARGUMENT` `n` is not an integer of at least 1, or the ranking lacks `metric` or
+ *   `mode`.
+ * @example
+ * const keep = [bestN(1, { metric: 'loss', mode: 'min' })];
+ * const manager = await CheckpointManager.open('run', { keep });
+ * for (const [step, loss] of [0.9, 0.5, 0.7, 0.6].entries())
+ *   manager.save(step, { step }, { metrics: { loss } });
+ * await manager.close();
+ * [manager.bestStep, manager.steps]; // => [1, [1, 3]]
  */
 export function bestN(n: number, ranking: Ranking): Policy {
   checkArgument('The first argument of bestN()', n, anInteger(1));

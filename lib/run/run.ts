@@ -10,6 +10,7 @@ import { notedRanking, rankSteps, warnOfLostMetrics } from './ranking.js';
 import { finiteSteps, infoOf, isSound, recordOf, type StepInfo } from './step-info.js';
 import { conflictWith, type NumberedEntry, type Survey } from './survey.js';
 
+/** Which names a step of a run, by its number or by its role. */
 export type Which = number | 'latest' | 'best' | 'lastFinite';
 
 interface RunSetup {

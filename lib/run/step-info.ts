@@ -6,21 +6,32 @@ import { type Metrics, parseMetrics } from './metrics.js';
 import type { RunNotes } from './notes.js';
 import type { NumberedEntry } from './survey.js';
 
-/** Leaves of a step that hold NaN or infinity, and were finite in an earlier step. */
+/**
+ * A Divergence names the leaves of a step that hold NaN or infinity, and were finite in an earlier
+ * step.
+ */
 export interface Divergence {
-  /** Such as `params.layers.3.w`; in another item than the main one, such as `data/mean`. */
+  /**
+   * The leaves' paths, such as `params.layers.3.w`. In another item than the main one, a path is
+   * like `data/mean`.
+   */
   readonly leaves: readonly string[];
-  /** The newest step in which they all were. */
+  /** The newest step in which all those leaves were finite. */
   readonly lastFiniteStep: number;
 }
 
-/** A saved step of a run. */
+/** A StepInfo describes a saved step of a run. */
 export interface StepInfo {
+  /** The step's number. */
   readonly step: number;
+  /** The step's absolute path. */
   readonly path: string;
-  /** Where its copy goes, in a run that has a mirror. It may then be gone from `path`. */
+  /**
+   * The place of the step's copy, in a run that has a mirror. The step may then be gone from
+   * `path`.
+   */
   readonly mirrorPath?: string;
-  /** Those that it was saved with, and those that were added since. */
+  /** The metrics that the step was saved with, and those that were added since. */
   readonly metrics: Metrics;
   /** The names in its `awaitMetrics` that it still lacks, if there are any. Until then it is not pruned. */
   readonly awaitedMetrics?: readonly string[];
@@ -30,6 +41,7 @@ export interface StepInfo {
   readonly items: readonly string[];
   /** What is known to be wrong with it. Such a step is never pruned, and no rule counts on it. */
   readonly damage?: string;
+  /** The leaves that have stopped being finite, if there are any. */
   readonly diverged?: Divergence;
 }
 

@@ -13,7 +13,8 @@ export interface StoreOptions {
   readonly endpoint?: string;
   /**
    * The limit on connections. By default 64 to each host, for each worker thread. Above 16, it is also
-   * the number of requests that a save or a restore makes at once, up to 256.
+   * the number of requests that a save or a restore makes at once, up to 256. Setting it keeps the
+   * requests on one worker thread.
    */
   readonly maxConnections?: number;
   /** Tries for each request. By default 8, or for S3 `AWS_MAX_ATTEMPTS`. */
@@ -22,7 +23,8 @@ export interface StoreOptions {
   readonly timeoutMs?: number;
   /**
    * How long a request that the store throttles is tried again. By default 300,000; or, where the
-   * number of tries has been set, no longer than those take.
+   * number of tries has been set, no longer than those take. A `signal` ends the wait, until the save
+   * has begun to commit.
    */
   readonly throttleMs?: number;
   /**
@@ -31,7 +33,7 @@ export interface StoreOptions {
    * another scheme, is `1`.
    */
   readonly singleWriter?: boolean;
-  /** How long this process may be silent before others take it for dead. By default 30,000. */
+  /** How long this process may be silent before others take it for dead. By default 30,000. Use one value for all writers. */
   readonly leaseMs?: number;
 }
 

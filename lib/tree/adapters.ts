@@ -8,34 +8,43 @@ import { ShardedTensor, type TensorOnDevices } from './sharded.js';
 import type { Tensor } from './tensor.js';
 import { tensor } from './tensor.js';
 
-/** The values of a framework's tensor, for as long as a save needs them. */
+/** A Loan holds the values of a framework's tensor for as long as a save needs them. */
 export interface Loan {
-  /** The values in row-major order. They must stay valid until `release`. */
+  /**
+   * The values in row-major order, as a [typed array](docs/dtypes.md#typed-arrays) or a
+   * `DeviceTensor`. They must stay valid until `release` is called.
+   */
   readonly data: TypedArray | TensorOnDevices;
-  /** Whether `data` cannot change before `release`. A save then need not block to copy it. */
+  /**
+   * Set this if nothing that the user does can change `data` before `release`. A save then does not
+   * block for a copy.
+   */
   readonly immutable?: boolean;
   /** @internal Whether `data`'s buffer is out of the user's reach, and so is never transferred. */
   readonly isPrivate?: boolean;
-  /** For `data` in WebAssembly's memory, whose growth detaches views: gives a new view of the values. */
+  /**
+   * Gives a new view of the same values. Provide it if `data` is a view of WebAssembly memory: it
+   * is called if that memory has grown during the save.
+   */
   renew?(): TypedArray;
-  /** Called once, however the save ends. */
+  /** Ends the loan. It is called once, however the save ends. */
   release?(): void;
 }
 
-/** Lets trees hold a framework's own tensors. They are stored as plain Tensors. */
+/** An Adapter lets trees hold a framework's own tensors. They are stored as plain `Tensor`s. */
 export interface Adapter<T extends object = object> {
-  /** A later adapter of the same name replaces this one. */
+  /** The adapter's name. A later adapter of the same name replaces this one. */
   readonly name: string;
   /**
-   * Asked about objects that are of no built-in or registered class. `T` is inferred from a type
-   * guard. The other form is a method's, whose parameter may be declared narrower.
+   * Says whether an object is one of the framework's tensors. It is asked about objects that are of
+   * no built-in kind and no registered class. If it is a type guard, `T` is inferred from it.
    */
   owns: ((value: object) => value is T) | { owns(value: object): boolean }['owns'];
-  /** Must neither read nor consume the tensor. */
+  /** Gives a tensor's shape and dtype. It must neither read nor consume the tensor. */
   specOf(tensor: T): TensorSpec;
-  /** Must neither change nor consume the tensor. */
+  /** Lends a tensor's values to a save. It must neither change nor consume the tensor. */
   lend(tensor: T): Loan;
-  /** A new tensor on the device of `like`. It may keep `values`. */
+  /** Makes a new tensor on the device of `like`. It may keep `values`. */
   create(values: Tensor, like: T): T | Promise<T>;
   /** Makes a new tensor on the framework's default device, for `as`. It may keep `values`. */
   createDefault?(values: Tensor): T | Promise<T>;
@@ -50,11 +59,26 @@ export interface Adapter<T extends object = object> {
 const adapters = new Map<string, Adapter>();
 
 /**
- * Teaches `save`, `restore` and `devicePut` a framework's tensors, on this thread.
+ * Teaches `save`, `restore` and `devicePut` a framework's tensors, on this thread. For a class that
+ * only holds tensors, use {@link registerClass}.
  *
+ * @throws `INVALID_ARGUMENT` The adapter lacks a member that is not optional.
  * @example
- * import { jaxAdapter } from 'tensorkeep/jax';
- * registerAdapter(jaxAdapter(jax));
+ * class Vector {
+ *   constructor(values) {
+ *     this.values = values;
+ *   }
+ * }
+ * registerAdapter({
+ *   name: 'vector',
+ *   owns: (value) => value instanceof Vector,
+ *   specOf: ({ values }) => ({ shape: [values.length], dtype: 'float64' }),
+ *   lend: ({ values }) => ({ data: values }),
+ *   create: ({ data }) => new Vector(data),
+ * });
+ * await save('checkpoint', { v: new Vector(Float64Array.of(1, 2)) });
+ * const { v } = await restore('checkpoint', { like: { v: new Vector(new Float64Array(2)) } });
+ * v.values; // => Float64Array.of(1, 2)
  */
 export function registerAdapter<T extends object>(adapter: Adapter<T>): void {
   if (typeof adapter !== 'object' || adapter === null)

@@ -2,12 +2,13 @@ import { CheckpointError, invalidArgument } from '../base/error.js';
 import { aFunction, aName, checkArgument, checkOptions } from '../base/options.js';
 import { builtInKindOf } from './leaves.js';
 
-/** How the instances of a class are saved and restored. */
+/** A ClassCodec says how the instances of a class are saved and restored. */
 export interface ClassCodec<Instance, State> {
   /** Identifies the class in checkpoints, so it must stay the same when the class is renamed. */
   readonly name: string;
   /** Returns a tree. Its tensors should be the instance's own, so that `into` can fill them. */
   save(instance: Instance): State;
+  /** Makes an instance from the tree that `save` returned. */
   restore(state: State): Instance;
 }
 
@@ -27,14 +28,25 @@ const byName = new Map<string, OwnCodec>();
 const rules = { name: aName, save: aFunction, restore: aFunction };
 
 /**
- * Lets trees hold instances of a class. Subclasses are registered on their own.
+ * Lets trees hold instances of a class. Each subclass is registered on its own. Restoring an
+ * instance of a class that is not registered fails with `UNSUPPORTED`, unless the template has
+ * plain data at that path.
  *
+ * @throws `INVALID_ARGUMENT` Another class has the name, or the class is one that trees hold
+ *   anyway, such as `Map`.
  * @example
- * registerClass(Adam, {
- *   name: 'Adam',
- *   save: (adam) => ({ m: adam.m, v: adam.v, t: adam.t }),
- *   restore: ({ m, v, t }) => new Adam(m, v, t),
+ * class Momentum {
+ *   constructor(velocity) {
+ *     this.velocity = velocity;
+ *   }
+ * }
+ * registerClass(Momentum, {
+ *   name: 'Momentum',
+ *   save: ({ velocity }) => ({ velocity }),
+ *   restore: ({ velocity }) => new Momentum(velocity),
  * });
+ * await save('checkpoint', new Momentum(new Float32Array(4)));
+ * (await restore('checkpoint')) instanceof Momentum; // => true
  */
 export function registerClass<Instance extends object, State>(
   type: { readonly prototype: Instance; readonly name: string },

@@ -7,7 +7,7 @@ import { isArrayKind, kindFits } from './leaves.js';
 import { type LeafType, leafType } from './table.js';
 import { Tensor, tensor } from './tensor.js';
 
-/** A bare typed array is given the shape and dtype that were declared. */
+/** A `Tensor`, or a bare typed array, which is given the declared shape and dtype. */
 type Made<D extends DType> = Tensor<D> | DataOf<D>;
 
 /**
@@ -15,7 +15,9 @@ type Made<D extends DType> = Tensor<D> | DataOf<D>;
  * one with {@link lazyTensor}.
  */
 export class LazyTensor<D extends DType = DType> implements TensorSpec {
+  /** The length of each dimension. */
   readonly shape: Shape;
+  /** The type of the elements. */
   readonly dtype: D;
   /** @internal The type that it is stored with. */
   readonly type: LeafType;
@@ -49,11 +51,15 @@ export class LazyTensor<D extends DType = DType> implements TensorSpec {
 }
 
 /**
- * A leaf for `exportSafetensors`, or for the `transform` of `convert`. They call `make` when its
- * turn comes and write the result before they call the next, so the tree may be larger than memory.
+ * Makes a leaf for {@link exportSafetensors}, or for the `transform` of {@link convert}. They call
+ * `make` when [the leaf's turn comes](docs/surgery.md#lazy-tensors), and write its result before
+ * they call the next, so the tree may be larger than memory.
  *
+ * @throws `INVALID_ARGUMENT` When the tensor is read: `make` has given another shape or dtype than
+ *   was declared.
  * @example
- * const doubled = lazyTensor(stored, async () => toNumbers(await stored.read()).map((x) => 2 * x));
+ * const ones = lazyTensor({ shape: [2, 2], dtype: 'float32' }, () => new Float32Array(4).fill(1));
+ * (await exportSafetensors('model.safetensors', { ones })).bytes; // => 16
  */
 export function lazyTensor<D extends DType>(
   spec: { readonly shape: Shape; readonly dtype: D },

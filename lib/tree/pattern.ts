@@ -5,7 +5,10 @@ import { CheckpointError } from '../base/error.js';
 import { isRecord } from '../base/options.js';
 import { containerTypes, formatPath, type Primitive, type Tree } from './table.js';
 
-/** Rules by path, in order. An object puts keys such as `0` first, and a Map does not. */
+/**
+ * Rules by [path](docs/api.md#paths), which apply in order. An object puts keys such as `0` first,
+ * so for those pass a `Map`.
+ */
 export type ByPath<T> = Readonly<Record<string, T>> | ReadonlyMap<string, T>;
 
 export function columnsOf<T>(rules: ByPath<T>): [paths: string[], values: T[]] {

@@ -32,14 +32,13 @@ import {
   tooManyNodes,
 } from './table.js';
 
+/** The keys on the way from the root to a leaf. */
 type Keys = readonly Primitive[];
 
 /**
- * Where saved subtrees go.
- *
- * - New paths by old path or glob, applied one after another. Each `*` and `**` in a new path is
- *   what the next one in the old path stood for. The empty path is the root.
- * - A function from the keys on the way to each leaf to its new keys, or `undefined` to leave it.
+ * A Rename says [where saved subtrees go](docs/api.md#rename). It is either new paths by old path,
+ * which are applied one after another, or a function from the keys of each leaf to its new keys.
+ * The function returns `undefined` to leave a leaf where it is.
  */
 export type Rename = ByPath<string> | ((keys: Keys) => Keys | undefined);
 

@@ -36,7 +36,7 @@ import {
   VALUE,
 } from './table.js';
 
-/** Paths or globs of the subtrees to take. One that begins with `!` is left out. */
+/** The [paths](docs/api.md#paths) of the subtrees to take. One that begins with `!` is left out. */
 export type Select = string | readonly string[];
 
 export const aSelection: Rule = [
@@ -49,13 +49,8 @@ export const aSelection: Rule = [
 ];
 
 /**
- * Which tensors change their dtype.
- *
- * - A dtype: those of its family (floats, signed integers, unsigned integers or complex numbers).
- *   Quantized dtypes, which are blocks and integers of less than a byte, also count as floats.
- * - Dtypes by path or glob: the same within each subtree, by the first entry that applies. A tensor
- *   whose path is spelt out is cast whatever its family.
- * - A function: each tensor for which it gives a dtype.
+ * A Cast says [which tensors change their dtype](docs/api.md#cast). It is one dtype for all tensors
+ * of that dtype's family, dtypes by path, or a function that is asked about each tensor.
  */
 export type Cast =
   DType | ByPath<DType> | ((leaf: TensorSpec & { readonly path: string }) => DType | undefined);
@@ -66,12 +61,20 @@ export const aCast: Rule = [
 ];
 
 export interface Reshaping {
-  /** Paths or globs of the subtrees to read. One that begins with `!` is left out. */
+  /**
+   * The [paths of the subtrees to take](docs/api.md#select). One that begins with `!` is left out.
+   */
   readonly select?: Select;
-  /** New paths by old path or glob, or a function from a leaf's keys to its new ones. */
+  /**
+   * [New paths](docs/api.md#rename) by old path, or a function from a leaf's keys to its new ones.
+   */
   readonly rename?: Rename;
+  /** Says which tensors [change their dtype](docs/api.md#cast). */
   readonly cast?: Cast;
-  /** Has a cast give the nearest end of its dtype's range for a number outside it, and not fail. */
+  /**
+   * Makes a cast turn a number that is out of range into the nearest end of the range, instead of
+   * failing.
+   */
   readonly saturate?: boolean;
 }
 

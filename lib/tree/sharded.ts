@@ -19,7 +19,9 @@ export function isAxisSpec(value: unknown): value is AxisSpec {
 
 /** A sharding as a checkpoint records it, without the devices. */
 export interface ShardingInfo {
+  /** The size of each axis of the mesh. */
   readonly axes: Readonly<Record<string, number>>;
+  /** The mesh axes that cut each dimension. */
   readonly spec: readonly AxisSpec[];
 }
 
@@ -85,6 +87,7 @@ export interface DeviceTypes<D extends DType = DType> {
   readonly dtype: D;
 }
 
+/** The class `DeviceTensor`, under the name by which the core knows it. */
 export type TensorOnDevices<D extends DType = DType> =
   DeviceTypes<D> extends { readonly tensor: infer T } ? T : never;
 

@@ -37,10 +37,23 @@ import {
 } from '../base/shape.js';
 import { callEngine } from '../engine/engine.js';
 
-/** A row-major array with a shape and a dtype. Make one with {@link tensor}. */
+/**
+ * A Tensor is a row-major array with a shape and a dtype. Make one with {@link tensor}.
+ *
+ * @example
+ * const matrix = tensor(new Float32Array(6), { shape: [2, 3] });
+ * matrix instanceof Tensor; // => true
+ * [matrix.shape, matrix.dtype, matrix.data.length]; // => [[2, 3], 'float32', 6]
+ */
 export class Tensor<D extends DType = DType> {
+  /** The length of each dimension. */
   readonly shape: Shape;
+  /** The type of the elements. */
   readonly dtype: D;
+  /**
+   * The elements in row-major order, in the [typed array of the
+   * dtype](docs/dtypes.md#typed-arrays).
+   */
   readonly data: DataOf<D>;
 
   /** @internal Checks nothing. */
@@ -57,6 +70,7 @@ export class Tensor<D extends DType = DType> {
   }
 }
 
+/** These are the options of {@link tensor}. */
 export interface TensorOptions<D extends DType = DType> {
   /** The shape. By default, one dimension. */
   readonly shape?: Shape;
@@ -64,6 +78,7 @@ export interface TensorOptions<D extends DType = DType> {
   readonly dtype?: D;
 }
 
+/** The dtype that a class of typed array has by default. */
 type DefaultDType<A extends TypedArray> = (typeof dtypeOfClass)[A[typeof Symbol.toStringTag]];
 
 const rules = { shape: anything, dtype: oneOf(...dtypeNames, ...blockDTypeNames) };
@@ -71,9 +86,11 @@ const rules = { shape: anything, dtype: oneOf(...dtypeNames, ...blockDTypeNames)
 /**
  * Gives a typed array a shape, and perhaps another dtype. The tensor is a view: nothing is copied.
  *
+ * @throws `INVALID_ARGUMENT` The array's length does not fit the shape, or its class does not fit
+ *   the dtype.
  * @example
- * tensor(new Float32Array(6), { shape: [2, 3] });
- * tensor(new Uint16Array(4), { dtype: 'bfloat16' }); // raw bits
+ * tensor(new Float32Array(6), { shape: [2, 3] }).dtype; // => 'float32'
+ * tensor(new Uint16Array(4), { dtype: 'bfloat16' }).shape; // => [4]
  */
 export function tensor<D extends DType>(
   data: DataOf<D>,
@@ -137,6 +154,7 @@ export function hasLostBuffer(array: TypedArray): boolean {
 
 /** Refuses a dtype that is known not to be real, and lets through one that may be. */
 type MaybeReal<D> = [D] extends ['complex64' | 'complex128' | BlockDType] ? never : unknown;
+/** The floats of up to 32 bits, and the quantized blocks. */
 type SmallFloat = Exclude<DType, 'float64'> & (`${'b' | ''}float${string}` | BlockDType);
 
 const realDTypes = dtypeNames.filter((dtype) => partsOf(dtype) === 1);
@@ -176,11 +194,13 @@ function asFloats(functionName: string, numbers: ArrayLike<number>): Float32Arra
 }
 
 /**
- * A copy of a tensor's elements as numbers: a Float32Array for floats of up to 32 bits and for
- * blocks, which is exact, and a Float64Array for the other real dtypes.
+ * Gives a copy of a tensor's elements as numbers, also where its `data` is raw bits. The copy is a
+ * `Float32Array` for floats of up to 32 bits and for blocks, which is exact, and a `Float64Array`
+ * for the other real dtypes, in which an integer past 2^53 is rounded.
  *
+ * @throws `INVALID_ARGUMENT` The tensor is complex.
  * @example
- * toNumbers(tensor(new Uint16Array([0x3f80]), { dtype: 'bfloat16' })); // Float32Array [1]
+ * toNumbers(tensor(Uint16Array.of(0x3f80), { dtype: 'bfloat16' })); // => Float32Array.of(1)
  */
 export function toNumbers<D extends DType>(
   source: Tensor<D>,
@@ -194,7 +214,17 @@ export function toNumbers(source: Tensor): Float32Array | Float64Array {
   return numbers as Float32Array | Float64Array;
 }
 
-/** Writes numbers into a tensor, from the element at `offset` on, rounding to nearest even. */
+/**
+ * Writes numbers into a tensor of any real dtype, from the element at `offset` on. They are
+ * [rounded as in a cast](docs/api.md#cast).
+ *
+ * @throws `INVALID_ARGUMENT` The numbers reach past the end of the tensor.
+ * @throws `LIMIT` A number is outside the dtype's range.
+ * @example
+ * const half = fromNumbers([1, 2], { dtype: 'bfloat16' });
+ * setNumbers(half, [Math.PI], 1);
+ * [...toNumbers(half)]; // => [1, 3.140625]
+ */
 export function setNumbers(target: Tensor, numbers: ArrayLike<number>, offset = 0): void {
   checkTensor('setNumbers()', target);
   checkArgument('The offset of setNumbers()', offset, anInteger(0));
@@ -211,16 +241,23 @@ export function setNumbers(target: Tensor, numbers: ArrayLike<number>, offset = 
 }
 
 /**
- * A new tensor that holds these numbers, rounded to nearest even.
+ * Makes a tensor of any real dtype from numbers, which are [rounded as in a
+ * cast](docs/api.md#cast).
  *
+ * @throws `LIMIT` A number is outside the dtype's range, and `saturate` is not set.
  * @example
- * fromNumbers([1, 0.5, -2, 0], { dtype: 'bfloat16', shape: [2, 2] });
+ * fromNumbers([1, 300], { dtype: 'int8', saturate: true }).data; // => Int8Array.of(1, 127)
  */
 export function fromNumbers<D extends DType>(
   numbers: ArrayLike<number>,
   options: {
+    /** The tensor's dtype. */
     readonly dtype: D & MaybeReal<D>;
+    /** The tensor's shape. By default it has one dimension. */
     readonly shape?: Shape;
+    /**
+     * Turns a number that is out of range into the nearest end of the range, instead of failing.
+     */
     readonly saturate?: boolean;
   },
 ): Tensor<D> {

@@ -2,6 +2,11 @@
 
 import { CheckpointError, type ErrorCode } from '../base/error.js';
 
+/**
+ * A GpuBuffer is WebGPU's `GPUBuffer`, as far as tensorkeep uses it.
+ *
+ * @opaque
+ */
 export interface GpuBuffer {
   readonly size: number;
   readonly usage: number;
@@ -12,6 +17,11 @@ export interface GpuBuffer {
   destroy(): void;
 }
 
+/**
+ * A GpuDevice is WebGPU's `GPUDevice`, as far as tensorkeep uses it.
+ *
+ * @opaque
+ */
 export interface GpuDevice {
   readonly limits: { readonly maxBufferSize: number };
   readonly queue: {

@@ -18,6 +18,7 @@ import { BufferRange } from './range.js';
 
 export type { GpuBuffer, GpuDevice };
 
+/** These are the options of {@link webgpuDevice}. */
 export interface WebGpuDeviceOptions {
   /** The most bytes of staging buffers that are kept between saves. By default, the engine's `memoryBudget`. */
   readonly stagingBudget?: number;
@@ -46,8 +47,15 @@ function deviceOf(gpu: GpuDevice): Device {
 }
 
 /**
- * The device for a GPUDevice, to be used in a `Mesh`, with `devicePut` or in a template. Every call
- * gives the same one.
+ * Gives the device for a `GPUDevice`, to be used in a `Mesh`, with `devicePut` or in a template.
+ * Every call gives the same one. It has only the memory kind `device`.
+ *
+ * @throws `INVALID_ARGUMENT` The argument is not a `GPUDevice`.
+ * @throws `LIMIT` This thread uses too many WebGPU devices.
+ * @example
+ * async function upload(gpu, weights) {
+ *   return devicePut(weights, webgpuDevice(gpu));
+ * }
  */
 export function webgpuDevice(gpu: GpuDevice, options: WebGpuDeviceOptions = {}): Device {
   checkOptions('webgpuDevice()', options, { stagingBudget: anInteger(0) });
@@ -57,24 +65,33 @@ export function webgpuDevice(gpu: GpuDevice, options: WebGpuDeviceOptions = {}):
   return device;
 }
 
+/** These are the options of {@link tensorFromWebGpu}. */
 export interface FromWebGpuOptions<D extends DType = DType> {
   /** A device from `webgpuDevice`, or a sharding over such devices. */
   readonly sharding: Sharding | Device;
   /** The shape of the whole tensor. */
   readonly shape: Shape;
+  /** The type of the elements. */
   readonly dtype: D;
-  /** Where it starts in each buffer, in bytes. By default 0. */
+  /** Where the shard starts in each buffer, in bytes. By default 0. */
   readonly offset?: number;
   /** Whether each bool takes 32 bits, as in WGSL. */
   readonly wideBools?: boolean;
 }
 
 /**
- * A tensor over the caller's own GPUBuffers, one for each device of the mesh, in its order. Nothing
+ * Makes a tensor over your own `GPUBuffer`s, one for each device of the mesh, in its order. Nothing
  * is copied, and disposing of the tensor leaves the buffers alone.
+ * [WebGPU](docs/webgpu.md#limits-and-errors) lists what a save or a restore needs of them.
  *
+ * @throws `INVALID_ARGUMENT` The number of buffers does not fit the sharding, or a buffer is too
+ *   small.
  * @example
- * const w = tensorFromWebGpu([buffer], { shape: [8, 4], dtype: 'float32', sharding: webgpuDevice(gpu) });
+ * function saveBuffer(path, gpu, buffer) {
+ *   const sharding = webgpuDevice(gpu);
+ *   const w = tensorFromWebGpu([buffer], { shape: [8, 4], dtype: 'float32', sharding });
+ *   return save(path, { w });
+ * }
  */
 export function tensorFromWebGpu<D extends DType>(
   buffers: readonly GpuBuffer[],
@@ -128,7 +145,18 @@ export function tensorFromWebGpu<D extends DType>(
   return new DeviceTensor<D>({ shape, dtype }, sharding, ranges);
 }
 
-/** The GPUBuffer of each shard of a tensor, in the order of its mesh, until it is disposed. */
+/**
+ * Gives the `GPUBuffer` of each shard of a tensor, in the order of its mesh. They are valid until
+ * the tensor is disposed. Those that tensorkeep allocates have the usages `STORAGE`, `COPY_SRC` and
+ * `COPY_DST`.
+ *
+ * @throws `INVALID_ARGUMENT` The tensor is not on WebGPU devices.
+ * @example
+ * async function bufferWith(gpu, numbers) {
+ *   const placed = await devicePut(Float32Array.from(numbers), webgpuDevice(gpu));
+ *   return gpuBuffersOf(placed)[0];
+ * }
+ */
 export function gpuBuffersOf<B extends GpuBuffer = GpuBuffer>(tensor: DeviceTensor): B[] {
   if (!(tensor instanceof DeviceTensor && tensor.sharding.backend instanceof WebGpuQueue))
     throw invalidArgument('The argument of gpuBuffersOf()', 'a tensor on WebGPU devices', tensor);

@@ -63,7 +63,13 @@ Leftover::State SweepScratch(FileSystem& disk, const DiskScratch& scratch,
       return Leftover::State::kUnknown;
     }
     if (!lock) return Leftover::State::kLive;
-    if (!lock->enforced() && !is_replaced) return Leftover::State::kUnknown;
+    if (!lock->enforced() && !is_replaced) {
+      if (!scratch.Directories(disk).empty()) return Leftover::State::kUnknown;
+      // A lock file alone guards nothing, and TryLock makes one anew for a save that has just
+      // ended.
+      if (!dry_run) scratch.RemoveLock(disk);
+      return Leftover::State::kDead;
+    }
   }
   const bool has_displaced = disk.Stat(scratch.displaced()).exists();
   // A displaced checkpoint is its path's only one until another has been committed there.
@@ -118,6 +124,12 @@ std::string DiskScratch::Target() const {
   const std::string name = NameOf(stem_);
   return JoinPath(ParentOf(stem_),
                   name.substr(1, name.size() - 1 - kScratchMark.size() - kRandomIdLength));
+}
+
+std::vector<std::string> DiskScratch::Directories(FileSystem& disk) const {
+  std::vector<std::string> paths{fresh(), displaced(), gone()};
+  std::erase_if(paths, [&](const std::string& path) { return !disk.Stat(path).exists(); });
+  return paths;
 }
 
 bool DiskScratch::IsMidSwap(FileSystem& disk) const {
@@ -226,10 +238,8 @@ std::vector<Leftover> SweepDirectory(FileSystem& disk, const std::string& direct
   std::vector<Leftover> leftovers;
   for (const DiskScratch& scratch : DiskScratch::In(disk, directory)) {
     Leftover& leftover = leftovers.emplace_back();
-    for (const std::string& path :
-         {scratch.fresh(), scratch.displaced(), scratch.gone(), scratch.lock()}) {
-      if (disk.Stat(path).exists()) leftover.paths.push_back(path);
-    }
+    leftover.paths = scratch.Directories(disk);
+    if (disk.Stat(scratch.lock()).exists()) leftover.paths.push_back(scratch.lock());
     leftover.state = SweepScratch(disk, scratch, scratch.Target(), dry_run);
   }
   std::ranges::move(SweepInPlace(disk, directory, dry_run), std::back_inserter(leftovers));

@@ -45,6 +45,8 @@ class DiskScratch {
   // A directory that is being emptied.
   std::string gone() const { return stem_ + ".gone"; }
 
+  // Those of fresh(), displaced() and gone() that exist.
+  std::vector<std::string> Directories(FileSystem& disk) const;
   // Whether the old checkpoint was moved away and the new one has not taken its place. Until it
   // does, displaced() is the target's checkpoint.
   bool IsMidSwap(FileSystem& disk) const;

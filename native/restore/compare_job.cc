@@ -70,7 +70,7 @@ std::vector<std::vector<size_t>> CompareJob::Differing() const {
   }
   for (std::vector<size_t>& chunks : differing) {
     std::ranges::sort(chunks);
-    chunks.erase(std::ranges::unique(chunks).begin(), chunks.end());
+    chunks.erase(std::unique(chunks.begin(), chunks.end()), chunks.end());
   }
   return differing;
 }
@@ -91,7 +91,7 @@ std::optional<Task> CompareJob::Next(Lane lane) {
   const std::span<Range> ranges = std::span(ranges_).subspan(first, next_range_ - first);
   return Task{.run = [this, ranges, memory] { Compare(ranges, memory); },
               .finish =
-                  [this, bytes, lent = memory]() mutable REQUIRES(engine_lock) {
+                  [this, bytes, lent = memory]() REQUIRES(engine_lock) mutable {
                     AddProgress(bytes);
                     GiveTransfer(lent);
                   }};

@@ -59,7 +59,9 @@ void DiscardPages(MutableBytes pages) {
 }
 
 void ReplacePages(MutableBytes pages) {
-  mmap(pages.data(), pages.size(), PROT_READ | PROT_WRITE, kAnonymous | MAP_FIXED, -1, 0);
+  // A refusal, at the system's limit of mappings, leaves the old pages until the range is unmapped.
+  static_cast<void>(
+      mmap(pages.data(), pages.size(), PROT_READ | PROT_WRITE, kAnonymous | MAP_FIXED, -1, 0));
 }
 
 void AdviseHugePages([[maybe_unused]] MutableBytes range) {

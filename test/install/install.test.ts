@@ -115,7 +115,8 @@ afterAll(() => rmSync(directory, { recursive: true, force: true }));
 
 test('the tarball has the prebuilt addon and no clutter, and satisfies publint and attw', () => {
   const files = run(directory, ['tar', '-tzf', tarball]).split('\n');
-  expect(files).toEqual(expect.arrayContaining([`package/${prebuilt}`, 'package/CHANGELOG.md']));
+  const carried = [prebuilt, 'CHANGELOG.md', 'docs/reference/README.md', 'examples/train.js'];
+  expect(files).toEqual(expect.arrayContaining(carried.map((name) => `package/${name}`)));
   expect(
     files.filter((name) => /^package\/(test|build|lib|node_modules)\/|\.(o|pyc)$/.test(name)),
   ).toEqual([]);

@@ -42,8 +42,8 @@ function newHost() {
 const isPut = (pattern) => (request) => request.method === 'PUT' && pattern.test(request.url);
 const phases = {
   'before the call': undefined,
-  'as the primary begins': isPut(/\.lock\?/),
-  'as data is written': isPut(/checkpoint\/d\/\w+\.0\?/),
+  'as the primary begins': isPut(/\.lock$/),
+  'as data is written': isPut(/checkpoint\/d\/\w+\.0\b/),
   "as a rank's index is left": isPut(/rank-1\.share/),
   'as the marker is written': isMarker,
   'after the commit': isPut(/checkpoint\/manifest/),

@@ -13,11 +13,3 @@ const withHead = (units) =>
 const [model, withNewHead, loss] = [withHead(1), withHead(2), 'meanSquaredError'];
 model.compile({ optimizer: 'adam', loss });
 const [x, y] = [tf.ones([8, 3]), tf.ones([8, 1])];
-
-class Matrix {
-  constructor(rows, columns, values) {
-    this.rows = rows;
-    this.columns = columns;
-    this.values = values;
-  }
-}

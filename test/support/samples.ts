@@ -7,7 +7,7 @@ import {
   symlinkSync,
   writeFileSync,
 } from 'node:fs';
-import { basename, join } from 'node:path';
+import { basename, dirname, join } from 'node:path';
 import { expect } from 'vitest';
 import { root, startNode } from './child.js';
 import { scratch } from './files.js';
@@ -15,16 +15,37 @@ import { scratch } from './files.js';
 const textOf = (file) =>
   existsSync(join(root, file)) ? readFileSync(join(root, file), 'utf8') : '';
 
-export const pagesWithSamples = [
-  'README.md',
-  ...readdirSync(join(root, 'docs')).map((name) => `docs/${name}`),
-].filter((page) => /^```js$/m.test(textOf(page)));
+const pagesIn = (directory) =>
+  readdirSync(join(root, directory))
+    .filter((name) => name.endsWith('.md'))
+    .map((name) => `${directory}/${name}`);
+
+export const referencePages = pagesIn('docs/reference');
+export const writtenPages = ['README.md', ...pagesIn('docs')];
+export const pagesWithSamples = writtenPages.filter((page) => /^```js$/m.test(textOf(page)));
+
+/** Each link of a page that is no URL, with the path from the root of the file that it leads to. */
+export const linksOf = (page) =>
+  [...textOf(page).matchAll(/\]\((?!https?:)([^)# ]*)#?([^) ]*)\)/g)].map(([, path, anchor]) => ({
+    page,
+    file: path ? join(dirname(page), path) : page,
+    anchor,
+  }));
 
 /** Their samples import frameworks, which only test:frameworks installs. */
 export const frameworkPages = ['docs/frameworks.md', 'docs/webgpu.md'];
 
 /** These run as pasted: their setup gives them files but no names, and tsc does not rewrite them. */
-const guides = ['README', 'resume', 'fine-tune', 'python', 'serve', 'divergence', 'cluster'];
+const guides = [
+  'README',
+  'concepts',
+  'resume',
+  'fine-tune',
+  'python',
+  'serve',
+  'divergence',
+  'cluster',
+];
 const isGuide = (page) => guides.includes(basename(page, '.md'));
 
 const prelude = `
@@ -32,7 +53,7 @@ const prelude = `
   import { spawnSync } from 'node:child_process';
 
   // Figures, times and the directory are not the same twice.
-  const gist = (text) => text.replace(/\\/\\S*\\/runs/g, '').replace(/[\\d.]+( [kMG]?B)?/g, '0').split(/\\s+/).join(' ').trim();
+  const gist = (text) => text.replace(/\\/\\S*\\/(runs|models)/g, '').replace(/[\\d.]+( [kMG]?B)?/g, '0').split(/\\s+/).join(' ').trim();
   function shell(command, expected) {
     const { status, stdout, stderr } = spawnSync('bash', ['-c', 'tensorkeep() { "$0" node_modules/tensorkeep/dist/lib/cli/main.js "$@"; }; ' + command, process.execPath], { encoding: 'utf8' });
     ok(status === 0 || (status === 1 && command.includes(' diff ')), command + '\\n' + stderr);
@@ -50,15 +71,16 @@ const prelude = `
 `;
 
 /** `value; // => expected` is checked. */
+const withChecks = (code) => code.replace(/^(.*); \/\/ => (.*)$/gm, 'check($1, $2);');
+
 const fromJs = (code) =>
-  code
+  withChecks(code)
     .replace(
       /^(import \{[^}]*\brestore)\b([^}]*\} from 'tensorkeep';)/gm,
       '$1: typed$2 const restore = loose(typed);',
     )
     .replace(/^import (\{[^}]*\}) from ('.*');/gm, 'const $1 = await import($2);')
-    .replace(/^import \* as (\w+) from ('.*');/gm, 'const $1 = await import($2);')
-    .replace(/^(.*); \/\/ => (.*)$/gm, 'check($1, $2);');
+    .replace(/^import \* as (\w+) from ('.*');/gm, 'const $1 = await import($2);');
 
 /** Our own commands only, each with the output that is shown after it. The benchmark has its own test. */
 const fromShell = (code) =>
@@ -84,15 +106,25 @@ const compilerOptions = {
   },
 };
 
-function projectOf(page) {
+function emptyProject() {
   const project = scratch();
   mkdirSync(join(project, 'node_modules'));
   symlinkSync(root, join(project, 'node_modules/tensorkeep'));
-  for (const name of ['@types', '@jax-js', '@tensorflow', 'webgpu'])
+  for (const name of ['@types', '@jax-js', '@tensorflow', 'onnxruntime-node', 'webgpu'])
     symlinkSync(join(root, 'node_modules', name), join(project, 'node_modules', name));
   const write = (name, text) => writeFileSync(join(project, name), text);
   write('package.json', '{ "type": "module" }');
   write('tsconfig.json', JSON.stringify({ compilerOptions }));
+  return { project, write };
+}
+
+async function expectToCompile(project) {
+  const compiled = await startNode(['node_modules/typescript/bin/tsc', '-p', project]).ended;
+  expect(compiled).toMatchObject({ code: 0, stdout: '' });
+}
+
+function projectOf(page) {
+  const { project, write } = emptyProject();
 
   // Each is a block within the one before, so that it sees its names and may use them anew.
   const samples = [
@@ -119,12 +151,41 @@ function projectOf(page) {
 
 export async function expectSamplesToWork(page) {
   const project = projectOf(page);
-  const compiled = await startNode(['node_modules/typescript/bin/tsc', '-p', project]).ended;
-  expect(compiled).toMatchObject({ code: 0, stdout: '' });
+  await expectToCompile(project);
   if (!existsSync(join(project, 'run.js'))) return;
   // What tsc has written runs also where Node has no `using`.
   symlinkSync(join(project, 'node_modules'), join(project, 'out/node_modules'));
   const program = join(project, isGuide(page) ? 'run.js' : 'out/run.js');
   const ran = await startNode(['--no-warnings', program]).ended;
   expect(ran).toMatchObject({ code: 0, stderr: '' });
+}
+
+/** Type-checks each example of these pages of the reference alone, and runs it in an empty directory. */
+export async function expectExamplesToWork(pages) {
+  const { project, write } = emptyProject();
+  const runnable = [];
+  for (const page of pages) {
+    for (const [i, [, code]] of [...textOf(page).matchAll(/^```js\n(.*?)^```/gms)].entries()) {
+      const name = `${basename(page, '.md')}-${i}`;
+      write(
+        `${name}.js`,
+        `import { deepStrictEqual as check } from 'node:assert';\n${withChecks(code)}`,
+      );
+      mkdirSync(join(project, name));
+      // The examples of object stores would reach real services.
+      if (page !== 'docs/reference/stores.md') runnable.push(name);
+    }
+  }
+  expect(runnable).not.toEqual([]);
+  await expectToCompile(project);
+  write(
+    'main.js',
+    `for (const name of ${JSON.stringify(runnable)}) {
+      process.chdir(import.meta.dirname + '/' + name);
+      await import('./' + name + '.js');
+    }`,
+  );
+  const ran = await startNode([join(project, 'main.js')]).ended;
+  expect(ran.code, ran.stderr).toBe(0);
+  expect(ran.stderr).not.toMatch(/CheckpointWarning/);
 }

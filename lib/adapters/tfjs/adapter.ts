@@ -66,11 +66,18 @@ function lendInterleaved(
 }
 
 /**
- * Lets trees hold TensorFlow.js tensors and variables.
+ * Makes the adapter that lets trees hold the [tensors and variables of
+ * TensorFlow.js](docs/frameworks.md#tensors).
  *
+ * @throws `INVALID_ARGUMENT` The argument is not the module `@tensorflow/tfjs`.
  * @example
  * import * as tf from '@tensorflow/tfjs';
+ *
  * registerAdapter(tfjsAdapter(tf));
+ * await save('checkpoint', { w: tf.ones([2]) });
+ * const w = tf.variable(tf.zeros([2]));
+ * await restore('checkpoint', { into: { w } });
+ * w.arraySync(); // => [1, 1]
  */
 export function tfjsAdapter(tf: Tf): Adapter<TfTensor> {
   if (typeof tf?.Tensor !== 'function' || typeof tf.engine !== 'function') {

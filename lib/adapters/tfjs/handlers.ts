@@ -19,11 +19,19 @@ import type { TfArtifacts, TfDType, TfHandler, TfLoaded, TfSaveResult } from './
 const WEIGHTS_FILE = 'weights.bin';
 
 /**
- * Saves a model as a checkpoint, and loads it from one, or from any `model.json`.
+ * Makes a handler that [saves a whole model](docs/frameworks.md#saving-a-whole-model) as a
+ * checkpoint. It loads from such a checkpoint, from any `model.json`, or from what {@link convert}
+ * has made of either.
  *
+ * @throws `MISMATCH` When loading: the source holds no architecture of TensorFlow.js.
+ * @throws `UNSUPPORTED` When saving: a weight is quantized or holds strings. When loading:
+ *   TensorFlow.js lacks a weight's dtype.
  * @example
- * await model.save(checkpointHandler('models/a'), { includeOptimizer: true });
- * const again = await tf.loadLayersModel(checkpointHandler('models/a'));
+ * import * as tf from '@tensorflow/tfjs';
+ *
+ * const model = tf.sequential({ layers: [tf.layers.dense({ inputShape: [3], units: 1 })] });
+ * await model.save(checkpointHandler('model'));
+ * (await tf.loadLayersModel(checkpointHandler('model'))).countParams(); // => 4
  */
 export function checkpointHandler(
   source: Source,
@@ -45,10 +53,17 @@ export function checkpointHandler(
 }
 
 /**
- * Writes a directory with `model.json` and its weights, as browsers load it, atomically and durably.
+ * Makes a handler that writes a directory with `model.json` and its weights, as browsers load it.
+ * The write is atomic and durable.
  *
+ * @throws `ALREADY_EXISTS` When saving: the directory is taken, and `overwrite` is not set or
+ *   cannot replace it.
  * @example
+ * import * as tf from '@tensorflow/tfjs';
+ *
+ * const model = tf.sequential({ layers: [tf.layers.dense({ inputShape: [3], units: 1 })] });
  * await model.save(modelJsonHandler('public/model'));
+ * (await inspect('public/model')).format; // => 'tfjs'
  */
 export function modelJsonHandler(
   directory: Location,

@@ -14,6 +14,10 @@ import {
 import { OptimizerState } from './optimizer.js';
 import type { Tf, TfLayer, TfOptimizer, TfTensor, TfVariable } from './types.js';
 
+/**
+ * The tree `{ model, optimizer }`, with `layerNames`, `layerGraph` and `layerStates` where the
+ * model has them.
+ */
 export type TrainTree = {
   model: unknown;
   optimizer?: unknown;

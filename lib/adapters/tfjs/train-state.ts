@@ -65,6 +65,7 @@ function metricsOf(logs: Readonly<Record<string, number | TfTensor>>): Metrics {
   return Object.fromEntries(Object.entries(logs).map(([name, value]) => [name, numberOf(value)]));
 }
 
+/** These are the options of {@link TrainState.load} and {@link TrainState.restore}. */
 export interface LoadOptions {
   /**
    * Restores the layers that fit, and not the optimizer. A function gets the others before anything
@@ -73,15 +74,23 @@ export interface LoadOptions {
   readonly partial?: RestoreOptions['partial'];
 }
 
+/** These are the options of {@link TrainState.resumeFit}. */
 export type FitResumeOptions = Pick<ResumeOptions, 'from' | 'fallback' | 'signal' | 'onProgress'>;
 
 /**
- * A TensorFlow.js model with its optimizer, saved and resumed as one. Registers the adapter.
+ * A TrainState saves and resumes a TensorFlow.js model [with its
+ * optimizer](docs/frameworks.md#what-is-saved), bit for bit.
  *
  * @example
- * const train = new TrainState(tf, model); // after model.compile()
- * train.save('runs/a');
- * await train.restore('runs/a'); // in another process, say
+ * import * as tf from '@tensorflow/tfjs';
+ *
+ * const model = tf.sequential({ layers: [tf.layers.dense({ inputShape: [3], units: 1 })] });
+ * model.compile({ optimizer: 'adam', loss: 'meanSquaredError' });
+ * const manager = await CheckpointManager.open('run');
+ * const resumed = await new TrainState(tf, model).resumeFit(manager);
+ * await model.fit(tf.ones([8, 3]), tf.ones([8, 1]), { epochs: 2, verbose: 0, ...resumed });
+ * await manager.close();
+ * manager.steps; // => [1, 2]
  */
 export class TrainState {
   readonly #tf: Tf;
@@ -89,8 +98,11 @@ export class TrainState {
   readonly #optimizer: TfOptimizer | null | undefined;
 
   /**
-   * @param model A model, a layer, or variables in arrays and objects.
-   * @param optimizer By default, the one that the model is compiled with at the time; null for none.
+   * Makes the state, and registers the adapter of TensorFlow.js.
+   *
+   * @param model A `LayersModel`, a layer, or variables in arrays and objects.
+   * @param optimizer By default, the one that the model is compiled with at the time. `null` saves
+   *   and restores the weights alone.
    */
   constructor(tf: Tf, model: Weighted, optimizer?: TfOptimizer | null) {
     const adapter = tfjsAdapter(tf);
@@ -105,8 +117,10 @@ export class TrainState {
   }
 
   /**
-   * What to pass to a manager or to `save`. It holds the variables themselves, so it costs little.
-   * As a template, it matches its layers as `restore` does.
+   * Gives the tree to pass to a manager or to `save`. Call it for each save, and save all of it,
+   * also with more beside it, as in `{ ...train.tree(), epoch }`. It holds the variables
+   * themselves, so it costs little. It also serves [as a
+   * template](docs/frameworks.md#tree-as-a-template).
    */
   tree(): TrainTree {
     const tree = this.#state().tree();
@@ -119,11 +133,18 @@ export class TrainState {
     return tree;
   }
 
+  /** Saves `tree()`, as the function {@link save} does. */
   save(location: Location, options?: SaveOptions): CommitFuture {
     return save(location, this.tree(), options);
   }
 
-  /** Changes nothing unless the whole checkpoint is sound and fits. */
+  /**
+   * Restores the model and its optimizer. Nothing changes unless the whole checkpoint is sound and
+   * fits.
+   *
+   * @throws `MISMATCH` The [layers](docs/frameworks.md#how-layers-are-matched) or the optimizer do
+   *   not fit, or a TrainState did not save the checkpoint.
+   */
   async restore(
     source: Source,
     options: Pick<RestoreOptions, 'signal' | 'onProgress'> & LoadOptions = {},
@@ -133,7 +154,10 @@ export class TrainState {
     this.load(await restore(source, rest), { partial });
   }
 
-  /** Restores the latest step of a run and resolves to its number, or to nothing if the run is empty. */
+  /**
+   * Restores the latest step of a run, and resolves to its number, or to `undefined` if the run is
+   * empty.
+   */
   async resume(
     manager: CheckpointManager,
     options?: FitResumeOptions & Pick<ResumeOptions, 'item'>,
@@ -150,11 +174,11 @@ export class TrainState {
   }
 
   /**
-   * Resumes, and gives the arguments with which `fit` goes on at the right epoch and offers each one
-   * to the manager. A step's number is the count of finished epochs, and its metrics are their logs.
+   * Resumes, and gives the arguments with which `fit` or `fitDataset` goes on at the right epoch
+   * and offers each epoch to the manager. A step's number is the count of finished epochs, and its
+   * metrics are that epoch's logs.
    *
-   * @example
-   * await model.fit(x, y, { epochs: 10, ...(await train.resumeFit(manager)) });
+   * @throws `INVALID_ARGUMENT` The model is not a `LayersModel`.
    */
   async resumeFit(
     manager: CheckpointManager,
@@ -176,7 +200,12 @@ export class TrainState {
     };
   }
 
-  /** Takes over the tensors of a `tree()` that was restored without a template. Ignores other keys. */
+  /**
+   * Takes over the tensors of a `tree()` that was restored without a template, as in
+   * `train.load(await manager.restore('best'))`. Other keys are ignored.
+   *
+   * @throws `MISMATCH` The tree does not fit.
+   */
   load(tree: unknown, options: LoadOptions = {}): void {
     checkOptions('TrainState.load()', options, { partial: restoreRules.partial });
     if (typeof tree !== 'object' || tree === null || !('model' in tree)) {

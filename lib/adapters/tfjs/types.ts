@@ -1,5 +1,10 @@
 // What the adapter uses of TensorFlow.js, so that the package compiles without it.
 
+/**
+ * A TfTensor is a `tf.Tensor`, as far as the adapter uses it.
+ *
+ * @opaque
+ */
 export interface TfTensor {
   readonly shape: readonly number[];
   readonly dtype: string;
@@ -11,6 +16,7 @@ export interface TfTensor {
   dispose(): void;
 }
 
+/** A `tf.Variable`. */
 export interface TfVariable extends TfTensor {
   readonly name: string;
   readonly trainable: boolean;
@@ -25,7 +31,11 @@ interface TfEngine {
   makeTensorFromDataId(dataId: object, shape: number[], dtype: string, backend?: unknown): TfTensor;
 }
 
-/** The module `@tensorflow/tfjs`, or `@tensorflow/tfjs-core`. */
+/**
+ * Tf is the module `@tensorflow/tfjs`, or `@tensorflow/tfjs-core`.
+ *
+ * @opaque
+ */
 export interface Tf {
   readonly Tensor: abstract new (...args: never) => TfTensor;
   engine(): TfEngine;
@@ -43,6 +53,7 @@ export interface Tf {
   stack(tensors: unknown[], axis: number): TfTensor;
 }
 
+/** A `tf.layers.Layer`, or a `tf.LayersModel`. */
 export interface TfLayer {
   readonly name: string;
   getClassName(): string | undefined;
@@ -65,6 +76,11 @@ export interface TfRnn extends TfLayer {
   resetStates(states: TfTensor[]): void;
 }
 
+/**
+ * A TfOptimizer is a `tf.Optimizer`.
+ *
+ * @opaque
+ */
 export interface TfOptimizer {
   readonly iterations: number;
   getClassName(): string;
@@ -95,7 +111,11 @@ export interface TfSaveResult {
   modelArtifactsInfo: { dateSaved: Date; modelTopologyType: 'JSON' };
 }
 
-/** A `tf.io.IOHandler`. */
+/**
+ * A TfHandler is a `tf.io.IOHandler`, for `model.save` and `tf.loadLayersModel`.
+ *
+ * @opaque
+ */
 export interface TfHandler {
   save(artifacts: TfArtifacts): Promise<TfSaveResult>;
   load(): Promise<TfLoaded>;
@@ -114,8 +134,10 @@ export interface TfCallback {
   onYield?(epoch: number, batch: number, logs: TfLogs): void | Promise<void>;
 }
 
-/** Among the arguments of `model.fit()` and `fitDataset()`. */
+/** These arguments go into the options of `model.fit()` and `fitDataset()`. */
 export interface TfFitArguments {
+  /** The number of epochs that are finished. */
   initialEpoch: number;
+  /** The callbacks that offer each epoch to the manager. */
   callbacks: TfCallback[];
 }

@@ -91,7 +91,7 @@ test('flat names fold into a tree and sort as people count, and a diff sums up a
   await exportSafetensors(file, { layers: layers(0) });
   const { path } = await save(freshPath(), { layers: layers(1) });
   const [tree, diff] = await Promise.all([
-    cli('inspect', file, '--depth', '2'),
+    cli('inspect', file, '--depth', '2', '--all'),
     json('diff', file, path, '--depth', '2', '--sort', 'change'),
   ]);
   expect(tree.stdout).toMatch(/^layers .*\n├─ h1 .*\n├─ h2 .*\n└─ h10 /m);

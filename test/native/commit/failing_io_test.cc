@@ -132,6 +132,14 @@ TEST_CASE("without locks, leftovers stay, since they may be a live save's") {
   CHECK(!rig.Save(killed, rig.fresh, kTarget));
   CHECK(before.size() == 2);
   CHECK(Leftovers(killed, kTarget) == before);
+
+  // A lock file alone is also what a sweep makes of a save that ends as it is listed.
+  for (const std::string& name : before) {
+    if (!name.ends_with(".lock")) RemoveTree(killed, JoinPath(ParentOf(kTarget), name));
+  }
+  CHECK(Leftovers(killed, kTarget).size() == 1);
+  CHECK(!rig.Save(killed, rig.fresh, kTarget));
+  CHECK(Leftovers(killed, kTarget).empty());
 }
 
 }  // namespace tensorkeep
