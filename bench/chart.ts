@@ -1,6 +1,4 @@
-import { formatBytes } from '../lib/base/text.js';
-import { hostPeers } from './peer-contenders.js';
-import type { WorkloadResult } from './report.js';
+import { rivalsOf, titleOf, type WorkloadResult } from './report.js';
 
 const columns = [
   ['processorMs', 'Processor time of a save'],
@@ -9,7 +7,7 @@ const columns = [
   ['restoreMs', 'Cold restore'],
 ] as const;
 
-const LABELS = 110;
+const LABELS = 130;
 const COLUMN = 240;
 const LONGEST_BAR = 165;
 const ROW = 19;
@@ -30,25 +28,12 @@ export function drawChart(workloads: readonly WorkloadResult[], caption: string)
     text(LABELS + i * COLUMN, 24, title, `${bold} font-size="14"`),
   );
   let y = 30;
-  for (const { workload, bytes, leaves, contenders } of workloads) {
-    const peers = contenders.filter(
-      ({ name }) =>
-        Object.values(hostPeers).some(({ modes }) => modes.includes(name)) || name.startsWith('v8'),
-    );
-    const shown = [{ ...contenders[0], name: 'tensorkeep' }, ...peers];
+  for (const workload of workloads) {
+    const shown = [{ ...workload.contenders[0], name: 'tensorkeep' }, ...rivalsOf(workload)];
     y += 24;
-    parts.push(
-      text(
-        12,
-        y - 4,
-        `${workload}: ${formatBytes(bytes)} in ${leaves.toLocaleString('en')} ${leaves === 1 ? 'tensor' : 'tensors'}`,
-        bold,
-      ),
-    );
+    parts.push(text(12, y - 4, titleOf(workload), bold));
     for (const [row, { name, median }] of shown.entries()) {
-      parts.push(
-        text(LABELS - 8, y + 14, name.replace('v8.serialize +', 'v8 +'), ' text-anchor="end"'),
-      );
+      parts.push(text(LABELS - 8, y + 14, name, ' text-anchor="end"'));
       for (const [i, [key]] of columns.entries()) {
         const ms = median[key];
         if (ms === undefined) continue;

@@ -9,7 +9,7 @@ export interface Sample {
   readonly processorMs?: number;
   /** What a loop on a GPU loses to a save, background work included. */
   readonly lostMs?: number;
-  /** Blocked, for a first save after `configure({ reserveBytes })`. */
+  /** The blocked time of a first save after `configure({ reserveBytes })`. */
   readonly announcedMs?: number;
   /** Until the checkpoint is synced to the disk. */
   readonly durableMs?: number;
@@ -39,27 +39,6 @@ export type Scenario = (options: {
   directory: string;
   runs: number;
   size?: number;
-  /** Those that `--peers` asks for. */
+  /** The peers that `--peers` asks for. */
   peers: readonly PeerName[];
 }) => Promise<{ figures: Record<string, number>; summary: string }>;
-
-export function median(values: readonly number[]): number {
-  const sorted = values.toSorted((a, b) => a - b);
-  return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
-}
-
-export async function timed<T>(work: () => T | Promise<T>): Promise<[ms: number, result: T]> {
-  const start = performance.now();
-  const result = await work();
-  return [performance.now() - start, result];
-}
-
-/** The same for the processor time of all threads. */
-export async function processorTimed<T>(
-  work: () => T | Promise<T>,
-): Promise<[ms: number, result: T]> {
-  const start = process.cpuUsage();
-  const result = await work();
-  const { user, system } = process.cpuUsage(start);
-  return [(user + system) / 1000, result];
-}

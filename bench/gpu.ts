@@ -18,12 +18,14 @@ import {
   save,
   tensorFromCuda,
 } from '../lib/index.js';
-import { type Contender, type PeerName, type Scenario, timed } from './contender.js';
+import type { Contender, PeerName, Scenario } from './contender.js';
 import { timeLost } from './lost.js';
 import { settleMemory } from './memory.js';
 import { arraysOf, checkEqual, timeColdRestore } from './node-contenders.js';
-import { type PeerProgram, peerContenders, pythonOf } from './peer-contenders.js';
+import { type PeerProgram, peerContenders } from './peer-contenders.js';
+import { checkInstalled } from './python.js';
 import { milliseconds, ratio } from './report.js';
+import { timed } from './rounds.js';
 import { type ContenderResult, runInTurns } from './run.js';
 import { generate, type LeafSpec, leafSpecs, type State, totalBytes } from './workloads.js';
 
@@ -142,6 +144,7 @@ function formatResults(results: readonly ContenderResult[]): string {
         ...[...columns.map((key) => median[key]), first.blockedMs].map(milliseconds),
       ]),
     ]),
+    '"lost" is the time that a loop on the GPU loses to one save, background work included.',
     `Every restore was exact. Against the plain copy, a loop loses ${modes
       .map((mode, i) => `${ratio(results[i].median.lostMs, plain.lostMs)} with ${mode}`)
       .join(', ')}.`,
@@ -154,7 +157,7 @@ export const gpu: Scenario = async ({ directory, runs, size, peers }) => {
   if (!device)
     throw new CheckpointError('UNSUPPORTED', 'There is no CUDA GPU; see what nvidia-smi says');
   const programs = peers.flatMap((peer) => gpuPeers[peer] ?? []);
-  for (const { environment } of programs) pythonOf(environment); // Fails now, and not after minutes.
+  for (const { environment } of programs) checkInstalled(environment); // Fails now, and not after minutes.
   const specs = leafSpecs('adam', size);
   const bytes = totalBytes(specs);
   const state = generate(specs);
@@ -169,7 +172,7 @@ export const gpu: Scenario = async ({ directory, runs, size, peers }) => {
     [
       ...modes.map((mode) => snapshotContender(mode, loop, state)),
       plainContender(loop),
-      ...programs.flatMap((program) => peerContenders(program, specs)),
+      ...programs.flatMap((program) => peerContenders(program, state)),
     ],
     { directory, runs, beforeEach: () => settleMemory(state) },
   );

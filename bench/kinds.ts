@@ -10,10 +10,13 @@ import {
   type Tensor,
   toNumbers,
 } from '../lib/index.js';
-import { median, processorTimed, type Scenario } from './contender.js';
+import type { Scenario } from './contender.js';
 import { copyAll, dropFromPageCache } from './machine.js';
 import { checkEqual } from './node-contenders.js';
-import { generate } from './workloads.js';
+import { showStep } from './progress.js';
+import { percent } from './report.js';
+import { medianFigures, processorTimed } from './rounds.js';
+import { generate, totalBytes } from './workloads.js';
 
 const LEAF_COUNT = 8;
 
@@ -28,7 +31,7 @@ interface Kind {
 
 const weight = (normal: number): number => 0.02 * normal;
 
-const table: Record<string, Kind> = {
+export const dataKinds: Record<string, Kind> = {
   float32: { dtype: 'float32', value: weight },
   bfloat16: { dtype: 'bfloat16', value: weight },
   float16: { dtype: 'float16', value: weight },
@@ -54,46 +57,52 @@ function makeLeaf({ dtype, value, precision }: Kind, bytes: number): Tensor {
   return fromNumbers(rounded, { dtype, saturate: true });
 }
 
+export function makeLeaves(name: string, bytes: number): Tensor[] {
+  showStep(`preparing ${name}`);
+  return Array.from({ length: LEAF_COUNT }, () => makeLeaf(dataKinds[name], bytes / LEAF_COUNT));
+}
+
 const viewsOf = (leaves: readonly Tensor[]): Record<string, ArrayBufferView> =>
   Object.fromEntries(leaves.map(({ data }, i) => [i, data]));
 
+/** The medians for one kind of data. Only `blockedMs` is wall time; the others are processor time. */
+export async function timeKind(
+  name: string,
+  leaves: readonly Tensor[],
+  { directory, runs }: { directory: string; runs: number },
+): Promise<Record<'copyMs' | 'saveMs' | 'blockedMs' | 'restoreMs' | 'stored', number>> {
+  const { options } = dataKinds[name];
+  const path = join(directory, 'kind');
+  const copies = new ArrayBuffer(totalBytes(leaves));
+  let into: Tensor[] | undefined;
+  const figures = await medianFigures(name, runs, async () => {
+    const [copyMs] = await processorTimed(() => copyAll(Object.values(viewsOf(leaves)), copies));
+    const [saveMs, report] = await processorTimed(() => save(path, leaves, options));
+    into ??= await restore<Tensor[]>(path);
+    await dropFromPageCache(path);
+    const [restoreMs] = await processorTimed(() => restore(path, { into }));
+    await rm(path, { recursive: true });
+    const { blockedMs, storedBytes, bytes } = report;
+    return { copyMs, saveMs, blockedMs, restoreMs, stored: storedBytes / bytes };
+  });
+  if (!options) checkEqual(name, viewsOf(leaves), viewsOf(into as Tensor[]));
+  return figures;
+}
+
 /** The processor time of saves and restores for each kind of data, in copies of it on one thread. */
-export const kinds: Scenario = async ({ directory, runs, size = 2 ** 28 }) => {
-  const path = join(directory, 'kinds');
-  const copies = new ArrayBuffer(size + 8 * LEAF_COUNT);
+export const kinds: Scenario = async ({ size = 2 ** 28, ...options }) => {
   const figures: Record<string, number> = {};
   const rows = [['', 'save', 'blocked', 'restore into', 'stored']];
-  for (const [name, kind] of Object.entries(table)) {
-    const leaves = Array.from({ length: LEAF_COUNT }, () => makeLeaf(kind, size / LEAF_COUNT));
-    const rounds: number[][] = [];
-    let into: Tensor[] | undefined;
-    for (let round = 0; round <= runs; round++) {
-      const [copyMs] = await processorTimed(() => copyAll(Object.values(viewsOf(leaves)), copies));
-      const [saveMs, report] = await processorTimed(() => save(path, leaves, kind.options));
-      into ??= await restore<Tensor[]>(path);
-      await dropFromPageCache(path);
-      const [restoreMs] = await processorTimed(() => restore(path, { into }));
-      await rm(path, { recursive: true });
-      rounds.push([copyMs, saveMs, report.blockedMs, restoreMs, report.storedBytes / report.bytes]);
-    }
-    if (!kind.options) checkEqual(name, viewsOf(leaves), viewsOf(into as Tensor[]));
-    const [copyMs, ...medians] = rounds[0].map((_, i) =>
-      median(rounds.slice(1).map((round) => round[i])),
-    );
-    const [saving, blocked, restoring] = medians.map((ms) => ms / copyMs);
-    const stored = medians[3];
-    for (const [key, figure] of Object.entries({
-      save: saving,
-      blocked,
-      restore: restoring,
-      stored,
-    }))
+  for (const name of Object.keys(dataKinds)) {
+    const { copyMs, stored, ...times } = await timeKind(name, makeLeaves(name, size), options);
+    const multiples = {
+      save: times.saveMs / copyMs,
+      blocked: times.blockedMs / copyMs,
+      restore: times.restoreMs / copyMs,
+    };
+    for (const [key, figure] of Object.entries({ ...multiples, stored }))
       figures[`${name}: ${key}`] = figure;
-    rows.push([
-      name,
-      ...[saving, blocked, restoring].map((one) => one.toFixed(1)),
-      `${(100 * stored).toFixed(1)}%`,
-    ]);
+    rows.push([name, ...Object.values(multiples).map((one) => one.toFixed(1)), percent(stored)]);
   }
   return {
     figures,

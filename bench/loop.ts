@@ -1,8 +1,9 @@
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { type CommitFuture, save } from '../lib/index.js';
-import { median, type Scenario, timed } from './contender.js';
-import { milliseconds } from './report.js';
+import type { Scenario } from './contender.js';
+import { milliseconds, percent } from './report.js';
+import { measureInTurns, timed } from './rounds.js';
 import { generate, leafSpecs, perturb, type State } from './workloads.js';
 
 const STEPS = 30;
@@ -14,7 +15,7 @@ const modes = ['none', 'awaited', 'copy', 'borrow'] as const;
 function pass(state: State): number {
   let sum = 0;
   for (const { data } of Object.values(state))
-    for (let i = 0; i < data.length; i += 4) sum += data[i] * data[i];
+    for (let i = 0; i < data.length; i += 4) sum += (data[i] as number) ** 2;
   return sum;
 }
 
@@ -38,22 +39,20 @@ async function train(state: State, mode: (typeof modes)[number], directory: stri
 export const loop: Scenario = async ({ directory, runs, size }) => {
   const state = generate(leafSpecs('adam', size));
   const place = join(directory, 'loop');
-  await save(place, state); // The first save pays for its memory.
-  pass(state);
-  const times = modes.map((): number[] => []);
-  for (let round = 0; round < runs; round++) {
-    for (const [i, mode] of modes.entries()) {
+  const measurements = modes.map((mode) => ({
+    name: mode,
+    async round() {
+      const [ms] = await timed(() => train(state, mode, place));
       await rm(place, { recursive: true, force: true });
-      times[i].push((await timed(() => train(state, mode, place)))[0]);
-    }
-  }
-  await rm(place, { recursive: true, force: true });
-  const medians = times.map(median);
+      return { ms };
+    },
+  }));
+  const medians = (await measureInTurns(measurements, runs)).map(({ median }) => median.ms);
   const slower = modes
     .slice(1)
     .map(
       (mode, i) =>
-        `${(100 * (medians[i + 1] / medians[0] - 1)).toFixed(1)}% ${mode === 'awaited' ? 'if each is awaited' : `with ${mode}`}`,
+        `${percent(medians[i + 1] / medians[0] - 1)} ${mode === 'awaited' ? 'if each is awaited' : `with ${mode}`}`,
     );
   return {
     figures: Object.fromEntries(modes.map((mode, i) => [`${mode}Ms`, medians[i]])),

@@ -1,14 +1,15 @@
 // What the machine can do with no checkpointing in the way. Times are in milliseconds.
 import { spawn } from 'node:child_process';
 import { randomFillSync } from 'node:crypto';
-import { constants } from 'node:fs';
-import { type FileHandle, open, readdir } from 'node:fs/promises';
+import { constants, createReadStream } from 'node:fs';
+import { type FileHandle, open, readdir, stat } from 'node:fs/promises';
 import type { Socket } from 'node:net';
 import { join } from 'node:path';
 import { createInterface } from 'node:readline';
+import { finished } from 'node:stream/promises';
 import { allocateOnDevices } from '../lib/devices/device-tensor.js';
 import { cpuDevices, Mesh } from '../lib/index.js';
-import { timed } from './contender.js';
+import { timed } from './rounds.js';
 
 const TRANSFER_BYTES = 4 * 2 ** 20;
 /** Node's own pool has as many threads. */
@@ -70,6 +71,14 @@ export async function timeColdRead(directory: string, bytes: number): Promise<nu
   );
 }
 
+/** The files at or below a path, with the links to files. */
+async function filesAt(path: string): Promise<string[]> {
+  if (!(await stat(path)).isDirectory()) return [path];
+  return (await readdir(path, { recursive: true, withFileTypes: true }))
+    .filter((entry) => entry.isFile() || entry.isSymbolicLink())
+    .map(({ parentPath, name }) => join(parentPath, name));
+}
+
 /** Runs GNU dd for each line of its input. Node has no call that drops a file from the cache. */
 const DROP_EACH =
   'while IFS= read -r file; do dd "if=$(printf %b "$file")" iflag=nocache count=0; echo $?; done';
@@ -89,15 +98,19 @@ function startDropper(): (file: string) => Promise<boolean> {
 }
 
 /**
- * Applies to all that is in a directory. False where the system has no way to. The first call should
+ * Drops a file, or all that is in a directory. False where the system has no way to. The first call should
  * come while this process is small: after a fork, each page of the tensors faults on its next write.
  */
-export async function dropFromPageCache(directory: string): Promise<boolean> {
+export async function dropFromPageCache(path: string): Promise<boolean> {
   if (process.platform !== 'linux') return false;
   drop ??= startDropper();
-  for (const name of await readdir(directory, { recursive: true }))
-    await drop(join(directory, name));
-  return drop(directory);
+  for (const file of await filesAt(path)) await drop(file);
+  return drop(path);
+}
+
+export async function readIntoPageCache(path: string): Promise<void> {
+  for (const file of await filesAt(path))
+    await finished(createReadStream(file, { highWaterMark: TRANSFER_BYTES }).resume());
 }
 
 /**

@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { setFlagsFromString } from 'node:v8';
 import { runInNewContext } from 'node:vm';
 import { warmFreeMemory } from './machine.js';
-import type { State } from './workloads.js';
+import { bytesOf, type State } from './workloads.js';
 
 /**
  * Frees the results of earlier measurements, so that the next one does not pay for that, and leaves
@@ -15,7 +15,7 @@ export async function settleMemory(state: State): Promise<void> {
   collect();
   await sleep(10); // Buffers are freed on another thread, which the second collection waits for.
   collect();
-  warmFreeMemory(2 * Object.values(state).reduce((sum, { data }) => sum + data.byteLength, 0));
+  warmFreeMemory(2 * bytesOf(state));
 }
 
 /**

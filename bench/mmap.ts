@@ -5,28 +5,13 @@ import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { formatBytes } from '../lib/base/text.js';
 import { dispose, exportSafetensors, restore } from '../lib/index.js';
-import { median, type Scenario, timed } from './contender.js';
-import { type PythonLoader, startLoader } from './python-loader.js';
+import type { Scenario } from './contender.js';
+import { startIfInstalled } from './python.js';
 import { milliseconds, ratio } from './report.js';
+import { medianMs, timed } from './rounds.js';
 import { generate, leafSpecs } from './workloads.js';
 
 const PROCESSES = 4;
-
-/** Nothing if the peers are not installed. */
-function startPython(): PythonLoader | undefined {
-  try {
-    return startLoader('mapped', 'models');
-  } catch {
-    return undefined;
-  }
-}
-
-/** The median of `runs` times, after one to warm up. */
-async function medianOf(runs: number, time: () => Promise<number>): Promise<number> {
-  const times: number[] = [];
-  for (let round = 0; round <= runs; round++) times.push(await time());
-  return median(times.slice(1));
-}
 
 async function timeMapping(file: string): Promise<number> {
   const [ms, model] = await timed(() => restore(file, { mmap: true }));
@@ -52,7 +37,7 @@ async function memoryOfProcesses(...file: [string?]): Promise<number> {
 /** Maps a file that the page cache has, beside Python's safetensors and `torch.load(mmap=True)`. */
 export const mmap: Scenario = async ({ directory, runs, size }) => {
   const [file, pickle] = ['model.safetensors', 'model.pt'].map((name) => join(directory, name));
-  const python = startPython();
+  using python = startIfInstalled('Python', 'models', 'load_mapped.py');
   const figures: Record<string, number> = {};
   const lines: string[] = [];
   try {
@@ -60,18 +45,23 @@ export const mmap: Scenario = async ({ directory, runs, size }) => {
       const specs = leafSpecs(workload, size && (workload === 'many' ? size / 32 : size));
       await exportSafetensors(file, generate(specs), { overwrite: true });
       const { size: bytes } = statSync(file);
-      const readMs = await medianOf(runs, async () => (await timed(() => readFileSync(file)))[0]);
-      const mapMs = await medianOf(runs, () => timeMapping(file));
+      const measure = (way: string, time: () => Promise<number>): Promise<number> =>
+        medianMs(`${workload} by ${way}`, runs, time);
+      const readMs = await measure(
+        'readFileSync',
+        async () => (await timed(() => readFileSync(file)))[0],
+      );
+      const mapMs = await measure('a mapping', () => timeMapping(file));
       Object.assign(figures, { [`${workload}Ms`]: mapMs, [`${workload}ReadMs`]: readMs });
       lines.push(
         `${workload}, ${formatBytes(bytes)} in ${specs.length} tensors, maps in ${milliseconds(mapMs)}: ${ratio(mapMs, readMs, 3)} readFileSync.`,
       );
       if (python) {
-        await python.time({ file: pickle, source: file });
+        await python.ask({ file: pickle, source: file });
         const times = {
-          PythonMs: await medianOf(runs, () => python.time({ file })),
-          PickleMs: await medianOf(runs, () => timeMapping(pickle)),
-          TorchMs: await medianOf(runs, () => python.time({ file: pickle })),
+          PythonMs: await measure('safetensors', () => python.ask({ file })),
+          PickleMs: await measure('a mapping of .pt', () => timeMapping(pickle)),
+          TorchMs: await measure('torch.load', () => python.ask({ file: pickle })),
         };
         for (const [name, ms] of Object.entries(times)) figures[workload + name] = ms;
         lines.push(
@@ -84,9 +74,7 @@ export const mmap: Scenario = async ({ directory, runs, size }) => {
       }
     }
   } finally {
-    python?.close();
     await Promise.all([file, pickle].map((path) => rm(path, { force: true })));
   }
-  if (!python) lines.push('To compare with Python, run bench/peers/setup models.');
-  return { figures, summary: lines.join(' ') };
+  return { figures, summary: lines.join('\n') };
 };

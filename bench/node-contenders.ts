@@ -1,6 +1,5 @@
-import { mkdir, open, readFile } from 'node:fs/promises';
-import { join } from 'node:path';
-import { deserialize, serialize } from 'node:v8';
+import { mkdir } from 'node:fs/promises';
+import { sameBytes } from '../lib/base/dtype.js';
 import { engine } from '../lib/engine/engine.js';
 import {
   configure,
@@ -12,12 +11,13 @@ import {
   restore,
   save,
 } from '../lib/index.js';
-import { type Contender, processorTimed, type Sample, timed } from './contender.js';
+import type { Contender, Sample } from './contender.js';
 import { copyAll, dropFromPageCache, timeColdRead, timeDurableWrite } from './machine.js';
 import { settleMemory, watchPeakMemory } from './memory.js';
-import type { State } from './workloads.js';
+import { processorTimed, timed } from './rounds.js';
+import { bytesOf, type State } from './workloads.js';
 
-type Arrays = Record<string, ArrayBufferView>;
+export type Arrays = Record<string, ArrayBufferView>;
 
 export function arraysOf(state: State): Arrays {
   return Object.fromEntries(Object.entries(state).map(([name, { data }]) => [name, data]));
@@ -25,14 +25,8 @@ export function arraysOf(state: State): Arrays {
 
 /** A time counts only if the right bytes came back. */
 export function checkEqual(name: string, expected: Arrays, found: Arrays): void {
-  const bytesOf = (view: ArrayBufferView, at: number): Buffer =>
-    Buffer.from(view.buffer, view.byteOffset + at, Math.min(2 ** 30, view.byteLength - at));
-  for (const [key, view] of Object.entries(expected)) {
-    for (let at = 0; at < view.byteLength; at += 2 ** 30) {
-      if (!bytesOf(view, at).equals(bytesOf(found[key], at)))
-        throw new Error(`${name} restored ${key} wrongly`);
-    }
-  }
+  for (const [key, view] of Object.entries(expected))
+    if (!sameBytes(view, found[key])) throw new Error(`${name} restored ${key} wrongly`);
 }
 
 export async function timeColdRestore<T>(
@@ -101,11 +95,9 @@ export function shardedContender(state: State): Contender {
   };
 }
 
-/** It leaves no pooled memory, so another first save has to follow. */
+/** Times a first save after `reserveBytes`. No pooled memory is left, so another first save has to follow. */
 async function timeAnnounced(path: string, state: State): Promise<number> {
-  configure({
-    reserveBytes: Object.values(state).reduce((sum, { data }) => sum + data.byteLength, 0),
-  });
+  configure({ reserveBytes: bytesOf(state) });
   const { blockedMs } = await save(path, state, { overwrite: true });
   configure({ reserveBytes: 0 });
   return blockedMs;
@@ -134,53 +126,10 @@ export function tensorkeepContender(state: State, snapshot: 'copy' | 'borrow'): 
   };
 }
 
-interface Compressor {
-  compress(bytes: Buffer): Buffer;
-  decompress(bytes: Buffer): Buffer;
-}
-
-/** What a Node program does without a checkpointer. */
-export function serializeContender(state: State, zstd?: Compressor): Contender {
-  const name = zstd ? 'v8.serialize + zstd-napi' : 'v8.serialize';
-  const arrays = arraysOf(state);
-  return {
-    name,
-    async round(path) {
-      const file = join(path, 'state');
-      await mkdir(path);
-      const peakMemory = watchPeakMemory();
-      const usage = process.cpuUsage();
-      const [blockedMs, bytes] = await timed(() =>
-        zstd ? zstd.compress(serialize(arrays)) : serialize(arrays),
-      );
-      const [writeMs] = await timed(async () => {
-        const handle = await open(file, 'wx');
-        await handle.writeFile(bytes);
-        await handle.sync();
-        await handle.close();
-      });
-      const { user, system } = process.cpuUsage(usage);
-      const saved = {
-        processorMs: (user + system) / 1000,
-        blockedMs,
-        durableMs: blockedMs + writeMs,
-        storedBytes: bytes.length,
-        extraMemoryBytes: peakMemory(),
-      };
-      const [restoreMs, back] = await timeColdRestore(path, state, async () => {
-        const stored = await readFile(file);
-        return deserialize(zstd ? zstd.decompress(stored) : stored);
-      });
-      checkEqual(name, arrays, back);
-      return { ...saved, restoreMs };
-    },
-  };
-}
-
 /** A memcpy of the state on one thread, and a raw write and read of as many bytes as tensorkeep stored. */
 export function limitsContender(state: State, storedBytes: () => number): Contender {
   const views = Object.values(arraysOf(state));
-  const target = new ArrayBuffer(views.reduce((sum, view) => sum + view.byteLength, 0));
+  const target = new ArrayBuffer(bytesOf(state));
   return {
     name: 'memcpy, raw I/O',
     async round(path, isFirst) {

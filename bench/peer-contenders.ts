@@ -1,19 +1,15 @@
-import { spawn } from 'node:child_process';
-import { existsSync } from 'node:fs';
-import { tmpdir } from 'node:os';
-import { join } from 'node:path';
-import { createInterface } from 'node:readline';
-import { thisPackage } from '../lib/base/package.js';
-import { CheckpointError } from '../lib/index.js';
-import type { Contender, PeerName } from './contender.js';
-import type { LeafSpec } from './workloads.js';
+import { elementCount } from '../lib/base/shape.js';
+import type { Tensor } from '../lib/index.js';
+import type { Contender, PeerName, Sample } from './contender.js';
+import { startPython } from './python.js';
+import type { State } from './workloads.js';
 
 /** How a peer is run. */
 export interface PeerProgram {
-  /** As bench/peers/setup names it. */
+  /** The environment's name in bench/peers/setup. */
   readonly environment: string;
   readonly script: string;
-  /** With its defaults, and in the best mode that it documents. */
+  /** The peer with its defaults, and then in the best mode that it documents. */
   readonly modes: readonly string[];
 }
 
@@ -24,35 +20,32 @@ export const hostPeers: Record<PeerName, PeerProgram> = {
   pytorch: { environment: 'torch', script: 'peer.py', modes: ['pytorch', 'pytorch, tuned'] },
 };
 
-export function pythonOf(environment: string): string {
-  const peers = process.env.TENSORKEEP_PEERS ?? join(tmpdir(), 'tensorkeep-peers');
-  const python = join(peers, environment, 'bin', 'python');
-  if (existsSync(python)) return python;
-  throw new CheckpointError(
-    'NOT_FOUND',
-    `There is no ${python}; install it with bench/peers/setup ${environment}`,
-  );
+/** Peers get a tensor's bytes as elements of 1, 2 or 4 bytes, which all of them can store. */
+function layoutOf(leaf: Tensor): { shape: readonly number[]; width: number } {
+  const itemSize = leaf.data.byteLength / elementCount(leaf.shape);
+  return itemSize > 4
+    ? { shape: [...leaf.shape, itemSize / 4], width: 4 }
+    : { shape: leaf.shape, width: itemSize };
 }
 
-/** A peer's modes, in a process of its own that keeps its copy of the workload from round to round. */
+/** A peer's modes, in a process of its own that keeps its copy of the state from round to round. */
 export function peerContenders(
   { environment, script, modes }: PeerProgram,
-  specs: readonly LeafSpec[],
+  state: State,
 ): Contender[] {
-  const file = join(thisPackage().directory, 'bench', 'peers', script);
-  const child = spawn(pythonOf(environment), ['-B', file], { stdio: ['pipe', 'pipe', 'inherit'] });
-  const replies = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
-  child.stdin.on('error', () => {}); // A peer that died is noticed by its silence.
+  const python = startPython(environment, script);
+  // Orbax refuses empty arrays.
+  const leaves = Object.values(state).filter(({ data }) => data.length > 0);
   return modes.map((name, nth) => ({
     name,
     async round(path, isFirst) {
-      // Only now, so that it does not compete with another contender's round.
-      if (isFirst && nth === 0) child.stdin.write(`${JSON.stringify(specs)}\n`);
-      child.stdin.write(`${JSON.stringify([name, path])}\n`);
-      const reply = await replies.next();
-      if (reply.done) throw new CheckpointError('IO', `The peer ${name} ended without an answer`);
-      return JSON.parse(reply.value);
+      if (isFirst && nth === 0)
+        await python.ask(
+          leaves.map(layoutOf),
+          leaves.map(({ data }) => data),
+        );
+      return python.ask<Sample>([name, path]);
     },
-    close: () => child.kill(),
+    close: python[Symbol.dispose],
   }));
 }

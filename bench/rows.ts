@@ -1,24 +1,17 @@
 import { closeSync, openSync, readSync } from 'node:fs';
 import { mkdir, rm } from 'node:fs/promises';
 import { join } from 'node:path';
+import { formatTable } from '../lib/base/text.js';
 import { exportSafetensors, openCheckpoint, type StoredTensor, save } from '../lib/index.js';
-import { median, type Scenario, timed } from './contender.js';
-import { readIntoPageCache } from './handle.js';
-import { type PythonLoader, startLoader } from './python-loader.js';
+import type { Scenario } from './contender.js';
+import { readIntoPageCache } from './machine.js';
+import { startIfInstalled } from './python.js';
 import { milliseconds, ratio } from './report.js';
+import { medianMs, timed } from './rounds.js';
 import { generate } from './workloads.js';
 
 const COUNT = 1000;
 const WIDTH = 768;
-
-/** Nothing if the peers are not installed. */
-function startPython(): PythonLoader | undefined {
-  try {
-    return startLoader('rows', 'jax');
-  } catch {
-    return undefined;
-  }
-}
 
 /** Rows of an embedding from the page cache: adjacent ones as slices, and random ones in one call. */
 export const rows: Scenario = async ({ directory, runs, size = 100_000 * WIDTH * 4 }) => {
@@ -35,53 +28,63 @@ export const rows: Scenario = async ({ directory, runs, size = 100_000 * WIDTH *
 
   const draw = (): number[] =>
     Array.from({ length: COUNT }, () => Math.floor(Math.random() * height));
-  /** The first round does not count. */
-  const medianOf = async (time: (indices: number[]) => Promise<number>): Promise<number> => {
-    const times: number[] = [];
-    for (let round = 0; round <= runs; round++) times.push(await time(draw()));
-    return median(times.slice(1));
+  const figures: Record<string, number> = {};
+  const table: string[][] = [];
+  const measure = async (
+    key: string,
+    way: string,
+    time: (indices: number[]) => Promise<number>,
+  ): Promise<void> => {
+    const ms = await medianMs(way, runs, () => time(draw()));
+    figures[`${key}Ms`] = ms;
+    table.push([way, milliseconds(ms), ratio(ms, figures.readSyncMs)]);
   };
   const [file, row] = [openSync(paths.safetensors, 'r'), Buffer.alloc(4 * WIDTH)];
   const readEach = (indices: number[]): void => {
     for (const index of indices) readSync(file, row, 0, row.length, index * row.length);
   };
-  const plainMs = await medianOf(async (indices) => (await timed(() => readEach(indices)))[0]);
+  await measure(
+    'readSync',
+    'readSync',
+    async (indices) => (await timed(() => readEach(indices)))[0],
+  );
   closeSync(file);
-  const figures: Record<string, number> = { readSyncMs: plainMs };
-  const lines = [`${COUNT} rows take ${milliseconds(plainMs)} by readSync`];
-  const note = (key: string, what: string, ms: number): void => {
-    figures[`${key}Ms`] = ms;
-    lines.push(`${milliseconds(ms)} (${ratio(ms, plainMs)}) ${what}`);
-  };
 
   for (const [format, path] of Object.entries(paths)) {
-    const onNewHandle = (read: (table: StoredTensor, indices: number[]) => Promise<unknown>) =>
-      medianOf(async (indices) => {
+    const onNewHandle =
+      (read: (stored: StoredTensor, indices: number[]) => Promise<unknown>) =>
+      async (indices: number[]): Promise<number> => {
         await using handle = await openCheckpoint(path);
         return (await timed(() => read(handle.get('table'), indices)))[0];
-      });
-    const slicesMs = await onNewHandle(async (table) => {
-      for (let i = 0; i < COUNT; i++) await table.slice([[i, i + 1]]);
-    });
-    note(`${format}Slices`, `as adjacent slices of ${format}`, slicesMs);
-    const firstMs = await onNewHandle((table, indices) => table.rows(indices));
-    note(`${format}FirstRows`, 'at random by the first rows() of a handle', firstMs);
+      };
+    await measure(
+      `${format}Slices`,
+      `${format}: adjacent slices`,
+      onNewHandle(async (stored) => {
+        for (let i = 0; i < COUNT; i++) await stored.slice([[i, i + 1]]);
+      }),
+    );
+    await measure(
+      `${format}FirstRows`,
+      `${format}: a handle's first rows()`,
+      onNewHandle((stored, indices) => stored.rows(indices)),
+    );
     await using handle = await openCheckpoint(path);
-    const laterMs = await medianOf(
+    await measure(
+      `${format}Rows`,
+      `${format}: later rows()`,
       async (indices) => (await timed(() => handle.rows('table', indices)))[0],
     );
-    note(`${format}Rows`, 'by later ones', laterMs);
   }
 
-  const python = startPython();
-  try {
-    const time =
-      python && ((indices: number[]) => python.time([paths.safetensors, 'table', indices]));
-    if (time)
-      note('python', "at random by get_slice of Python's safetensors", await medianOf(time));
-  } finally {
-    python?.close();
-  }
+  using python = startIfInstalled('Python', 'jax', 'load_rows.py');
+  if (python)
+    await measure('python', "get_slice of Python's safetensors", (indices) =>
+      python.ask([paths.safetensors, 'table', indices]),
+    );
   await rm(place, { recursive: true });
-  return { figures, summary: `${lines.join('; ')}.` };
+  return {
+    figures,
+    summary: `${COUNT} rows from the page cache, at random unless they are adjacent\n${formatTable(table)}`,
+  };
 };

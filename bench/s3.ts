@@ -17,8 +17,8 @@ import { Upload } from '@aws-sdk/lib-storage';
 import { formatBytes } from '../lib/base/text.js';
 import { CheckpointManager, configureS3, restore, save } from '../lib/index.js';
 import { resolveLocation } from '../lib/storage/location.js';
-import { median, processorTimed, timed } from './contender.js';
 import { milliseconds, ratio } from './report.js';
+import { median, processorTimed, timed } from './rounds.js';
 import type { SlowLink } from './slow-link.js';
 import { generate, leafSpecs, perturb, type State } from './workloads.js';
 

@@ -1,10 +1,12 @@
 import { readFile, rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { CheckpointManager, latestN, release, type Weights } from '../lib/index.js';
-import { median, type Scenario, timed } from './contender.js';
+import type { Scenario } from './contender.js';
 import { settleMemory } from './memory.js';
+import { showStep } from './progress.js';
 import { milliseconds, ratio } from './report.js';
-import { generate, leafSpecs, perturb, totalBytes } from './workloads.js';
+import { median, timed } from './rounds.js';
+import { bytesOf, generate, leafSpecs, perturb, trainedPart } from './workloads.js';
 
 const SWAPS = 50;
 
@@ -16,22 +18,14 @@ async function bytesRead(): Promise<number> {
 
 /** Hot swaps of a model of which 95% is frozen, against restoring each step anew. */
 export const swap: Scenario = async ({ directory, size }) => {
-  const specs = leafSpecs('adam', size);
-  const bytes = totalBytes(specs);
-  const model = generate(specs);
-  let trainedBytes = 0;
-  const trained = Object.entries(model)
-    .reverse()
-    .filter(([, { data }]) => {
-      if (trainedBytes + data.byteLength > bytes / 20) return false;
-      trainedBytes += data.byteLength;
-      return true;
-    });
+  const model = generate(leafSpecs('adam', size));
+  const bytes = bytesOf(model);
+  const trained = trainedPart(model);
   const path = join(directory, 'swap');
   const trainer = await CheckpointManager.open(path, { keep: [latestN(3)] });
   const server = await CheckpointManager.open(path, { readOnly: true });
   const train = async (step: number): Promise<void> => {
-    perturb(Object.fromEntries(trained));
+    perturb(trained);
     await trainer.save(step, model);
     await trainer.wait();
   };
@@ -44,6 +38,7 @@ export const swap: Scenario = async ({ directory, size }) => {
   const [times, reads]: number[][] = [[], []];
   let current: Weights | undefined;
   for (let step = 2; step < 2 + SWAPS; step++) {
+    showStep(`swap ${step - 1} of ${SWAPS}`);
     await train(step);
     const before = await bytesRead();
     const [ms, { value }] = await timed(() => swaps.next());

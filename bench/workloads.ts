@@ -1,8 +1,17 @@
-import { byteSize, elementCount, type Shape } from '../lib/base/shape.js';
+import { byteSize, elementCount, type Shape, type TensorSpec } from '../lib/base/shape.js';
 import { type Tensor, tensor } from '../lib/index.js';
+import type { Contender } from './contender.js';
 
-export const workloadNames = ['adam', 'bf16', 'one', 'many'] as const;
-export type WorkloadName = (typeof workloadNames)[number];
+export type State = Record<string, Tensor>;
+
+/** A Workload is a state that all contenders save and restore. */
+export interface Workload {
+  readonly state: State;
+  /** Changes the state before each save. */
+  readonly change?: (state: State) => void;
+  /** The contenders that only this workload has. */
+  readonly contenders: readonly Contender[];
+}
 
 /** A leaf of normally distributed values, or of their squares. */
 export interface LeafSpec {
@@ -35,24 +44,44 @@ function gpt2Shapes(): Shape[] {
   return [[50257, width], [1024, width], ...norm, ...Array(12).fill(layer).flat()];
 }
 
-const definitions: Record<WorkloadName, () => LeafSpec[]> = {
-  adam: () => [
-    ...numbered('p', gpt2Shapes()),
-    ...numbered('m', gpt2Shapes(), { deviation: 1e-3 }),
-    ...numbered('v', gpt2Shapes(), { deviation: 1e-3, squared: true }),
-  ],
-  bf16: () => numbered('w', Array(32).fill([4096, 4096]), { dtype: 'bfloat16' }),
-  one: () => numbered('w', [[30000, 10000]], { deviation: 1 }),
-  many: () => numbered('w', Array(10000).fill([1024])),
+/** The generated workloads, each with its explanation in `--help`. */
+export const workloads = {
+  adam: {
+    description: "GPT-2 small in float32 with Adam's moments: 444 tensors, 1.49 GB",
+    specs: () => [
+      ...numbered('p', gpt2Shapes()),
+      ...numbered('m', gpt2Shapes(), { deviation: 1e-3 }),
+      ...numbered('v', gpt2Shapes(), { deviation: 1e-3, squared: true }),
+    ],
+  },
+  bf16: {
+    description: '32 bfloat16 matrices, 1.07 GB',
+    specs: () => numbered('w', Array(32).fill([4096, 4096]), { dtype: 'bfloat16' }),
+  },
+  one: {
+    description: 'one float32 matrix, 1.20 GB',
+    specs: () => numbered('w', [[30000, 10000]], { deviation: 1 }),
+  },
+  many: {
+    description: '10,000 tensors of 4 KiB; --size changes their number',
+    specs: () => numbered('w', Array(10000).fill([1024])),
+  },
 };
 
-export function totalBytes(specs: readonly LeafSpec[]): number {
+export type WorkloadName = keyof typeof workloads;
+export const workloadNames = Object.keys(workloads) as WorkloadName[];
+export const isWorkloadName = (name: string): name is WorkloadName =>
+  Object.hasOwn(workloads, name);
+
+export const bytesOf = (state: State): number => totalBytes(Object.values(state));
+
+export function totalBytes(specs: readonly TensorSpec[]): number {
   return specs.reduce((sum, spec) => sum + byteSize(spec), 0);
 }
 
 /** A workload's leaves. With `bytes`, `many` gets another count and the others other first axes. */
 export function leafSpecs(name: WorkloadName, bytes?: number): LeafSpec[] {
-  const specs = definitions[name]();
+  const specs = workloads[name].specs();
   if (bytes === undefined) return specs;
   const scaled = (length: number): number => Math.max(1, Math.round(length * factor));
   const factor = bytes / totalBytes(specs);
@@ -81,8 +110,6 @@ function fillNormal(
   }
 }
 
-export type State = Record<string, Tensor<LeafSpec['dtype']>>;
-
 /** Random tensors, no part of which repeats another. */
 export function generate(specs: readonly LeafSpec[]): State {
   const quantiles = normalQuantiles(1 << 16);
@@ -100,6 +127,18 @@ export function generate(specs: readonly LeafSpec[]): State {
     return tensor(data, { shape, dtype });
   };
   return Object.fromEntries(specs.map((spec) => [spec.name, generateLeaf(spec)]));
+}
+
+/** The last leaves that make up at most 5% of a state. Cases that freeze the rest change only these. */
+export function trainedPart(state: State): State {
+  const part: State = {};
+  let room = bytesOf(state) / 20;
+  for (const [name, leaf] of Object.entries(state).reverse()) {
+    if (leaf.data.byteLength > room) continue;
+    part[name] = leaf;
+    room -= leaf.data.byteLength;
+  }
+  return part;
 }
 
 /** Changes a value in every 256 bytes, and so every chunk, and leaves their distribution alone. */

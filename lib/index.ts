@@ -25,6 +25,7 @@ export type { Cluster } from './cluster/cluster.js';
 export { type ClusterOptions, joinCluster } from './cluster/join.js';
 export type { PerRank } from './cluster/per-rank.js';
 export type { EtcdOptions } from './cluster/setup.js';
+export { matmul, weightedSum } from './convert/arithmetic.js';
 export { type ConvertOptions, convert } from './convert/convert.js';
 export { concatenate, split, transpose } from './convert/rearrange.js';
 export type { ConvertReport } from './convert/safetensors.js';

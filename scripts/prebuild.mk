@@ -8,7 +8,7 @@ vpath %.cc $(sort $(dir $(units)))
 vpath %.c $(sort $(dir $(units) $(zstd_sources)))
 vpath %.S $(zstd)/decompress
 
-common := $(flags) -fPIC -fvisibility=hidden -ffunction-sections -fdata-sections -MMD
+common := $(flags) -fPIC -fvisibility=hidden -ffunction-sections -fdata-sections -MMD -MP
 c_flags := $(common) -DXXH_NAMESPACE=ZSTD_ -DZSTDERRORLIB_VISIBLE= -DZSTDLIB_VISIBLE= -DZSTD_NO_TRACE
 cxx_flags := $(common) -std=gnu++20 -Inative -isystem $(zstd) -isystem vendor/node-addon-api \
 	-isystem $(node_headers) -DNAPI_VERSION=8 -DNAPI_CPP_EXCEPTIONS -DBUILDING_NODE_EXTENSION \

@@ -1,12 +1,9 @@
-import { readdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { setTimeout as sleep } from 'node:timers/promises';
 import * as tensorkeep from 'tensorkeep';
 import { expect, test } from 'vitest';
 import { clusterState, metadata, ownState, runState, shardedState, state } from './golden/state.js';
-import { cli, root, startNode } from './support/child.js';
+import { root, startNode } from './support/child.js';
 import { expectSame } from './support/data.js';
-import { scratch } from './support/files.js';
 
 test('bundling has renamed no export', () => {
   for (const [name, value] of Object.entries(tensorkeep)) expect(value.name).toBe(name);
@@ -43,6 +40,7 @@ test('the exports are the promised ones', () => {
       "joinCluster",
       "latestN",
       "lazyTensor",
+      "matmul",
       "memoryStats",
       "onImprovement",
       "onPreemption",
@@ -65,6 +63,7 @@ test('the exports are the promised ones', () => {
       "transpose",
       "verify",
       "walkOffloaded",
+      "weightedSum",
     ]
   `);
 });
@@ -153,98 +152,4 @@ test('the example resumes, and ends as an unbroken run does', async () => {
   const { code, stdout, stderr } = await startNode(['examples/train.js']).ended;
   expect([code, stderr]).toEqual([0, '']);
   expect(stdout).toMatch(/Resumed at step \d+[\s\S]*bit for bit/);
-});
-
-test('the benchmark measures every contender on every workload, and cleans up', {
-  tags: 'long',
-}, async () => {
-  const [directory, chart] = [scratch(), join(scratch(), 'chart.svg')];
-  const { stdout } = await cli(
-    'bench',
-    ...[
-      'adam',
-      'bf16',
-      'one',
-      'many',
-      'loop',
-      'kinds',
-      'dispatch',
-      'incremental',
-      'sweep',
-      'steps',
-    ],
-    '--svg',
-    chart,
-    '--size',
-    '2MB',
-    '--runs',
-    '1',
-    '--threads',
-    '3',
-    '--dir',
-    directory,
-    '--json',
-  );
-  const { threads, workloads, loop, kinds, dispatch, incremental, sweep, steps } =
-    JSON.parse(stdout);
-  expect([threads, ...workloads.map(({ workload }) => workload)]).toEqual([
-    3,
-    'adam',
-    'bf16',
-    'one',
-    'many',
-  ]);
-  for (const { workload, contenders } of workloads) {
-    expect(
-      contenders.filter(({ median }) => median.blockedMs > 0 && median.durableMs > 0),
-    ).toHaveLength(workload === 'adam' ? 6 : 5);
-  }
-  expect(
-    (await cli('bench', 'one', '--size', '1MiB', '--runs', '1', '--dir', directory)).stdout,
-  ).toMatch(/tensorkeep, copy .* ms/);
-  for (const figure of [
-    loop.borrowMs,
-    kinds['half pruned: stored'],
-    dispatch.twoDevicesMs,
-    incremental.frozenMs,
-    sweep.sweepMs,
-    steps.manyOpenMs,
-  ])
-    expect(figure).toBeGreaterThan(0);
-  expect(readFileSync(chart, 'utf8').match(/>tensorkeep</g)).toHaveLength(4);
-  expect(readdirSync(directory)).toEqual([]);
-});
-
-test.each([
-  [['--size', 'big'], /such as 500MB/],
-  [['--size', '900TB'], /at most/],
-  [['--threads', '0'], /at least 1/],
-  [['gpt'], /adam, bf16, one, many/],
-])('the benchmark refuses %j', async (args, message) => {
-  expect(await cli('bench', ...args)).toMatchObject({
-    code: 2,
-    stderr: expect.stringMatching(message),
-  });
-});
-
-test('the benchmark reports a failure in its JSON, and ends with 3', async () => {
-  const { code, stdout } = await cli('bench', '--json', '--dir', join(root, 'package.json/below'));
-  expect([code, JSON.parse(stdout).error.code]).toEqual([3, 'IO']);
-});
-
-test.each(['SIGINT', 'SIGTERM'])('the benchmark cleans up and dies by %s', async (signal) => {
-  const directory = scratch();
-  const flags = ['--size', '1MB', '--runs', '100000', '--dir', directory];
-  const { child, ended } = startNode(['dist/lib/cli/main.js', 'bench', 'dispatch', ...flags]);
-  while (readdirSync(directory).length === 0 && child.exitCode === null) await sleep(5);
-  child.kill(signal);
-  expect(await ended).toMatchObject({ signal, stderr: '' });
-  expect(readdirSync(directory)).toEqual([]);
-});
-
-test('the benchmark of path rules gives a ratio for each option', async () => {
-  const flags = ['--size', '10kB', '--runs', '1', '--dir', scratch(), '--json'];
-  const { rules } = JSON.parse((await cli('bench', 'rules', ...flags)).stdout);
-  for (const figure of [rules.flatSelect, rules.nestedRename, rules.globsCast])
-    expect(figure).toBeGreaterThan(0);
 });

@@ -1,7 +1,8 @@
 """Runs one Python checkpointer for `tensorkeep bench --peers`.
 
-The first line of input is the workload's leaves, as JSON. Each later line is the name of a mode
-and a path, as JSON, and is answered with the measurements of one save and restore there.
+The first line of input has the shapes and widths of the leaves, as JSON, and their bytes follow it.
+Each later line is the name of a mode and a path, as JSON, and is answered with the measurements of
+one save and restore there.
 """
 
 import gc
@@ -101,7 +102,7 @@ class PyTorch:
         import torch
         import torch.distributed.checkpoint as dcp
 
-        dtypes = {2: torch.bfloat16, 4: torch.float32}
+        dtypes = {1: torch.uint8, 2: torch.bfloat16, 4: torch.float32}
         self.tree = {k: torch.from_numpy(a).view(dtypes[a.itemsize]) for k, a in arrays.items()}
         self.dcp = dcp
 
@@ -142,19 +143,15 @@ class TunedPyTorch(PyTorch):
         )
 
 
-def generate(specs):
-    """bfloat16 leaves come as their bits."""
+def receive(stream):
+    """Leaves of two bytes come as their bits, since NumPy has no bfloat16."""
     import numpy as np
 
-    random = np.random.default_rng()
+    dtypes = {1: np.uint8, 2: np.uint16, 4: np.float32}
     arrays = {}
-    for spec in specs:
-        values = random.standard_normal(spec["shape"], np.float32)
-        values *= spec["deviation"]
-        if spec.get("squared"):
-            values *= values
-        is_half = spec["dtype"] == "bfloat16"
-        arrays[spec["name"]] = values.view("u2")[..., 1::2].copy() if is_half else values
+    for i, layout in enumerate(json.loads(stream.readline())):
+        arrays[f"w{i}"] = array = np.empty(layout["shape"], dtypes[layout["width"]])
+        stream.readinto(array)
     return arrays
 
 
@@ -251,9 +248,10 @@ def measure(peer, arrays, path):
 def serve(peers):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    arrays = generate(json.loads(input()))
+    arrays = receive(sys.stdin.buffer)
+    print(len(arrays), flush=True)
     started = {}
-    for line in sys.stdin:
+    for line in sys.stdin.buffer:
         mode, path = json.loads(line)
         if mode not in started:
             started[mode] = peers[mode](arrays)

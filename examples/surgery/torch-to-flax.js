@@ -1,8 +1,11 @@
 // Writes a PyTorch state dict as the variables of the same model in Flax, in a checkpoint that Orbax reads.
-// Usage: node examples/surgery/torch-to-flax.js <model.pt, safetensors or URL> <destination>
 import { convert, transpose } from 'tensorkeep';
 
 const [source, destination] = process.argv.slice(2);
+if (!destination) {
+  console.error('Usage: node torch-to-flax.js <model.pt, safetensors or URL> <destination>');
+  process.exit(2);
+}
 
 /** Flax's collection and name for a tensor of a module, and the tensor as Flax lays it out. */
 function toFlax(module, name, stored) {

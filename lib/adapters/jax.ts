@@ -1,4 +1,4 @@
-import { arrayClassOf, type DType, type TypedArray } from '../base/dtype.js';
+import { arrayClassOf, type DType, type TypedArray, viewAs } from '../base/dtype.js';
 import { invalidArgument } from '../base/error.js';
 import { memoize } from '../base/group.js';
 import { elementCount, type TensorSpec } from '../base/shape.js';
@@ -119,18 +119,15 @@ function lendBuffer(jax: Jax, array: JaxArray): Loan {
 function lendFromHost(array: JaxArray, backend: HostBackend | undefined): Loan {
   if (array.dtype === 'float16') checkHasFloat16();
   const { dtype } = specOf(array);
-  const ArrayClass = arrayClassOf(dtype);
-  const typed = ({ buffer, byteOffset, byteLength }: ArrayBufferView): TypedArray =>
-    new ArrayClass(buffer, byteOffset, byteLength / ArrayClass.BYTES_PER_ELEMENT);
   const read = (): TypedArray => withReference(array, (own) => own.dataSync() as TypedArray);
   if (dtype === 'bool')
     return { data: new Uint8Array(read() as Int32Array), immutable: true, isPrivate: true };
   const { values, slot } = readInPlace(backend, read);
   return {
-    data: typed(values),
+    data: viewAs(dtype, values),
     immutable: true,
     isPrivate: true,
-    renew: slot && array.device === 'wasm' ? () => typed(slot.view()) : undefined,
+    renew: slot && array.device === 'wasm' ? () => viewAs(dtype, slot.view()) : undefined,
     release: slot?.release,
   };
 }

@@ -1,10 +1,4 @@
-import {
-  arrayClassOf,
-  type DType,
-  isDType,
-  subByteBitsOf,
-  type TypedArray,
-} from '../base/dtype.js';
+import { type DType, isDType, subByteBitsOf, type TypedArray, viewAs } from '../base/dtype.js';
 import type { TensorSpec } from '../base/shape.js';
 import type { Adapter } from '../tree/adapters.js';
 import type { Tensor } from '../tree/tensor.js';
@@ -99,7 +93,5 @@ function bitsOf(tensor: OnnxTensor): TypedArray {
   }
   const data = tensor.data as TypedArray;
   // Where there is a Float16Array, that is what the tensor holds.
-  return tensor.type === 'float16'
-    ? new (arrayClassOf('float16'))(data.buffer, data.byteOffset, data.length)
-    : data;
+  return tensor.type === 'float16' ? viewAs('float16', data) : data;
 }

@@ -1,5 +1,5 @@
 import { channel } from 'node:diagnostics_channel';
-import { CheckpointError, type ErrorCode, type Problem } from './error.js';
+import { CheckpointError, type ErrorCode, type Problem, withProblems } from './error.js';
 import { linesOf, printableLines } from './text.js';
 
 /** docs/manager.md lists what each message holds. */
@@ -42,6 +42,15 @@ export function warn(
 /** Warns of a failure that the work goes on past. */
 export function warnOf({ code, message, cause, problems }: CheckpointError): void {
   warn(code, linesOf(message), { problems, ...(cause !== undefined && { cause }) });
+}
+
+/** Warns of problems, and lists them in the message. */
+export function warnOfProblems(
+  code: WarningCode,
+  summary: string,
+  problems: readonly Problem[],
+): void {
+  warn(code, withProblems(summary, problems), { problems });
 }
 
 /** A CallSite is where a public call came from. Failures arise on the event loop, far from that. */

@@ -109,9 +109,14 @@ const blocks: ReadonlyMap<unknown, Block> = new Map(Object.entries(BLOCKS));
 
 export const blockOf = (dtype: unknown): Block | undefined => blocks.get(dtype);
 
+/** How many elements of the last axis are stored together: 1 unless the dtype is one of blocks. */
+export const blockLengthOf = (dtype: DType): number => blockOf(dtype)?.length ?? 1;
+
+export const isDTypeOrBlock = (name: unknown): name is DType => isDType(name) || blocks.has(name);
+
 export interface TypedArrayClass {
   new (length: number): TypedArray;
-  new (buffer: ArrayBufferLike, byteOffset: number, length: number): TypedArray;
+  new (buffer: ArrayBufferLike, byteOffset?: number, length?: number): TypedArray;
   readonly name: string;
   readonly BYTES_PER_ELEMENT: number;
 }
@@ -126,6 +131,15 @@ const traitsOf = (dtype: DType): Traits => DTYPES[dtype as ElementDType] ?? DTYP
 
 export function arrayClassOf(dtype: DType): TypedArrayClass {
   return traitsOf(dtype).array;
+}
+
+/** A view's bytes in the typed array of a dtype. They must be aligned for that. */
+export function viewAs(
+  dtype: DType,
+  { buffer, byteOffset, byteLength }: ArrayBufferView,
+): TypedArray {
+  const ArrayClass = arrayClassOf(dtype);
+  return new ArrayClass(buffer, byteOffset, byteLength / ArrayClass.BYTES_PER_ELEMENT);
 }
 
 /** How many numbers make up one element. */
@@ -184,21 +198,25 @@ export function byteLengthOf(view: ArrayBufferView): number {
   }
 }
 
-/** A view's bytes in slices, since a Buffer ends at 4 GiB in Node 20. */
-function slicesOf({ buffer, byteOffset, byteLength }: ArrayBufferView): Buffer[] {
+/** A view's bytes in slices, since a Uint8Array ends at 4 GiB in Node 20. */
+export function slicesOf({ buffer, byteOffset, byteLength }: ArrayBufferView): Uint8Array[] {
   const slice = 2 ** 30;
-  return Array.from({ length: Math.ceil(byteLength / slice) }, (_, i) =>
-    Buffer.from(buffer, byteOffset + i * slice, Math.min(slice, byteLength - i * slice)),
-  );
+  const slices: Uint8Array[] = [];
+  for (let at = 0; at < byteLength; at += slice)
+    slices.push(new Uint8Array(buffer, byteOffset + at, Math.min(slice, byteLength - at)));
+  return slices;
 }
 
-/** Between views of one size. */
+/** Copies between views of one size. */
 export function copyBytes(from: ArrayBufferView, to: ArrayBufferView): void {
-  const targets = slicesOf(to);
-  for (const [i, slice] of slicesOf(from).entries()) targets[i].set(slice);
+  const [sources, targets] = [slicesOf(from), slicesOf(to)];
+  for (let i = 0; i < sources.length; i++) targets[i].set(sources[i]);
 }
 
 export function sameBytes(a: ArrayBufferView, b: ArrayBufferView): boolean {
   const others = slicesOf(b);
-  return a.byteLength === b.byteLength && slicesOf(a).every((slice, i) => slice.equals(others[i]));
+  return (
+    a.byteLength === b.byteLength &&
+    slicesOf(a).every((slice, i) => Buffer.compare(slice, others[i]) === 0)
+  );
 }

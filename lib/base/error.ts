@@ -96,15 +96,22 @@ export function callerError(what: string, cause: unknown): CheckpointError {
   return new CheckpointError('INVALID_ARGUMENT', message, { cause });
 }
 
-/** The same failure, with one more line in its message. Any other error than ours stays as it is. */
-export function withNote(error: unknown, note: string): unknown {
+/** Gives a CheckpointError with other lines for its message. Any other error stays as it is. */
+function reworded(error: unknown, reword: (message: string) => string[]): unknown {
   if (!(error instanceof CheckpointError)) return error;
   const { code, message, cause, problems } = error;
-  return new CheckpointError(code, [...linesOf(message), note], {
+  return new CheckpointError(code, reword(message), {
     problems,
     ...(cause !== undefined && { cause }),
   });
 }
+
+export const withNote = (error: unknown, note: string): unknown =>
+  reworded(error, (message) => [...linesOf(message), note]);
+
+/** Says of an error that it has happened in `place`. */
+export const within = (place: string, error: unknown): unknown =>
+  reworded(error, (message) => prefixed(`${place}: `, message));
 
 /** The lines of a message that lists problems. */
 export function withProblems(
@@ -120,6 +127,16 @@ export function withProblems(
     );
   if (problems.length > most) lines.push(`and ${problems.length - most} more, in error.problems`);
   return [summary, ...lines.map((line) => `  ${line}`), ...advice];
+}
+
+/** An error that has problems, and lists them in its message. */
+export function problemsError(
+  code: ErrorCode,
+  summary: string,
+  problems: readonly Problem[],
+  ...advice: string[]
+): CheckpointError {
+  return new CheckpointError(code, withProblems(summary, problems, ...advice), { problems });
 }
 
 /** The lines of a message that goes on with that of another CheckpointError. */

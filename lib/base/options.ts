@@ -64,15 +64,18 @@ function findRefusedEntry(value: unknown, accepts: Rule[1]): [unknown, unknown] 
   return Object.entries(value).find(([key, item]) => !accepts({ [key]: item }));
 }
 
-/** Refuses unknown and ill-typed options. An option that is `undefined` counts as not given. */
+/** Refuses unknown and ill-typed options. An option that is `undefined` counts as not given, which only the `required` ones refuse. */
 export function checkOptions<T extends object>(
   functionName: string,
   options: T,
   rules: { readonly [Name in keyof T]-?: Rule },
+  required: readonly (keyof T & string)[] = [],
 ): void {
   if (!isRecord(options)) {
     throw invalidArgument(`The options of ${functionName}`, 'an object', options);
   }
+  const check = (name: keyof T & string, value: unknown): void =>
+    checkArgument(`The option ${name} of ${functionName}`, value, rules[name]);
   for (const [name, value] of Object.entries(options)) {
     if (!Object.hasOwn(rules, name)) {
       throw new CheckpointError(
@@ -80,9 +83,9 @@ export function checkOptions<T extends object>(
         `${functionName} has no option ${JSON.stringify(name)}; its options are ${Object.keys(rules).join(', ')}`,
       );
     }
-    if (value !== undefined)
-      checkArgument(`The option ${name} of ${functionName}`, value, rules[name as keyof T]);
+    if (value !== undefined) check(name as keyof T & string, value);
   }
+  for (const name of required) check(name, options[name]);
 }
 
 /** The limits that docs/durability.md states, but for those that the addon exports. Saving and reading enforce the same ones. */

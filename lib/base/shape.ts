@@ -1,4 +1,4 @@
-import { arrayClassOf, blockOf, type DType, itemSizeOf } from './dtype.js';
+import { arrayClassOf, blockLengthOf, blockOf, type DType, itemSizeOf } from './dtype.js';
 import { CheckpointError, invalidArgument } from './error.js';
 import { isIntegerIn, limits } from './options.js';
 
@@ -64,7 +64,7 @@ export function dataLengthOf(spec: TensorSpec): number {
 
 /** Why a tensor cannot have a shape, if it cannot: a block never reaches into the next row. */
 export function shapeProblem({ shape, dtype }: TensorSpec): string | undefined {
-  const length = blockOf(dtype)?.length ?? 1;
+  const length = blockLengthOf(dtype);
   if ((shape.at(-1) ?? 1) % length === 0) return undefined;
   return `the last dimension of ${formatSpec({ shape, dtype })} must be a multiple of ${length}, the length of its blocks`;
 }

@@ -2,17 +2,21 @@
 
 import { inspect, stripVTControlCharacters } from 'node:util';
 
+/** One UTF-16 code unit as JSON and JavaScript escape it. */
+export const escapeUnit = (character: string): string =>
+  `\\u${character.charCodeAt(0).toString(16).padStart(4, '0')}`;
+
 /** Makes text safe for one line of a terminal: escapes what could break it, move the cursor or reorder it. */
 export function printable(text: string): string {
   return text.replace(/[\p{Cc}\p{Cs}\u2028-\u202e\u2066-\u2069]/gu, (character) =>
-    character === '\n' ? '\\n' : `\\u${character.charCodeAt(0).toString(16).padStart(4, '0')}`,
+    character === '\n' ? '\\n' : escapeUnit(character),
   );
 }
 
 /** The lines of a text whose line breaks are all ours, such as an error's message. */
 export const linesOf = (text: string): string[] => text.split('\n');
 
-/** The same for several lines. Text within one cannot begin another. */
+/** Makes several lines printable, and joins them. Text within one cannot begin another. */
 export const printableLines = (lines: string | readonly string[]): string =>
   [lines].flat().map(printable).join('\n');
 

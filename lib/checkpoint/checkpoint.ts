@@ -1,4 +1,4 @@
-import { CheckpointError, type Problem, withProblems } from '../base/error.js';
+import { CheckpointError, type Problem, problemsError, within } from '../base/error.js';
 import { groupBy } from '../base/group.js';
 import type { Shape } from '../base/shape.js';
 import { engine, errorFromFailure } from '../engine/engine.js';
@@ -10,15 +10,7 @@ import { runAbove } from '../run/layout.js';
 import type { Connection } from '../storage/location.js';
 import { connect, type Source } from '../storage/location.js';
 import type { Tree } from '../tree/table.js';
-import {
-  type Contents,
-  openPath,
-  parsers,
-  readStore,
-  type Store,
-  type Target,
-  within,
-} from './open.js';
+import { type Contents, openPath, parsers, readStore, type Store, type Target } from './open.js';
 import type { SliceCache } from './slice-cache.js';
 
 /** What a checkpoint is opened for, as in "Cannot restore". */
@@ -170,8 +162,8 @@ export class Checkpoint {
     const start = (batch: readonly Target[]): void => {
       if (unread) for (const target of batch) unread[target[0]] = 0;
       for (const [store, own] of this.#byStore(batch)) {
-        const watch = { context, totalBytes, ...group.add() };
-        reads.push(readStore(store, own, { ...watch, freshTargets, pastDamage, cache, held }));
+        const settings = { context, totalBytes, freshTargets, pastDamage, cache, held };
+        reads.push(readStore(store, own, Object.assign(settings, group.add())));
       }
     };
 
@@ -218,14 +210,11 @@ export class Checkpoint {
       const { code, message, cause } = errorFromFailure(failures[0], this.context);
       throw new CheckpointError(code, message, { cause, problems });
     }
-    throw new CheckpointError(
+    throw problemsError(
       'CORRUPT',
-      withProblems(
-        `${this.context}: it is damaged.`,
-        problems,
-        `Use another checkpoint, or restore with { rescue: true } to get the leaves that are whole.`,
-      ),
-      { problems },
+      `${this.context}: it is damaged.`,
+      problems,
+      `Use another checkpoint, or restore with { rescue: true } to get the leaves that are whole.`,
     );
   }
 
@@ -284,8 +273,7 @@ export class Checkpoint {
       path: leaves.get(array as number)?.path,
       message: failure.message,
     }));
-    const message = withProblems(`${this.context}: a cast does not fit.`, problems);
-    throw new CheckpointError('LIMIT', message, { problems });
+    throw problemsError('LIMIT', `${this.context}: a cast does not fit.`, problems);
   }
 
   storeOf(array: number): Store {

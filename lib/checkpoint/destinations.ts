@@ -1,5 +1,5 @@
 import { byteLengthOf, copyBytes, sameBytes, type TypedArray } from '../base/dtype.js';
-import { CheckpointError, callerError, withProblems } from '../base/error.js';
+import { CheckpointError, callerError, problemsError } from '../base/error.js';
 import { groupBy, memoize } from '../base/group.js';
 import { canLend, engine } from '../engine/engine.js';
 import { checkFitsInMemory } from '../engine/machine.js';
@@ -9,7 +9,7 @@ import {
   allocateTensor,
   allocatorOf,
   contentsOf,
-  type Sharing,
+  type SharedMemory,
 } from '../tree/leaves.js';
 import { allocateOverlapping, overlappingGroups } from '../tree/overlaps.js';
 import {
@@ -56,7 +56,7 @@ export class Destinations {
   readonly #owned = new Set<number>();
   /** The rows of the caller's tensors that share memory, or are one tensor of a framework. */
   readonly #tied = new Set<number>();
-  /** By row, whether the template has given the tensor. */
+  /** Whether the template has given the tensor, by row. */
   readonly #isGiven: Uint8Array;
   #isReading = false;
   #isEmptying = false;
@@ -71,7 +71,7 @@ export class Destinations {
   constructor(
     { tree, objects, contents }: Fit,
     context: string,
-    shared: Sharing,
+    shared: SharedMemory,
     filled?: ReadonlyMap<number, ArrayBuffer>,
   ) {
     this.objects = objects;
@@ -185,11 +185,7 @@ export class Destinations {
       message: 'shares memory with another target, but was saved with other values',
     }));
     if (problems.length === 0) return;
-    throw new CheckpointError(
-      'MISMATCH',
-      withProblems(`${this.#context}: the template does not fit.`, problems),
-      { problems },
-    );
+    throw problemsError('MISMATCH', `${this.#context}: the template does not fit.`, problems);
   }
 
   /**
@@ -247,7 +243,7 @@ export class Destinations {
     await this.#adapt(bounced, assign);
   }
 
-  /** For a restore that has failed, the sentence that says which of the caller's tensors it has written to. */
+  /** The sentence that says which of the caller's tensors a failed restore has written to. */
   describeTouched(): string | undefined {
     const isTouched = (row: number): boolean =>
       this.#isGiven[row] === 1 && (this.#bounces.has(row) ? this.#isEmptying : this.#isReading);

@@ -1,6 +1,7 @@
 // Names such as `layers.0.w` stand for the nested containers of a template, as they do in the paths
 // of `select`. So an export can be read back into the tree that it was made from.
 
+import { orbaxString } from '../format/orbax-layout.js';
 import { type Container, openContainer } from '../tree/flatten.js';
 import { isPrimitive, kindOf } from '../tree/leaves.js';
 import {
@@ -120,7 +121,7 @@ export function parseNote(note: Value, like: unknown): { value: Value } | undefi
   if (typeof like === 'string') return { value: text };
   if (kindOf(like) === 'Date') {
     const date = new Date(text);
-    return (date.toJSON() ?? 'Invalid Date') === text ? { value: date } : undefined;
+    return orbaxString(date) === text ? { value: date } : undefined;
   }
   if (typeof like === 'bigint' && /^-?\d+$/.test(text)) return { value: BigInt(text) };
   const value = [Number(text), true, false, null, undefined];

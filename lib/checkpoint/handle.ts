@@ -65,7 +65,7 @@ export function openCheckpoint(
       checkpoint.mapsByDefault = wantsMapping(checkpoint, options);
       await checkpoint.connection.confirm?.();
       const handle = handleOf(checkpoint);
-      dropped.register(handle, checkpoint);
+      dropped.register(handle, checkpoint, handle);
       return handle;
     } catch (error) {
       await checkpoint.close();
@@ -227,14 +227,8 @@ export class Handle {
 
   /** Reads each tensor when the loop comes to it, and gives it with its name. */
   async *entries(options: EntriesOptions = {}): AsyncGenerator<[name: string, tensor: Tensor]> {
-    const rules = {
-      select: aSelection,
-      cast: aCast,
-      saturate: aBoolean,
-      shared: aBoolean,
-      mmap: aBoolean,
-      signal: aSignal,
-    };
+    const { saturate, shared, mmap, signal } = tensorReadRules;
+    const rules = { select: aSelection, cast: aCast, saturate, shared, mmap, signal };
     checkOptions('entries()', options, rules);
     const { connection } = this.#checkpoint;
     const batches = this.#planBatches(options);
@@ -279,6 +273,7 @@ export class Handle {
 
   /** Lets the reads that are under way end, and then closes the files. */
   close(): Promise<void> {
+    dropped.unregister(this); // The registry would keep the whole tree until a full collection.
     this.#closing ??= Promise.allSettled(this.#reads).then(() => this.#checkpoint.close());
     return this.#closing;
   }

@@ -2,7 +2,7 @@
 
 import { setImmediate } from 'node:timers/promises';
 import { arrayClassOf } from '../base/dtype.js';
-import { CheckpointError, prefixed, withProblems } from '../base/error.js';
+import { CheckpointError, problemsError, within } from '../base/error.js';
 import { Plugin } from '../base/plugin.js';
 import { elementCount } from '../base/shape.js';
 import type { Binding } from '../engine/binding.js';
@@ -27,16 +27,18 @@ import { malformed } from '../format/json.js';
 import { type FilesOptions, NativeFiles } from '../format/native-files.js';
 import {
   listItems,
-  parseStepNotes,
+  parseStepMetadata,
   parseTime,
   type StepItem,
-  type StepNotes,
+  type StepMetadata,
   UNFINISHED_MARK,
   unfinished,
 } from '../format/orbax-step.js';
+import { SNIFFED_BYTES } from '../format/sniff.js';
 import { type ForeignFormat, type Parsed, toTree } from '../format/stored-tree.js';
 import { toTrees } from '../format/tree-file.js';
 import { parseOwnArrayType } from '../format/zarr.js';
+import { lastNameOf, localPathOf } from '../storage/location.js';
 import { containerTypes, type LeafType, REF, subtreeAt, Tree, VALUE } from '../tree/table.js';
 
 /**
@@ -54,7 +56,7 @@ interface Parsers {
     catalog: Catalog,
     isItem: boolean,
     name?: string,
-  ): Promise<Parsed | StepNotes>;
+  ): Promise<Parsed | StepMetadata>;
   /** Gives a better error than this one, if the files at a path only point to the real ones. */
   explainPlaceholders(path: string, error: unknown): Promise<unknown>;
 }
@@ -115,8 +117,9 @@ const locatedIn = ({ prefix, first }: Store, damage: Damage): Damage => ({
 export function readStore(
   store: Store,
   wanted: readonly Target[],
-  { freshTargets = false, pastDamage = false, cache, held, ...options }: StoreReadOptions,
+  options: StoreReadOptions,
 ): Promise<Damage[]> {
+  const { freshTargets = false, pastDamage = false, cache, held } = options;
   const { handle: checkpoint, types, typeOf, first } = store;
   const targets = wanted.concat(store.checksums?.dueWith(wanted, first) ?? []);
   const arrays = new Uint32Array(targets.length);
@@ -189,7 +192,8 @@ export interface Opening extends FilesOptions {
   readonly handles: Held<'checkpoint'>[];
 }
 
-const lastNameOf = (path: string): string => path.slice(path.lastIndexOf('/') + 1);
+/** How much of a file is read as it is opened. That saves a small one a trip for each part of its header. */
+const headBytesOf = (path: string): number => (localPathOf(path) ? 16 * 1024 : SNIFFED_BYTES);
 
 export async function openPath(
   path: string,
@@ -198,21 +202,21 @@ export async function openPath(
   isRetry = false,
 ): Promise<Contents> {
   const opened = await runOperation(opening, (addon) =>
-    addon.checkpoint.open(path, opening.bypassesCache),
+    addon.checkpoint.open(path, opening.bypassesCache, headBytesOf(path)),
   );
   opening.handles.push(opened.handle);
   if (opened.treeFile) return ownContents(opened, opened.treeFile);
-  const files = new NativeFiles(opened.handle, opening);
+  const files = new NativeFiles(opened.handle, opening, opened.head);
   if (opened.kind === 'own') {
     if (isItem) throw malformed(fileNames().tree, 'it is missing');
     const { stepText, storedBytes, damage } = opened;
     const step = { storedBytes, damage, isSealed: true };
-    return openStep(path, files, parseStepNotes(stepText), step, opening);
+    return openStep(path, files, parseStepMetadata(stepText), step, opening);
   }
   const { readFile, readDirectory } = await parsers.get()();
   const catalog = new Catalog();
-  if (opened.kind === 'file') {
-    const [file] = await files.find([lastNameOf(path)]);
+  if (opened.head) {
+    const { file } = opened.head;
     return foreignContents(files, catalog, await readFile(files, file, catalog), opening);
   }
   // A checkpoint of ours that was just committed must not be read as Orbax's, without checksums.
@@ -271,10 +275,8 @@ async function foreignContents(
       ...(await readStore(store, targets, opening)),
     ];
     const problems = lost.map(({ file, failure }) => ({ file, message: failure.message }));
-    if (lost.length > 0) {
-      const message = withProblems(`its scalars cannot be read.`, problems);
-      throw new CheckpointError(lost[0].failure.code, message, { problems });
-    }
+    if (lost.length > 0)
+      throw problemsError(lost[0].failure.code, 'its scalars cannot be read.', problems);
   }
   const data = new Map(dataArrays.map((array, i) => [array, array.toData?.(targets[i][1])]));
   const [tree, metadata] = [toTree(parsed.tree, data), toTree(fieldsOf(parsed.metadata))];
@@ -323,11 +325,11 @@ function appendItem(step: Tree, item: Tree, name: string, firstArray: number): v
 async function openStep(
   path: string,
   files: NativeFiles,
-  notes: StepNotes,
+  stated: StepMetadata,
   step: { storedBytes: number; damage: readonly Damage[]; isSealed: boolean },
   opening: Opening,
 ): Promise<Contents> {
-  const listed = await listItems(files, notes);
+  const listed = await listItems(files, stated);
   if (listed.length === 0) throw new CheckpointError('CORRUPT', 'it is a step with no items');
   const items: Contents[] = [];
   const stores: Store[] = [];
@@ -351,9 +353,9 @@ async function openStep(
     ({ format }, i) => format === 'tensorkeep' || (step.isSealed && stores[i].typeOf.length === 0),
   );
   // Only Orbax's steps have no seal. Without this, one item would pass for the whole of a step.
-  const hasLostSeal = !step.isSealed && notes.writer !== 'orbax' && own !== undefined;
+  const hasLostSeal = !step.isSealed && stated.writer !== 'orbax' && own !== undefined;
   const failure = { code: 'CORRUPT', message: 'the file is missing', errno: 0 } as const;
-  const metadata = fieldsOf(notes.metadata);
+  const metadata = fieldsOf(stated.metadata);
   // Our items have the step's metadata as it was given, and not only as JSON.
   const usesItemMetadata = (isOurs && own) || Object.keys(metadata).length === 0;
   return {
@@ -361,7 +363,7 @@ async function openStep(
     tree: listed.length > 1 ? joined : items[0].tree,
     stores,
     metadata: usesItemMetadata ? (own ?? items[0]).metadata : toTree(metadata),
-    committedAt: notes.committedAt,
+    committedAt: stated.committedAt,
     storedBytes: items.reduce((sum, { storedBytes }) => sum + storedBytes, step.storedBytes),
     hasChecksums: isOurs,
     damage: [
@@ -369,14 +371,4 @@ async function openStep(
       ...items.flatMap(({ damage }, i) => damage.map((one) => locatedIn(stores[i], one))),
     ],
   };
-}
-
-/** The same error, said to have happened in `place`. Any other than ours stays as it is. */
-export function within(place: string, error: unknown): unknown {
-  if (!(error instanceof CheckpointError)) return error;
-  const { code, message, cause, problems } = error;
-  return new CheckpointError(code, prefixed(`${place}: `, message), {
-    problems,
-    ...(cause !== undefined && { cause }),
-  });
 }

@@ -1,3 +1,5 @@
+import { itemSizeOf } from '../base/dtype.js';
+import { groupBy } from '../base/group.js';
 import { type Box, byteSize, elementCount, type TensorSpec } from '../base/shape.js';
 import { engine } from '../engine/engine.js';
 import type { Damage, NativeShard } from '../engine/records.js';
@@ -48,7 +50,7 @@ function cutIntoWindows(targets: readonly RelayedTarget[]): Part[][] {
   const windows: Part[][] = [[]];
   let filled = 0;
   for (const shard of shards) {
-    const itemSize = byteSize({ shape: [], dtype: shard.target[1].dtype });
+    const itemSize = itemSizeOf(shard.target[1].dtype);
     for (let first = 0, left = elementCount(shard.box.shape); left > 0; ) {
       if (filled === window.length) {
         windows.push([]);
@@ -89,17 +91,14 @@ function shardsOfPart({ box, first, count, bytes }: Part): NativeShard[] {
 }
 
 function shardsByTarget(parts: readonly Part[]): Map<RelayedTarget, NativeShard[]> {
-  const byTarget = new Map<RelayedTarget, NativeShard[]>();
-  for (const part of parts)
-    byTarget.set(part.target, [...(byTarget.get(part.target) ?? []), ...shardsOfPart(part)]);
-  return byTarget;
+  const byTarget = groupBy(parts, ({ target }) => target);
+  return new Map([...byTarget].map(([target, own]) => [target, own.flatMap(shardsOfPart)]));
 }
 
 async function upload(parts: readonly Part[]): Promise<void> {
   for (const tensor of new Set(parts.map(({ target }) => target[1])))
     for (const { memory } of tensor.memoryShards()) memory.check?.('write');
-  for (const relay of new Set(parts.map(({ target }) => relayOf(target[1]) as Relay))) {
-    const own = parts.filter(({ target }) => relayOf(target[1]) === relay);
+  for (const [relay, own] of groupBy(parts, ({ target }) => relayOf(target[1]) as Relay)) {
     await relay.write(
       own.flatMap(({ replicas, first, count, bytes }) =>
         replicas.map((memory) => ({ memory, offset: (first * bytes.length) / count, bytes })),

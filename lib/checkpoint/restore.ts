@@ -1,11 +1,11 @@
-import { events, traced, warn } from '../base/diagnostics.js';
+import { events, traced, warnOfProblems } from '../base/diagnostics.js';
 import type { DType, TypedArray } from '../base/dtype.js';
 import {
   CheckpointError,
   callerError,
   type Problem,
+  problemsError,
   withNote,
-  withProblems,
 } from '../base/error.js';
 import {
   aBoolean,
@@ -346,27 +346,20 @@ function onOneSide({ missing, unused }: PartialReport): Problem[] {
 function checkMatch(match: Match, saved: Tree, context: string): void {
   const { problems, remedies } = match;
   if (problems.length > 0) {
-    throw new CheckpointError(
+    throw problemsError(
       'MISMATCH',
-      withProblems(
-        `${context}: the template does not fit, and was not touched.`,
-        problems,
-        ...remedies,
-      ),
-      { problems },
+      `${context}: the template does not fit, and was not touched.`,
+      problems,
+      ...remedies,
     );
   }
   // A wrong prefix would otherwise give a model that has learnt nothing.
   if (match.missing.length > 0 && saved.arrays.length > 0 && match.tree.arrays.length === 0) {
-    const problems = onOneSide(match);
-    throw new CheckpointError(
+    throw problemsError(
       'MISMATCH',
-      withProblems(
-        `${context}: it has no tensor in common with the template.`,
-        problems,
-        `Use rename if they go by other names.`,
-      ),
-      { problems },
+      `${context}: it has no tensor in common with the template.`,
+      onOneSide(match),
+      `Use rename if they go by other names.`,
     );
   }
 }
@@ -396,8 +389,7 @@ function reportOneSided(
   }
   const problems = onOneSide(paths);
   if (problems.length === 0) return;
-  const message = withProblems(`${path} is restored in part.`, problems);
-  warn('MISMATCH', message, { problems });
+  warnOfProblems('MISMATCH', `${path} is restored in part.`, problems);
 }
 
 /** The rows of the instances whose template is a {@link Composite}. */
@@ -431,14 +423,11 @@ async function findLackedParts(
   }
   if (partial || paths.length === 0) return paths;
   const problems = paths.map((path) => ({ path, message: 'this rank saved no perRank() value' }));
-  throw new CheckpointError(
+  throw problemsError(
     'MISMATCH',
-    withProblems(
-      `${checkpoint.context}: it was saved by other ranks than restore it, and the template was not touched.`,
-      problems,
-      `To let new ranks keep the template's value, pass partial in every process; .saved then has what each earlier rank saved.`,
-    ),
-    { problems },
+    `${checkpoint.context}: it was saved by other ranks than restore it, and the template was not touched.`,
+    problems,
+    `To let new ranks keep the template's value, pass partial in every process; .saved then has what each earlier rank saved.`,
   );
 }
 
@@ -486,11 +475,11 @@ async function readTree(
     });
     const damage = checkpoint.reportDamage(found);
     if (damage.all.length > 0) {
-      const message = withProblems(
+      warnOfProblems(
+        'CORRUPT',
         `${checkpoint.path} is damaged, and was rescued in part.`,
         damage.all,
       );
-      warn('CORRUPT', message, { problems: damage.all });
     }
     await destinations.finish(damage.leaves, into !== undefined);
     if (!buildsEarly) build(damage.leaves);

@@ -13,8 +13,6 @@ import { deviceSupport } from '../tree/sharded.js';
 import { formatPath, type Primitive, type Tree } from '../tree/table.js';
 import type { Commit, CommitState, SavePhases, SaveReport } from './commit-future.js';
 
-// The warnings that say why a save was slow.
-
 /** A Subtree is a part of a saved tree, with what it holds. */
 interface Subtree {
   readonly path: readonly Primitive[];

@@ -11,6 +11,7 @@ import {
   type TypedArray,
 } from '../base/dtype.js';
 import { CheckpointError, invalidArgument } from '../base/error.js';
+import { addToGroup } from '../base/group.js';
 import {
   aBoolean,
   aFunction,
@@ -189,7 +190,7 @@ async function readInto(
   const options = { totalBytes, signal, onlyTargets: true, freshTargets, cache };
   // The engine counts stored bytes, which are fewer if a cast widens them or rows are repeated.
   const progress = onProgress && new WatchGroup({ onProgress }, totalBytes);
-  await checkpoint.read([targets], { ...options, onProgress: progress?.add().onProgress });
+  await checkpoint.read([targets], { onProgress: progress?.add().onProgress, ...options });
   progress?.complete();
 }
 
@@ -298,7 +299,11 @@ interface IndexEntry {
   readonly row: number;
 }
 
-export const joinKeys = (keys: readonly Primitive[]): string => keys.map(textOfKey).join('.');
+export const joinKeys = (keys: readonly Primitive[]): string =>
+  keys.length === 1 ? textOfKey(keys[0]) : keys.map(textOfKey).join('.');
+
+const sameKeys = (a: readonly Primitive[], b: readonly Primitive[]): boolean =>
+  a.length === b.length && a.every((key, i) => Object.is(key, b[i]));
 
 function tryToParse(text: string): Pattern | undefined {
   try {
@@ -326,7 +331,7 @@ export class TensorIndex {
       if (tree.types[row].tag !== 'array') return;
       const name = joinKeys(keys);
       const entry = { keys: [...keys], row };
-      if (!this.#byName.get(name)?.push(entry)) this.#byName.set(name, [entry]);
+      addToGroup(this.#byName, name, entry);
     });
   }
 
@@ -334,7 +339,7 @@ export class TensorIndex {
   nameOf(keys: readonly Primitive[]): string {
     const name = joinKeys(keys);
     const [only, other] = this.#matching(name);
-    const isSound = keys.length > 0 && !other && formatPath(only.keys) === formatPath(keys);
+    const isSound = keys.length > 0 && !other && sameKeys(only.keys, keys);
     return isSound ? name : formatPath(keys);
   }
 
@@ -366,8 +371,10 @@ export class TensorIndex {
   }
 
   #matching(text: string): readonly IndexEntry[] {
-    const pattern = tryToParse(text);
     const named = this.#byName.get(text);
+    // Only a text with brackets can spell another name than itself.
+    if (named?.length === 1 && !/[[(]/.test(text)) return named;
+    const pattern = tryToParse(text);
     if (pattern === undefined) return named ?? [];
     const fits = ({ keys }: IndexEntry): boolean => {
       const match = pattern.match(keys);

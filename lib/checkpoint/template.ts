@@ -1,6 +1,6 @@
 // Compares a saved tree with the caller's template, in one pass over both.
 
-import { blockOf, castProblem, isDType } from '../base/dtype.js';
+import { blockLengthOf, castProblem, isDTypeOrBlock } from '../base/dtype.js';
 import { callerError, type Problem } from '../base/error.js';
 import { memoize } from '../base/group.js';
 import { formatSpec, isShape, sameShape, type TensorSpec } from '../base/shape.js';
@@ -311,7 +311,8 @@ class Matcher implements Match {
       const place = places ? places.get(keys[i]) : i;
       places?.delete(keys[i]);
       this.path[depth] = keys[i];
-      if (place !== undefined) this.visit(parts[i], keys[i], items[place]);
+      // The template's key is an interned string, with which the result is built faster.
+      if (place !== undefined) this.visit(parts[i], keyAt(place), items[place]);
       else if (!this.#isOmitted(parts[i]))
         this.#onOneSide(this.unused, 'is in the checkpoint but not in the template');
     }
@@ -440,7 +441,7 @@ function isSpec(item: unknown): item is TensorSpec {
   return (
     kindOf(item) === 'Object' &&
     isShape((item as TensorSpec).shape) &&
-    (isDType((item as TensorSpec).dtype) || blockOf((item as TensorSpec).dtype) !== undefined)
+    isDTypeOrBlock((item as TensorSpec).dtype)
   );
 }
 
@@ -467,7 +468,7 @@ export const isGrown = ({ shape, source }: LeafType): boolean =>
 function growthProblem(saved: LeafType, grown: LeafType, isNew: boolean): string | undefined {
   const lastLength = grown.shape.at(-1) as number;
   const storedDType = (saved.source ?? saved).dtype;
-  const blockLength = blockOf(storedDType)?.length ?? 1;
+  const blockLength = blockLengthOf(storedDType);
   if (lastLength % blockLength !== 0)
     return `the last dimension of ${storedDType} grows only by whole blocks of ${blockLength}`;
   if (saved.keyImplementation && lastLength !== saved.shape.at(-1))

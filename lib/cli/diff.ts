@@ -1,7 +1,8 @@
 import { isDeepStrictEqual } from 'node:util';
 import { type Command, InvalidArgumentError, Option } from 'commander';
 import { partsOf } from '../base/dtype.js';
-import { CheckpointError, withProblems } from '../base/error.js';
+import { problemsError } from '../base/error.js';
+import { memoize } from '../base/group.js';
 import { formatSpec, sameShape } from '../base/shape.js';
 import { formatTable, inNaturalOrder, printable } from '../base/text.js';
 import { Checkpoint } from '../checkpoint/checkpoint.js';
@@ -11,6 +12,7 @@ import { Selection } from '../tree/reshape.js';
 import {
   formatPath,
   type IndexedLeaf,
+  type LeafType,
   pathToLeaveOut,
   type Tree,
   type Value,
@@ -20,18 +22,25 @@ import { leaveOutCommon } from './common-chunks.js';
 import { Distance, type Figures, type Tolerance } from './distance.js';
 import { exitCodes } from './program.js';
 import { readInPieces } from './read-pieces.js';
-import { formatNumber, paint, printJson, withProgress } from './terminal.js';
+import { formatCount, formatNumber, paint, printJson, withProgress } from './terminal.js';
 import { formatValue, hasOwnOrder } from './tree-view.js';
 
 export interface Leaf {
   readonly path: string;
   /** The leaf's keys joined with dots, as formats without nesting have them. */
   readonly flatName: string;
+  /** A tensor's dtype and shape, as text. */
+  readonly arrayType: string | undefined;
   readonly content:
     | { readonly array: IndexedLeaf }
     | { readonly value: Value }
     | { readonly empty: '{}' | '[]' };
 }
+
+const describeArray = memoize((type: LeafType): string => {
+  const { dtype, shape } = type.unreadable ?? type;
+  return shape ? formatSpec({ dtype, shape }) : dtype;
+});
 
 function leavesOf(tree: Tree, selection: Selection | undefined): Leaf[] {
   const leaves: Leaf[] = [];
@@ -42,8 +51,9 @@ function leavesOf(tree: Tree, selection: Selection | undefined): Leaf[] {
     else if (type.tag === 'value') content = { value: tree.valueAt(row) };
     else if (tree.ends[row] === row + 1) content = { empty: type.tag === 'keyed' ? '{}' : '[]' };
     else return;
-    if (selection?.takes(keys) ?? true)
-      leaves.push({ path: formatPath(keys), flatName: joinKeys(keys), content });
+    if (selection && !selection.takes(keys)) return;
+    const arrayType = type.tag === 'array' ? describeArray(type) : undefined;
+    leaves.push({ path: formatPath(keys), flatName: joinKeys(keys), arrayType, content });
   });
   return leaves;
 }
@@ -63,7 +73,8 @@ function pairLeaves(
   selection?.checkUsed(a);
   const partners = new Map<Leaf, Leaf>();
   for (const name of ['path', 'flatName'] as const) {
-    const byName = new Map([...unpaired].map((leaf) => [leaf[name], leaf]));
+    const byName = new Map<string, Leaf>();
+    for (const leaf of unpaired) byName.set(leaf[name], leaf);
     for (const leaf of first) {
       const partner = partners.has(leaf) ? undefined : byName.get(leaf[name]);
       if (partner && unpaired.delete(partner)) partners.set(leaf, partner);
@@ -111,21 +122,22 @@ function sumUp(compared: readonly ComparedLeaf[], depth: number): Group[] {
   );
 }
 
-const count = (value = 0): string => value.toLocaleString('en-US');
-
 function figureCells({ largest, differing, of }: Partial<Figures>): string[] {
   if (largest === undefined) return [];
-  return [`largest difference ${formatNumber(largest)}`, `in ${count(differing)} of ${count(of)}`];
+  return [
+    `largest difference ${formatNumber(largest)}`,
+    `in ${formatCount(differing)} of ${formatCount(of)}`,
+  ];
 }
 
 function formatGroups(groups: readonly Group[]): string {
   const rows = groups.map((group) => {
     const changes = (['changed', 'removed', 'added'] as const)
       .filter((change) => group[change] > 0)
-      .map((change) => `${count(group[change])} ${change}`);
+      .map((change) => `${formatCount(group[change])} ${change}`);
     return [
       paint('yellow', `~ ${printable(group.path)}`),
-      `${changes.join(', ')} of ${count(group.leaves)}`,
+      `${changes.join(', ')} of ${formatCount(group.leaves)}`,
       ...figureCells(group),
     ];
   });
@@ -186,12 +198,9 @@ export function diffCommand(): Command {
     });
 }
 
-function describe({ content }: Leaf): string {
-  if ('array' in content) {
-    const { dtype, shape } = content.array.unreadable ?? content.array;
-    return shape ? formatSpec({ dtype, shape }) : dtype;
-  }
-  return 'value' in content ? formatValue(content.value) : content.empty;
+function describe({ content, arrayType }: Leaf): string {
+  if ('value' in content) return formatValue(content.value);
+  return 'empty' in content ? content.empty : (arrayType as string);
 }
 
 /** A leaf that cannot be read must not pass for equal to its partner. */
@@ -203,14 +212,11 @@ function checkComparable(pairs: readonly [Leaf | undefined, Leaf | undefined][])
     return message ? { path: a.path, message } : [];
   });
   if (problems.length === 0) return;
-  throw new CheckpointError(
+  throw problemsError(
     'UNSUPPORTED',
-    withProblems(
-      `Some leaves cannot be read.`,
-      problems,
-      `Pass --structure, or leave them out, as with --select '!${pathToLeaveOut(problems[0].path)}'.`,
-    ),
-    { problems },
+    `Some leaves cannot be read.`,
+    problems,
+    `Pass --structure, or leave them out, as with --select '!${pathToLeaveOut(problems[0].path)}'.`,
   );
 }
 
@@ -235,7 +241,7 @@ function differenceOf(
   if (a === undefined) return b && { path: b.path, change: 'added', b: describe(b) };
   if (b === undefined) return { path: a.path, change: 'removed', a: describe(a) };
   const looksSame =
-    'array' in a.content ? describe(a) === describe(b) : isDeepStrictEqual(a.content, b.content);
+    'array' in a.content ? a.arrayType === b.arrayType : isDeepStrictEqual(a.content, b.content);
   if (looksSame && !distance?.differs) return undefined;
   const changed = { path: a.path, change: 'changed', a: describe(a), b: describe(b) } as const;
   return { ...changed, ...distance?.figures };
@@ -270,7 +276,8 @@ async function diff(a: Checkpoint, b: Checkpoint, flags: DiffFlags): Promise<voi
     difference: differenceOf(one, other, distances[i]),
   }));
   const order = flags.sort ?? (hasOwnOrder(a) ? undefined : 'name');
-  if (order) compared.sort((x, y) => inNaturalOrder(x.leaf.flatName, y.leaf.flatName));
+  if (order && compared.some(({ difference }) => difference))
+    compared.sort((x, y) => inNaturalOrder(x.leaf.flatName, y.leaf.flatName));
   const differences = compared.flatMap(({ difference }) => difference ?? []);
   const groups = flags.depth === undefined ? undefined : sumUp(compared, flags.depth);
   if (order === 'change') for (const list of [differences, groups]) list?.sort(largestFirst);

@@ -1,7 +1,8 @@
 import { blockOf, partsOf, sameBytes } from '../base/dtype.js';
 import { elementCount } from '../base/shape.js';
+import { callEngine } from '../engine/engine.js';
 import type { IndexedLeaf } from '../tree/table.js';
-import { blocksOf, type Piece, type Reading } from './read-pieces.js';
+import type { Piece, Reading } from './read-pieces.js';
 
 /** Two numbers count as equal if they are no further apart than `atol + rtol * |second|`. */
 export interface Tolerance {
@@ -17,9 +18,9 @@ export interface Figures {
   of: number;
 }
 
-function asBigInts({ dtype, bytes }: Piece): BigInt64Array | BigUint64Array | undefined {
+function asBigInts({ dtype, data }: Piece): BigInt64Array | BigUint64Array | undefined {
   const Class = dtype === 'int64' ? BigInt64Array : dtype === 'uint64' ? BigUint64Array : undefined;
-  return Class && new Class(bytes.buffer as ArrayBuffer, bytes.byteOffset, bytes.byteLength / 8);
+  return Class && new Class(data.buffer as ArrayBuffer, data.byteOffset, data.byteLength / 8);
 }
 
 /** Compares two arrays of one shape. NaN equals NaN, and is infinitely far from all else. */
@@ -52,29 +53,21 @@ export class Distance implements Reading {
 
   take(pieces: readonly Piece[]): void {
     const [a, b] = pieces;
-    if (a.dtype === b.dtype && sameBytes(a.bytes, b.bytes)) return;
+    if (a.dtype === b.dtype && sameBytes(a.data, b.data)) return;
     this.#bytesDiffer = true;
     if (this.#isOpaque) return;
     const [first, second] = pieces.map(asBigInts);
     if (first && second) this.#compareIntegers(first, second);
-    else for (const [one, other] of blocksOf(pieces)) this.#compare(one, other);
+    else this.#compare(a, b);
   }
 
-  #compare(a: Float64Array, b: Float64Array): void {
+  #compare(a: Piece, b: Piece): void {
     const { atol, rtol } = this.#tolerance;
-    let [largest, count] = [this.#largest, this.#count];
-    for (let i = 0; i < a.length; i++) {
-      const difference = Math.abs(a[i] - b[i]);
-      if (difference < Infinity) {
-        if (difference > largest) largest = difference;
-        if (difference > atol + rtol * Math.abs(b[i])) count++;
-      } else if (!Object.is(a[i], b[i])) {
-        largest = Infinity;
-        count++;
-      }
-    }
-    this.#largest = largest;
-    this.#count = count;
+    const [largest, count] = callEngine('Cannot compare', (addon) =>
+      addon.view.distance(a, b, atol, rtol),
+    );
+    this.#largest = Math.max(this.#largest, largest);
+    this.#count += count;
   }
 
   /** Compares 64-bit integers as they are, since large neighbours would be equal as doubles. */

@@ -2,6 +2,7 @@ import { type Command, InvalidArgumentError } from 'commander';
 import { formatBytes, formatTable, printable } from '../base/text.js';
 import { runOperation } from '../engine/operation.js';
 import type { Leftover } from '../engine/records.js';
+import { findRun } from '../run/find-run.js';
 import { Ledger } from '../run/ledger.js';
 import {
   atSteps,
@@ -14,10 +15,10 @@ import {
 import { scoreOf } from '../run/ranking.js';
 import type { RemovalPlan, Run } from '../run/run.js';
 import { listDirectory } from '../run/survey.js';
-import { localPathOf, resolveLocation } from '../storage/location.js';
+import { lastNameOf, localPathOf, resolveLocation } from '../storage/location.js';
 import { collect, parseCount, subcommand } from './arguments.js';
 import { conclusion, NOTHING_REMOVED, removalRows, removeSteps } from './removal.js';
-import { checkIsRun, diskUse, findRun, prefixOption, refuse } from './runs.js';
+import { checkIsRun, diskUse, prefixOption, refuse } from './runs.js';
 import { paint, printJson } from './terminal.js';
 
 interface GcFlags {
@@ -144,7 +145,7 @@ async function gc(directory: string, flags: GcFlags): Promise<void> {
   const rows = [
     ...leftovers.map(({ paths: [first], state, bytes }) => [
       state === 'dead' ? paint('red', dryRun ? 'would remove' : 'removed') : paint('green', 'kept'),
-      printable(first.slice(first.lastIndexOf('/') + 1).replace(/\.\w+$/, '.*')),
+      printable(lastNameOf(first).replace(/\.\w+$/, '.*')),
       reasons[state],
       formatBytes(bytes),
     ]),

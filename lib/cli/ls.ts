@@ -1,6 +1,7 @@
 import type { Command } from 'commander';
 import { formatBytes, formatTable, listNames, printable } from '../base/text.js';
 import type { DiskUse } from '../engine/records.js';
+import { findRun } from '../run/find-run.js';
 import { DEFAULT_ITEM, SET_ASIDE } from '../run/layout.js';
 import { isSameRanking, type Metrics, type Ranking } from '../run/metrics.js';
 import { rankSteps, scoreOf } from '../run/ranking.js';
@@ -10,7 +11,6 @@ import { childOf, resolveLocation } from '../storage/location.js';
 import type { Value } from '../tree/table.js';
 import { subcommand } from './arguments.js';
 import {
-  findRun,
   measureSteps,
   metricOption,
   modeOption,

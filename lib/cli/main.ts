@@ -52,7 +52,7 @@ for (const command of [
 ])
   program.addCommand(command);
 // A program of its own, so that the library never depends on the benchmark or its packages.
-program.command('bench [options] [workloads...]', benchSummary, {
-  executableFile: '../../bench/main.js',
+program.command('bench [options] [cases...]', benchSummary, {
+  executableFile: `${thisPackage().directory}/dist/bench/main.js`,
 });
 await runProgram(program);

@@ -1,4 +1,5 @@
 // Finds the repeated layers among the children of a node, for `inspect` to show as one.
+import { groupBy } from '../base/group.js';
 import type { Primitive } from '../tree/table.js';
 
 /** A Repeat is siblings that are alike, and whose keys differ only in a number. */
@@ -18,14 +19,8 @@ const MAX_RANGES = 12;
 /** The text before a key's last number, the number, and the text after it. */
 const NUMBERED = /^([\p{L}\p{N}_$./:@-]*?)(?<!\d)(\d{1,9})([\p{L}_$./:@-]*)$/u;
 
-function groupsOf<T>(items: readonly T[], keyOf: (item: T) => string): T[][] {
-  const groups = new Map<string, T[]>();
-  for (const item of items) {
-    const key = keyOf(item);
-    groups.get(key)?.push(item) ?? groups.set(key, [item]);
-  }
-  return [...groups.values()].filter((group) => group.length >= MIN_REPEATS);
-}
+const groupsOf = <T>(items: readonly T[], keyOf: (item: T) => string): T[][] =>
+  [...groupBy(items, keyOf).values()].filter((group) => group.length >= MIN_REPEATS);
 
 function formatRanges(numbers: readonly string[]): string {
   const ranges: string[][] = [];

@@ -5,7 +5,7 @@ import { UNFINISHED_MARK } from '../format/orbax-step.js';
 import { parseStepName } from '../run/layout.js';
 import { type RemovalPlan, Run } from '../run/run.js';
 import { isSound } from '../run/step-info.js';
-import { childOf, resolveLocation } from '../storage/location.js';
+import { childOf, lastNameOf, parentOf, resolveLocation } from '../storage/location.js';
 import { subcommand } from './arguments.js';
 import { conclusion, removalRows, removeSteps } from './removal.js';
 import { checkIsRun, refuse } from './runs.js';
@@ -42,10 +42,9 @@ export function rewindCommand(): Command {
 
 function locateStep(location: string): { run: string; name: string; stem: string; step: number } {
   const path = resolveLocation(location);
-  const at = path.lastIndexOf('/');
-  const name = path.slice(at + 1);
+  const name = lastNameOf(path);
   const parsed = parseStepName(name);
-  if (parsed) return { run: path.slice(0, at) || '/', name, ...parsed };
+  if (parsed) return { run: parentOf(path) || '/', name, ...parsed };
   throw refuse(`${path} is not named like a step; give one such as runs/a/100 or runs/a/latest`);
 }
 

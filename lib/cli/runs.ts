@@ -13,8 +13,6 @@ import type { StepInfo } from '../run/step-info.js';
 import { type Entry, readStrays } from '../run/survey.js';
 import { localPathOf } from '../storage/location.js';
 
-export { findRun } from '../run/find-run.js';
-
 export const refuse = (message: string): CheckpointError =>
   new CheckpointError('INVALID_ARGUMENT', message);
 

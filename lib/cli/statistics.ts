@@ -1,5 +1,6 @@
+import { callEngine } from '../engine/engine.js';
 import type { IndexedLeaf } from '../tree/table.js';
-import { blocksOf, type Piece, type Reading } from './read-pieces.js';
+import type { Piece, Reading } from './read-pieces.js';
 
 /** `min`, `max` and `mean` are of the finite elements, and absent if there are none. */
 export interface Statistics {
@@ -24,8 +25,16 @@ export class Tally implements Reading {
     this.leaves = [leaf];
   }
 
-  take(pieces: readonly Piece[]): void {
-    for (const [block] of blocksOf(pieces)) this.#add(block);
+  take([piece]: readonly Piece[]): void {
+    const [min, max, sum, finite, nans, infinities] = callEngine('Cannot measure', (addon) =>
+      addon.view.statistics(piece),
+    );
+    this.#min = Math.min(this.#min, min);
+    this.#max = Math.max(this.#max, max);
+    this.#sum += sum;
+    this.#finite += finite;
+    this.#nans += nans;
+    this.#infinities += infinities;
   }
 
   result(): Statistics {
@@ -34,28 +43,5 @@ export class Tally implements Reading {
       nans: this.#nans,
       infinities: this.#infinities,
     };
-  }
-
-  #add(block: Float64Array): void {
-    let min = this.#min;
-    let max = this.#max;
-    let sum = 0;
-    let finite = block.length;
-    for (let i = 0; i < block.length; i++) {
-      const value = block[i];
-      if (Number.isFinite(value)) {
-        if (value < min) min = value;
-        if (value > max) max = value;
-        sum += value;
-      } else {
-        finite--;
-        if (Number.isNaN(value)) this.#nans++;
-        else this.#infinities++;
-      }
-    }
-    this.#min = min;
-    this.#max = max;
-    this.#sum += sum;
-    this.#finite += finite;
   }
 }

@@ -11,8 +11,11 @@ export function paint(style: Style, text: string): string {
   return hasColors && text !== '' ? styleText(style, text) : text;
 }
 
+/** Groups the digits by threes. `toLocaleString` would take 5 ms to load its tables. */
+export const formatCount = (count = 0): string => String(count).replace(/\B(?=(\d{3})+$)/g, ',');
+
 export function plural(count: number, noun: string): string {
-  return `${count.toLocaleString('en-US')} ${noun}${count === 1 ? '' : 's'}`;
+  return `${formatCount(count)} ${noun}${count === 1 ? '' : 's'}`;
 }
 
 export function formatNumber(value: number | bigint): string {

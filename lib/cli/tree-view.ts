@@ -1,4 +1,5 @@
 import { inspect } from 'node:util';
+import { addToGroup } from '../base/group.js';
 import { formatSpec } from '../base/shape.js';
 import { formatBytes, inNaturalOrder, printable } from '../base/text.js';
 import type { Checkpoint } from '../checkpoint/checkpoint.js';
@@ -6,7 +7,7 @@ import type { ShardingInfo } from '../tree/sharded.js';
 import { formatPath, hole, type Primitive, type Tree, VALUE, type Value } from '../tree/table.js';
 import { findRepeats } from './repeats.js';
 import type { Statistics } from './statistics.js';
-import { formatNumber, paint, plural } from './terminal.js';
+import { formatCount, formatNumber, paint, plural } from './terminal.js';
 
 /** A Child is a row of the tree, or a group of flat names, with its key. */
 type Child = readonly [key: Primitive, part: number | readonly Child[]];
@@ -27,7 +28,7 @@ function foldNames(children: readonly Child[]): Child[] {
     const [key] = child;
     const start = isDotted(key) ? (key as string).split(INNER_DOT, 1)[0] : undefined;
     if (start === undefined) folded.push(child);
-    else groups.get(start)?.push(child) ?? groups.set(start, [child]);
+    else addToGroup(groups, start, child);
   }
   for (const [start, members] of groups) {
     const group = members.map(
@@ -172,10 +173,7 @@ export function treeRows(
   const foldedCells = (parts: readonly Part[], isOpen: boolean): string[] => {
     const [what, ...figures] = cellsOf(parts[0], isOpen);
     if (parts.length === 1 || figures.length === 0) return [what, ...figures];
-    return [
-      `${parts.length.toLocaleString('en-US')} × ${what}`,
-      ...sizeCells(parts.flatMap(arraysIn)),
-    ];
+    return [`${formatCount(parts.length)} × ${what}`, ...sizeCells(parts.flatMap(arraysIn))];
   };
   const show = (parts: readonly Part[], label: string, indent: string, level: number): void => {
     const branches = level < depth ? branchesOf(parts, level) : [];

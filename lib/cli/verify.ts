@@ -3,13 +3,20 @@ import { CheckpointError, type ErrorCode, type Problem, withProblems } from '../
 import { formatBytes, linesOf, printable, redactLocation } from '../base/text.js';
 import { verify } from '../checkpoint/inspect.js';
 import { configure } from '../engine/configure.js';
+import { findRun } from '../run/find-run.js';
 import { directoryOfItem, parseStepName, SET_ASIDE } from '../run/layout.js';
 import { infoOf, recordOf, type StepInfo, stepExists } from '../run/step-info.js';
 import { type Entry, isStep, readEntries, wrongPlace } from '../run/survey.js';
-import { childOf, connectorOf, resolveLocation } from '../storage/location.js';
+import {
+  childOf,
+  connectorOf,
+  lastNameOf,
+  parentOf,
+  resolveLocation,
+} from '../storage/location.js';
 import { budgetOption, subcommand } from './arguments.js';
 import { exitCodes } from './program.js';
-import { findRun, othersIn, prefixOption } from './runs.js';
+import { othersIn, prefixOption } from './runs.js';
 import { paint, plural, printJson, withProgress } from './terminal.js';
 
 interface VerifyFlags {
@@ -179,8 +186,7 @@ function noChecks(error: CheckpointError): Check[] {
 
 /** What the path itself is. Nothing if its parent cannot be read. */
 function readOwnEntry(path: string): Promise<Entry[]> {
-  const at = path.lastIndexOf('/');
-  return readEntries(path.slice(0, at) || '/', [path.slice(at + 1)]).catch(() => []);
+  return readEntries(parentOf(path) || '/', [lastNameOf(path)]).catch(() => []);
 }
 
 async function checksAt(location: string, prefix: string | undefined): Promise<Check[]> {
@@ -188,9 +194,7 @@ async function checksAt(location: string, prefix: string | undefined): Promise<C
   const path = resolveLocation(location);
   const within = await checksIn(path, prefix).catch(noChecks);
   if (within.length > 0) return within;
-  const [entry] = parseStepName(path.slice(path.lastIndexOf('/') + 1))
-    ? await readOwnEntry(path)
-    : [];
+  const [entry] = parseStepName(lastNameOf(path)) ? await readOwnEntry(path) : [];
   return [
     () => (entry && isStep(entry) ? verifyStep(infoOf({ step: 0, ...entry })) : verifyPath(path)),
   ];

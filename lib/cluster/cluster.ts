@@ -66,7 +66,7 @@ function spell(value: Value): string {
  * The facts that the processes of a save must agree on: all but the tensors' values. Each line has
  * a path, a tab, and what is there. Only a digest travels, unless they disagree.
  */
-export function factsOf(path: string, items: readonly RoundItem[]): Buffer[] {
+function factsOf(path: string, items: readonly RoundItem[]): Buffer[] {
   const text = new TextParts("The tree's paths", limits.orbaxTreeBytes);
   text.add(`the path\t${JSON.stringify(path)}\n`);
   for (const item of items) {

@@ -14,10 +14,9 @@ import { flatten, unflatten } from '../tree/flatten.js';
 import { allocatorOf, contentsOf, isObject, kindOf } from '../tree/leaves.js';
 import { Tensor } from '../tree/tensor.js';
 
-// A small tree in one row of bytes. docs/format.md specifies it.
-
 const HEADER_BYTES = 8;
 
+/** Encodes a small tree as one row of bytes. docs/format.md specifies it. */
 function encodeRow(rank: number, tree: unknown, maxBytes: number): Uint8Array {
   const loans = new Loans(false);
   try {

@@ -2,7 +2,7 @@
 
 import { CheckpointError } from '../base/error.js';
 import type { Ledger } from '../run/ledger.js';
-import { metricsDocument, parseMetrics } from '../run/metrics.js';
+import { encodeMetrics, parseMetrics } from '../run/metrics.js';
 import { alone, type Role } from '../run/role.js';
 import type { StepInfo } from '../run/step-info.js';
 import type { Link } from './link.js';
@@ -151,7 +151,7 @@ export function primary(cluster: Member, ledger: Ledger): Role {
     ...member(cluster, ledger),
     announce: ({ metrics, time }, { expired, needed }) =>
       JSON.stringify({
-        metrics: Buffer.concat(metricsDocument(metrics).parts).toString(),
+        metrics: encodeMetrics(metrics),
         time: time.getTime(),
         expired: numbers(expired),
         needed: expired.length === 0 ? [] : numbers(needed),

@@ -28,7 +28,13 @@ import { checkNoProperties } from '../tree/properties.js';
 import { aRenaming } from '../tree/rename.js';
 import { aCast, aSelection, dropOmitted, type Reshaping, reshape } from '../tree/reshape.js';
 import { wholeShardOf } from '../tree/sharded.js';
-import { checkReadable, type LeafType, leafType, type Tree } from '../tree/table.js';
+import {
+  checkReadable,
+  type IndexedLeaf,
+  type LeafType,
+  leafType,
+  type Tree,
+} from '../tree/table.js';
 import { checkDestination, isSafetensorsName } from './destination.js';
 import { type Fill, fillFromCheckpoint, fillFromTree } from './fill.js';
 import { accountFor, planFolder } from './folder.js';
@@ -42,18 +48,48 @@ import {
 /** Room is where arrays wait between reading and saving them. */
 interface Room {
   readonly contents: readonly NativeArray[];
-  /** The handles of the parts of a file, if the arrays are too large for the memory. */
+  /** The handles of the parts of files, unless the arrays are in memory. */
   readonly spilled?: readonly Held<'memory'>[];
+  /** Whether those are the source's own files, which need no filling. */
+  readonly isSource?: boolean;
 }
 
-async function makeRoom(path: string, leaves: readonly LeafType[]): Promise<Room> {
+/** The arrays where they lie, if a save can take all of them from there with no cast or check. */
+async function findInSource(
+  { contents, context }: Checkpoint,
+  leaves: readonly IndexedLeaf[],
+): Promise<Held<'memory'>[]> {
+  const [{ handle, types, typeOf, checksums }, ...otherStores] = contents.stores;
+  const isAsStored = ({ index, dtype }: IndexedLeaf): boolean => {
+    const type = types[typeOf[index]];
+    return type.dtype === dtype && !type.unreadable && !checksums?.isGrouped(index);
+  };
+  if (otherStores.length > 0 || !leaves.every(isAsStored)) return [];
+  const arrays = Uint32Array.from(leaves, ({ index }) => index);
+  return runOperation({ context }, (addon) => addon.output.findInSource(handle, arrays));
+}
+
+/** Arrays of this mean size are read faster together than each from its own part of a file. */
+const SMALL_ARRAY_BYTES = 256 * 2 ** 10;
+
+async function makeRoom(
+  path: string,
+  leaves: readonly IndexedLeaf[],
+  source: Checkpoint | undefined,
+): Promise<Room> {
   const sizes = leaves.map(({ bytes }) => bytes);
-  if (sizes.reduce((sum, size) => sum + size, 0) <= engine().status().settings.memoryBudget / 4)
-    return { contents: leaves.map((leaf) => allocateTensor(leaf).data) };
-  const spilled = await runOperation({ context: `Cannot save ${path}` }, (addon) =>
-    addon.output.spill(spoolDirectoryFor(path), sizes),
-  );
-  return { contents: leaves.map((leaf, i) => [wholeShardOf(leaf, spilled[i])]), spilled };
+  const total = sizes.reduce((sum, size) => sum + size, 0);
+  const fits = total <= engine().status().settings.memoryBudget / 4;
+  const areSmall = fits && total <= SMALL_ARRAY_BYTES * leaves.length;
+  const found = source && !areSmall ? await findInSource(source, leaves) : [];
+  const isSource = found.length > 0;
+  if (fits && !isSource) return { contents: leaves.map((leaf) => allocateTensor(leaf).data) };
+  const spilled = isSource
+    ? found
+    : await runOperation({ context: `Cannot save ${path}` }, (addon) =>
+        addon.output.spill(spoolDirectoryFor(path), sizes),
+      );
+  return { contents: leaves.map((leaf, i) => [wholeShardOf(leaf, spilled[i])]), spilled, isSource };
 }
 
 /** Saves a tree whose arrays `fill` gives. That is the first half of the progress. */
@@ -62,6 +98,8 @@ async function writeCheckpoint(
   tree: Tree,
   options: Pick<SaveOptions, 'overwrite' | 'compression' | 'metadata' | 'signal' | 'onProgress'> & {
     readonly readers: Readers;
+    /** The checkpoint that the tree's arrays are numbered by, unless it was transformed. */
+    readonly source?: Checkpoint;
     readonly check?: () => Promise<void>;
   },
   fill: Fill,
@@ -80,10 +118,10 @@ async function writeCheckpoint(
     };
 
   const leaves = tree.arrays.map((row) => tree.indexedLeafAt(row));
-  const { contents, spilled } = await makeRoom(path, leaves);
+  const { contents, spilled, isSource } = await makeRoom(path, leaves, options.source);
   try {
     const parts = leaves.map((leaf, i) => ({ leaf, to: contents[i] }));
-    await fill(parts, { signal, onProgress: half(0) }, context);
+    if (!isSource) await fill(parts, { signal, onProgress: half(0) }, context);
     await options.check?.();
     const filled = tree.mapLeaves(
       memoize(({ kind, shape, dtype, keyImplementation, source, overlap }: LeafType) =>
@@ -101,7 +139,7 @@ async function writeCheckpoint(
       ...{ path, readers, calledAt: performance.now() },
       options: {
         ...{ overwrite, compression, metadata, signal },
-        onProgress: half(1),
+        onProgress: isSource ? onProgress : half(1),
         snapshot: 'borrow',
         warnAfterMs: false,
       },
@@ -265,7 +303,15 @@ async function writeConverted(
     // `transformers` wants to be told whose layout the tensors have.
     const layout = folder && { format: checkpoint.contents.format === 'flax' ? 'flax' : 'pt' };
     const check = checkpoint.connection.finish;
-    const all = { ...options, ...folder, metadata: { ...layout, ...metadata }, readers, check };
+    const source = flat ? undefined : checkpoint;
+    const all = {
+      ...options,
+      ...folder,
+      metadata: { ...layout, ...metadata },
+      readers,
+      check,
+      source,
+    };
     const write = format === 'tensorkeep' ? writeCheckpoint : writeSafetensors;
     return { ...(await write(path, tree, all, fill)), ...(files && { files }) };
   } finally {

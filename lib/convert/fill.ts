@@ -2,21 +2,23 @@
 
 import { addAbortListener } from 'node:events';
 import { copyBytes } from '../base/dtype.js';
-import { CheckpointError, callerError } from '../base/error.js';
+import { CheckpointError, callerError, within } from '../base/error.js';
 import { groupBy } from '../base/group.js';
 import type { Checkpoint } from '../checkpoint/checkpoint.js';
 import { type Handle, StoredTensor } from '../checkpoint/handle.js';
+import type { SourceData } from '../checkpoint/plan.js';
 import { shardsOf, startMoves, transfer } from '../devices/transfer.js';
 import { abortedError, resultOf, runOperation, type Watch } from '../engine/operation.js';
 import type { NativeArray } from '../engine/records.js';
 import type { FlatTree } from '../tree/flatten.js';
 import { LazyTensor } from '../tree/lazy-tensor.js';
 import { allocateTensor } from '../tree/leaves.js';
-import { ShardedTensor, type TensorData } from '../tree/sharded.js';
+import { ShardedTensor, type TensorData, targetShardsOf } from '../tree/sharded.js';
 import type { IndexedLeaf, Tree } from '../tree/table.js';
 import { castView } from '../tree/tensor.js';
+import { ComputedTensor } from './computed.js';
 import { compareReplicas } from './replicas.js';
-import type { Snapshot, Source } from './snapshot.js';
+import type { Snapshot } from './snapshot.js';
 
 /** A Part is a tensor, with the dtype that it is to have, and the place for all of it. */
 export interface Part {
@@ -31,15 +33,22 @@ export type Fill = (parts: readonly Part[], watch: Watch, context: string) => Pr
 const BATCH_BYTES = 64 * 2 ** 20;
 /** What is made for each part of a batch should die young. */
 const BATCH_PARTS = 2048;
+/** Computed tensors up to this footprint share their reads, which would cost more than their bytes. */
+const SMALL_FOOTPRINT = 256 * 2 ** 10;
+const BATCH_FOOTPRINT = 4 * 2 ** 20;
 
 const bytesOf = (parts: readonly Part[]): number =>
   parts.reduce((sum, { leaf }) => sum + leaf.bytes, 0);
 
-function* inBatches(parts: readonly Part[]): Generator<Part[]> {
+function* inBatches(
+  parts: readonly Part[],
+  maxBytes = BATCH_BYTES,
+  sizeOf = ({ leaf }: Part): number => leaf.bytes,
+): Generator<Part[]> {
   let [first, bytes] = [0, 0];
-  for (const [i, { leaf }] of parts.entries()) {
-    bytes += leaf.bytes;
-    if (bytes < BATCH_BYTES && i + 1 - first < BATCH_PARTS && i < parts.length - 1) continue;
+  for (let i = 0; i < parts.length; i++) {
+    bytes += sizeOf(parts[i]);
+    if (bytes < maxBytes && i + 1 - first < BATCH_PARTS && i < parts.length - 1) continue;
     yield parts.slice(first, i + 1);
     [first, bytes] = [i + 1, 0];
   }
@@ -59,6 +68,7 @@ async function readInto(
     });
   await checkpoint.read([parts.map(({ leaf, to }) => [leaf.index, to, leaf])], {
     onlyTargets: true,
+    freshTargets: true,
     totalBytes: storedBytes,
     signal,
     onProgress: onProgress && report,
@@ -107,26 +117,40 @@ async function writeLeaves(
   const contextOf = ({ leaf }: Part): string =>
     `${context} at ${flat.tree.pathOf(flat.tree.arrays[leaf.index])}`;
 
-  async function sourceOf(part: Part, made?: TensorData): Promise<Source> {
+  /** A failed read names its own leaf, and a number out of range does not. */
+  const failureAt = (part: Part, error: unknown): unknown =>
+    error instanceof CheckpointError && error.code === 'LIMIT'
+      ? within(contextOf(part), error)
+      : callerError(contextOf(part), error);
+
+  /** Most tensors are ready, and a promise for each would cost more than a small one's copy. */
+  function sourceOf(
+    part: Part,
+    copy: SourceData | Promise<SourceData | undefined> | undefined,
+  ): SourceData | Promise<SourceData> {
+    if (copy instanceof Promise) return copy.then((arrived) => sourceOf(part, arrived));
     const { index, source } = part.leaf;
-    const from = made ?? (await snapshot?.copyOf(index)) ?? flat.contents[index];
-    return Array.isArray(from)
-      ? from
-      : prepare(part, from as TensorData, source ? contextOf(part) : context);
+    const from = copy ?? flat.contents[index];
+    if (Array.isArray(from) || (ArrayBuffer.isView(from) && !source)) return from;
+    return prepare(part, from as TensorData, source ? contextOf(part) : context);
   }
 
-  async function write(batch: readonly Part[], made?: TensorData): Promise<void> {
-    const sources = await Promise.all(batch.map((part) => sourceOf(part, made)));
+  async function write(batch: readonly Part[], made?: readonly TensorData[]): Promise<void> {
+    const begun = batch.map((part, i) =>
+      sourceOf(part, made?.[i] ?? snapshot?.copyOf(part.leaf.index)),
+    );
+    const sources = begun.some((one) => one instanceof Promise) ? await Promise.all(begun) : begun;
     const moves = batch.flatMap(({ leaf, to }, i) => {
       const from = sources[i];
-      if (!ArrayBuffer.isView(to))
-        return {
-          spec: leaf,
-          from: Array.isArray(from) ? from : shardsOf(from as TensorData, leaf),
-          to,
-        };
-      copyBytes(from as ArrayBufferView, to);
-      return [];
+      if (ArrayBuffer.isView(from) && ArrayBuffer.isView(to)) {
+        if (from !== to) copyBytes(from, to);
+        return [];
+      }
+      return {
+        spec: leaf,
+        from: Array.isArray(from) ? from : shardsOf(from as TensorData, leaf),
+        to: ArrayBuffer.isView(to) ? targetShardsOf(to, leaf) : to,
+      };
     });
     done += bytesOf(batch);
     const report = (): void => onProgress?.({ bytes: done, totalBytes });
@@ -148,20 +172,47 @@ async function writeLeaves(
   }
 
   async function make(lazy: LazyTensor, group: readonly Part[]): Promise<void> {
-    const { data } = await unlessAborted(() => lazy.read(), signal, context).catch((error) => {
-      throw callerError(contextOf(group[0]), error);
+    const [{ leaf, to }] = group;
+    const read = async (): Promise<TensorData> => {
+      const isDirect = lazy instanceof ComputedTensor && ArrayBuffer.isView(to);
+      if (!isDirect || leaf.source) return (await lazy.read()).data;
+      await lazy.readInto(to);
+      return to;
+    };
+    const data = await unlessAborted(read, signal, context).catch((error) => {
+      throw failureAt(group[0], error);
     });
     // Its function may use the same buffer for the next tensor.
-    await write(group, data);
+    await write(
+      group,
+      group.map(() => data),
+    );
+  }
+
+  async function computeSmall(group: readonly Part[]): Promise<void> {
+    const tensorOf = ({ leaf }: Part) => flat.objects[leaf.index] as ComputedTensor;
+    for (const batch of inBatches(group, BATCH_FOOTPRINT, (part) => tensorOf(part).footprint)) {
+      const compute = await ComputedTensor.readOperands(batch.map(tensorOf), signal);
+      const made = batch.map((part) => {
+        try {
+          return compute(tensorOf(part)).data;
+        } catch (error) {
+          throw failureAt(part, error);
+        }
+      });
+      await write(batch, made);
+    }
   }
 
   const groups = groupBy(parts, (part) => {
     const leaf = flat.objects[part.leaf.index];
     if (leaf instanceof StoredTensor) return leaf.origin.handle;
+    if (leaf instanceof ComputedTensor && leaf.footprint <= SMALL_FOOTPRINT) return 'small';
     return leaf instanceof LazyTensor ? leaf : undefined;
   });
   for (const [origin, group] of groups) {
     if (origin instanceof LazyTensor) await make(origin, group);
+    else if (origin === 'small') await computeSmall(group);
     else if (origin) await copyStored(origin, group);
     else for (const batch of inBatches(group)) await write(batch);
   }

@@ -1,9 +1,8 @@
 // Decides what becomes of each file of a model's folder: it is converted, copied, or left.
 
-import { CheckpointError } from '../base/error.js';
+import { CheckpointError, within } from '../base/error.js';
 import { formatBytes } from '../base/text.js';
 import type { Checkpoint } from '../checkpoint/checkpoint.js';
-import { within } from '../checkpoint/open.js';
 import type { PlannedFile } from '../engine/records.js';
 import {
   decodeText,
@@ -17,6 +16,7 @@ import {
 import { adviceOn, isPointer, SNIFFED_BYTES, sniff } from '../format/sniff.js';
 import { relativeName } from '../parsers/shards.js';
 import { isIndexName } from '../run/directory.js';
+import { lastNameOf, parentOf } from '../storage/location.js';
 import type { Tree } from '../tree/table.js';
 import type { ConvertReport } from './safetensors.js';
 
@@ -55,9 +55,6 @@ const MAX_COPIED_BYTES = 2 ** 30;
 const MAX_COPIED_FILES = 10_000;
 /** Only this much of a config or of code is searched for the names of other files. */
 const MAX_SEARCHED_BYTES = 2 ** 22;
-
-const lastNameOf = (name: string): string => name.slice(name.lastIndexOf('/') + 1);
-const parentOf = (name: string): string => name.slice(0, Math.max(name.lastIndexOf('/'), 0));
 
 async function entriesOf(files: Files, directory: string): Promise<FoundFile[]> {
   return files.find((await files.list(directory)).map((name) => joinName(directory, name)));

@@ -51,7 +51,7 @@ export async function writeOutput(
   }
 }
 
-/** The same for files that are in memory whole. */
+/** Writes a directory of files that are in memory whole. */
 export function writeDirectory(
   path: string,
   overwrite: boolean,

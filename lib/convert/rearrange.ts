@@ -8,6 +8,7 @@ import { callEngine } from '../engine/engine.js';
 import { LazyTensor } from '../tree/lazy-tensor.js';
 import { allocateTensor } from '../tree/leaves.js';
 import { Tensor, tensor } from '../tree/tensor.js';
+import { resultFrom } from './computed.js';
 
 /**
  * A `LazyTensor` of the dtype `D`. Only `dtype` carries the type, since a `StoredTensor` can be
@@ -15,9 +16,9 @@ import { Tensor, tensor } from '../tree/tensor.js';
  */
 type LazyOf<D extends DType> = LazyTensor & { readonly dtype: D };
 /** A `Tensor` or a `LazyTensor`. */
-type AnyTensor<D extends DType = DType> = Tensor<D> | LazyOf<D>;
+export type AnyTensor<D extends DType = DType> = Tensor<D> | LazyOf<D>;
 
-function checkTensor(functionName: string, given: AnyTensor): void {
+export function checkTensor(functionName: string, given: AnyTensor): void {
   if (given instanceof Tensor) tensor(given.data, { shape: given.shape, dtype: given.dtype });
   else if (!(given instanceof LazyTensor))
     throw invalidArgument(`The tensor of ${functionName}`, 'a Tensor or a lazy tensor', given);
@@ -75,13 +76,11 @@ export function transpose(source: AnyTensor, axes?: Shape): AnyTensor {
   if (order.length !== rank || !shape.every((_, axis) => order.includes(axis)))
     throw invalidArgument(`The axes for ${formatSpec(source)}`, 'each of its axes once', axes);
   const spec = { shape: order.map((axis) => shape[axis]), dtype };
-  if (source instanceof LazyTensor)
-    return new LazyTensor(spec, async () => transpose(await source.read(), order));
-  const result = allocateTensor(spec);
-  callEngine('Cannot transpose', (addon) =>
-    addon.view.transpose(shape, order, itemSizeOf(dtype), source.data, result.data),
+  return resultFrom(spec, [source], ([{ data }], result) =>
+    callEngine('Cannot transpose', (addon) =>
+      addon.view.transpose(shape, order, itemSizeOf(dtype), data, result),
+    ),
   );
-  return result;
 }
 
 /**

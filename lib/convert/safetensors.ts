@@ -1,8 +1,9 @@
 // Lays out and writes safetensors files.
 
 import { traced } from '../base/diagnostics.js';
-import { itemSizeOf, subByteBitsOf } from '../base/dtype.js';
+import { itemSizeOf } from '../base/dtype.js';
 import { CheckpointError } from '../base/error.js';
+import { memoize } from '../base/group.js';
 import {
   aBoolean,
   aFunction,
@@ -13,25 +14,34 @@ import {
   oneOf,
   type Rule,
 } from '../base/options.js';
+import type { Shape } from '../base/shape.js';
 import { describe, printable } from '../base/text.js';
 import { ROOT_NAME } from '../checkpoint/flat-names.js';
-import { engine } from '../engine/engine.js';
 import { abortedError, type Watch } from '../engine/operation.js';
 import type { PlannedFile, Readers } from '../engine/records.js';
 import { packedSizeOf, safetensorsDtypes } from '../format/array-type.js';
 import { Budget } from '../format/budget.js';
 import { decodeCountedJson } from '../format/files.js';
+import { orbaxString } from '../format/orbax-layout.js';
 import { MAX_HEADER_BYTES, TENSOR_COST } from '../parsers/safetensors.js';
 import { type Location, resolveLocation } from '../storage/location.js';
 import { Loans } from '../tree/adapters.js';
 import { flatten } from '../tree/flatten.js';
 import { checkNoProperties } from '../tree/properties.js';
-import { wholeShardOf } from '../tree/sharded.js';
-import { formatPath, hole, type IndexedLeaf, type Tree, VALUE } from '../tree/table.js';
+import {
+  formatPath,
+  hole,
+  type IndexedLeaf,
+  type LeafType,
+  type Primitive,
+  type Tree,
+  VALUE,
+} from '../tree/table.js';
 import { checkDestination } from './destination.js';
 import { type Fill, fillFromTree } from './fill.js';
 import { writeOutput } from './output.js';
 import { Snapshot } from './snapshot.js';
+import { fillSpans, type Span, spansOf } from './spans.js';
 
 /** The limit on the number of shards, each of which is open until the commit. */
 const MAX_SHARDS = 10_000;
@@ -39,18 +49,21 @@ const MAX_SHARDS = 10_000;
 interface Named {
   readonly name: string;
   readonly leaf: IndexedLeaf;
+  /** The tensor's size in the file. */
+  readonly size: number;
 }
 
 interface SafetensorsLayout {
   readonly files: readonly PlannedFile[];
   /** What goes into each part of the files. A shared tensor comes once for each of its paths. */
-  readonly leaves: readonly IndexedLeaf[];
+  readonly spans: readonly Span[];
+  readonly tensorCount: number;
   readonly bytes: number;
 }
 
 /** The format's notes are all text. */
 function toText(value: unknown): string {
-  if (value instanceof Date) return value.toJSON() ?? 'Invalid Date';
+  if (value instanceof Date) return orbaxString(value);
   // A lone surrogate, which may stand for a byte of another encoding, has no UTF-8.
   if (typeof value !== 'object' || value === null)
     return String(value).replace(/\p{Cs}/gu, printable);
@@ -60,7 +73,7 @@ function toText(value: unknown): string {
   });
 }
 
-function problemWith(leaf: IndexedLeaf): string | undefined {
+function problemWith(leaf: LeafType): string | undefined {
   if (leaf.unreadable) return `cannot be read: ${leaf.unreadable.reason}`;
   const advice = 'cast it, or leave it out';
   if (!safetensorsDtypes.has(leaf.dtype))
@@ -68,6 +81,9 @@ function problemWith(leaf: IndexedLeaf): string | undefined {
   if (Number.isInteger(packedSizeOf(leaf))) return undefined;
   return `is ${leaf.dtype}, which safetensors packs, and does not fill whole bytes; ${advice}`;
 }
+
+/** An Owner has a name in the file: a leaf, by its keys, or something else, in words. */
+type Owner = readonly Primitive[] | string;
 
 /** Names each leaf by its keys, joined with dots. Those that are no tensors become notes. */
 function nameLeaves(
@@ -79,27 +95,33 @@ function nameLeaves(
   const notes = new Map(
     Object.entries(metadata).map(([key, value]) => [key.toWellFormed(), toText(value)]),
   );
-  const tensorOwners = new Map([['__metadata__', "the format's own entry"]]);
-  const noteOwners = new Map([...notes.keys()].map((key) => [key, 'an entry of the metadata']));
+  const tensorOwners = new Map<string, Owner>([['__metadata__', "the format's own entry"]]);
+  const noteOwners = new Map<string, Owner>(
+    [...notes.keys()].map((key) => [key, 'an entry of the metadata']),
+  );
+  const traitsOf = memoize((type: LeafType) => ({
+    problem: problemWith(type),
+    size: packedSizeOf(type),
+  }));
   tree.forEachPath((row, keys) => {
     const isTensor = tree.types[row].tag === 'array';
     if (!isTensor && (tree.types[row] !== VALUE || tree.valueAt(row) === hole)) return;
     const name = keys.length === 0 ? ROOT_NAME : keys.map(String).join('.').toWellFormed();
-    const path = formatPath(keys);
     if (!isTensor && notes.get(name) === toText(tree.valueAt(row))) return;
     const owners = isTensor ? tensorOwners : noteOwners;
-    if (owners.has(name)) {
+    const owner = owners.get(name);
+    if (owner) {
       throw new CheckpointError(
         'INVALID_ARGUMENT',
-        `${context}: ${path} and ${owners.get(name)} would both be called ${describe(name)}; rename one, or leave it out`,
+        `${context}: ${formatPath(keys)} and ${typeof owner === 'string' ? owner : formatPath(owner)} would both be called ${describe(name)}; rename one, or leave it out`,
       );
     }
-    owners.set(name, path);
+    owners.set(name, [...keys]);
     if (!isTensor) return void notes.set(name, toText(tree.valueAt(row)));
-    const leaf = tree.indexedLeafAt(row);
-    const problem = problemWith(leaf);
-    if (problem) throw new CheckpointError('UNSUPPORTED', `${context}: ${path} ${problem}`);
-    tensors.push({ name, leaf });
+    const { problem, size } = traitsOf(tree.leafAt(row));
+    if (problem)
+      throw new CheckpointError('UNSUPPORTED', `${context}: ${formatPath(keys)} ${problem}`);
+    tensors.push({ name, leaf: tree.indexedLeafAt(row), size });
   });
   return { tensors, notes };
 }
@@ -112,10 +134,10 @@ function dealIntoShards(tensors: readonly Named[], maxBytes: number): Named[][] 
   const shards: Named[][] = [[]];
   let bytes = 0;
   for (const tensor of tensors) {
-    bytes += packedSizeOf(tensor.leaf);
+    bytes += tensor.size;
     if (bytes > maxBytes && shards[shards.length - 1].length > 0) {
       shards.push([]);
-      bytes = packedSizeOf(tensor.leaf);
+      bytes = tensor.size;
     }
     shards[shards.length - 1].push(tensor);
   }
@@ -141,22 +163,20 @@ function layOutFile(
   context: string,
 ): { header: Buffer; leaves: IndexedLeaf[] } {
   const stored = tensors.toSorted((a, b) => itemSizeOf(b.leaf.dtype) - itemSizeOf(a.leaf.dtype));
-  const ranges = new Map<Named, number[]>();
+  const starts = new Map<Named, number>();
   let end = 0;
   for (const tensor of stored) {
-    const start = end;
-    end += packedSizeOf(tensor.leaf);
-    ranges.set(tensor, [start, end]);
+    starts.set(tensor, end);
+    end += tensor.size;
   }
-  const entries = tensors.map((tensor): [string, unknown] => {
-    const { dtype, shape } = tensor.leaf;
-    return [
-      tensor.name,
-      { dtype: safetensorsDtypes.get(dtype), shape, data_offsets: ranges.get(tensor) },
-    ];
+  const shapeText = memoize((shape: Shape) => JSON.stringify(shape));
+  const fields = tensors.map((tensor) => {
+    const { name, leaf, size } = tensor;
+    const start = starts.get(tensor) as number;
+    const type = `"dtype":"${safetensorsDtypes.get(leaf.dtype)}","shape":${shapeText(leaf.shape)}`;
+    return `${JSON.stringify(name)}:{${type},"data_offsets":[${start},${start + size}]}`;
   });
-  if (notes.size > 0) entries.unshift(['__metadata__', Object.fromEntries(notes)]);
-  const fields = entries.map(([name, value]) => `${JSON.stringify(name)}:${JSON.stringify(value)}`);
+  if (notes.size > 0) fields.unshift(`"__metadata__":${JSON.stringify(Object.fromEntries(notes))}`);
   const textBytes = fields.reduce((sum, field) => sum + Buffer.byteLength(field) + 1, 2);
   const length = 8 * Math.ceil(textBytes / 8);
   if (length > MAX_HEADER_BYTES) {
@@ -196,21 +216,22 @@ function layOutSafetensors(
   const pad = (number: number): string => String(number).padStart(5, '0');
   const names = shards.map((_, i) => `${stem}-${pad(i + 1)}-of-${pad(shards.length)}.safetensors`);
   const laidOut = shards.map((shard) => layOutFile(shard, notes, context));
+  const spans = spansOf(laidOut.map(({ leaves }) => leaves));
   const files = laidOut.map(
-    ({ header, leaves }, i): PlannedFile => ({
+    ({ header }, i): PlannedFile => ({
       name: names[i],
       header,
-      sizes: leaves.map(packedSizeOf),
+      sizes: spans[i].map(({ size }) => size),
     }),
   );
-  const bytes = tensors.reduce((sum, { leaf }) => sum + packedSizeOf(leaf), 0);
+  const bytes = tensors.reduce((sum, { size }) => sum + size, 0);
   if (maxShardBytes !== undefined) {
     const places = shards.flatMap((shard, i) => shard.map(({ name }) => [name, names[i]]));
     const index = { metadata: { total_size: bytes }, weight_map: Object.fromEntries(places) };
     const header = Buffer.from(`${JSON.stringify(index, null, 2)}\n`);
     files.push({ name: `${stem}.safetensors.index.json`, header, sizes: [] });
   }
-  return { files, leaves: laidOut.flatMap(({ leaves }) => leaves), bytes };
+  return { files, spans: spans.flat(), tensorCount: tensors.length, bytes };
 }
 
 /** A ConvertReport describes what a conversion or an export has written. */
@@ -229,8 +250,8 @@ export interface ConvertReport {
   readonly files?: Readonly<Record<'converted' | 'copied' | 'left', readonly string[]>>;
 }
 
-const bytesOf = (leaves: readonly IndexedLeaf[]): number =>
-  leaves.reduce((sum, { bytes }) => sum + bytes, 0);
+const bytesOf = (spans: readonly Span[]): number =>
+  spans.reduce((sum, { leaves }) => leaves.reduce((sum, { bytes }) => sum + bytes, sum), 0);
 
 interface WriteOptions extends Watch {
   readonly metadata: object;
@@ -269,38 +290,30 @@ export async function writeSafetensors(
   const context = `Cannot export to ${path}`;
   const {
     files: weights,
-    leaves,
+    spans,
+    tensorCount,
     bytes,
   } = layOutSafetensors(tree, metadata, maxShardBytes, stem, context);
-  const totalBytes = bytesOf(leaves);
+  const totalBytes = bytesOf(spans);
   const isSharded = maxShardBytes !== undefined;
   const isDirectory = isSharded || companions !== undefined;
   const files = [
     ...(isSharded ? weights : [{ ...weights[0], name: `${stem}.safetensors` }]),
     ...(companions ?? []),
   ];
-  let [filledLeaves, filledBytes] = [0, 0];
+  let [filledSpans, filledBytes] = [0, 0];
   const output = { path, overwrite, isDirectory, files, readers, original, check };
   await writeOutput(output, async (parts) => {
-    const group = leaves.slice(filledLeaves, filledLeaves + parts.length);
-    const all = group.map((leaf, i) => {
-      const bits = subByteBitsOf(leaf.dtype);
-      if (bits) parts.push(engine().output.packInto(parts[i], bits));
-      return { leaf, to: [wholeShardOf(leaf, parts[bits ? parts.length - 1 : i])] };
-    });
+    const group = spans.slice(filledSpans, filledSpans + parts.length);
     const report: Watch['onProgress'] = (progress) =>
       onProgress?.({ bytes: filledBytes + progress.bytes, totalBytes });
-    await fill(
-      all.filter(({ leaf }) => leaf.bytes > 0),
-      { signal, onProgress: onProgress && report },
-      context,
-    );
+    await fillSpans(group, parts, fill, { signal, onProgress: onProgress && report }, context);
     if (signal?.aborted) throw abortedError(context, signal);
-    filledLeaves += group.length;
+    filledSpans += group.length;
     filledBytes += bytesOf(group);
   });
   const storedBytes = files.reduce((sum, { header }) => sum + header.length, bytes);
-  return { path, format: 'safetensors', tensorCount: leaves.length, bytes, storedBytes };
+  return { path, format: 'safetensors', tensorCount, bytes, storedBytes };
 }
 
 /** These are the options of {@link exportSafetensors}. */

@@ -1,4 +1,5 @@
 import { copyBytes } from '../base/dtype.js';
+import type { SourceData } from '../checkpoint/plan.js';
 import { Dispatcher } from '../devices/dispatch.js';
 import { shardsOf, startMoves, transfer } from '../devices/transfer.js';
 import { callEngine, engine } from '../engine/engine.js';
@@ -24,10 +25,8 @@ function runBlocking<T>(context: string, start: Start<T>): T {
 }
 
 /** A smaller tensor of the host's is copied in less time than the engine takes to be told of it. */
-const SMALL_BYTES = 16 * 1024;
+export const SMALL_BYTES = 16 * 1024;
 const MAX_PACKED_BYTES = 2 ** 30;
-
-export type Source = TensorData | readonly NativeShard[];
 
 /**
  * A Snapshot is a copy of a tree's tensors for an export, but for lazy ones. What is past half of the
@@ -36,8 +35,8 @@ export type Source = TensorData | readonly NativeShard[];
 export class Snapshot implements Disposable {
   readonly #context: string;
   readonly #parts: Held<'memory'>[] = [];
-  /** By the number of the array, what gives its copy. */
-  readonly #copies = new Map<number, () => Source | Promise<Source>>();
+  /** The function that gives each array's copy, by the array's number. */
+  readonly #copies = new Map<number, () => SourceData | Promise<SourceData>>();
   /** The small tensors, one after the other, and by the number of each array where it ends there. */
   #packed = new Uint8Array(0);
   #ends = new Uint32Array(0);
@@ -93,9 +92,12 @@ export class Snapshot implements Disposable {
   }
 
   /** The copy of an array in the host's memory, if it has one. */
-  async copyOf(array: number): Promise<Source | undefined> {
-    if (this.#taken) resultOf(await this.#taken);
-    return this.#packedSizeOf(array) > 0 ? this.#placeOf(array) : this.#copies.get(array)?.();
+  copyOf(array: number): SourceData | Promise<SourceData | undefined> {
+    if (this.#packedSizeOf(array) > 0) return this.#placeOf(array);
+    return Promise.resolve(this.#taken).then((taken) => {
+      if (taken) resultOf(taken);
+      return this.#copies.get(array)?.();
+    });
   }
 
   [Symbol.dispose](): void {
@@ -133,9 +135,9 @@ export class Snapshot implements Disposable {
     this.#copies.set(spec.index, () => arrival);
   }
 
-  async #load(spec: IndexedLeaf, from: readonly NativeShard[]): Promise<Source> {
+  async #load(spec: IndexedLeaf, from: readonly NativeShard[]): Promise<SourceData> {
     const { data } = allocateTensor(spec);
-    const [, start] = startMoves([{ spec, from, to: shardsOf(data, spec) }]);
+    const [, start] = startMoves([{ spec, from, to: [wholeShardOf(spec, data)] }]);
     await runOperation({ context: this.#context }, start);
     return data;
   }

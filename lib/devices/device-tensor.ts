@@ -142,7 +142,10 @@ export class DeviceTensor<D extends DType = DType> extends ShardedTensor impleme
     }
     for (const memory of memories) memory?.check?.(use);
     this.#views.forEach((view, i) => {
-      if (view && view.byteLength !== byteSize({ ...this.#boxes[i], dtype: this.dtype })) {
+      if (
+        view &&
+        view.byteLength !== byteSize({ shape: this.#boxes[i].shape, dtype: this.dtype })
+      ) {
         throw new CheckpointError(
           'INVALID_ARGUMENT',
           `The buffer of a shard of ${formatSpec(this)} has been transferred`,
@@ -156,15 +159,27 @@ export class DeviceTensor<D extends DType = DType> extends ShardedTensor impleme
     this.check();
     const shards: NativeShard[] = [];
     this.#liveMemories().forEach((memory, i) => {
-      if (memory?.handle !== undefined) shards.push({ ...this.#boxes[i], memory: memory.handle });
+      const { start, shape } = this.#boxes[i];
+      if (memory?.handle !== undefined) shards.push({ start, shape, memory: memory.handle });
     });
     return shards;
+  }
+
+  /** @internal The engine's memory on the device in a slot of the mesh, if any. Checks the tensor first. */
+  handleAt(slot: number): Held<'memory'> | undefined {
+    this.check();
+    return this.#liveMemories()[slot]?.handle;
+  }
+
+  /** @internal Each device's part, in the mesh's order. */
+  get boxes(): readonly Box[] {
+    return this.#boxes;
   }
 
   /** @internal This process's shards, whatever their backend. */
   memoryShards(): MemoryShard[] {
     return this.#liveMemories().flatMap((memory, i) =>
-      memory ? { ...this.#boxes[i], memory } : [],
+      memory ? { memory, ...this.#boxes[i] } : [],
     );
   }
 

@@ -114,7 +114,7 @@ const rules: Record<keyof CpuDeviceOptions, Rule> = {
 /** The devices that have been asked for, by id. */
 export const knownDevices = new Map<string, Device>();
 
-/** The same object each time. */
+/** Gives the device, which is the same object each time. */
 export function deviceAt(platform: Platform, ordinal: number, backend?: Backend): Device {
   const device = new Device(platform, ordinal, backend);
   if (!knownDevices.has(device.id)) knownDevices.set(device.id, device);

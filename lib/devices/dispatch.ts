@@ -10,7 +10,8 @@ import {
 } from 'node:worker_threads';
 import { traced } from '../base/diagnostics.js';
 import { CheckpointError, callerError, invalidArgument } from '../base/error.js';
-import { formatSpec } from '../base/shape.js';
+import { memoize } from '../base/group.js';
+import { type Box, formatSpec } from '../base/shape.js';
 import { describe } from '../base/text.js';
 import { callEngine, engine, whileBlocked } from '../engine/engine.js';
 import { runOperation } from '../engine/operation.js';
@@ -83,7 +84,7 @@ export class Dispatcher {
     );
     const turnEnded = runOperation({ context }, () => handle);
     const answered = new Promise((resolve, reject) => {
-      const call = { request: { ...request, token, cores: this.#device.cores }, resolve, reject };
+      const call = { request: { token, cores: this.#device.cores, ...request }, resolve, reject };
       this.#calls.push(call);
       running.worker.ref();
       running.port.postMessage(call.request);
@@ -117,11 +118,12 @@ export class Dispatcher {
     return running;
   }
 
-  #answer(running: Running, reply: Reply | Idle): void {
-    if ('idleAfter' in reply) {
-      if (reply.idleAfter === running.answered && this.#calls.length === 0) running.worker.unref();
-      return;
-    }
+  #answer(running: Running, reply: Idle | (Reply & Partial<Idle>)): void {
+    if ('result' in reply || 'error' in reply) this.#settle(running, reply);
+    if (reply.idleAfter === running.answered && this.#calls.length === 0) running.worker.unref();
+  }
+
+  #settle(running: Running, reply: Reply): void {
     running.answered++;
     const { request, resolve, reject } = this.#calls.shift() as Call;
     if ('result' in reply) {
@@ -193,34 +195,48 @@ function ownDevices(devices: readonly Device[]): Device[] {
   return devices.filter(({ isRemote }) => !isRemote).map((device) => device.local ?? device);
 }
 
-/** A private copy of the arguments, with a stand-in for the device's shard of each device tensor. */
-function argumentsFor(
-  device: Device,
-  flat: FlatTree,
-): Pick<Request, 'args' | 'shards'> & { memories: Held<'memory'>[] } {
-  const shards: Request['shards'][number][] = [];
-  const memories: Held<'memory'>[] = [];
-  const args = unflatten(flat.tree, {
+/** A private copy of the arguments, with an empty object in place of each device tensor. */
+function copyArguments({ tree, objects }: FlatTree): Pick<Request, 'args' | 'shards'> {
+  const shards: object[] = [];
+  const args = unflatten(tree, {
     array(row) {
-      const leaf = flat.objects[flat.tree.indices[row]];
-      if (!(leaf instanceof DeviceTensor)) return leaf;
-      const shard = leaf.nativeShards()[ownDevices(leaf.sharding.mesh.devices).indexOf(device)];
-      if (shard === undefined)
-        throw new Error(`the tensor of ${formatSpec(leaf)} has no shard there`);
-      if (leaf.memoryKind === 'disk')
-        throw new Error(`the tensor of ${formatSpec(leaf)} is on disk`);
-      memories.push(shard.memory as Held<'memory'>);
-      shards.push({ dtype: leaf.dtype, shape: shard.shape, start: shard.start });
-      return shards.at(-1);
+      const leaf = objects[tree.indices[row]];
+      return leaf instanceof DeviceTensor ? shards[shards.push({}) - 1] : leaf;
     },
   }) as unknown[];
-  return structuredClone({ args, shards, memories });
+  return structuredClone({ args, shards });
+}
+
+/** A device's shard of each tensor. Throws a plain error if one cannot be used there. */
+function shardsOn(
+  device: Device,
+  tensors: readonly DeviceTensor[],
+): Pick<Request, 'boxes' | 'boxOf'> & { memories: Held<'memory'>[] } {
+  const slotIn = memoize((mesh: Mesh) =>
+    mesh.devices.findIndex((one) => (one.local ?? one) === device),
+  );
+  const boxes: Box[] = [];
+  // Tensors of one shape and sharding share their boxes, so few have to be sent.
+  const numberOf = memoize((box: Box) => boxes.push(box) - 1);
+  const boxOf: number[] = [];
+  const memories = tensors.map((tensor) => {
+    const { sharding, memoryKind } = tensor;
+    const slot = slotIn(sharding.mesh);
+    const memory = tensor.handleAt(slot);
+    if (memory === undefined)
+      throw new Error(`the tensor of ${formatSpec(tensor)} has no shard there`);
+    if (memoryKind === 'disk') throw new Error(`the tensor of ${formatSpec(tensor)} is on disk`);
+    boxOf.push(numberOf(tensor.boxes[slot]));
+    return memory;
+  });
+  return { boxes, boxOf, memories };
 }
 
 /** Replicas that are one array would have the function applied to it several times at once. */
-function checkNotShared({ objects }: FlatTree, devices: readonly Device[]): void {
-  for (const leaf of objects.filter((object) => object instanceof DeviceTensor)) {
+function checkNotShared(tensors: readonly DeviceTensor[], devices: readonly Device[]): void {
+  for (const leaf of tensors) {
     const views = leaf.existingViews();
+    if (views.length === 0) continue;
     const holders = ownDevices(leaf.sharding.mesh.devices);
     if (views.length < holders.length) continue;
     const used = views.filter(
@@ -301,17 +317,21 @@ export function runOn(
           "use the framework's own kernels, or move the tensors with devicePut()",
       );
     }
-    checkNotShared(flat, devices);
+    const tensors = flat.objects.filter((object) => object instanceof DeviceTensor);
+    checkNotShared(tensors, devices);
+    const dtypes = tensors.map(({ dtype }) => dtype);
+    let copy: ReturnType<typeof copyArguments> | undefined;
     // All are checked before any is started.
     const calls = devices.map((device) => {
       try {
-        return argumentsFor(device, flat);
+        copy ??= copyArguments(flat);
+        return { module: url, exportName, ...copy, dtypes, ...shardsOn(device, tensors) };
       } catch (error) {
         throw callerError(`Cannot run ${exportName} on ${device.id}`, error);
       }
     });
-    const started = calls.map(({ memories, ...call }, i) =>
-      Dispatcher.of(devices[i]).call({ module: url, exportName, ...call }, memories),
+    const started = calls.map(({ memories, ...request }, i) =>
+      Dispatcher.of(devices[i]).call(request, memories),
     );
     await Promise.allSettled(started);
     return target instanceof Mesh ? Promise.all(started) : started[0];

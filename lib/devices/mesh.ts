@@ -115,7 +115,7 @@ export class Mesh {
   }
 }
 
-/** A tensor whole on one device. */
+/** Gives the sharding of a tensor that is whole on one device. */
 export function shardingOn(device: Device): Sharding {
   return new Mesh([device], { device: 1 }).sharding();
 }
@@ -128,7 +128,7 @@ export class Sharding {
   readonly spec: readonly AxisSpec[];
   /** The kind of memory for the shards. By default `'device'`. */
   readonly memoryKind: MemoryKind;
-  /** @internal Equal for shardings that put the same parts on the same devices. */
+  /** @internal The key is equal for shardings that put the same parts on the same devices. */
   readonly key: string;
   readonly #boxes = new Map<string, readonly Box[]>();
 

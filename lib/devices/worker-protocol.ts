@@ -1,6 +1,6 @@
 import type { MessagePort } from 'node:worker_threads';
 import type { DataOf, DType } from '../base/dtype.js';
-import type { Shape } from '../base/shape.js';
+import type { Box, Shape } from '../base/shape.js';
 
 /** A device's shard of a tensor, as a dispatched function gets it. `Data` is its dtype, or its array's class. */
 export interface LocalShard<Data = ArrayBufferView> {
@@ -20,22 +20,27 @@ export interface Request {
   readonly module: string;
   readonly exportName: string;
   readonly args: readonly unknown[];
-  /** The objects within `args` that are to get the memory that comes with the turn, in its order. */
-  readonly shards: readonly Omit<LocalShard, 'data'>[];
+  /** The empty objects within `args` that become shards, in the order of the turn's memories. */
+  readonly shards: readonly object[];
+  /** The dtype of each shard. */
+  readonly dtypes: readonly DType[];
+  /** The number of each shard's box among `boxes`. */
+  readonly boxOf: readonly number[];
+  readonly boxes: readonly Box[];
   readonly cores: readonly number[];
 }
 
 export type Reply =
   { readonly result: unknown } | { readonly error: unknown; readonly loading: boolean };
 
-/** Sent when a worker has nothing left to finish or to print, after so many replies. */
+/** A worker sends this when it has nothing left to finish or to print, after so many replies. It may be part of a reply. */
 export interface Idle {
   readonly idleAfter: number;
 }
 
 export interface WorkerSetup {
   readonly port: MessagePort;
-  /** Shared, so that a thread which cannot get to its event loop can read it. */
+  /** The state is shared, so that a thread which cannot get to its event loop can read it. */
   readonly state: Int32Array;
 }
 

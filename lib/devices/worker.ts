@@ -3,10 +3,9 @@
 import { on } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { workerData } from 'node:worker_threads';
-import { arrayClassOf, partsOf } from '../base/dtype.js';
-import { elementCount } from '../base/shape.js';
+import { arrayClassOf } from '../base/dtype.js';
 import { attach, callEngine, engine, listeners, thisThread } from '../engine/engine.js';
-import type { Held } from '../engine/records.js';
+import type { TurnBuffers } from '../engine/records.js';
 import { BEGUN, type Reply, type Request, type WorkerSetup } from './worker-protocol.js';
 
 const { port, state } = workerData as WorkerSetup;
@@ -24,46 +23,54 @@ function cloneable(error: unknown): unknown {
   }
 }
 
-async function serve({ token, module, exportName, args, shards, cores }: Request): Promise<Reply> {
-  const awaitTurn = (ms: number): Held<'memory'>[] | undefined =>
+/** The modules that have loaded. Importing one again would take longer than the rest of a call. */
+const modules = new Map<string, Record<string, unknown>>();
+
+function fillShards({ shards, dtypes, boxes, boxOf }: Request, buffers: TurnBuffers): void {
+  for (const [i, shard] of shards.entries()) {
+    const { shape, start } = boxes[boxOf[i]];
+    const data = new (arrayClassOf(dtypes[i]))(buffers[i] ?? new ArrayBuffer(0));
+    Object.assign(shard, { dtype: dtypes[i], shape: [...shape], start: [...start], data });
+  }
+}
+
+async function serve(request: Request): Promise<Reply> {
+  const { token, module, exportName, args, cores } = request;
+  const awaitTurn = (ms: number): TurnBuffers | undefined =>
     callEngine('Cannot use the device', (addon) => addon.device.awaitTurn(token, cores, ms));
-  let memories: Held<'memory'>[] | undefined;
+  let buffers: TurnBuffers | undefined;
   let loading = true;
   try {
     // The module's own code runs on the device's cores too, and as the owner of the turn.
-    memories = awaitTurn(0);
-    const run: unknown = (await import(module))[exportName];
+    buffers = awaitTurn(0);
+    if (!modules.has(module)) modules.set(module, await import(module));
+    const run = modules.get(module)?.[exportName];
     if (typeof run !== 'function') throw new Error(`${module} exports no function of that name`);
-    while (!memories) memories = awaitTurn(50); // Between waits, the worker can be terminated.
-    for (const [i, memory] of memories.entries()) {
-      const shard = shards[i];
-      const length = elementCount(shard.shape) * partsOf(shard.dtype);
-      const buffer =
-        length === 0
-          ? new ArrayBuffer(0)
-          : callEngine('Cannot view a shard', (addon) => addon.device.bufferOf(memory));
-      Object.assign(shard, { data: new (arrayClassOf(shard.dtype))(buffer, 0, length) });
-    }
+    while (!buffers) buffers = awaitTurn(50); // Between waits, the worker can be terminated.
+    fillShards(request, buffers);
     loading = false;
     // Copied now, since the result may view memory that is about to be taken away.
     return { result: structuredClone(await run(...args)) };
   } catch (error) {
     return { error: cloneable(error), loading };
   } finally {
-    for (const memory of memories ?? []) engine().release(memory, true);
-    engine().device.endTurn(token);
+    engine().device.endTurn(token, buffers);
   }
 }
 
 /** The process must not end under a save that a function has left running, or its last output. */
+const isIdle = (): boolean =>
+  listeners.size + process.stdout.writableLength + process.stderr.writableLength === 0;
+
 async function reportIdle(idleAfter: number): Promise<void> {
-  while (listeners.size > 0 || process.stdout.writableLength + process.stderr.writableLength > 0)
-    await sleep(5);
+  while (!isIdle()) await sleep(5);
   port.postMessage({ idleAfter });
 }
 
 for await (const [request] of on(port, 'message')) {
   const begun = Atomics.add(state, BEGUN, 1) + 1;
-  port.postMessage(await serve(request));
-  void reportIdle(begun);
+  const reply = await serve(request);
+  const idleAfter = isIdle() ? begun : undefined;
+  port.postMessage({ idleAfter, ...reply });
+  if (idleAfter === undefined) void reportIdle(begun);
 }

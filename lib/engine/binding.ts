@@ -39,6 +39,7 @@ import type {
   Status,
   StepFiles,
   StepOutline,
+  TurnBuffers,
   WatchedLeaf,
 } from './records.js';
 
@@ -160,7 +161,7 @@ interface Saves {
 /** Checkpoints are opened and read, whichever program wrote them. */
 interface Checkpoints {
   /** Comes after this thread's saves to the path. Fails with `NOT_FOUND` if nothing is there. */
-  open(path: string, bypassesCache: boolean): Pending<Opened>;
+  open(path: string, bypassesCache: boolean, headBytes?: number): Pending<Opened>;
   read(request: {
     readonly checkpoint: Held<'checkpoint'>;
 
@@ -237,6 +238,9 @@ interface Views {
   findProperties(objects: readonly object[]): number | undefined;
   /** Gives the view's whole pages back to the system. Their contents are lost. */
   discard(view: ArrayBufferView): void;
+  crc32c(view: ArrayBufferView): number;
+  /** Gives the CRC32C of two runs of bytes in a row, from that of each. */
+  combineCrc32c(first: number, second: number, secondSize: number): number;
   /** Casts on the calling thread. The views hold equally many elements, and may overlap. */
   cast(cast: EngineCast, from: ArrayBufferView, to: ArrayBufferView): void;
   /** Transposes on the calling thread. Axis i of the copy is axis `axes[i]` of the original. */
@@ -249,6 +253,18 @@ interface Views {
   ): void;
   /** Copies the elements that two boxes of one tensor have in common, on the calling thread. */
   copyOverlap(from: BoxInMemory, to: BoxInMemory, itemSize: number): void;
+  /** These four are those of native/codec/arithmetic.h, and run on the calling thread. */
+  statistics(
+    operand: Operand,
+  ): [min: number, max: number, sum: number, finite: number, nans: number, infinities: number];
+  distance(a: Operand, b: Operand, atol: number, rtol: number): [largest: number, count: number];
+  weightedSum(terms: readonly Operand[], weights: readonly number[], sum: ArrayBufferView): void;
+  matmul(left: Operand, right: Operand, product: Operand & { shape: Shape }, inner: number): void;
+}
+
+interface Operand {
+  readonly dtype: string;
+  readonly data: ArrayBufferView;
 }
 
 /** Outputs offer parts of files as device memory, and the caller releases each part. */
@@ -272,9 +288,11 @@ interface Outputs {
   addFiles(output: Held<'output'>, files: readonly PlannedFile[]): Pending<Held<'memory'>[]>;
   /** Publishes the files durably, or removes them. */
   end(output: Held<'output'>, commit: boolean): Pending<void>;
+  /** The arrays as parts of their own files, or none unless all can be read there as they are. */
+  findInSource(checkpoint: Held<'checkpoint'>, arrays: Uint32Array): Pending<Held<'memory'>[]>;
   /** Parts of a file with no name, which goes away with the last of them. */
   spill(directory: string, sizes: readonly number[]): Pending<Held<'memory'>[]>;
-  /** The same of the host's memory. */
+  /** Parts of the host's memory, in place of those of `spill`. */
   reserve(sizes: readonly number[]): Held<'memory'>[];
 }
 
@@ -318,9 +336,10 @@ interface Devices {
     memories: readonly Held<'memory'>[],
     threadId: number,
   ): { token: number; handle: Pending<void> };
-  /** Moves this thread to `cores`, and blocks for at most `ms`. Once the turn has come, gives handles of its memories. */
-  awaitTurn(token: number, cores: readonly number[], ms: number): Held<'memory'>[] | undefined;
-  endTurn(token: number): void;
+  /** Moves this thread to `cores`, and blocks for at most `ms`. Once the turn has come, gives its memories. */
+  awaitTurn(token: number, cores: readonly number[], ms: number): TurnBuffers | undefined;
+  /** Detaches the buffers first. */
+  endTurn(token: number, buffers?: TurnBuffers): void;
 }
 
 /** Runs are the directories that managers look after. */
@@ -379,7 +398,7 @@ interface Services {
   takeRequest(service: string, worker: number, request: number): RequestFields | undefined;
   /** Copies from the request's input if it has one, or else to its output. */
   copyRequestBytes(service: string, request: number, offset: number, bytes: Uint8Array): boolean;
-  /** The same bytes without a copy, where the runtime allows that. */
+  /** Lends the request's bytes without a copy, where the runtime allows that. */
   lendRequestBytes(service: string, request: number): ArrayBuffer | undefined;
   /** Ends the request, and detaches the buffer that was lent. */
   answerRequest(

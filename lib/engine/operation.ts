@@ -61,14 +61,15 @@ export function abortedError(context: string, signal: AbortSignal | undefined): 
 export class Operation<T> {
   /** The outcome. Set once the operation is known to be done. */
   outcome: Outcome<T> | undefined;
-  #options: OperationOptions;
+  readonly #options: OperationOptions;
   #handle: Pending<T> | undefined;
   readonly #onDone: (() => void)[] = [];
-  #reportedBytes = -1;
+  readonly #progress: ProgressReporter;
 
   /** Throws if the engine refuses the request. If the signal is aborted already, it is done at once. */
   constructor(options: OperationOptions, start: Start<T>) {
     this.#options = options;
+    this.#progress = new ProgressReporter(options.onProgress, options.totalBytes);
     if (options.signal?.aborted) {
       this.outcome = { error: abortedError(options.context, options.signal) };
       return;
@@ -117,7 +118,7 @@ export class Operation<T> {
       this.outcome = this.#outcomeOf(status);
     }
     if (status.released) this.#options.onReleased?.();
-    if (status.failure === undefined) this.#reportProgress(status);
+    if (status.failure === undefined) this.#progress.report(status.bytesDone);
   }
 
   /** Fails it, unless it is too late for that. By default with `ABORTED`. */
@@ -134,41 +135,48 @@ export class Operation<T> {
       error: aborted ? abortedError(context, signal) : errorFromFailure(failure, context, hasLines),
     };
   }
-
-  #reportProgress({ bytesDone }: Status<T>): void {
-    const { onProgress, totalBytes = 0 } = this.#options;
-    const bytes = Math.min(bytesDone, totalBytes); // The engine counts scalars, and whole chunks.
-    if (onProgress === undefined || bytes === this.#reportedBytes) return;
-    this.#reportedBytes = bytes;
-    if (!tryToReport(onProgress, { bytes, totalBytes }))
-      this.#options = { ...this.#options, onProgress: undefined };
-  }
 }
 
-/** A broken progress bar must not cost a checkpoint. */
-function tryToReport(onProgress: NonNullable<Watch['onProgress']>, progress: Progress): boolean {
-  try {
-    onProgress(progress);
-    return true;
-  } catch (error) {
-    warnOf(callerError('onProgress threw and is not called again', error));
-    return false;
+/** A ProgressReporter calls `onProgress` for each change. A broken progress bar must not cost a checkpoint. */
+class ProgressReporter {
+  #onProgress: Watch['onProgress'];
+  readonly #totalBytes: number;
+  #reportedBytes = -1;
+
+  constructor(onProgress: Watch['onProgress'], totalBytes = 0) {
+    this.#onProgress = onProgress;
+    this.#totalBytes = totalBytes;
+  }
+
+  get isActive(): boolean {
+    return this.#onProgress !== undefined;
+  }
+
+  /** `counted` may be past the total, since the engine counts scalars, and whole chunks. */
+  report(counted: number): void {
+    const [onProgress, totalBytes] = [this.#onProgress, this.#totalBytes];
+    const bytes = Math.min(counted, totalBytes);
+    if (onProgress === undefined || bytes === this.#reportedBytes) return;
+    this.#reportedBytes = bytes;
+    try {
+      onProgress({ bytes, totalBytes });
+    } catch (error) {
+      this.#onProgress = undefined;
+      warnOf(callerError('onProgress threw and is not called again', error));
+    }
   }
 }
 
 /** A WatchGroup has several operations look like one to the caller's signal and `onProgress`. */
 export class WatchGroup {
   readonly #signal: AbortSignal | undefined;
-  readonly #totalBytes: number;
+  readonly #progress: ProgressReporter;
   readonly #controllers: AbortController[] = [];
-  #onProgress: Watch['onProgress'];
   #bytes = 0;
-  #reportedBytes = -1;
 
   constructor({ signal, onProgress }: Watch, totalBytes: number) {
     this.#signal = signal;
-    this.#onProgress = onProgress;
-    this.#totalBytes = totalBytes;
+    this.#progress = new ProgressReporter(onProgress, totalBytes);
     signal?.addEventListener('abort', this.#onAbort);
   }
 
@@ -178,17 +186,20 @@ export class WatchGroup {
     const onProgress: Watch['onProgress'] = ({ bytes }) => {
       this.#bytes += bytes - before;
       before = bytes;
-      this.#report(Math.min(this.#bytes, this.#totalBytes));
+      this.#progress.report(this.#bytes);
     };
     const controller = this.#signal && new AbortController();
     if (controller) this.#controllers.push(controller);
     if (this.#signal?.aborted) this.#onAbort();
-    return { signal: controller?.signal, onProgress: this.#onProgress && onProgress };
+    return {
+      signal: controller?.signal,
+      onProgress: this.#progress.isActive ? onProgress : undefined,
+    };
   }
 
   /** Reports that all is done, whatever the operations have counted. */
   complete(): void {
-    this.#report(this.#totalBytes);
+    this.#progress.report(Infinity);
   }
 
   end(): void {
@@ -198,13 +209,6 @@ export class WatchGroup {
   readonly #onAbort = (): void => {
     for (const controller of this.#controllers) controller.abort(this.#signal?.reason);
   };
-
-  #report(bytes: number): void {
-    if (this.#onProgress === undefined || bytes === this.#reportedBytes) return;
-    this.#reportedBytes = bytes;
-    if (!tryToReport(this.#onProgress, { bytes, totalBytes: this.#totalBytes }))
-      this.#onProgress = undefined;
-  }
 }
 
 export function resultOf<T>(outcome: Outcome<T>): T {

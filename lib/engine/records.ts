@@ -285,6 +285,15 @@ export interface Damage {
   readonly isOfCast?: true;
 }
 
+/** TurnBuffers are the memories of a turn on a device. An empty memory has no buffer. */
+export type TurnBuffers = readonly (ArrayBuffer | undefined)[];
+
+/** A FileHead is a file with its first bytes. */
+export interface FileHead {
+  readonly file: FoundFile;
+  readonly bytes: Buffer;
+}
+
 /** What is at a path. `documentOf` and `storedSizes` have an entry for each array. */
 export interface Opened {
   readonly handle: Held<'checkpoint'>;
@@ -292,6 +301,8 @@ export interface Opened {
   readonly kind: 'own' | 'directory' | 'file';
   /** A step of a run has none. */
   readonly treeFile?: DecodedTreeFile;
+  /** The head of a `file`. Set if `headBytes` has asked for it. */
+  readonly head?: FileHead;
   readonly stepText: Buffer;
   /** The text of each distinct zarr.json. */
   readonly documents: readonly string[];

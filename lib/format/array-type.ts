@@ -2,7 +2,7 @@
 
 import {
   arrayClassOf,
-  blockOf,
+  blockLengthOf,
   type DType,
   isDType,
   itemSizeOf,
@@ -33,7 +33,7 @@ export const packedSizeOf = (spec: TensorSpec): number =>
   (byteSize(spec) * (subByteBitsOf(spec.dtype) ?? 8)) / 8;
 
 export function checkSize(spec: TensorSpec): void {
-  const lengths = { ...spec, shape: spec.shape.map((length) => Math.max(length, 1)) };
+  const lengths = { dtype: spec.dtype, shape: spec.shape.map((length) => Math.max(length, 1)) };
   if (spec.shape.length > limits.rank || byteSize(lengths) > Number.MAX_SAFE_INTEGER) {
     throw new CheckpointError(
       'LIMIT',
@@ -45,22 +45,25 @@ export function checkSize(spec: TensorSpec): void {
 const scaleLastAxis = (shape: Shape, factor: number): Shape =>
   factor === 1 ? shape : shape.with(-1, (shape.at(-1) as number) * factor);
 
-const blockLengthOf = ({ dtype }: TensorSpec): number => blockOf(dtype)?.length ?? 1;
-
 /** A layout with its defaults filled in, as the engine takes it. To the engine, a block is one item. */
 export function arrayTypeOf(layout: Layout): ArrayType {
   const { dtype, compression = 'none', check = 'none', headerBytes = 0, order = [] } = layout;
-  const shape = scaleLastAxis(layout.shape, 1 / blockLengthOf(layout));
+  const shape = scaleLastAxis(layout.shape, 1 / blockLengthOf(dtype));
   const { chunkShape = shape.map((length) => Math.max(length, 1)), strides, packing } = layout;
   checkSize(layout);
   checkSize({ shape: chunkShape, dtype });
   const width = arrayClassOf(dtype).BYTES_PER_ELEMENT;
   const codec = {
-    ...{ compression, check, width, headerBytes, strides, packing },
+    compression,
+    check,
+    width,
+    headerBytes,
+    strides,
+    packing,
     isBigEndian: layout.isBigEndian === true && width > 1,
     order: order.every((axis, place) => axis === place) ? [] : order,
   };
-  return { shape, dtype, chunkShape, itemSize: itemSizeOf(dtype) * blockLengthOf(layout), codec };
+  return { shape, dtype, chunkShape, itemSize: itemSizeOf(dtype) * blockLengthOf(dtype), codec };
 }
 
 export const chunkCountOf = ({ shape, chunkShape }: ArrayType): number =>
@@ -68,7 +71,7 @@ export const chunkCountOf = ({ shape, chunkShape }: ArrayType): number =>
 
 /** A target of a read, with its boxes in the engine's items. Throws if one would split a block. */
 export function inItems(type: ArrayType, target: NativeArray | undefined): NativeArray | undefined {
-  const length = Array.isArray(target) ? blockLengthOf(type) : 1;
+  const length = Array.isArray(target) ? blockLengthOf(type.dtype) : 1;
   if (length === 1) return target;
   return (target as NativeShard[]).map((shard) => {
     const [start, shape] = [shard.start, shard.shape].map((box) => scaleLastAxis(box, 1 / length));
@@ -86,7 +89,7 @@ export function readUnitOf(type: ArrayType): Shape {
   const { compression, check, headerBytes, order, strides } = type.codec;
   const isSeekable = compression === 'none' && check !== 'crc32c' && headerBytes === 0 && !strides;
   const unit = isSeekable && order.length === 0 ? type.shape.map(() => 1) : type.chunkShape;
-  return scaleLastAxis(unit, blockLengthOf(type));
+  return scaleLastAxis(unit, blockLengthOf(type.dtype));
 }
 
 const STEMS = { b: 'bool', i: 'int', u: 'uint', f: 'float', c: 'complex' };

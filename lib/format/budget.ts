@@ -10,7 +10,7 @@ const MAX_BRIEF_OBJECTS = 100_000;
 const MAX_TEXT = 256 * 2 ** 20;
 
 /** V8 hashes a longer string by its length alone, so a look-up compares it with all of that length. */
-const MAX_HASHED_LENGTH = 16_383;
+export const MAX_HASHED_LENGTH = 16_383;
 
 /**
  * A Budget bounds what all parsers build for one source, so that no file can fill the heap or take

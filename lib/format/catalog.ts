@@ -171,6 +171,13 @@ export class Catalog {
     return array;
   }
 
+  /** Bytes that come back as a Buffer. `storage` and `place` are for a member of a zip. */
+  addBuffer(size: number, span: Span, storage?: Partial<Layout>, place?: ChunkPlace): StoredArray {
+    const array = this.addWhole({ shape: [size], dtype: 'uint8', ...storage }, span, place);
+    array.kind = 'Buffer';
+    return array;
+  }
+
   /** A leaf that is listed but cannot be read, with its dtype and shape as the file has them. */
   addUnreadable(reason: string, dtype: unknown, shape?: unknown): StoredArray {
     this.budget.spend(40); // It has a type of its own.

@@ -65,6 +65,10 @@ export function* inBatches<T>(items: Iterable<T>): Generator<T[]> {
   if (batch.length > 0) yield batch;
 }
 
+/** The words for a file that its writer makes last, and that is not there. */
+export const LAST_FILE_MISSING =
+  'the file is missing, so the save did not finish or the copy is not whole';
+
 export function describeCut(file: FoundFile, neededSize?: number): string {
   const sizes =
     neededSize === undefined

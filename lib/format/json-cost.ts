@@ -30,7 +30,7 @@ const [BRACKET, BRACE, END_BRACKET, END_BRACE] = Buffer.from('[{]}');
 const [NAN, INFINITY, ZERO, NINE, POINT] = Buffer.from('NI09.');
 
 /** The place of the quote that ends a string, or the end of the text. */
-function endOfString(text: string, start: number): number {
+export function endOfString(text: string, start: number): number {
   const quote = text.indexOf('"', start);
   if (quote === -1) return text.length;
   if (text.charCodeAt(quote - 1) !== BACKSLASH) return quote;

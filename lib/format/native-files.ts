@@ -1,6 +1,6 @@
 import { callEngine } from '../engine/engine.js';
 import { type OperationOptions, runOperation, type Start } from '../engine/operation.js';
-import type { Held } from '../engine/records.js';
+import type { FileHead, Held } from '../engine/records.js';
 import type { Budget } from './budget.js';
 import type { Files, FoundFile, Span } from './files.js';
 
@@ -18,8 +18,11 @@ export class NativeFiles implements Files {
   readonly isLoneFile?: boolean;
   readonly nameUrls: Files['nameUrls'];
   readonly #options: OperationOptions;
+  readonly #head: FileHead | undefined;
 
-  constructor(handle: Held<'checkpoint'>, options: FilesOptions) {
+  /** Reads that lie within `head` are served from it. */
+  constructor(handle: Held<'checkpoint'>, options: FilesOptions, head?: FileHead) {
+    this.#head = head;
     this.isLoneFile = options.isLoneFile;
     this.nameUrls = options.nameUrls;
     this.handle = handle;
@@ -41,11 +44,19 @@ export class NativeFiles implements Files {
     ).sort();
   }
 
-  read(spans: readonly Span[]): Promise<Buffer[]> {
+  async read(spans: readonly Span[]): Promise<Buffer[]> {
+    const head = this.#head;
+    const isInHead = ({ file, offset, length }: Span): boolean =>
+      file.number === head?.file.number &&
+      offset >= 0 &&
+      length >= 0 &&
+      offset + length <= head.bytes.length;
+    if (head && spans.every(isInHead))
+      return spans.map(({ offset, length }) => head.bytes.subarray(offset, offset + length));
     return this.#runOnParts(spans, (part) => {
-      const rows = Float64Array.from(
-        part.flatMap(({ file, offset, length }) => [file.number, offset, length]),
-      );
+      const rows = new Float64Array(3 * part.length);
+      for (const [i, { file, offset, length }] of part.entries())
+        rows.set([file.number, offset, length], 3 * i);
       return (addon) => addon.checkpoint.readFiles(this.handle, rows);
     });
   }

@@ -112,7 +112,7 @@ export function parseTime(stepText: string, of: 'init' | 'commit'): Date | undef
 export const UNFINISHED_MARK = '.orbax-checkpoint-tmp';
 
 /** What a directory's _CHECKPOINT_METADATA says. */
-export interface StepNotes {
+export interface StepMetadata {
   /** The class that wrote each item, if the directory is a step. */
   readonly handlers: ReadonlyMap<string, string>;
   /** The class that wrote it, if the directory is one tree. */
@@ -124,7 +124,7 @@ export interface StepNotes {
   readonly isUnfinished: boolean;
 }
 
-export function parseStepNotes(bytes: Buffer): StepNotes {
+export function parseStepMetadata(bytes: Buffer): StepMetadata {
   const json = fieldsOf(bytes.length === 0 ? {} : decodeJson(fileNames().step, bytes));
   const handlers = Object.entries(fieldsOf(json.item_handlers));
   const isOurs = Object.keys(json)[0] === 'commit_timestamp_nsecs';
@@ -145,8 +145,8 @@ export function unfinished(sign: string): CheckpointError {
   );
 }
 
-/** Throws if they say that the save never ended. */
-export async function readStepNotes(files: Files, catalog: Catalog): Promise<StepNotes> {
+/** Throws if it says that the save never ended. */
+export async function readStepMetadata(files: Files, catalog: Catalog): Promise<StepMetadata> {
   const [file, commitFile] = await files.find([fileNames().step, fileNames().seal]);
   if (file.size > engine().maxStepFileBytes)
     throw new CheckpointError(
@@ -154,12 +154,12 @@ export async function readStepNotes(files: Files, catalog: Catalog): Promise<Ste
       `${fileNames().step} is larger than ${engine().maxStepFileBytes / 2 ** 20} MiB`,
     );
   catalog.countFile(file);
-  const notes = parseStepNotes(
+  const step = parseStepMetadata(
     file.size === 0 ? Buffer.alloc(0) : (await files.read([wholeOf(file)]))[0],
   );
-  if (notes.isUnfinished && commitFile.kind !== 'file')
+  if (step.isUnfinished && commitFile.kind !== 'file')
     throw unfinished(`${fileNames().step} has no time of commit`);
-  return notes;
+  return step;
 }
 
 /** The entries in `item_handlers`, of which the metrics are one. */
@@ -178,8 +178,8 @@ export interface StepItem {
   readonly isWrapped: boolean;
 }
 
-/** The items that a step's notes name; or if they are too old for that, its directories. */
-export async function listItems(files: Files, { handlers }: StepNotes): Promise<StepItem[]> {
+/** The items that a step's metadata names; or if that is too old to name any, its directories. */
+export async function listItems(files: Files, { handlers }: StepMetadata): Promise<StepItem[]> {
   // Otherwise a small file could have one directory opened under any number of names.
   if ([...handlers.keys()].some((name) => /^\.?$|\//.test(name)))
     throw new CheckpointError(
@@ -231,10 +231,7 @@ export async function readLooseItem(
       if (entries.length === 1) return { format: 'orbax', tree: value };
       tree.set(file.name, value);
     } else {
-      const array = catalog.addArray({ shape: [file.size], dtype: 'uint8' });
-      array.kind = 'Buffer';
-      catalog.addChunk(array, wholeOf(file));
-      tree.set(file.name, array);
+      tree.set(file.name, catalog.addBuffer(file.size, wholeOf(file)));
     }
   }
   return { format: 'orbax', tree };

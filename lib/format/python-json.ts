@@ -1,18 +1,19 @@
 import { isMap } from 'node:util/types';
 import { CheckpointError } from '../base/error.js';
 import { limits } from '../base/options.js';
-import { describe } from '../base/text.js';
+import { describe, escapeUnit } from '../base/text.js';
 import { builtInKindOf } from '../tree/leaves.js';
 import { formatPath, type Primitive, tooManyNodes } from '../tree/table.js';
 import { Budget } from './budget.js';
 import { TextParts } from './json.js';
-import { withinBudget } from './json-cost.js';
+import { endOfString, withinBudget } from './json-cost.js';
 import { type PythonTypes, typesAt, typesOf } from './python-view.js';
 
 /** JSON as Python has it: NaN and the infinities are bare words, and an integer has any length. */
 
 const UNUSUAL = String.raw`NaN|-?Infinity|(?<![\d.eE+-])-?[1-9]\d{15,}(?![\d.eE])`;
-const hasUnusual = new RegExp(UNUSUAL);
+/** Matches wherever that does. With the digits written out, V8 skips through a text four times as fast. */
+const mayHaveUnusual = new RegExp(`NaN|Infinity|${'\\d'.repeat(16)}`);
 
 /** Replaces what matches outside of strings. A pattern for a string would overflow the stack on a long one. */
 function replaceBare(text: string, pattern: string, replace: (token: string) => string): string {
@@ -20,10 +21,9 @@ function replaceBare(text: string, pattern: string, replace: (token: string) => 
   let [result, copied] = ['', 0];
   const parts: string[] = []; // Joined in batches, since each link of a rope is an object.
   for (let match = tokens.exec(text); match; match = tokens.exec(text)) {
-    let end = tokens.lastIndex;
+    const end = tokens.lastIndex;
     if (match[0] === '"') {
-      while (end < text.length && text[end] !== '"') end += text[end] === '\\' ? 2 : 1;
-      tokens.lastIndex = end + 1;
+      tokens.lastIndex = endOfString(text, end) + 1;
     } else {
       if (parts.push(text.slice(copied, match.index), replace(match[0])) >= 4096)
         result += parts.splice(0).join('');
@@ -35,7 +35,7 @@ function replaceBare(text: string, pattern: string, replace: (token: string) => 
 
 /** An integer that no number holds exactly becomes a bigint. Throws a SyntaxError. The caller pays for the text. */
 export function parsePythonJson(text: string): unknown {
-  if (!hasUnusual.test(text)) return JSON.parse(text);
+  if (!mayHaveUnusual.test(text)) return JSON.parse(text);
   const mark = `\0${Math.random()}:`;
   const quoted = replaceBare(text, UNUSUAL, (bare) => JSON.stringify(mark + bare));
   if (quoted.length === text.length) return JSON.parse(text);
@@ -72,12 +72,7 @@ function spellNumber(value: number | bigint, type: PythonTypes): string {
 }
 
 /** Python reads a file in its locale's encoding, so all but ASCII is escaped. */
-function escapeNonAscii(json: string): string {
-  return json.replace(
-    /[\x7f-\uffff]/g,
-    (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, '0')}`,
-  );
-}
+const escapeNonAscii = (json: string): string => json.replace(/[\x7f-\uffff]/g, escapeUnit);
 
 export interface JsonOptions {
   /** What the value is, such as "the item config". */

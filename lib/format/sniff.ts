@@ -1,8 +1,12 @@
 import { CheckpointError, type ErrorCode } from '../base/error.js';
-import { decodeText, type FoundFile } from './files.js';
+import { decodeText, type Files, type FoundFile, startOf } from './files.js';
 
 /** How much of a file's start tells what it is. A tar may name its first member in its third block. */
 export const SNIFFED_BYTES = 1536;
+
+/** Reads as much of a file's start as tells what it is. */
+export const readHead = async (files: Files, file: FoundFile): Promise<Buffer> =>
+  (await files.read([startOf(file, SNIFFED_BYTES)]))[0];
 
 /** The kinds of content that can be read. Each has a row in lib/parsers/readers.ts. */
 const readable = [

@@ -8,10 +8,10 @@ import { redactLocation } from '../base/text.js';
 import { expandHome } from '../storage/local-path.js';
 import { type Proxies, proxiesFromEnvironment } from '../transport/proxies.js';
 
-/** How to talk to a server. */
+/** An Access says how to talk to a server. */
 export interface Access {
   readonly url: string;
-  /** Sent to the origin of `url`, and to no other. */
+  /** These headers are sent to the origin of `url`, and to no other. */
   readonly headers: Readonly<Record<string, string>>;
   readonly proxies: Proxies;
 }

@@ -1,4 +1,5 @@
 import { CheckpointError } from '../base/error.js';
+import { parentOf } from '../storage/location.js';
 import { type HubAddress, isCommit } from './address.js';
 import type { HubApi } from './hub-api.js';
 import { type HubCache, isHash, type ListedFile, type ListedFiles } from './hub-cache.js';
@@ -50,8 +51,7 @@ export class HubTree {
   }
 
   async find(name: string): Promise<ListedFile | 'directory' | undefined> {
-    const parent = name.slice(0, Math.max(name.lastIndexOf('/'), 0));
-    const { files, directories } = await this.#listingWith(parent);
+    const { files, directories } = await this.#listingWith(parentOf(name));
     return files.get(name) ?? (directories.has(name) ? 'directory' : undefined);
   }
 

@@ -5,7 +5,7 @@ import { CheckpointError } from '../base/error.js';
 import { redactLocation } from '../base/text.js';
 import { fileNames } from '../engine/engine.js';
 import { TransientError } from '../transport/failures.js';
-import { discard, readStart } from '../transport/reply.js';
+import { discard, extentOf, readStart } from '../transport/reply.js';
 import { encodePath, splitAtFolder, type WebAddress } from './address.js';
 import {
   changedError,
@@ -54,18 +54,6 @@ export class Refusal {
       describeStatus(this.reply) + hint,
     );
   }
-}
-
-/** Which bytes a reply holds of the file as it is sent, which may be compressed. */
-function extentOf(reply: Reply): { start: number; size: number | undefined } {
-  const [, start = '0', size = reply.status === 200 ? reply.header('content-length') : undefined] =
-    (reply.status === 206 &&
-      /^bytes (\d+)-\d+\/(\d+)?/.exec(reply.header('content-range') ?? '')) ||
-    [];
-  return {
-    start: Number(start),
-    size: Number.isSafeInteger(Number(size)) ? Number(size) : undefined,
-  };
 }
 
 /** Whether two replies are of one version of a file, as far as their server says. */

@@ -121,6 +121,7 @@ class Follower {
   /** Gives nothing if no step is due. */
   async #swap(): Promise<Weights | undefined> {
     const { from: _from, pollMs: _pollMs, ...reshaping } = this.#options;
+    let triedOnce: StepInfo | undefined;
     for (let info = await this.#due(); info; info = await this.#due()) {
       // One copy is enough for a caller that releases it before the next step comes.
       const idle = this.#copies.filter(({ isIdle }) => isIdle);
@@ -144,8 +145,13 @@ class Follower {
       } catch (error) {
         const { code } = error as CheckpointError;
         if (code === 'IO' || code === 'TIMEOUT' || code === 'ABORTED') throw error;
-        // A step that is gone was pruned for a newer one, or its run is away for a while.
+        // A step that is gone was pruned for a newer one, or its run is away for a while. One that
+        // is there may have come back just now, and so gets a second try.
         if (code === 'NOT_FOUND' && !(await stepExists(info))) return undefined;
+        if (code === 'NOT_FOUND' && !isSame(info, triedOnce)) {
+          triedOnce = info;
+          continue;
+        }
         if (!this.#given && code !== 'CORRUPT') throw error;
         this.#warnOf(error, `Step ${info.step} is not swapped in. `);
         this.#refused.set(info.step, info);

@@ -15,7 +15,7 @@ import { runOperation } from '../engine/operation.js';
 import { resolveAlias } from '../run/find-run.js';
 import { stemOf } from '../run/layout.js';
 import { Ledger } from '../run/ledger.js';
-import { isSameRanking, type Metrics, metricsDocument, type Ranking } from '../run/metrics.js';
+import { encodeMetrics, isSameRanking, type Metrics, type Ranking } from '../run/metrics.js';
 import { everyNSteps, Policy } from '../run/policies.js';
 import { notedRankings } from '../run/ranking.js';
 import { alone, type Role } from '../run/role.js';
@@ -73,7 +73,7 @@ export async function addMetrics(
       throw new CheckpointError('ALREADY_EXISTS', message);
     }
   }
-  const text = Buffer.concat(metricsDocument(metrics).parts).toString();
+  const text = encodeMetrics(metrics);
   let file = '';
   for (const path of [info.path, info.mirrorPath]) {
     if (path === undefined || !(await stepExists({ path }))) continue;
@@ -214,6 +214,12 @@ export class CheckpointManager implements AsyncDisposable {
   }
 
   private constructor(run: Run, role: Role, writer: Writer | undefined, options: ManagerOptions) {
+    if (!(run instanceof Run)) {
+      throw new CheckpointError(
+        'INVALID_ARGUMENT',
+        'A CheckpointManager is not made with new; use await CheckpointManager.open(path, options)',
+      );
+    }
     this.#run = run;
     this.#role = role;
     this.#writer = writer;
@@ -297,8 +303,9 @@ export class CheckpointManager implements AsyncDisposable {
    *
    * @throws `ALREADY_EXISTS` The step is saved already. [Free its
    *   name](docs/recovery.md#freeing-a-name) first.
-   * @throws `INVALID_ARGUMENT` The run has a later step, the manager is read-only or closed, or a
-   *   metric that [ranks steps](docs/manager.md#ranking) is not a number.
+   * @throws `INVALID_ARGUMENT` The run has a later step, the manager is read-only or closed, the
+   *   step has neither a state nor items, or a metric that [ranks steps](docs/manager.md#ranking) is
+   *   not a number.
    */
   save(step: number, state: unknown, options: StepOptions = {}): CommitFuture {
     this.#role.asOneSave(() => checkStep('manager.save()', step, options, this.#rankings));
@@ -378,6 +385,10 @@ export class CheckpointManager implements AsyncDisposable {
     return traced(async () => {
       const { into: _into, like: _like, as: _as, mmap: _mmap, ...rules } = stepRestoreRules;
       const from = oneOf('latest', 'lastFinite');
+      checkArgument('The initial state', initial, [
+        'a tree',
+        (value) => typeof value !== 'function' && !(value instanceof Promise),
+      ]);
       checkOptions('manager.resume()', options, { from, items: someItems('templates'), ...rules });
       await this.#closed?.catch(() => {});
       return resume(this.#parts, initial, options);

@@ -10,7 +10,7 @@ import {
 } from '../base/options.js';
 import type { RestoreOptions } from '../checkpoint/restore.js';
 import { aLocation, checkBase, type SaveOptions, saveRules } from '../checkpoint/save-options.js';
-import { DEFAULT_ITEM, isItemName } from '../run/layout.js';
+import { DEFAULT_ITEM, isItemName, prefixOf } from '../run/layout.js';
 import type { KeepRule, SaveRule } from '../run/ledger.js';
 import { isRankable, type Metrics } from '../run/metrics.js';
 import { checkRanking, Policy, type Ranking } from '../run/policies.js';
@@ -139,8 +139,6 @@ export interface ResumeOptions<Items = object>
   readonly items?: Items;
 }
 
-const anItemName = (value: unknown): boolean => typeof value === 'string' && isItemName(value);
-
 const { overwrite: _, signal: _signal, onProgress: _onProgress, ...sharedRules } = saveRules;
 const { overwrite: _overwrite, cluster: _cluster, ...stepSaveRules } = saveRules;
 
@@ -149,10 +147,11 @@ function aListOfRules(use: 'wantsSave' | 'keep'): Rule {
     use === 'keep'
       ? ['onImprovement', 'atEnd', 'onPreemption', 'overheadBudget']
       : ['latestN', 'bestN'];
+  const example = use === 'keep' ? 'latestN(3)' : 'everyNSteps(100)';
   const fits = (rule: unknown): boolean =>
     rule instanceof Policy ? !unfit.includes(rule.name) : typeof rule === 'function';
   return [
-    `an array of functions and policies other than ${unfit.join(', ')}`,
+    `an array, such as [${example}], of functions and policies other than ${unfit.join(', ')}`,
     (value) => Array.isArray(value) && [...value].every(fits),
   ];
 }
@@ -168,12 +167,12 @@ export function checkManagerOptions(options: ManagerOptions): void {
     incremental: aBoolean,
     stepPrefix: [
       'letters, digits, "_", "-" and "."',
-      (value) => typeof value === 'string' && /^\w[\w.-]{0,99}$/.test(value),
+      (value) => typeof value === 'string' && prefixOf(`${value}_`) !== undefined,
     ],
     stepDigits: anInteger(1, 20),
     mainItem: [
       'null, or a name of letters, digits, "_" and "-" other than "metrics"',
-      (value) => value === null || anItemName(value),
+      (value) => value === null || isItemName(value),
     ],
     mirror: aLocation,
     readOnly: aBoolean,

@@ -13,7 +13,7 @@ import {
 import { engine } from '../engine/engine.js';
 import { runOperation } from '../engine/operation.js';
 import { isJsonItem } from '../format/orbax-step.js';
-import { DEFAULT_ITEM, directoryOfItem, isItemName, type StepLayout } from '../run/layout.js';
+import { DEFAULT_ITEM, isItemName, pathOfItem, type StepLayout } from '../run/layout.js';
 import type { Ranking } from '../run/metrics.js';
 import type { Role } from '../run/role.js';
 import { type RemovalPlan, Run, type Which } from '../run/run.js';
@@ -80,11 +80,9 @@ async function restoreItem(
   read: Read = restore,
 ): Promise<unknown> {
   const { layout } = recordOf(info);
-  const directory = directoryOfItem(layout, name);
   const files = layout.items.get(name)?.files;
   if (files && !options.rescue) await checkSealedFiles(path, name);
-  if (!files || isJsonItem(files))
-    return read(directory === '' ? path : childOf(path, directory), options);
+  if (!files || isJsonItem(files)) return read(pathOfItem(path, layout, name), options);
   // Other files, such as a data loader's, count as an item only within their step.
   if (layout.items.size === 1) return restore(path, options);
   const { signal, rescue } = options;
@@ -101,10 +99,9 @@ async function verifyItems(
   const { layout } = recordOf(info);
   for (const [item, { files }] of layout.items) {
     if (item === except) continue;
-    const directory = directoryOfItem(layout, item);
     if (files) await checkSealedFiles(path, item);
     if (files && !isJsonItem(files)) continue;
-    await verify(directory === '' ? path : childOf(path, directory), { signal }).catch((error) => {
+    await verify(pathOfItem(path, layout, item), { signal }).catch((error) => {
       if (error.code !== 'UNSUPPORTED') throw error; // It is for another program to read.
     });
   }
@@ -211,10 +208,7 @@ export interface RestoredStep {
 }
 
 export const stepRestoreRules = {
-  item: [
-    'the name of an item',
-    (value) => typeof value === 'string' && isItemName(value),
-  ] satisfies Rule,
+  item: ['the name of an item', isItemName] satisfies Rule,
   fallback: aBoolean,
   ...restoreRules,
 };
@@ -303,7 +297,7 @@ export async function restoreChosen(
   );
 }
 
-/** For a fallback that leaves the damaged steps where they are. */
+/** Warns of a fallback that leaves the damaged steps where they are. */
 export function warnOfFallback({ step, damaged: problems }: RestoredStep): void {
   if (problems.length === 0) return;
   const message = `Restored step ${step}, since these are damaged: ${problems.map(({ file }) => file).join(', ')}. Call rewind(${step}) to save their steps again`;

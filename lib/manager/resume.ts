@@ -1,4 +1,4 @@
-import { warn } from '../base/diagnostics.js';
+import { warn, warnOfProblems } from '../base/diagnostics.js';
 import { CheckpointError, withProblems } from '../base/error.js';
 import { listNames } from '../base/text.js';
 import { UNFINISHED_MARK } from '../format/orbax-step.js';
@@ -72,18 +72,18 @@ async function checkNothingIsMissed(
     message: whyNoStep(entry),
   }));
   if (problems.length === 0) return;
-  const message = withProblems(
+  warnOfProblems(
+    'MISMATCH',
     `The newest step of ${survey.path} that can be resumed is ${newest}, though these may be later:`,
     problems,
   );
-  warn('MISMATCH', message, { problems });
 }
 
 const whyNoStep = ({ problem, notes }: Entry): string =>
   problem?.message ??
   (notes.name ? `it was saved as ${notes.name}` : "it is not named as the run's steps are");
 
-/** As against a step of another run in the same directory, or a copy that is kept under a word such as `best`. */
+/** Whether a stray is a renamed step, and neither a step of another run in the same directory nor a copy that is kept under a word such as `best`. */
 function wasRenamed(stray: Entry): boolean {
   if (stray.condition !== 'sound' || !/\d/.test(stray.name)) return false;
   if (savedAs(stray)) return true;

@@ -45,7 +45,7 @@ export class Retention {
   #hasWarnedOfSetAside = false;
   #hasWarnedOfDoubts = false;
 
-  /** A follower's does not prune. */
+  /** `prunes` is false on a follower. */
   constructor(
     { ledger }: Run,
     pending: ReadonlyMap<StepInfo, Operation<unknown>>,
@@ -94,7 +94,7 @@ export class Retention {
     this.#mirror(steps.filter((info) => !due.has(info)));
   }
 
-  /** For a save that has just begun. */
+  /** Starts the job that follows a save which has just begun. */
   follow(info: StepInfo, save: Operation<unknown>, pruning: Pruning): void {
     this.#mirror(this.#toRetry(pruning));
     this.#start(info, pruning, { save, scored: this.#nextAwaiting() });
@@ -108,7 +108,7 @@ export class Retention {
     }
   }
 
-  /** Until the step's present try at the mirror has ended. */
+  /** Waits until the step's present try at the mirror has ended. */
   async mirrored(info: StepInfo): Promise<void> {
     const outcome = await [...this.#jobs]
       .find((job) => job.copies && job.info === info)
@@ -149,7 +149,7 @@ export class Retention {
     for (const error of this.#unmirrored.values()) throw error;
   }
 
-  /** Those that failed, and those that were skipped and are to stay after all. In order. */
+  /** The steps whose copies failed, and those that were skipped and are to stay after all, in order. */
   #toRetry({ expired }: Pruning): StepInfo[] {
     const due = new Set(this.#skipped.size > 0 ? expired : []);
     const reprieved = [...this.#skipped].filter((info) => !due.has(info));
@@ -180,7 +180,7 @@ export class Retention {
     }
   }
 
-  /** After a removal that failed somewhere. One that cannot be looked for stays. */
+  /** Forgets the steps that a failed removal has taken. A step that cannot be looked for stays. */
   async #forgetMissing(steps: readonly StepInfo[]): Promise<void> {
     const exists = await Promise.all(steps.map((info) => stepExists(info).catch(() => true)));
     this.#forget(steps.filter((_, i) => !exists[i]));

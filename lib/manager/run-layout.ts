@@ -1,3 +1,5 @@
+// Learns from a run's steps how they are laid out and what Python had in them, and lays out the next.
+
 import { CheckpointError } from '../base/error.js';
 import { memoize } from '../base/group.js';
 import { isRecord, limits } from '../base/options.js';
@@ -35,15 +37,19 @@ import {
   typesOf,
 } from '../format/python-view.js';
 import type { Parsed } from '../format/stored-tree.js';
-import { DEFAULT_ITEM, directoryOfItem, type ItemLayout, type StepLayout } from '../run/layout.js';
+import {
+  DEFAULT_ITEM,
+  directoryOfItem,
+  type ItemLayout,
+  pathOfItem,
+  type StepLayout,
+} from '../run/layout.js';
 import { metricsDocument, type Ranking } from '../run/metrics.js';
-import type { RunNotes } from '../run/notes.js';
+import type { StepNotes } from '../run/notes.js';
 import { recordOf, type StepInfo } from '../run/step-info.js';
-import { childOf } from '../storage/location.js';
+import { lastNameOf } from '../storage/location.js';
 import { tooManyNodes } from '../tree/table.js';
 import type { StepOptions } from './options.js';
-
-// What the items of a step were in Python, read from the step.
 
 async function withFiles<T>(
   path: string,
@@ -77,7 +83,7 @@ function readView(path: string, item: ItemLayout): Promise<PythonView> {
     if (item.files) return viewOfFiles(files, item.files);
     const { readFile, readDirectory } = await parsers.get()();
     if (kind === 'file') {
-      const [file] = await files.find([path.slice(path.lastIndexOf('/') + 1)]);
+      const [file] = await files.find([lastNameOf(path)]);
       return viewOfTree(await readFile(files, file, new Catalog()), false);
     }
     const parsed = (await readDirectory(files, new Catalog(), true)) as Parsed;
@@ -110,7 +116,7 @@ async function viewOfFiles(files: Files, names: readonly string[]): Promise<Pyth
 /** A step's contents, sorted into its files and directories. */
 interface Arrangement extends Pick<StepFacts, 'handlers'> {
   readonly layout: StepLayout;
-  readonly notes: RunNotes;
+  readonly notes: StepNotes;
   readonly trees: readonly Item[];
   /** The count of nodes that the plain files are read as. */
   readonly otherNodes: number;
@@ -217,7 +223,9 @@ export class RunLayout {
   arrange(name: string, state: unknown, options: StepOptions): Arrangement {
     const { items = {}, jsonItems = {}, metrics = {} } = options;
     const others = [...Object.keys(items), ...Object.keys(jsonItems)];
-    const hasState = state !== undefined || others.length === 0;
+    const hasState = state !== undefined;
+    if (!hasState && others.length === 0)
+      throw refuse('its state is undefined; pass a tree, or a function that returns one');
     const isPlain = this.#chosenMain === null || (this.#chosenMain === undefined && this.#isPlain);
     const main = isPlain ? DEFAULT_ITEM : this.#mainBeside(hasState ? others : []);
     const clash =
@@ -300,7 +308,7 @@ export class RunLayout {
     };
   }
 
-  /** For a step whose save has begun. */
+  /** Takes over the layout of a step whose save has begun. */
   note({ isPlain, main, items }: StepLayout): void {
     this.#isPlain ||= isPlain;
     this.#main = main ?? this.#main;
@@ -325,7 +333,7 @@ export class RunLayout {
     return isPlain || item < main;
   }
 
-  /** That of the item's last step, if it can read this tree. */
+  /** The handler of the item's last step, if it can read this tree. */
   #handlerFor(item: string, tree: unknown, isStepItself: boolean): string {
     const { handler = '', files } = this.#items.get(item) ?? {};
     if (handler === '' || files || isJsonHandler(handler)) return TREE_HANDLER;
@@ -335,7 +343,7 @@ export class RunLayout {
     return fits && isKnown && !isStepItself ? handler : TREE_HANDLER;
   }
 
-  /** If the item was JSON or other plain files in its last step, and the value still fits those. */
+  /** The item's files, if it was JSON or other plain files in its last step, and the value still fits those. */
   #filesAsBefore(item: string, value: unknown): ItemFile[] | undefined {
     const { files = [] } = this.#items.get(item) ?? {};
     if (files.length === 0 || !files.every((file) => canBeSealed(item, file))) return undefined;
@@ -365,11 +373,6 @@ export class RunLayout {
 /** Whether a seal may list a file of this name: StaysInside in native/format/seal.cc. */
 const canBeSealed = (item: string, file: string): boolean =>
   /^[\w-][\w.-]*$/.test(file) && `${item}/${file}`.length <= 255;
-
-function pathOfItem(step: string, layout: StepLayout, name: string): string {
-  const directory = directoryOfItem(layout, name);
-  return directory === '' ? step : childOf(step, directory);
-}
 
 /** Reads from a step, or else from its mirror. Gives nothing if both are damaged: a restore says how. */
 function readEitherCopy<T>(
@@ -422,7 +425,7 @@ function wrappedFor(handler: string, tree: unknown): unknown {
   return listsOneLeaf(handler) ? [leaf] : { checkpoint: leaf };
 }
 
-/** Such an item is restored in its container, and may be given with or without it. */
+/** The leaf of a wrapped item, which is restored in its container, and may be given with or without it. */
 function onlyLeafOf(handler: string, tree: unknown): unknown {
   if (Array.isArray(tree)) return listsOneLeaf(handler) && tree.length === 1 ? tree[0] : undefined;
   const isPlainObject = isRecord(tree) && Object.getPrototypeOf(tree) === Object.prototype;

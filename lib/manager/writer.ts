@@ -7,7 +7,7 @@ import type { Operation } from '../engine/operation.js';
 import type { Saved } from '../engine/records.js';
 import type { Pruning } from '../run/ledger.js';
 import type { Ranking } from '../run/metrics.js';
-import { type Branch, encodeRunNotes, parseRunNotes } from '../run/notes.js';
+import { type Branch, encodeStepNotes, parseStepNotes } from '../run/notes.js';
 import { Policy } from '../run/policies.js';
 import type { Role } from '../run/role.js';
 import type { Reading, RemovalPlan, Run } from '../run/run.js';
@@ -183,7 +183,7 @@ export class Writer {
     return step === this.#lastSave.step;
   }
 
-  /** Until all saves have ended, however they end; and unless that takes a mirror, all pruning. */
+  /** Waits until all saves have ended, however they end. Without a mirror, it waits for the pruning too. */
   async settleSaves(): Promise<void> {
     do {
       await Promise.all([...this.#saves.values()].map((save) => save.ended()));
@@ -191,7 +191,7 @@ export class Writer {
     } while (this.#saves.size > 0);
   }
 
-  /** Until all saves, copies and pruning have ended. Throws a failure that nobody has heard of. */
+  /** Waits until all saves, copies and pruning have ended. Throws a failure that nobody has heard of. */
   async wait(): Promise<void> {
     await this.#settle();
     try {
@@ -333,7 +333,7 @@ export class Writer {
           incremental: this.#options.incremental ?? true,
           stayingStep: staying?.path ?? '',
           fingerprintSeed: this.#fingerprintSeed,
-          moreNotes: encodeRunNotes(notes),
+          moreNotes: encodeStepNotes(notes),
         },
         announcement: this.#role.announce(info, pruning),
         options: { ...saveDefaultsOf(this.#options), ...saveOptions },
@@ -365,7 +365,7 @@ export class Writer {
   }
 
   #conclude(info: StepInfo, { stepNotes = '', announcement = '', inheritedDamage }: Saved): void {
-    setRecord(info, { ...recordOf(info), notes: parseRunNotes(stepNotes) });
+    setRecord(info, { ...recordOf(info), notes: parseStepNotes(stepNotes) });
     this.#role.receive(announcement, info);
     if (inheritedDamage) {
       const message = `${inheritedDamage.message}. Step ${info.step} of ${this.#run.path} is whole; tensorkeep verify lists the steps that are affected`;

@@ -243,9 +243,7 @@ export async function readFlax(files: Files, file: FoundFile, catalog: Catalog):
     if (item instanceof Packed) return add(item);
     if (item instanceof Binary) {
       catalog.budget.spend(COST.buffer);
-      const array = add(new Packed({ shape: [item.span.length], dtype: 'uint8' }, [item.span]));
-      array.kind = 'Buffer';
-      return array;
+      return catalog.addBuffer(item.span.length, item.span);
     }
     if (typeof item === 'string' && item.startsWith('PLACEHOLDER://')) throw oldOrbaxLayout();
     if (Array.isArray(item)) return item.map(unpack);

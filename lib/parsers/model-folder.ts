@@ -1,4 +1,5 @@
-// Decides which entry of a directory is its model.
+// Decides which entry of a directory is its model. Contents tell what a file is. Names tell what it
+// was meant to be, which matters when it is not.
 
 import { CheckpointError, withProblems } from '../base/error.js';
 import { listNames } from '../base/text.js';
@@ -21,9 +22,6 @@ import {
 import { isIndexName, roleOf } from '../run/directory.js';
 import { listedBy } from './readers.js';
 import { findShards } from './shards.js';
-
-// What an entry of a directory is, as far as its name and its first bytes show.
-// Contents tell what a file is. Names tell what it was meant to be, which matters when it is not.
 
 const UNFINISHED = /\.(part|partial|incomplete|crdownload|download|aria2|tmp)$|\.part\d+of\d+$/;
 const SHARD = /-\d+-of-(\d+)(?=\.|$)/;
@@ -65,10 +63,7 @@ function describeEntry(file: FoundFile, head: unknown): Candidate {
     : { file, base, stem, failure: head };
 }
 
-export async function describeAll(
-  files: Files,
-  entries: readonly FoundFile[],
-): Promise<Candidate[]> {
+async function describeAll(files: Files, entries: readonly FoundFile[]): Promise<Candidate[]> {
   const all: Candidate[] = [];
   const readHeads = (some: readonly FoundFile[]) =>
     files.read(some.map((file) => startOf(file, SNIFFED_BYTES)));

@@ -79,7 +79,7 @@ export type Content = TensorMessage | SparseMessage | UnknownField;
 interface Scope {
   /** The function or the training graph that it lies in. Its prefix is known once that has been read. */
   readonly owner: { prefix: string; graphs: number };
-  /** Its number among its owner's graphs: 0 for the outermost, and the others in the order of the file. */
+  /** The graph's number among its owner's graphs: 0 for the outermost, and the others in the order of the file. */
   readonly graph: number;
   readonly depth: number;
 }

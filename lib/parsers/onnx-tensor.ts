@@ -134,7 +134,7 @@ export async function readSparse(
   return { values, indices, dims };
 }
 
-/** By the field of `AttributeProto`: the data type that a `Constant` gives it, and where a tensor has such data. */
+/** The data type that a `Constant` gives each field of `AttributeProto`, and where a tensor has such data. */
 const [FLOATS, INTS, STRINGS] = [
   { type: 1, dataField: FLOAT_DATA[0] },
   { type: 7, dataField: VARINT_DATA[1] },

@@ -6,7 +6,7 @@ import { describe } from '../base/text.js';
 import { fileNames } from '../engine/engine.js';
 import type { Budget } from '../format/budget.js';
 import type { Catalog } from '../format/catalog.js';
-import { type Files, fieldsOf, readJson } from '../format/files.js';
+import { type Files, fieldsOf, LAST_FILE_MISSING, readJson } from '../format/files.js';
 import { malformed } from '../format/json.js';
 import { ARRAY_NOTES_FILE } from '../format/orbax-layout.js';
 import {
@@ -16,6 +16,7 @@ import {
   tooDeep,
   toSafeNumber,
 } from '../format/stored-tree.js';
+import { lastNameOf, parentOf } from '../storage/location.js';
 import { type Locate, locateFiles, ZARR_DOCUMENTS, ZarrStore } from './zarr-store.js';
 
 /** Costs in a budget's objects. A leaf's includes the records of its array. */
@@ -142,10 +143,7 @@ async function openStore(files: Files, catalog: Catalog, usesOcdbt: unknown): Pr
   if (usesOcdbt === false || (usesOcdbt !== true && manifest.kind !== 'file'))
     return storeOfFiles(files);
   if (manifest.kind !== 'file') {
-    throw new CheckpointError(
-      'CORRUPT',
-      'manifest.ocdbt: the file is missing, so the save did not finish or the copy is not whole',
-    );
+    throw new CheckpointError('CORRUPT', `${manifest.name}: ${LAST_FILE_MISSING}`);
   }
   const store = await files.listOcdbt(catalog.budget);
   for (const file of store.files) catalog.countFile(file);
@@ -153,11 +151,8 @@ async function openStore(files: Files, catalog: Catalog, usesOcdbt: unknown): Pr
     locate: async (keys) => keys.map((key) => store.values.get(key)),
     async arraysBeside(listed) {
       const names = new Set<string>();
-      for (const key of store.values.keys()) {
-        const slash = key.lastIndexOf('/');
-        if (ZARR_DOCUMENTS.includes(key.slice(slash + 1)))
-          names.add(key.slice(0, Math.max(slash, 0)));
-      }
+      for (const key of store.values.keys())
+        if (ZARR_DOCUMENTS.includes(lastNameOf(key))) names.add(parentOf(key));
       return [...names].filter((name) => !listed.has(name));
     },
   };

@@ -9,16 +9,16 @@ import {
   type FoundFile,
   fieldsOf,
   joinName,
-  startOf,
+  LAST_FILE_MISSING,
 } from '../format/files.js';
 import {
   isJsonItem,
   readLooseItem,
-  readStepNotes,
-  type StepNotes,
+  readStepMetadata,
+  type StepMetadata,
   UNFINISHED_MARK,
 } from '../format/orbax-step.js';
-import { isReadable, SNIFFED_BYTES, sniffFile, unreadable } from '../format/sniff.js';
+import { isReadable, readHead, sniffFile, unreadable } from '../format/sniff.js';
 import type { Parsed } from '../format/stored-tree.js';
 import {
   holdsCheckpoint,
@@ -31,6 +31,7 @@ import { parseStepName, SET_ASIDE } from '../run/layout.js';
 import { isDcpMetadata, readDcp, readDcpByListing, readDcpByMetadata } from './dcp/detect.js';
 import { readOrbaxTree } from './orbax.js';
 import { readerOf } from './readers.js';
+import { ZARR_DOCUMENTS } from './zarr-store.js';
 
 export { explainPlaceholders } from './placeholders.js';
 
@@ -41,7 +42,7 @@ export const modelFolder = lazily(() => import('./model-folder.js'));
 
 /** Reads a file by what it holds, whatever its name. */
 export async function readFile(files: Files, file: FoundFile, catalog: Catalog): Promise<Parsed> {
-  const [head] = await files.read([startOf(file, SNIFFED_BYTES)]);
+  const head = await readHead(files, file);
   if (isDcpMetadata(head)) return readDcp(files, file, catalog);
   let content = sniffFile(head, file);
   // What makes JSON an index may come anywhere in it.
@@ -51,7 +52,7 @@ export async function readFile(files: Files, file: FoundFile, catalog: Catalog):
 }
 
 async function holdsZarrArray(files: Files, directories: readonly string[]): Promise<boolean> {
-  const documents = directories.flatMap((name) => [`${name}/.zarray`, `${name}/zarr.json`]);
+  const documents = directories.flatMap((name) => ZARR_DOCUMENTS.map((one) => `${name}/${one}`));
   return (await files.find(documents)).some(({ kind }) => kind === 'file');
 }
 
@@ -61,21 +62,21 @@ export async function readDirectory(
   catalog: Catalog,
   isItem: boolean,
   name = '',
-): Promise<Parsed | StepNotes> {
+): Promise<Parsed | StepMetadata> {
   const [treeFile, stepFile, defaultItem, manifest] = await files.find([
     fileNames().orbaxTree,
     fileNames().step,
     `default/${fileNames().orbaxTree}`,
     fileNames().manifest,
   ]);
-  const notes = await readStepNotes(files, catalog);
+  const stated = await readStepMetadata(files, catalog);
   if (treeFile.kind === 'file') {
     const parsed = await readOrbaxTree(files, catalog);
-    const metadata = { ...fieldsOf(notes.metadata), ...fieldsOf(parsed.metadata) };
-    return { ...parsed, metadata, committedAt: notes.committedAt };
+    const metadata = { ...fieldsOf(stated.metadata), ...fieldsOf(parsed.metadata) };
+    return { ...parsed, metadata, committedAt: stated.committedAt };
   }
   // A web server has no listings, so what shows a step at once goes first.
-  if (!isItem && (notes.handlers.size > 0 || defaultItem.kind === 'file')) return notes;
+  if (!isItem && (stated.handlers.size > 0 || defaultItem.kind === 'file')) return stated;
   const distributed = !isItem && (await readDcpByMetadata(files, catalog));
   if (distributed) return distributed;
 
@@ -101,14 +102,11 @@ export async function readDirectory(
     kind === 'checkpoint' ||
     ((isItem || stepFile.kind === 'file') && (await holdsZarrArray(files, directories)))
   ) {
-    throw new CheckpointError(
-      'CORRUPT',
-      `${fileNames().orbaxTree}: the file is missing, so the save did not finish or the copy is not whole`,
-    );
+    throw new CheckpointError('CORRUPT', `${fileNames().orbaxTree}: ${LAST_FILE_MISSING}`);
   }
   if ((isItem && names.length > 0) || (isJsonItem(names) && entries[0].kind === 'file'))
     return readLooseItem(files, entries, catalog);
-  if (kind === 'step' && directories.length > 0) return notes;
+  if (kind === 'step' && directories.length > 0) return stated;
   const checkpoints = inner.filter(holdsCheckpoint).map(({ name }) => name);
   if (checkpoints.length > 0)
     throw tooHigh(checkpoints, finished.slice(0, -MAX_SEARCHED).filter(parseStepName));

@@ -6,6 +6,7 @@ import {
   type Content,
   isPlaceholder,
   isReadable,
+  readHead,
   SNIFFED_BYTES,
   sniff,
   sniffFile,
@@ -88,7 +89,7 @@ export async function sniffShard<C extends Content>(
   shard: FoundFile,
   expected: readonly C[],
 ): Promise<C> {
-  const content = sniffFile((await files.read([startOf(shard, SNIFFED_BYTES)]))[0], shard);
+  const content = sniffFile(await readHead(files, shard), shard);
   if (expected.includes(content as C)) return content as C;
   if (!isReadable(content)) throw unreadable(shard, content);
   throw new CheckpointError(

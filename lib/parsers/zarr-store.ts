@@ -82,15 +82,6 @@ function* chunksOf({
   }
 }
 
-const CRC_TABLE = Uint32Array.from({ length: 256 }, (_, byte) => {
-  let state = byte;
-  for (let bit = 0; bit < 8; bit++) state = (state >>> 1) ^ (state & 1 ? 0x82f63b78 : 0);
-  return state;
-});
-
-const crc32c = (bytes: Uint8Array): number =>
-  ~bytes.reduce((state, byte) => (state >>> 8) ^ CRC_TABLE[(state ^ byte) & 0xff], ~0) >>> 0;
-
 /** Finds Zarr arrays and their chunks among the keys of a store. */
 export class ZarrStore {
   readonly #files: Files;
@@ -184,7 +175,7 @@ export class ZarrStore {
     const isWhole =
       spans.every((one) => !one || one.offset + one.length <= span.offset + span.length) &&
       (!part.zarr.index?.hasChecksum ||
-        index.readUInt32LE(16 * count) === crc32c(index.subarray(0, 16 * count)));
+        index.readUInt32LE(16 * count) === engine().view.crc32c(index.subarray(0, 16 * count)));
     if (isWhole) this.#addChunks(part, (i) => spans[i]);
     else
       this.#catalog.lose(

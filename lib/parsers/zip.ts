@@ -22,7 +22,7 @@ export interface ZipMember {
   readonly name: string;
   readonly isDeflated: boolean;
   readonly crc32: number;
-  /** When expanded. */
+  /** The size when expanded. */
   readonly size: number;
   readonly stored: Span;
 }
@@ -34,8 +34,8 @@ export type Member = Omit<ZipMember, 'crc32'> & { readonly crc32: number | undef
 const MAX_EXPANSION = 1032;
 
 // The records of PKWARE's APPNOTE: each one's signature, and its size without names and extras.
-const LOCAL = { signature: 0x04034b50, size: 30 };
-const CENTRAL = { signature: 0x02014b50, size: 46 };
+export const LOCAL = { signature: 0x04034b50, size: 30 };
+export const CENTRAL = { signature: 0x02014b50, size: 46 };
 const END = { signature: 0x06054b50, size: 22 };
 const LOCATOR_64 = { signature: 0x07064b50, size: 20 };
 const END_64 = { signature: 0x06064b50, size: 56 };
@@ -178,7 +178,7 @@ export async function readZip(files: Files, file: FoundFile): Promise<ZipMember[
       if (names.size === names.add(member.name).size && !member.name.endsWith('/'))
         throw malformed(file.name, `it holds ${describe(member.name)} twice`);
       extents.push([member.stored.offset, offset + member.stored.length]);
-      all.push({ ...member, stored: { ...member.stored, offset } });
+      all.push({ ...member, stored: { file, offset, length: member.stored.length } });
     });
   }
   // A damaged length in one record hides the records after it.

@@ -7,9 +7,9 @@ import {
   innerDirectoryOf,
   isAboutStep,
   isTreeHandler,
-  parseStepNotes,
+  parseStepMetadata,
   parseTime,
-  type StepNotes,
+  type StepMetadata,
   UNFINISHED_MARK,
 } from '../format/orbax-step.js';
 import { typesOfJson } from '../format/python-json.js';
@@ -24,7 +24,7 @@ import {
   type StepLayout,
 } from './layout.js';
 import { type Metrics, parseMetrics } from './metrics.js';
-import { parseRunNotes, type RunNotes } from './notes.js';
+import { parseStepNotes, type StepNotes } from './notes.js';
 
 export { type Kind, kindOfDirectory };
 
@@ -42,7 +42,7 @@ export interface Finding {
   readonly metrics: Metrics;
   /** Whether Orbax has stored metrics with the step. It does not record what it ranked them by. */
   readonly isRankedByOrbax?: boolean;
-  readonly notes: RunNotes;
+  readonly notes: StepNotes;
   /** When its save began. */
   readonly time: Date | undefined;
   /** Equal for copies of one save. Empty if it has lost its metadata, or is too old to have any. */
@@ -114,10 +114,10 @@ function examine(kind: 'step' | 'checkpoint', files: StepFiles): Finding {
   };
   const orbax = attempt(
     fileNames().step,
-    (text) => parseStepNotes(Buffer.from(text)),
+    (text) => parseStepMetadata(Buffer.from(text)),
     files.stepText,
   );
-  const notes = attempt('_STEP_NOTES', parseRunNotes, files.notesText);
+  const notes = attempt('_STEP_NOTES', parseStepNotes, files.notesText);
   const metrics = attempt(fileNames().metrics, parseMetrics, files.metricsText);
   let layout = layoutOf(kind, files, orbax, notes);
   if (!files.isSealed && files.metricsText !== '')
@@ -144,7 +144,7 @@ function examine(kind: 'step' | 'checkpoint', files: StepFiles): Finding {
   return { ...found, condition: 'sound' };
 }
 
-function layoutOf(kind: Kind, files: StepFiles, orbax: StepNotes, notes: RunNotes): StepLayout {
+function layoutOf(kind: Kind, files: StepFiles, orbax: StepMetadata, notes: StepNotes): StepLayout {
   const contents = new Map(files.directories.map(({ name, names }) => [name, names]));
   const isPlain = kind === 'checkpoint';
   let handlers: Iterable<readonly [string, string]> = orbax.handlers;
@@ -179,7 +179,7 @@ function layoutOf(kind: Kind, files: StepFiles, orbax: StepNotes, notes: RunNote
 }
 
 /** Where Orbax cannot rename, it writes a step in place, and commits it with one more file. */
-function signOfUnfinishedSave(files: StepFiles, orbax: StepNotes): string | undefined {
+function signOfUnfinishedSave(files: StepFiles, orbax: StepMetadata): string | undefined {
   const { seal, step } = fileNames();
   if (files.names.includes(seal) || orbax.writer === 'tensorkeep') return undefined;
   if (orbax.isUnfinished) return `Orbax has not finished saving it: ${step} has no time of commit`;
@@ -194,7 +194,7 @@ function signOfUnfinishedSave(files: StepFiles, orbax: StepNotes): string | unde
 }
 
 /** Orbax's steps have no seal, and its oldest no metadata either. Ours always have both. */
-function lossOfOwnFiles(files: StepFiles, orbax: StepNotes): Finding['problem'] {
+function lossOfOwnFiles(files: StepFiles, orbax: StepMetadata): Finding['problem'] {
   const { seal, step, tree } = fileNames();
   if (files.isSealed) return undefined;
   const hasOwnItem = files.directories.some(({ names }) => names.includes(tree));

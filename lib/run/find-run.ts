@@ -1,5 +1,7 @@
 // Finds a run and its steps from a path alone, with no manager to say how they are named.
+
 import { CheckpointError } from '../base/error.js';
+import { groupBy } from '../base/group.js';
 import { parseStepName, prefixOf, stemOf } from './layout.js';
 import type { Ranking } from './metrics.js';
 import { notedRanking } from './ranking.js';
@@ -19,15 +21,12 @@ export const hasPrefix = (stem: string, prefix: string): boolean =>
 
 /** A run for each way in which steps are named in a directory, the one with the most steps first. */
 async function readRuns(path: string, names: readonly string[]): Promise<Run[]> {
-  const byStem = new Map<string, string[]>();
-  for (const name of names) {
-    const stem = parseStepName(name)?.stem;
-    if (stem !== undefined) byStem.get(stem)?.push(name) ?? byStem.set(stem, [name]);
-  }
+  const byStem = groupBy(names, (name) => parseStepName(name)?.stem);
+  byStem.delete(undefined);
   const runs: Run[] = [];
   for (const [stem, own] of byStem) {
     // A directory may have as many stems as names, so only a lone stem gets all names at once.
-    const run = await Run.read(path, { stem }, byStem.size === 1 ? names : own);
+    const run = await Run.read(path, { stem: stem as string }, byStem.size === 1 ? names : own);
     const { steps, extras } = run.survey;
     if (
       steps.some(({ kind }) => kind !== 'other') ||

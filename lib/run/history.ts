@@ -1,6 +1,8 @@
 // A run's history tells its branches apart, so that steps which it has left behind stay behind when
 // a stale disk or the mirror still has them. docs/format.md specifies what is stored.
+
 import { CheckpointError } from '../base/error.js';
+import { groupBy } from '../base/group.js';
 import { isIntegerIn } from '../base/options.js';
 import { fieldsOf } from '../format/files.js';
 import { withinBudget } from '../format/json-cost.js';
@@ -98,7 +100,7 @@ export function reconcile(places: readonly Found[]): {
     const rewinds = news.filter(({ isRewind }) => isRewind && !wentOnAlone);
     const heads = [...rewinds, ...saved.flat()].sort((a, b) => a.number - b.number);
     const lines = new Map<string | undefined, Branch[]>();
-    for (const group of groupByBranch(steps)) {
+    for (const group of groupBy(steps, ({ notes }) => notes.branch?.id).values()) {
       // A step of another program is taken to be as recent as its place.
       const { branch } = group[0].notes;
       const { number = counts[i], run } = branch ?? {};
@@ -119,15 +121,6 @@ export function reconcile(places: readonly Found[]): {
   const branches = [...all.values()].sort((a, b) => a.number - b.number).slice(-MOST_BRANCHES);
   const { path, mirror } = places[0].history ?? {};
   return { abandoned, history: { path, mirror, count: highest(counts), branches } };
-}
-
-function groupByBranch(steps: readonly NumberedEntry[]): NumberedEntry[][] {
-  const groups = new Map<string | undefined, NumberedEntry[]>();
-  for (const entry of steps) {
-    const id = entry.notes.branch?.id;
-    groups.get(id)?.push(entry) ?? groups.set(id, [entry]);
-  }
-  return [...groups.values()];
 }
 
 const randomId = (): string => crypto.randomUUID().slice(-12);

@@ -11,7 +11,7 @@ import {
   wrapsOneArray,
 } from '../format/orbax-step.js';
 import type { PythonTypes } from '../format/python-view.js';
-import { localPathOf } from '../storage/location.js';
+import { childOf, localPathOf } from '../storage/location.js';
 
 /** Where a run keeps what it has moved out of the way. native/format/layout.h has the same name. */
 export const SET_ASIDE = 'set-aside';
@@ -65,9 +65,9 @@ export interface ItemLayout {
   readonly handler: string;
   /** If it is no tree, its files. One file of JSON is the item's value. */
   readonly files?: readonly string[];
-  /** It has the file in which Orbax notes PRNG keys. */
+  /** Whether the item has the file in which Orbax notes PRNG keys. */
   readonly mayHaveKeys?: boolean;
-  /** It is a tree that we wrote, whichever handler Python reads it by. */
+  /** Whether the item is a tree that we wrote, whichever handler Python reads it by. */
   readonly isOwnTree?: boolean;
 }
 
@@ -84,11 +84,11 @@ export interface StepLayout {
   readonly metricTypes?: PythonTypes;
 }
 
-export function isItemName(name: string): boolean {
-  return /^[A-Za-z0-9][\w-]{0,99}$/.test(name) && name !== 'metrics';
+export function isItemName(name: unknown): boolean {
+  return typeof name === 'string' && /^[A-Za-z0-9][\w-]{0,99}$/.test(name) && name !== 'metrics';
 }
 
-/** For a step that does not record it. Only Orbax's programs give their one tree a name of their own. */
+/** The main item of a step that does not record it. Only Orbax's programs give their one tree a name of their own. */
 export function mainItemAmong(items: StepLayout['items'], isOrbax: boolean): string | undefined {
   const trees = [...items].filter(([, { handler, files }]) => !files && isTreeHandler(handler));
   return (
@@ -102,6 +102,11 @@ export function directoryOfItem({ isPlain, main, items }: StepLayout, name: stri
   if (isPlain && name === main) return '';
   const inner = innerDirectoryOf(items.get(name)?.handler ?? '');
   return inner ? `${name}/${inner}` : name;
+}
+
+export function pathOfItem(step: string, layout: StepLayout, name: string): string {
+  const directory = directoryOfItem(layout, name);
+  return directory === '' ? step : childOf(step, directory);
 }
 
 /** Tells the engine where a step's items are, so that it removes those and nothing else. */

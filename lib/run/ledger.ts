@@ -1,6 +1,7 @@
 import { realpathSync } from 'node:fs';
 import { basename, dirname, join } from 'node:path';
 import { CheckpointError, callerError } from '../base/error.js';
+import { groupBy } from '../base/group.js';
 import { fileNames } from '../engine/engine.js';
 import type { LateMetrics } from '../engine/records.js';
 import { localPathOf } from '../storage/location.js';
@@ -59,7 +60,7 @@ export class Ledger {
   readonly #saveWhen: readonly SaveRule[];
   readonly #keep: readonly KeepRule[] | undefined;
   readonly #steps = new Map<number, StepInfo>();
-  /** The same, in the order of their numbers. */
+  /** The steps in the order of their numbers. */
   #ordered: StepInfo[] = [];
   /** The steps that are not kept for good. */
   readonly #candidates = new Set<StepInfo>();
@@ -134,7 +135,7 @@ export class Ledger {
     for (const info of steps) this.add(info);
   }
 
-  /** Its number must be the highest. */
+  /** Adds a step, whose number must be the highest. */
   add(info: StepInfo): void {
     this.#steps.set(info.step, info);
     this.#ordered.push(info);
@@ -163,13 +164,13 @@ export class Ledger {
     for (const tracker of [...this.#savers, ...this.#keepers]) tracker.rescore?.(info);
   }
 
-  /** For steps that the policies may have counted on. */
+  /** Removes steps that the policies may have counted on. */
   remove(gone: readonly StepInfo[]): void {
     const set = new Set(gone);
     if (set.size > 0) this.reset(this.all().filter((info) => !set.has(info)));
   }
 
-  /** For steps that {@link pruning} had expired. */
+  /** Removes steps that {@link pruning} had expired. */
   forget(pruned: readonly StepInfo[]): void {
     for (const info of pruned) {
       if (this.#steps.get(info.step) !== info) continue;
@@ -195,7 +196,7 @@ export class Ledger {
     );
   }
 
-  /** By default, any rule. */
+  /** Whether a rule with this basis wants the step saved; without a basis, whether any does. */
   wantsSave(moment: SaveMoment, basis?: Basis): boolean {
     return this.#savers.some(
       (saver, i) => (!basis || basisOf(this.#saveWhen[i]) === basis) && saver.wantsSave?.(moment),
@@ -318,7 +319,7 @@ export class Ledger {
   }
 }
 
-/** Nothing for what is not there, or not on a disk. */
+/** The real path, or nothing for what is not there or not on a disk. */
 function realPathOf(path: string): string | undefined {
   const local = localPathOf(path);
   try {
@@ -331,9 +332,8 @@ function realPathOf(path: string): string | undefined {
 /** The steps that are symbolic links to another of them, or made of such, each with that other. */
 function linksAmong(steps: readonly StepInfo[]): [link: StepInfo, holder: StepInfo][] {
   // Only steps that were saved at one time can be one save, so others cost no system call.
-  const counts = new Map<number, number>();
-  for (const { time } of steps) counts.set(Number(time), (counts.get(Number(time)) ?? 0) + 1);
-  const twins = steps.filter(({ time }) => counts.get(Number(time)) !== 1).filter(isSound);
+  const byTime = groupBy(steps, ({ time }) => Number(time));
+  const twins = steps.filter(({ time }) => byTime.get(Number(time))?.length !== 1).filter(isSound);
   const run = twins.length > 0 && realPathOf(dirname(twins[0].path));
   if (!run) return [];
   // Their own names are not resolved, since removing a link removes nothing else.

@@ -1,3 +1,4 @@
+import { mapValues } from '../base/group.js';
 import { engine, fileNames } from '../engine/engine.js';
 import type { Document } from '../engine/records.js';
 import { withinBudget } from '../format/json-cost.js';
@@ -25,14 +26,17 @@ export const isSameRanking = (a: Ranking, b: Ranking): boolean =>
 export const isRankable = (value: unknown): boolean =>
   typeof value === 'number' || typeof value === 'bigint' || value === undefined || value === null;
 
-/** As Python writes JSON, since Orbax compares these values. */
+/** The metrics as Python writes JSON, since Orbax compares these values. */
 export function metricsDocument(metrics: Metrics, types?: PythonTypes): Document {
   const { parts } = encodePythonJson(
-    Object.fromEntries(Object.entries(metrics).map(([name, value]) => [name, value ?? null])),
+    mapValues(metrics, (value) => value ?? null),
     { subject: 'the metrics', maxBytes: engine().maxStepFileBytes, types },
   );
   return { name: fileNames().metrics, parts };
 }
+
+export const encodeMetrics = (metrics: Metrics): string =>
+  Buffer.concat(metricsDocument(metrics).parts).toString();
 
 /** Throws if the text is neither empty nor JSON. */
 export function parseMetrics(text: string): Metrics {

@@ -24,7 +24,7 @@ export interface Branch {
 }
 
 /** What a manager records in a step's _STEP_NOTES, which docs/format.md specifies. */
-export interface RunNotes {
+export interface StepNotes {
   /** The name that the step was saved under. */
   readonly name?: string;
   /** The item that holds the state. */
@@ -44,7 +44,7 @@ export interface RunNotes {
 }
 
 /** The members of the JSON object that the engine does not write itself, each after a comma. */
-export function encodeRunNotes(notes: Omit<RunNotes, 'bank' | 'watched'>): string {
+export function encodeStepNotes(notes: Omit<StepNotes, 'bank' | 'watched'>): string {
   return JSON.stringify(notes).slice(1, -1).replace(/^./, ',$&');
 }
 
@@ -84,7 +84,7 @@ function parseWatched(nonFinite: unknown, watched: unknown): WatchedLeaf[] {
 }
 
 /** Leaves out what is of the wrong type. Throws if the text is neither empty nor JSON. */
-export function parseRunNotes(text: string): RunNotes {
+export function parseStepNotes(text: string): StepNotes {
   const fields = fieldsOf(JSON.parse(withinBudget(text || '{}')));
   const { name, main, items, best, rankings, awaitMetrics, nonFinite } = fields;
   return {

@@ -92,9 +92,7 @@ export function checkRanking(functionName: string, ranking: Ranking): void {
     metric: ['a string', (value) => typeof value === 'string'],
     mode: oneOf('min', 'max'),
   };
-  checkOptions(functionName, ranking, rules);
-  for (const name of ['metric', 'mode'] as const)
-    checkArgument(`The option ${name} of ${functionName}`, ranking[name], rules[name]);
+  checkOptions(functionName, ranking, rules, ['metric', 'mode']);
 }
 
 function byStep(name: string, test: (step: number) => boolean, need?: Need): Policy {

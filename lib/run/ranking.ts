@@ -1,5 +1,4 @@
-import { warn } from '../base/diagnostics.js';
-import { withProblems } from '../base/error.js';
+import { warnOfProblems } from '../base/diagnostics.js';
 import type { Metrics, Ranking } from './metrics.js';
 import { recordOf, type StepInfo } from './step-info.js';
 
@@ -22,7 +21,7 @@ export function notedRanking(steps: readonly StepInfo[]): Ranking | undefined {
 }
 
 /**
- * Those that have the metric, the best first; of equals, the earliest. A damaged step keeps its
+ * The steps that have the metric, best first; of equals, the earliest. A damaged step keeps its
  * place, so that reading the best fails, and does not give the second best in silence.
  */
 export function rankSteps(steps: readonly StepInfo[], ranking: Ranking): StepInfo[] {
@@ -30,16 +29,16 @@ export function rankSteps(steps: readonly StepInfo[], ranking: Ranking): StepInf
   return steps.filter((info) => score(info) < Infinity).sort((a, b) => score(a) - score(b));
 }
 
-/** For whoever is about to take the best step: any of these may have been better. */
+/** Warns of the steps whose metrics are lost, since any of them may have been the best. */
 export function warnOfLostMetrics(steps: readonly StepInfo[]): void {
   const problems = steps.flatMap((info) => {
     const isLost = !recordOf(info).isOnlyInItems && Object.keys(info.metrics).length === 0;
     return info.damage !== undefined && isLost ? { file: info.path, message: info.damage } : [];
   });
   if (problems.length === 0) return;
-  const message = withProblems(
+  warnOfProblems(
+    'CORRUPT',
     `The best step is chosen without these, whose metrics cannot be read:`,
     problems,
   );
-  warn('CORRUPT', message, { problems });
 }

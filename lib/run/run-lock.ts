@@ -72,7 +72,8 @@ export class RunLock {
     const { steps, surveys } = this.#run.reading;
     const sound = steps.filter(isSound).map((info) => ({ path: info.path, ...recordOf(info) }));
     const banked = ({ path, notes }: Pick<NumberedEntry, 'path' | 'notes'>) => ({
-      ...{ path, bank: notes.bank ?? 0 },
+      path,
+      bank: notes.bank ?? 0,
     });
     engine().run.setSteps(this.handle, sound.map(banked), sound.at(-1)?.notes.watched);
     const copies = surveys.at(1)?.steps.filter(({ condition }) => condition === 'sound') ?? [];

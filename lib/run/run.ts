@@ -1,5 +1,5 @@
 import { CheckpointError } from '../base/error.js';
-import { childOf } from '../storage/location.js';
+import { childOf, lastNameOf } from '../storage/location.js';
 import { type History, nextBranch, reconcile } from './history.js';
 import { parseStepName } from './layout.js';
 import { checkNoLinkIsLost, Ledger } from './ledger.js';
@@ -16,12 +16,12 @@ export type Which = number | 'latest' | 'best' | 'lastFinite';
 interface RunSetup {
   /** What comes before a step's number. */
   readonly stem: string;
-  /** By default, as the run's steps are padded. */
+  /** The width of a step's number. By default, as the run's steps are padded. */
   readonly digits?: number;
   readonly mirrorPath?: string;
   /** Whether a directory that is not there has no steps, and is no error. */
   readonly mayBeMissing?: boolean;
-  /** By default one that keeps every step. */
+  /** The ledger. By default one that keeps every step. */
   readonly ledger?: Ledger;
 }
 
@@ -418,7 +418,7 @@ export class Run {
   }
 }
 
-const nameOfStep = ({ path }: StepInfo): string => path.slice(path.lastIndexOf('/') + 1);
+const nameOfStep = ({ path }: StepInfo): string => lastNameOf(path);
 
 export const isSameSave = (a: StepInfo, b: StepInfo): boolean =>
   Number(a.time) === Number(b.time) &&

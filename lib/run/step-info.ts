@@ -3,7 +3,7 @@ import { runOperation } from '../engine/operation.js';
 import type { LateMetrics, StepOutline } from '../engine/records.js';
 import { outlineOf, type StepLayout } from './layout.js';
 import { type Metrics, parseMetrics } from './metrics.js';
-import type { RunNotes } from './notes.js';
+import type { StepNotes } from './notes.js';
 import type { NumberedEntry } from './survey.js';
 
 /**
@@ -48,7 +48,7 @@ export interface StepInfo {
 /** What the manager knows of a step besides. */
 interface StepRecord {
   readonly layout: StepLayout;
-  readonly notes: RunNotes;
+  readonly notes: StepNotes;
   readonly lateMetrics?: LateMetrics;
   /** Whether Orbax has stored metrics with the step. */
   readonly isRankedByOrbax?: boolean;
@@ -130,7 +130,7 @@ export const stepOutline = (info: StepInfo): StepOutline =>
 
 export const isSound = ({ damage }: StepInfo): boolean => damage === undefined;
 
-/** Of steps in order, those that are not known to have diverged. */
+/** The steps that are not known to have diverged. `steps` are in order. */
 export function finiteSteps(steps: readonly StepInfo[]): StepInfo[] {
   // A step between two that have diverged may have lost the notes that would say so.
   const last = steps.findLast(isSound)?.diverged?.lastFiniteStep ?? Infinity;

@@ -21,9 +21,9 @@ export interface Survey {
   readonly path: string;
   /** What the names of its steps begin with. */
   readonly stem: string;
-  /** Those that are sound or damaged; one for each number. */
+  /** The entries that are sound or damaged; one for each number. */
   readonly steps: readonly NumberedEntry[];
-  /** Those that are unfinished or foreign, and further names of a step, such as `007` beside `7`. */
+  /** The entries that are unfinished or foreign, and further names of a step, such as `007` beside `7`. */
   readonly extras: readonly NumberedEntry[];
   /** The names of everything else, for {@link readStrays}. */
   readonly otherNames: readonly string[];
@@ -113,7 +113,7 @@ const isOrdinary = (name: string): boolean =>
     name,
   );
 
-/** Those of the names that hold anything like a checkpoint, in natural order. */
+/** The entries among the names that hold anything like a checkpoint, in natural order. */
 export async function readStrays(directory: string, names: readonly string[]): Promise<Entry[]> {
   const entries = await readEntries(
     directory,

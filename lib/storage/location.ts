@@ -114,6 +114,12 @@ export function spoolDirectoryFor(path: string): string {
   return localPathOf(path) ? dirname(path) : enginePath(tmpdir());
 }
 
+/** What follows the last `/` of a path. */
+export const lastNameOf = (path: string): string => path.slice(path.lastIndexOf('/') + 1);
+
+/** What comes before the last `/` of a path, or ''. */
+export const parentOf = (path: string): string => path.slice(0, Math.max(path.lastIndexOf('/'), 0));
+
 /** A name within a resolved location. */
 export function childOf(path: string, name: string): string {
   return path.endsWith('/') ? path + name : `${path}/${name}`;

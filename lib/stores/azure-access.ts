@@ -2,7 +2,7 @@
 // application's secret need no package. @azure/identity is asked about the rest.
 
 import type { AzureOptions } from './azure-settings.js';
-import { SettingsError } from './errors.js';
+import { invalid } from './errors.js';
 import { importPeer, peerFailure, requestToken, TokenCache, type TokenSource } from './oauth.js';
 import { encode } from './replies.js';
 import { isEndpoint } from './settings.js';
@@ -32,8 +32,6 @@ const DEVELOPMENT: Settings = {
   accountKey:
     'Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2UVErCz4I6tq/K1SZFPTOtr/KBHBeksoGMGw==',
 };
-
-const invalid = (message: string): Error => new SettingsError('INVALID_ARGUMENT', message);
 
 export function findAccess(options: AzureOptions): Access {
   const { endpoint, account = '', accountKey, sasToken } = settingsOf(options);

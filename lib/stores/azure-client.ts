@@ -4,6 +4,7 @@ import type { Reply } from '../transport/reply.js';
 import type { Attempt } from '../transport/transport.js';
 import { type Access, findAccess } from './azure-access.js';
 import type { AzureOptions } from './azure-settings.js';
+import { StoreClock } from './clock.js';
 import { type Reason, Refusal, SettingsError } from './errors.js';
 import { encodeKey, encodeQuery, type Query, textOf, Xml } from './replies.js';
 import type { CopySource } from './store.js';
@@ -20,8 +21,6 @@ export interface AzureRequest extends Pick<HttpRequest, 'method' | 'headers'> {
 type Headers = Record<string, string | undefined>;
 
 const VERSION = '2021-08-06';
-/** Azure allows a signature's time to be 15 minutes off. A third of that is taken as a wrong clock. */
-const SKEW_MS = 300_000;
 
 /** The standard headers that a Shared Key signs, in their order. */
 const SIGNED = [
@@ -34,8 +33,7 @@ export class AzureClient {
   readonly #container: string;
   readonly #options: AzureOptions;
   #access: Access | undefined;
-  /** How far the store's clock is ahead of ours. */
-  #skewMs = 0;
+  readonly #clock = new StoreClock();
 
   constructor(container: string, options: AzureOptions) {
     this.#container = container;
@@ -51,13 +49,12 @@ export class AzureClient {
   /** Gives a successful reply, or throws a Refusal. */
   async send(attempt: Attempt, request: AzureRequest): Promise<Reply> {
     this.#access ??= findAccess(this.#options);
-    const { tokens } = this.#access;
+    const access = this.#access;
+    const { tokens } = access;
     const token = await tokens?.get(attempt);
-    const skewMs = this.#skewMs;
-    const reply = await attempt.send(this.#authorise(request, this.#access, token));
-    const storeSkewMs = Date.parse(reply.header('date') ?? '') - Date.now();
-    const wasSkewed = Math.abs(storeSkewMs - skewMs) >= SKEW_MS;
-    if (wasSkewed) this.#skewMs = storeSkewMs;
+    const { reply, wasSkewed } = await this.#clock.send(attempt, (now) =>
+      this.#authorise(request, access, token, now),
+    );
     if (reply.status < 300) return reply;
 
     const xml = Xml.parse(await textOf(reply));
@@ -69,10 +66,14 @@ export class AzureClient {
     throw new Refusal(reply, { name, message, ...reason, ...(signsAgain && { remedy: 'sign' }) });
   }
 
-  #authorise(request: AzureRequest, access: Access, token: string | undefined): HttpRequest {
+  #authorise(
+    request: AzureRequest,
+    access: Access,
+    token: string | undefined,
+    now: number,
+  ): HttpRequest {
     const { method, key, query = {}, body, source } = request;
     const { url, account, accountKey, sasToken } = access;
-    const now = Date.now() + this.#skewMs;
     const path = pathOf(url, this.#container, key);
     const bearer = token && `Bearer ${token}`;
     const headers: Headers = {

@@ -8,7 +8,7 @@ import { AzureClient, type AzureRequest } from './azure-client.js';
 import type { AzureOptions } from './azure-settings.js';
 import { ifRefused } from './errors.js';
 import { copyInParts, LONG_PATIENCE } from './parts.js';
-import { ageOf, readRange, textOf, Xml } from './replies.js';
+import { ageOf, conditionOf, objectIn, readRange, textOf, Xml } from './replies.js';
 import type {
   Body,
   Call,
@@ -30,7 +30,7 @@ const UNMET = ['ConditionNotMet', 'BlobAlreadyExists', 'BlobNotFound'];
 
 const headersOf = ({ writer, ifEtag }: WriteOptions): AzureRequest['headers'] => ({
   [WRITER]: writer || undefined,
-  ...(ifEtag === '' ? { 'if-none-match': '*' } : { 'if-match': ifEtag }),
+  ...conditionOf(ifEtag),
 });
 
 const newUploadId = (): string => randomBytes(8).toString('hex');
@@ -40,11 +40,6 @@ const blockId = (upload: string, part: number): string =>
   Buffer.from(upload + String(part).padStart(5, '0')).toString('base64');
 
 const isFolder = (reply: Reply): boolean => reply.header(`x-ms-meta-${FOLDER}`) === 'true';
-
-function describe(key: string, reply: Reply, size: number): ObjectInfo {
-  const ageMs = ageOf(reply, reply.header('last-modified'));
-  return { key, size, ageMs, etag: reply.header('etag') ?? '', writer: reply.header(WRITER) };
-}
 
 class AzureStore implements Store {
   readonly #client: AzureClient;
@@ -72,7 +67,7 @@ class AzureStore implements Store {
               ifRefused(['BlobNotFound'], undefined),
             ),
         head: () => this.#head(attempt, key),
-        describe: (reply, size) => describe(key, reply, size),
+        describe: (reply, size) => objectIn(reply, key, size, WRITER),
       }),
     );
   }
@@ -169,7 +164,7 @@ class AzureStore implements Store {
       ifRefused([404], undefined),
     );
     if (!reply || isFolder(reply)) return undefined;
-    return describe(key, reply, Number(reply.header('content-length')) || 0);
+    return objectIn(reply, key, Number(reply.header('content-length')) || 0, WRITER);
   }
 
   /** Gives the block's id. */

@@ -15,6 +15,7 @@ const WORDS: Readonly<Record<string, string>> = {
   copy: 'copy to',
   list: 'list',
   delete: 'remove',
+  deleteReplaced: 'remove',
   beginUpload: 'create',
   uploadPart: 'write',
   finishUpload: 'finish',
@@ -83,9 +84,10 @@ export class Bucket {
         const found = this.#describe(objects.toSorted((a, b) => (a.key < b.key ? -1 : 1)));
         return { ...found, texts: [...found.texts, next] };
       }
-      case 'delete': {
+      case 'delete':
+      case 'deleteReplaced': {
         const condition = await this.#conditions.for(call, texts[0] || undefined);
-        if (condition) await store.delete(call, condition.ifEtag);
+        if (condition) await store.delete(call, condition.ifEtag, verb === 'deleteReplaced');
         return {};
       }
       case 'beginUpload':

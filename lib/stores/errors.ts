@@ -62,6 +62,8 @@ export class SettingsError extends Error {
   }
 }
 
+export const invalid = (message: string): Error => new SettingsError('INVALID_ARGUMENT', message);
+
 function diagnose(error: Error, configurer: string): [ErrorCode, advice?: string] {
   if (error instanceof SettingsError) return [error.errorCode];
   if (isTimeout(error))
@@ -81,6 +83,12 @@ function diagnose(error: Error, configurer: string): [ErrorCode, advice?: string
   return ['IO'];
 }
 
+export const withoutSecrets = (text: string, secrets: Iterable<string | undefined>): string =>
+  [...secrets].reduce<string>(
+    (rest, secret) => (secret ? rest.replaceAll(secret, '[secret]') : rest),
+    text,
+  );
+
 export interface Circumstances {
   /** The words that continue "cannot ...". */
   readonly what: string;
@@ -94,8 +102,7 @@ export function explain(
   error: NodeJS.ErrnoException,
   { what, tries, configurer, secrets }: Circumstances,
 ): CheckpointError {
-  let reason = error.message || error.code || error.name;
-  for (const secret of secrets) if (secret) reason = reason.replaceAll(secret, '[secret]');
+  const reason = withoutSecrets(error.message || error.code || error.name, secrets);
   const [code, advice] = diagnose(error, configurer);
   const count = tries > 1 ? `, in the last of ${tries} tries` : '';
   return new CheckpointError(

@@ -6,7 +6,7 @@ import { existsSync, readFileSync } from 'node:fs';
 import { homedir } from 'node:os';
 import { join } from 'node:path';
 import { expandHome } from '../storage/local-path.js';
-import { SettingsError } from './errors.js';
+import { invalid } from './errors.js';
 import type { GcsOptions } from './gcs-settings.js';
 import { importPeer, peerFailure, requestToken, TokenCache, type TokenSource } from './oauth.js';
 import { parseJson } from './replies.js';
@@ -28,8 +28,6 @@ const SCOPE = 'https://www.googleapis.com/auth/devstorage.read_write';
 const TOKEN_URL = 'https://oauth2.googleapis.com/token';
 const ADVICE =
   'set GOOGLE_APPLICATION_CREDENTIALS, run `gcloud auth application-default login`, or give credentials to configureGcs()';
-
-const invalid = (message: string): Error => new SettingsError('INVALID_ARGUMENT', message);
 
 export function findAccess(options: GcsOptions): Access {
   const emulator = options.endpoint ? undefined : emulatorInEnvironment();

@@ -1,6 +1,7 @@
 // Resumable uploads. A session takes whole blocks of 256 KiB, and the first request that has anything
 // else must end it. So what a part has beyond whole blocks waits in its receipt for `finish`.
 
+import { engine } from '../engine/engine.js';
 import { TransientError } from '../transport/failures.js';
 import type { Attempt } from '../transport/transport.js';
 import { ifRefused, SettingsError } from './errors.js';
@@ -12,27 +13,6 @@ import type { Body, Call } from './store.js';
 const BLOCK_BYTES = 256 * 2 ** 10;
 /** The statuses for a session that has expired or was cancelled. */
 const GONE = [404, 410, 499];
-
-/** The product of two polynomials modulo that of CRC32C, each with x^0 in its top bit. */
-function multiply(a: number, b: number): number {
-  let product = 0;
-  for (let bit = 31, term = b; bit >= 0; bit--) {
-    if ((a >>> bit) & 1) product ^= term;
-    term = (term >>> 1) ^ (term & 1 ? 0x82f63b78 : 0);
-  }
-  return product;
-}
-
-/** The CRC32C of two runs of bytes in a row, from the CRC32C of each and the second one's size. */
-function joinChecksums(first: number, second: number, size: number): number {
-  let shifted = first;
-  // A byte more multiplies by x^8.
-  for (let left = size, power = 1 << 23; left > 0; left = Math.floor(left / 2)) {
-    if (left % 2) shifted = multiply(shifted, power);
-    power = multiply(power, power);
-  }
-  return shifted ^ second;
-}
 
 /** GcsUploads sends the large objects of one bucket. */
 export class GcsUploads {
@@ -87,11 +67,15 @@ export class GcsUploads {
     const parts = receipts.map((receipt) => receipt.split(' '));
     let [size, crc] = [0, 0];
     for (const [length, crc32c] of parts) {
-      crc = joinChecksums(crc, Buffer.from(crc32c, 'base64').readInt32BE(), Number(length));
+      crc = engine().view.combineCrc32c(
+        crc,
+        Buffer.from(crc32c, 'base64').readUInt32BE(),
+        Number(length),
+      );
       size += Number(length);
     }
     const checksum = Buffer.alloc(4);
-    checksum.writeInt32BE(crc);
+    checksum.writeUInt32BE(crc);
     const rest = Buffer.from(parts.at(-1)?.[2] ?? '', 'base64');
     const headers = {
       'content-range': `bytes ${rest.length ? `${size - rest.length}-${size - 1}` : '*'}/${size}`,

@@ -2,7 +2,7 @@
 
 import { remedyFor, StatusError, TransientError } from '../transport/failures.js';
 import type { Attempt } from '../transport/transport.js';
-import { SettingsError } from './errors.js';
+import { invalid, SettingsError, withoutSecrets } from './errors.js';
 import { parseJson, textOf } from './replies.js';
 import { isEndpoint, isText } from './settings.js';
 
@@ -59,8 +59,7 @@ export async function requestToken(
   url: string,
   grant: Readonly<Record<string, string>>,
 ): Promise<Token> {
-  if (!isEndpoint(url))
-    throw new SettingsError('INVALID_ARGUMENT', `the token server for ${what} is no http(s) URL`);
+  if (!isEndpoint(url)) throw invalid(`the token server for ${what} is no http(s) URL`);
   const { origin, pathname: path } = new URL(url);
   const headers = { 'content-type': 'application/x-www-form-urlencoded' };
   const body = [Buffer.from(new URLSearchParams(grant).toString())];
@@ -70,12 +69,11 @@ export async function requestToken(
     if (!isText(answer.access_token)) throw new TransientError(`${origin} gave no access token`);
     return { value: answer.access_token, lifeMs: 1000 * (Number(answer.expires_in) || 300) };
   }
-  let said = [answer.error, answer.error_description]
+  const line = [answer.error, answer.error_description]
     .filter(isText)
     .join(': ')
     .split(/[\r\n]/)[0];
-  for (const secret of [grant.assertion, grant.client_secret, grant.refresh_token])
-    if (secret) said = said.replaceAll(secret, '[secret]');
+  const said = withoutSecrets(line, [grant.assertion, grant.client_secret, grant.refresh_token]);
   const message = `${origin} answered ${reply.status} to ${what}${said && ` (${said})`}`;
   // As a Refusal, a 404 would pass for an absent object.
   if (remedyFor(reply.status) === 'none') throw new SettingsError('IO', message);

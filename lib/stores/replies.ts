@@ -1,8 +1,9 @@
 // What the answers of all stores have in common: ranges, ages, JSON and XML.
 
 import { parseXml, XmlElement } from '@rgrove/parse-xml';
+import type { HttpRequest } from '../transport/exchange.js';
 import { TransientError } from '../transport/failures.js';
-import { type Reply, readStart } from '../transport/reply.js';
+import { extentOf, type Reply, readStart } from '../transport/reply.js';
 import { ifRefused, SettingsError } from './errors.js';
 import type { ObjectInfo, Range } from './store.js';
 
@@ -32,6 +33,21 @@ export function ageOf(reply: Reply, modified: string | undefined): number {
   return Math.max(age, 0) || 0;
 }
 
+/** An object as the headers of a reply describe it. `writerHeader` is the store's name for that metadata. */
+export function objectIn(
+  reply: Reply,
+  key: string,
+  size: number,
+  writerHeader: string,
+): ObjectInfo {
+  const ageMs = ageOf(reply, reply.header('last-modified'));
+  return { key, size, ageMs, etag: reply.header('etag') ?? '', writer: reply.header(writerHeader) };
+}
+
+/** The headers for `WriteOptions.ifEtag`. */
+export const conditionOf = (etag: string | undefined): HttpRequest['headers'] =>
+  etag === '' ? { 'if-none-match': '*' } : { 'if-match': etag };
+
 /** How a store reads a range, within one attempt. */
 export interface RangeReader {
   /** Sends a GET with this `Range` header. Gives undefined if there is no object, or throws a Refusal. */
@@ -54,10 +70,10 @@ export async function readRange(
     if (object && object.size > offset) throw new TransientError('the object keeps changing');
     return object;
   }
-  const [, first = 0, size = Number(reply.header('content-length'))] =
-    /^bytes (\d+)-\d+\/(\d+)$/.exec(reply.header('content-range') ?? '')?.map(Number) ?? [];
-  if (first !== offset || Number.isNaN(size))
-    throw new SettingsError('UNSUPPORTED', 'the store ignores ranges');
+  const { start, size } = extentOf(reply);
+  if (start !== offset) throw new SettingsError('UNSUPPORTED', 'the store ignores ranges');
+  if (size === undefined)
+    throw new SettingsError('UNSUPPORTED', "the store does not give the object's size");
   const wanted = into.subarray(0, size - offset);
   if ((await reply.readInto(wanted)) < wanted.length)
     throw new TransientError('the answer was cut short');

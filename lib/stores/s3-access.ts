@@ -44,6 +44,10 @@ const KEYS_ADVICE =
 /** The regions whose hosts are under amazonaws.com, or in China amazonaws.com.cn. */
 const PUBLIC_REGION = /^(us|us-gov|eu|ap|sa|ca|me|af|il|mx|cn)-[a-z]+-\d+$/;
 
+/** The settings in the shared files that count even where the environment has all else. */
+const SDK_SETTINGS =
+  /^\s*(request_checksum_calculation|s3_disable_express_session_auth|ignore_configured_endpoint_urls)\b/m;
+
 function keysInEnvironment(): Keys | undefined {
   const { AWS_ACCESS_KEY_ID: accessKeyId, AWS_SECRET_ACCESS_KEY: secretAccessKey } = env;
   if (!accessKeyId || !secretAccessKey) return undefined;
@@ -92,7 +96,7 @@ export async function findAccess(bucket: string, options: S3Options): Promise<Ac
     region &&
     isHostKnown(region) &&
     !(options.profile || env.AWS_PROFILE) &&
-    !sharedFilesHave(/^\s*(request_checksum_calculation|s3_disable_express_session_auth)\b/m);
+    !sharedFilesHave(SDK_SETTINGS);
   const sdk = isPlain ? undefined : await import('@aws-sdk/client-s3').catch(() => undefined);
   if (sdk) return askSdk(sdk, bucket, { ...options, forcePathStyle });
 

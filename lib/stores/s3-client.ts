@@ -4,6 +4,7 @@ import type { HttpRequest } from '../transport/exchange.js';
 import { TransientError } from '../transport/failures.js';
 import type { Reply } from '../transport/reply.js';
 import type { Attempt } from '../transport/transport.js';
+import { StoreClock } from './clock.js';
 import { type Reason, Refusal } from './errors.js';
 import { encodeKey, encodeQuery, type Query, textOf, Xml } from './replies.js';
 import { type Access, findAccess, type Keys } from './s3-access.js';
@@ -28,8 +29,6 @@ const NO_PAYLOAD = { headers: { 'x-amz-content-sha256': sha256(new Uint8Array())
 const CHECKSUM = 'x-amz-checksum-crc32c';
 /** A larger body is not hashed for the signature. Its CRC32C guards it. */
 const MAX_SIGNED_BYTES = 256 * 2 ** 10;
-/** S3 allows a signature's time to be 15 minutes off. A third of that is taken as a wrong clock. */
-const SKEW_MS = 300_000;
 /** A directory bucket's session lasts five minutes. */
 const SESSION_MS = 240_000;
 
@@ -50,8 +49,7 @@ export class S3Client {
   #finding: Promise<Access> | undefined;
   #session: { readonly keys: Keys; readonly until: number } | undefined;
   #renewsKeys = false;
-  /** How far the store's clock is ahead of ours. */
-  #skewMs = 0;
+  readonly #clock = new StoreClock();
   /** Whether the store checks a CRC32C only if that follows the body. */
   #wantsTrailers = false;
 
@@ -84,16 +82,14 @@ export class S3Client {
       const { sessionToken, secretAccessKey, accessKeyId } = keys;
       this.secrets = [sessionToken, secretAccessKey, accessKeyId, ...this.secrets.slice(0, 9)];
     }
-    const skewMs = this.#skewMs;
     const token = inSession ? 'x-amz-s3session-token' : 'x-amz-security-token';
     const payload = payloadOf(request.body, access.usesChecksums, this.#wantsTrailers);
     const headers = { ...request.headers, ...payload.headers, [token]: keys.sessionToken };
-    const signed = sign({ ...request, headers }, access, keys, skewMs);
-    const reply = await attempt.send({ ...signed, body: payload.body });
+    const { reply, wasSkewed } = await this.#clock.send(attempt, (now) => ({
+      ...sign({ ...request, headers }, access, keys, now),
+      body: payload.body,
+    }));
     this.#wantsTrailers ||= WANTS_TRAILERS.test(reply.header('server') ?? '');
-    const storeSkewMs = Date.parse(reply.header('date') ?? '') - Date.now();
-    const wasSkewed = Math.abs(storeSkewMs - skewMs) >= SKEW_MS;
-    if (wasSkewed) this.#skewMs = storeSkewMs;
     if (reply.status < 300) return reply;
     throw this.#refusal(reply, Xml.parse(await textOf(reply)), wasSkewed);
   }
@@ -200,7 +196,7 @@ function payloadOf(
   return { headers: { [CHECKSUM]: crc32c, 'x-amz-content-sha256': hash }, body: [bytes] };
 }
 
-function sign(request: S3Request, access: Access, keys: Keys, skewMs: number): HttpRequest {
+function sign(request: S3Request, access: Access, keys: Keys, now: number): HttpRequest {
   const { method, key, query } = request;
   const { url, region, service } = access;
   const top = url.pathname.replace(/\/$/, '');
@@ -208,7 +204,7 @@ function sign(request: S3Request, access: Access, keys: Keys, skewMs: number): H
   const given = {
     ...request.headers,
     host: url.host,
-    'x-amz-date': new Date(Date.now() + skewMs).toISOString().replace(/[:-]|\.\d+/g, ''),
+    'x-amz-date': new Date(now).toISOString().replace(/[:-]|\.\d+/g, ''),
   };
   const headers = Object.fromEntries(Object.entries(given).filter(([, value]) => value));
   const signer = new aws4.RequestSigner(

@@ -5,7 +5,16 @@ import type { Reply } from '../transport/reply.js';
 import type { Attempt } from '../transport/transport.js';
 import { ifRefused, isRefusal, isUnsupported } from './errors.js';
 import { COPY_PART_BYTES, copyInParts, LONG_PATIENCE } from './parts.js';
-import { ageOf, encodeKey, escapeXml, type Query, readRange } from './replies.js';
+import {
+  ageOf,
+  conditionOf,
+  encodeKey,
+  escapeXml,
+  objectIn,
+  type Query,
+  readRange,
+  type Xml,
+} from './replies.js';
 import { S3Client, type S3Request } from './s3-client.js';
 import type { S3Options } from './s3-settings.js';
 import { Versions } from './s3-versions.js';
@@ -28,11 +37,6 @@ type Headers = S3Request['headers'];
 const WRITER = 'x-amz-meta-tensorkeep-writer';
 const UNMET = [412, 'NoSuchKey'];
 
-const conditionOf = (etag: string | undefined): Headers =>
-  etag === '' ? { 'if-none-match': '*' } : { 'if-match': etag };
-
-const pathOf = ({ bucket, key }: CopySource): string => encodeKey(`${bucket}/${key}`);
-
 /** A part, as the request that completes an upload lists it. */
 function receiptOf(part: number, etag: string | undefined, crc32c?: string): string {
   if (!etag) throw new TransientError('the answer names no part');
@@ -40,14 +44,10 @@ function receiptOf(part: number, etag: string | undefined, crc32c?: string): str
   return `<Part><ETag>${escapeXml(etag)}</ETag>${checksum}<PartNumber>${part}</PartNumber></Part>`;
 }
 
-function describe(key: string, reply: Reply, size: number): ObjectInfo {
-  const ageMs = ageOf(reply, reply.header('last-modified'));
-  return { key, size, ageMs, etag: reply.header('etag') ?? '', writer: reply.header(WRITER) };
-}
-
 class S3Store implements Store {
   /** Ceph takes an ETag only without its quotes. */
   readonly etagSpellings = [(etag: string) => etag, (etag: string) => etag.replaceAll('"', '')];
+  readonly #bucket: string;
   readonly #client: S3Client;
   /** Whether a prefix to list has to end with a slash, as in a directory bucket. */
   #listsOnlyDirectories = false;
@@ -56,6 +56,7 @@ class S3Store implements Store {
   readonly #versions: Versions;
 
   constructor(bucket: string, options: S3Options) {
+    this.#bucket = bucket;
     this.#client = new S3Client(bucket, options);
     this.#versions = new Versions(this.#client);
   }
@@ -73,7 +74,7 @@ class S3Store implements Store {
       readRange(range, {
         get: (bytes) => this.#get(attempt, key, bytes),
         head: () => this.#head(attempt, key),
-        describe: (reply, size) => describe(key, reply, size),
+        describe: (reply, size) => objectIn(reply, key, size, WRITER),
       }),
     );
   }
@@ -123,7 +124,7 @@ class S3Store implements Store {
     );
   }
 
-  async delete(call: Call, ifEtag?: string): Promise<void> {
+  async delete(call: Call, ifEtag?: string, keepsVersions = false): Promise<void> {
     const { key, retry } = call;
     const reply = await retry((attempt) => {
       const send = (etag?: string): Promise<Reply | undefined> =>
@@ -134,7 +135,7 @@ class S3Store implements Store {
         ifEtag && isRefusal(error, [501]) ? send() : Promise.reject(error),
       );
     });
-    if (reply) await this.#versions.removeBehind(call, reply);
+    if (reply && !keepsVersions) await this.#versions.removeBehind(call, reply);
   }
 
   async beginUpload(call: Call): Promise<string> {
@@ -175,7 +176,7 @@ class S3Store implements Store {
   async #head(attempt: Attempt, key: string): Promise<ObjectInfo | undefined> {
     try {
       const reply = await this.#client.tell(attempt, { method: 'HEAD', key });
-      return describe(key, reply, Number(reply.header('content-length')) || 0);
+      return objectIn(reply, key, Number(reply.header('content-length')) || 0, WRITER);
     } catch (error) {
       if (isRefusal(error, [404])) return undefined;
       // The answer to a HEAD has no body, so only that to a GET says what is wrong with the request.
@@ -298,23 +299,38 @@ class S3Store implements Store {
     return answer !== undefined;
   }
 
+  /** Sends one request of a copy. Gives undefined if the source is gone. */
+  async #copyFrom(
+    attempt: Attempt,
+    { bucket, key }: CopySource,
+    request: Omit<S3Request, 'method'>,
+  ): Promise<Xml | undefined> {
+    const headers = { ...request.headers, 'x-amz-copy-source': encodeKey(`${bucket}/${key}`) };
+    try {
+      return (await this.#client.ask(attempt, { ...request, method: 'PUT', headers })).xml;
+    } catch (error) {
+      // SeaweedFS calls the name of an absent source invalid.
+      const mayBeGone = isRefusal(error, ['InvalidArgument']) && bucket === this.#bucket;
+      if (mayBeGone && !(await this.#head(attempt, key))) return undefined;
+      return ifRefused(['NoSuchKey'], undefined)(error);
+    }
+  }
+
   #copyWhole(
     { key, retry }: Call,
     source: CopySource,
     options: WriteOptions,
   ): Promise<WriteResult> {
     const headers = {
-      'x-amz-copy-source': pathOf(source),
       'x-amz-metadata-directive': 'REPLACE',
       [WRITER]: options.writer,
       ...conditionOf(options.ifEtag),
     };
     return retry(async (attempt) => {
-      const answer = await this.#client
-        .ask(attempt, { method: 'PUT', key, headers })
-        .catch(ifRefused(UNMET, undefined));
-      if (answer && !answer.xml.text('ETag'))
-        throw new TransientError('the answer names no object');
+      const answer = await this.#copyFrom(attempt, source, { key, headers }).catch(
+        ifRefused(UNMET, undefined),
+      );
+      if (answer && !answer.text('ETag')) throw new TransientError('the answer names no object');
       return { isWritten: answer !== undefined, wasRepeated: attempt.repeated };
     }, LONG_PATIENCE);
   }
@@ -346,15 +362,12 @@ class S3Store implements Store {
     return copyInParts(source.size, (part, range) => {
       const query = { partNumber: String(part), uploadId };
       const headers = {
-        'x-amz-copy-source': pathOf(source),
         // S3 takes no range of a small object.
         'x-amz-copy-source-range': source.size > COPY_PART_BYTES ? range : undefined,
       };
       return retry(async (attempt) => {
-        const answer = await this.#client
-          .ask(attempt, { method: 'PUT', key, query, headers })
-          .catch(ifRefused(['NoSuchKey'], undefined));
-        return answer && receiptOf(part, answer.xml.text('ETag'));
+        const answer = await this.#copyFrom(attempt, source, { key, query, headers });
+        return answer && receiptOf(part, answer.text('ETag'));
       }, LONG_PATIENCE);
     });
   }

@@ -81,8 +81,11 @@ export interface Store {
   copy(call: Call, source: CopySource, options: WriteOptions): Promise<WriteResult>;
   /** `page` is '' or the last page's `next`. */
   list(call: Call, isShallow: boolean, page: string): Promise<Page>;
-  /** Leaves an object that has another ETag, if the store can. The object may be absent. */
-  delete(call: Call, ifEtag?: string): Promise<void>;
+  /**
+   * Leaves an object that has another ETag, if the store can. The object may be absent. A store may
+   * free its old versions too, unless `keepsVersions`.
+   */
+  delete(call: Call, ifEtag?: string, keepsVersions?: boolean): Promise<void>;
 
   /** Gives the upload's id. */
   beginUpload(call: Call): Promise<string>;

@@ -3,7 +3,7 @@
 
 export interface ReplyHead {
   readonly status: number;
-  /** By name in lower case. The values of a repeated header are joined with commas. */
+  /** The headers, by name in lower case. The values of a repeated header are joined with commas. */
   readonly headers: ReadonlyMap<string, string>;
 }
 

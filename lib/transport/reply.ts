@@ -13,6 +13,16 @@ export interface Reply {
   readInto(target: Uint8Array): Promise<number>;
 }
 
+/** Where a reply begins within the file, and the file's size if the reply tells. Both are as sent, perhaps compressed. */
+export function extentOf(reply: Reply): { start: number; size: number | undefined } {
+  const [, start = '0', size = reply.status === 200 ? reply.header('content-length') : undefined] =
+    /^bytes (\d+)-\d+\/(\d+)?/.exec(reply.header('content-range') ?? '') ?? [];
+  return {
+    start: Number(start),
+    size: Number.isSafeInteger(Number(size)) ? Number(size) : undefined,
+  };
+}
+
 /** Reads the start of a reply, up to `most` bytes. */
 export async function readStart({ body }: Reply, most: number): Promise<Buffer> {
   const pieces: Buffer[] = [];

@@ -62,9 +62,9 @@ export class Transport {
   readonly #exchanges = new Set<Exchange>();
   #isAddressRight: boolean;
   #isClosed = false;
-  /** Until when the server counts as down, unless it answers first. */
+  /** The time until which the server counts as down, unless it answers first. */
   #downUntil = 0;
-  /** Until when throttling is not waited for, since a request has just waited in vain. */
+  /** The time until which throttling is not waited for, since a request has just waited in vain. */
   #throttledOutUntil = 0;
 
   constructor(options: TransportOptions) {

@@ -1,5 +1,5 @@
 import { CheckpointError, invalidArgument } from '../base/error.js';
-import { aFunction, aName, checkArgument, checkOptions } from '../base/options.js';
+import { aFunction, aName, checkOptions } from '../base/options.js';
 import { builtInKindOf } from './leaves.js';
 
 /** A ClassCodec says how the instances of a class are saved and restored. */
@@ -59,10 +59,7 @@ export function registerClass<Instance extends object, State>(
     throw invalidArgument('The first argument of registerClass()', 'a class', type);
   }
   const { prototype, name: className } = type as { prototype: Instance; name: string };
-  checkOptions('registerClass()', codec, rules);
-  for (const option of ['name', 'save', 'restore'] as const) {
-    checkArgument(`The option ${option} of registerClass()`, codec[option], rules[option]);
-  }
+  checkOptions('registerClass()', codec, rules, ['name', 'save', 'restore']);
   if (builtInKindOf(prototype) !== undefined) {
     throw new CheckpointError(
       'INVALID_ARGUMENT',

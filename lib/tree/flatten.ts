@@ -1,4 +1,4 @@
-// Between the caller's objects and the table.
+// Converts between the caller's objects and the table.
 
 import { CheckpointError, callerError } from '../base/error.js';
 import { limits } from '../base/options.js';

@@ -66,10 +66,16 @@ export function lazyTensor<D extends DType>(
   make: () => Made<D> | Promise<Made<D>>,
 ): LazyTensor<D> {
   const { shape, dtype } = Object(spec);
-  const kind = spec instanceof LazyTensor ? spec.type.kind : Object(spec).kind;
   checkShape('The shape of lazyTensor()', shape);
   checkArgument('The dtype of lazyTensor()', dtype, oneOf(...dtypeNames));
   checkArgument('The second argument of lazyTensor()', make, aFunction);
+  return new LazyTensor(lazyTypeOf(spec), make);
+}
+
+/** The type of a lazy tensor that takes the place of `spec`, whose kind it keeps. */
+export function lazyTypeOf(spec: TensorSpec): LeafType {
+  const { shape, dtype } = spec;
+  const kind = spec instanceof LazyTensor ? spec.type.kind : Object(spec).kind;
   const keepsKind = isArrayKind(kind) && kindFits(kind, { shape, dtype });
-  return new LazyTensor(leafType({ shape, dtype, kind: keepsKind ? kind : 'Tensor' }), make);
+  return leafType({ shape, dtype, kind: keepsKind ? kind : 'Tensor' });
 }

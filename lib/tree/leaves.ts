@@ -3,13 +3,13 @@
 import { types } from 'node:util';
 import {
   arrayClassOf,
-  blockOf,
   type DataOf,
   type DType,
   dtypeOfClass,
-  isDType,
+  isDTypeOrBlock,
   type TypedArray,
   type TypedArrayClass,
+  viewAs,
 } from '../base/dtype.js';
 import { CheckpointError } from '../base/error.js';
 import {
@@ -100,7 +100,7 @@ export function isClonedTensor(keys: readonly Primitive[], items: readonly unkno
   const [shape, dtype, data] = items as [unknown, DType, unknown];
   return (
     isShape(shape) &&
-    (isDType(dtype) || blockOf(dtype) !== undefined) &&
+    isDTypeOrBlock(dtype) &&
     types.isTypedArray(data) &&
     data[Symbol.toStringTag] === arrayClassOf(dtype).name &&
     data.byteLength === byteSize({ shape, dtype })
@@ -115,11 +115,9 @@ export function contentsOf(kind: ArrayKind, leaf: object): TensorData {
     case 'ArrayBuffer':
     case 'SharedArrayBuffer':
       return new DataView(leaf as ArrayBuffer);
-    case 'Float16Array': {
+    case 'Float16Array':
       // Older versions of Node-API do not know this class.
-      const { buffer, byteOffset, length } = leaf as TypedArray;
-      return new Uint16Array(buffer, byteOffset, length);
-    }
+      return viewAs('float16', leaf as TypedArray);
     default:
       return leaf as ArrayBufferView;
   }
@@ -172,10 +170,10 @@ export interface Allocator {
   over(buffer: ArrayBufferLike, offset: number): object;
 }
 
-/** Sharing says whether new leaves are in shared memory. A function gives that memory. */
-export type Sharing = boolean | ((bytes: number) => SharedArrayBuffer);
+/** SharedMemory says whether new leaves are in shared memory. A function gives that memory. */
+export type SharedMemory = boolean | ((bytes: number) => SharedArrayBuffer);
 
-export function newBuffer(bytes: number, shared: Sharing): ArrayBufferLike {
+export function newBuffer(bytes: number, shared: SharedMemory): ArrayBufferLike {
   if (typeof shared === 'function') return shared(bytes);
   return shared ? new SharedArrayBuffer(bytes) : new ArrayBuffer(bytes);
 }
@@ -184,7 +182,7 @@ export function newBuffer(bytes: number, shared: Sharing): ArrayBufferLike {
  * The allocator for a type. With `shared`, each leaf on the host has a SharedArrayBuffer of its
  * own, so that posting one posts no other.
  */
-export function allocatorOf(type: LeafType, shared: Sharing = false): Allocator {
+export function allocatorOf(type: LeafType, shared: SharedMemory = false): Allocator {
   const { shape, dtype, bytes, sharding } = type;
   let kind = sharding ? 'Tensor' : type.kind;
   if (kind === 'Float16Array' && !(kind in globalThis)) kind = 'Tensor';

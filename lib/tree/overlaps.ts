@@ -5,7 +5,7 @@ import { arrayClassOf } from '../base/dtype.js';
 import { groupBy } from '../base/group.js';
 import { checkFitsInMemory } from '../engine/machine.js';
 import type { FlatTree } from './flatten.js';
-import { allocatorOf, newBuffer, type Sharing } from './leaves.js';
+import { allocatorOf, newBuffer, type SharedMemory } from './leaves.js';
 import { type LeafType, leafType, type Tree } from './table.js';
 
 /** Each offset keeps its remainder by this, so that every view stays aligned. */
@@ -78,7 +78,7 @@ export function areSoundOffsets(types: readonly LeafType[]): boolean {
 export function allocateOverlapping(
   tree: Tree,
   members: readonly Member[],
-  shared: Sharing,
+  shared: SharedMemory,
 ): Map<number, object> {
   const types = members.map(([row]) => tree.leafAt(row));
   const size = members.reduce((end, [, offset], i) => Math.max(end, offset + types[i].bytes), 0);

@@ -2,6 +2,7 @@
 
 import { types } from 'node:util';
 import { CheckpointError } from '../base/error.js';
+import { addToGroup } from '../base/group.js';
 import { isRecord } from '../base/options.js';
 import { containerTypes, formatPath, type Primitive, type Tree } from './table.js';
 
@@ -291,7 +292,7 @@ export class PatternSet {
         this.#addToAutomaton(parsed, index);
         return;
       }
-      if (!this.#byLiteral.get(parsed)?.push(index)) this.#byLiteral.set(parsed, [index]);
+      addToGroup(this.#byLiteral, parsed, index);
       this.#literalLengths.add(parsed.length);
     });
   }

@@ -1,7 +1,7 @@
 // The one form of a tree under save, restore, templates, rules and handles.
 
 import type { TypedArrayName } from '../base/dtype.js';
-import { CheckpointError, withProblems } from '../base/error.js';
+import { CheckpointError, problemsError } from '../base/error.js';
 import { limits } from '../base/options.js';
 import { byteSize, type TensorSpec, type Unreadable } from '../base/shape.js';
 import { printable } from '../base/text.js';
@@ -229,7 +229,7 @@ export class Tree implements Columns {
   }
 
   indexedLeafAt(row: number): IndexedLeaf {
-    return { ...this.leafAt(row), index: this.indices[row] };
+    return { index: this.indices[row], ...this.leafAt(row) };
   }
 
   valueAt(row: number): Value {
@@ -369,16 +369,16 @@ export function pathCounter(): () => void {
   };
 }
 
+function formatKey(key: Primitive, depth: number): string {
+  if (typeof key !== 'string') return `[${key}${typeof key === 'bigint' ? 'n' : ''}]`;
+  if (/^[A-Za-z_$][\w$]*$/.test(key)) return depth === 0 ? key : `.${key}`;
+  return /^[\w.]*$/.test(key) ? `["${key}"]` : `[${printable(JSON.stringify(key))}]`;
+}
+
 /** A place in a tree as JavaScript would spell it, such as `params.layers[3]["a.b"]`. */
 export function formatPath(keys: readonly Primitive[]): string {
   if (keys.length === 0) return '(root)';
-  return keys
-    .map((key, depth) => {
-      if (typeof key !== 'string') return `[${key}${typeof key === 'bigint' ? 'n' : ''}]`;
-      if (!/^[A-Za-z_$][\w$]*$/.test(key)) return `[${printable(JSON.stringify(key))}]`;
-      return depth === 0 ? key : `.${key}`;
-    })
-    .join('');
+  return keys.length === 1 ? formatKey(keys[0], 0) : keys.map(formatKey).join('');
 }
 
 /** The key under which a tree has what its file holds and no path leads to. */
@@ -400,9 +400,10 @@ export function checkReadable(tree: Tree, context: string, rows = tree.arrays): 
           `To read the others, leave these out, as with select: '!${pathToLeaveOut(problems[0].path)}'.`,
         ]
       : [];
-  throw new CheckpointError(
+  throw problemsError(
     'UNSUPPORTED',
-    withProblems(`${context}: it has leaves that cannot be read.`, problems, ...advice),
-    { problems },
+    `${context}: it has leaves that cannot be read.`,
+    problems,
+    ...advice,
   );
 }

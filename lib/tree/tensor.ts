@@ -184,8 +184,13 @@ function checkTensor(functionName: string, given: Tensor, aDType = aRealDType): 
 function asFloats(functionName: string, numbers: ArrayLike<number>): Float32Array | Float64Array {
   if (types.isFloat32Array(numbers) || types.isFloat64Array(numbers)) return numbers;
   const isList = Array.isArray(numbers) || types.isTypedArray(numbers);
-  if (isList && (numbers as unknown[]).findIndex((one) => typeof one !== 'number') === -1)
-    return Float64Array.from(numbers);
+  if (isList) {
+    const floats = new Float64Array(numbers.length);
+    let count = 0;
+    for (; count < floats.length && typeof numbers[count] === 'number'; count++)
+      floats[count] = numbers[count];
+    if (count === floats.length) return floats;
+  }
   throw invalidArgument(
     `The numbers of ${functionName}`,
     'a flat array or typed array of numbers',

@@ -1,4 +1,5 @@
 import { CheckpointError } from '../base/error.js';
+import { groupBy } from '../base/group.js';
 import { byteSize, sameShape } from '../base/shape.js';
 import type { DeviceTensor } from '../devices/device-tensor.js';
 import { type ShardMove, shardsOf, startMoves } from '../devices/transfer.js';
@@ -54,10 +55,8 @@ const isOnWebGpu = (contents: TensorData): contents is DeviceTensor =>
 type Write = readonly [BufferRange, ArrayBufferView];
 
 async function writeAll(writes: readonly Write[]): Promise<void> {
-  const queues = new Set(writes.map(([{ queue }]) => queue));
-  await Promise.all(
-    [...queues].map((queue) => queue.write(writes.filter(([to]) => to.queue === queue))),
-  );
+  const byQueue = groupBy(writes, ([{ queue }]) => queue);
+  await Promise.all([...byQueue].map(([queue, own]) => queue.write(own)));
 }
 
 /** The engine cuts and joins shards, and needs a device to do it on. */

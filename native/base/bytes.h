@@ -53,8 +53,8 @@ inline void PrefetchIfShort(Bytes bytes) {
   for (size_t at = 0; at < bytes.size(); at += 64) __builtin_prefetch(&bytes[at]);
 }
 
-// For a loop that goes through more memory than the cache holds. The processor's own prefetching
-// does not look as far, and stops at each page. The address need not be valid.
+// Prefetches for a loop that goes through more memory than the cache holds. The processor's own
+// prefetching does not look as far, and stops at each page. The address need not be valid.
 inline void PrefetchBeyond(const void* place) {
   constexpr uintptr_t kDistance = 4 * kKiB;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside the array.

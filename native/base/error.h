@@ -27,7 +27,7 @@ enum class Code {
   kAborted,
 };
 
-// As CheckpointError spells them.
+// The codes as CheckpointError spells them.
 inline constexpr std::array<std::string_view, 10> kCodeNames = {
     "INVALID_ARGUMENT", "NOT_FOUND",   "ALREADY_EXISTS", "CORRUPT",
     "MISMATCH",         "UNSUPPORTED", "LIMIT",          "IO",
@@ -60,6 +60,11 @@ class Error : public std::exception {
   // The same failure, said to have happened in `place`.
   Error In(std::string_view place) const {
     return {code_, Concat(place, ": ", what()), system_error_};
+  }
+
+  // The failure with its `place` if it is damage. Other failures name their own places.
+  Error InIfCorrupt(std::string_view place) const {
+    return code_ == Code::kCorrupt ? In(place) : *this;
   }
 
  private:

@@ -20,6 +20,7 @@ Napi::Object Initialize(Napi::Env env, Napi::Object exports) {
   tensorkeep::binding::ExportMappings(exports);
   tensorkeep::binding::ExportFiles(exports);
   tensorkeep::binding::ExportOutputs(exports);
+  tensorkeep::binding::ExportArithmetic(exports);
   tensorkeep::binding::ExportServices(exports);
   tensorkeep::binding::ExportDevices(exports);
   tensorkeep::binding::ExportDispatch(exports);

@@ -43,7 +43,7 @@ class Handles {
     return found->second;
   }
 
-  // For a table of variants.
+  // Looks a handle up in a table of variants.
   template <typename Kind>
   Kind& At(Napi::Value handle) {
     if (Kind* const found = std::get_if<Kind>(&At(handle))) return *found;
@@ -74,7 +74,7 @@ struct Operation {
   // Keep the owners of device memory alive until the job is done, since a snapshot on the device
   // may read it after the job has released it.
   std::vector<BufferPin> owners;
-  std::vector<std::shared_ptr<LateMemory>> late;  // For `supply` to fill in.
+  std::vector<std::shared_ptr<LateMemory>> late;  // `supply` fills these in.
   Producers followed;    // The queues whose earlier work its copies wait for.
   std::string saves_to;  // The path, if it is a save.
 };
@@ -93,7 +93,7 @@ class Client {
   // `listener` is called with the handle of an operation whose status has changed.
   static Client& Attach(Napi::Function listener, ThreadId thread);
 
-  // For a wait on this thread of at most so many milliseconds.
+  // Makes a waiter for a wait on this thread of at most so many milliseconds.
   Waiter WaiterFor(Napi::Value milliseconds) const;
 
   // Returns the handle.

@@ -59,6 +59,8 @@ size_t ToSize(Napi::Value value) {
 
 std::vector<size_t> ToSizes(Napi::Value array) { return ToVector(array, ToSize); }
 
+double ToDouble(Napi::Value number) { return number.As<Napi::Number>().DoubleValue(); }
+
 std::string ToText(Napi::Value string) { return string.As<Napi::String>().Utf8Value(); }
 
 bool ToBool(Napi::Value value) { return value.As<Napi::Boolean>().Value(); }
@@ -82,6 +84,11 @@ View ToView(Napi::Value view) {
 std::span<const uint32_t> ToUint32s(Napi::Value typed_array) {
   const auto array = typed_array.As<Napi::Uint32Array>();
   return {array.Data(), array.ElementLength()};
+}
+
+std::vector<uint32_t> CopyUint32s(Napi::Value typed_array) {
+  const std::span<const uint32_t> numbers = ToUint32s(typed_array);
+  return {numbers.begin(), numbers.end()};
 }
 
 std::vector<ArrayType> ToArrayTypes(Napi::Value array) {

@@ -11,11 +11,13 @@
 #include "format/writer.h"
 #include "storage/readers.h"
 
-// Between JavaScript values and the engine's plain structs. lib/engine/binding.ts has the shapes.
+// These convert between JavaScript values and the engine's plain structs. lib/engine/binding.ts has
+// the shapes.
 namespace tensorkeep::binding {
 
 size_t ToSize(Napi::Value value);
 std::vector<size_t> ToSizes(Napi::Value array);
+double ToDouble(Napi::Value number);
 std::string ToText(Napi::Value string);
 bool ToBool(Napi::Value value);
 
@@ -27,8 +29,9 @@ struct View {
 View ToView(Napi::Value view);
 
 std::span<const uint32_t> ToUint32s(Napi::Value typed_array);
+std::vector<uint32_t> CopyUint32s(Napi::Value typed_array);
 std::vector<ArrayType> ToArrayTypes(Napi::Value array);
-Cast ToCast(Napi::Value object);  // From { from, to, saturates }.
+Cast ToCast(Napi::Value object);  // It takes { from, to, saturates }.
 std::vector<Document> ToDocuments(Napi::Value array);
 Readers ToReaders(Napi::Value value);  // Undefined stands for everyone.
 

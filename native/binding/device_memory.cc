@@ -8,11 +8,6 @@ BufferPin DeviceMemory::PinOwner() const {
 }
 
 Napi::Value DeviceMemory::NewBuffer(Napi::Env env, std::shared_ptr<FinalizedMemory> finalized) {
-  if (memory_->address() == nullptr) throw Error(Code::kInvalidArgument, "it is not in memory");
-  if (!ExternalBuffer::IsAllowed(env)) {
-    throw Error(Code::kUnsupported,
-                "this runtime forbids buffers over native memory; use deviceGet()");
-  }
   buffer_ = Napi::Persistent(ExternalBuffer::New(env, memory_, std::move(finalized)));
   return buffer_.Value();
 }

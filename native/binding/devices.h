@@ -8,14 +8,14 @@
 
 namespace tensorkeep::binding {
 
-// By its id, such as "cpu:0". Devices belong to the process, as the engine does, and are never
-// destroyed.
+// Finds a device by its id, such as "cpu:0". Devices belong to the process, as the engine does, and
+// are never destroyed.
 Device& ToDevice(Napi::Value id);
 
 // Has a GPU's driver lock the engine's reserved pages, if a GPU is in use.
 void PinReservedMemory();
 
-// For all CUDA devices, from now on.
+// The directory applies to all CUDA devices, from now on.
 void SetCudaSpillDirectory(std::string directory, bool only_if_unset);
 
 // A list of NativeShard. Each must have the rank given, and memory of exactly its size. Memory that

@@ -2,6 +2,7 @@
 #include "binding/convert.h"
 #include "binding/devices.h"
 #include "binding/exports.h"
+#include "binding/external_buffer.h"
 #include "scheduler/device_job.h"
 #include "system/thread.h"
 
@@ -70,11 +71,17 @@ Napi::Value AwaitTurn(const Napi::CallbackInfo& info) {
   KeepThisThreadOn(ToSizes(info[1]));
   const Turns::Turn turn = Turns::Shared().At(ToSize(info[0]));
   if (!SharedEngine().WaitForDeviceTurn(*turn.job, Client::Of(env).WaiterFor(info[2]))) return {};
-  return FromVector(env, turn.memories,
-                    [&](const auto& memory) { return NewHandle(env, DeviceMemory(memory)); });
+  return ExternalBuffer::NewAll(env, turn.memories, Client::Of(env).finalized);
 }
 
 Napi::Value EndTurn(const Napi::CallbackInfo& info) {
+  if (info[1].IsArray()) {
+    const auto buffers = info[1].As<Napi::Array>();
+    for (uint32_t i = 0, count = buffers.Length(); i < count; ++i) {
+      if (const Napi::Value buffer = buffers.Get(i); buffer.IsObject())
+        ExternalBuffer::Revoke(buffer.As<Napi::Object>());
+    }
+  }
   Turns::Shared().End(ToSize(info[0]));
   return {};
 }

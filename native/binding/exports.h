@@ -12,6 +12,7 @@ void ExportReads(Napi::Object exports);
 void ExportMappings(Napi::Object exports);
 void ExportFiles(Napi::Object exports);
 void ExportOutputs(Napi::Object exports);
+void ExportArithmetic(Napi::Object exports);
 void ExportServices(Napi::Object exports);
 void ExportDevices(Napi::Object exports);
 void ExportDispatch(Napi::Object exports);

@@ -2,6 +2,8 @@
 
 #include <napi.h>
 
+#include <span>
+
 #include "device/device.h"
 
 namespace tensorkeep::binding {
@@ -14,12 +16,16 @@ using FinalizedMemory = std::vector<std::shared_ptr<void>>;
 // is collected or detached. Used only on that environment's thread.
 class ExternalBuffer {
  public:
-  // Whether the runtime allows them. Electron's V8 sandbox does not.
-  static bool IsAllowed(Napi::Env env);
+  // Throws if the runtime forbids them, as Electron's V8 sandbox does.
+  static void CheckIsAllowed(Napi::Env env, std::string_view advice);
 
   // Returns the ArrayBuffer.
   static Napi::Object New(Napi::Env env, std::shared_ptr<Memory> memory,
                           std::shared_ptr<FinalizedMemory> finalized);
+
+  // Returns an array of them, with `undefined` for each null or empty memory.
+  static Napi::Array NewAll(Napi::Env env, std::span<const std::shared_ptr<Memory>> memories,
+                            const std::shared_ptr<FinalizedMemory>& finalized);
 
   // Detaches a buffer that New has made, so that no view of it can reach the memory any more.
   static void Revoke(Napi::Object buffer);

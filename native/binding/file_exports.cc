@@ -4,6 +4,7 @@
 
 #include "binding/client.h"
 #include "binding/convert.h"
+#include "binding/files.h"
 #include "format/ocdbt_listing.h"
 #include "restore/zip_descriptor.h"
 #include "storage/files.h"
@@ -39,16 +40,6 @@ std::vector<std::array<uint64_t, Columns>> ToRows(Napi::Value value) {
   return rows;
 }
 
-Napi::Object FromFound(Napi::Env env, std::string_view name, const FileSet::Found& found) {
-  constexpr std::array kKinds = {"absent", "directory", "file"};
-  Napi::Object object = Napi::Object::New(env);
-  object["name"] = Napi::String::New(env, name.data(), name.size());
-  object["kind"] = kKinds.at(static_cast<size_t>(found.info.kind));
-  object["number"] = found.number;
-  object["size"] = FromSize(env, found.info.kind == FileInfo::Kind::kOther ? found.info.size : 0);
-  return object;
-}
-
 Napi::Value FindFiles(const Napi::CallbackInfo& info) {
   const auto find = [names = ToVector(info[1], ToText)](FileSet& files) {
     std::vector<OcdbtListing::DataFile> all(names.size());
@@ -71,13 +62,7 @@ Napi::Value ReadFiles(const Napi::CallbackInfo& info) {
     std::vector<std::string> all(rows.size());
     ForEachRequest(files, all.size(), [&](size_t i) {
       const auto [file, offset, length] = rows[i];
-      const auto number = static_cast<uint32_t>(file);
-      try {
-        all[i] = files.Read(number, offset, length);
-        if (all[i].size() != length) throw Corrupt("the file is cut short");
-      } catch (const Error& error) {
-        throw error.code() == Code::kCorrupt ? error.In(files.NameOf(number)) : error;
-      }
+      all[i] = ReadSpan(files, static_cast<uint32_t>(file), offset, length);
     });
     return all;
   };
@@ -191,6 +176,26 @@ Napi::Value SetArrays(const Napi::CallbackInfo& info) {
 }
 
 }  // namespace
+
+Napi::Object FromFound(Napi::Env env, std::string_view name, const FileSet::Found& found) {
+  constexpr std::array kKinds = {"absent", "directory", "file"};
+  Napi::Object object = Napi::Object::New(env);
+  object["name"] = Napi::String::New(env, name.data(), name.size());
+  object["kind"] = kKinds.at(static_cast<size_t>(found.info.kind));
+  object["number"] = found.number;
+  object["size"] = FromSize(env, found.info.kind == FileInfo::Kind::kOther ? found.info.size : 0);
+  return object;
+}
+
+std::string ReadSpan(FileSet& files, uint32_t number, uint64_t offset, size_t length) {
+  try {
+    std::string bytes = files.Read(number, offset, length);
+    if (bytes.size() != length) throw Corrupt("the file is cut short");
+    return bytes;
+  } catch (const Error& error) {
+    throw error.InIfCorrupt(files.NameOf(number));
+  }
+}
 
 void ExportFiles(Napi::Object exports) {
   Export(exports, "checkpoint", "findFiles", FindFiles);

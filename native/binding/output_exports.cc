@@ -8,8 +8,10 @@
 #include "commit/safetensors_output.h"
 #include "device/cpu_device.h"
 #include "device/spill_file.h"
+#include "restore/mapped_arrays.h"
 #include "slicing/transpose.h"
 #include "storage/files.h"
+#include "system/pages.h"
 
 namespace tensorkeep::binding {
 namespace {
@@ -115,6 +117,14 @@ Napi::Value Spill(const Napi::CallbackInfo& info) {
   return Client::StartCall(info.Env(), directory, spill, FromParts);
 }
 
+Napi::Value FindInSource(const Napi::CallbackInfo& info) {
+  const std::shared_ptr<const OpenCheckpoint> checkpoint = ObjectAt<OpenCheckpoint>(info[0]);
+  const auto find = [checkpoint, arrays = CopyUint32s(info[1])] {
+    return ArraysInFiles(checkpoint, arrays, LeaseFileDevice());
+  };
+  return Client::StartCall(info.Env(), checkpoint->files->directory(), find, FromParts);
+}
+
 Napi::Value Reserve(const Napi::CallbackInfo& info) {
   const std::vector<size_t> sizes = ToSizes(info[0]);
   const std::shared_ptr<Device> device = LeaseFileDevice();
@@ -137,12 +147,18 @@ uint8_t* MemoryOfBox(Napi::Value view, const Box& box, size_t item_size) {
   return bytes.data();
 }
 
+// The memory of a new tensor, all of which will be written.
+uint8_t* NewMemoryOfBox(Napi::Value view, const Box& box, size_t item_size) {
+  AdviseHugePages(ToView(view).bytes);
+  return MemoryOfBox(view, box, item_size);
+}
+
 Napi::Value TransposeView(const Napi::CallbackInfo& info) {
   const Box box{.shape = ToSizes(info[0])};
   const std::vector<size_t> axes = ToSizes(info[1]);
   const size_t item_size = ToSize(info[2]);
   CopyTransposed(box.shape, axes, item_size, MemoryOfBox(info[3], box, item_size),
-                 MemoryOfBox(info[4], box, item_size));
+                 NewMemoryOfBox(info[4], box, item_size));
   return {};
 }
 
@@ -154,7 +170,7 @@ Napi::Value CopyOverlap(const Napi::CallbackInfo& info) {
   const Box from_box = ToBox(from, rank);
   const Box to_box = ToBox(to, rank);
   const uint8_t* const source = MemoryOfBox(from["memory"], from_box, item_size);
-  uint8_t* const target = MemoryOfBox(to["memory"], to_box, item_size);
+  uint8_t* const target = NewMemoryOfBox(to["memory"], to_box, item_size);
   if (const std::optional<Region> region = Overlap(from_box, to_box, item_size))
     CopyRegion(*region, source, target);
   return {};
@@ -167,6 +183,7 @@ void ExportOutputs(Napi::Object exports) {
   Export(exports, "output", "addFiles", AddOutputFiles);
   Export(exports, "output", "end", EndOutput);
   Export(exports, "output", "spill", Spill);
+  Export(exports, "output", "findInSource", FindInSource);
   Export(exports, "output", "reserve", Reserve);
   Export(exports, "view", "transpose", TransposeView);
   Export(exports, "view", "copyOverlap", CopyOverlap);

@@ -2,11 +2,14 @@
 #include "binding/convert.h"
 #include "binding/devices.h"
 #include "binding/exports.h"
+#include "binding/files.h"
 #include "binding/trees.h"
+#include "codec/crc32c.h"
 #include "commit/repository.h"
 #include "restore/compare_job.h"
 #include "restore/packed_memory.h"
 #include "restore/read_job.h"
+#include "storage/files.h"
 #include "system/pages.h"
 
 namespace tensorkeep::binding {
@@ -23,13 +26,29 @@ Napi::Array FromDamage(Napi::Env env, const std::vector<Damage>& damage) {
   });
 }
 
+// A FileHead is the file that a path names, with its first bytes.
+struct FileHead {
+  std::string name;
+  FileSet::Found found;
+  std::string bytes;
+};
+
+FileHead ReadHead(FileSet& files, const std::string& name, size_t most) {
+  const FileSet::Found found = files.Add(name);
+  const uint64_t size = found.info.kind == FileInfo::Kind::kOther ? found.info.size : 0;
+  return {name, found, ReadSpan(files, found.number, 0, std::min<uint64_t>(most, size))};
+}
+
 struct Opened {
   std::shared_ptr<OpenCheckpoint> checkpoint;
   std::optional<TreeFile> tree_file;
+  std::optional<FileHead> head;
 };
 
-Opened OpenAndDecode(const std::string& path, Caching caching) {
+Opened OpenAndDecode(const std::string& path, Caching caching, size_t head_bytes) {
   Opened opened{std::make_shared<OpenCheckpoint>(ReadCheckpoint(SourceFor(path), path, caching))};
+  if (opened.checkpoint->kind == OpenCheckpoint::Kind::kFile && head_bytes > 0)
+    opened.head = ReadHead(*opened.checkpoint->files, std::string(NameOf(path)), head_bytes);
   const std::string text = std::move(opened.checkpoint->tree);
   if (text.empty()) return opened;
   const ArrayIndex& index = opened.checkpoint->index;
@@ -54,6 +73,12 @@ Napi::Object FromOpened(Napi::Env env, const Opened& opened) {
   Napi::Object object = Napi::Object::New(env);
   object["kind"] = std::array{"own", "directory", "file"}.at(static_cast<size_t>(checkpoint.kind));
   if (opened.tree_file) object["treeFile"] = FromTreeFile(env, *opened.tree_file);
+  if (opened.head) {
+    Napi::Object head = Napi::Object::New(env);
+    head["file"] = FromFound(env, opened.head->name, opened.head->found);
+    head["bytes"] = FromBytes(env, opened.head->bytes);
+    object["head"] = head;
+  }
   object["stepText"] = FromBytes(env, checkpoint.step_text);
   object["documents"] = documents;
   object["documentOf"] = document_of;
@@ -71,7 +96,8 @@ Napi::Value Open(const Napi::CallbackInfo& info) {
     if (operation.saves_to == path) saves.push_back(operation.job);
   }
   const Caching caching = ToBool(info[1]) ? Caching::kDirect : Caching::kDirectUnlessCached;
-  const auto open = [path, caching] { return OpenAndDecode(path, caching); };
+  const size_t head_bytes = info[2].IsUndefined() ? 0 : ToSize(info[2]);
+  const auto open = [=] { return OpenAndDecode(path, caching, head_bytes); };
   return Client::StartCall(info.Env(), path, open, FromOpened, std::move(saves));
 }
 
@@ -168,7 +194,7 @@ Napi::Value Read(const Napi::CallbackInfo& info) {
     if (target.cast && target.cast->from_size() != grid.item_size()) {
       throw Error(Code::kInvalidArgument, "a cast does not start from the stored dtype");
     }
-    const size_t item_size = target.cast ? target.cast->to_size() : grid.item_size();
+    const size_t item_size = target.ItemSizeOf(grid);
     if (value.IsArray()) {
       target.shards = ToShards(value, grid.rank(), item_size, operation);
       target.rows = ToRows(value, target, grid);
@@ -208,6 +234,15 @@ Napi::Value DiscardView(const Napi::CallbackInfo& info) {
   return {};
 }
 
+Napi::Value ChecksumView(const Napi::CallbackInfo& info) {
+  return FromSize(info.Env(), Crc32c(ToView(info[0]).bytes));
+}
+
+Napi::Value CombineChecksums(const Napi::CallbackInfo& info) {
+  const auto number = [&](size_t i) { return static_cast<uint32_t>(ToSize(info[i])); };
+  return FromSize(info.Env(), CombineCrc32c(number(0), number(1), number(2)));
+}
+
 Napi::Value CastView(const Napi::CallbackInfo& info) {
   const Cast cast = ToCast(info[0]);
   const Bytes from = ToView(info[1]).bytes;
@@ -241,6 +276,8 @@ void ExportReads(Napi::Object exports) {
   Export(exports, "view", "findOverlaps", FindOverlaps);
   Export(exports, "view", "findProperties", FindProperties);
   Export(exports, "view", "discard", DiscardView);
+  Export(exports, "view", "crc32c", ChecksumView);
+  Export(exports, "view", "combineCrc32c", CombineChecksums);
   Export(exports, "view", "cast", CastView);
   Export(exports, "output", "packInto", PackIntoPart);
 }

@@ -89,8 +89,9 @@ Napi::Value CopyRequestBytes(const Napi::CallbackInfo& info) {
   return Napi::Boolean::New(info.Env(), ServiceOf(info).Use(ToNumber(info[1]), copy));
 }
 
-// The request's input if it has one, or else its output. Nothing where the runtime cannot be relied
-// on to end the loan: one that only imitates V8, or one that forbids buffers of foreign memory.
+// Lends the request's input if it has one, or else its output. Gives nothing where the runtime
+// cannot be relied on to end the loan: one that only imitates V8, or one that forbids buffers of
+// foreign memory.
 Napi::Value LendRequestBytes(const Napi::CallbackInfo& info) {
   const auto request =
       CanPinBuffers(info.Env()) ? ServiceOf(info).Lend(ToNumber(info[1])) : nullptr;
@@ -111,12 +112,11 @@ Napi::Value AnswerRequest(const Napi::CallbackInfo& info) {
     lent.Detach();
   }
   const auto answer = info[2].As<Napi::Object>();
-  const auto to_double = [](Napi::Value value) { return value.As<Napi::Number>().DoubleValue(); };
   ServiceOutcome outcome;
   if (answer.Has("code")) {
     outcome.error = ToError(answer);
   } else {
-    outcome.reply = {ToVector(answer["texts"], ToText), ToVector(answer["numbers"], to_double)};
+    outcome.reply = {ToVector(answer["texts"], ToText), ToVector(answer["numbers"], ToDouble)};
   }
   ServiceOf(info).Answer(ToNumber(info[1]), std::move(outcome));
   return {};

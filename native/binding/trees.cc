@@ -11,11 +11,6 @@ constexpr std::array kTagNames = {"array", "value", "ref", "instance", "keyed", 
 
 std::string ToTextOrEmpty(Napi::Value value) { return value.IsUndefined() ? "" : ToText(value); }
 
-std::vector<uint32_t> ToColumn(Napi::Value typed_array) {
-  const std::span<const uint32_t> numbers = ToUint32s(typed_array);
-  return {numbers.begin(), numbers.end()};
-}
-
 Tree ToTree(Napi::Value value) {
   const auto object = value.As<Napi::Object>();
   Tree tree{.types = ToVector(object["types"],
@@ -25,9 +20,9 @@ Tree ToTree(Napi::Value value) {
                                                   ToTextOrEmpty(type["kind"]),
                                                   ToTextOrEmpty(type["detail"])};
                               }),
-            .type_of = ToColumn(object["typeOf"]),
-            .ends = ToColumn(object["ends"]),
-            .indices = ToColumn(object["indices"])};
+            .type_of = CopyUint32s(object["typeOf"]),
+            .ends = CopyUint32s(object["ends"]),
+            .indices = CopyUint32s(object["indices"])};
   const std::string keys = ToText(object["keys"]);
   JsonReader json(keys);
   json.ForEach('[', ']', [&] { tree.keys.Add(json.TakeValue()); });

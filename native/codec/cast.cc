@@ -196,7 +196,10 @@ Element Describe(std::string_view name) {
                    NarrowAll<uint64_t, Kind>}};
   if constexpr (sizeof(typename Kind::Bits) <= 2) {
     element.widen = VectorKernel<WidenAll<Kind>>();
+  }
+  if constexpr (sizeof(typename Kind::Bits) <= 2 || std::is_floating_point_v<Wide>) {
     element.narrow[kFloat] = VectorKernel<NarrowAll<float, Kind>>();
+    element.narrow[kDouble] = VectorKernel<NarrowAll<double, Kind>>();
   }
   if (std::is_same_v<Wide, typename Kind::Bits>) element.widen = element.narrow[kWide] = nullptr;
   return element;

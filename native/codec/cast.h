@@ -22,10 +22,10 @@ namespace tensorkeep {
 // such a NaN.
 class Cast {
  public:
-  // By Zarr's names. Throws kInvalidArgument if there is no such cast.
+  // The dtypes go by Zarr's names. Throws kInvalidArgument if there is no such cast.
   Cast(std::string_view from, std::string_view to, bool saturates = false);
 
-  // Of one item: an element, or a block and the elements that it becomes.
+  // The sizes of one item: an element, or a block and the elements that it becomes.
   size_t from_size() const { return from_size_; }
   size_t to_size() const { return to_size_; }
 

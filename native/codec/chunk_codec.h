@@ -21,7 +21,7 @@ struct ChunkCodec {
     kZipDescriptor,
   };
 
-  // These throw kUnsupported for a name that is not known.
+  // Both functions throw kUnsupported for a name that is not known.
   static Compression CompressionNamed(std::string_view name);
   static Check CheckNamed(std::string_view name);
 
@@ -32,12 +32,12 @@ struct ChunkCodec {
 
   Compression compression = Compression::kNone;
   Check check = Check::kNone;
-  size_t width = 0;  // Of one number: 1, 2, 4 or 8.
+  size_t width = 0;  // The bytes of one number: 1, 2, 4 or 8.
   bool is_big_endian = false;
   size_t header_bytes = 0;  // What a chunk expands to before its elements.
   // The array's axes from the slowest to the fastest, unless it is row-major.
   std::vector<size_t> order;
-  // For a view of a larger buffer, the bytes from one element to the next along each axis. A chunk
+  // The bytes from one element to the next along each axis, in a view of a larger buffer. A chunk
   // is then stored as the range from its first element to its last.
   std::vector<size_t> strides;
   Packing packing;  // Only with no compression, or of bits within varints.

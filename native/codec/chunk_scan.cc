@@ -3,31 +3,27 @@
 #include <algorithm>
 #include <random>
 
+#include "base/random_id.h"
 #include "codec/crc32c.h"
 
 namespace tensorkeep {
-namespace {
-
-FingerprintKey DrawKey(auto&& next_word) {
-  FingerprintKey key;
-  for (vector::HashKey& level : key.levels)
-    std::ranges::generate(level, [&] { return static_cast<uint32_t>(next_word()); });
-  key.id = next_word();
-  key.id = (key.id << 32) | next_word();
-  return key;
-}
-
-}  // namespace
 
 const FingerprintKey& FingerprintKey::OfProcess() {
-  static const FingerprintKey key = DrawKey(std::random_device());
+  // Only the seed comes from the device, whose RDSEED may take 50 microseconds for each word.
+  static const FingerprintKey key = FromSeed(RandomId() + RandomId() + RandomId());
   return key;
 }
 
 FingerprintKey FingerprintKey::FromSeed(std::string_view seed) {
   const Bytes bytes = AsBytes(seed);
   std::seed_seq sequence(bytes.begin(), bytes.end());
-  return DrawKey(std::mt19937(sequence));
+  std::mt19937 next_word(sequence);
+  FingerprintKey key;
+  for (vector::HashKey& level : key.levels)
+    std::ranges::generate(level, [&] { return static_cast<uint32_t>(next_word()); });
+  key.id = next_word();
+  key.id = (key.id << 32) | next_word();
+  return key;
 }
 
 ChunkScan::ChunkScan(Bytes source, Options options)

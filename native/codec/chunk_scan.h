@@ -70,8 +70,8 @@ class ChunkScan {
   const Bytes source_;
   const Options options_;
   const size_t size_;
-  size_t level_ = 0;                // Of the hash: each level shrinks its input 128 times.
-  std::vector<Fingerprint> parts_;  // One for each tile.
+  size_t level_ = 0;                // Each level of the hash shrinks its input 128 times.
+  std::vector<Fingerprint> parts_;  // Each tile has one.
   NumberKinds kinds_ = 0;
 };
 

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "codec/host_zlib.h"
 #include "system/cpu.h"
+#include "vector/crc_polynomial.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -12,24 +13,6 @@
 
 namespace tensorkeep {
 namespace {
-
-// The product of two polynomials modulo that of CRC-32, with x^0 in the top bit.
-constexpr uint32_t MultiplyCrc32(uint32_t a, uint32_t b) {
-  uint32_t product = 0;
-  for (; a != 0; a <<= 1, b = (b >> 1) ^ ((b & 1) * 0xedb88320)) product ^= (a >> 31) * b;
-  return product;
-}
-
-// x to a power, modulo the same. zlib has this inside crc32_combine, but that has another name and
-// other lengths on each system.
-constexpr uint32_t Crc32PowerOfX(uint64_t exponent) {
-  uint32_t result = 0x80000000;
-  for (uint32_t square = result >> 1; exponent > 0; exponent >>= 1) {
-    if ((exponent & 1) != 0) result = MultiplyCrc32(result, square);
-    square = MultiplyCrc32(square, square);
-  }
-  return result;
-}
 
 uint32_t ZlibCrc32(Bytes bytes, uint32_t before) {
   if (bytes.empty()) return before;  // For a null pointer, zlib would start afresh.
@@ -46,8 +29,8 @@ constexpr size_t kZipFoldBytes = 128;
 // processors can multiply.
 __attribute__((target("pclmul"))) uint32_t Crc32Folded(Bytes bytes, uint32_t before) {
   constexpr size_t kVectors = kZipFoldBytes / sizeof(__m128i);
-  constexpr int64_t kForLow = Crc32PowerOfX(8 * kZipFoldBytes + 31);
-  constexpr int64_t kForHigh = Crc32PowerOfX(8 * kZipFoldBytes - 33);
+  constexpr int64_t kForLow = kCrc32Polynomial.PowerOfX(8 * kZipFoldBytes + 31);
+  constexpr int64_t kForHigh = kCrc32Polynomial.PowerOfX(8 * kZipFoldBytes - 33);
   const __m128i factors = _mm_set_epi64x(kForHigh, kForLow);
   __m128i sums[kVectors];
   std::memcpy(sums, bytes.data(), kZipFoldBytes);
@@ -80,7 +63,9 @@ uint32_t Crc32(Bytes bytes, uint32_t before) {
 
 void Crc32Check::Add(uint64_t offset, Bytes part) {
   // The CRC of all is the XOR of those of the parts, each moved up by the bits that follow it.
-  crc32_ ^= MultiplyCrc32(Crc32(part), Crc32PowerOfX(8 * (size_ - offset - part.size())));
+  // zlib has this in crc32_combine, but under another name and with other lengths on each system.
+  crc32_ ^= kCrc32Polynomial.Product(Crc32(part),
+                                     kCrc32Polynomial.PowerOfX(8 * (size_ - offset - part.size())));
   if ((seen_ += part.size()) == size_ && crc32_ != expected_)
     throw Corrupt("it does not match its checksum, ", Hex(expected_));
 }

@@ -5,7 +5,7 @@
 
 #include "slicing/stream_copy.h"
 #include "system/cpu.h"
-#include "vector/crc32c_polynomial.h"
+#include "vector/crc_polynomial.h"
 #include "vector/kernels.h"
 
 #if defined(__x86_64__)
@@ -30,7 +30,7 @@ constexpr std::array<Table, 8> kTables = [] {
   for (uint32_t byte = 0; byte < 256; ++byte) {
     uint32_t state = byte;
     for (Table& table : tables) {
-      for (int bit = 0; bit < 8; ++bit) state = Crc32cTimesX(state);
+      for (int bit = 0; bit < 8; ++bit) state = kCrc32cPolynomial.TimesX(state);
       table[byte] = state;
     }
   }
@@ -172,14 +172,15 @@ uint32_t CombineCrc32c(uint32_t first, uint32_t second, uint32_t second_size) {
   static const std::array<Table, 4> powers = [] {
     std::array<Table, 4> tables{};
     for (size_t i = 0; i < tables.size(); ++i) {
-      const uint32_t step = Crc32cPowerOfX(uint64_t{8} << (8 * i));
-      tables[i][0] = Crc32cPowerOfX(0);
-      for (size_t n = 1; n < 256; ++n) tables[i][n] = Crc32cProduct(tables[i][n - 1], step);
+      const uint32_t step = kCrc32cPolynomial.PowerOfX(uint64_t{8} << (8 * i));
+      tables[i][0] = kCrc32cPolynomial.PowerOfX(0);
+      for (size_t n = 1; n < 256; ++n)
+        tables[i][n] = kCrc32cPolynomial.Product(tables[i][n - 1], step);
     }
     return tables;
   }();
   for (size_t i = 0; second_size != 0; ++i, second_size >>= 8)
-    first = Crc32cProduct(powers[i][second_size & 0xff], first);
+    first = kCrc32cPolynomial.Product(powers[i][second_size & 0xff], first);
   return first ^ second;
 }
 

@@ -8,7 +8,7 @@ namespace tensorkeep {
 // Uses the processor's instruction where there is one.
 uint32_t Crc32c(Bytes bytes, uint32_t before = 0);
 
-// The same, and copies the bytes as StreamCopy does. They should be in the cache.
+// Computes Crc32c, and copies the bytes as StreamCopy does. They should be in the cache.
 uint32_t CopyWithCrc32c(Bytes bytes, uint8_t* to, uint32_t before);
 
 // The CRC-32C of two ranges in a row, from that of each.

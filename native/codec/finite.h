@@ -19,7 +19,7 @@ class FiniteCheck {
  public:
   FiniteCheck() = default;
 
-  // By Zarr's name. Integers, and floats that have neither value, are always finite.
+  // `dtype` is Zarr's name. Integers, and floats that have neither value, are always finite.
   explicit FiniteCheck(std::string_view dtype);
 
   // `elements` need no alignment.
@@ -29,7 +29,7 @@ class FiniteCheck {
   // In each number of a 64-bit word, the bits just below the sign that are all set in NaN and
   // infinity.
   uint64_t mask_ = 0;
-  // For the 8-bit floats that have no such bits, their only NaN.
+  // The only NaN of an 8-bit float that has no such bits.
   uint8_t nan_byte_ = 0;
 };
 

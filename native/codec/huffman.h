@@ -95,7 +95,7 @@ inline FrameHeader HeaderFor(size_t content_size) {
   return header;
 }
 
-// For each byte; a length of 0 means no code.
+// A number for each byte. A length of 0 means no code.
 using PerByte = std::array<uint8_t, 256>;
 
 // The values of codes with these lengths. The longest codes come first, and those of one length in

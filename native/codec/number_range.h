@@ -12,7 +12,7 @@ enum WideType : uint8_t { kFloat, kDouble, kSigned, kUnsigned };
 
 // Bounds say which numbers a dtype can hold, once they are rounded.
 struct Bounds {
-  // Neither of these two fits, and all between them do.
+  // Neither bound fits, and all numbers between them do.
   double below;
   double above;
   // The ends of the range, for a float.
@@ -32,7 +32,7 @@ class NumberRange {
  public:
   template <typename Wide>
   struct Of {
-    Wide first;  // These two fit, and all between them.
+    Wide first;  // The numbers from `first` to `last` fit.
     Wide last;
     Wide lowest;  // What saturation gives.
     Wide highest;

@@ -12,7 +12,7 @@ struct Packing {
   enum class Kind {
     kNone,
     kBits,     // The low bits of a byte.
-    kFloat16,  // Of a float32.
+    kFloat16,  // A float16 that stands for a float32.
     // An unsigned number n of 8 or 16 bits that stands for n * scale + offset, as in TensorFlow.js.
     kScaledFloat32,
     kScaledInt32,

@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstdint>
 #include <limits>
-#include <type_traits>
 
 namespace tensorkeep {
 
@@ -22,6 +21,16 @@ template <typename Word>
 constexpr Word Select(bool condition, Word if_true, Word if_false) {
   const Word mask = Word{0} - static_cast<Word>(condition);
   return (if_true & mask) | (if_false & ~mask);
+}
+
+// A float that rounds to a small float as the double itself would: its last bit stands for all that
+// were cut off.
+inline float FloatRoundedToOdd(double value) {
+  const auto nearest = static_cast<float>(value);
+  const int64_t excess =
+      std::bit_cast<int64_t>(static_cast<double>(nearest)) - std::bit_cast<int64_t>(value);
+  const uint32_t truncated = std::bit_cast<uint32_t>(nearest) - uint32_t{excess > 0};
+  return std::bit_cast<float>(truncated | uint32_t{excess != 0});
 }
 
 // A float of up to 16 bits, held in the lowest of its `BitsType`.
@@ -67,13 +76,13 @@ struct SmallFloat {
     }
   }
 
-  // Rounds a float or a double once, to nearest even.
-  template <typename Wide>
-  static Bits Narrow(Wide value) {
-    using Word = std::conditional_t<sizeof(Wide) == 4, uint32_t, uint64_t>;
-    constexpr int kLastBit = 8 * sizeof(Word) - 1;
-    constexpr int kFraction = std::numeric_limits<Wide>::digits - 1;
-    constexpr int kWideBias = std::numeric_limits<Wide>::max_exponent - 1;
+  // These round once, to nearest even.
+  static Bits Narrow(double value) { return Narrow(FloatRoundedToOdd(value)); }
+  static Bits Narrow(float value) {
+    using Word = uint32_t;
+    constexpr int kLastBit = 31;
+    constexpr int kFraction = std::numeric_limits<float>::digits - 1;
+    constexpr int kWideBias = std::numeric_limits<float>::max_exponent - 1;
     constexpr Word kOne = 1;
     const auto wide = std::bit_cast<Word>(value);
     const Word sign = wide >> kLastBit << kSignAt;

@@ -18,7 +18,7 @@ std::optional<size_t> ZstdCompress(Bytes in, MutableBytes out, int level);
 // Throws kCorrupt unless `in` decodes to exactly `out.size()` bytes.
 void ZstdDecompress(Bytes in, MutableBytes out);
 
-// For frames of unknown size. Throws kLimit once the content grows past `limit`.
+// Decompresses frames of unknown size. Throws kLimit once the content grows past `limit`.
 std::string ZstdDecompressUpTo(Bytes in, size_t limit);
 
 }  // namespace tensorkeep

@@ -13,7 +13,7 @@ namespace tensorkeep {
 struct Assembly {
   // Runs a write on an I/O thread. It must not wait for other work, which may be waiting for it.
   std::function<void(std::function<void()>)> start_write;
-  size_t most_bytes = 0;  // For blocks in memory.
+  size_t most_bytes = 0;  // The limit for blocks in memory.
 
   Mutex mutex;  // Guards the files too.
   std::condition_variable written;

@@ -60,7 +60,8 @@ class DirectoryStore : public ObjectStore {
   FileSystem& disk_;
   const std::string root_;
   Mutex mutex_;
-  std::map<std::string, std::string> writers_ GUARDED_BY(mutex_);  // Of what this has written.
+  // The writer of each object that this has written.
+  std::map<std::string, std::string> writers_ GUARDED_BY(mutex_);
   // After it, a file that can be seen may not be durable, so Head vouches for none.
   std::optional<Error> failed_sync_ GUARDED_BY(mutex_);
 };

@@ -94,9 +94,7 @@ DiskScratch DiskScratch::For(const std::string& target, bool is_fenced) {
   return DiskScratch(StemWithoutId(target) + NewSaveId(is_fenced));
 }
 
-bool DiskScratch::is_fenced() const {
-  return IsFencedId(std::string_view(stem_).substr(stem_.size() - kRandomIdLength));
-}
+bool DiskScratch::is_fenced() const { return IsFencedId(id()); }
 
 std::vector<DiskScratch> DiskScratch::In(FileSystem& disk, const std::string& directory) {
   return Among(disk.List(directory), directory);
@@ -116,7 +114,7 @@ std::vector<DiskScratch> DiskScratch::Among(const std::vector<std::string>& name
 
 bool DiskScratch::IsFor(FileSystem& disk, const std::string& target) const {
   // Only the file system knows which spellings it takes for one name: `Run` and `run`, perhaps.
-  const DiskScratch respelt(StemWithoutId(target) + stem_.substr(stem_.size() - kRandomIdLength));
+  const DiskScratch respelt(StemWithoutId(target) + id());
   return respelt.stem_ == stem_ || disk.Stat(respelt.fresh()).exists();
 }
 
@@ -153,12 +151,12 @@ void DiskScratch::Discard(FileSystem& disk, const std::string& directory) const 
 }
 
 void DiskScratch::MarkSwap(FileSystem& disk) const {
-  const std::string marks = Concat(stem_.substr(0, stem_.size() - kRandomIdLength), kSwapsSuffix);
+  const std::string marks = Concat(stem_without_id(), kSwapsSuffix);
   // Another save may remove the empty directory between the two calls.
   for (int attempt = 1;; ++attempt) {
     try {
       disk.MakeDirectory(marks, 0777);
-      disk.MakeDirectory(JoinPath(marks, stem_.substr(stem_.size() - kRandomIdLength)), 0777);
+      disk.MakeDirectory(JoinPath(marks, id()), 0777);
       return;
     } catch (const Error& error) {
       if (error.system_error() == EACCES) return;  // Another user's mark is there, and serves too.
@@ -172,7 +170,7 @@ bool DiskScratch::AnyHasMarkedSwap(FileSystem& disk, const std::string& target) 
 }
 
 void DiskScratch::RemoveLock(FileSystem& disk) const {
-  ClearSwapMarks(disk, stem_.substr(0, stem_.size() - kRandomIdLength));
+  ClearSwapMarks(disk, stem_without_id());
   WhileBusy(disk, kBriefWait, [&] { disk.Remove(lock(), FileInfo::Kind::kOther); });
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "base/mutex.h"
+#include "base/random_id.h"
 #include "commit/repository.h"
 #include "storage/file_system.h"
 
@@ -17,7 +18,7 @@ class DiskScratch {
 
   // The names of all saves, live or dead, that have anything in `directory`.
   static std::vector<DiskScratch> In(FileSystem& disk, const std::string& directory);
-  // The same, from the directory's entries.
+  // Finds what In does, from the directory's entries.
   static std::vector<DiskScratch> Among(const std::vector<std::string>& names,
                                         const std::string& directory);
 
@@ -29,10 +30,10 @@ class DiskScratch {
   // Ask only while fresh() exists.
   bool IsFor(FileSystem& disk, const std::string& target) const;
 
-  // What it is for, unless that had a name too long to repeat.
+  // The path that is being saved to, unless that had a name too long to repeat.
   std::string Target() const;
 
-  // Whether it is that of a run's writer: see NewSaveId.
+  // Whether the save is that of a run's writer: see NewSaveId.
   bool is_fenced() const;
 
   // Locked for as long as the save lives.
@@ -45,7 +46,7 @@ class DiskScratch {
   // A directory that is being emptied.
   std::string gone() const { return stem_ + ".gone"; }
 
-  // Those of fresh(), displaced() and gone() that exist.
+  // The directories among fresh(), displaced() and gone() that exist.
   std::vector<std::string> Directories(FileSystem& disk) const;
   // Whether the old checkpoint was moved away and the new one has not taken its place. Until it
   // does, displaced() is the target's checkpoint.
@@ -61,6 +62,9 @@ class DiskScratch {
 
  private:
   explicit DiskScratch(std::string stem) : stem_(std::move(stem)) {}
+
+  std::string id() const { return stem_.substr(stem_.size() - kRandomIdLength); }
+  std::string stem_without_id() const { return stem_.substr(0, stem_.size() - kRandomIdLength); }
 
   std::string stem_;
 };
@@ -93,10 +97,10 @@ bool HoldsSeal(FileSystem& disk, const std::string& directory);
 // dead, except a fenced one for a caller that `takes_over` the run.
 size_t SweepBeside(FileSystem& disk, const std::string& target, bool takes_over = false);
 
-// The same for the holder of a run's lock, who also clears up after commits in place of its steps.
+// Sweeps a run for the holder of its lock, and also clears up after commits in place of its steps.
 void SweepRun(FileSystem& disk, const std::string& lock_file);
 
-// The same for all targets in a directory, with a report. Throws if a removal fails.
+// Sweeps for all targets in a directory, with a report. Throws if a removal fails.
 std::vector<Leftover> SweepDirectory(FileSystem& disk, const std::string& directory, bool dry_run);
 
 }  // namespace tensorkeep

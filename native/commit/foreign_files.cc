@@ -28,9 +28,7 @@ class ForeignFileSearch {
   }
 
  private:
-  std::string PathOf(const std::string& name) const {
-    return name.empty() ? step_.path : JoinPath(step_.path, name);
-  }
+  std::string PathOf(const std::string& name) const { return JoinNonEmpty(step_.path, name); }
 
   // A symbolic link is no directory, since removing it removes nothing else. A store has no links,
   // and lists nothing below an object.
@@ -90,7 +88,7 @@ class ForeignFileSearch {
 
   // Whether a file in a directory without a seal has a name that we or Orbax give.
   bool HasOwnName(const std::string& directory, const std::string& name) const {
-    const std::string entry = directory.empty() ? name : JoinPath(directory, name);
+    const std::string entry = JoinNonEmpty(directory, name);
     if (IsCheckpointFileName(name) || IsArrayNotesFile(entry) || entry == kMetricsFile) return true;
     if (name == kStepNotesFile || name == "orbax.checkpoint") return true;
     // Early versions of Orbax kept the tree in the file `checkpoint`.

@@ -25,8 +25,9 @@ bool ShowsChangeInPlace(std::span<const std::string> names);
 // Waits for a live writer, or clears up after a dead one.
 void FinishInPlace(FileSystem& disk, const std::string& target);
 
-// The same without waiting, and with a report. The directory goes too, if that leaves it empty.
-// Where there are no locks it does nothing, unless the writer `is_replaced` as that of its run.
+// Clears up after a dead writer without waiting, and reports. The directory goes too, if that
+// leaves it empty. Where there are no locks it does nothing, unless the writer `is_replaced` as
+// that of its run.
 std::vector<Leftover> SweepInPlace(FileSystem& disk, const std::string& target, bool dry_run,
                                    bool is_replaced = false);
 

@@ -103,7 +103,7 @@ class Upload : public File {
     } else {
       SendPart();
       if (!store_.FinishUpload(url_, upload_, receipts_) &&
-          store_.Head(url_).value_or(ObjectInfo()).size != size_) {
+          HeadOrEmpty(store_, url_).size != size_) {
         throw Error(Code::kIo, Concat("the upload of ", url_, " was cancelled by someone else"));
       }
     }
@@ -199,8 +199,7 @@ bool CopyToObject(ObjectStore& store, const std::string& from, uint64_t size,
   if (ObjectOf(path) != path) store.Put(path, {}, {});  // The note, as for an upload.
   const ObjectStore::PutResult copy = store.Copy(ObjectOf(from), size, ObjectOf(path), {});
   // One that was sent again for lack of an answer finds its upload finished already.
-  return copy.written ||
-         (copy.repeated && store.Head(ObjectOf(path)).value_or(ObjectInfo()).size == size);
+  return copy.written || (copy.repeated && HeadOrEmpty(store, ObjectOf(path)).size == size);
 }
 
 std::unique_ptr<File> SpoolInFrontOf(std::unique_ptr<File> file, const std::string& directory) {

@@ -16,14 +16,14 @@ namespace tensorkeep {
 struct Leftover {
   enum class State {
     kDead,       // Removed, unless it was a dry run.
-    kLive,       // Its lock is held.
+    kLive,       // The save's lock is held.
     kUnknown,    // There are no locks here, or no permission.
-    kDisplaced,  // It has the only checkpoint of its path.
+    kDisplaced,  // The leftover has the only checkpoint of its path.
   };
 
   std::vector<std::string> paths;
   State state = State::kUnknown;
-  std::optional<uint64_t> bytes;  // On a store, without unfinished uploads.
+  std::optional<uint64_t> bytes;  // The size on a store, without unfinished uploads.
 };
 
 // A storage that checkpoints can be committed to. Thread-safe.

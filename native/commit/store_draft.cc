@@ -86,10 +86,7 @@ void Draft::Send(const std::string& path) {
   MutexLock lock(mutex_);
   const auto kept = files_.extract(path);
   lock.Unlock();
-  if (!kept) return;
-  const std::unique_ptr<File> file = StartUpload(path);
-  WriteAll(*file, 0, AsBytes(kept.mapped()));
-  file->SyncAndClose();
+  if (kept) WriteAndClose(*StartUpload(path), AsBytes(kept.mapped()));
 }
 
 bool Draft::Remove(const std::string& path) {

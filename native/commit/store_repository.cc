@@ -39,14 +39,11 @@ class StoreRepository : public Repository, private Sink {
 
   FileInfo Stat(const std::string& path) override {
     SendIfDrafted(path);
-    std::optional<Error> refusal;
-    try {
-      if (const auto object = IsBucket(path) ? std::nullopt : store_.Head(ObjectOf(path)))
-        return {FileInfo::Kind::kOther, 0666, HashOf(object->etag), 0, object->size};
-    } catch (const Error& error) {
-      if (error.code() != Code::kIo) throw;
-      refusal = error;  // Access to a directory may be limited to what lies below it.
-    }
+    std::optional<ObjectInfo> found;
+    // Access to a directory may be limited to what lies below it.
+    const std::optional<Error> refusal =
+        IsBucket(path) ? std::nullopt : RefusalOf([&] { found = store_.Head(ObjectOf(path)); });
+    if (found) return {FileInfo::Kind::kOther, 0666, HashOf(found->etag), 0, found->size};
     const auto any = [](const ObjectInfo&) { return true; };
     std::vector<ObjectInfo> objects = ListObjects(store_, path + "/", true, any);
     // A store with real directories, such as SeaweedFS, lists them after their last object is gone.
@@ -195,17 +192,8 @@ class StoreRepository : public Repository, private Sink {
     ObjectStore::Page page;
     bool is_object = false;
     // Access may be limited, so the long way decides what a failure of the others means.
-    const auto unless_refused = [](const std::function<void()>& call) {
-      return [call] {
-        try {
-          call();
-        } catch (const Error& error) {
-          if (error.code() != Code::kIo) throw;
-        }
-      };
-    };
-    AllAtOnce({read_marker, unless_refused([&] { page = store_.List(path + "/", true, ""); }),
-               unless_refused([&] { is_object = store_.Head(path).has_value(); })});
+    AllAtOnce({read_marker, [&] { RefusalOf([&] { page = store_.List(path + "/", true, ""); }); },
+               [&] { RefusalOf([&] { is_object = store_.Head(path).has_value(); }); }});
     const auto is_marker = [&](const ObjectInfo& object) {
       return object.url == marker->url && object.etag == marker->etag;
     };
@@ -230,13 +218,17 @@ class StoreRepository : public Repository, private Sink {
     return step;
   }
 
-  bool HoldsOnlyRemains(const std::string& path) {
-    // The path may be any directory, so the listing stops soon after the data files.
+  // The path may be any directory, so the listing stops soon after the data files.
+  Survey SurveyStart(const std::string& path) {
     constexpr size_t kEnough = 1000;
     size_t seen = 0;
-    const Survey survey = Survey::Of(store_, path, [&](const ObjectInfo& object) {
+    return Survey::Of(store_, path, [&](const ObjectInfo& object) {
       return !HasUniqueName(object.url) && !StoreScratch::Of(object.url) && ++seen >= kEnough;
     });
+  }
+
+  bool HoldsOnlyRemains(const std::string& path) {
+    const Survey survey = SurveyStart(path);
     const auto marks = [](const ObjectInfo& file) { return MarksCheckpoint(NameOf(file.url)); };
     // A first save is under way, and someone has put a file of their own beside its data.
     if (!survey.marker && !survey.saves.empty() && std::ranges::none_of(survey.files, marks))
@@ -245,12 +237,10 @@ class StoreRepository : public Repository, private Sink {
   }
 
   bool LiesInCheckpoint(const std::string& path) {
-    try {
-      return !IsBucket(path) && MarkerOf(store_, ParentOf(path)).has_value();
-    } catch (const Error& error) {
-      if (error.code() != Code::kIo) throw;
-      return false;  // Access may well end at the path.
-    }
+    bool has_marker = false;  // Access may well end at the path.
+    if (!IsBucket(path))
+      RefusalOf([&] { has_marker = MarkerOf(store_, ParentOf(path)).has_value(); });
+    return has_marker;
   }
 
   // The prefix of the files that the path's marker vouches for, or "" if those are uncommitted.
@@ -277,7 +267,11 @@ class StoreRepository : public Repository, private Sink {
     if (IsVoid(marker)) return "";
     if (marker && marker->writer.empty()) return path;  // Another program has put it there.
     const std::vector<StagedSave> saves = FindStagedSaves(store_, path);
-    if (!marker) return std::ranges::any_of(saves, &StagedSave::hides) ? "" : path;
+    if (!marker) {
+      if (std::ranges::none_of(saves, &StagedSave::hides)) return path;
+      const Survey survey = SurveyStart(path);
+      return survey.placed.empty() && !survey.foreign.empty() ? path : "";
+    }
     const StagedSave* const save = SaveWithId(saves, marker->writer);
     return save != nullptr && save->sealed ? save->names.directory() : path;
   }

@@ -19,8 +19,8 @@ struct StoreScratch {
   std::string lock() const { return Name(".lock"); }
   // What it writes to. For a file that goes straight to its place, this holds an empty note.
   std::string directory() const { return Name(".new"); }
-  // While there is no marker, these say that the files with fixed names are no checkpoint: not yet,
-  // or not any more.
+  // While there is no marker, `early` says that the files which saves have given fixed names are no
+  // checkpoint yet, and `gone` that the files from before it are none any more.
   std::string early() const { return Name(".early"); }
   std::string gone() const { return Name(".gone"); }
 
@@ -72,7 +72,7 @@ struct StagedSave {
   std::optional<std::chrono::milliseconds> lock_age;
   bool early = false;
   bool gone = false;
-  bool sealed = false;                 // Its own copy of the marker is there.
+  bool sealed = false;                 // Whether its own copy of the marker is there.
   std::vector<std::string> documents;  // The other staged files, relative to the target.
   std::vector<std::string> data;       // The URLs that it has notes for, sorted.
   std::vector<std::string> staged;     // The URLs of all in its directory.

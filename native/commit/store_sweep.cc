@@ -22,7 +22,7 @@ Leftover Describe(const Survey& survey, const StagedSave& save, Leftover::State 
   }
   for (const ObjectInfo& file : survey.files) {
     const bool is_noted = std::ranges::binary_search(save.data, file.url);
-    if ((is_noted && !survey.IsCommitted(save)) || (save.gone && !survey.has_commit()))
+    if ((is_noted && !survey.IsCommitted(save)) || (save.gone && survey.removed()))
       bytes += file.size;
   }
   leftover.bytes = bytes;
@@ -36,7 +36,7 @@ std::set<std::string> NestedTargets(ObjectStore& store, const Survey& survey) {
     if (const std::optional<StoreScratch> save = StoreScratch::Of(file.url)) {
       nested.insert(save->target + "/");
     } else if (NameOf(file.url) == kSealFile && ParentOf(file.url) != survey.target &&
-               !IsPlacedCopy(store.Head(file.url).value_or(ObjectInfo()))) {
+               !IsPlacedCopy(HeadOrEmpty(store, file.url))) {
       nested.insert(ParentOf(file.url) + "/");
     }
   }
@@ -46,7 +46,7 @@ std::set<std::string> NestedTargets(ObjectStore& store, const Survey& survey) {
 // The files that no checkpoint has, where no save lives.
 std::vector<std::string> Orphans(ObjectStore& store, const Survey& survey) {
   const StagedSave* const committed = survey.committed();
-  const bool gone = !survey.has_commit() && std::ranges::any_of(survey.saves, &StagedSave::gone);
+  const bool gone = survey.removed();
   // Its notes were all listed only if its copy of the marker, which goes first, is there still.
   const bool knows_data =
       committed != nullptr && store.Head(JoinPath(committed->names.directory(), kSealFile));
@@ -61,9 +61,9 @@ std::vector<std::string> Orphans(ObjectStore& store, const Survey& survey) {
     bool is_orphan = gone;
     if (knows_data) {
       is_orphan = HasUniqueName(file.url) && !std::ranges::binary_search(committed->data, file.url);
-    } else if (survey.hidden() && !gone) {
-      is_orphan = (survey.marker && HasUniqueName(file.url)) ||
-                  IsPlacedCopy(store.Head(file.url).value_or(ObjectInfo()));
+    } else if (survey.flagged() && !gone) {
+      is_orphan =
+          (survey.marker && HasUniqueName(file.url)) || IsPlacedCopy(HeadOrEmpty(store, file.url));
     }
     if (is_orphan) orphans.push_back(file.url);
   }
@@ -81,7 +81,11 @@ bool Clear(ObjectStore& store, const Survey& survey, milliseconds lease) {
   }
   const std::vector<std::string> orphans = Orphans(store, survey);
   if (!survey.IsCurrent(store)) return false;
-  DeleteObjects(store, orphans);
+  if (survey.removed()) {
+    DeleteObjects(store, orphans);
+  } else {
+    SeveralAtOnce(orphans.size(), [&](size_t i) { store.DeleteReplaced(orphans[i], ""); });
+  }
   const StagedSave* const committed = survey.committed();
   for (const StagedSave& save : survey.saves) {
     // Without the notes of the committed save, any of a fenced one's files may be that one's too.
@@ -102,11 +106,10 @@ using IsLive = std::function<bool(const StagedSave&)>;
 // `has_lost_notes` says that there may be files which no save accounts for.
 Survey SurveyAndRevoke(ObjectStore& store, const std::string& target, const IsLive& is_live,
                        bool has_lost_notes = false) {
-  constexpr int kAttempts = 100;
   const auto may_commit = [&](const StagedSave& save) {
     return save.names.is_fenced() && save.early && !is_live(save);
   };
-  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+  for (int attempt = 0; attempt < kCommitAttempts; ++attempt) {
     Survey survey = Survey::Of(store, target);
     const auto is_noted = [&](const ObjectInfo& file) {
       return survey.NotedBy(file.url, [](const StagedSave&) { return true; });
@@ -115,7 +118,11 @@ Survey SurveyAndRevoke(ObjectStore& store, const std::string& target, const IsLi
         std::ranges::none_of(survey.saves, is_live) &&
         (survey.marker || (has_lost_notes && !std::ranges::all_of(survey.files, is_noted)));
     if (!has_strays && std::ranges::none_of(survey.saves, may_commit)) return survey;
-    if (IsVoid(survey.marker) || !survey.HoldsOnlyRemains(store)) return survey;
+    // Under a void marker all data files are removed, so it must not stand beside another
+    // program's checkpoint. Other files of that program come to no harm.
+    const bool may_void = survey.flagged() ? std::ranges::none_of(survey.foreign, MarksCheckpoint)
+                                           : survey.HoldsOnlyRemains(store);
+    if (IsVoid(survey.marker) || !may_void) return survey;
     VoidMarker(store, survey);
   }
   throw SystemError(EBUSY, "end the saves to", target);

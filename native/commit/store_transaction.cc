@@ -17,9 +17,6 @@
 namespace tensorkeep {
 namespace {
 
-// Each retry means that another save to the same path has just committed.
-constexpr int kCommitAttempts = 100;
-
 // The first part of an object's name within `target`.
 std::string_view TopOf(std::string_view url, const std::string& target) {
   url.remove_prefix(target.size() + 1);
@@ -65,7 +62,8 @@ class StoreTransaction : public Transaction {
 
   // Makes the calls in one round trip, or in place one after the other.
   void Together(const Calls& calls) const;
-  // The same, and passes the fence. Its error names the cause, and so comes before the others.
+  // Makes them together, and passes the fence. Its error names the cause, and so comes before the
+  // others.
   void BesideFence(Calls calls) const;
   Error Removed() const;
 
@@ -78,7 +76,8 @@ class StoreTransaction : public Transaction {
   // One listing of the target, if that shows no other save, and nothing or what may be replaced.
   std::optional<Survey> Glance() const;
 
-  // The writes of the draft's files. Notes must be in the store before their data is sent.
+  // These add the writes of the draft's files. Notes must be in the store before their data is
+  // sent.
   void AddNotes(Calls& calls);
   void AddStagedCopies(Calls& calls);
   void AddData(Calls& calls);
@@ -138,15 +137,11 @@ void StoreTransaction::Begin() {
     if (!alone_) Check();
   };
   const auto check_object = [&] {
-    try {
-      if (store_.Head(target()))
-        throw Error(Code::kAlreadyExists, Concat(target(), " is an object; choose another path"));
-    } catch (const Error& error) {
-      // Access may be limited to what lies below it, and such an object would come to no harm.
-      if (error.code() != Code::kIo) throw;
-    }
+    if (store_.Head(target()))
+      throw Error(Code::kAlreadyExists, Concat(target(), " is an object; choose another path"));
   };
-  BesideFence({check_prefix, check_object});
+  // Access may be limited to what lies below it, and such an object would come to no harm.
+  BesideFence({check_prefix, [&] { RefusalOf(check_object); }});
   lease_ = Lease::Create(store_, names_.lock());
 }
 
@@ -155,9 +150,7 @@ void StoreTransaction::MarkComplete() {
     store_.Put(staged_seal_, AsBytes(RandomId()), {});
     return;
   }
-  const std::unique_ptr<File> file = draft_->Create(staged_seal_);
-  WriteAll(*file, 0, AsBytes(RandomId()));
-  file->SyncAndClose();
+  WriteAndClose(*draft_->Create(staged_seal_), AsBytes(RandomId()));
 }
 
 std::function<bool(const ObjectInfo&)> StoreTransaction::IsForeign() const {
@@ -381,7 +374,7 @@ bool StoreTransaction::TryToCommit() {
 
 bool StoreTransaction::WriteMarker(const std::string& seal, const Survey& survey) {
   const std::string url = JoinPath(target(), kSealFile);
-  const auto is_ours = [&] { return store_.Head(url).value_or(ObjectInfo()).writer == names_.id; };
+  const auto is_ours = [&] { return HeadOrEmpty(store_, url).writer == names_.id; };
   in_doubt_ = true;
   ObjectStore::PutResult result;
   try {
@@ -405,7 +398,7 @@ void StoreTransaction::ConfirmCommit(const StagedSave& save) {
   const Survey now = Survey::Of(store_, target());
   if (now.IsCommitted(save)) {
     const auto is_placed = [&](const std::string& name) {
-      return store_.Head(JoinPath(target(), name)).value_or(ObjectInfo()).writer == names_.copier();
+      return HeadOrEmpty(store_, JoinPath(target(), name)).writer == names_.copier();
     };
     // The marker came first, and that writer has finished the commit.
     if (HasData(now, save) && std::ranges::all_of(save.documents, is_placed)) return;
@@ -439,7 +432,7 @@ void StoreTransaction::FinishFirstCommit(const StagedSave& save) {
   lease_.reset();
 }
 
-// All of the scratch that the short way has written, but the staged marker.
+// Removes all of the scratch that the short way has written, but the staged marker.
 void StoreTransaction::AddScratchRemoval(const StagedSave& save, Calls& calls) {
   std::vector<std::string> urls = {names_.lock()};
   if (alone_->vacant) urls.push_back(names_.early());
@@ -476,7 +469,8 @@ void StoreTransaction::RemoveReplaced() {
     }
   }
   SeveralAtOnce(obsolete.size(), [&](size_t i) {
-    store_.Delete(obsolete[i]->url, HasUniqueName(obsolete[i]->url) ? "" : obsolete[i]->etag);
+    store_.DeleteReplaced(obsolete[i]->url,
+                          HasUniqueName(obsolete[i]->url) ? "" : obsolete[i]->etag);
   });
   for (const StagedSave& save : before.saves) {
     if (!save.lock_age) RemoveSave(store_, save, &own());
@@ -538,8 +532,7 @@ void StoreTransaction::RemoveEarlyFiles() {
   const Survey now = Survey::Of(store_, target());
   if (now.marker) return;
   for (const ObjectInfo& file : now.files) {
-    if (store_.Head(file.url).value_or(ObjectInfo()).writer == names_.copier())
-      store_.Delete(file.url, file.etag);
+    if (HeadOrEmpty(store_, file.url).writer == names_.copier()) store_.Delete(file.url, file.etag);
   }
 }
 
@@ -576,7 +569,7 @@ class StoreFileTransaction : public Transaction {
       if (options_.fence) options_.fence();
       // A copy that was sent again for lack of an answer fails on its own first effect.
       if (CopyObject(store_, file, target_, {names_.id, replaced}) ||
-          store_.Head(target_).value_or(ObjectInfo()).writer == names_.id) {
+          HeadOrEmpty(store_, target_).writer == names_.id) {
         return;
       }
     }

@@ -18,7 +18,7 @@ std::vector<std::pair<std::string, std::string>> Unsettled(ObjectStore& store,
                                                            const StagedSave& save) {
   std::vector<ObjectInfo> found(save.documents.size());
   SeveralAtOnce(found.size(), [&](size_t i) {
-    found[i] = store.Head(JoinPath(save.names.target, save.documents[i])).value_or(ObjectInfo());
+    found[i] = HeadOrEmpty(store, JoinPath(save.names.target, save.documents[i]));
   });
   std::vector<std::pair<std::string, std::string>> unsettled;
   for (size_t i = 0; i < found.size(); ++i) {
@@ -52,6 +52,41 @@ void SortOut(std::vector<ObjectInfo> objects, Survey& survey) {
   }
 }
 
+// Whether a file is no sign of a checkpoint, whoever wrote it.
+bool IsLoose(const ObjectInfo& file, const std::string& target) {
+  return HasUniqueName(file.url) || file.url == JoinPath(target, kSealFile) ||
+         file.url.starts_with(JoinPath(target, kLateMetricsPrefix));
+}
+
+// Whether another program has written a checkpoint's metadata since the last removal began.
+bool IsUploadedAgain(ObjectStore& store, const Survey& survey) {
+  constexpr std::chrono::seconds kRounding(2);
+  return std::ranges::any_of(survey.files, [&](const ObjectInfo& file) {
+    const auto is_earlier = [&](const StagedSave& save) {
+      const auto flag = std::ranges::find(survey.staged, save.names.gone(), &ObjectInfo::url);
+      return !save.gone || (flag != survey.staged.end() && flag->age > file.age + kRounding);
+    };
+    if (!MarksCheckpoint(NameOf(file.url)) || !std::ranges::all_of(survey.saves, is_earlier))
+      return false;
+    const std::optional<ObjectInfo> now = store.Head(file.url);
+    return now && now->writer.empty();
+  });
+}
+
+// A flag can outlast its process, and another program can upload to the prefix meanwhile.
+void FindWriters(ObjectStore& store, Survey& survey) {
+  // In place, a file can outlast the record of its writer.
+  if (survey.marker || !survey.flagged() || IsLocal(survey.target)) return;
+  if (survey.removed() && !IsUploadedAgain(store, survey)) return;
+  std::vector<std::optional<ObjectInfo>> found(survey.files.size());
+  SeveralAtOnce(found.size(), [&](size_t i) {
+    if (!IsLoose(survey.files[i], survey.target)) found[i] = store.Head(survey.files[i].url);
+  });
+  for (const std::optional<ObjectInfo>& file : found) {
+    if (file) (IsPlacedCopy(*file) ? survey.placed : survey.foreign).push_back(NameOf(file->url));
+  }
+}
+
 }  // namespace
 
 Survey Survey::Of(ObjectStore& store, const std::string& target,
@@ -59,6 +94,7 @@ Survey Survey::Of(ObjectStore& store, const std::string& target,
   Survey survey{target, MarkerOf(store, target)};
   SortOut(ListObjects(store, target + "/", false, enough), survey);
   survey.saves = FindStagedSaves(store, target);
+  FindWriters(store, survey);
   return survey;
 }
 
@@ -83,8 +119,12 @@ bool Survey::IsCurrent(ObjectStore& store) const {
   return IsSameMarker(MarkerOf(store, target), marker);
 }
 
-bool Survey::hidden() const {
+bool Survey::flagged() const {
   return marker ? IsVoid(marker) : std::ranges::any_of(saves, &StagedSave::hides);
+}
+
+bool Survey::removed() const {
+  return !has_commit() && foreign.empty() && std::ranges::any_of(saves, &StagedSave::gone);
 }
 
 bool Survey::HoldsOnlyRemains(ObjectStore& store) const {
@@ -93,10 +133,7 @@ bool Survey::HoldsOnlyRemains(ObjectStore& store) const {
   if (const StagedSave* save = committed(); save != nullptr && save->sealed) return false;
   const std::string own_copier = marker ? StoreScratch{target, marker->writer}.copier() : "";
   return std::ranges::all_of(files, [&](const ObjectInfo& file) {
-    if (HasUniqueName(file.url) || file.url == JoinPath(target, kSealFile) ||
-        file.url.starts_with(JoinPath(target, kLateMetricsPrefix))) {
-      return true;
-    }
+    if (IsLoose(file, target)) return true;
     const std::optional<ObjectInfo> now = store.Head(file.url);
     return !now || (IsPlacedCopy(*now) && now->writer != own_copier);
   });
@@ -133,8 +170,7 @@ bool PlaceDocument(ObjectStore& store, const StoreScratch& save, const std::stri
 }
 
 void Settle(ObjectStore& store, const std::string& target) {
-  constexpr int kAttempts = 100;
-  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+  for (int attempt = 0; attempt < kCommitAttempts; ++attempt) {
     Survey survey{target, MarkerOf(store, target)};
     survey.saves = FindStagedSaves(store, target);
     const StagedSave* const save = survey.committed();
@@ -185,8 +221,11 @@ void RemoveSave(ObjectStore& store, const StagedSave& save, const StagedSave* sp
                 bool keep_flags) {
   SeveralAtOnce(save.data.size(), [&](size_t i) {
     store.AbortUploads(save.data[i]);
-    if (spared == nullptr || !std::ranges::binary_search(spared->data, save.data[i]))
+    if (spared == nullptr) {
       store.Delete(save.data[i], "");
+    } else if (!std::ranges::binary_search(spared->data, save.data[i])) {
+      store.DeleteReplaced(save.data[i], "");
+    }
   });
   SeveralAtOnce(save.documents.size(), [&](size_t i) {
     store.AbortUploads(JoinPath(save.names.directory(), save.documents[i]));

@@ -6,12 +6,15 @@
 // What saves, sweeps and pruning all do to the prefix of a checkpoint on an object store.
 namespace tensorkeep {
 
+// Each retry means that another save to the same path has just committed.
+inline constexpr int kCommitAttempts = 100;
+
 // A prefix, as requests in this order found it: the marker, the files, the saves. So as long as the
 // marker stays the same, a file that no save has a note for is the marker's, or nobody's.
 struct Survey {
   static Survey Of(ObjectStore& store, const std::string& target,
                    const std::function<bool(const ObjectInfo&)>& enough = nullptr);
-  // By one listing, which is in no such order, and does not tell the marker's writer.
+  // Surveys by one listing, which is in no such order, and does not tell the marker's writer.
   static Survey Listed(ObjectStore& store, const std::string& target,
                        const std::function<bool(const ObjectInfo&)>& enough = nullptr);
   // Here the marker comes last, so a save that had ended by then is known to be committed or not.
@@ -25,7 +28,12 @@ struct Survey {
     return marker ? SaveWithId(saves, marker->writer) : nullptr;
   }
   bool has_commit() const { return marker && !IsVoid(marker); }
-  bool hidden() const;
+  // Whether a void marker or a flag says that some files with fixed names are no checkpoint's.
+  bool flagged() const;
+  // Whether that goes for all of them. A flag says nothing of another program's later upload.
+  bool hidden() const { return flagged() && foreign.empty(); }
+  // Whether all the files are what an unfinished removal has left.
+  bool removed() const;
   // Whether the prefix holds only what saves and removals leave that are not committed. That
   // includes the writes of a replaced writer which arrived after a sweep, its marker among them.
   // It looks at the files, up to the first that shows otherwise.
@@ -39,7 +47,11 @@ struct Survey {
   std::vector<StagedSave> saves;
   // The empty objects by which a console or TensorFlow shows directories.
   std::vector<std::string> folders;
-  bool vacant = false;  // For a transaction to decide.
+  // The names of the files that saves have placed, and of other programs'. They are set only where
+  // there is a flag and no marker, and no removal accounts for all files.
+  std::vector<std::string> placed;
+  std::vector<std::string> foreign;
+  bool vacant = false;  // A transaction decides this.
 };
 
 // False if the condition is unmet, or `from` is not there.
@@ -77,12 +89,12 @@ void RemovePrefixes(ObjectStore& store, std::span<const std::string> targets);
 std::vector<Leftover> SweepPrefixes(ObjectStore& store, const std::string& directory,
                                     std::chrono::milliseconds lease, bool dry_run);
 
-// The same for the new writer of a run, who also ends each fenced save to a step, dead or not.
+// Sweeps for the new writer of a run, who also ends each fenced save to a step, dead or not.
 // `objects` are all those below the directory. Throws only if such a save may still commit.
 void TakeOverRun(ObjectStore& store, const std::string& directory,
                  std::span<const ObjectInfo> objects);
 
-// The same for a fenced save that has failed, at its own prefix.
+// Sweeps the prefix of a fenced save that has failed.
 void SweepAfterFailure(ObjectStore& store, const std::string& target);
 
 }  // namespace tensorkeep

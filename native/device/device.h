@@ -49,8 +49,8 @@ class Memory {
   virtual void CopyToHost(const Region& region, uint8_t* host) const = 0;
   virtual void CopyFromHost(const Region& region, const uint8_t* host) = 0;
 
-  // The same, only for work that was enqueued on this memory's device. These may still be under way
-  // when they return, and are complete by that work's fence.
+  // Strided copies, only for work that was enqueued on this memory's device. These may still be
+  // under way when they return, and are complete by that work's fence.
   virtual void StartCopyToHost(const Region& region, uint8_t* host) const {
     CopyToHost(region, host);
   }

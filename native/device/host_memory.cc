@@ -14,32 +14,22 @@ bool HasOwnPages(size_t size, MemoryKind kind) {
   return size >= PageSize() || (size > 0 && kind == MemoryKind::kPinnedHost);
 }
 
-class HostMemory : public Memory {
+class HostMemory : public AddressableMemory {
  public:
   HostMemory(Device* device, MutableBytes bytes, std::shared_ptr<void> owner,
              std::optional<MemoryKind> kind)
-      : Memory(device, bytes.size()), address_(bytes.data()), owner_(std::move(owner)) {
+      : AddressableMemory(device, bytes.data(), bytes.size()), owner_(std::move(owner)) {
     if (kind) CountAs(*kind);
   }
 
   ~HostMemory() override {
     if (kind() && owner_.use_count() > 1 && HasOwnPages(size(), *kind()))
-      DiscardPages({address_, size()});
+      DiscardPages({address(), size()});
   }
 
-  uint8_t* address() const override { return address_; }
   std::shared_ptr<void> reservation() const override { return owner_; }
 
-  void CopyToHost(const Region& region, uint8_t* host) const override {
-    CopyRegion(region, address_, host);
-  }
-
-  void CopyFromHost(const Region& region, const uint8_t* host) override {
-    CopyRegion(region, host, address_);
-  }
-
  private:
-  uint8_t* const address_;
   const std::shared_ptr<void> owner_;
 };
 

@@ -12,21 +12,21 @@
 
 namespace tensorkeep {
 
-// For a chunk that is decoded in one go.
+// The limit for a chunk that is decoded in one go.
 inline constexpr size_t kMaxEncodedChunkBytes = kMaxChunkBytes + 32 * kKiB;
 
 // How an array is cut and encoded. Arrays of one shape and dtype share it.
 struct ArrayType {
   ChunkGrid grid;
   ChunkCodec codec;
-  std::string document;  // For a save, the zarr.json that says the same.
+  std::string document;  // The zarr.json that says the same. Set for a save.
   // The boxes of an array that no one grid describes, each with a grid and a codec of its own. They
   // then hold all of its chunks.
   std::vector<ArrayType> tiles;
 };
 
 struct StoredChunk {
-  // In place of a file, for a chunk that a Zarr writer left out because it is all zeros.
+  // The `file` of a chunk that a Zarr writer left out because it is all zeros.
   static constexpr uint32_t kZeros = UINT32_MAX;
 
   // The number in the grid of its array or tile. Before SetTypes, it counts on from one tile to the
@@ -34,7 +34,7 @@ struct StoredChunk {
   uint64_t number = 0;
   // If the codec is seekable, this may be only the part of the chunk from its byte `first` on.
   uint64_t first = 0;
-  uint32_t file = 0;  // In the checkpoint's FileSet.
+  uint32_t file = 0;  // The number in the checkpoint's FileSet.
   uint32_t tile = 0;  // Among its array's tiles, if that has any.
   uint64_t offset = 0;
   uint64_t length = 0;
@@ -92,8 +92,9 @@ struct ArrayIndex {
 
   // The rest comes only from an OCDBT index.
   Numbering names;
-  Numbering documents;    // The zarr.json of each type.
-  Numbering coordinates;  // Such as "/2/0", until SetTypes has given the chunks their numbers.
+  Numbering documents;  // The zarr.json of each type.
+  // Texts such as "/2/0", until SetTypes has given the chunks their numbers.
+  Numbering coordinates;
   std::vector<ChunkFingerprint> fingerprints;  // In order of position.
   uint64_t fingerprint_key = 0;                // FingerprintKey::id.
 };

@@ -37,7 +37,7 @@ std::string FileSet::PathOf(const std::string& name) const {
       Concat("/", name, "/").find("/../") != std::string::npos) {
     throw Corrupt("it names a file outside the checkpoint");
   }
-  return name.empty() ? directory_ : JoinPath(directory_, name);
+  return JoinNonEmpty(directory_, name);
 }
 
 FileInfo FileSet::Look(const std::string& name) {

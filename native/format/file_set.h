@@ -4,6 +4,7 @@
 #include <string>
 
 #include "base/mutex.h"
+#include "storage/files.h"
 #include "storage/readers.h"
 #include "storage/source.h"
 
@@ -24,6 +25,7 @@ class FileSet {
       : source_(source), directory_(std::move(directory)), direct_(direct) {}
 
   const std::string& directory() const { return directory_; }
+  const std::string& storage() const { return storage_; }
 
   // Names are relative to the directory, which itself is "". Throws kCorrupt for one that leads
   // out of it. A file that is absent gets a number too, and counts as empty.
@@ -48,7 +50,7 @@ class FileSet {
   // The users who may read all files that were added, wherever the directory lies.
   Readers ReadersOfFiles();
 
-  // As much of the range as the file holds.
+  // Reads as much of the range as the file holds.
   std::string Read(uint32_t number, uint64_t offset, size_t length);
 
  private:
@@ -65,6 +67,7 @@ class FileSet {
 
   Source& source_;
   const std::string directory_;
+  const std::string storage_ = StorageNameOf(directory_);  // It takes a system call for each name.
   const Caching direct_;
   Mutex mutex_;
   std::deque<Entry> entries_ GUARDED_BY(mutex_);

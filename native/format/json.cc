@@ -82,7 +82,7 @@ void JsonReader::CheckEnd() {
 
 std::u16string UnitsOfJsonString(std::string_view json) {
   std::u16string units;
-  for (std::string_view rest = json.substr(1, json.size() - 2); !rest.empty();) {
+  for (std::string_view rest = Unquoted(json); !rest.empty();) {
     const char32_t point = TakeUtf8(rest);
     if (point == '\\' && !rest.empty()) {
       units += TakeEscape(rest);

@@ -29,7 +29,7 @@ class JsonReader {
     if (!TryToTake(character)) ThrowNotJson();
   }
 
-  // These two return the value's text, a string's with its quotes.
+  // Both functions return the value's text, a string's with its quotes.
   std::string_view TakeValue();
   std::string_view TakeString();
 
@@ -53,6 +53,9 @@ class JsonReader {
   std::string_view rest_;
   size_t items_left_;
 };
+
+// The text of a JSON string between its quotes, with any escapes as they are.
+inline std::string_view Unquoted(std::string_view json) { return json.substr(1, json.size() - 2); }
 
 // The UTF-16 code units of a string that TakeString has returned.
 std::u16string UnitsOfJsonString(std::string_view json);

@@ -11,10 +11,14 @@ constexpr size_t kMaxNoticeBytes = 16 * kMiB;
 
 std::string ChecksumOf(std::string_view text) { return Hex(Crc32c(AsBytes(text))); }
 
+std::string WithChecksum(std::string_view text) {
+  return Concat(text, "\n", ChecksumOf(text), "\n");
+}
+
 }  // namespace
 
 std::string EncodeNotice(std::string_view text) {
-  std::string contents = Concat(text, "\n", ChecksumOf(text), "\n");
+  std::string contents = WithChecksum(text);
   if (contents.size() <= kMaxNoticeBytes) return contents;
   throw Error(Code::kLimit,
               Concat("that takes ", contents.size(), " bytes; the limit is ", kMaxNoticeBytes));
@@ -26,7 +30,7 @@ std::optional<std::string> ReadNotice(Source& source, const std::string& path) {
   if (file->size() > kMaxNoticeBytes) return "";
   const std::string contents = ReadStart(*file, file->size());
   const std::string text = contents.substr(0, contents.rfind('\n', contents.size() - 2));
-  return contents == Concat(text, "\n", ChecksumOf(text), "\n") ? text : "";
+  return contents == WithChecksum(text) ? text : "";
 }
 
 std::string LateMetricsName(std::string_view text) {

@@ -23,7 +23,7 @@ class Lister {
           manifest, [&](const ocdbt::Location& at) { return ReadNode(at); },
           [&](const ocdbt::Entry& entry) { Add(entry); });
     } catch (const Error& error) {
-      throw error.code() == Code::kCorrupt ? error.In(last_read_) : error;
+      throw error.InIfCorrupt(last_read_);
     }
     FileSet::Found& found = listing_.files[0].found;
     found.info = {.kind = FileInfo::Kind::kOther, .size = inline_values_.size()};

@@ -11,7 +11,8 @@ struct OcdbtListing {
     FileSet::Found found;
   };
   struct Value {
-    uint32_t file;  // Of `files`. It may be too short to hold the value, or absent.
+    // An index into `files`. The file may be too short to hold the value, or absent.
+    uint32_t file;
     uint64_t offset;
     uint64_t length;
   };

@@ -33,7 +33,7 @@ bool IsIdentifier(std::string_view json) {
     return is_digit(c) || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_' || c == '$';
   };
   return json[0] == '"' && json.size() > 2 && !is_digit(json[1]) &&
-         std::ranges::all_of(json.substr(1, json.size() - 2), is_allowed);
+         std::ranges::all_of(Unquoted(json), is_allowed);
 }
 
 void AppendPercentEncoded(std::u16string& out, char16_t unit) {
@@ -132,16 +132,15 @@ std::optional<std::string> OrbaxTree::PathOf(size_t nth) const {
     if (tree().TypeOf(target).tag == Tree::Tag::kArray && seen++ == nth) break;
   }
   if (target == tree().size()) return std::nullopt;
-  const auto unquoted = [](std::string_view json) { return json.substr(1, json.size() - 2); };
   std::string path;
   for (size_t row = 0; row != target;) {
     if (tree().TypeOf(row++).tag == Tree::Tag::kInstance) continue;
     while (tree().ends[row] <= target) row = tree().ends[row];
     const std::string_view key = tree().keys[row];
     if (const auto text = spec_.key_texts.find(row); text != spec_.key_texts.end()) {
-      path += Concat("[", unquoted(text->second), "]");
+      path += Concat("[", Unquoted(text->second), "]");
     } else {
-      path += IsIdentifier(key) ? Concat(path.empty() ? "" : ".", unquoted(key))
+      path += IsIdentifier(key) ? Concat(path.empty() ? "" : ".", Unquoted(key))
                                 : Concat("[", key, "]");
     }
   }
@@ -177,7 +176,7 @@ void OrbaxTree::SpellKeys(bool escapes_dots) {
     if (next != odd.end() && next->first == row) {
       spelt_.Add(next++->second);
     } else {
-      spelt_.Add(json[0] == '"' ? json.substr(1, json.size() - 2) : json);
+      spelt_.Add(json[0] == '"' ? Unquoted(json) : json);
     }
   }
 }

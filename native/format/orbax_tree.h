@@ -40,7 +40,7 @@ class OrbaxTree {
   struct Names {
     // The tensors come first, then the scalars, and then the further names of shared tensors.
     std::vector<std::string> arrays;
-    std::vector<uint32_t> type_of;  // Of the tensors and the scalars.
+    std::vector<uint32_t> type_of;  // The types of the tensors and the scalars.
     std::vector<uint32_t> alias_of;
     std::vector<uint32_t> scalar_rows;
     std::vector<std::pair<uint32_t, std::string>> reported;  // With their rows.

@@ -82,7 +82,7 @@ class Loader {
     try {
       return DecodeSeal(text);
     } catch (const Error& error) {
-      throw error.code() == Code::kCorrupt ? error.In(kSealFile) : error;
+      throw error.InIfCorrupt(kSealFile);
     }
   }
 
@@ -110,7 +110,7 @@ class Loader {
       ReadChecked(sealed, [&](std::string_view piece) { contents += piece; });
       kept_[sealed.name] = std::move(contents);
     } catch (const Error& error) {
-      if (needed) throw error.code() == Code::kCorrupt ? error.In(sealed.name) : error;
+      if (needed) throw error.InIfCorrupt(sealed.name);
       checkpoint_.damage.push_back({sealed.name, error});
     }
   }

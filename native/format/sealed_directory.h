@@ -95,7 +95,7 @@ class SealedDirectory {
   // Syncs and closes a file in the directory.
   void Close(std::shared_ptr<File> file);
 
-  // For a file that was made in another way.
+  // Has the seal list a file that was made in another way.
   void Record(SealedFile file);
 
   // Comes last. Syncs the directories, and returns the size of its files.

@@ -17,11 +17,11 @@ struct StepFiles {
 
   Kind kind = Kind::kAbsent;
   std::string head;                // The first bytes of a file.
-  uint64_t size = 0;               // Of a file.
+  uint64_t size = 0;               // The size of a file.
   std::vector<std::string> names;  // Everything in a directory.
-  // The same for the directories in it. Of a large one, only the files that a checkpoint may have.
+  // The names in each directory in it: in a large one, only the files that a checkpoint may have.
   std::map<std::string, std::vector<std::string>> inner_names;
-  bool is_sealed = false;  // By tensorkeep.
+  bool is_sealed = false;  // Whether tensorkeep has sealed it.
 
   // Empty if the file is absent.
   std::string step_text;
@@ -30,7 +30,8 @@ struct StepFiles {
   std::optional<Error> damage;  // Why those texts cannot be trusted.
   LateMetrics late_metrics;
 
-  // Of the files that its seal and those of its items list, the first that is missing or cut short.
+  // The first file that is missing or cut short, among those that its own and its items' seals
+  // list.
   std::optional<Error> loss;
 };
 

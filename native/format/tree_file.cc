@@ -60,8 +60,6 @@ class StructureWriter {
   size_t arrays_ = 0;
 };
 
-std::string_view Unquoted(std::string_view json) { return json.substr(1, json.size() - 2); }
-
 std::optional<StoredLeaf> FindByJson(const FindArray& find, std::string_view name) {
   return name.find('\\') == name.npos ? find(Unquoted(name))
                                       : find(ToUtf8(UnitsOfJsonString(name)));
@@ -258,7 +256,7 @@ TreeFile DecodeTreeFile(std::string_view text, const FindArray& find) {
     json.CheckEnd();
     if (file.tree.keys.empty() || file.metadata.keys.empty()) throw Corrupt("it lacks a tree");
   } catch (const Error& error) {
-    throw error.code() == Code::kCorrupt ? error.In(Concat(kTreeFile, " is malformed")) : error;
+    throw error.InIfCorrupt(Concat(kTreeFile, " is malformed"));
   }
   return file;
 }

@@ -47,7 +47,7 @@ std::string EncodeStructure(const Tree& tree, const NameOfArray& name_of);
 size_t SizeOfStructure(const Tree& tree, const NameOfArray& name_of);
 
 struct DecodedTree {
-  Tree tree;           // Its keys are left empty.
+  Tree tree;           // The tree's keys are left empty.
   std::string keys;    // A JSON array with each row's key: a list's child has its index.
   std::string values;  // A JSON array.
 };

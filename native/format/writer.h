@@ -59,7 +59,8 @@ class CheckpointWriter {
   // call.
   uint32_t Adopt(const SealedFile& file);
 
-  // By number, for another process to adopt. Those that were not used or not kept have no size.
+  // The data files by number, for another process to adopt. Those that were not used or not kept
+  // have no size.
   std::vector<SealedFile> DataFiles() const;
 
   // Removes the files for new chunks, as far as that can be done.
@@ -80,7 +81,7 @@ class CheckpointWriter {
     std::unique_ptr<File> file;
     uint64_t size = 0;
     bool inherited = false;
-    std::string original;  // Of one that has yet to be copied.
+    std::string original;  // The source of a file that has yet to be copied.
     uint64_t reserved = 0;
   };
 

@@ -154,7 +154,7 @@ bool CompareJob::IsOneFile(uint32_t a, uint32_t b) {
   const std::string path = JoinPath(first->files->directory(), name);
   const std::string other = JoinPath(second->files->directory(), name);
   if (name != second->files->NameOf(b) || StorageNameOf(path) != StorageNameOf(other)) return false;
-  if (!IsLocal(path)) return known->second = path.starts_with("s3://");
+  if (!IsLocal(path)) return known->second = dynamic_cast<Repository*>(&SourceFor(path)) != nullptr;
   const FileInfo info = SourceFor(path).Stat(path);
   return known->second = info.exists() && info == SourceFor(other).Stat(other);
 }

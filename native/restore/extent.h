@@ -35,10 +35,10 @@ class FreshPages {
 // A range of a file that decodes to a chunk or a part of one.
 struct Piece {
   enum class Kind {
-    kVerbatim,  // Its bytes are the elements.
-    kPacked,    // They are the elements in fewer bits.
-    kEncoded,   // It is decoded in one go.
-    kStreamed,  // It is too large for that.
+    kVerbatim,  // The stored bytes are the elements.
+    kPacked,    // The elements are stored in fewer bits.
+    kEncoded,   // The chunk is decoded in one go.
+    kStreamed,  // The chunk is too large for that.
   };
 
   Kind kind;
@@ -119,9 +119,9 @@ class Extent {
 
     ChunkStream decoder;
     ZipDescriptor descriptor;
-    uint64_t position;     // In the file, of the first byte that it has not taken.
-    size_t delivered = 0;  // Of the chunk's bytes.
-    size_t filled = 0;     // Of the window that follows those.
+    uint64_t position;     // The offset of the first byte that the decoder has not taken.
+    size_t delivered = 0;  // The chunk's bytes that are delivered.
+    size_t filled = 0;     // The bytes in the window that follows those.
   };
 
   void Include(const Piece& piece);
@@ -132,7 +132,7 @@ class Extent {
 
   const OpenCheckpoint* checkpoint_;
   std::span<Piece> pieces_;
-  uint64_t offset_;  // Of the next or the last read.
+  uint64_t offset_;  // The offset of the next or the last read.
   size_t size_ = 0;
   size_t scratch_bytes_ = 0;  // Room to decode what is not one range of its target.
   size_t kept_bytes_ = 0;     // How much of that holds decoded pieces for their uploads.

@@ -6,7 +6,7 @@ namespace {
 // The copy that would gather the chunk's elements from its target.
 Region RegionInTarget(const HeldChunks::Chunk& chunk) {
   const ChunkGrid& grid = chunk.index.TypeOf(chunk.stored).grid;
-  const size_t item_size = chunk.target.cast ? chunk.target.cast->to_size() : grid.item_size();
+  const size_t item_size = chunk.target.ItemSizeOf(grid);
   return Overlap(grid.whole(), grid.BoxOf(chunk.stored.number), item_size).value_or(Region());
 }
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <atomic>
 
+#include "device/host_memory.h"
+#include "device/spill_file.h"
+#include "storage/files.h"
 #include "system/pages.h"
 
 namespace tensorkeep {
@@ -74,31 +77,21 @@ class Mapping {
   const std::shared_ptr<Pages> pages_;
 };
 
-class MappedArray : public Memory {
+class MappedArray : public AddressableMemory {
  public:
   MappedArray(std::shared_ptr<Mapping> mapping, size_t offset, size_t size)
-      : Memory(nullptr, size),
-        address_(mapping->pages()->bytes().data() + offset),
+      : AddressableMemory(nullptr, mapping->pages()->bytes().data() + offset, size),
         mapping_(std::move(mapping)) {}
 
   // Gives up the pages that no other array has a part of, while the rest of the mapping lives on.
   ~MappedArray() override {
-    const MutableBytes own = PagesIn({address_, size()});
+    const MutableBytes own = PagesIn({address(), size()});
     if (mapping_.use_count() > 1 && !own.empty()) DiscardPages(own);
   }
 
-  uint8_t* address() const override { return address_; }
   std::shared_ptr<void> reservation() const override { return mapping_->pages(); }
 
-  void CopyToHost(const Region& region, uint8_t* host) const override {
-    CopyRegion(region, address_, host);
-  }
-  void CopyFromHost(const Region& region, const uint8_t* host) override {
-    CopyRegion(region, host, address_);
-  }
-
  private:
-  uint8_t* const address_;
   const std::shared_ptr<Mapping> mapping_;
 };
 
@@ -134,6 +127,29 @@ void MapTogether(FileSet& files, std::span<const FileRange> ranges,
         std::make_shared<MappedArray>(mapping, range.offset - start, range.size);
 }
 
+// A FileOfSet needs no descriptor of its own, and fails if the file changes. It keeps a device's
+// lease.
+class FileOfSet : public ReadOnlyFile {
+ public:
+  FileOfSet(std::shared_ptr<FileSet> files, uint32_t number, uint64_t size,
+            std::shared_ptr<Device> device)
+      : files_(std::move(files)), number_(number), size_(size), device_(std::move(device)) {}
+
+  size_t ReadSome(uint64_t offset, MutableBytes into) override {
+    const std::shared_ptr<File> file = files_->Open(number_, Caching::kCached);
+    const size_t size = file->ReadSome(offset, into);
+    files_->CheckNotRewritten(number_, *file);
+    return size;
+  }
+  uint64_t size() const override { return size_; }
+
+ private:
+  const std::shared_ptr<FileSet> files_;
+  const uint32_t number_;
+  const uint64_t size_;
+  const std::shared_ptr<Device> device_;
+};
+
 }  // namespace
 
 std::vector<std::shared_ptr<Memory>> MapArrays(const OpenCheckpoint& checkpoint,
@@ -160,6 +176,27 @@ std::vector<std::shared_ptr<Memory>> MapArrays(const OpenCheckpoint& checkpoint,
   std::vector<std::shared_ptr<Memory>> memories(arrays.size());
   for (const auto& of_file : by_file) MapTogether(*checkpoint.files, of_file, memories);
   for (const FileRange& range : repeated) MapTogether(*checkpoint.files, {&range, 1}, memories);
+  return memories;
+}
+
+std::vector<std::shared_ptr<Memory>> ArraysInFiles(
+    const std::shared_ptr<const OpenCheckpoint>& checkpoint, std::span<const uint32_t> arrays,
+    const std::shared_ptr<Device>& device) {
+  const ArrayIndex& index = checkpoint->index;
+  if (!IsLocal(checkpoint->files->directory())) return {};
+  const auto is_checked = [&](const StoredChunk& chunk) {
+    return index.TypeOf(chunk).codec.check != ChunkCodec::Check::kNone;
+  };
+  std::vector<std::shared_ptr<Memory>> memories;
+  for (const uint32_t array : arrays) {
+    const std::optional<FileRange> range = FindRange(index, array);
+    if (!range || std::ranges::any_of(index.ChunksOf(array), is_checked)) return {};
+    const std::shared_ptr<File> file = OpenUnchanged(*checkpoint->files, range->file);
+    if (!file || range->end() > file->size()) return {};
+    memories.push_back(PartOfFile(
+        *device, std::make_shared<FileOfSet>(checkpoint->files, range->file, file->size(), device),
+        range->offset, range->size));
+  }
   return memories;
 }
 

@@ -12,4 +12,10 @@ namespace tensorkeep {
 std::vector<std::shared_ptr<Memory>> MapArrays(const OpenCheckpoint& checkpoint,
                                                std::span<const uint32_t> arrays);
 
+// Gives each array as memory of the kind kDisk that reads the checkpoint's own file. Gives nothing
+// unless all of them lie in local files as they would in memory, and have no checksum.
+std::vector<std::shared_ptr<Memory>> ArraysInFiles(
+    const std::shared_ptr<const OpenCheckpoint>& checkpoint, std::span<const uint32_t> arrays,
+    const std::shared_ptr<Device>& device);
+
 }  // namespace tensorkeep

@@ -30,7 +30,7 @@ bool TryToReadCached(const ReadRequest& request, Engine& engine) {
 
 ReadJob::ReadJob(ReadRequest request) : past_damage_(request.past_damage) {
   const ArrayIndex& index = request.checkpoint->index;
-  order.storage = StorageNameOf(request.checkpoint->files->directory());
+  order.storage = request.checkpoint->files->storage();
   for (const ReadTarget& target : request.targets) {
     order.bytes += index.types.at(index.arrays.at(target.array).type).grid.array_bytes();
     for (const Shard& shard : target.shards) order.ClaimToWrite(*shard.memory);
@@ -171,7 +171,7 @@ void ReadJob::Work::Plan() {
     }
     if (target.data != nullptr) {
       const ChunkGrid& grid = index.types[index.arrays[target.array].type].grid;
-      const size_t item_size = target.cast ? target.cast->to_size() : grid.item_size();
+      const size_t item_size = target.ItemSizeOf(grid);
       fresh.emplace_back(target.data, grid.whole().Elements() * item_size);
     }
   }

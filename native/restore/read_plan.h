@@ -17,7 +17,8 @@ struct CacheUse {
   bool reads_ahead = false;
 };
 
-// Which bytes of which files a read needs. It and what it is given must outlive its extents.
+// A ReadPlan says which bytes of which files a read needs. It and what it is given must outlive its
+// extents.
 class ReadPlan {
  public:
   explicit ReadPlan(const OpenCheckpoint& checkpoint, CacheUse cache = {},
@@ -26,7 +27,7 @@ class ReadPlan {
   // Adds what the target wants of its array.
   void AddArray(const ReadTarget& target);
 
-  // In a good order to read them. Call it once, and last.
+  // Gives the extents in a good order to read them. Call it once, and last.
   std::vector<Extent> GroupIntoExtents();
 
   std::span<Piece> pieces() { return pieces_; }

@@ -227,7 +227,7 @@ Bytes RangeOf(const ChunkPart& part, const ReadTarget& target) {
   if (target.data == nullptr) return {};
   const ChunkGrid& grid = part.type->grid;
   const Region region = grid.RegionOf(part.chunk);
-  const size_t item_size = target.cast ? target.cast->to_size() : grid.item_size();
+  const size_t item_size = target.ItemSizeOf(grid);
   return {target.data + region.from_offset / grid.item_size() * item_size,
           region.from_span() / grid.item_size() * item_size};
 }

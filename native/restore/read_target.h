@@ -40,21 +40,26 @@ class Uploads {
 // chunks that they touch are read. With neither, it is only checked. A shard may reach past the end
 // of the array, and keeps its bytes there.
 struct ReadTarget {
-  uint32_t array = 0;  // In the checkpoint's index.
+  uint32_t array = 0;  // The number in the checkpoint's index.
   uint8_t* data = nullptr;
   std::vector<Shard> shards;
-  std::optional<Cast> cast;  // From the stored dtype to the target's.
+  std::optional<Cast> cast;  // The cast from the stored dtype to the target's.
   // The rows to gather, if any. The only shard is then their result, in the host's memory.
   std::shared_ptr<const Rows> rows;
 
   // Whether some shard gets its bytes by DMA, and so after Deliver has returned.
   bool IsUploaded() const;
+
+  // The size of one of the grid's items in this target, after any cast.
+  size_t ItemSizeOf(const ChunkGrid& grid) const {
+    return cast ? cast->to_size() : grid.item_size();
+  }
 };
 
 // Some of the bytes of one decoded chunk, in the order in which it is stored: whole elements.
 struct ChunkPart {
   const ArrayType* type = nullptr;
-  uint64_t chunk = 0;  // In the array's grid.
+  uint64_t chunk = 0;  // The number in the array's grid.
   size_t first = 0;
   size_t size = 0;
 
@@ -64,8 +69,8 @@ struct ChunkPart {
 // The coordinates in the array of the part's first element.
 std::vector<size_t> StartOf(const ChunkPart& part);
 
-// From the first to the last byte of `part` that the target wants. Its size is 0 if there is none.
-// A target with rows wants all of a part whose chunk has any.
+// The range from the first to the last byte of `part` that the target wants. Its size is 0 if there
+// is none. A target with rows wants all of a part whose chunk has any.
 ChunkPart WantedOf(const ChunkPart& part, const ReadTarget& target);
 
 // The numbers of an untiled array's chunks outside which the target wants none: first and end.
@@ -77,7 +82,8 @@ bool LeavesSomeOf(const ChunkPart& part, const ReadTarget& target);
 // Where the part's whole chunk lies in the target just as it is decoded, or null.
 uint8_t* DestinationOf(const ChunkPart& part, const ReadTarget& target);
 
-// From the first to the last byte that the part's chunk has in `target.data`. Empty without that.
+// The range from the first to the last byte that the part's chunk has in `target.data`. Empty
+// without that.
 Bytes RangeOf(const ChunkPart& part, const ReadTarget& target);
 
 // However many shards and replicas want a part, it is read and decoded once, and then given to

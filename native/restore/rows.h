@@ -14,8 +14,8 @@ namespace tensorkeep {
 class Rows {
  public:
   struct Row {
-    size_t index;  // In the array.
-    size_t place;  // In the result.
+    size_t index;  // The row's number in the array.
+    size_t place;  // The row's number in the result.
   };
 
   // Throws kInvalidArgument unless each index is below `length`.

@@ -11,7 +11,7 @@ class CheckedFile : public ReadOnlyFile {
  public:
   struct Range {
     uint64_t length;
-    uint32_t checksum;  // Its CRC32C.
+    uint32_t checksum;  // The range's CRC32C.
   };
   using Ranges = std::map<uint64_t, Range>;  // By offset.
 
@@ -36,8 +36,8 @@ class CheckedFile : public ReadOnlyFile {
   Ranges::const_iterator next_;
   const Ranges::const_iterator end_;
   const std::string& path_;
-  uint64_t last_end_ = 0;  // Of the last range.
-  uint32_t checksum_ = 0;  // Of as much of the next range as has gone by.
+  uint64_t last_end_ = 0;  // The end of the last range.
+  uint32_t checksum_ = 0;  // The CRC32C of as much of the next range as has gone by.
 };
 
 }  // namespace tensorkeep

@@ -17,7 +17,7 @@ struct ChunkKey {
   uint64_t prefix;  // ChunkScan::Prefix, which holds the size too.
   size_t codec;
 
-  // For a chunk that has been read whole.
+  // The key of a chunk that has been read whole.
   static ChunkKey Of(const ChunkScan& chunk, const ChunkCodec& codec) {
     return Of({chunk.fingerprint(), chunk.Prefix()}, codec);
   }
@@ -45,10 +45,10 @@ struct DedupIndex {
   uint64_t step = 0;
   std::string directory;
   std::vector<size_t> arrays;  // The hashes of their names, in order.
-  std::string base;  // One that it was compared with, and that the next need not read again.
+  std::string base;  // The base that it was compared with, which the next need not read again.
   std::vector<File> files;
   std::unordered_map<ChunkKey, ChunkPlace, ChunkKey::Hash> chunks;
-  std::unordered_set<uint64_t> prefixes;  // Of those chunks.
+  std::unordered_set<uint64_t> prefixes;  // The prefixes of those chunks.
 };
 
 // Reads stored chunks from the disk itself, not from its cache, and checks them.

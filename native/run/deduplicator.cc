@@ -184,8 +184,7 @@ void Deduplicator::InheritFromRun(Run& run, const BankedStep& source, const std:
   const std::string& step = source.path;
   if (step.empty()) return;
   try {
-    InheritStored(ReadCheckpoint(source_, item.empty() ? step : JoinPath(step, item)),
-                  Origin::kStep, writer, is_own);
+    InheritStored(ReadCheckpoint(source_, JoinNonEmpty(step, item)), Origin::kStep, writer, is_own);
   } catch (const Error&) {
     return;  // The step has no such item, or is gone or damaged, so everything is written.
   }

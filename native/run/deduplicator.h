@@ -6,10 +6,10 @@
 
 namespace tensorkeep {
 
-// Sees to it that one save writes equal chunks once, and none that the files of an earlier step
-// or of a base checkpoint hold. Those files are hard-linked, so each checkpoint stays complete on
-// its own, and they are linked at the start, since their checkpoint may be pruned before this save
-// ends. A store copies them instead, at the end.
+// A Deduplicator sees to it that one save writes equal chunks once, and none that the files of an
+// earlier step or of a base checkpoint hold. Those files are hard-linked, so each checkpoint stays
+// complete on its own, and they are linked at the start, since their checkpoint may be pruned
+// before this save ends. A store copies them instead, at the end.
 //
 // Chunks are known by the fingerprints of their elements, since equal elements are not always
 // encoded to equal bytes. Those of a step that this process wrote are at hand, and a step in a
@@ -71,18 +71,18 @@ class Deduplicator {
   // The fingerprints of the records that Reuse was asked about.
   std::vector<ChunkFingerprint> Fingerprints();
 
-  // Damage that it has got round.
+  // Damage that the save has got round.
   std::optional<Error> damage();
 
-  // Once the files are synced. `directory` is where they are going to be, within `step`.
+  // Call once the files are synced. `directory` is where they are going to be, within `step`.
   std::shared_ptr<const DedupIndex> BuildIndex(std::span<const ChunkRecord> records,
                                                const CheckpointWriter& writer,
                                                const std::string& step, std::string directory);
 
  private:
   struct LinkedFile {
-    uint32_t number;  // The writer's.
-    bool lasts;       // Its checkpoint stays, so its unused chunks take no room of their own.
+    uint32_t number;  // The writer's number for the file.
+    bool lasts;       // The file's checkpoint stays, so unused chunks take no room of their own.
   };
 
   struct InheritedChunk {
@@ -132,7 +132,8 @@ class Deduplicator {
   Mutex mutex_;
   std::unordered_map<ChunkKey, ChunkPlace, ChunkKey::Hash> stored_ GUARDED_BY(mutex_);
   std::unordered_map<ChunkKey, size_t, ChunkKey::Hash> first_record_ GUARDED_BY(mutex_);
-  std::unordered_set<uint64_t> prefixes_ GUARDED_BY(mutex_);  // Of stored chunks, and new ones.
+  // The prefixes of stored chunks, and of new ones.
+  std::unordered_set<uint64_t> prefixes_ GUARDED_BY(mutex_);
   // The further records with a key, each with that key in `first_record_`.
   std::vector<std::pair<size_t, const ChunkKey*>> twins_ GUARDED_BY(mutex_);
   std::map<uint32_t, std::vector<InheritedChunk>> inherited_ GUARDED_BY(mutex_);  // By linked file.

@@ -4,6 +4,7 @@
 #include <set>
 #include <vector>
 
+#include "format/json.h"
 #include "format/reader.h"
 #include "storage/files.h"
 
@@ -33,7 +34,7 @@ class ArraySearch {
  private:
   std::optional<Numbering> ArraysIn(const std::string& step) {
     try {
-      return ReadCheckpoint(source_, item_.empty() ? step : JoinPath(step, item_)).index.names;
+      return ReadCheckpoint(source_, JoinNonEmpty(step, item_)).index.names;
     } catch (const Error& error) {
       if (error.code() != Code::kNotFound || !source_.Stat(step).exists()) return std::nullopt;
     }
@@ -48,11 +49,7 @@ class ArraySearch {
 
 std::string Quoted(std::string_view name) {
   std::string text = "\"";
-  // The names of arrays have no control characters.
-  for (const char character : name) {
-    if (character == '"' || character == '\\') text += '\\';
-    text += character;
-  }
+  AppendEscaped(text, name);  // The names of arrays have no control characters.
   return text + "\"";
 }
 

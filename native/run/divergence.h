@@ -20,7 +20,7 @@ struct WatchedLeaf {
   bool is_absent = false;              // Whether the step lacks it.
 };
 
-// By `<item>/<array>`.
+// The leaves by `<item>/<array>`.
 using WatchedLeaves = std::map<std::string, WatchedLeaf>;
 
 // What a step holds in one item.

@@ -10,8 +10,8 @@ namespace tensorkeep {
 struct RetentionRequest {
   std::shared_ptr<Run> run;
   std::shared_ptr<Run> mirror;  // May be null.
-  std::string step;             // To copy to the mirror, or "".
-  // As in Pruning.
+  std::string step;             // The step to copy to the mirror, or "".
+  // Pruning explains the rest.
   std::vector<StepOutline> expired;
   std::vector<std::string> needed;
   std::map<std::string, size_t> late_metrics;
@@ -21,11 +21,12 @@ struct RetentionRequest {
 struct RetentionResult {
   bool mirrored = false;
   bool skipped = false;              // Not copied, since a later step has made it due for pruning.
-  std::vector<std::string> removed;  // Of the expired: those that are gone now.
+  std::vector<std::string> removed;  // The expired steps that are gone now.
   std::vector<Moved> set_aside;      // The foreign files of removed steps.
-  std::vector<std::string> missing;  // Of the needed.
+  std::vector<std::string> missing;  // The needed steps that are not there.
   std::vector<Error> damage;         // What the copy found. Then nothing is removed.
-  std::map<std::string, LateMetrics> late_metrics;  // Of the steps that have more than was known.
+  // The late metrics of the steps that have more than was known.
+  std::map<std::string, LateMetrics> late_metrics;
   std::optional<Error> prune_error;
 };
 

@@ -106,7 +106,7 @@ class Run {
 
   // The prunings that wait for the mirror. Null takes a step's away.
   void SetPendingPruning(const std::string& step, std::shared_ptr<const Pruning> pruning);
-  // That of the newest step that is committed, or null.
+  // The pruning of the newest step that is committed, or null.
   std::shared_ptr<const Pruning> NewestPruning();
 
   // Takes steps away durably and in the order given, and then removes their files. They may be
@@ -164,7 +164,7 @@ class Run {
   uint64_t unindexed_steps_ GUARDED_BY(mutex_) = 0;
 };
 
-// For Transaction::Options. The run may be null, and must outlive the result.
+// The fence for Transaction::Options. The run may be null, and must outlive the result.
 inline std::function<void()> FenceOf(Run* run) {
   return run == nullptr ? std::function<void()>() : [run] { run->ConfirmLock(); };
 }

@@ -21,10 +21,6 @@ const Artifact& StepFileArtifact() {
   return *artifact;
 }
 
-std::string Within(const std::string& directory, const std::string& name) {
-  return directory.empty() ? name : JoinPath(directory, name);
-}
-
 }  // namespace
 
 void StepCopy::ExpectChecksums(const StepFiles& step) {
@@ -38,11 +34,11 @@ void StepCopy::ExpectChecksums(const StepFiles& step) {
 }
 
 void StepCopy::ExpectChecksumsOf(const std::string& directory) {
-  const std::string path = directory.empty() ? from_.path : JoinPath(from_.path, directory);
+  const std::string path = JoinNonEmpty(from_.path, directory);
   const OpenCheckpoint checkpoint = ReadCheckpoint(from_.repository, path);
   for (const Damage& damage : checkpoint.damage) throw damage.error.In(JoinPath(path, damage.file));
   for (const StoredChunk& chunk : checkpoint.index.chunks) {
-    CheckedFile::AddChunk(ranges_[Within(directory, checkpoint.files->NameOf(chunk.file))],
+    CheckedFile::AddChunk(ranges_[JoinNonEmpty(directory, checkpoint.files->NameOf(chunk.file))],
                           chunk.offset, chunk.length, chunk.checksum.value_or(0), chunk.padding);
   }
 }
@@ -66,10 +62,10 @@ std::vector<std::string> StepCopy::Begin() {
 
 void StepCopy::ListFiles(const std::string& directory, std::vector<std::string>& names) {
   Source& source = from_.repository;
-  const std::string path = directory.empty() ? from_.path : JoinPath(from_.path, directory);
+  const std::string path = JoinNonEmpty(from_.path, directory);
   directories_.push_back(JoinPath(transaction_->directory(), directory));
   for (const std::string& entry : source.List(path)) {
-    const std::string name = Within(directory, entry);
+    const std::string name = JoinNonEmpty(directory, entry);
     const std::string real = source.RealPath(JoinPath(from_.path, name));
     const FileInfo info = real.empty() ? FileInfo() : source.Stat(real);
     if (!info.exists() && !IsLocal(path)) continue;  // A prefix with no objects.

@@ -55,7 +55,7 @@ class StepCopy {
   bool is_file_ = false;
   std::map<std::string, CheckedFile::Ranges> ranges_;  // By data file.
   std::unique_ptr<Transaction> transaction_;
-  std::vector<std::string> directories_;  // Of the copy.
+  std::vector<std::string> directories_;  // The copy's directories.
 };
 
 }  // namespace tensorkeep

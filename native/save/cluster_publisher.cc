@@ -103,7 +103,7 @@ class Follower : public Publisher {
   Follower(const Save& save, const ClusterRequest& cluster) : save_(save), cluster_(cluster) {}
 
   Stages Open() override {
-    Stages stages = {Ask(cluster_, "attend", nullptr, Into(reply_)), Do([this] { Begin(); })};
+    Stages stages = {Ask(cluster_, "awaitInvite", nullptr, Into(reply_)), Do([this] { Begin(); })};
     AppendFingerprinting(save_, stages);
     return stages;
   }

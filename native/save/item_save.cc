@@ -52,8 +52,8 @@ ItemSave::ItemSave(Repository& repository, ItemRequest request, OutputFiles outp
 
 void ItemSave::Begin(const std::string& save_directory, PendingSyncs* syncs) {
   traits_ = repository_.sink().TraitsOf(save_directory);
-  directory_ = std::make_unique<SealedDirectory>(
-      repository_.sink(), name_.empty() ? save_directory : JoinPath(save_directory, name_), syncs);
+  directory_ = std::make_unique<SealedDirectory>(repository_.sink(),
+                                                 JoinNonEmpty(save_directory, name_), syncs);
   // The step's own files lie in any directory above the item's, so sealing the step syncs that.
   if (!name_.empty())
     SealedDirectory(repository_.sink(), save_directory).Prepare(JoinPath(name_, kSealFile));
@@ -338,8 +338,7 @@ void ItemSave::Committed() {
 
 void ItemSave::BuildDedupIndex(const std::string& target) {
   if (run_ == nullptr || !deduplicate_) return;
-  dedup_index_ = deduplicator_.BuildIndex(records_, *writer_, target,
-                                          name_.empty() ? target : JoinPath(target, name_));
+  dedup_index_ = deduplicator_.BuildIndex(records_, *writer_, target, JoinNonEmpty(target, name_));
 }
 
 }  // namespace tensorkeep

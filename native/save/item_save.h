@@ -13,7 +13,7 @@
 namespace tensorkeep {
 
 struct ItemRequest {
-  std::string name;  // Its directory within the save's, or "" for that directory itself.
+  std::string name;  // The item's directory within the save's, or "" for that directory itself.
   std::shared_ptr<const SavePlan> plan;
   Snapshot::Sources sources;        // Valid and unchanged until the job has released them.
   std::vector<Document> documents;  // Besides the plan's.
@@ -37,7 +37,7 @@ class ItemSave {
   const std::string& name() const { return name_; }
   const SavePlan& plan() const { return *plan_; }
 
-  // For a step, names the one that it may link files from. Comes before Begin.
+  // Names the step that this one may link files from. Comes before Begin.
   void SetSource(const BankedStep& source) { source_ = source; }
 
   // Throws if the base is missing, unless the run has a step to go on from.
@@ -56,7 +56,7 @@ class ItemSave {
     size_t size = 0;  // With padding.
     // The records and keys of the chunks that may yet turn out to be stored already.
     std::vector<std::pair<size_t, ChunkKey>> unchecked;
-    std::vector<ChunkPlace> inherited;  // For CheckInherited.
+    std::vector<ChunkPlace> inherited;  // The chunks for CheckInherited.
   };
 
   // `staged` is empty for a batch that is still in the caller's memory. Without `knows_stored`, it
@@ -71,7 +71,7 @@ class ItemSave {
     deduplicator_.Check(places, *writer_, buffer);
   }
 
-  // In place of Encode, for a batch that is only to be compared, and where it lies.
+  // Takes the place of Encode for a batch that is only compared, which it reads where it lies.
   void Check(const Batch& batch);
 
   // Throws kMismatch if this process's replicas differ. Comes after the last batch.
@@ -81,20 +81,21 @@ class ItemSave {
   Work FinishDataFiles();
   Work WriteMetadata();
 
-  // In a cluster, once all batches are written. Each other process leaves its RankIndex in the
-  // directory after finishing its data files, and the primary takes those in before its metadata.
+  // Call these in a cluster, once all batches are written. Each other process leaves its RankIndex
+  // in the directory after finishing its data files, and the primary takes those in before its
+  // metadata.
   void LeaveRankIndex(const std::string& target);
   void MergeRankIndexes(int level);
   void Withdraw() noexcept;  // Removes what this process has written.
 
-  // With `check_finite`. Valid for as long as this is.
+  // The arrays that are not finite, with `check_finite`. Valid for as long as this is.
   ItemFindings findings() const;
 
   // Returns the size of its files.
   uint64_t Seal() { return directory_->Seal(); }
-  void BuildDedupIndex(const std::string& target);  // Once the files are durable.
+  void BuildDedupIndex(const std::string& target);  // Call once the files are durable.
   uint64_t bytes_not_written() const { return writer_->bytes_not_written(); }
-  uint64_t data_bytes() const;  // In its own data files.
+  uint64_t data_bytes() const;  // The size of the item's own data files.
   void Committed();             // Lets the run's next save of this item take over its chunks.
 
   // The job's own bookkeeping, under the engine's lock.
@@ -135,7 +136,7 @@ class ItemSave {
   Deduplicator deduplicator_;
   ReplicaCheck replicas_;
   std::vector<ChunkRecord> records_;             // One per chunk that is written.
-  std::vector<ChunkFingerprint> fingerprints_;   // Those to store. Known after Settle.
+  std::vector<ChunkFingerprint> fingerprints_;   // The fingerprints to store. Known after Settle.
   std::vector<std::atomic<uint64_t>> digests_;   // One per array, in a cluster.
   std::vector<std::atomic<NumberKinds>> kinds_;  // One per array, with `check_finite`.
   Mutex parts_mutex_;

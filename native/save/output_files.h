@@ -20,9 +20,9 @@ class OutputFiles {
 
   // What a write needs to know of its file.
   struct File {
-    MutableBytes buffer;  // For File::UseBuffer. May be empty.
-    uint64_t size = 0;    // With all batches that have a place in it so far.
-    size_t writes = 0;    // In flight.
+    MutableBytes buffer;  // The memory for File::UseBuffer. May be empty.
+    uint64_t size = 0;    // The size with all batches that have a place in it so far.
+    size_t writes = 0;    // The writes in flight.
   };
 
   // Fewer than `files` if their buffers would take more than a quarter of the budget. The buffers
@@ -33,7 +33,7 @@ class OutputFiles {
 
   // Takes the buffers that are missing, as far as there is room.
   void Borrow(Arena& arena);
-  // Once no file will be written to or closed any more.
+  // Call once no file will be written to or closed any more.
   void GiveBack(Arena& arena);
 
   // The end of the smallest file.
@@ -43,7 +43,7 @@ class OutputFiles {
  private:
   const size_t buffer_bytes_;
   const uint32_t file_count_;
-  std::vector<File> files_;  // Those that can be used.
+  std::vector<File> files_;  // The files that can be used.
 };
 
 // OutputRooms lends staging memory to encoders, which learn only afterwards how much they have

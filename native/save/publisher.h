@@ -26,7 +26,7 @@ class Publisher {
 
   virtual ~Publisher() = default;
 
-  // For Order::find_target. None if another process commits.
+  // The function for Order::find_target. None if another process commits.
   virtual std::function<std::string()> TargetFinder() { return nullptr; }
 
   // Leaves the items ready for their chunks.
@@ -59,7 +59,7 @@ class Publisher {
   BankedStep source_;  // The step that a step may link files from, and the bank of both.
 };
 
-// For a process that saves alone, and the base of a cluster's primary.
+// A LocalPublisher serves a process that saves alone, and is the base of a cluster's primary.
 class LocalPublisher : public Publisher {
  public:
   explicit LocalPublisher(const Save& save);
@@ -87,12 +87,13 @@ class LocalPublisher : public Publisher {
   WatchedLeaves watched_;
 };
 
-// For a plan that only compares. It touches no file.
+// The publisher of a plan that only compares. It touches no file.
 std::unique_ptr<Publisher> NewComparePublisher(const Publisher::Save& save);
 
-// For a save with a `cluster`. The primary opens a directory and tells the others. Each writes its
-// chunks to files of its own there, and leaves a RankIndex. The primary merges those, publishes,
-// and tells the outcome. Only short messages go through the coordinator, which sets the deadlines.
+// The publisher of a save with a `cluster`. The primary opens a directory and tells the others.
+// Each writes its chunks to files of its own there, and leaves a RankIndex. The primary merges
+// those, publishes, and tells the outcome. Only short messages go through the coordinator, which
+// sets the deadlines.
 std::unique_ptr<Publisher> NewClusterPublisher(const Publisher::Save& save,
                                                const ClusterRequest& cluster);
 

@@ -22,12 +22,12 @@ class ReplicaCheck {
   ReplicaCheck(const SavePlan& plan, std::map<size_t, std::string> device_names)
       : plan_(plan), device_names_(std::move(device_names)) {}
 
-  // These add the compared parts of a chunk's slices: from the chunk, or from its only slice's
-  // shard.
+  // Both functions add the compared parts of a chunk's slices: from the chunk, or from its only
+  // slice's shard.
   void AddStaged(const SavePlan::Chunk& chunk, const uint8_t* staged);
   void AddInShard(const SavePlan::Chunk& chunk, const uint8_t* shard);
 
-  // Those of this process's replicas, once all chunks have been added.
+  // The digests of this process's replicas, once all chunks have been added.
   std::vector<ReplicaDigest> Digests();
 
   // Throws kMismatch if one differs from an earlier digest of its shard, in this call or before.

@@ -32,7 +32,8 @@ class SaveJob : public Job {
     const Batch* batch;
     MutableBytes staging;
     MutableBytes transfer;
-    MutableBytes snapshot;  // In one of those two; empty if it is encoded where it is.
+    // A part of `staging` or `transfer`; empty if it is encoded where it is.
+    MutableBytes snapshot;
     ItemSave::Encoded encoded;
     OutputFiles::Place place;
 
@@ -81,8 +82,8 @@ class SaveJob : public Job {
   SaveResult result_;
   std::unique_ptr<Publisher> publisher_;
   const size_t threads_;
-  const size_t most_writes_;  // In flight.
-  const bool may_inherit_;    // From the step before, or from a base.
+  const size_t most_writes_;  // The limit of writes in flight.
+  const bool may_inherit_;    // Whether chunks may come from the step before, or from a base.
 
   Phase phase_ GUARDED_BY(engine_lock) = Phase::kQueue;
   Publisher::Stages stages_ GUARDED_BY(engine_lock);  // What is left of the phase.
@@ -93,15 +94,16 @@ class SaveJob : public Job {
   std::deque<InFlightBatch> with_caller_ GUARDED_BY(engine_lock);
   std::deque<InFlightBatch> in_spare_ GUARDED_BY(engine_lock);
   std::deque<InFlightBatch> staged_ GUARDED_BY(engine_lock);
-  std::deque<InFlightBatch> in_place_ GUARDED_BY(engine_lock);   // Those that need no snapshot.
+  // The batches that need no snapshot.
+  std::deque<InFlightBatch> in_place_ GUARDED_BY(engine_lock);
   std::deque<InFlightBatch> unchecked_ GUARDED_BY(engine_lock);  // Encoded before it was open.
   std::deque<InFlightBatch> encoded_ GUARDED_BY(engine_lock);
   // The inherited chunks of each batch, which are read back beside the writes.
   std::deque<std::pair<ItemSave*, std::vector<ChunkPlace>>> inherited_ GUARDED_BY(engine_lock);
   size_t unwritten_ GUARDED_BY(engine_lock) = 0;  // Batches, and entries of `inherited_`.
   size_t writing_ GUARDED_BY(engine_lock) = 0;
-  size_t copying_ GUARDED_BY(engine_lock) = 0;   // On the host's cores, and not by DMA.
-  size_t draining_ GUARDED_BY(engine_lock) = 0;  // From spare memory.
+  size_t copying_ GUARDED_BY(engine_lock) = 0;   // Copies on the host's cores, and not by DMA.
+  size_t draining_ GUARDED_BY(engine_lock) = 0;  // Copies out of spare memory.
   bool out_of_staging_ GUARDED_BY(engine_lock) = false;
   bool has_lacked_staging_ GUARDED_BY(engine_lock) = false;
   std::optional<size_t> staging_before_ GUARDED_BY(engine_lock);  // The bytes that were touched.

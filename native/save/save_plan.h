@@ -19,7 +19,7 @@ inline constexpr size_t kMaxCastChunkBytes = kMaxChunkBytes / 2;
 enum class ChunkRole : uint8_t {
   kWrite,
   kSendPart,  // The chunk crosses into another process's shard, so the primary puts it together.
-  kCheck,     // It is only read: another process writes the same, or the plan only compares.
+  kCheck,     // The chunk is only read: another process writes it, or the plan only compares.
   kCompare,   // One slice of it, or a sample of that, in a replica that does not copy the slice.
 };
 
@@ -32,7 +32,7 @@ enum class Access : uint8_t {
 
 // Chunks that travel together: one copy, one encoding task, one write.
 struct Batch {
-  size_t first = 0;  // Of the plan's chunks.
+  size_t first = 0;  // The first of its chunks in the plan.
   size_t count = 0;
   ChunkRole role = ChunkRole::kWrite;
   bool on_devices = false;  // Whether devices have to copy it to the host.
@@ -58,7 +58,7 @@ class SavePlan {
     std::optional<Conversion> conversion;
     // How much of each slice is compared between replicas: its first bytes up to this many.
     size_t compared_bytes = 0;
-    FiniteCheck finite;  // For the elements as they are stored.
+    FiniteCheck finite;  // The check of the elements as they are stored.
   };
 
   struct Spec {
@@ -68,7 +68,7 @@ class SavePlan {
     std::vector<ArrayType> types;
     // The names after the arrays' own are aliases of these arrays.
     std::vector<uint32_t> alias_of;
-    // For the types whose arrays are on devices.
+    // The placements of the types whose arrays are on devices.
     std::map<uint32_t, Placement> placements;
     std::vector<Source> sources;  // One for each type, or none if there is nothing to say.
     ReplicaPolicy replicas;
@@ -109,9 +109,9 @@ class SavePlan {
   // The chunks that this process writes, which come before its others.
   size_t written_chunks() const { return written_chunks_; }
   size_t written_bytes() const { return written_bytes_; }
-  size_t EncodedBound() const;  // Of all its batches.
+  size_t EncodedBound() const;  // The bound for all batches together.
 
-  // By the numbers that the placements give the devices.
+  // The bytes to copy, by the numbers that the placements give the devices.
   const std::map<size_t, size_t>& bytes_by_device() const { return bytes_by_device_; }
 
   // Null for a host array.

@@ -9,7 +9,7 @@ namespace tensorkeep {
 // What makes a save one that all processes of a cluster take part in.
 struct ClusterRequest {
   Service* coordinator = nullptr;  // lib/cluster/worker/saves.ts serves it.
-  size_t number = 0;               // Of the save, in the order of the calls.
+  size_t number = 0;               // The save's number, in the order of the calls.
   bool is_primary = false;
   std::string facts;         // All that the processes must agree on, for DescribeDifferences.
   std::string announcement;  // The primary's becomes part of the others' results.
@@ -25,7 +25,7 @@ struct SaveRequest {
   // The saves of one run go to the disk one after the other, in the order of their calls.
   std::shared_ptr<Run> run;
   bool incremental = false;  // Without it, no chunks are deduplicated, even within a step.
-  std::string staying_step;  // For Run::SourceOfNextStep.
+  std::string staying_step;  // The argument of Run::SourceOfNextStep.
   std::vector<Document> step_documents;
   std::string more_step_notes;  // Members for the JSON of kStepNotesFile, each after a comma.
   std::optional<ClusterRequest> cluster;
@@ -49,8 +49,8 @@ struct SaveResult {
   std::optional<Error> base_error;  // Why the base could not be used.
   std::optional<Error>
       inherited_damage;  // Damage in an earlier step, which the save has got round.
-  // From the job's creation until it was first to use the disk, and until its last chunk was
-  // written.
+  // The times from the job's creation until it was first to use the disk, and until its last chunk
+  // was written.
   Clock::duration until_begun{};
   Clock::duration until_written{};
 };

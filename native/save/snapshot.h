@@ -7,6 +7,7 @@
 #include <map>
 
 #include "base/bytes.h"
+#include "device/host_memory.h"
 #include "device/spare_pool.h"
 #include "save/save_plan.h"
 
@@ -36,7 +37,8 @@ class DeviceSnapshot {
   // Starts the copies, as Device::StartSpareCopies does.
   DeviceSnapshot(const SavePlan& plan, const ShardMemories& shards, const Request& request);
 
-  // Its block is null for a slice that was left out. A batch has all of its slices here, or none.
+  // The place's block is null for a slice that was left out. A batch has all of its slices here, or
+  // none.
   Place PlaceOf(const SavePlan::Chunk& chunk, size_t nth_slice) const {
     const size_t slice = chunk.first_slice + nth_slice;
     return slice < places_.size() ? places_[slice] : Place();
@@ -49,23 +51,12 @@ class DeviceSnapshot {
 
 // Memory of the host's that a save is promised when it starts, and is given later: a GPU's buffer,
 // once it is mapped. Set comes before the save's gate opens, and nothing reads it until then.
-class LateMemory : public Memory {
+class LateMemory : public AddressableMemory {
  public:
-  explicit LateMemory(size_t size) : Memory(nullptr, size) {}
+  explicit LateMemory(size_t size) : AddressableMemory(nullptr, nullptr, size) {}
 
   // `data` must stay valid until the save has ended.
-  void Set(uint8_t* data) { data_ = data; }
-
-  uint8_t* address() const override { return data_; }
-  void CopyToHost(const Region& region, uint8_t* host) const override {
-    CopyRegion(region, data_, host);
-  }
-  void CopyFromHost(const Region& region, const uint8_t* host) override {
-    CopyRegion(region, host, data_);
-  }
-
- private:
-  uint8_t* data_ = nullptr;
+  void Set(uint8_t* data) { set_address(data); }
 };
 
 // Where the bytes of a save are, and how batches of them reach the host's buffers. Thread-safe.
@@ -73,7 +64,7 @@ class LateMemory : public Memory {
 class Snapshot {
  public:
   struct Sources {
-    // One for each of the plan's arrays; null for one that is on devices.
+    // The bytes of each of the plan's arrays; null for one that is on devices.
     std::vector<const uint8_t*> host;
     ShardMemories shards;
     bool pin_buffers = false;
@@ -86,7 +77,7 @@ class Snapshot {
   // Whether the batch is part of that, and so has no more need of the caller's memory.
   bool IsInSpareMemory(const Batch& batch) const;
 
-  // Those whose memory is yet to be read.
+  // The devices whose memory is yet to be read.
   std::set<Device*> Devices() const;
 
   // Lays out a batch's chunks in `to`, as the plan has them.
@@ -104,7 +95,7 @@ class Snapshot {
   // Whether a batch is only compared with others, and needs no copy for that.
   bool IsCheckedInPlace(const Batch& batch) const;
 
-  // By the numbers that the placements give the devices.
+  // The devices' names, by the numbers that the placements give them.
   const std::map<size_t, std::string>& device_names() const { return device_names_; }
 
   bool pinning_refused() const { return pinning_refused_; }

@@ -64,7 +64,7 @@ class Arena {
   std::unique_ptr<Arena> reserve_;
   size_t capacity_;
   Pages pages_;
-  MutableBytes memory_;            // Those pages, or borrowed ones.
+  MutableBytes memory_;            // `pages_`, or borrowed pages.
   std::map<size_t, size_t> free_;  // Offset to size. No two are adjacent.
   size_t lent_ = 0;
   size_t touched_ = 0;

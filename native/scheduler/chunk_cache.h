@@ -38,7 +38,7 @@ class ChunkCache {
   // Unpins an entry. A new one stays only if it `was_filled`.
   void Release(Entry& entry, bool was_filled = false);
 
-  // These free only the entries that are not pinned.
+  // Both functions free only the entries that are not pinned.
   void Erase(uint64_t owner);
   void Clear();
 

@@ -12,7 +12,7 @@ struct Move {
   std::vector<Shard> to;
 };
 
-// Of each pair of shards that overlap, one must be on a device and one addressable by the host.
+// Where two shards overlap, one must be on a device and one addressable by the host.
 std::shared_ptr<Job> NewTransferJob(std::span<const Move> moves);
 
 // Keeps a device for a thread that the engine does not own, from Engine::WaitForDeviceTurn until

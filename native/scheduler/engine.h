@@ -98,7 +98,8 @@ class Engine {
 
   // The next task for an I/O thread, or for one that computes.
   std::optional<Claimed> Claim(Lane thread_kind, Lock& lock) REQUIRES(engine_lock);
-  // For a caller that waits for the job: first of all a copy whose thread has yet to wake.
+  // The next task for a caller that waits for the job: first of all a copy whose thread has yet to
+  // wake.
   std::optional<Claimed> ClaimCopy(Job& job, Lock& lock) REQUIRES(engine_lock);
   std::optional<Claimed> ClaimFrom(Job& job, Lane lane, Lock& lock) REQUIRES(engine_lock);
   std::optional<Task> NextTask(Job& job, Lane lane) REQUIRES(engine_lock);
@@ -120,7 +121,8 @@ class Engine {
   std::condition_variable compute_wanted_;
   std::condition_variable io_wanted_;
 
-  std::shared_ptr<Resources> resources_ GUARDED_BY(engine_lock);  // For jobs from now on.
+  // The resources of jobs from now on.
+  std::shared_ptr<Resources> resources_ GUARDED_BY(engine_lock);
   WaitGraph graph_ GUARDED_BY(engine_lock);
   std::map<uint64_t, std::shared_ptr<Job>> jobs_ GUARDED_BY(engine_lock);  // By number.
   // The jobs that may have a task, in the order in which they are asked. For Lane::kCopy that is by
@@ -131,8 +133,9 @@ class Engine {
   uint64_t last_number_ GUARDED_BY(engine_lock) = 0;
 
   std::vector<std::thread> threads_ GUARDED_BY(engine_lock);
-  uint64_t generation_ GUARDED_BY(engine_lock) = 0;            // A thread of an earlier one ends.
-  std::deque<Claimed> ready_compute_ GUARDED_BY(engine_lock);  // These wait for a thread to wake.
+  uint64_t generation_ GUARDED_BY(engine_lock) = 0;  // A thread of an earlier one ends.
+  // Tasks that wait for a thread to wake.
+  std::deque<Claimed> ready_compute_ GUARDED_BY(engine_lock);
   std::deque<Claimed> ready_io_ GUARDED_BY(engine_lock);
   size_t compute_threads_ GUARDED_BY(engine_lock) = 0;
   size_t free_io_threads_ GUARDED_BY(engine_lock) = 0;

@@ -135,7 +135,7 @@ class Job : public std::enable_shared_from_this<Job> {
   friend class WaitGraph;
 
   const Clock::time_point created_ = Clock::now();
-  std::atomic<bool> was_aborted_ = false;  // For the AbortScope of its tasks.
+  std::atomic<bool> was_aborted_ = false;  // The flag for the AbortScope of its tasks.
   JobStatus status_ GUARDED_BY(engine_lock);
   std::tuple<bool, bool, bool> reported_stage_ GUARDED_BY(engine_lock);  // At the last `on_change`.
   Waits waits_ GUARDED_BY(engine_lock);

@@ -18,12 +18,12 @@ inline constexpr size_t kMaxTransferPerTask = 2 * kMaxChunkBytes + 64 * kKiB;
 inline constexpr size_t kMinMemoryBudget = 16 * kMiB;
 
 struct Settings {
-  size_t threads = 1;  // That compute. Others only wait for storage.
+  size_t threads = 1;  // The threads that compute. Others only wait for storage.
   std::vector<size_t> cores;
   size_t memory_budget = kMinMemoryBudget;
   // How long idle memory is kept. By default it follows the pauses between saves.
   std::optional<std::chrono::milliseconds> idle_timeout;
-  size_t reserved_bytes = 0;  // Of staging, made ready at once and never trimmed.
+  size_t reserved_bytes = 0;  // Staging that is made ready at once and never trimmed.
   std::optional<size_t> device_snapshot_budget;  // See SparePool.
 
   // How many files a large save writes to a storage. By default, to one of the machine's own.
@@ -41,11 +41,11 @@ class Job;
 // for the same permits or transfer memory, so one that stalls holds up no other.
 struct StorageUse {
   size_t jobs = 0;
-  size_t io_tasks = 0;  // That hold a permit.
+  size_t io_tasks = 0;  // The tasks that hold a permit.
   size_t syncs = 0;
   Arena* transfer = nullptr;  // The engine's, or `extra`. Null until one of them could be had.
   Arena extra;
-  MutableBytes borrowed;  // From staging, for `extra`.
+  MutableBytes borrowed;  // The memory of `extra`, from staging.
   Arena fallback{
       kMaxTransferPerTask};  // Beyond the budget, and used only while `transfer` is null.
   // The job that found `transfer` full. It is served next, or smaller requests could starve it.

@@ -67,7 +67,7 @@ struct Order {
   // Gives the path that it commits to, on an I/O thread. Jobs with one target commit in order.
   std::function<std::string()> find_target;
 
-  std::optional<Gate> gate;  // Until it is opened.
+  std::optional<Gate> gate;  // Set until the gate is opened.
   ThreadId submitter = kNoThread;
 };
 
@@ -95,10 +95,10 @@ struct Waits {
   bool MayCommit() const { return IsFirst(Kind::kCommit); }
 
   std::vector<Ticket> tickets;
-  std::set<Job*> predecessors;  // Of Order::after, those that are not done.
+  std::set<Job*> predecessors;  // The jobs of Order::after that are not done.
   std::set<Job*> successors;
   bool predecessor_failed = false;
-  bool has_begun = false;  // It may compute and use files.
+  bool has_begun = false;  // The job may compute and use files.
   bool has_awaited_peer = false;
 };
 

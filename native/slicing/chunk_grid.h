@@ -9,7 +9,7 @@
 namespace tensorkeep {
 
 inline constexpr size_t kMaxRank = 32;
-inline constexpr size_t kMaxChunkBytes = 4 * kMiB;  // Of those that we write.
+inline constexpr size_t kMaxChunkBytes = 4 * kMiB;  // The limit for the chunks that we write.
 
 // A row-major array cut into Zarr's regular grid. Chunks are numbered in row-major order, and all
 // have the same size: where one overhangs the array, the rest of it is zeros. Immutable.
@@ -35,7 +35,7 @@ class ChunkGrid {
   // With its overhang.
   Box BoxOf(size_t chunk) const;
 
-  // From the array to the chunk.
+  // The copy from the array to the chunk.
   Region RegionOf(size_t chunk) const;
 
   // How many of the chunk's bytes lie in the array.

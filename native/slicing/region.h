@@ -59,7 +59,7 @@ struct Region {
 // How to copy the elements that two boxes of one array share, if there are any.
 std::optional<Region> Overlap(const Box& from, const Box& to, size_t item_size);
 
-// The same for boxes that may reach past the end of the array, whose shape is `bounds`. What lies
+// The Overlap of boxes that may reach past the end of the array, whose shape is `bounds`. What lies
 // past the end is left out.
 std::optional<Region> OverlapWithin(const std::vector<size_t>& bounds, const Box& from,
                                     const Box& to, size_t item_size);

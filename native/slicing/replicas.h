@@ -29,7 +29,7 @@ class Placement {
   // The slots of each distinct shard that is not empty.
   const std::vector<std::vector<uint32_t>>& shards() const { return shards_; }
 
-  // Those that may overlap a box, found without looking at the others.
+  // The shards that may overlap a box, found without looking at the others.
   std::vector<uint32_t> ShardsNear(const Box& box) const;
 
  private:
@@ -41,7 +41,7 @@ class Placement {
 
 struct ReplicaPolicy {
   bool parallel = true;
-  // Which one copies a shard that is not shared out. The last, if there are fewer.
+  // The replica that copies a shard that is not split. The last, if there are fewer.
   size_t replica = 0;
   size_t least_bytes_per_slice = 0;  // A shard is not shared out in smaller parts than this.
   size_t most_replicas = SIZE_MAX;

@@ -1,6 +1,7 @@
 #include "slicing/transpose.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <vector>
 
@@ -50,9 +51,59 @@ void CopyPlaneInTiles(Region::Axis rows, Region::Axis columns, size_t run_bytes,
   }
 }
 
+// Transposes a square whose rows have 16 bytes. Each round interleaves its two halves, which
+// compilers turn into the shuffles that every processor has.
+template <typename Item>
+void TransposeSquare(const uint8_t* from, size_t from_stride, uint8_t* to, size_t to_stride) {
+  constexpr size_t kSide = 16 / sizeof(Item);
+  constexpr size_t kHalf = kSide * kSide / 2;
+  std::array<Item, 2 * kHalf> items;
+  for (size_t i = 0; i < kSide; ++i) std::memcpy(&items[i * kSide], from + i * from_stride, 16);
+  for (size_t round = 1; round < kSide; round *= 2) {
+    std::array<Item, 2 * kHalf> mixed;
+    for (size_t i = 0; i < kHalf; ++i) {
+      mixed[2 * i] = items[i];
+      mixed[2 * i + 1] = items[kHalf + i];
+    }
+    items = mixed;
+  }
+  for (size_t i = 0; i < kSide; ++i) std::memcpy(to + i * to_stride, &items[i * kSide], 16);
+}
+
+// The same plane for narrow items: whole squares at once, and the edges item by item.
+template <typename Item>
+void CopyPlaneInSquares(Region::Axis rows, Region::Axis columns, size_t run_bytes,
+                        const uint8_t* from, uint8_t* to) {
+  constexpr size_t kSize = sizeof(Item);
+  constexpr size_t kSide = 16 / kSize;
+  constexpr size_t kTile = 64;
+  const size_t height = rows.count / kSide * kSide;
+  const size_t width = columns.count / kSide * kSide;
+  for (size_t top = 0; top < height; top += kTile) {
+    for (size_t left = 0; left < width; left += kTile) {
+      for (size_t row = top; row < std::min(top + kTile, height); row += kSide) {
+        for (size_t column = left; column < std::min(left + kTile, width); column += kSide) {
+          TransposeSquare<Item>(from + column * columns.from_stride + row * kSize,
+                                columns.from_stride, to + row * rows.to_stride + column * kSize,
+                                rows.to_stride);
+        }
+      }
+    }
+  }
+  const auto part = [](Region::Axis axis, size_t count) {
+    return Region::Axis{count, axis.from_stride, axis.to_stride};
+  };
+  if (width < columns.count)
+    CopyPlaneInTiles<kSize>(part(rows, height), part(columns, columns.count - width), run_bytes,
+                            from + width * columns.from_stride, to + width * kSize);
+  if (height < rows.count)
+    CopyPlaneInTiles<kSize>(part(rows, rows.count - height), columns, run_bytes,
+                            from + height * kSize, to + height * rows.to_stride);
+}
+
 auto PlaneCopierFor(size_t run_bytes) {
-  if (run_bytes == 1) return &CopyPlaneInTiles<1>;
-  if (run_bytes == 2) return &CopyPlaneInTiles<2>;
+  if (run_bytes == 1) return &CopyPlaneInSquares<uint8_t>;
+  if (run_bytes == 2) return &CopyPlaneInSquares<uint16_t>;
   if (run_bytes == 4) return &CopyPlaneInTiles<4>;
   return run_bytes == 8 ? &CopyPlaneInTiles<8> : &CopyPlaneInTiles<0>;
 }

@@ -15,6 +15,10 @@ std::string JoinPath(std::string_view directory, std::string_view name) {
   return Concat(directory, directory.ends_with('/') ? "" : "/", name);
 }
 
+std::string JoinNonEmpty(std::string_view directory, std::string_view name) {
+  return directory.empty() || name.empty() ? Concat(directory, name) : JoinPath(directory, name);
+}
+
 std::string ParentOf(std::string_view path) {
   return std::string(path.substr(0, std::max(path.rfind('/'), RootOf(path).size())));
 }
@@ -113,10 +117,13 @@ std::string ReadStart(File& file, size_t size) {
   return text;
 }
 
+void WriteAndClose(File& file, Bytes bytes) {
+  WriteAll(file, 0, bytes);
+  file.SyncAndClose();
+}
+
 void WriteDurably(Sink& sink, const std::string& path, Bytes bytes) {
-  const std::unique_ptr<File> file = sink.Create(path, Caching::kCached);
-  WriteAll(*file, 0, bytes);
-  file->SyncAndClose();
+  WriteAndClose(*sink.Create(path, Caching::kCached), bytes);
 }
 
 void FileSystem::MakeSubdirectory(const std::string& path) {

@@ -12,14 +12,16 @@
 namespace tensorkeep {
 
 std::string JoinPath(std::string_view directory, std::string_view name);
+// Like JoinPath, but a part that is "" is left out.
+std::string JoinNonEmpty(std::string_view directory, std::string_view name);
 std::string ParentOf(std::string_view path);  // A root is its own.
 std::string NameOf(std::string_view path);
 
 // How a local path begins: "/", or on Windows "C:/" or "//host/share/". Empty for a URL.
 std::string_view RootOf(std::string_view path);
 
-// The same for all spellings that a file system may take for one resolved path, such as `Run` and
-// `run` on macOS and Windows. Different paths may share it too.
+// A text that is equal for all spellings that a file system may take for one resolved path, such as
+// `Run` and `run` on macOS and Windows. Different paths may share it too.
 std::string FoldedPath(std::string_view path);
 
 inline bool IsLocal(std::string_view path) { return !RootOf(path).empty(); }
@@ -40,6 +42,7 @@ bool IsHousekeeping(std::string_view name);
 bool IsLitter(std::string_view name);
 
 void WriteAll(File& file, uint64_t offset, Bytes bytes);
+void WriteAndClose(File& file, Bytes bytes);
 
 // Fills `into`, or as much of it as the file holds, and returns how much that was.
 size_t ReadAll(File& file, uint64_t offset, MutableBytes into);

@@ -11,7 +11,7 @@ namespace tensorkeep {
 class LeaseRecord {
  public:
   static std::shared_ptr<LeaseRecord> In(ObjectStore& store, std::string url);
-  // For a file system without locks.
+  // A record in a file, for a file system without locks.
   static std::shared_ptr<LeaseRecord> On(FileSystem& disk, std::string path);
 
   virtual ~LeaseRecord() = default;
@@ -40,7 +40,7 @@ class Lease : public FileLock {
   // Waits as TryToTake does to tell a live holder from a dead one, and changes nothing.
   static bool IsHeld(LeaseRecord& record);
 
-  // For a URL that nobody else will use.
+  // Takes a lease at a URL that nobody else will use.
   static std::unique_ptr<Lease> Create(ObjectStore& store, const std::string& url);
 
   ~Lease() override;  // Never blocks.

@@ -6,7 +6,7 @@ namespace tensorkeep {
 
 // The file system that a local path lies on.
 struct Mount {
-  std::string name;  // The same for all paths on it. Empty where the system does not tell.
+  std::string name;  // A name that all paths on it have. Empty where the system does not tell.
   // Whether it is one of the kernel's own for disks and memory. Those answer at once, and keep a
   // removed file until it is closed.
   bool is_native = false;

@@ -6,6 +6,16 @@
 
 namespace tensorkeep {
 
+std::optional<Error> RefusalOf(const std::function<void()>& call) {
+  try {
+    call();
+    return std::nullopt;
+  } catch (const Error& error) {
+    if (error.code() != Code::kIo) throw;
+    return error;
+  }
+}
+
 std::vector<ObjectInfo> ListObjects(ObjectStore& store, const std::string& prefix, bool shallow,
                                     const std::function<bool(const ObjectInfo&)>& enough) {
   std::vector<ObjectInfo> all;

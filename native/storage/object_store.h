@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/bytes.h"
+#include "base/error.h"
 
 // The seam to an object store. Each method is about one request, with its retries, so a test can
 // fail any of them or let another writer in between. Objects are named by their URLs.
@@ -32,7 +33,8 @@ class ObjectStore {
 
   struct PutResult {
     bool written = false;
-    // It was sent again for lack of an answer, so what the condition met may be its own effect.
+    // The request was sent again for lack of an answer, so what the condition met may be its own
+    // effect.
     bool repeated = false;
   };
 
@@ -58,6 +60,11 @@ class ObjectStore {
 
   // With an ETag, a store that can do so leaves an object that has another. It may be absent.
   virtual void Delete(const std::string& url, const std::string& if_etag) = 0;
+  // The same for a file of a checkpoint that was overwritten. A versioned bucket keeps its
+  // versions, by which the owner undoes an overwrite, where Delete frees them.
+  virtual void DeleteReplaced(const std::string& url, const std::string& if_etag) {
+    Delete(url, if_etag);
+  }
 
   // Parts count from 1, and each gives a receipt. The object appears when the upload is finished.
   // All parts but the last have a whole number of MiB.
@@ -73,6 +80,14 @@ class ObjectStore {
   // How long a writer may stay silent before others take it for dead.
   virtual std::chrono::milliseconds lease() = 0;
 };
+
+// Gives an object's description, which is empty if there is no such object.
+inline ObjectInfo HeadOrEmpty(ObjectStore& store, const std::string& url) {
+  return store.Head(url).value_or(ObjectInfo());
+}
+
+// Makes a call that limited access may forbid, and gives its error if the store refuses it.
+std::optional<Error> RefusalOf(const std::function<void()>& call);
 
 // All pages, or as many as it takes for `enough` to be true of an object.
 std::vector<ObjectInfo> ListObjects(ObjectStore& store, const std::string& prefix, bool shallow,

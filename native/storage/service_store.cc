@@ -78,6 +78,10 @@ class ServiceStore : public ObjectStore {
     Call({"delete", {url, if_etag}});
   }
 
+  void DeleteReplaced(const std::string& url, const std::string& if_etag) override {
+    Call({"deleteReplaced", {url, if_etag}});
+  }
+
   std::string BeginUpload(const std::string& url) override {
     return Call({"beginUpload", {url}}).texts.at(0);
   }

@@ -19,7 +19,7 @@ struct StoreSettings {
 // destroyed.
 ObjectStore& StoreFor(std::string_view scheme);
 
-// For all requests from now on.
+// Configures all requests from now on.
 void ConfigureStore(std::string_view scheme, StoreSettings settings);
 
 size_t MaxConnectionsOf(std::string_view scheme);

@@ -26,7 +26,7 @@ class File {
  public:
   virtual ~File() = default;
 
-  // These may transfer less than was asked. Reading nothing means the end of the file.
+  // Reads and writes may transfer less than was asked. Reading nothing means the end of the file.
   virtual size_t ReadSome(uint64_t offset, MutableBytes into) = 0;
   virtual size_t WriteSome(uint64_t offset, Bytes bytes) = 0;
 
@@ -78,7 +78,7 @@ struct FileInfo {
   uint64_t id = 0;          // Follows the file through renames; may be reused after it is gone.
   uint64_t changed_ns = 0;  // Tells a reused id from its predecessor.
   uint64_t size = 0;
-  uint64_t modified_ns = 0;  // Of its contents.
+  uint64_t modified_ns = 0;  // The last change of its contents.
   uint32_t group = 0;
   uint64_t links = 1;  // The number of its names.
   uint64_t allocated_bytes = 0;

@@ -9,7 +9,7 @@ void* OpenLibrary(const char* name);
 // Null if the library does not export it.
 void* FindSymbol(void* library, const char* name);
 
-// The same for the program that has loaded this code, such as Node.
+// Finds a symbol of the program that has loaded this code, such as Node.
 void* FindHostSymbol(const char* name);
 
 // Keeps the library that this code is in loaded until the process ends.

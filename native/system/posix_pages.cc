@@ -73,7 +73,7 @@ void AdviseHugePages([[maybe_unused]] MutableBytes range) {
 
 void MakeHugePage([[maybe_unused]] uint8_t* start) {
 #ifdef __linux__
-  constexpr int kCollapse = 25;  // MADV_COLLAPSE, which pays no heed to the setting below.
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, which ignores the setting below.
   static const bool is_allowed = [] {
     std::array<char, 64> setting{};
     const int file = open("/sys/kernel/mm/transparent_hugepage/enabled", O_RDONLY | O_CLOEXEC);

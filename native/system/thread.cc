@@ -36,17 +36,17 @@ void ParallelFor(size_t count, size_t threads, const std::function<void(size_t)>
   };
   const size_t wanted = std::min(count, std::max<size_t>(threads, 1));
   bool caller_works = cores.empty();
-  std::vector<std::thread> helpers;
-  helpers.reserve(wanted);
+  std::vector<std::thread> others;
+  others.reserve(wanted);
   try {
     for (size_t i = caller_works ? 1 : 0; i < wanted; ++i)
-      helpers.push_back(cores.empty() ? std::thread(drain)
-                                      : StartThread({"tensorkeep", cores}, drain));
+      others.push_back(cores.empty() ? std::thread(drain)
+                                     : StartThread({"tensorkeep", cores}, drain));
   } catch (const std::exception&) {
     caller_works = true;
   }
   if (caller_works) drain();
-  for (std::thread& helper : helpers) helper.join();
+  for (std::thread& other : others) other.join();
   if (failure) std::rethrow_exception(failure);
 }
 

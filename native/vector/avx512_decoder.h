@@ -28,7 +28,7 @@ class LaneDecoder {
     return _mm512_add_epi8(Add32(Add32(below[0], below[1]), below[2]), up_to_8);
   }
 
-  // The same in fewer steps, for a table with `has_few_long`.
+  // The length of the next code in fewer steps, for a table with `has_few_long`.
   V LengthOfNextShort(V bits) const {
     const V index = _mm512_min_epu16(_mm512_srli_epi16(bits, 5), Splat16(127));
     return _mm512_max_epu8(LookUp(lengths_, _mm512_srli_epi16(bits, 9)),

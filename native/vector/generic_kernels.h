@@ -236,8 +236,8 @@ inline uint8_t* EncodeStream(const CodeTable& table, Bytes symbols, uint8_t* out
 template <bool kCopies>
 void FoldAs(Bytes bytes, uint32_t state, uint8_t* folded, uint8_t* copy) {
   constexpr size_t kSums = kFoldBytes / kVector;
-  constexpr uint64_t kForLow = Crc32cPowerOfX(8 * kFoldBytes + 31);
-  constexpr uint64_t kForHigh = Crc32cPowerOfX(8 * kFoldBytes - 33);
+  constexpr uint64_t kForLow = kCrc32cPolynomial.PowerOfX(8 * kFoldBytes + 31);
+  constexpr uint64_t kForHigh = kCrc32cPolynomial.PowerOfX(8 * kFoldBytes - 33);
   const V factors = Splat128(kForLow, kForHigh);
   const uint32_t first[kVector / 4] = {state};
   V sums[kSums];

@@ -17,7 +17,7 @@
 #endif
 
 #include "system/cpu.h"
-#include "vector/crc32c_polynomial.h"
+#include "vector/crc_polynomial.h"
 #include "vector/plain.h"
 #include "vector/targets.h"
 

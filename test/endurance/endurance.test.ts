@@ -3,7 +3,7 @@ import { expect, test } from 'vitest';
 import { outputOf } from '../support/child.js';
 import { freshPath } from '../support/files.js';
 
-const helpers = `
+const prelude = `
   const status = (name) => Number(new RegExp(name + ':\\\\s*(\\\\d+)').exec(fs.readFileSync('/proc/self/status', 'utf8'))[1]);
   // Like weights, with three noisy bytes; and no two places hold the same run of words.
   const wordAt = (i, seed) => {
@@ -17,7 +17,7 @@ async function measure(body, values = {}) {
   const result = JSON.parse(
     await outputOf(
       { path: freshPath(), ...values },
-      `${helpers} console.log(JSON.stringify(await (async () => {${body}})()));`,
+      `${prelude} console.log(JSON.stringify(await (async () => {${body}})()));`,
     ),
   );
   console.log(result);

@@ -51,6 +51,7 @@ test('https checks certificates, tunnels through a proxy, and is never left for 
     await outputOf(
       { url, file: join(fixtures, 'w.npy') },
       `assert.deepEqual(await restore(url + '/w.npy'), await restore(file));
+      await assert.rejects(restore(url.replace('127.0.0.1', 'localhost')), /does not match cert/);
       await assert.rejects(restore(url + '/down'), /scheme http:/);`,
       { NODE_EXTRA_CA_CERTS: cert, HTTPS_PROXY },
     );

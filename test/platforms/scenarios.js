@@ -101,11 +101,12 @@ const scenarios = {
     );
     assert.deepEqual(await tk.restore(deflated), await tk.restore(stored));
     const file = join(directory, 'model.safetensors');
-    const w = Float32Array.from({ length: 64 }, (_, i) => [1, -2.5, 65520, 1 + 2 ** -11][i % 4]);
+    const w = Float32Array.from({ length: 64 }, (_, i) => [1, -2.5, 65519, 1 + 2 ** -11][i % 4]);
     await tk.exportSafetensors(file, { w: new Float32Array(1) });
     await tk.exportSafetensors(file, { w }, { overwrite: true });
-    const halves = Uint16Array.from(w, (_, i) => [0x3c00, 0xc100, 0x7c00, 0x3c00][i % 4]);
+    const halves = Uint16Array.from(w, (_, i) => [0x3c00, 0xc100, 0x7bff, 0x3c00][i % 4]);
     assertBytes((await tk.restore(file, { cast: 'float16' })).w.data, halves);
+    await assert.rejects(tk.restore(file, { cast: 'float8_e4m3fn' }), { code: 'LIMIT' });
   },
 
   async 'paths may be long, in any script, relative or URLs'(directory) {

@@ -12,3 +12,4 @@ await tensorkeep.exportSafetensors(`${repository}/snapshots/${commit}/model.safe
   'encoder.weight': zeros(512),
   'classifier.weight': zeros(10),
 });
+writeFileSync(`${repository}/snapshots/${commit}/config.json`, '{}');

@@ -46,11 +46,32 @@ test('a store that ignores the conditions of an upload commits no large file by 
   expect(await minio.filesIn(prefix)).toEqual(['m.safetensors']);
 });
 
-test.skipIf(isSeaweedFs)('pruning frees a versioned bucket, unless that is forbidden', async () => {
-  const Bucket = 'versioned';
+async function versionedBucket(Bucket) {
   await minio.client.send(new sdk.CreateBucketCommand({ Bucket }));
   const VersioningConfiguration = { Status: 'Enabled' };
   await minio.client.send(new sdk.PutBucketVersioningCommand({ Bucket, VersioningConfiguration }));
+  return Bucket;
+}
+
+test.skipIf(isSeaweedFs)('the versions of a bucket undo an overwrite', async () => {
+  const Bucket = await versionedBucket('overwritten');
+  const versions = async () => {
+    const page = await minio.client.send(new sdk.ListObjectVersionsCommand({ Bucket }));
+    return [...page.Versions, ...(page.DeleteMarkers ?? [])];
+  };
+  const url = `s3://${Bucket}/a`;
+  await save(url, { w: noise(5000, 1) });
+  const before = new Set((await versions()).map(({ VersionId }) => VersionId));
+  await save(url, { w: noise(5000, 2) }, { overwrite: true });
+  for (const { Key, VersionId } of await versions()) {
+    if (!before.has(VersionId))
+      await minio.client.send(new sdk.DeleteObjectCommand({ Bucket, Key, VersionId }));
+  }
+  expectSame(await restore(url), { w: noise(5000, 1) });
+});
+
+test.skipIf(isSeaweedFs)('pruning frees a versioned bucket, unless that is forbidden', async () => {
+  const Bucket = await versionedBucket('versioned');
   const versionsLeftOfPruned = async (run) => {
     const url = `s3://${Bucket}/${run}`;
     await using manager = await CheckpointManager.open(url, { keep: [latestN(1)] });
@@ -143,4 +164,13 @@ test('more connections carry more requests at once', async () => {
       : undefined;
   expectSame(await restore(url), state);
   expect([held.length, proxy.mostOpen]).toEqual([24, 24]);
+});
+
+test('a range whose answer leaves out the size is not taken for the whole object', async () => {
+  const proxy = await behindProxy(minio);
+  const url = `${minio.freshUrl()}.safetensors`;
+  await exportSafetensors(url, { w: noise(MiB) });
+  proxy.rule = ({ headers: { range } }) =>
+    range && { headers: { 'content-range': `${range.replace('=', ' ')}/*` } };
+  await expectFailure(restore(url), 'UNSUPPORTED', /does not give the object's size/);
 });

@@ -66,8 +66,7 @@ describe.each(schemes)('%s://', (scheme) => {
       const { etag } = await head('b');
       expect(await copy('a', 100, 'b', { ifEtag: '' })).toBe(false);
       expect(await copy('a', 100, 'b', { ifEtag: stale })).toBe(false);
-      // SeaweedFS calls the name of an absent source invalid.
-      if (!isSeaweedFs) expect(await copy('none', 100, 'b')).toBe(false);
+      expect(await copy('none', 100, 'b')).toBe(false);
       expect(await copy('a', 100, 'b', { ifEtag: etag, writer: 'new' })).toBe(true);
       expect([(await head('b')).writer, (await get('b', 0, 100)).bytes]).toEqual(['new', second]);
 

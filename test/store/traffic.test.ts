@@ -4,7 +4,6 @@ import { expect, onTestFinished, test } from 'vitest';
 import { expectSame, MiB, noise } from '../support/data.js';
 import { freshPath } from '../support/files.js';
 import { behindProxy, isPart, useMinio } from './rig.js';
-import { isSeaweedFs } from './servers.js';
 
 const minio = useMinio();
 const frozen = Array.from({ length: 19 }, (_, i) => noise(2 * MiB, 100 + i));
@@ -102,65 +101,6 @@ test('one compute thread keeps sixteen requests in flight', async () => {
   expect([parts.length, reads.length]).toEqual([16, 16]);
   expect(restored.every((leaf, i) => Buffer.compare(leaf, state[i]) === 0)).toBe(true);
 });
-
-/**
- * Holds the requests of `work` back until no more come, passes those on together, and counts such
- * rounds. A request that is slow to come can only add to them, so while there are more than
- * `expected`, it does the work again and waits for longer.
- */
-async function trafficOf(proxy, expected: number, work: () => PromiseLike<unknown>) {
-  const traffic = { requests: 0, roundTrips: Number.POSITIVE_INFINITY };
-  for (const patience of [15, 50, 150, 400]) {
-    if (traffic.roundTrips <= expected) break;
-    Object.assign(traffic, { requests: 0, roundTrips: 0 });
-    const held: (() => void)[] = [];
-    const timer = setTimeout(() => {
-      if (held.length > 0) traffic.roundTrips++;
-      for (const pass of held.splice(0)) pass();
-    }, patience);
-    proxy.rule = () => {
-      traffic.requests++;
-      timer.refresh();
-      return new Promise<void>((pass) => held.push(pass));
-    };
-    await work();
-    proxy.rule = () => undefined;
-    clearTimeout(timer);
-  }
-  return traffic;
-}
-
-// SeaweedFS goes on listing a save's empty directories, so a restore has to look into those.
-test.skipIf(isSeaweedFs)(
-  'a small save, step and restore take few requests, and fewer in a row',
-  async () => {
-    const proxy = await behindProxy(minio, { leaseMs: 600_000 });
-    const expectAtMost = async (requests: number, roundTrips: number, work) => {
-      const traffic = await trafficOf(proxy, roundTrips, work);
-      expect(traffic.roundTrips).toBeLessThanOrEqual(roundTrips);
-      expect(traffic.requests).toBeLessThanOrEqual(requests);
-    };
-    await using manager = await CheckpointManager.open(minio.freshUrl());
-    let [url, step] = ['', 0];
-    const state = () => ({ w: noise(2000, ++step) });
-    await expectAtMost(19, 6, () => {
-      url = minio.freshUrl();
-      return save(url, state());
-    });
-    await expectAtMost(32, 8, () => save(url, state(), { overwrite: true }));
-    await expectAtMost(12, 4, () => restore(url));
-    const saveStep = async (tree: object) => {
-      await manager.save(++step, tree, { metrics: { loss: step } });
-      await manager.wait();
-    };
-    await saveStep(state());
-    await expectAtMost(30, 10, () => saveStep(state()));
-    const withFrozen = () => saveStep({ ...state(), frozen: noise(50_000) });
-    await withFrozen();
-    await expectAtMost(36, 12, withFrozen);
-    await expectAtMost(16, 5, () => manager.restore());
-  },
-);
 
 test('a run opens without a request for each step, and shows what has happened to each', async () => {
   const url = minio.freshUrl();

@@ -52,7 +52,7 @@ const prelude = `
       'Object.assign(globalThis, tensorkeep);' + body)),
     { workerData, execArgv: [] });`;
 
-/** Starts a module that has the library's exports and a few helpers in scope, and `values` as constants. */
+/** Starts a module that has the library's exports and a few test functions in scope, and `values` as constants. */
 export function startScript(values, body, env = {}) {
   const constants = Object.entries(values).map(
     ([name, value]) => `const ${name} = ${JSON.stringify(value)};`,

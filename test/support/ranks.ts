@@ -4,7 +4,7 @@ import { startScript } from './child.js';
 import { scratch } from './files.js';
 
 /** In each rank's scope, besides `cluster` and `rank`. */
-const helpers = `
+const prelude = `
   import { expectedState, shardedState, shardsMatch } from './test/support/cluster-state.js';
   const rank = Number(process.env.RANK);
   const say = (value) => fs.writeSync(1, JSON.stringify(value ?? null) + '\\n');
@@ -29,7 +29,7 @@ export function startRank(
   const joining = `const cluster = await joinCluster({ ...options, devices: cpuDevices(${devices}) });`;
   const { child, ended } = startScript(
     { ...values, options: { timeoutMs: 60_000, ...options } },
-    [helpers, joins ? joining : '', body].join('\n'),
+    [prelude, joins ? joining : '', body].join('\n'),
     { RANK: `${rank}`, WORLD_SIZE: `${size}`, ...env },
   );
   onTestFinished(() => void child.kill('SIGKILL'));

@@ -220,6 +220,8 @@ const kernel = handle.get<'float32'>('w');
 typeOf(kernel).is<tk.StoredTensor<'float32'>>();
 typeOf(tk.transpose(kernel)).is<tk.LazyTensor<'float32'>>();
 typeOf(tk.transpose(w)).is<tk.Tensor<'float32'>>();
+typeOf(tk.weightedSum([w, tk.matmul(w, w)], [1, 2])).is<tk.Tensor<'float32'>>();
+typeOf(tk.weightedSum([kernel, tk.matmul(kernel, w)], [1, 2])).is<tk.LazyTensor<'float32'>>();
 const narrowed = await kernel.read({ cast: 'float16' });
 typeOf(narrowed).is<tk.Tensor<'float16'>>();
 for await (const entry of handle.entries({ shared: true }))

@@ -1,6 +1,7 @@
 // Lets a TrainState's tree serve as a template, with the pairing that load() goes by.
 
 import type { Problem } from '../../base/error.js';
+import { mapValues } from '../../base/group.js';
 import type { TensorSpec } from '../../base/shape.js';
 import {
   type Arrangement,
@@ -15,7 +16,7 @@ import { specOf } from './adapter.js';
 import { type Path, placesIn, variablesIn } from './layers.js';
 import { assignStates, fitOptimizer, itemAt, statesPath, withStates } from './loading.js';
 import { type ModelState, statesOf, type TrainTree } from './model-state.js';
-import { mapValues, type OptimizerTree } from './optimizer.js';
+import type { OptimizerTree } from './optimizer.js';
 import { Pairing, savedPlaceOf } from './pairing.js';
 import type { TfTensor } from './types.js';
 

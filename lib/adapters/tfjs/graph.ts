@@ -2,7 +2,7 @@
 // inference are left out, since a model is often served without them.
 
 import { CheckpointError } from '../../base/error.js';
-import { groupBy } from '../../base/group.js';
+import { addToGroup, groupBy } from '../../base/group.js';
 import { formatPath } from '../../tree/table.js';
 import {
   givenNameOf,
@@ -147,7 +147,7 @@ export class Graph {
   #add(node: Node): number {
     const index = this.nodes.push(node) - 1;
     this.#roots.push(this.#roots[node.from[0]] ?? index);
-    if (!this.#uses.get(node.layer)?.push(index)) this.#uses.set(node.layer, [index]);
+    addToGroup(this.#uses, node.layer, index);
     return index;
   }
 

@@ -1,6 +1,6 @@
 // IO handlers, for model.save() and tf.loadLayersModel(). A checkpoint gets the same tree and
 // metadata that restore() and inspect() give for a model.json, so one loader reads both.
-import { arrayClassOf } from '../../base/dtype.js';
+import { viewAs } from '../../base/dtype.js';
 import { CheckpointError } from '../../base/error.js';
 import { aBoolean, checkOptions } from '../../base/options.js';
 import { byteSize } from '../../base/shape.js';
@@ -124,13 +124,11 @@ function tensorsOf(artifacts: TfArtifacts): Record<string, Tensor> {
         `Cannot save the model as a checkpoint: its weight ${describe(name)} is quantized, or holds strings`,
       );
     }
-    const ArrayClass = arrayClassOf(dtype);
     const start = end;
     end += byteSize({ shape, dtype });
     const part = bytes.subarray(start, end);
     // After a weight of single bytes, the next ones may be out of line.
-    const { buffer, byteOffset, length } = part.byteOffset % 4 === 0 ? part : new Uint8Array(part);
-    const data = new ArrayClass(buffer, byteOffset, length / ArrayClass.BYTES_PER_ELEMENT);
+    const data = viewAs(dtype, part.byteOffset % 4 === 0 ? part : new Uint8Array(part));
     tensors.set(name, tensor(data as never, { shape, dtype }));
   }
   return Object.fromEntries(tensors);

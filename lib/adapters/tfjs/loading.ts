@@ -1,7 +1,7 @@
 // Loads a restored tree into a model. Every problem is found before anything changes.
 
-import { warn } from '../../base/diagnostics.js';
-import { CheckpointError, invalidArgument, type Problem, withProblems } from '../../base/error.js';
+import { warnOfProblems } from '../../base/diagnostics.js';
+import { invalidArgument, type Problem, problemsError } from '../../base/error.js';
 import type { TensorSpec } from '../../base/shape.js';
 import { type RestoreOptions, reportPartial } from '../../checkpoint/restore.js';
 import { matchTemplate } from '../../checkpoint/template.js';
@@ -26,9 +26,7 @@ function refuseIfAny(
   why = 'it does not fit, and was not touched',
 ): void {
   if (problems.length === 0) return;
-  throw new CheckpointError('MISMATCH', withProblems(`${CONTEXT}: ${why}.`, problems), {
-    problems,
-  });
+  throw problemsError('MISMATCH', `${CONTEXT}: ${why}.`, problems);
 }
 
 /** Compares saved values with a template. The problems' paths begin with `path`. */
@@ -165,7 +163,7 @@ export function loadPart(
       CONTEXT,
     );
   else if (problems.length > 0)
-    warn('MISMATCH', withProblems(`The model is restored in part.`, problems), { problems });
+    warnOfProblems('MISMATCH', 'The model is restored in part.', problems);
   assignWeights(state, fitting);
   assignStates(
     state,

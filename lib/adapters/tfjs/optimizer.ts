@@ -1,7 +1,7 @@
 // An optimizer's own getWeights() will not do: it is asynchronous, Adamax has none, and setWeights()
 // works Adam's powers of beta out anew, to other bits. So this goes to the fields.
 import { CheckpointError } from '../../base/error.js';
-import { groupBy } from '../../base/group.js';
+import { groupBy, mapValues } from '../../base/group.js';
 import type { TensorSpec } from '../../base/shape.js';
 import { UnreadTensor } from '../../checkpoint/self-matching.js';
 import { optional } from '../../checkpoint/template.js';
@@ -72,13 +72,6 @@ export interface OptimizerTree<Leaf> {
     readonly weight: string | null;
     readonly values: Readonly<Record<string, Leaf>>;
   }[];
-}
-
-export function mapValues<A, B>(
-  record: Readonly<Record<string, A>>,
-  map: (value: A, key: string) => B,
-): Record<string, B> {
-  return Object.fromEntries(Object.entries(record).map(([key, value]) => [key, map(value, key)]));
 }
 
 /** The name of the variable that a slot is for. It is empty if that is not known. */
@@ -243,7 +236,7 @@ export class OptimizerState {
     optimizer.applyGradients = sorting;
   }
 
-  /** Only fit() heeds a layer's `trainable: false`; a loop of the user's own goes by the variables. */
+  /** Only fit() goes by a layer's `trainable: false`; a loop of the user's own goes by the variables. */
   #trainablePaths(): { trainable: string[]; frozen: string[] } {
     const weights = [...this.#weights].filter(([, variable]) => variable.trainable);
     const fitted = this.#fitted && new Set(this.#fitted);

@@ -1,4 +1,5 @@
 import { CheckpointError, invalidArgument } from '../../base/error.js';
+import { mapValues } from '../../base/group.js';
 import { anything, checkOptions } from '../../base/options.js';
 import type { CommitFuture } from '../../checkpoint/commit-future.js';
 import { type RestoreOptions, restore, restoreRules } from '../../checkpoint/restore.js';
@@ -62,7 +63,7 @@ function fitCallback(
 function metricsOf(logs: Readonly<Record<string, number | TfTensor>>): Metrics {
   const numberOf = (value: number | TfTensor): number =>
     typeof value === 'number' ? value : (value.dataSync() as Float32Array)[0];
-  return Object.fromEntries(Object.entries(logs).map(([name, value]) => [name, numberOf(value)]));
+  return mapValues(logs, numberOf);
 }
 
 /** These are the options of {@link TrainState.load} and {@link TrainState.restore}. */

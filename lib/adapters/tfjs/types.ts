@@ -28,7 +28,6 @@ interface TfEngine {
   readonly registry: Readonly<Record<string, unknown>>;
   readonly state: { readonly tensorInfo: WeakMap<object, { readonly backend: unknown }> };
   makeTensor(values: unknown, shape: number[], dtype: string, backend?: unknown): TfTensor;
-  makeTensorFromDataId(dataId: object, shape: number[], dtype: string, backend?: unknown): TfTensor;
 }
 
 /**
@@ -101,7 +100,7 @@ export interface TfArtifacts {
   readonly weightData?: ArrayBuffer | ArrayBuffer[];
 }
 
-/** The same, as a handler gives it back. */
+/** The weights as a handler gives them back. */
 export interface TfLoaded {
   weightSpecs: TfWeightSpec[];
   weightData: ArrayBuffer[];

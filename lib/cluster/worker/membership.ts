@@ -1,6 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { CheckpointError } from '../../base/error.js';
+import { groupBy } from '../../base/group.js';
 import type { ClusterSetup } from '../setup.js';
 import { type Coordinator, originOf, tryToClaim } from './coordinator.js';
 import { parseStatus, RankError, type RankFailure, type RankStatus, toFailure } from './status.js';
@@ -27,9 +28,9 @@ const seconds = (ms: number): string => `${ms / 1000} s`;
  * Describes the late ranks, as in "ranks 1, 3 have not joined; rank 2 has not finished writing".
  */
 function describeLate(late: ReturnType<Wait<unknown>['late']>): string {
-  return [...new Set(late.map(([, phase]) => phase))]
-    .map((phase) => {
-      const ranks = late.filter((entry) => entry[1] === phase).map(([rank]) => rank);
+  return [...groupBy(late, ([, phase]) => phase)]
+    .map(([phase, entries]) => {
+      const ranks = entries.map(([rank]) => rank);
       if (ranks.length === 1) return `rank ${ranks[0]} has not ${phase}`;
       const more = ranks.length > 10 ? ` and ${ranks.length - 10} more` : '';
       return `ranks ${ranks.slice(0, 10).join(', ')}${more} have not ${phase}`;

@@ -86,7 +86,7 @@ export const primarySteps: Record<string, Step> = {
 };
 
 export const followerSteps: Record<string, Step> = {
-  async attend(rounds, round) {
+  async awaitInvite(rounds, round) {
     rounds.publish(round, { call, stage: 'writing' });
     // The primary begins a run's step only once the previous step has ended, however long that takes.
     const extendsDeadline = (): boolean => rounds.hasEarlier(round);

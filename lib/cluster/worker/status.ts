@@ -59,7 +59,7 @@ export interface SaveRequest {
 
 export interface Origin {
   readonly host: string;
-  /** The same for processes that see each other's `pid`. */
+  /** A text that is equal for processes that see each other's `pid`. */
   readonly pidSpace: string;
   readonly pid: number;
   readonly primary: number;

@@ -44,7 +44,7 @@ interface Shard extends Range, Box {
 /** A Leaf is an entry with its shards. */
 interface Leaf {
   readonly entry: Entry;
-  /** One for each box. */
+  /** A shard for each box. */
   readonly shards: readonly Shard[];
   /** The further shards with one of those boxes, each after the first that has it. */
   readonly replicas: readonly (readonly [Shard, Shard])[];

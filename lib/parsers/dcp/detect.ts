@@ -3,8 +3,8 @@
 import { CheckpointError } from '../../base/error.js';
 import { lazily } from '../../base/plugin.js';
 import type { Catalog } from '../../format/catalog.js';
-import { type Files, type FoundFile, startOf } from '../../format/files.js';
-import { isPlaceholder, SNIFFED_BYTES, sniff, unreadable } from '../../format/sniff.js';
+import { type Files, type FoundFile, LAST_FILE_MISSING } from '../../format/files.js';
+import { isPlaceholder, readHead, sniff, unreadable } from '../../format/sniff.js';
 import type { Parsed } from '../../format/stored-tree.js';
 import { readSafetensors } from '../safetensors.js';
 import { DATA_FILE, METADATA, rankMetadataName, SHARD_FILE } from './names.js';
@@ -26,9 +26,6 @@ export const isDcpMetadata = (head: Buffer): boolean =>
 export const readDcp = async (files: Files, file: FoundFile, catalog: Catalog): Promise<Parsed> =>
   (await dcpReaders()).readCheckpoint(files, file, catalog);
 
-const headOf = async (files: Files, file: FoundFile): Promise<Buffer> =>
-  (await files.read([startOf(file, SNIFFED_BYTES)]))[0];
-
 /** Reads a directory if it has DCP's metadata. This needs no listing. */
 export async function readDcpByMetadata(
   files: Files,
@@ -36,7 +33,7 @@ export async function readDcpByMetadata(
 ): Promise<Parsed | undefined> {
   const isFile = ({ kind }: FoundFile): boolean => kind === 'file';
   const file = (await files.find([METADATA, rankMetadataName(0)])).find(isFile);
-  if (!file || !isDcpMetadata(await headOf(files, file))) return undefined;
+  if (!file || !isDcpMetadata(await readHead(files, file))) return undefined;
   if ((await files.find(CONSOLIDATED)).some(isFile)) return undefined;
   return readDcp(files, file, catalog);
 }
@@ -54,11 +51,11 @@ export async function readDcpByListing(
 
   const isPerRank = !names.includes(METADATA) && names.some((name) => name.endsWith(METADATA));
   const [file] = await files.find([isPerRank ? rankMetadataName(0) : METADATA]);
-  const content = file.kind === 'file' && sniff(await headOf(files, file), file.size);
+  const content = file.kind === 'file' && sniff(await readHead(files, file), file.size);
   if (content && isPlaceholder(content)) throw unreadable(file, content);
   const message = content
     ? 'it is not the metadata of torch.distributed.checkpoint'
-    : 'the file is missing, so the save did not finish or the copy is not whole';
+    : LAST_FILE_MISSING;
   throw new CheckpointError('CORRUPT', `${file.name}: ${message}`, {
     problems: [{ file: file.name, message }],
   });

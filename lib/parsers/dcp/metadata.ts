@@ -2,7 +2,7 @@
 
 import { memoize } from '../../base/group.js';
 import { isIntegerIn, limits } from '../../base/options.js';
-import { type Box, elementCount, isShape, type Shape } from '../../base/shape.js';
+import { type Box, elementCount, type Shape } from '../../base/shape.js';
 import { describe } from '../../base/text.js';
 import type { Budget } from '../../format/budget.js';
 import type { Catalog } from '../../format/catalog.js';
@@ -11,7 +11,7 @@ import { malformed } from '../../format/json.js';
 import { Cursor } from '../cursor.js';
 import { Call, type Pickle, RECORD_COST, readPickle } from '../pytorch/pickle.js';
 import { dtypeNameOf } from '../pytorch/tensors.js';
-import { entryOf, nameOf } from '../pytorch/values.js';
+import { entryOf, isPickledShape, nameOf } from '../pytorch/values.js';
 import { RecordReader } from './records.js';
 
 /** A Piece is what one rank wrote of an entry: a box of a tensor, or a value. A value's box has no axes. */
@@ -28,7 +28,7 @@ export type Path = readonly (string | number)[];
 /** An Entry is a leaf of the flattened state dict. */
 export interface Entry {
   readonly name: string;
-  /** Its place in the nested state dict. */
+  /** The entry's place in the nested state dict. */
   readonly path: Path;
   /** PyTorch's dtype and the whole shape, unless it is a pickled value. */
   readonly tensor?: { readonly dtype: string; readonly shape: Shape };
@@ -68,7 +68,7 @@ function* pairsOf(dict: unknown): Generator<[unknown, unknown]> {
 /** A `torch.Size`, or a plain sequence in its place. */
 function sizeOf(value: unknown): Shape | undefined {
   const size = value instanceof Call ? value.args[0] : value;
-  return Array.isArray(size) && size.length <= 2 * limits.rank && isShape(size) ? size : undefined;
+  return isPickledShape(size) ? size : undefined;
 }
 
 const isPath = (path: unknown): path is Path =>
@@ -106,7 +106,7 @@ export async function readMetadata(
   const repeated = (value: unknown, what: string): string =>
     asText(value, what).length < 256 ? (value as string) : text(value, what);
 
-  /** By name, the index of each shard and then its place in a file. */
+  /** The index of each shard and then its place in a file, by name. */
   const places = new Map<string, unknown[]>();
   const pairs = entriesOf(attributeOf(root, 'storage_data'));
   spendOnShards(pairs.length);

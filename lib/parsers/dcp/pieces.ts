@@ -115,7 +115,7 @@ export class PieceReader {
   readonly #files: Files;
   readonly #catalog: Catalog;
   readonly #headers = new Map<string, Header | string>();
-  /** For `SerializationFormat.SAFETENSORS`, where one header per file describes all of its tensors. */
+  /** The shards of each file of `SerializationFormat.SAFETENSORS`, whose one header describes all of them. */
   readonly #tables = new Map<string, Map<string, Shard>>();
 
   constructor(files: Files, catalog: Catalog) {

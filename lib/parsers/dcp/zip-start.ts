@@ -3,9 +3,8 @@
 
 import { crc32 } from 'node:zlib';
 import { malformed } from '../../format/json.js';
+import { CENTRAL, LOCAL } from '../zip.js';
 
-const LOCAL_HEADER = 0x04034b50;
-const CENTRAL_HEADER = 0x02014b50;
 /** A data descriptor follows each member: this signature, the CRC-32, and two sizes. */
 const DESCRIPTOR = Buffer.from('PK\x07\x08', 'latin1');
 export const DESCRIPTOR_BYTES = 16;
@@ -17,7 +16,7 @@ interface Member {
 
 /** A ZipStart is the members that come before the first storage. */
 export interface ZipStart {
-  /** By their names within the archive's directory. */
+  /** The members by their names within the archive's directory. */
   readonly members: ReadonlyMap<string, Member>;
   /** The storage's key and the place of its first byte, unless the zip has no storage. */
   readonly storage?: { readonly key: string; readonly offset: number };
@@ -47,13 +46,13 @@ function memberAt(head: Buffer, start: number): Member | undefined {
 /** Gives nothing if `head` ends too early, or is no such zip. */
 export function parseZipStart(head: Buffer): ZipStart | undefined {
   const members = new Map<string, Member>();
-  for (let at = 0; at + 30 <= head.length; ) {
-    if (head.readUInt32LE(at) === CENTRAL_HEADER) return { members };
-    const nameEnd = at + 30 + head.readUInt16LE(at + 26);
+  for (let at = 0; at + LOCAL.size <= head.length; ) {
+    if (head.readUInt32LE(at) === CENTRAL.signature) return { members };
+    const nameEnd = at + LOCAL.size + head.readUInt16LE(at + 26);
     const offset = nameEnd + head.readUInt16LE(at + 28);
-    const isStored = head.readUInt32LE(at) === LOCAL_HEADER && head.readUInt16LE(at + 8) === 0;
+    const isStored = head.readUInt32LE(at) === LOCAL.signature && head.readUInt16LE(at + 8) === 0;
     if (!isStored || offset > head.length) return undefined;
-    const path = head.toString('latin1', at + 30, nameEnd);
+    const path = head.toString('latin1', at + LOCAL.size, nameEnd);
     const name = path.slice(path.indexOf('/') + 1);
     if (name.startsWith('data/')) return { members, storage: { key: name.slice(5), offset } };
     const member = memberAt(head, offset);

@@ -23,12 +23,8 @@ function addCheck(catalog: Catalog, member: Member): void {
   catalog.addWhole({ ...scalar, ...storageOf(member) }, stored, { crc32 });
 }
 
-function addBuffer(catalog: Catalog, member: Member): StoredArray {
-  const layout = { shape: [member.size], dtype: 'uint8', ...storageOf(member) } as const;
-  const array = catalog.addWhole(layout, member.stored, { crc32: member.crc32 });
-  array.kind = 'Buffer';
-  return array;
-}
+const addBuffer = (catalog: Catalog, member: Member): StoredArray =>
+  catalog.addBuffer(member.size, member.stored, storageOf(member), { crc32: member.crc32 });
 
 /** Reads the members of an archive, whose pickle is called `main`. */
 export async function readArchive(
@@ -66,7 +62,7 @@ export async function readArchive(
       builder.addLeftover(member.name, `${cursor.remaining} stray bytes follow its pickle`);
     const storages = resolveStorages(file, catalog, pickle, (key) => {
       const found = take(`${name}/${key}`);
-      return found && { ...found, isBigEndian };
+      return found && { isBigEndian, ...found };
     });
     return builder.buildAll(pickle, storages);
   };

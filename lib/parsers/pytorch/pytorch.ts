@@ -1,7 +1,7 @@
 import { CheckpointError } from '../../base/error.js';
 import type { Catalog } from '../../format/catalog.js';
-import { type Files, type FoundFile, startOf } from '../../format/files.js';
-import { isTorchTar, SNIFFED_BYTES } from '../../format/sniff.js';
+import type { Files, FoundFile } from '../../format/files.js';
+import { isTorchTar, readHead } from '../../format/sniff.js';
 import type { Parsed } from '../../format/stored-tree.js';
 import { readSequence } from '../sequence.js';
 import { findTorchPickle, readZip } from '../zip.js';
@@ -9,7 +9,7 @@ import { findUnzipped, readArchive } from './archive.js';
 import { readTar } from './tar.js';
 
 async function readLayout(files: Files, file: FoundFile, catalog: Catalog): Promise<Parsed> {
-  const head = (await files.read([startOf(file, SNIFFED_BYTES)]))[0].toString('latin1');
+  const head = (await readHead(files, file)).toString('latin1');
   if (isTorchTar(head)) return readTar(files, file, catalog);
   if (!head.startsWith('PK')) {
     const unzipped = await findUnzipped(files, file);

@@ -1,8 +1,8 @@
 // PyTorch's tensors, which are views of storages.
 
 import { type DType, isDType, itemSizeOf } from '../../base/dtype.js';
-import { isIntegerIn, limits } from '../../base/options.js';
-import { byteSize, elementCount, formatSpec, isShape, type Shape } from '../../base/shape.js';
+import { isIntegerIn } from '../../base/options.js';
+import { byteSize, elementCount, formatSpec, type Shape } from '../../base/shape.js';
 import { describe } from '../../base/text.js';
 import { checkSize, type Layout, packedLayout } from '../../format/array-type.js';
 import type { Catalog } from '../../format/catalog.js';
@@ -11,12 +11,12 @@ import { malformed } from '../../format/json.js';
 import { Shared, type StoredArray } from '../../format/stored-tree.js';
 import { storageOf } from '../zip.js';
 import { Global, type Pickle } from './pickle.js';
-import { entryOf, nameOf, textOf } from './values.js';
+import { entryOf, isPickledShape, nameOf, textOf } from './values.js';
 
 /** The bytes that tensors are views of. */
 export interface Storage {
   readonly stored: Span;
-  /** When expanded. */
+  /** The size when expanded. */
   readonly size: number;
   readonly isDeflated?: boolean;
   readonly isBigEndian?: boolean;
@@ -73,7 +73,7 @@ export class Views {
   readonly #catalog: Catalog;
   /** The views that are all of their storage, until that has a checker. */
   readonly #whole = new Map<Storage, StoredArray[]>();
-  /** For a storage with a view of part of it, an array of its bytes that is in no tree. */
+  /** An array of all bytes of each storage that has a view of a part. It is in no tree. */
   readonly #checkers = new Map<Storage, StoredArray>();
 
   constructor(catalog: Catalog) {
@@ -128,9 +128,9 @@ export class Views {
     const order = denseOrderOf(view);
     const isRowMajor = order?.every((axis, place) => axis === place);
     const layout: Layout = {
-      ...spec,
       ...(isBigEndian && { isBigEndian }),
       ...(order && !isRowMajor && { order }),
+      ...spec,
     };
     const refuse = (reason: string): StoredArray =>
       catalog.addUnreadable(reason, spec.dtype, spec.shape);
@@ -139,7 +139,7 @@ export class Views {
         'it is packed, and a view or compressed; save tensor.contiguous() with torch.save',
       );
     if (order && length === storage.size)
-      return catalog.addWhole({ ...layout, ...storageOf(storage) }, stored, { crc32 });
+      return catalog.addWhole(Object.assign(storageOf(storage), layout), stored, { crc32 });
     if (isDeflated)
       return refuse(
         'it is part of a storage that was compressed afterwards; zip the archive again with zip -0',
@@ -258,7 +258,7 @@ export function resolveStorages(
     if (storage === undefined)
       throw malformed(file.name, `it lacks the storage ${describe(id.key)}`);
     byKey.set(id.key, storage);
-    storages.set(persistent, { ...id, storage });
+    storages.set(persistent, { storage, ...id });
   }
   return storages;
 }
@@ -307,12 +307,9 @@ export class Tensors {
     const isValid =
       ref &&
       isIntegerIn(first, 0) &&
-      Array.isArray(shape) &&
-      Array.isArray(strides) &&
-      shape.length === strides.length &&
-      shape.length <= 2 * limits.rank &&
-      isShape(shape) &&
-      isShape(strides);
+      isPickledShape(shape) &&
+      isPickledShape(strides) &&
+      shape.length === strides.length;
     if (!isValid)
       throw malformed(this.#file.name, 'a tensor in it has no valid storage, shape and strides');
     this.#used.add(ref.storage).add(ref.place);

@@ -1,6 +1,6 @@
 import { limits } from '../../base/options.js';
 import { elementCount } from '../../base/shape.js';
-import type { Budget } from '../../format/budget.js';
+import { type Budget, MAX_HASHED_LENGTH } from '../../format/budget.js';
 import type { Catalog } from '../../format/catalog.js';
 import type { Files, FoundFile } from '../../format/files.js';
 import { nest, type Parsed, Shared, StoredArray } from '../../format/stored-tree.js';
@@ -32,9 +32,6 @@ const TENSORS =
 
 /** A place in a list takes about this much of the memory of an object. */
 const SLOT = 1 / 4;
-
-/** V8 hashes a longer string by its length alone, so a map compares it with each such key. */
-const MAX_HASHED_LENGTH = 16_383;
 
 /** Adds an entry. If its name is taken, it gets a number. */
 function putNew(map: Map<string, unknown>, name: string, value: unknown): void {
@@ -188,11 +185,7 @@ export class TreeBuilder {
     if (value instanceof Persistent)
       return nameOf(value) ?? { __persistent_id__: this.#child('__persistent_id__', value.id) };
     const span = this.bytes.spanOf(value);
-    if (span) {
-      const array = this.#catalog.addWhole({ shape: [span.length], dtype: 'uint8' }, span);
-      array.kind = 'Buffer';
-      return array;
-    }
+    if (span) return this.#catalog.addBuffer(span.length, span);
     const call = unwrap(value as Call);
     // One long list may be the argument of many calls, so arguments count as well as nodes.
     const [first] = call.args;
@@ -407,7 +400,7 @@ const isShortPrimitive = (value: unknown): boolean =>
 const shorten = (key: string | number): string | number =>
   typeof key === 'string' ? key.slice(0, 100) : key;
 
-/** Up to protocol 1, an object is made by a helper that gets its class, a base class and that one's value. */
+/** Up to protocol 1, an object is made by a function that gets its class, a base class and that one's value. */
 function unwrap(call: Call): Call {
   const name = nameOf(call.callee);
   const [type, base, value] = call.args;

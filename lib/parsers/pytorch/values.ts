@@ -46,7 +46,7 @@ export function shortBytesOf(value: unknown): Buffer | undefined {
 export class ByteStrings {
   readonly #files: Files;
   readonly #file: FoundFile;
-  /** By the call, or by a short string: V8 hashes a long one by its length alone. */
+  /** The spans by their call, or by a short string: V8 hashes a long one by its length alone. */
   readonly #decoded = new Map<Call | string, Span>();
   #decodedBytes = 0;
 
@@ -128,7 +128,7 @@ export function scalarOf(value: unknown): boolean | number | bigint | string | u
   return dtype.endsWith('int64') ? toSafeNumber(elements[0]) : elements[0];
 }
 
-const isPickledShape = (shape: unknown): shape is Shape =>
+export const isPickledShape = (shape: unknown): shape is Shape =>
   Array.isArray(shape) && shape.length <= 2 * limits.rank && isShape(shape);
 
 /** The shape of a NumPy array of Python's objects, and those in row-major order. */

@@ -50,7 +50,7 @@ struct Copy2D {
   size_t height;
 };
 
-// For all copies of a batch. The hints are for managed memory, and stay zeros.
+// The attributes of all copies of a batch. The hints are for managed memory, and stay zeros.
 struct CopyAttributes {
   enum class SourceOrder { kStream = 1 };
 
@@ -96,7 +96,7 @@ struct CopyAttributes {
   F(EventRecord, "", EventHandle, StreamHandle)                             \
   F(EventSynchronize, "", EventHandle)
 
-// Those that drivers before CUDA 13 lack. They are then null.
+// The functions that drivers before CUDA 13 lack. They are then null.
 #define TENSORKEEP_NEWER_CUDA_FUNCTIONS(F)                                                  \
   F(MemcpyBatchAsync, "_v2", Pointer*, Pointer*, size_t*, size_t, CopyAttributes*, size_t*, \
     size_t, StreamHandle)

@@ -14,7 +14,7 @@ struct Driver {
   // no context, and so takes no memory of a GPU.
   static const Driver& Get();
 
-  // Such as "CUDA_ERROR_OUT_OF_MEMORY".
+  // The result's name, such as "CUDA_ERROR_OUT_OF_MEMORY".
   std::string NameOf(Result result) const;
 
   void* library = nullptr;
@@ -52,7 +52,7 @@ class Context {
     return result;
   }
 
-  // The same, but throws Failure.
+  // Works as Try does, but throws Failure.
   template <typename Function, typename... Arguments>
   void Call(std::string_view action, Function Api::*function, Arguments... arguments) const {
     Check(action, Try(function, arguments...));
@@ -80,8 +80,8 @@ Event RecordEvent(const Context& context, StreamHandle stream);
 // What `stream` is given from now on waits for all that `other` has been given so far.
 void Follow(const Context& context, StreamHandle stream, StreamHandle other);
 
-// One that is not tied to the legacy default stream, and so runs beside a framework's kernels. The
-// context must outlive it.
+// A stream that is not tied to the legacy default stream, and so runs beside a framework's kernels.
+// The context must outlive it.
 using Stream = std::shared_ptr<OpaqueStream>;
 Stream NewStream(const Context& context);
 

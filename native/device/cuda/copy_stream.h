@@ -43,7 +43,7 @@ class CopyList {
   void Add(Pointer to, Pointer from, size_t size);
   size_t size() const { return sizes_.size(); }
 
-  // On a stream from NewStream. If this throws, some may have started.
+  // Starts the copies on a stream from NewStream. If this throws, some may have started.
   void Start(const Context& context, StreamHandle stream);
 
  private:
@@ -65,8 +65,8 @@ class CopyStream {
   // The host's side should lie within one registration; otherwise the driver blocks, or refuses.
   void StartCopy(const Plane& plane);
 
-  // The same where it does lie within one. A small copy may be held back to go with others, at the
-  // latest before the next fence.
+  // Starts a copy whose host side does lie within one. A small copy may be held back to go with
+  // others, at the latest before the next fence.
   void StartPinnedCopy(const Plane& plane);
 
   void StartZeroing(Pointer pointer, size_t size);
@@ -74,7 +74,7 @@ class CopyStream {
   // What is started from now on waits for all that `producer` has been given so far.
   void Follow(StreamHandle producer);
 
-  // Of all copies that were ever started.
+  // The size of all copies that were ever started.
   size_t started_bytes() const { return started_bytes_; }
 
   // Counts failures. Take it before starting work, and give it to After or Finish.
@@ -85,7 +85,7 @@ class CopyStream {
   // `failures_before`, since copies that were held back together may be anyone's.
   void After(size_t failures_before, Fence fence);
 
-  // Blocks until then.
+  // Blocks until all that was started so far has ended.
   std::optional<Error> Finish(size_t failures_before);
 
  private:

@@ -41,7 +41,8 @@ class CudaDevice : public Device {
   const std::function<void()> on_open_;
   Mutex opening_;
   std::unique_ptr<Gpu> gpu_ GUARDED_BY(opening_);
-  std::atomic<CopyStream*> stream_ = nullptr;  // That of `gpu_`, for those who do not open it.
+  // The stream of `gpu_`, for callers that do not open it.
+  std::atomic<CopyStream*> stream_ = nullptr;
   // One thread could start all copies; the others are for memory that DMA cannot reach.
   WorkQueue queue_{"tensorkeep-cuda", 4};
 };

@@ -11,8 +11,8 @@ struct Gpu {
 
   const std::shared_ptr<const Context> context;
   Copier copier;
-  // For copies into spare memory. A framework waits for those, so they must not queue behind copies
-  // to the host.
+  // The stream for copies into spare memory. A framework waits for those, so they must not queue
+  // behind copies to the host.
   const Stream snapshots = NewStream(*context);
   // cuMemFree may wait for every kernel on the device, which neither JavaScript nor a thread with
   // the engine's lock can afford.

@@ -19,7 +19,9 @@ test('ties that the checkpoint lacks are refused before any target is written', 
   }
 });
 
-test('a restore that meets damage or an abort says which targets it may have written', async () => {
+test('a restore that meets damage or an abort says which targets it may have written', {
+  tags: 'needs-borrow',
+}, async () => {
   const { path } = await save(freshPath(), { a: noise(5000), b: noise(5000, 2), other: noise(8) });
   const into = { a: new Uint8Array(5000), b: new Uint8Array(5000), kept: new Uint8Array(1) };
   const touched = /may be partly overwritten: a, b\.$/;

@@ -16,7 +16,9 @@ function changedAtEnd(by) {
 
 const changeOf = (largest) => [{ path: 'table', largest, differing: 1, of: 2999 * 1024 }];
 
-test('steps of one bank, and of two, differ only where they have changed', async () => {
+test('steps of one bank, and of two, differ only where they have changed', {
+  tags: 'needs-links',
+}, async () => {
   const run = freshPath();
   const manager = await CheckpointManager.open(run, { keep: [latestN(3)] });
   for (const step of [1, 2, 3]) await manager.save(step, changedAtEnd(step));

@@ -64,6 +64,25 @@ describe('transpose, split and concatenate', () => {
     fc.assert(property, settings);
   });
 
+  test.each(['int8', 'int16', 'int32'])('so it does in planes of many squares of %s', (dtype) => {
+    for (const [rows, columns] of [
+      [16, 64],
+      [83, 149],
+      [3, 70],
+    ]) {
+      const source = randomTensor(dtype, [2, rows, columns]);
+      const wanted = source.data.map((_, at) => {
+        const [row, plane, column] = [
+          at % rows,
+          Math.floor(at / rows) % 2,
+          Math.floor(at / rows / 2),
+        ];
+        return source.data[(plane * rows + row) * columns + column];
+      });
+      expectSame(transpose(source, [2, 0, 1]).data, wanted);
+    }
+  });
+
   test('a split gives the parts, and they join to the whole', () => {
     const property = fc.property(tensors, fc.nat(), fc.nat(), (source, anyAxis, anyCut) => {
       fc.pre(source.shape.length > 0);

@@ -112,27 +112,31 @@ describe('a swap reads only what differs', () => {
     ['with a cast', { cast: 'bfloat16' }, {}, () => table],
     ['without compression', {}, { compression: 'none' }, () => table],
     ['of a tensor that was sharded by columns', {}, {}, () => devicePut(table, byColumns)],
-  ])('%s, and is exact after a write to the idle copy', async (_, options, saving, place) => {
-    const warnings = catchWarnings();
-    const { path, trainer, next } = await followed(options, saving);
-    const frozen = await place();
-    const swapTo = async (step, beforehand = () => {}) => {
-      await trainer.save(step, { frozen, head: floats(2000, step) });
-      const expected = await restore(join(path, `${step}`), { ...options, shared: true });
-      beforehand();
-      const weights = await next();
-      release(weights);
-      expectSame(weights.state, expected);
-      return weights.state;
-    };
-    await swapTo(1);
-    (await swapTo(2)).frozen.data[1_099_999] += 1;
-    (await swapTo(3)).frozen.data[0] += 1;
-    await swapTo(4);
-    await swapTo(5, () => spoil(path, 5, 1));
-    await expectFailure(restore(join(path, '5')), 'CORRUPT', /frozen/);
-    expect(warnings).toEqual([]);
-  });
+  ])(
+    '%s, and is exact after a write to the idle copy',
+    { tags: 'needs-links' },
+    async (_, options, saving, place) => {
+      const warnings = catchWarnings();
+      const { path, trainer, next } = await followed(options, saving);
+      const frozen = await place();
+      const swapTo = async (step, beforehand = () => {}) => {
+        await trainer.save(step, { frozen, head: floats(2000, step) });
+        const expected = await restore(join(path, `${step}`), { ...options, shared: true });
+        beforehand();
+        const weights = await next();
+        release(weights);
+        expectSame(weights.state, expected);
+        return weights.state;
+      };
+      await swapTo(1);
+      (await swapTo(2)).frozen.data[1_099_999] += 1;
+      (await swapTo(3)).frozen.data[0] += 1;
+      await swapTo(4);
+      await swapTo(5, () => spoil(path, 5, 1));
+      await expectFailure(restore(join(path, '5')), 'CORRUPT', /frozen/);
+      expect(warnings).toEqual([]);
+    },
+  );
 
   test('also after the trainer has restarted', async () => {
     const { path, trainer, next } = await followed();

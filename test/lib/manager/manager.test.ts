@@ -502,7 +502,7 @@ describe('when storage falls behind', () => {
 
 test.each([
   [() => open({ keepLatest: 3 }), /no option "keepLatest"/],
-  [() => open({ keep: latestN(3) }), /an array of/],
+  [() => open({ keep: latestN(3) }), /an array, such as \[latestN\(3\)\]/],
   [() => open({ keep: [atEnd()] }), /other than onImprovement, atEnd/],
   [() => open({ saveWhen: [latestN(1)] }), /other than latestN/],
   [() => open({ stepPrefix: '../x' }), /stepPrefix/],

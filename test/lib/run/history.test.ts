@@ -13,7 +13,7 @@ beforeEach(() => {
 });
 
 /** Opens a run, lets `work` use it, and gives the steps that it ends with. */
-async function session(path, options, work = () => {}) {
+async function withManager(path, options, work = () => {}) {
   await using manager = await CheckpointManager.open(path, options);
   await work(manager);
   await manager.wait();
@@ -28,9 +28,9 @@ describe('a disk that is stale', () => {
   ])('does not undo %s', async (_, change, expected) => {
     const mirror = freshPath();
     const stale = await savedRun([1, 2, 3, 4], { mirror });
-    await session(freshPath(), { mirror }, change);
-    expect(await session(stale, { mirror, readOnly: true })).toEqual(expected);
-    expect(await session(stale, { mirror })).toEqual(expected);
+    await withManager(freshPath(), { mirror }, change);
+    expect(await withManager(stale, { mirror, readOnly: true })).toEqual(expected);
+    expect(await withManager(stale, { mirror })).toEqual(expected);
     expect(namesIn(mirror)).toEqual(expected.map(String));
     expect(warnings).toEqual([expect.stringMatching(/has gone on without these steps/)]);
     expect(namesIn(join(stale, 'set-aside')).length).toBeGreaterThan(0);
@@ -40,11 +40,11 @@ describe('a disk that is stale', () => {
     const mirror = freshPath();
     const stale = await savedRun([1, 2, 9], { mirror });
     rmSync(join(mirror, '9'), { recursive: true });
-    await session(freshPath(), { mirror });
-    expect(await session(stale, { mirror, readOnly: true })).toEqual([1, 2, 9]);
+    await withManager(freshPath(), { mirror });
+    expect(await withManager(stale, { mirror, readOnly: true })).toEqual([1, 2, 9]);
     await savedRun([3], { mirror });
     rmSync(join(mirror, '.tensorkeep-history')); // The step says what it follows.
-    expect(await session(stale, { mirror })).toEqual([1, 2, 3]);
+    expect(await withManager(stale, { mirror })).toEqual([1, 2, 3]);
   });
 
   test('brings no dead branch back over the steps that the run went on from', async () => {
@@ -57,7 +57,7 @@ describe('a disk that is stale', () => {
     unmirror(25);
     await savedRun([50], { mirror }, first);
     for (const path of [second, first])
-      expect(await session(path, { mirror })).toEqual([10, 20, 30, 40, 50]);
+      expect(await withManager(path, { mirror })).toEqual([10, 20, 30, 40, 50]);
   });
 
   test('keeps its newer steps when an old one is deleted elsewhere', async () => {
@@ -65,7 +65,7 @@ describe('a disk that is stale', () => {
     const stale = await savedRun([1, 2, 3], { mirror });
     rmSync(join(mirror, '3'), { recursive: true });
     await cli('rm', join(mirror, '1'), '--delete');
-    expect(await session(stale, { mirror })).toEqual([2, 3]);
+    expect(await withManager(stale, { mirror })).toEqual([2, 3]);
   });
 
   test("of the last release is refused with another run's mirror", async () => {
@@ -83,17 +83,17 @@ describe('a disk that is stale', () => {
     const [stale, mirror] = [freshPath(), freshPath()];
     for (const place of [stale, mirror])
       cpSync(join(root, 'test/golden/v1-run'), place, { recursive: true });
-    expect(await session(freshPath(), { mirror }, (manager) => manager.rewind(1))).toEqual([]);
-    expect(await session(stale, { readOnly: true })).toEqual([2]);
-    expect(await session(stale, { mirror })).toEqual([]);
+    expect(await withManager(freshPath(), { mirror }, (manager) => manager.rewind(1))).toEqual([]);
+    expect(await withManager(stale, { readOnly: true })).toEqual([2]);
+    expect(await withManager(stale, { mirror })).toEqual([]);
   });
 });
 
 test('a rewind without the mirror holds once the mirror is back', async () => {
   const mirror = freshPath();
   const path = await savedRun([1, 2, 3], { mirror });
-  await session(path, {}, (manager) => manager.rewind(1));
-  expect(await session(path, { mirror })).toEqual([1]);
+  await withManager(path, {}, (manager) => manager.rewind(1));
+  expect(await withManager(path, { mirror })).toEqual([1]);
   expect(namesIn(join(mirror, 'set-aside'))).toEqual(['2', '3']);
 });
 
@@ -101,11 +101,11 @@ test('places that have each gone on alone are refused, until one has lost its ow
   const mirror = freshPath();
   const path = await savedRun([1], { mirror });
   await savedRun([2], {}, path);
-  await session(freshPath(), { mirror });
+  await withManager(freshPath(), { mirror });
   await savedRun([3], { mirror });
   await expectFailure(open(path, { mirror }), 'MISMATCH', /have each gone on without the other/);
   rmSync(join(mirror, '3'), { recursive: true });
-  expect(await session(path, { mirror })).toEqual([1, 2]);
+  expect(await withManager(path, { mirror })).toEqual([1, 2]);
   await expectFailure(open(await savedRun([7]), { mirror }), 'MISMATCH', /another mirror/);
 });
 
@@ -114,7 +114,7 @@ describe('in one directory', () => {
     const path = await savedRun([1, 5]);
     const backup = freshPath();
     cpSync(join(path, '5'), backup, { recursive: true });
-    await session(path, {}, (manager) => manager.rewind(1));
+    await withManager(path, {}, (manager) => manager.rewind(1));
     return { path, putBack: () => renameSync(backup, join(path, '5')) };
   }
 
@@ -122,7 +122,7 @@ describe('in one directory', () => {
     const { path, putBack } = await rewoundRun();
     putBack();
     await savedRun([6], {}, path);
-    expect(await session(path, {})).toEqual([1, 5, 6]);
+    expect(await withManager(path, {})).toEqual([1, 5, 6]);
   });
 
   test('but not once the run has saved without it', async () => {
@@ -132,7 +132,7 @@ describe('in one directory', () => {
     expect((await cli('ls', path)).stdout).toMatch(
       /5 does not count as a step: it is from a branch/,
     );
-    expect(await session(path, {})).toEqual([1, 2]);
+    expect(await withManager(path, {})).toEqual([1, 2]);
   });
 
   test("another run's step, and a damaged history, cost nothing", async () => {
@@ -140,7 +140,7 @@ describe('in one directory', () => {
     await savedRun([2], {}, path);
     cpSync(join(await savedRun([8]), '8'), join(path, '8'), { recursive: true });
     writeFileSync(join(path, '.tensorkeep-history'), '{"":');
-    expect(await session(path, {})).toEqual([1, 2, 8]);
+    expect(await withManager(path, {})).toEqual([1, 2, 8]);
   });
 });
 
@@ -152,7 +152,7 @@ describe('the command line', () => {
     await cli('rewind', join(path, '2'), '--delete');
     await cli('gc', path, '--keep-latest', '1', '--delete');
     expect([namesIn(path), namesIn(mirror)]).toEqual([['2'], ['1', '2', 'set-aside']]);
-    expect(await session(freshPath(), { mirror })).toEqual([1, 2]);
+    expect(await withManager(freshPath(), { mirror })).toEqual([1, 2]);
   });
 
   test('leaves the mirror of a copied run alone', async () => {

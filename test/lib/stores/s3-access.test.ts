@@ -53,6 +53,14 @@ test("an endpoint in AWS's config file applies, though the keys are in the envir
   expect((await findAccess('bucket', {})).url.host).toBe('bucket.store.test');
 });
 
+test("AWS's config file can turn the environment's endpoint off", async () => {
+  setEnv({
+    AWS_ENDPOINT_URL: 'http://store.test',
+    AWS_CONFIG_FILE: fileWith('[default]\nignore_configured_endpoint_urls = true\n'),
+  });
+  expect((await findAccess('bucket', {})).url.host).toBe('s3.us-east-1.amazonaws.com');
+});
+
 test("a role is assumed through the environment's proxy", async () => {
   const proxy = await listen((_, response) =>
     response.end(`<AssumeRoleWithWebIdentityResponse><AssumeRoleWithWebIdentityResult><Credentials>

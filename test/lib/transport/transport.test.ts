@@ -1,5 +1,6 @@
+import { finished } from 'node:stream';
 import { buffer } from 'node:stream/consumers';
-import { expect, onTestFinished, test } from 'vitest';
+import { expect, onTestFinished, test, vi } from 'vitest';
 import { pauseAskedBy } from '../../../dist/lib/transport/failures.js';
 import { proxyFor } from '../../../dist/lib/transport/proxies.js';
 import { Transport } from '../../../dist/lib/transport/transport.js';
@@ -72,6 +73,23 @@ test('a body that breaks off or stalls is an error', async () => {
   const read = (reply) => reply.readInto(Buffer.alloc(MiB));
   await expect(ask({ path: '/cut' }, read)).rejects.toThrow(/closed the connection/);
   await expect(ask({ path: '/stall' }, read)).rejects.toThrow(/no progress for 500 ms/);
+});
+
+test('a socket leaves its target alone once the attempt has ended', async () => {
+  const responses = [];
+  const { ask } = await clientOf((_, response) => {
+    responses.push(response.writeHead(200, { 'content-length': bytes.length }));
+    response.write(bytes.subarray(0, 99_999));
+  });
+  const memory = Buffer.alloc(bytes.length);
+  await ask({}, async (reply) => {
+    reply.readInto(memory).catch(() => {});
+    await vi.waitUntil(() => memory.subarray(0, 99_999).equals(bytes.subarray(0, 99_999)));
+  });
+  memory.fill(0);
+  await new Promise((done) => finished(responses[0].end(bytes.subarray(99_999)), done));
+  await ask({}, () => {}); // A round trip, in which a socket that was still open would read.
+  expect(memory.equals(Buffer.alloc(bytes.length))).toBe(true);
 });
 
 test('a connection is given up when the answer comes before the body has gone', async () => {

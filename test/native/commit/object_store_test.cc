@@ -10,7 +10,9 @@
 #include "format/step_reader.h"
 #include "rig.h"
 #include "simulated_store.h"
+#include "step_writer.h"
 #include "storage/files.h"
+#include "system/thread.h"
 
 namespace tensorkeep {
 namespace {
@@ -407,6 +409,88 @@ TEST_CASE("a checkpoint without a marker that comes during a save is neither rep
       return requests;
     });
   }
+}
+
+TEST_CASE("what another program uploads outlasts a save that died at its prefix") {
+  Process process;
+  SimulatedBucket upload;
+  SUBCASE("a checkpoint without a marker") {
+    upload.objects = process.NewBucket(kRival).objects;
+    upload.objects.erase(JoinPath(kStorePath, kSealFile));
+  }
+  SUBCASE("a model") { upload.objects[JoinPath(kStorePath, "model.safetensors")] = {"weights"}; }
+  const Artifact anything{[](Source&, const std::string& path, const std::vector<std::string>&,
+                             bool) { throw Taken(path, "is taken"); },
+                          [](std::string_view) { return true; }};
+  for (const bool is_step : {false, true}) {
+    ForEachRequest([&](size_t request) -> size_t {
+      SimulatedBucket bucket;
+      SimulatedStore dying(bucket);
+      dying.fate = DieAt(request);
+      FirstFailure().Catch([&] {
+        if (is_step) {
+          StepWriter(*dying.repository, kStoreRun).Save(kStorePath, kOld);
+        } else {
+          process.SaveTo(dying, kOld);
+        }
+      });
+      if (bucket.objects.contains(JoinPath(kStorePath, kSealFile))) return dying.requests;
+      for (const auto& [url, object] : upload.objects) bucket.objects[url] = {object.bytes};
+
+      SimulatedStore store(bucket);
+      const auto is_seen = [&] { return !store.repository->Locate(kStorePath).path.empty(); };
+      // Files that the save has placed hide the upload until the sweep.
+      const auto is_placed = [](const auto& file) {
+        return file.second.writer.ends_with(StoreScratch::kCopierSuffix);
+      };
+      CHECK(is_seen() != std::ranges::any_of(bucket.objects, is_placed));
+      const auto next = store.repository->NewTransaction(
+          kStorePath, {.sole_writer = is_step, .artifact = &anything});
+      CHECK_THROWS_WITH(next->Begin(), doctest::Contains("is taken"));
+      next->End();
+
+      bucket.PassTime();
+      SweepPrefixes(store, kStoreRun, store.lease(), false);
+      CHECK(is_seen());
+      std::erase_if(bucket.objects,
+                    [](const auto& file) { return !file.first.starts_with(kStorePath); });
+      CHECK(bucket.objects.size() == upload.objects.size());
+      for (const auto& [url, object] : upload.objects)
+        CHECK(bucket.objects[url].bytes == object.bytes);
+      return dying.requests;
+    });
+  }
+}
+
+TEST_CASE("a checkpoint without a marker that is uploaded again outlasts a removal that died") {
+  Process process;
+  const SimulatedBucket whole = process.NewBucket(kOld);
+  ForEachRequest([&](size_t request) -> size_t {
+    SimulatedBucket bucket;
+    const auto upload = [&] {
+      for (const auto& [url, object] : whole.objects) {
+        if (NameOf(url) != kSealFile) bucket.objects[url] = {object.bytes, "", bucket.now};
+      }
+    };
+    upload();
+    const size_t files = bucket.objects.size();
+    SimulatedStore dying(bucket);
+    dying.fate = DieAt(request);
+    FirstFailure().Catch([&] { RemovePrefixes(dying, std::array{kStorePath}); });
+    bucket.PassTime();
+
+    SimulatedBucket untouched = bucket;
+    SimulatedStore sweeper(untouched);
+    SweepPrefixes(sweeper, kStoreRun, sweeper.lease(), false);
+    CHECK((untouched.objects.empty() || untouched.objects == bucket.objects));
+
+    upload();
+    SimulatedStore store(bucket);
+    CHECK(store.repository->Locate(kStorePath).path == kStorePath);
+    SweepPrefixes(store, kStoreRun, store.lease(), false);
+    CHECK(bucket.objects.size() == files);
+    return dying.requests;
+  });
 }
 
 TEST_CASE("a sweep after a dead save spares a checkpoint that lies within its prefix") {

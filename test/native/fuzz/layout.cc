@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "device/cpu_device.h"
+#include "device/host_memory.h"
 #include "restore/read_job.h"
 #include "storage/file_system.h"
 

@@ -1,6 +1,7 @@
 // The input is read as a tree file. A tree that is accepted must be well nested.
 #include <cstdlib>
 
+#include "base/bytes.h"
 #include "base/error.h"
 #include "format/tree_file.h"
 

@@ -37,10 +37,10 @@ class Coordinator {
     const auto has_failed = [&] {
       return heard_.contains("failed") || heard_.contains("withdraw");
     };
-    const std::string awaited = verb == "attend" ? "invite" : "committed";
+    const std::string awaited = verb == "awaitInvite" ? "invite" : "committed";
     if (verb == "gather") {
       changed_.wait(lock, [&] { return has_failed() || reports_ == ranks_ - 1; });
-    } else if (verb == "attend" || verb == "report") {
+    } else if (verb == "awaitInvite" || verb == "report") {
       changed_.wait(lock, [&] { return has_failed() || heard_.contains(awaited); });
     } else {
       return {};

@@ -1,0 +1,51 @@
+import { spawn } from 'node:child_process';
+import { once } from 'node:events';
+import { rm } from 'node:fs/promises';
+import { join } from 'node:path';
+import { fileURLToPath } from 'node:url';
+import { exitCodes } from '../lib/cli/program.js';
+import { CheckpointManager, latestN, save } from '../lib/index.js';
+import type { Scenario } from './contender.js';
+import { readIntoPageCache } from './machine.js';
+import { milliseconds } from './report.js';
+import { medianFigures, timed } from './rounds.js';
+import { generate, leafSpecs, perturb, trainedPart } from './workloads.js';
+
+/** The time of the whole command, for two checkpoints that differ. */
+async function timeDiff(...paths: string[]): Promise<number> {
+  const program = fileURLToPath(new URL('../lib/cli/main.js', import.meta.url));
+  const [ms, [code]] = await timed(() =>
+    once(spawn(process.execPath, [program, 'diff', ...paths], { stdio: 'ignore' }), 'exit'),
+  );
+  if (code !== exitCodes.found) throw new Error(`tensorkeep diff ended with ${code}`);
+  return ms;
+}
+
+/** `tensorkeep diff` of steps of `adam` that are 95% frozen, and of states that differ throughout. */
+export const diff: Scenario = async ({ directory, runs, size }) => {
+  const state = generate(leafSpecs('adam', size));
+  const place = join(directory, 'diff');
+  const [run, other] = [join(place, 'run'), join(place, 'other')];
+  {
+    await using manager = await CheckpointManager.open(run, { keep: [latestN(3)] });
+    for (const step of [0, 1, 2]) {
+      perturb(trainedPart(state));
+      await manager.save(step, state);
+    }
+  }
+  perturb(state);
+  await save(other, state);
+  await readIntoPageCache(place);
+  const figures = await medianFigures('three pairs', runs, async () => ({
+    sameBankMs: await timeDiff(join(run, '0'), join(run, '2')),
+    neighboursMs: await timeDiff(join(run, '1'), join(run, '2')),
+    allChangedMs: await timeDiff(other, join(run, '2')),
+  }));
+  await rm(place, { recursive: true });
+  return {
+    figures,
+    summary:
+      `with 95% of adam frozen, the command takes ${milliseconds(figures.sameBankMs)} for two steps that share files, and ${milliseconds(figures.neighboursMs)} for neighbours, which share none. ` +
+      `With nothing in common it takes ${milliseconds(figures.allChangedMs)}.`,
+  };
+};
