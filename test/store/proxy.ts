@@ -69,8 +69,18 @@ export async function startProxy(endpoint, host = '127.0.0.1') {
   const server = createServer((request, response) =>
     serve(request, response).catch(() => request.socket.destroy()),
   );
+  // A connection can be accepted before the end of the one that it replaces has been read.
+  async function noteOpen() {
+    let lasting = proxy.open;
+    for (let turn = 0; turn < 4; turn++) {
+      await new Promise(setImmediate);
+      lasting = Math.min(lasting, proxy.open);
+    }
+    proxy.mostOpen = Math.max(proxy.mostOpen, lasting);
+  }
   server.on('connection', (socket) => {
-    proxy.mostOpen = Math.max(proxy.mostOpen, ++proxy.open);
+    proxy.open++;
+    void noteOpen();
     let counted = true;
     const closed = () => {
       if (counted) proxy.open--;
