@@ -3,7 +3,7 @@ import { once } from 'node:events';
 import { mkdtempSync, readFileSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import { freePort } from '../store/minio.js';
+import { freePort } from '../store/servers.js';
 
 /** A self-signed certificate for 127.0.0.1, which serves the server and its clients alike. */
 function certificateIn(directory) {

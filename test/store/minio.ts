@@ -6,8 +6,6 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import * as sdk from '@aws-sdk/client-s3';
 import { freePort, isSeaweedFs, servers } from './servers.js';
 
-export { freePort };
-
 const Bucket = 'checkpoints';
 
 export const credentials = {

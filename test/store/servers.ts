@@ -1,4 +1,6 @@
 import { spawn } from 'node:child_process';
+import { randomInt } from 'node:crypto';
+import { createSocket } from 'node:dgram';
 import { once } from 'node:events';
 import { writeFileSync } from 'node:fs';
 import { createServer } from 'node:net';
@@ -9,12 +11,25 @@ export const peers = process.env.TENSORKEEP_PEERS ?? join(tmpdir(), 'tensorkeep-
 
 export const isSeaweedFs = process.env.TEST_STORE === 'seaweedfs';
 
+/**
+ * A TCP port for a server that is about to start. It lies below the ports that the kernel gives to
+ * connections. This process holds the UDP port of that number until it ends, so no other test picks it.
+ */
 export async function freePort() {
-  const server = createServer().listen(0, '127.0.0.1');
-  await once(server, 'listening');
-  const { port } = server.address();
-  await new Promise((resolve) => server.close(resolve));
-  return port;
+  for (;;) {
+    const port = randomInt(10_000, 32_768);
+    const claim = createSocket('udp4').unref();
+    try {
+      await once(claim.bind(port, '127.0.0.1'), 'listening');
+      const probe = createServer();
+      await once(probe.listen(port, '127.0.0.1'), 'listening');
+      await once(probe.close(), 'close');
+      return port;
+    } catch (error) {
+      claim.close();
+      if (error.code !== 'EADDRINUSE') throw error;
+    }
+  }
 }
 
 /** Each starts a store that keeps its files in `data`. */
