@@ -1,36 +1,22 @@
-// One line on a terminal's standard error says what the benchmark is doing. Pipes get none of it.
+// The status line says what the benchmark is doing.
 import { printable } from '../lib/base/text.js';
+import { drawStatus, eraseStatus, withStatusLine } from '../lib/cli/status-line.js';
 
-const { stderr } = process;
-const isShown = stderr.isTTY && process.env.TERM !== 'dumb';
 let heading = '';
 
-function draw(line: string): void {
-  // A line that wraps cannot be drawn over.
-  if (isShown) stderr.write(`\r${printable(line).slice(0, (stderr.columns || 80) - 1)}\x1b[K`);
-}
-
-const erase = (): void => draw('');
-
 /** Shows `title` and the steps of `work` while that runs, and leaves no trace. */
-export async function showingProgress<T>(title: string, work: () => Promise<T>): Promise<T> {
+export function showingProgress<T>(title: string, work: () => Promise<T>): Promise<T> {
   heading = title;
   showStep('preparing');
-  process.on('exit', erase);
-  try {
-    return await work();
-  } finally {
-    process.off('exit', erase);
-    erase();
-  }
+  return withStatusLine(work);
 }
 
 /** Call it between measurements, so that none of them includes the drawing. */
 export function showStep(step: string): void {
-  draw(`${heading}: ${step}`);
+  drawStatus(printable(`${heading}: ${step}`));
 }
 
 export function note(text: string): void {
-  erase();
+  eraseStatus();
   console.error(`Note: ${text}.`);
 }

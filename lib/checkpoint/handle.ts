@@ -19,7 +19,8 @@ import type { Tensor } from '../tree/tensor.js';
 import { Checkpoint } from './checkpoint.js';
 import { type CheckpointInfo, describeCheckpoint } from './inspect.js';
 import { wantsMapping } from './mapping.js';
-import { type Restored, type RestoreOptions, restoreWith } from './restore.js';
+import { type Restored, restoreWith } from './restore.js';
+import type { RestoreOptions } from './restore-options.js';
 import { SliceCache } from './slice-cache.js';
 import {
   checkTensorPath,

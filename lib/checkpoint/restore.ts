@@ -1,110 +1,28 @@
 import { events, traced, warnOfProblems } from '../base/diagnostics.js';
 import type { DType, TypedArray } from '../base/dtype.js';
-import {
-  CheckpointError,
-  callerError,
-  type Problem,
-  problemsError,
-  withNote,
-} from '../base/error.js';
-import {
-  aBoolean,
-  aFunction,
-  anything,
-  aSignal,
-  checkOptions,
-  type Rule,
-} from '../base/options.js';
+import { CheckpointError, callerError, type Problem, withNote } from '../base/error.js';
+import { checkOptions } from '../base/options.js';
 import type { Shape } from '../base/shape.js';
-import { checkFitsInMemory } from '../engine/machine.js';
-import type { Watch } from '../engine/operation.js';
 import type { Held } from '../engine/records.js';
 import type { Source } from '../storage/location.js';
-import type { Adapter } from '../tree/adapters.js';
 import { codecNamed } from '../tree/classes.js';
 import { flatten, unflatten } from '../tree/flatten.js';
-import { allocateTensor, keyImplementations } from '../tree/leaves.js';
-import { aRenaming } from '../tree/rename.js';
-import {
-  aCast,
-  aSelection,
-  type Cast,
-  dropOmitted,
-  type Reshaping,
-  reshape,
-} from '../tree/reshape.js';
+import { keyImplementations } from '../tree/leaves.js';
 import {
   deviceSupport,
   type PlaceOnDevices,
   reserveForRestore,
   type TensorOnDevices,
 } from '../tree/sharded.js';
-import { type ClassType, checkReadable, leafType, type Tree } from '../tree/table.js';
+import type { ClassType, Tree } from '../tree/table.js';
 import type { Tensor } from '../tree/tensor.js';
 import { Checkpoint, type DamageReport } from './checkpoint.js';
 import { Destinations } from './destinations.js';
-import { withNotes } from './flat-names.js';
+import { compositesOf, findLackedParts, fitTree, reportOneSided } from './fit.js';
 import { checkMappingOptions, type Mapping, mapLeaves, wantsMapping } from './mapping.js';
-import type { Target } from './open.js';
 import { readWithRelayed } from './relayed.js';
-import {
-  type Composite,
-  type Fit,
-  lackedParts,
-  type Match,
-  matchTemplate,
-  type PartialReport,
-} from './template.js';
-
-/**
- * These are the options of {@link restore}. `into` and `like` are the two kinds of
- * [template](docs/api.md#templates).
- */
-export interface RestoreOptions extends Watch, Omit<Reshaping, 'cast'> {
-  /**
-   * A tree of the saved structure whose tensors are filled in place. The result holds those same
-   * tensors and the saved values. The template's own containers and values do not change.
-   */
-  readonly into?: unknown;
-  /**
-   * A tree of the saved structure that says what kind of leaf to make. `{ shape, dtype }` stands
-   * for a `Tensor`, and with a `sharding`, for a `DeviceTensor`. The `tree` that {@link inspect}
-   * gives will do.
-   */
-  readonly like?: unknown;
-  /**
-   * An [adapter](docs/frameworks.md), such as `tfjsAdapter(tf)`, whose framework's tensors the
-   * result holds in place of `Tensor`s. It is for a restore without a template.
-   */
-  readonly as?: Adapter;
-  /**
-   * Lets the template and the checkpoint have [different paths](docs/api.md#partial). `true` lists
-   * them in a warning. A function gets them before anything is read, and may throw to refuse.
-   */
-  readonly partial?: boolean | ((report: PartialReport) => void);
-  /**
-   * Says which tensors [change their dtype](docs/api.md#cast). `true` casts to the dtypes of the
-   * template.
-   */
-  readonly cast?: Cast | boolean;
-  /** Lets a template's tensor be [larger than the saved one](docs/api.md#grow) along any axes. */
-  readonly grow?: boolean;
-  /**
-   * Goes on past [damage](docs/durability.md#damage), with a warning. Each lost leaf comes back as
-   * a `CheckpointError`.
-   */
-  readonly rescue?: boolean;
-  /**
-   * Puts each new leaf in a `SharedArrayBuffer`, so that [a worker](docs/sources.md#workers) gets
-   * it without a copy.
-   */
-  readonly shared?: boolean;
-  /**
-   * Makes tensors views of a private [mapping](docs/sources.md#mapping) of a local file, where
-   * their stored bytes allow it. {@link dispose} unmaps them.
-   */
-  readonly mmap?: boolean;
-}
+import { checkTemplateOptions, type RestoreOptions, restoreRules } from './restore-options.js';
+import type { Fit } from './template.js';
 
 /**
  * The tree that a `like` template of type `T` restores as. It is `T` with a `Tensor` or a
@@ -145,31 +63,6 @@ export interface Recycling {
   readonly isFresh: boolean;
 }
 
-const orBoolean = ([expected, accepts]: Rule): Rule => [
-  `true, false, or ${expected}`,
-  (value) => typeof value === 'boolean' || accepts(value),
-];
-
-export const restoreRules = {
-  into: anything,
-  like: anything,
-  as: [
-    'an adapter with createDefault(), such as tfjsAdapter(tf), jaxAdapter(jax) or onnxAdapter(ort.Tensor)',
-    (value) => typeof Object(value).createDefault === 'function',
-  ] satisfies Rule,
-  select: aSelection,
-  rename: aRenaming,
-  partial: orBoolean(aFunction),
-  cast: orBoolean(aCast),
-  saturate: aBoolean,
-  grow: aBoolean,
-  rescue: aBoolean,
-  shared: aBoolean,
-  mmap: aBoolean,
-  signal: aSignal,
-  onProgress: aFunction,
-};
-
 /**
  * Reads a checkpoint, a step of a run, or [another program's file](docs/other-formats.md), and
  * resolves to its tree. It first waits for this thread's saves to the same path. Every checksum is
@@ -207,21 +100,6 @@ export function restore<T>(
 export function restore<T = unknown>(source: Source, options?: RestoreOptions): Promise<T>;
 export function restore(source: Source, options: RestoreOptions = {}): Promise<unknown> {
   return restoreWith(options, (work) => Checkpoint.use(source, 'restore', options, work));
-}
-
-function checkTemplateOptions({ into, like, as, partial, cast, grow }: RestoreOptions): void {
-  const refuse = (message: string) => new CheckpointError('INVALID_ARGUMENT', message);
-  if (into !== undefined && like !== undefined)
-    throw refuse('restore() takes either into or like, not both');
-  if (as !== undefined && (into ?? like) !== undefined)
-    throw refuse('as is for a restore without a template, since that says what tensors to make');
-  if (into !== undefined || like !== undefined) return;
-  if (partial) throw refuse('partial needs a template, into or like; without one, use select');
-  if (grow) throw refuse('grow needs a template, into or like, which gives the larger shapes');
-  if (cast === true)
-    throw refuse(
-      "cast: true needs a template, into or like; without one, give a dtype such as 'float32'",
-    );
 }
 
 /** `withCheckpoint` calls its argument with the open checkpoint, and gives that call's result. */
@@ -280,155 +158,6 @@ function leavesOf(template: unknown): readonly object[] {
   } catch {
     return []; // A partial restore takes anything in a template, and any other says what is wrong.
   }
-}
-
-/** Reshapes the saved tree, and compares that with the template. Touches neither. */
-function fitTree({ context, contents }: Checkpoint, options: RestoreOptions): Fit {
-  const {
-    into,
-    like,
-    as: adapter,
-    select,
-    rename,
-    partial,
-    cast,
-    saturate,
-    grow,
-    rescue,
-  } = options;
-  const template = into === undefined ? like : into;
-  const reshaping = {
-    select,
-    rename,
-    saturate,
-    cast: typeof cast === 'boolean' ? undefined : cast,
-  };
-  const isExport = contents.format === 'safetensors';
-  let { tree } = contents;
-  let stored: Tree | undefined;
-  try {
-    if (isExport) tree = withNotes(tree, contents.metadata, template);
-    if (select !== undefined || rename !== undefined) stored = tree;
-    tree = reshape(tree, reshaping, template !== undefined);
-  } catch (error) {
-    throw callerError(context, error);
-  }
-  if (template !== undefined) {
-    const allowed = {
-      partial: Boolean(partial),
-      casts: cast === true,
-      saturates: saturate,
-      grows: grow,
-      isExport,
-      stored,
-    };
-    const match = matchTemplate(tree, template, into === undefined ? 'like' : 'into', allowed);
-    checkReadable(match.tree, context);
-    checkMatch(match, tree, context);
-    return match;
-  }
-  if (!rescue) checkReadable(tree, context);
-  if (adapter)
-    tree = tree.mapLeaves((type) =>
-      type.kind === 'Tensor' ? leafType({ ...type, adapter }) : type,
-    );
-  tree = dropOmitted(tree);
-  return { tree, objects: new Array(tree.length), contents: [], missing: [], unused: [] };
-}
-
-function onOneSide({ missing, unused }: PartialReport): Problem[] {
-  return [
-    ...missing.map((path) => ({ path, message: 'is missing, and stays as the template has it' })),
-    ...unused.map((path) => ({ path, message: 'is unused' })),
-  ];
-}
-
-function checkMatch(match: Match, saved: Tree, context: string): void {
-  const { problems, remedies } = match;
-  if (problems.length > 0) {
-    throw problemsError(
-      'MISMATCH',
-      `${context}: the template does not fit, and was not touched.`,
-      problems,
-      ...remedies,
-    );
-  }
-  // A wrong prefix would otherwise give a model that has learnt nothing.
-  if (match.missing.length > 0 && saved.arrays.length > 0 && match.tree.arrays.length === 0) {
-    throw problemsError(
-      'MISMATCH',
-      `${context}: it has no tensor in common with the template.`,
-      onOneSide(match),
-      `Use rename if they go by other names.`,
-    );
-  }
-}
-
-/** Calls the function in `partial`, which may throw to refuse. */
-export function reportPartial(
-  partial: (report: PartialReport) => void,
-  paths: PartialReport,
-  context: string,
-): void {
-  try {
-    partial(paths);
-  } catch (error) {
-    throw callerError(`${context}: the function in partial refused`, error);
-  }
-}
-
-/** Tells the caller what a partial restore leaves out. */
-function reportOneSided(
-  paths: PartialReport,
-  partial: RestoreOptions['partial'],
-  { path, context }: Checkpoint,
-): void {
-  if (typeof partial === 'function') {
-    reportPartial(partial, paths, context);
-    return;
-  }
-  const problems = onOneSide(paths);
-  if (problems.length === 0) return;
-  warnOfProblems('MISMATCH', `${path} is restored in part.`, problems);
-}
-
-/** The rows of the instances whose template is a {@link Composite}. */
-const compositesOf = (tree: Tree): number[] =>
-  tree.rowsOf('instance').filter((row) => {
-    const { template } = tree.types[row] as ClassType;
-    return template && lackedParts in template && tree.types[tree.resolve(row + 1)].tag === 'array';
-  });
-
-/**
- * A template's perRank() wants a value for each rank of its cluster. Only the saved bytes tell which
- * ranks have one, so those are read before any target is touched. This gives a path such as
- * `data (rank 2)` for each part that was not saved. Without `partial`, any is an error.
- */
-async function findLackedParts(
-  checkpoint: Checkpoint,
-  tree: Tree,
-  composites: readonly number[],
-  { partial, rescue, signal }: RestoreOptions,
-): Promise<string[]> {
-  const paths: string[] = [];
-  for (const row of composites) {
-    const template = (tree.types[row] as ClassType).template as Composite;
-    const [type, array] = [tree.leafAt(tree.resolve(row + 1)), tree.indices[tree.resolve(row + 1)]];
-    checkFitsInMemory(type.bytes, checkpoint.context);
-    const saved = allocateTensor(type);
-    const target: Target = [array, saved.data, type];
-    const damage = await checkpoint.read([[target]], { onlyTargets: true, rescue, signal });
-    if (checkpoint.reportDamage(damage).leaves.has(array)) continue;
-    paths.push(...template[lackedParts](saved).map((part) => `${tree.pathOf(row)} (${part})`));
-  }
-  if (partial || paths.length === 0) return paths;
-  const problems = paths.map((path) => ({ path, message: 'this rank saved no perRank() value' }));
-  throw problemsError(
-    'MISMATCH',
-    `${checkpoint.context}: it was saved by other ranks than restore it, and the template was not touched.`,
-    problems,
-    `To let new ranks keep the template's value, pass partial in every process; .saved then has what each earlier rank saved.`,
-  );
 }
 
 async function readTree(

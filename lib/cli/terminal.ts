@@ -1,6 +1,7 @@
 import { styleText } from 'node:util';
 import { formatBytes, linesOf, printableLines } from '../base/text.js';
 import type { Progress } from '../engine/operation.js';
+import { drawStatus, hasStatusLine, withStatusLine } from './status-line.js';
 
 type Style = 'bold' | 'dim' | 'red' | 'green' | 'yellow';
 
@@ -54,29 +55,19 @@ function drawBar(label: string, { bytes, totalBytes }: Progress, elapsedMs: numb
 }
 
 /** Shows how far `work` has got on standard error, if that is a terminal, and leaves no trace. */
-export async function withProgress<T>(
+export function withProgress<T>(
   label: string,
   work: (onProgress: (progress: Progress) => void) => Promise<T>,
 ): Promise<T> {
-  const { stderr } = process;
-  if (!stderr.isTTY || process.env.TERM === 'dumb') return work(() => {});
+  if (!hasStatusLine()) return work(() => {});
   const startedAt = performance.now();
-  let drawnAt: number | undefined;
-  const erase = (): void => {
-    if (drawnAt !== undefined) stderr.write('\r\x1b[K');
-  };
-  process.on('exit', erase);
-  try {
-    return await work((progress) => {
+  let drawnAt = 0;
+  return withStatusLine(() =>
+    work((progress) => {
       const now = performance.now();
-      if (now - startedAt < QUIET_MS || now - (drawnAt ?? 0) < REDRAW_MS) return;
+      if (now - startedAt < QUIET_MS || now - drawnAt < REDRAW_MS) return;
       drawnAt = now;
-      // A line that wraps cannot be drawn over.
-      const line = drawBar(label, progress, now - startedAt).slice(0, (stderr.columns || 80) - 1);
-      stderr.write(`\r${line}\x1b[K`);
-    });
-  } finally {
-    process.off('exit', erase);
-    erase();
-  }
+      drawStatus(drawBar(label, progress, now - startedAt));
+    }),
+  );
 }

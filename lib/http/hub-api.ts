@@ -9,7 +9,7 @@ import { HttpClient } from './client.js';
 import { decoded } from './encoding.js';
 import type { ListedFile, ListedFiles } from './hub-cache.js';
 import { once } from './remote.js';
-import { Refusal, WebFile } from './web.js';
+import { Refusal, WebFile } from './web-file.js';
 
 const MAX_LISTING_BYTES = 128 * 2 ** 20;
 

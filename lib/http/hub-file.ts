@@ -3,7 +3,7 @@ import { SNIFFED_BYTES } from '../format/sniff.js';
 import type { HubCache } from './hub-cache.js';
 import { type Blob, PartialBlob, readAt } from './partial-blob.js';
 import { type Deliver, type RemoteFile, severalAtOnce } from './remote.js';
-import { HEAD_BYTES, type WebFile } from './web.js';
+import { HEAD_BYTES, type WebFile } from './web-file.js';
 
 /** A read that fills the cache takes this much more, so that padding needs no request of its own. */
 const PADDING_BYTES = 4096;

@@ -5,7 +5,7 @@ import { HubCache, type ListedFile } from './hub-cache.js';
 import { type Filling, HubFile } from './hub-file.js';
 import { HubTree } from './hub-tree.js';
 import { type Entry, once, type Remote } from './remote.js';
-import type { WebFile } from './web.js';
+import type { WebFile } from './web-file.js';
 
 /** How much of what is read on opening is kept, to be checked with the rest. */
 const MAX_EARLY_BYTES = 32 * 2 ** 20;

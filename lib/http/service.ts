@@ -6,7 +6,7 @@ import { enginePath } from '../storage/local-path.js';
 import type { Address } from './address.js';
 import { HubRepository } from './hub.js';
 import type { Entry, Remote, RemoteFile } from './remote.js';
-import { WebSite } from './web.js';
+import { WebSite } from './web-site.js';
 
 /** An entry as a `FileInfo::Kind` and a size. */
 function describe(entry: Entry): ServiceReply {

@@ -8,7 +8,7 @@ import {
   oneOf,
   type Rule,
 } from '../base/options.js';
-import type { RestoreOptions } from '../checkpoint/restore.js';
+import type { RestoreOptions } from '../checkpoint/restore-options.js';
 import { aLocation, checkBase, type SaveOptions, saveRules } from '../checkpoint/save-options.js';
 import { DEFAULT_ITEM, isItemName, prefixOf } from '../run/layout.js';
 import type { KeepRule, SaveRule } from '../run/ledger.js';

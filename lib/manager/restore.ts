@@ -4,12 +4,8 @@ import { warn } from '../base/diagnostics.js';
 import { CheckpointError, prefixed, withNote } from '../base/error.js';
 import { aBoolean, type Rule } from '../base/options.js';
 import { verify } from '../checkpoint/inspect.js';
-import {
-  checkTemplate,
-  type RestoreOptions,
-  restore,
-  restoreRules,
-} from '../checkpoint/restore.js';
+import { checkTemplate, restore } from '../checkpoint/restore.js';
+import { type RestoreOptions, restoreRules } from '../checkpoint/restore-options.js';
 import { engine } from '../engine/engine.js';
 import { runOperation } from '../engine/operation.js';
 import { isJsonItem } from '../format/orbax-step.js';

@@ -8,14 +8,13 @@ import { AzureClient, type AzureRequest } from './azure-client.js';
 import type { AzureOptions } from './azure-settings.js';
 import { ifRefused } from './errors.js';
 import { copyInParts, LONG_PATIENCE } from './parts.js';
-import { ageOf, conditionOf, objectIn, readRange, textOf, Xml } from './replies.js';
+import { ageOf, conditionOf, objectIn, textOf, Xml } from './replies.js';
 import type {
   Body,
   Call,
   CopySource,
   ObjectInfo,
   Page,
-  Range,
   Service,
   Store,
   WriteOptions,
@@ -52,24 +51,23 @@ class AzureStore implements Store {
     return this.#client.secrets;
   }
 
-  head({ key, retry }: Call): Promise<ObjectInfo | undefined> {
-    return retry((attempt) => this.#head(attempt, key));
+  async head(attempt: Attempt, key: string): Promise<ObjectInfo | undefined> {
+    const reply = await this.#tell(attempt, { method: 'HEAD', key }).catch(
+      ifRefused([404], undefined),
+    );
+    if (!reply || isFolder(reply)) return undefined;
+    return this.describe(reply, key, Number(reply.header('content-length')) || 0);
   }
 
-  get({ key, retry }: Call, range: Range): Promise<ObjectInfo | undefined> {
-    return retry((attempt) =>
-      readRange(range, {
-        get: (bytes) =>
-          this.#client
-            .send(attempt, { method: 'GET', key, headers: { 'x-ms-range': bytes } })
-            .then(
-              (reply) => (isFolder(reply) ? undefined : reply),
-              ifRefused(['BlobNotFound'], undefined),
-            ),
-        head: () => this.#head(attempt, key),
-        describe: (reply, size) => objectIn(reply, key, size, WRITER),
-      }),
-    );
+  async get(attempt: Attempt, key: string, range: string): Promise<Reply | undefined> {
+    const reply = await this.#client
+      .send(attempt, { method: 'GET', key, headers: { 'x-ms-range': range } })
+      .catch(ifRefused(['BlobNotFound'], undefined));
+    return reply && !isFolder(reply) ? reply : undefined;
+  }
+
+  describe(reply: Reply, key: string, size: number): ObjectInfo {
+    return objectIn(reply, key, size, WRITER);
   }
 
   put({ key, retry }: Call, { bytes }: Body, options: WriteOptions): Promise<WriteResult> {
@@ -157,14 +155,6 @@ class AzureStore implements Store {
     const reply = await this.#client.send(attempt, request);
     await textOf(reply);
     return reply;
-  }
-
-  async #head(attempt: Attempt, key: string): Promise<ObjectInfo | undefined> {
-    const reply = await this.#tell(attempt, { method: 'HEAD', key }).catch(
-      ifRefused([404], undefined),
-    );
-    if (!reply || isFolder(reply)) return undefined;
-    return objectIn(reply, key, Number(reply.header('content-length')) || 0, WRITER);
   }
 
   /** Gives the block's id. */

@@ -4,6 +4,7 @@ import { proxiesFromEnvironment } from '../transport/proxies.js';
 import { Transport } from '../transport/transport.js';
 import { Conditions } from './conditions.js';
 import { explain } from './errors.js';
+import { lookUp, readRange } from './reads.js';
 import type { StoreOptions } from './settings.js';
 import type { Body, Call, ObjectInfo, Service, Store, WriteResult } from './store.js';
 
@@ -60,10 +61,10 @@ export class Bucket {
     const call = this.#callFor(request, url);
     switch (verb) {
       case 'head':
-        return this.#describe([call.key === '' ? undefined : await store.head(call)]);
+        return this.#describe([call.key === '' ? undefined : await lookUp(store, call)]);
       case 'get':
         return this.#describe([
-          await store.get(call, { offset: numbers[0], into: request.bytes() }),
+          await readRange(store, call, { offset: numbers[0], into: request.bytes() }),
         ]);
       case 'put': {
         const [writer, etag] = texts;

@@ -4,6 +4,7 @@
 import { randomBytes } from 'node:crypto';
 import type { CheckpointError } from '../base/error.js';
 import { isUnsupported } from './errors.js';
+import { lookUp } from './reads.js';
 import {
   type Body,
   type Call,
@@ -55,7 +56,7 @@ export class Conditions {
     if (typeof support === 'function') return { ifEtag: etag && support(etag) };
     if (this.#refusal) throw this.#refusal(`${support} conditional ${kind}`);
     // With nobody to come in between, looking first is as good.
-    return ((await this.#store.head(call))?.etag ?? '') === etag ? {} : undefined;
+    return ((await lookUp(this.#store, call))?.etag ?? '') === etag ? {} : undefined;
   }
 
   /** Works on objects of its own. For writes it takes five requests, in four round trips. */
@@ -93,7 +94,8 @@ async function findSupport(
     replace(ifEtag).catch((error) => (isUnsupported(error) ? undefined : Promise.reject(error)));
   for (const spell of store.etagSpellings ?? [(same: string) => same]) {
     const met = await write(spell(etag));
-    if (!met?.isWritten && !(met?.wasRepeated && (await store.head(call))?.etag !== etag)) continue;
+    if (!met?.isWritten && !(met?.wasRepeated && (await lookUp(store, call))?.etag !== etag))
+      continue;
     const unmet = await Promise.all([write(spell(etag)), write('')]);
     if (unmet.some((result) => result?.isWritten)) return 'ignores';
     return unmet.includes(undefined) ? 'refuses' : spell;

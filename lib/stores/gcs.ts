@@ -9,14 +9,13 @@ import { GcsClient } from './gcs-client.js';
 import type { GcsOptions } from './gcs-settings.js';
 import { GcsUploads } from './gcs-upload.js';
 import { LONG_PATIENCE } from './parts.js';
-import { ageOf, encode, readRange, textOf } from './replies.js';
+import { ageOf, encode, textOf } from './replies.js';
 import type {
   Body,
   Call,
   CopySource,
   ObjectInfo,
   Page,
-  Range,
   Service,
   Store,
   WriteOptions,
@@ -53,7 +52,7 @@ const objectsIn = (bucket: string): string => `/storage/v1/b/${encode(bucket)}/o
 /** Generation 0 stands for no object. */
 const generationOf = (etag: string | undefined): string | undefined => (etag === '' ? '0' : etag);
 
-function describe(resource: Resource, reply: Reply): ObjectInfo {
+function objectOf(resource: Resource, reply: Reply): ObjectInfo {
   const { name: key, size, generation, timeCreated, metadata } = resource;
   if (!generation) throw new TransientError('the answer describes no object');
   const ageMs = ageOf(reply, timeCreated);
@@ -77,21 +76,29 @@ class GcsStore implements Store {
     return this.#client.secrets;
   }
 
-  head({ key, retry }: Call): Promise<ObjectInfo | undefined> {
-    return retry((attempt) => this.#head(attempt, key));
+  head(attempt: Attempt, key: string): Promise<ObjectInfo | undefined> {
+    return this.#client
+      .ask<Resource>(attempt, { method: 'GET', path: this.#pathOf(key) })
+      .then((answer) => objectOf(...answer), ifRefused([404], undefined));
   }
 
-  get({ key, retry }: Call, range: Range): Promise<ObjectInfo | undefined> {
-    return retry((attempt) =>
-      readRange(range, {
-        get: (bytes) => this.#get(attempt, key, bytes),
-        head: () => this.#head(attempt, key),
-        describe: (reply, size) => {
-          const ageMs = ageOf(reply, reply.header('last-modified'));
-          return { key, size, ageMs, etag: reply.header('x-goog-generation') ?? '' };
-        },
-      }),
-    );
+  async get(attempt: Attempt, key: string, range: string): Promise<Reply | undefined> {
+    const [path, query] = [`/download${this.#pathOf(key)}`, { alt: 'media' }];
+    const reply = await this.#client
+      .send(attempt, { method: 'GET', path, query, headers: { range } })
+      .catch(ifRefused([404], undefined));
+    if (reply?.header('x-goog-stored-content-encoding') === 'gzip') {
+      throw new SettingsError(
+        'UNSUPPORTED',
+        'the object has Content-Encoding: gzip, so it cannot be read in ranges; upload it without',
+      );
+    }
+    return reply;
+  }
+
+  describe(reply: Reply, key: string, size: number): ObjectInfo {
+    const ageMs = ageOf(reply, reply.header('last-modified'));
+    return { key, size, ageMs, etag: reply.header('x-goog-generation') ?? '' };
   }
 
   put({ key, retry }: Call, body: Body, { writer, ifEtag }: WriteOptions): Promise<WriteResult> {
@@ -111,7 +118,7 @@ class GcsStore implements Store {
       const answer = await this.#client
         .ask<Resource>(attempt, request)
         .catch(ifRefused(ifEtag === undefined ? [] : [412], undefined));
-      const etag = answer && describe(...answer).etag;
+      const etag = answer && objectOf(...answer).etag;
       return { isWritten: !!answer, wasRepeated: attempt.repeated, etag };
     });
   }
@@ -158,7 +165,7 @@ class GcsStore implements Store {
       if (kind !== 'storage#objects' || (next && next === page))
         throw new TransientError('the answer is not a listing, or not a whole one');
       const directories = prefixes.map((key) => ({ key, size: 0, etag: '', ageMs: 0 }));
-      return { objects: [...items.map((item) => describe(item, reply)), ...directories], next };
+      return { objects: [...items.map((item) => objectOf(item, reply)), ...directories], next };
     });
   }
 
@@ -188,26 +195,6 @@ class GcsStore implements Store {
 
   #pathOf(key: string): string {
     return `${this.#objects}/${encode(key)}`;
-  }
-
-  #head(attempt: Attempt, key: string): Promise<ObjectInfo | undefined> {
-    return this.#client
-      .ask<Resource>(attempt, { method: 'GET', path: this.#pathOf(key) })
-      .then((answer) => describe(...answer), ifRefused([404], undefined));
-  }
-
-  async #get(attempt: Attempt, key: string, range: string): Promise<Reply | undefined> {
-    const [path, query] = [`/download${this.#pathOf(key)}`, { alt: 'media' }];
-    const reply = await this.#client
-      .send(attempt, { method: 'GET', path, query, headers: { range } })
-      .catch(ifRefused([404], undefined));
-    if (reply?.header('x-goog-stored-content-encoding') === 'gzip') {
-      throw new SettingsError(
-        'UNSUPPORTED',
-        'the object has Content-Encoding: gzip, so it cannot be read in ranges; upload it without',
-      );
-    }
-    return reply;
   }
 }
 

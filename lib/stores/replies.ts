@@ -1,11 +1,9 @@
-// What the answers of all stores have in common: ranges, ages, JSON and XML.
+// What the answers of all stores have in common: ages, JSON and XML.
 
 import { parseXml, XmlElement } from '@rgrove/parse-xml';
 import type { HttpRequest } from '../transport/exchange.js';
-import { TransientError } from '../transport/failures.js';
-import { extentOf, type Reply, readStart } from '../transport/reply.js';
-import { ifRefused, SettingsError } from './errors.js';
-import type { ObjectInfo, Range } from './store.js';
+import { type Reply, readStart } from '../transport/reply.js';
+import type { ObjectInfo } from './store.js';
 
 /** Percent-encodes all but the unreserved characters of RFC 3986. */
 export const encode = (text: string): string =>
@@ -47,38 +45,6 @@ export function objectIn(
 /** The headers for `WriteOptions.ifEtag`. */
 export const conditionOf = (etag: string | undefined): HttpRequest['headers'] =>
   etag === '' ? { 'if-none-match': '*' } : { 'if-match': etag };
-
-/** How a store reads a range, within one attempt. */
-export interface RangeReader {
-  /** Sends a GET with this `Range` header. Gives undefined if there is no object, or throws a Refusal. */
-  get(range: string): Promise<Reply | undefined>;
-  head(): Promise<ObjectInfo | undefined>;
-  describe(reply: Reply, size: number): ObjectInfo;
-}
-
-/** Fills a range, or as much of it as the object holds. */
-export async function readRange(
-  { offset, into }: Range,
-  { get, head, describe }: RangeReader,
-): Promise<ObjectInfo | undefined> {
-  const reply = await get(`bytes=${offset}-${offset + into.length - 1}`).catch(
-    ifRefused([416], 'past the end' as const),
-  );
-  if (reply === undefined) return undefined;
-  if (reply === 'past the end') {
-    const object = await head();
-    if (object && object.size > offset) throw new TransientError('the object keeps changing');
-    return object;
-  }
-  const { start, size } = extentOf(reply);
-  if (start !== offset) throw new SettingsError('UNSUPPORTED', 'the store ignores ranges');
-  if (size === undefined)
-    throw new SettingsError('UNSUPPORTED', "the store does not give the object's size");
-  const wanted = into.subarray(0, size - offset);
-  if ((await reply.readInto(wanted)) < wanted.length)
-    throw new TransientError('the answer was cut short');
-  return describe(reply, size);
-}
 
 const MAX_DOCUMENT_BYTES = 64 * 2 ** 20;
 

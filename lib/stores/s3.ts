@@ -12,7 +12,6 @@ import {
   escapeXml,
   objectIn,
   type Query,
-  readRange,
   type Xml,
 } from './replies.js';
 import { S3Client, type S3Request } from './s3-client.js';
@@ -25,7 +24,6 @@ import {
   directoryOf,
   type ObjectInfo,
   type Page,
-  type Range,
   type Service,
   type Store,
   type WriteOptions,
@@ -65,18 +63,26 @@ class S3Store implements Store {
     return this.#client.secrets;
   }
 
-  head({ key, retry }: Call): Promise<ObjectInfo | undefined> {
-    return retry((attempt) => this.#head(attempt, key));
+  async head(attempt: Attempt, key: string): Promise<ObjectInfo | undefined> {
+    try {
+      const reply = await this.#client.tell(attempt, { method: 'HEAD', key });
+      return this.describe(reply, key, Number(reply.header('content-length')) || 0);
+    } catch (error) {
+      if (isRefusal(error, [404])) return undefined;
+      // The answer to a HEAD has no body, so only that to a GET says what is wrong with the request.
+      if (isRefusal(error, [400])) await this.get(attempt, key, 'bytes=0-0');
+      throw error;
+    }
   }
 
-  get({ key, retry }: Call, range: Range): Promise<ObjectInfo | undefined> {
-    return retry((attempt) =>
-      readRange(range, {
-        get: (bytes) => this.#get(attempt, key, bytes),
-        head: () => this.#head(attempt, key),
-        describe: (reply, size) => objectIn(reply, key, size, WRITER),
-      }),
-    );
+  get(attempt: Attempt, key: string, range: string): Promise<Reply | undefined> {
+    return this.#client
+      .send(attempt, { method: 'GET', key, headers: { range } })
+      .catch(ifRefused(['NoSuchKey'], undefined));
+  }
+
+  describe(reply: Reply, key: string, size: number): ObjectInfo {
+    return objectIn(reply, key, size, WRITER);
   }
 
   put({ key, retry }: Call, body: Body, { writer, ifEtag }: WriteOptions): Promise<WriteResult> {
@@ -165,24 +171,6 @@ class S3Store implements Store {
 
   async abortUploads(call: Call): Promise<void> {
     for (const id of await this.#uploads(call)) await this.#abort(call, id);
-  }
-
-  #get(attempt: Attempt, key: string, range: string): Promise<Reply | undefined> {
-    return this.#client
-      .send(attempt, { method: 'GET', key, headers: { range } })
-      .catch(ifRefused(['NoSuchKey'], undefined));
-  }
-
-  async #head(attempt: Attempt, key: string): Promise<ObjectInfo | undefined> {
-    try {
-      const reply = await this.#client.tell(attempt, { method: 'HEAD', key });
-      return objectIn(reply, key, Number(reply.header('content-length')) || 0, WRITER);
-    } catch (error) {
-      if (isRefusal(error, [404])) return undefined;
-      // The answer to a HEAD has no body, so only that to a GET says what is wrong with the request.
-      if (isRefusal(error, [400])) await this.#get(attempt, key, 'bytes=0-0');
-      throw error;
-    }
   }
 
   /**
@@ -311,7 +299,7 @@ class S3Store implements Store {
     } catch (error) {
       // SeaweedFS calls the name of an absent source invalid.
       const mayBeGone = isRefusal(error, ['InvalidArgument']) && bucket === this.#bucket;
-      if (mayBeGone && !(await this.#head(attempt, key))) return undefined;
+      if (mayBeGone && !(await this.head(attempt, key))) return undefined;
       return ifRefused(['NoSuchKey'], undefined)(error);
     }
   }

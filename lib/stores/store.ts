@@ -1,5 +1,6 @@
 // The seam to one kind of object store. native/storage/object_store.h says what each verb promises.
 
+import type { Reply } from '../transport/reply.js';
 import type { Attempt } from '../transport/transport.js';
 import type { StoreOptions } from './settings.js';
 
@@ -31,12 +32,6 @@ export interface Body {
   readonly bytes: Uint8Array;
   /** The CRC32C, big-endian and in base64. */
   readonly crc32c: string;
-}
-
-/** A Range is a part of an object, with the memory that it goes to. */
-export interface Range {
-  readonly offset: number;
-  readonly into: Uint8Array;
 }
 
 export interface WriteOptions {
@@ -73,9 +68,13 @@ export interface Store {
   /** The ways in which a condition may have to spell an ETag. The probe finds the one that works. */
   readonly etagSpellings?: readonly ((etag: string) => string)[];
 
-  head(call: Call): Promise<ObjectInfo | undefined>;
-  /** Fills the range, or as much of it as the object holds. */
-  get(call: Call, range: Range): Promise<ObjectInfo | undefined>;
+  /** One try of `lookUp`. */
+  head(attempt: Attempt, key: string): Promise<ObjectInfo | undefined>;
+  /** One try of `readRange`: a GET with this `Range` header. Gives undefined if there is no object. */
+  get(attempt: Attempt, key: string, range: string): Promise<Reply | undefined>;
+  /** The object as the headers of a reply to `get` describe it. */
+  describe(reply: Reply, key: string, size: number): ObjectInfo;
+
   put(call: Call, body: Body, options: WriteOptions): Promise<WriteResult>;
   /** Not written if the condition is unmet or the source is gone. */
   copy(call: Call, source: CopySource, options: WriteOptions): Promise<WriteResult>;

@@ -99,6 +99,11 @@ std::unique_ptr<Transaction> NewStoreTransaction(Source& source, ObjectStore& st
                                                  std::string path, Transaction::Options options,
                                                  Drafts* drafts = nullptr);
 
+// The transaction that NewStoreTransaction gives for an artifact that is a single file.
+std::unique_ptr<Transaction> NewStoreFileTransaction(Source& source, ObjectStore& store,
+                                                     std::string path,
+                                                     Transaction::Options options);
+
 // The storage that a path or a URL lies in, by the table in schemes.cc. Never destroyed. Both throw
 // kUnsupported if its scheme is unknown, and the second also if that can only be read.
 Source& SourceFor(std::string_view path);

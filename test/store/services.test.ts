@@ -10,11 +10,12 @@ import {
   tensor,
   verify,
 } from 'tensorkeep';
-import { describe, expect, onTestFinished, test } from 'vitest';
+import { describe, expect, test } from 'vitest';
 import { cli, json, startScript } from '../support/child.js';
 import { expectFailure, expectSame, MiB, noise } from '../support/data.js';
 import { filesIn, freshPath } from '../support/files.js';
 import { fromEach, runRanks } from '../support/ranks.js';
+import { takeOverFrozenWriter } from './frozen-writer.js';
 import { FILES, shapeOf } from './rig.js';
 import { isSeaweedFs } from './servers.js';
 import { schemes, useStore } from './services.js';
@@ -178,29 +179,16 @@ describe.each(schemes)('%s://', (scheme) => {
   test("hands a frozen writer's run to another, after which its marker commits nothing", async () => {
     const proxy = await store.behindProxy();
     const url = store.freshUrl();
-    const held = new Promise((resolve) => {
-      proxy.rule = (request) => {
-        if (!isMarker(request)) return;
-        proxy.rule = () => undefined;
-        return new Promise((release) => resolve(release));
-      };
-    });
-    const { child, ended } = startScript(
-      { url },
-      `
+    const script = `
       ${store.configure.name}({ leaseMs: 1000 });
       process.removeAllListeners('warning');
       const manager = await CheckpointManager.open(url);
       console.log(await manager.save(1, 'old').then(() => 'committed', (error) => error.code));
-      await manager.close().catch(() => {});`,
+      await manager.close().catch(() => {});`;
+    const { successor, printed } = await takeOverFrozenWriter(proxy, url, isMarker, () =>
+      startScript({ url }, script),
     );
-    onTestFinished(() => void child.kill('SIGKILL'));
-    const release = await held;
-    child.kill('SIGSTOP');
-    await using successor = await CheckpointManager.open(url);
-    release();
-    child.kill('SIGCONT');
-    expect((await ended).stdout).toBe('ALREADY_EXISTS\n');
+    expect(printed).toBe('ALREADY_EXISTS\n');
     expect(stepsIn(await store.filesIn(url))).toEqual([]);
     await successor.save(1, 'new');
     expect(await successor.restore(1)).toBe('new');

@@ -1,7 +1,7 @@
-import { CheckpointManager } from 'tensorkeep';
-import { expect, onTestFinished, test } from 'vitest';
+import { expect, test } from 'vitest';
 import { startScript } from '../support/child.js';
 import { freshPath } from '../support/files.js';
+import { takeOverFrozenWriter } from './frozen-writer.js';
 import { behindProxy, isMarker, useMinio } from './rig.js';
 
 const minio = useMinio();
@@ -12,16 +12,7 @@ test.each([
 ])('a marker that arrives after %s has a new writer commits nothing', async (_, place) => {
   const proxy = await behindProxy(minio);
   const url = minio.freshUrl();
-  const held = new Promise((resolve) => {
-    proxy.rule = (request) => {
-      if (!isMarker(request) || !request.url.includes('/2/')) return;
-      proxy.rule = () => undefined;
-      return new Promise((release) => resolve(release));
-    };
-  });
-  const { child, ended } = startScript(
-    place(url),
-    `
+  const script = `
     configureS3({ leaseMs: 1000 });
     process.removeAllListeners('warning');
     const manager = await CheckpointManager.open(path, options);
@@ -29,16 +20,14 @@ test.each([
       const saved = manager.save(step, 'old').then(() => options.mirror && manager.mirrored(step));
       console.log(await saved.then(() => 'committed', (error) => error.code));
     }
-    await manager.close().catch(() => {});`,
-    proxy.env,
+    await manager.close().catch(() => {});`;
+  const { successor, printed } = await takeOverFrozenWriter(
+    proxy,
+    url,
+    (request) => isMarker(request) && request.url.includes('/2/'),
+    () => startScript(place(url), script, proxy.env),
   );
-  onTestFinished(() => void child.kill('SIGKILL'));
-  const release = await held;
-  child.kill('SIGSTOP');
-  await using successor = await CheckpointManager.open(url);
-  release();
-  child.kill('SIGCONT');
-  expect((await ended).stdout).toBe('committed\nALREADY_EXISTS\n');
+  expect(printed).toBe('committed\nALREADY_EXISTS\n');
   await successor.reload();
   expect([successor.steps, await minio.filesIn(`${url}/2`)]).toEqual([[1], []]);
   await successor.save(2, 'new');

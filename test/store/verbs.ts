@@ -1,4 +1,5 @@
 import { explain } from '../../dist/lib/stores/errors.js';
+import { lookUp, readRange } from '../../dist/lib/stores/reads.js';
 import { Transport } from '../../dist/lib/transport/transport.js';
 import { crc32c } from './gcs-imitation.js';
 
@@ -20,10 +21,10 @@ export async function openStore(url, options = {}) {
   });
   const bodyOf = (bytes) => ({ bytes, crc32c: crc32c(bytes) });
   return {
-    head: (name) => store.head(at(name)),
+    head: (name) => lookUp(store, at(name)),
     async get(name, offset, size) {
       const into = new Uint8Array(size);
-      const found = await store.get(at(name), { offset, into });
+      const found = await readRange(store, at(name), { offset, into });
       return found && { ...found, bytes: into.slice(0, found.size - offset) };
     },
     put: async (name, bytes, how = {}) =>

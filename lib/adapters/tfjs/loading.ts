@@ -3,7 +3,8 @@
 import { warnOfProblems } from '../../base/diagnostics.js';
 import { invalidArgument, type Problem, problemsError } from '../../base/error.js';
 import type { TensorSpec } from '../../base/shape.js';
-import { type RestoreOptions, reportPartial } from '../../checkpoint/restore.js';
+import { reportPartial } from '../../checkpoint/fit.js';
+import type { RestoreOptions } from '../../checkpoint/restore-options.js';
 import { matchTemplate } from '../../checkpoint/template.js';
 import { flatten } from '../../tree/flatten.js';
 import { formatPath } from '../../tree/table.js';

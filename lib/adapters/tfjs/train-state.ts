@@ -2,7 +2,8 @@ import { CheckpointError, invalidArgument } from '../../base/error.js';
 import { mapValues } from '../../base/group.js';
 import { anything, checkOptions } from '../../base/options.js';
 import type { CommitFuture } from '../../checkpoint/commit-future.js';
-import { type RestoreOptions, restore, restoreRules } from '../../checkpoint/restore.js';
+import { restore } from '../../checkpoint/restore.js';
+import { type RestoreOptions, restoreRules } from '../../checkpoint/restore-options.js';
 import { save } from '../../checkpoint/save.js';
 import type { SaveOptions } from '../../checkpoint/save-options.js';
 import {
