@@ -6,6 +6,7 @@ import { isIP } from 'node:net';
 import type * as Sdk from '@aws-sdk/client-s3';
 import { expandHome } from '../storage/local-path.js';
 import type { HttpRequest } from '../transport/exchange.js';
+import { TransientError } from '../transport/failures.js';
 import { hostOf, proxiesFromEnvironment } from '../transport/proxies.js';
 import { Transport } from '../transport/transport.js';
 import { SettingsError } from './errors.js';
@@ -189,16 +190,13 @@ async function askSdk(sdk: typeof Sdk, Bucket: string, options: S3Options): Prom
     ...{ ignoreCache: true }, // Or a token that is renewed in the shared file would never be read.
   });
   const { config } = client;
-  const keys = (forceRefresh: boolean): Promise<Keys> =>
+  const findKeys = (forceRefresh: boolean, failure: (message: string) => Error): Promise<Keys> =>
     config.credentials({ forceRefresh }).catch((error: Error) => {
       // Its message can quote the output of the program that hands out the credentials.
       if (!/^(Credentials|Token)ProviderError$/.test(error.name)) throw error;
-      throw new SettingsError(
-        'IO',
-        `the AWS SDK found no usable credentials; set AWS_PROFILE, or ${KEYS_ADVICE}`,
-      );
+      throw failure(`the AWS SDK found no usable credentials; set AWS_PROFILE, or ${KEYS_ADVICE}`);
     });
-  await keys(false);
+  await findKeys(false, (message) => new SettingsError('IO', message));
   const signingRegion = await config.region().catch(() => Promise.reject(noRegion()));
 
   // The SDK's rules for endpoints run within a command, which is stopped before it is signed.
@@ -220,6 +218,7 @@ async function askSdk(sdk: typeof Sdk, Bucket: string, options: S3Options): Prom
     service: scheme?.signingName ?? 's3',
     usesSessions: scheme?.name === 'sigv4-s3express',
     usesChecksums: (await config.requestChecksumCalculation()) !== 'WHEN_REQUIRED',
-    keys,
+    // A source that has worked may fail for a moment, as a file does while it is rewritten.
+    keys: (renew) => findKeys(renew, (message) => new TransientError(message)),
   };
 }

@@ -117,7 +117,11 @@ export class S3Client {
     const renews = this.#renewsKeys;
     this.#renewsKeys = false;
     const keys = access.keys(renews);
-    return keys instanceof Promise ? attempt.limit(keys) : keys;
+    if (!(keys instanceof Promise)) return keys;
+    return attempt.limit(keys).catch((error) => {
+      this.#renewsKeys ||= renews;
+      throw error;
+    });
   }
 
   async #sessionKeys(attempt: Attempt): Promise<Keys> {

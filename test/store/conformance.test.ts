@@ -124,9 +124,15 @@ test('an expired token is named, and one that is renewed in the shared file is u
     );
   proxy.rule = () => expired;
   expect(await attempt()).toMatch(/400 ExpiredToken.*the session token has expired/);
+  // A tool empties the file before it writes the new keys, and takes its time.
+  let isRenewing = false;
   proxy.rule = ({ headers }) => {
     if (!headers['x-amz-security-token']) return undefined;
-    write('');
+    if (!isRenewing) {
+      writeFileSync(file, '');
+      setTimeout(() => write(''), 200);
+    }
+    isRenewing = true;
     return expired;
   };
   expect(await attempt()).toBe('saved');
