@@ -2,6 +2,7 @@ import { byteLengthOf, copyBytes, sameBytes, type TypedArray } from '../base/dty
 import { CheckpointError, callerError, problemsError } from '../base/error.js';
 import { groupBy, memoize } from '../base/group.js';
 import { canLend, engine } from '../engine/engine.js';
+import { Forecast } from '../engine/forecast.js';
 import { checkFitsInMemory } from '../engine/machine.js';
 import { type Adapted, Loans } from '../tree/adapters.js';
 import {
@@ -34,6 +35,9 @@ const MOST_BATCH_LEAVES = 16_384;
 
 type Bounce = readonly [row: number, buffer: Tensor];
 
+const memoryOf = (type: LeafType): number =>
+  type.sharding ? residentBytes(type, type.sharding) : type.bytes;
+
 /** Destinations are where the arrays of one restore go: into the caller's leaves, or new ones. */
 export class Destinations {
   /** The result's leaves, by row. A framework's tensor is known only at the end. */
@@ -61,6 +65,7 @@ export class Destinations {
   #isReading = false;
   #isEmptying = false;
   readonly #allocatorOf: (type: LeafType) => Allocator;
+  readonly #forecast: Forecast;
   /** Tensors behind a relay are in no order of the engine, and must have no other work until the end. */
   #endReservation = (): void => {};
 
@@ -106,12 +111,12 @@ export class Destinations {
         if (twin === undefined) adapted.set(objects[row], row);
         else this.#tied.add(twin).add(row);
       }
-      if (contents[row] === undefined || unsafe.has(row))
-        newBytes += type.sharding ? residentBytes(type, type.sharding) : type.bytes;
+      if (contents[row] === undefined || unsafe.has(row)) newBytes += memoryOf(type);
       const isOnHost =
         contents[row] === undefined ? !type.sharding : ArrayBuffer.isView(contents[row]);
       (isOnHost && !type.adapter && !unsafe.has(row) ? this.#onHost : others).push(row);
     }
+    this.#forecast = new Forecast(shared ? 0 : newBytes); // V8 does not count shared memory.
     checkFitsInMemory(newBytes, context);
     try {
       for (const row of others) this.#prepare(row, unsafe.has(row));
@@ -207,11 +212,14 @@ export class Destinations {
       batch.push(this.#targetAt(row, this.#contents[row] ?? this.#allocate(row)));
       bytes += type.bytes;
     }
+    this.#forecast.end();
     yield batch;
   }
 
   #allocate(row: number): TensorData {
-    const { kind, allocate } = this.#allocatorOf(this.#tree.leafAt(row));
+    const type = this.#tree.leafAt(row);
+    const { kind, allocate } = this.#allocatorOf(type);
+    this.#forecast.beforeAllocating(type.bytes);
     this.objects[row] = allocate();
     return contentsOf(kind, this.objects[row]);
   }
@@ -219,6 +227,7 @@ export class Destinations {
   /** Frees the new tensors that the caller is not going to get: by default, all. */
   discard(isLost: (row: number) => boolean = () => true): void {
     this.#endReservation();
+    this.#forecast.end();
     for (const row of this.#owned) {
       if (!isLost(row)) continue;
       this.#owned.delete(row);
@@ -332,6 +341,8 @@ export class Destinations {
 
   #prepare(row: number, isUnsafe: boolean): void {
     const type = this.#tree.leafAt(row);
+    if (this.#contents[row] === undefined || isUnsafe)
+      this.#forecast.beforeAllocating(memoryOf(type));
     if (this.#contents[row] === undefined && !type.adapter) {
       this.objects[row] = this.#contents[row] = this.#allocatorOf(type).allocate() as ShardedTensor;
       this.#owned.add(row);

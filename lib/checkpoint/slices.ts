@@ -31,6 +31,7 @@ import {
   shapeProblem,
   type TensorSpec,
 } from '../base/shape.js';
+import { Forecast } from '../engine/forecast.js';
 import { checkFitsInMemory } from '../engine/machine.js';
 import { type Watch, WatchGroup } from '../engine/operation.js';
 import type { CacheUse } from '../engine/records.js';
@@ -168,7 +169,15 @@ function allocateAll(wanted: readonly TensorSpec[], context: string, shared?: bo
   const problem = wanted.map(shapeProblem).find(Boolean);
   if (problem) throw new CheckpointError('INVALID_ARGUMENT', `${context}: ${problem}`);
   checkFitsInMemory(totalSizeOf(wanted), context);
-  return wanted.map((spec) => allocateTensor(spec, shared));
+  const forecast = new Forecast(shared ? 0 : totalSizeOf(wanted));
+  try {
+    return wanted.map((spec) => {
+      forecast.beforeAllocating(byteSize(spec));
+      return allocateTensor(spec, shared);
+    });
+  } finally {
+    forecast.end();
+  }
 }
 
 const totalSizeOf = (specs: readonly TensorSpec[]): number =>

@@ -8,6 +8,7 @@ import { aBoolean, aFunction, anInteger, checkArgument, checkOptions } from '../
 import type { TensorSpec } from '../base/shape.js';
 import { describe } from '../base/text.js';
 import { callEngine } from '../engine/engine.js';
+import { Forecast } from '../engine/forecast.js';
 import { checkFitsInMemory } from '../engine/machine.js';
 import { Loans } from '../tree/adapters.js';
 import { codecNamed } from '../tree/classes.js';
@@ -115,14 +116,21 @@ function shardingFor(type: LeafType, keys: readonly Primitive[], placement: unkn
   );
 }
 
-/** Moves the arrays for which `allocate` makes a new leaf, and gives the tree with those in it. */
+const sum = (sizes: readonly number[]): number => sizes.reduce((a, b) => a + b, 0);
+
+/**
+ * Moves the arrays for which `allocate` makes a new leaf, and gives the tree with those in it. `sizes`
+ * has the memory that each array's new leaf takes.
+ */
 async function moveTree(
   { tree, contents, ...flat }: FlatTree,
+  sizes: readonly number[],
   allocate: (type: LeafType, nth: number) => Tensor | DeviceTensor | undefined,
 ): Promise<unknown> {
   const objects = [...flat.objects];
   const moves: Move[] = [];
   let blocks = false;
+  const forecast = new Forecast(sum(sizes));
   try {
     for (const [i, row] of tree.arrays.entries()) {
       const [spec, from] = [tree.leafAt(row), contents[i]];
@@ -131,6 +139,7 @@ async function moveTree(
       } catch (error) {
         throw callerError(`Cannot move ${tree.pathOf(row)}`, error);
       }
+      forecast.beforeAllocating(sizes[i]);
       const leaf = allocate(spec, i);
       if (!leaf) continue;
       objects[i] = leaf;
@@ -142,8 +151,10 @@ async function moveTree(
       else blocks ||= ArrayBuffer.isView(from);
       moves.push({ spec, from: copy ?? from, to });
     }
+    forecast.end();
     await transfer(moves, blocks);
   } catch (error) {
+    forecast.end();
     for (const { to } of moves) if (to instanceof DeviceTensor) to.dispose();
     throw error;
   }
@@ -183,20 +194,20 @@ export function devicePut<T>(tree: T, placement: Placement = []): Promise<OnDevi
 
 function placeTree(flat: FlatTree, placement: Placement): Promise<unknown> {
   const { tree } = flat;
-  let bytes = 0;
+  const sizes: number[] = [];
   const shardings = tree.arrays.map((row) => {
     const type = tree.leafAt(row);
     try {
       const sharding = shardingFor(type, tree.keysOf(row), placement);
       sharding.boxes(type.shape); // This checks that the two fit.
-      bytes += residentBytes(type, sharding);
+      sizes.push(residentBytes(type, sharding));
       return sharding;
     } catch (error) {
       throw callerError(`Cannot place ${tree.pathOf(row)}`, error);
     }
   });
-  checkFitsInMemory(bytes, 'Cannot place the tree');
-  return moveTree(flat, (type, nth) => allocateOnDevices(type, shardings[nth]));
+  checkFitsInMemory(sum(sizes), 'Cannot place the tree');
+  return moveTree(flat, sizes, (type, nth) => allocateOnDevices(type, shardings[nth]));
 }
 
 /**
@@ -212,7 +223,10 @@ function placeTree(flat: FlatTree, placement: Placement): Promise<unknown> {
 export function deviceGet<T>(tree: T): Promise<OnHost<T>> {
   return traced(async () => {
     const flat = flatten(tree, 'Cannot get the tree');
-    return (await moveTree(flat, (type) => type.sharding && allocateTensor(type))) as OnHost<T>;
+    const types = flat.tree.arrays.map((row) => flat.tree.leafAt(row));
+    const sizes = types.map(({ sharding, bytes }) => (sharding ? bytes : 0));
+    const moved = await moveTree(flat, sizes, (type) => type.sharding && allocateTensor(type));
+    return moved as OnHost<T>;
   });
 }
 

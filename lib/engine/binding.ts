@@ -238,6 +238,8 @@ interface Views {
   findProperties(objects: readonly object[]): number | undefined;
   /** Gives the view's whole pages back to the system. Their contents are lost. */
   discard(view: ArrayBufferView): void;
+  /** Changes V8's count of the bytes outside its heap. */
+  adjustExternalMemory(change: number): void;
   crc32c(view: ArrayBufferView): number;
   /** Gives the CRC32C of two runs of bytes in a row, from that of each. */
   combineCrc32c(first: number, second: number, secondSize: number): number;

@@ -13,7 +13,7 @@ Operand ToOperand(Napi::Value value) {
 
 MutableBytes ToResult(Napi::Value view) {
   const MutableBytes bytes = ToView(view).bytes;
-  AdviseHugePages(bytes);
+  AdviseHugePages(HugePagesIn(bytes));
   return bytes;
 }
 

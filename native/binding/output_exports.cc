@@ -149,7 +149,7 @@ uint8_t* MemoryOfBox(Napi::Value view, const Box& box, size_t item_size) {
 
 // The memory of a new tensor, all of which will be written.
 uint8_t* NewMemoryOfBox(Napi::Value view, const Box& box, size_t item_size) {
-  AdviseHugePages(ToView(view).bytes);
+  AdviseHugePages(HugePagesIn(ToView(view).bytes));
   return MemoryOfBox(view, box, item_size);
 }
 

@@ -234,6 +234,11 @@ Napi::Value DiscardView(const Napi::CallbackInfo& info) {
   return {};
 }
 
+Napi::Value AdjustExternalMemory(const Napi::CallbackInfo& info) {
+  Napi::MemoryManagement::AdjustExternalMemory(info.Env(), info[0].As<Napi::Number>().Int64Value());
+  return {};
+}
+
 Napi::Value ChecksumView(const Napi::CallbackInfo& info) {
   return FromSize(info.Env(), Crc32c(ToView(info[0]).bytes));
 }
@@ -276,6 +281,7 @@ void ExportReads(Napi::Object exports) {
   Export(exports, "view", "findOverlaps", FindOverlaps);
   Export(exports, "view", "findProperties", FindProperties);
   Export(exports, "view", "discard", DiscardView);
+  Export(exports, "view", "adjustExternalMemory", AdjustExternalMemory);
   Export(exports, "view", "crc32c", ChecksumView);
   Export(exports, "view", "combineCrc32c", CombineChecksums);
   Export(exports, "view", "cast", CastView);

@@ -50,6 +50,8 @@ std::shared_ptr<Memory> AllocateHostMemory(Device& device, size_t size, MemoryKi
   if (pages->bytes().empty()) {
     throw Error(Code::kLimit, Concat("the system has no ", size, " bytes for ", device.name()));
   }
+  // The system lays shards side by side, so those below a huge page's size can share one.
+  AdviseHugePages(pages->bytes());
   if (kind == MemoryKind::kPinnedHost && !pin(pages->bytes())) kind = MemoryKind::kUnpinnedHost;
   return std::make_shared<HostMemory>(&device, pages->bytes(), pages, kind);
 }

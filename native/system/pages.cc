@@ -26,7 +26,7 @@ Offers& AllOffers() {
 
 }  // namespace
 
-Pages::Pages(size_t size) : bytes_(Map(size)) { AdviseHugePages(bytes_); }
+Pages::Pages(size_t size) : bytes_(Map(size)) { AdviseHugePages(HugePagesIn(bytes_)); }
 
 Pages::Pages(Pages&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
 

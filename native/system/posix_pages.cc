@@ -64,10 +64,9 @@ void ReplacePages(MutableBytes pages) {
       mmap(pages.data(), pages.size(), PROT_READ | PROT_WRITE, kAnonymous | MAP_FIXED, -1, 0));
 }
 
-void AdviseHugePages([[maybe_unused]] MutableBytes range) {
+void AdviseHugePages([[maybe_unused]] MutableBytes pages) {
 #ifdef MADV_HUGEPAGE
-  const MutableBytes whole = HugePagesIn(range);
-  if (!whole.empty()) madvise(whole.data(), whole.size(), MADV_HUGEPAGE);
+  if (!pages.empty()) madvise(pages.data(), pages.size(), MADV_HUGEPAGE);
 #endif
 }
 

@@ -47,6 +47,6 @@ void PopulatePages(MutableBytes /*pages*/) {}
 
 void MakeHugePage(uint8_t* /*start*/) {}
 
-void AdviseHugePages(MutableBytes /*range*/) {}
+void AdviseHugePages(MutableBytes /*pages*/) {}
 
 }  // namespace tensorkeep
