@@ -3,6 +3,7 @@
 import { CheckpointError, callerError } from '../base/error.js';
 import { limits } from '../base/options.js';
 import { describe } from '../base/text.js';
+import { engine } from '../engine/engine.js';
 import { adapt, adviceOnForeign, type Loans } from './adapters.js';
 import { codecOf } from './classes.js';
 import { LazyTensor } from './lazy-tensor.js';
@@ -79,13 +80,18 @@ export function openContainer(
 
 function elementsOf(array: readonly unknown[]): unknown[] {
   if (array.length > limits.nodes) throw tooManyNodes();
-  const last = Object.keys(array).at(-1); // Indices are listed first.
+  // The keys of a long array are many strings, which the engine need not make.
+  const isPlain = array.length > 1024 && engine().view.findProperties([array]) === -1;
+  const last = isPlain ? undefined : Object.keys(array).at(-1); // Indices are listed first.
   if (last !== undefined && !(String(Number(last) >>> 0) === last && Number(last) < array.length)) {
     throw new Error(
       `it is an array with the property ${JSON.stringify(last)}, which would be lost; use an object`,
     );
   }
-  return [...array].map((element, i) => (element !== undefined || i in array ? element : hole));
+  const elements = [...array];
+  for (let i = elements.indexOf(undefined); i !== -1; i = elements.indexOf(undefined, i + 1))
+    if (!(i in array)) elements[i] = hole;
+  return elements;
 }
 
 export const holdsClonedTensor = ({ type, keys = [], items }: Container): boolean =>
