@@ -92,13 +92,22 @@ export function inspect(
  * (await verify('checkpoint')).hasChecksums; // => true
  */
 export function verify(source: Source, options: Watch = {}): Promise<CheckpointInfo> {
+  return verifyWith(source, options, describeCheckpoint);
+}
+
+/** Verifies a checkpoint, and gives what `describe` says of it. */
+export function verifyWith<T>(
+  source: Source,
+  options: Watch,
+  describe: (checkpoint: Checkpoint) => T,
+): Promise<T> {
   return traced(async () => {
     checkOptions('verify()', options, { signal: aSignal, onProgress: aFunction });
     const pastDamage = { ...options, rescue: true };
     return Checkpoint.use(source, 'verify', pastDamage, async (checkpoint) => {
       checkReadable(checkpoint.tree, checkpoint.context);
       checkpoint.checkSound(await checkpoint.read([], pastDamage));
-      return describeCheckpoint(checkpoint);
+      return describe(checkpoint);
     });
   });
 }
@@ -111,22 +120,28 @@ export function describeTensor(checkpoint: Checkpoint, tree: Tree, row: number):
   return savedSharding ? { ...info, savedSharding } : info;
 }
 
-export function describeCheckpoint(checkpoint: Checkpoint): CheckpointInfo {
-  const { path, bytes, contents } = checkpoint;
+/** A Summary is the part of a description that does not grow with the number of tensors. */
+export type Summary = Omit<CheckpointInfo, 'tree' | 'tensors' | 'unreadable'>;
+
+export function summarize({ path, bytes, contents }: Checkpoint): Summary {
   const { format, committedAt, storedBytes, hasChecksums } = contents;
+  const metadata = unflatten(contents.metadata) as Record<string, unknown>;
+  return { path, format, committedAt, bytes, storedBytes, hasChecksums, metadata };
+}
+
+export function describeUnreadable(tree: Tree, row: number): UnreadableInfo {
+  return { path: tree.pathOf(row), ...(tree.leafAt(row).unreadable as Unreadable) };
+}
+
+export function describeCheckpoint(checkpoint: Checkpoint): CheckpointInfo {
+  const stored = checkpoint.contents.tree;
   const tensors: TensorInfo[] = [];
   const unreadable: UnreadableInfo[] = [];
-  const tree = unflatten(contents.tree, {
-    array(row) {
-      const reason = contents.tree.leafAt(row).unreadable;
-      if (reason) unreadable.push({ path: contents.tree.pathOf(row), ...reason });
-      else tensors.push(describeTensor(checkpoint, contents.tree, row));
-      return (reason ? unreadable : tensors).at(-1);
-    },
+  const tree = unflatten(stored, {
+    array: (row) =>
+      stored.leafAt(row).unreadable
+        ? unreadable[unreadable.push(describeUnreadable(stored, row)) - 1]
+        : tensors[tensors.push(describeTensor(checkpoint, stored, row)) - 1],
   });
-  const metadata = unflatten(contents.metadata) as Record<string, unknown>;
-  return {
-    ...{ path, format, committedAt, bytes, storedBytes, hasChecksums },
-    ...{ metadata, tree, tensors, unreadable },
-  };
+  return { ...summarize(checkpoint), tree, tensors, unreadable };
 }

@@ -4,7 +4,12 @@ import { blockOf } from '../base/dtype.js';
 import { elementCount } from '../base/shape.js';
 import { formatBytes, formatTable, printable } from '../base/text.js';
 import { Checkpoint } from '../checkpoint/checkpoint.js';
-import { type CheckpointInfo, describeCheckpoint, describeTensor } from '../checkpoint/inspect.js';
+import {
+  describeTensor,
+  describeUnreadable,
+  type Summary,
+  summarize,
+} from '../checkpoint/inspect.js';
 import { configure } from '../engine/configure.js';
 import { reshape } from '../tree/reshape.js';
 import { hole, type Tree } from '../tree/table.js';
@@ -62,29 +67,43 @@ async function measure(checkpoint: Checkpoint, tree: Tree): Promise<Map<number, 
   return new Map(tallies.map((tally) => [tally.leaves[0].index, tally.result()]));
 }
 
+const readableIn = (tree: Tree): number[] =>
+  tree.arrays.filter((row) => !tree.leafAt(row).unreadable);
+
 async function inspect(checkpoint: Checkpoint, flags: InspectFlags): Promise<void> {
   const tree = reshape(checkpoint.tree, { select: flags.select });
   const statistics = flags.stats && (await measure(checkpoint, tree));
-  const { tree: _, ...info } = describeCheckpoint(checkpoint);
-  const tensors = tree.arrays
-    .filter((row) => !tree.leafAt(row).unreadable)
-    .map((row) => ({
-      ...describeTensor(checkpoint, tree, row),
-      stats: statistics?.get(tree.indices[row]),
-    }));
-  const values = tree
-    .rowsOf('value')
-    .map((row) => ({ path: tree.pathOf(row), value: tree.valueAt(row) }))
-    .filter(({ value }) => value !== hole);
-  const heaviest = tensors.toSorted((a, b) => b.bytes - a.bytes).slice(0, flags.top);
+  const info = summarize(checkpoint);
+  const stored = checkpoint.tree;
+  const unreadable = stored.arrays
+    .filter((row) => stored.leafAt(row).unreadable)
+    .map((row) => describeUnreadable(stored, row));
+  const tensors = readableIn(tree);
+  const statisticsAt = (row: number): Statistics | undefined => statistics?.get(tree.indices[row]);
+  const heaviest = tensors
+    .toSorted((a, b) => tree.leafAt(b).bytes - tree.leafAt(a).bytes)
+    .slice(0, flags.top)
+    .map((row) => describeTensor(checkpoint, tree, row));
   if (flags.json) {
-    printJson({ ...info, tensors, values, heaviest: heaviest.map(({ path }) => path) });
+    printJson({
+      ...info,
+      tensors: tensors.map((row) => ({
+        ...describeTensor(checkpoint, tree, row),
+        stats: statisticsAt(row),
+      })),
+      unreadable,
+      values: tree
+        .rowsOf('value')
+        .map((row) => ({ path: tree.pathOf(row), value: tree.valueAt(row) }))
+        .filter(({ value }) => value !== hole),
+      heaviest: heaviest.map(({ path }) => path),
+    });
     return;
   }
   // Statistics differ from layer to layer.
   const foldsRepeats = !flags.all && !statistics;
   const rows = treeRows(checkpoint, tree, { depth: flags.depth, foldsRepeats, statistics });
-  const sections = [summary(info), formatTable(rows, 2)];
+  const sections = [formatSummary(info, stored), formatTable(rows, 2)];
   if (tensors.length > heaviest.length) {
     const share = (bytes: number): string => `${((100 * bytes) / (info.bytes || 1)).toFixed(1)}%`;
     const lines = heaviest.map(({ path, bytes }) => [
@@ -94,29 +113,33 @@ async function inspect(checkpoint: Checkpoint, flags: InspectFlags): Promise<voi
     ]);
     sections.push(`${paint('bold', 'Heaviest')}\n${formatTable(lines)}`);
   }
-  if (info.unreadable.length > 0) {
-    const lines = info.unreadable.map(({ path, reason }) => printable(`  ${path}: ${reason}`));
+  if (unreadable.length > 0) {
+    const lines = unreadable.map(({ path, reason }) => printable(`  ${path}: ${reason}`));
     sections.push([paint('bold', 'Cannot be read'), ...lines].join('\n'));
   }
   if (statistics) {
-    const nonFinite = tensors.filter(({ stats }) => stats && stats.nans + stats.infinities > 0);
+    const nonFinite = tensors.filter((row) => {
+      const { nans = 0, infinities = 0 } = statisticsAt(row) ?? {};
+      return nans + infinities > 0;
+    });
     const [first] = nonFinite;
     sections.push(
-      first
+      first !== undefined
         ? paint(
             'red',
-            `NaN or infinity in ${plural(nonFinite.length, 'tensor')}, first in ${first.path}`,
+            `NaN or infinity in ${plural(nonFinite.length, 'tensor')}, first in ${tree.pathOf(first)}`,
           )
         : paint('green', 'No NaN and no infinity.'),
     );
-    const skipped = tensors.filter(({ stats }) => !stats).length;
+    const skipped = tensors.filter((row) => !statisticsAt(row)).length;
     if (skipped > 0) sections.push(`Not measured, for their dtype: ${plural(skipped, 'tensor')}.`);
   }
   console.log(sections.join('\n\n'));
 }
 
-function summary(info: Omit<CheckpointInfo, 'tree'>): string {
-  const elements = info.tensors.reduce((sum, { shape }) => sum + elementCount(shape), 0);
+function formatSummary(info: Summary, tree: Tree): string {
+  const tensors = readableIn(tree);
+  const elements = tensors.reduce((sum, row) => sum + elementCount(tree.leafAt(row).shape), 0);
   const saved = info.committedAt ? `, saved ${formatTime(info.committedAt)}` : '';
   const metadata = show(info.metadata, {
     breakLength: Infinity,
@@ -126,7 +149,7 @@ function summary(info: Omit<CheckpointInfo, 'tree'>): string {
   });
   return [
     `${paint('bold', printable(info.path))} (${info.format}${saved})`,
-    `${plural(info.tensors.length, 'tensor')}, ${plural(elements, 'element')}, ${formatBytes(info.bytes)}; ${formatBytes(info.storedBytes)} stored`,
+    `${plural(tensors.length, 'tensor')}, ${plural(elements, 'element')}, ${formatBytes(info.bytes)}; ${formatBytes(info.storedBytes)} stored`,
     ...(Object.keys(info.metadata).length > 0 ? [`metadata: ${printable(metadata)}`] : []),
   ].join('\n');
 }

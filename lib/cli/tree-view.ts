@@ -1,10 +1,18 @@
 import { inspect } from 'node:util';
-import { addToGroup } from '../base/group.js';
+import { addToGroup, memoize } from '../base/group.js';
 import { formatSpec } from '../base/shape.js';
 import { formatBytes, inNaturalOrder, printable } from '../base/text.js';
 import type { Checkpoint } from '../checkpoint/checkpoint.js';
 import type { ShardingInfo } from '../tree/sharded.js';
-import { formatPath, hole, type Primitive, type Tree, VALUE, type Value } from '../tree/table.js';
+import {
+  formatPath,
+  hole,
+  type LeafType,
+  type Primitive,
+  type Tree,
+  VALUE,
+  type Value,
+} from '../tree/table.js';
 import { findRepeats } from './repeats.js';
 import type { Statistics } from './statistics.js';
 import { formatCount, formatNumber, paint, plural } from './terminal.js';
@@ -26,9 +34,9 @@ function foldNames(children: readonly Child[]): Child[] {
   const groups = new Map<string, Child[]>();
   for (const child of children) {
     const [key] = child;
-    const start = isDotted(key) ? (key as string).split(INNER_DOT, 1)[0] : undefined;
-    if (start === undefined) folded.push(child);
-    else addToGroup(groups, start, child);
+    const dot = typeof key === 'string' ? key.search(INNER_DOT) : -1;
+    if (dot === -1) folded.push(child);
+    else addToGroup(groups, (key as string).slice(0, dot), child);
   }
   for (const [start, members] of groups) {
     const group = members.map(
@@ -64,6 +72,11 @@ function formatSharding({ axes, spec }: ShardingInfo): string {
   return printable(mesh.length > 0 ? `${cut} on ${mesh.join(', ')}` : 'on one device');
 }
 
+function formatLeaf(type: LeafType): string {
+  if (type.unreadable) return paint('red', 'cannot be read');
+  return formatSpec(type) + (type.savedSharding ? ` ${formatSharding(type.savedSharding)}` : '');
+}
+
 function formatKey(key: Primitive): string {
   const isPlain = typeof key === 'string' && /^[\p{L}\p{N}_$./:@-]+$/u.test(key);
   return isPlain ? key : formatPath([key]);
@@ -92,6 +105,7 @@ export function treeRows(
   { depth = Infinity, foldsRepeats, statistics }: ViewOptions,
 ): string[][] {
   type Part = Child[1];
+  const [describeLeaf, labelOf] = [memoize(formatLeaf), memoize(formatKey)];
   const arraysIn = (part: Part): number[] => {
     if (typeof part !== 'number') return part.flatMap(([, child]) => arraysIn(child));
     const arrays: number[] = [];
@@ -103,33 +117,31 @@ export function treeRows(
     formatBytes(arrays.reduce((sum, row) => sum + tree.leafAt(row).bytes, 0)),
     formatBytes(arrays.reduce((sum, row) => sum + checkpoint.storedSizeOf(tree.indices[row]), 0)),
   ];
-  const containerCells = (part: Part, count: number, isOpen: boolean): string[] => {
-    const arrays = arraysIn(part);
-    if (arrays.length > 0)
-      return [paint('dim', plural(arrays.length, 'tensor')), ...sizeCells(arrays)];
-    return [isOpen ? '' : paint('dim', plural(count, 'value'))];
+  const describeContainer = (part: Part, count: number, isOpen: boolean): string => {
+    const { length } = arraysIn(part);
+    if (length > 0) return paint('dim', plural(length, 'tensor'));
+    return isOpen ? '' : paint('dim', plural(count, 'value'));
   };
-  const cellsOf = (row: Part, isOpen: boolean): string[] => {
-    if (typeof row !== 'number') return containerCells(row, row.length, isOpen);
+  /** The cell that says what a part is. */
+  const describePart = (row: Part, isOpen: boolean): string => {
+    if (typeof row !== 'number') return describeContainer(row, row.length, isOpen);
     const type = tree.types[row];
-    if (type.tag === 'value') return [formatValue(tree.valueAt(row))];
-    if (type.tag === 'ref') return [paint('dim', `same as ${tree.pathOf(tree.indices[row])}`)];
-    if (type.tag === 'instance') {
-      const [what, ...sizes] = cellsOf(row + 1, isOpen);
-      return [`${printable(type.name)} ${what}`, ...sizes];
-    }
-    if (type.tag === 'array') {
-      if (type.unreadable) return [paint('red', 'cannot be read')];
-      const sharding = type.savedSharding ? ` ${formatSharding(type.savedSharding)}` : '';
-      const figures = statistics?.get(tree.indices[row]);
-      return [
-        formatSpec(type) + sharding,
-        ...sizeCells([row]),
-        ...(figures ? statisticsCells(figures) : []),
-      ];
-    }
+    if (type.tag === 'value') return formatValue(tree.valueAt(row));
+    if (type.tag === 'ref') return paint('dim', `same as ${tree.pathOf(tree.indices[row])}`);
+    if (type.tag === 'instance') return `${printable(type.name)} ${describePart(row + 1, isOpen)}`;
+    if (type.tag === 'array') return describeLeaf(type);
     const count = tree.childrenOf(row).length;
-    return count > 0 ? containerCells(row, count, isOpen) : [type.tag === 'list' ? '[]' : '{}'];
+    if (count > 0) return describeContainer(row, count, isOpen);
+    return type.tag === 'list' ? '[]' : '{}';
+  };
+  /** The cells of one row for parts that are alike. */
+  const cellsOf = (parts: readonly Part[], isOpen: boolean): string[] => {
+    const [what, arrays] = [describePart(parts[0], isOpen), parts.flatMap(arraysIn)];
+    const leaf = leafBehind(tree, parts[0]);
+    if (arrays.length === 0 || (leaf !== undefined && tree.leafAt(leaf).unreadable)) return [what];
+    if (parts.length > 1) return [`${formatCount(parts.length)} × ${what}`, ...sizeCells(arrays)];
+    const figures = leaf === undefined ? undefined : statistics?.get(tree.indices[leaf]);
+    return [what, ...sizeCells(arrays), ...(figures ? statisticsCells(figures) : [])];
   };
 
   const header = [
@@ -148,13 +160,15 @@ export function treeRows(
   };
   /** All that the rows of a part would say, but for their sizes. */
   const structureOf = (part: Part, level: number): string => {
+    if (leafBehind(tree, part) !== undefined) return describePart(part, false);
     const inner = childrenOf(part, level).map(
-      ([key, child]) => `${formatKey(key)}\t${structureOf(child, level + 1)}\n`,
+      ([key, child]) => `${labelOf(key)}\t${structureOf(child, level + 1)}\n`,
     );
-    return `${cellsOf(part, false)[0]}\t${inner.length}\n${inner.join('')}`;
+    return `${describePart(part, false)}\t${inner.length}\n${inner.join('')}`;
   };
   /** The labels of the rows below parts that are alike, each with the parts that it stands for. */
   const branchesOf = (parts: readonly Part[], level: number): [string, Part[]][] => {
+    if (leafBehind(tree, parts[0]) !== undefined) return [];
     const lists = parts.map((part) => childrenOf(part, level));
     const [children] = lists;
     const keys = children.map(([key]) => key);
@@ -165,20 +179,15 @@ export function treeRows(
       : [];
     const repeatAt = new Map(repeats.flatMap((it) => it.places.map((place) => [place, it])));
     return keys.flatMap((key, place): [string, Part[]][] => {
-      const { label, places } = repeatAt.get(place) ?? { label: formatKey(key), places: [place] };
+      const { label, places } = repeatAt.get(place) ?? { label: labelOf(key), places: [place] };
       if (places[0] !== place) return [];
       return [[label, lists.flatMap((list) => places.map((each) => list[each][1]))]];
     });
   };
-  const foldedCells = (parts: readonly Part[], isOpen: boolean): string[] => {
-    const [what, ...figures] = cellsOf(parts[0], isOpen);
-    if (parts.length === 1 || figures.length === 0) return [what, ...figures];
-    return [`${formatCount(parts.length)} × ${what}`, ...sizeCells(parts.flatMap(arraysIn))];
-  };
   const show = (parts: readonly Part[], label: string, indent: string, level: number): void => {
     const branches = level < depth ? branchesOf(parts, level) : [];
     if (level > 0 || branches.length === 0)
-      rows.push([label, ...foldedCells(parts, branches.length > 0)]);
+      rows.push([label, ...cellsOf(parts, branches.length > 0)]);
     branches.forEach(([name, inner], i) => {
       const [branch, trunk] =
         level === 0 ? ['', ''] : i < branches.length - 1 ? ['├─ ', '│  '] : ['└─ ', '   '];
@@ -187,6 +196,14 @@ export function treeRows(
   };
   show([0], formatPath([]), '', 0);
   return rows;
+}
+
+/** The row of the array that a part is, or that an instance is saved as. */
+function leafBehind(tree: Tree, part: Child[1]): number | undefined {
+  if (typeof part !== 'number') return undefined;
+  const { tag } = tree.types[part];
+  if (tag === 'instance') return leafBehind(tree, part + 1);
+  return tag === 'array' ? part : undefined;
 }
 
 function childrenToShow(tree: Tree, part: Child[1]): Child[] {

@@ -1,7 +1,7 @@
 import type { Command } from 'commander';
 import { CheckpointError, type ErrorCode, type Problem, withProblems } from '../base/error.js';
 import { formatBytes, linesOf, printable, redactLocation } from '../base/text.js';
-import { verify } from '../checkpoint/inspect.js';
+import { verifyWith } from '../checkpoint/inspect.js';
 import { configure } from '../engine/configure.js';
 import { findRun } from '../run/find-run.js';
 import { directoryOfItem, parseStepName, SET_ASIDE } from '../run/layout.js';
@@ -64,10 +64,15 @@ function verdictOn(
 
 async function verifyPath(location: string): Promise<Verdict> {
   try {
-    const { path, tensors, bytes, hasChecksums } = await withProgress('Verifying', (onProgress) =>
-      verify(location, { onProgress }),
+    return await withProgress('Verifying', (onProgress) =>
+      verifyWith(location, { onProgress }, ({ path, bytes, contents: { tree, hasChecksums } }) => ({
+        path,
+        status: 'ok' as const,
+        tensors: tree.arrays.length,
+        bytes,
+        hasChecksums,
+      })),
     );
-    return { path, status: 'ok', tensors: tensors.length, bytes, hasChecksums };
   } catch (error) {
     if (!(error instanceof CheckpointError)) throw error;
     return verdictOn(
