@@ -1,6 +1,6 @@
 import { byteLengthOf, copyBytes, sameBytes, type TypedArray } from '../base/dtype.js';
 import { CheckpointError, callerError, problemsError } from '../base/error.js';
-import { groupBy, memoize } from '../base/group.js';
+import { addToGroup, groupBy, memoize } from '../base/group.js';
 import { canLend, engine } from '../engine/engine.js';
 import { Forecast } from '../engine/forecast.js';
 import { checkFitsInMemory } from '../engine/machine.js';
@@ -403,13 +403,17 @@ function distinctViews(tensor: ShardedTensor): ArrayBufferView[] {
 
 /** The rows of device tensors that come twice, or that overlap in memory which has no address here. */
 function findSharedRanges(tensors: readonly [row: number, ShardedTensor][]): number[] {
-  const ranges = tensors.flatMap(([row, tensor]) => [
-    { row, buffer: tensor, offset: 0, size: 1 },
-    ...tensor
-      .memoryShards()
-      .flatMap(({ memory: { range } }) => (range?.size ? { row, ...range } : [])),
-  ]);
-  return [...groupBy(ranges, ({ buffer }) => buffer).values()].flatMap((inBuffer) => {
+  const byBuffer = new Map<object, { row: number; offset: number; size: number }[]>();
+  for (const [row, tensor] of tensors) {
+    addToGroup(byBuffer, tensor, { row, offset: 0, size: 1 });
+    for (const { memory } of tensor.memoryShards()) {
+      const { range } = memory;
+      if (range?.size)
+        addToGroup(byBuffer, range.buffer, { row, offset: range.offset, size: range.size });
+    }
+  }
+  const shared = [...byBuffer.values()].filter(({ length }) => length > 1);
+  return shared.flatMap((inBuffer) => {
     inBuffer.sort((a, b) => a.offset - b.offset);
     const clash = inBuffer.findIndex(({ row, offset, size }, i) => {
       const next = inBuffer[i + 1];

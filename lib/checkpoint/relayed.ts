@@ -28,19 +28,21 @@ const ALIGNMENT = 16;
 
 const aligned = (bytes: number): number => Math.ceil(bytes / ALIGNMENT) * ALIGNMENT;
 
+/** A target's shards, each with all its replicas. */
+function distinctShardsOf(target: RelayedTarget): Pick<Part, 'target' | 'box' | 'replicas'>[] {
+  const all = target[1].memoryShards();
+  const groups =
+    all.length === 1
+      ? [all]
+      : [...groupBy(all, ({ start, shape }) => `${start}:${shape}`).values()];
+  return groups.map((own) => ({ target, box: own[0], replicas: own.map(({ memory }) => memory) }));
+}
+
 /** Cuts the targets' shards into lists of parts, each of which fills one and the same window. */
 function cutIntoWindows(targets: readonly RelayedTarget[]): Part[][] {
-  const shards = targets.flatMap((target) => {
-    const byBox = new Map<string, Pick<Part, 'target' | 'box'> & { replicas: Memory[] }>();
-    for (const { memory, ...box } of target[1].memoryShards()) {
-      const key = `${box.start}:${box.shape}`;
-      if (!byBox.has(key)) byBox.set(key, { target, box, replicas: [] });
-      byBox.get(key)?.replicas.push(memory);
-    }
-    return [...byBox.values()];
-  });
+  const shards = targets.flatMap(distinctShardsOf);
   const needed = shards.reduce(
-    (sum, { target, box }) => sum + aligned(byteSize({ ...box, dtype: target[1].dtype })),
+    (sum, { target, box }) => sum + aligned(byteSize({ shape: box.shape, dtype: target[1].dtype })),
     0,
   );
   // The engine's buffers for reading take at most about the other half.
@@ -49,16 +51,16 @@ function cutIntoWindows(targets: readonly RelayedTarget[]): Part[][] {
 
   const windows: Part[][] = [[]];
   let filled = 0;
-  for (const shard of shards) {
-    const itemSize = itemSizeOf(shard.target[1].dtype);
-    for (let first = 0, left = elementCount(shard.box.shape); left > 0; ) {
+  for (const { target, box, replicas } of shards) {
+    const itemSize = itemSizeOf(target[1].dtype);
+    for (let first = 0, left = elementCount(box.shape); left > 0; ) {
       if (filled === window.length) {
         windows.push([]);
         filled = 0;
       }
       const count = Math.min(left, (window.length - filled) / itemSize);
       const bytes = window.subarray(filled, filled + count * itemSize);
-      windows[windows.length - 1].push({ ...shard, first, count, bytes });
+      windows[windows.length - 1].push({ target, box, replicas, first, count, bytes });
       filled += aligned(bytes.length);
       first += count;
       left -= count;
@@ -69,7 +71,8 @@ function cutIntoWindows(targets: readonly RelayedTarget[]): Part[][] {
 
 /** The boxes that a part's elements make up, each with its share of the part's bytes. */
 function shardsOfPart({ box, first, count, bytes }: Part): NativeShard[] {
-  if (box.shape.length === 0) return [{ ...box, memory: bytes }];
+  if (count === elementCount(box.shape))
+    return [{ start: box.start, shape: box.shape, memory: bytes }];
   const strides = box.shape.map((_, axis) => elementCount(box.shape.slice(axis + 1)));
   const itemSize = bytes.length / count;
   const shards: NativeShard[] = [];

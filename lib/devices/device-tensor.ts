@@ -178,9 +178,12 @@ export class DeviceTensor<D extends DType = DType> extends ShardedTensor impleme
 
   /** @internal This process's shards, whatever their backend. */
   memoryShards(): MemoryShard[] {
-    return this.#liveMemories().flatMap((memory, i) =>
-      memory ? { memory, ...this.#boxes[i] } : [],
-    );
+    const shards: MemoryShard[] = [];
+    for (const [i, memory] of this.#liveMemories().entries()) {
+      const { start, shape } = this.#boxes[i];
+      if (memory) shards.push({ memory, start, shape });
+    }
+    return shards;
   }
 
   /** @internal The typed arrays through which its memory can be reached. */

@@ -42,6 +42,7 @@ export class BufferRange implements Memory {
   part(offset: number, size: number): BufferRange {
     const { facts } = this;
     const scale = facts.wideBools ? WORD : 1;
+    if (scale * size === facts.size) return this;
     return new BufferRange(this.queue, {
       ...facts,
       offset: facts.offset + scale * offset,
