@@ -58,7 +58,7 @@ std::vector<std::string> Orphans(ObjectStore& store, const Survey& survey) {
     if (std::ranges::any_of(
             nested, [&](const std::string& prefix) { return file.url.starts_with(prefix); }))
       continue;
-    bool is_orphan = gone;
+    bool is_orphan = gone && !survey.IsUploadedSinceRemoval(store, file);
     if (knows_data) {
       is_orphan = HasUniqueName(file.url) && !std::ranges::binary_search(committed->data, file.url);
     } else if (survey.flagged() && !gone) {

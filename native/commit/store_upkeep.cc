@@ -60,16 +60,8 @@ bool IsLoose(const ObjectInfo& file, const std::string& target) {
 
 // Whether another program has written a checkpoint's metadata since the last removal began.
 bool IsUploadedAgain(ObjectStore& store, const Survey& survey) {
-  constexpr std::chrono::seconds kRounding(2);
   return std::ranges::any_of(survey.files, [&](const ObjectInfo& file) {
-    const auto is_earlier = [&](const StagedSave& save) {
-      const auto flag = std::ranges::find(survey.staged, save.names.gone(), &ObjectInfo::url);
-      return !save.gone || (flag != survey.staged.end() && flag->age > file.age + kRounding);
-    };
-    if (!MarksCheckpoint(NameOf(file.url)) || !std::ranges::all_of(survey.saves, is_earlier))
-      return false;
-    const std::optional<ObjectInfo> now = store.Head(file.url);
-    return now && now->writer.empty();
+    return MarksCheckpoint(NameOf(file.url)) && survey.IsUploadedSinceRemoval(store, file);
   });
 }
 
@@ -125,6 +117,17 @@ bool Survey::flagged() const {
 
 bool Survey::removed() const {
   return !has_commit() && foreign.empty() && std::ranges::any_of(saves, &StagedSave::gone);
+}
+
+bool Survey::IsUploadedSinceRemoval(ObjectStore& store, const ObjectInfo& file) const {
+  constexpr std::chrono::seconds kRounding(2);
+  const auto is_earlier = [&](const StagedSave& save) {
+    const auto flag = std::ranges::find(staged, save.names.gone(), &ObjectInfo::url);
+    return !save.gone || (flag != staged.end() && flag->age > file.age + kRounding);
+  };
+  if (IsLoose(file, target) || !std::ranges::all_of(saves, is_earlier)) return false;
+  const std::optional<ObjectInfo> now = store.Head(file.url);
+  return now && now->writer.empty();
 }
 
 bool Survey::HoldsOnlyRemains(ObjectStore& store) const {

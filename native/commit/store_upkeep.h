@@ -32,8 +32,10 @@ struct Survey {
   bool flagged() const;
   // Whether that goes for all of them. A flag says nothing of another program's later upload.
   bool hidden() const { return flagged() && foreign.empty(); }
-  // Whether all the files are what an unfinished removal has left.
+  // Whether an unfinished removal has left the files, and no checkpoint has come since.
   bool removed() const;
+  // Whether another program has written the file since the last removal began.
+  bool IsUploadedSinceRemoval(ObjectStore& store, const ObjectInfo& file) const;
   // Whether the prefix holds only what saves and removals leave that are not committed. That
   // includes the writes of a replaced writer which arrived after a sweep, its marker among them.
   // It looks at the files, up to the first that shows otherwise.

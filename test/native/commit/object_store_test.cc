@@ -493,6 +493,31 @@ TEST_CASE("a checkpoint without a marker that is uploaded again outlasts a remov
   });
 }
 
+TEST_CASE("a file that is uploaded after a removal has died outlasts the sweep and the next save") {
+  Process process;
+  const std::string model = JoinPath(kStorePath, "model.safetensors");
+  ForEachRequest([&](size_t request) -> size_t {
+    SimulatedBucket bucket = process.NewBucket(kOld);
+    SimulatedStore dying(bucket);
+    dying.fate = DieAt(request);
+    FirstFailure().Catch([&] { RemovePrefixes(dying, std::array{kStorePath}); });
+    const bool is_removed = !bucket.objects.contains(JoinPath(kStorePath, kSealFile));
+    bucket.PassTime();
+    bucket.objects[model] = {"weights", "", bucket.now};
+
+    SimulatedBucket unswept = bucket;
+    SimulatedStore saver(unswept);
+    process.SaveTo(saver, kNew);
+    CHECK(unswept.objects.contains(model));
+
+    SimulatedStore store(bucket);
+    SweepPrefixes(store, kStoreRun, store.lease(), false);
+    CHECK(bucket.objects.contains(model));
+    CHECK((bucket.objects.size() == 1) == is_removed);
+    return dying.requests;
+  });
+}
+
 TEST_CASE("a sweep after a dead save spares a checkpoint that lies within its prefix") {
   Process process;
   for (size_t request = 0;; ++request) {
