@@ -138,10 +138,12 @@ export function describeCheckpoint(checkpoint: Checkpoint): CheckpointInfo {
   const tensors: TensorInfo[] = [];
   const unreadable: UnreadableInfo[] = [];
   const tree = unflatten(stored, {
-    array: (row) =>
-      stored.leafAt(row).unreadable
-        ? unreadable[unreadable.push(describeUnreadable(stored, row)) - 1]
-        : tensors[tensors.push(describeTensor(checkpoint, stored, row)) - 1],
+    array(row) {
+      const isReadable = !stored.leafAt(row).unreadable;
+      if (isReadable) tensors.push(describeTensor(checkpoint, stored, row));
+      else unreadable.push(describeUnreadable(stored, row));
+      return (isReadable ? tensors : unreadable).at(-1);
+    },
   });
   return { ...summarize(checkpoint), tree, tensors, unreadable };
 }

@@ -2,8 +2,10 @@ import { engine } from './engine.js';
 
 /** V8 starts a full collection whenever its count of bytes outside its heap has grown by this much. */
 const COLLECTION_BYTES = 64 * 2 ** 20;
-/** With half of the heap's limit at once, V8 would collect in one long pause. That is 1 GiB or more by default. */
-const MAX_ANNOUNCED_BYTES = 896 * 2 ** 20;
+
+/** V8 collects in one long pause if its count grows by half of the heap's limit, so this stays below that. */
+const mostAtOnce = (): number =>
+  process.getBuiltinModule('node:v8').getHeapStatistics().heap_size_limit / 4;
 
 /**
  * A Forecast tells V8 of many new buffers in advance, so that it collects garbage once for all of them.
@@ -12,7 +14,7 @@ const MAX_ANNOUNCED_BYTES = 896 * 2 ** 20;
 export class Forecast {
   /** The bytes that are yet to be allocated. */
   #left: number;
-  /** The bytes that V8 counts, though no buffer has them or their buffer is counted too. */
+  /** The bytes by which this has raised V8's count. */
   #announced = 0;
   /** The bytes that have been allocated since V8 was last told. */
   #allocated = 0;
@@ -27,7 +29,7 @@ export class Forecast {
       this.#announce(Math.max(this.#announced - this.#allocated, 0));
     }
     if (this.#announced === 0 && this.#left - bytes > COLLECTION_BYTES)
-      this.#announce(Math.min(this.#left, MAX_ANNOUNCED_BYTES));
+      this.#announce(Math.min(this.#left, mostAtOnce()));
     this.#left -= bytes;
     this.#allocated += bytes;
   }
@@ -36,7 +38,8 @@ export class Forecast {
     if (this.#announced > 0) this.#announce(0);
   }
 
-  #announce(bytes: number): void {
+  #announce(share: number): void {
+    const bytes = Math.round(share);
     engine().view.adjustExternalMemory(bytes - this.#announced);
     [this.#announced, this.#allocated] = [bytes, 0];
   }

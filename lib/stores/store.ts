@@ -68,9 +68,9 @@ export interface Store {
   /** The ways in which a condition may have to spell an ETag. The probe finds the one that works. */
   readonly etagSpellings?: readonly ((etag: string) => string)[];
 
-  /** One try of `lookUp`. */
+  /** Looks an object up, within one try. reads.ts repeats this and `get`. */
   head(attempt: Attempt, key: string): Promise<ObjectInfo | undefined>;
-  /** One try of `readRange`: a GET with this `Range` header. Gives undefined if there is no object. */
+  /** Sends a GET with this `Range` header. Gives undefined if there is no object. */
   get(attempt: Attempt, key: string, range: string): Promise<Reply | undefined>;
   /** The object as the headers of a reply to `get` describe it. */
   describe(reply: Reply, key: string, size: number): ObjectInfo;

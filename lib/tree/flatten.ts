@@ -78,10 +78,12 @@ export function openContainer(
   }
 }
 
+const SHORT_ARRAY = 1024;
+
 function elementsOf(array: readonly unknown[]): unknown[] {
   if (array.length > limits.nodes) throw tooManyNodes();
-  // The keys of a long array are many strings, which the engine need not make.
-  const isPlain = array.length > 1024 && engine().view.findProperties([array]) === -1;
+  // `Object.keys` makes a string for each index, and `findProperties` skips them.
+  const isPlain = array.length > SHORT_ARRAY && engine().view.findProperties([array]) === -1;
   const last = isPlain ? undefined : Object.keys(array).at(-1); // Indices are listed first.
   if (last !== undefined && !(String(Number(last) >>> 0) === last && Number(last) < array.length)) {
     throw new Error(

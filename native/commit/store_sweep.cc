@@ -22,25 +22,11 @@ Leftover Describe(const Survey& survey, const StagedSave& save, Leftover::State 
   }
   for (const ObjectInfo& file : survey.files) {
     const bool is_noted = std::ranges::binary_search(save.data, file.url);
-    if ((is_noted && !survey.IsCommitted(save)) || (save.gone && survey.removed()))
-      bytes += file.size;
+    const bool is_left = save.gone && survey.removed() && !survey.IsLater(file);
+    if ((is_noted && !survey.IsCommitted(save)) || is_left) bytes += file.size;
   }
   leftover.bytes = bytes;
   return leftover;
-}
-
-// The prefixes within the target at which other checkpoints lie, or are being saved.
-std::set<std::string> NestedTargets(ObjectStore& store, const Survey& survey) {
-  std::set<std::string> nested;
-  for (const ObjectInfo& file : survey.files) {
-    if (const std::optional<StoreScratch> save = StoreScratch::Of(file.url)) {
-      nested.insert(save->target + "/");
-    } else if (NameOf(file.url) == kSealFile && ParentOf(file.url) != survey.target &&
-               !IsPlacedCopy(HeadOrEmpty(store, file.url))) {
-      nested.insert(ParentOf(file.url) + "/");
-    }
-  }
-  return nested;
 }
 
 // The files that no checkpoint has, where no save lives.
@@ -51,14 +37,12 @@ std::vector<std::string> Orphans(ObjectStore& store, const Survey& survey) {
   const bool knows_data =
       committed != nullptr && store.Head(JoinPath(committed->names.directory(), kSealFile));
   const std::set<std::string> nested =
-      gone ? std::set<std::string>() : NestedTargets(store, survey);
+      gone ? std::set<std::string>() : NestedTargets(store, survey.target, survey.files);
   std::vector<std::string> orphans;
   for (const ObjectInfo& file : survey.files) {
     if (file.url == JoinPath(survey.target, kSealFile) && survey.marker) continue;
-    if (std::ranges::any_of(
-            nested, [&](const std::string& prefix) { return file.url.starts_with(prefix); }))
-      continue;
-    bool is_orphan = gone && !survey.IsUploadedSinceRemoval(store, file);
+    if (LiesIn(nested, file) || survey.IsLater(file)) continue;
+    bool is_orphan = gone;
     if (knows_data) {
       is_orphan = HasUniqueName(file.url) && !std::ranges::binary_search(committed->data, file.url);
     } else if (survey.flagged() && !gone) {

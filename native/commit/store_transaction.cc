@@ -463,7 +463,7 @@ void StoreTransaction::RemoveReplaced() {
   std::vector<const ObjectInfo*> obsolete;
   for (const ObjectInfo& file : before.files) {
     const std::string name = file.url.substr(target().size() + 1);
-    if (name != kSealFile && !before.NotedBy(file.url, may_commit) &&
+    if (name != kSealFile && !before.IsLater(file) && !before.NotedBy(file.url, may_commit) &&
         std::ranges::find(documents, name) == documents.end()) {
       obsolete.push_back(&file);
     }

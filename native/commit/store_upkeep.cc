@@ -58,18 +58,45 @@ bool IsLoose(const ObjectInfo& file, const std::string& target) {
          file.url.starts_with(JoinPath(target, kLateMetricsPrefix));
 }
 
+// The files that have come since the last removal began, and that no save to the target has placed.
+std::vector<ObjectInfo> FindLaterFiles(ObjectStore& store, const Survey& survey) {
+  constexpr std::chrono::seconds kRounding(2);
+  auto since_removal = std::chrono::milliseconds::max();
+  for (const StagedSave& save : survey.saves) {
+    if (!save.gone) continue;
+    const auto flag = std::ranges::find(survey.staged, save.names.gone(), &ObjectInfo::url);
+    if (flag == survey.staged.end()) return {};  // It came after the files were listed.
+    since_removal = std::min(since_removal, flag->age);
+  }
+  std::vector<ObjectInfo> later;
+  for (const ObjectInfo& file : survey.files) {
+    const bool is_own = HasUniqueName(file.url)
+                            ? survey.NotedBy(file.url, [](const StagedSave&) { return true; })
+                            : IsLoose(file, survey.target);
+    if (!is_own && file.age + kRounding < since_removal) later.push_back(file);
+  }
+  SeveralAtOnce(later.size(),
+                [&](size_t i) { later[i].writer = HeadOrEmpty(store, later[i].url).writer; });
+  const std::set<std::string> nested = NestedTargets(store, survey.target, later);
+  std::erase_if(
+      later, [&](const ObjectInfo& file) { return IsPlacedCopy(file) && !LiesIn(nested, file); });
+  std::ranges::sort(later, {}, &ObjectInfo::url);
+  return later;
+}
+
 // Whether another program has written a checkpoint's metadata since the last removal began.
-bool IsUploadedAgain(ObjectStore& store, const Survey& survey) {
-  return std::ranges::any_of(survey.files, [&](const ObjectInfo& file) {
-    return MarksCheckpoint(NameOf(file.url)) && survey.IsUploadedSinceRemoval(store, file);
+bool IsUploadedAgain(const Survey& survey) {
+  return std::ranges::any_of(survey.later, [](const ObjectInfo& file) {
+    return MarksCheckpoint(NameOf(file.url)) && file.writer.empty();
   });
 }
 
 // A flag can outlast its process, and another program can upload to the prefix meanwhile.
 void FindWriters(ObjectStore& store, Survey& survey) {
+  if (survey.removed()) survey.later = FindLaterFiles(store, survey);
   // In place, a file can outlast the record of its writer.
   if (survey.marker || !survey.flagged() || IsLocal(survey.target)) return;
-  if (survey.removed() && !IsUploadedAgain(store, survey)) return;
+  if (survey.removed() && !IsUploadedAgain(survey)) return;
   std::vector<std::optional<ObjectInfo>> found(survey.files.size());
   SeveralAtOnce(found.size(), [&](size_t i) {
     if (!IsLoose(survey.files[i], survey.target)) found[i] = store.Head(survey.files[i].url);
@@ -119,15 +146,8 @@ bool Survey::removed() const {
   return !has_commit() && foreign.empty() && std::ranges::any_of(saves, &StagedSave::gone);
 }
 
-bool Survey::IsUploadedSinceRemoval(ObjectStore& store, const ObjectInfo& file) const {
-  constexpr std::chrono::seconds kRounding(2);
-  const auto is_earlier = [&](const StagedSave& save) {
-    const auto flag = std::ranges::find(staged, save.names.gone(), &ObjectInfo::url);
-    return !save.gone || (flag != staged.end() && flag->age > file.age + kRounding);
-  };
-  if (IsLoose(file, target) || !std::ranges::all_of(saves, is_earlier)) return false;
-  const std::optional<ObjectInfo> now = store.Head(file.url);
-  return now && now->writer.empty();
+bool Survey::IsLater(const ObjectInfo& file) const {
+  return std::ranges::binary_search(later, file.url, {}, &ObjectInfo::url);
 }
 
 bool Survey::HoldsOnlyRemains(ObjectStore& store) const {
@@ -147,6 +167,25 @@ bool Survey::NotedBy(const std::string& url,
   return std::ranges::any_of(saves, [&](const StagedSave& save) {
     return which(save) && std::ranges::binary_search(save.data, url);
   });
+}
+
+std::set<std::string> NestedTargets(ObjectStore& store, const std::string& target,
+                                    std::span<const ObjectInfo> files) {
+  std::set<std::string> nested;
+  for (const ObjectInfo& file : files) {
+    if (const std::optional<StoreScratch> save = StoreScratch::Of(file.url)) {
+      nested.insert(save->target + "/");
+    } else if (NameOf(file.url) == kSealFile && ParentOf(file.url) != target &&
+               !IsPlacedCopy(HeadOrEmpty(store, file.url))) {
+      nested.insert(ParentOf(file.url) + "/");
+    }
+  }
+  return nested;
+}
+
+bool LiesIn(const std::set<std::string>& prefixes, const ObjectInfo& file) {
+  return std::ranges::any_of(
+      prefixes, [&](const std::string& prefix) { return file.url.starts_with(prefix); });
 }
 
 bool CopyObject(ObjectStore& store, const std::string& from, const std::string& to,

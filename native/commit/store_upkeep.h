@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "commit/repository.h"
 #include "commit/store_scratch.h"
 
@@ -34,8 +36,7 @@ struct Survey {
   bool hidden() const { return flagged() && foreign.empty(); }
   // Whether an unfinished removal has left the files, and no checkpoint has come since.
   bool removed() const;
-  // Whether another program has written the file since the last removal began.
-  bool IsUploadedSinceRemoval(ObjectStore& store, const ObjectInfo& file) const;
+  bool IsLater(const ObjectInfo& file) const;
   // Whether the prefix holds only what saves and removals leave that are not committed. That
   // includes the writes of a replaced writer which arrived after a sweep, its marker among them.
   // It looks at the files, up to the first that shows otherwise.
@@ -53,8 +54,16 @@ struct Survey {
   // there is a flag and no marker, and no removal accounts for all files.
   std::vector<std::string> placed;
   std::vector<std::string> foreign;
+  // The files that others have written since an unfinished removal began, sorted. The store's clock
+  // cannot tell those of its first two seconds.
+  std::vector<ObjectInfo> later;
   bool vacant = false;  // A transaction decides this.
 };
+
+// The prefixes within `target` at which other checkpoints lie or are being saved, by these files.
+std::set<std::string> NestedTargets(ObjectStore& store, const std::string& target,
+                                    std::span<const ObjectInfo> files);
+bool LiesIn(const std::set<std::string>& prefixes, const ObjectInfo& file);
 
 // False if the condition is unmet, or `from` is not there.
 bool CopyObject(ObjectStore& store, const std::string& from, const std::string& to,

@@ -8,8 +8,7 @@
 namespace tensorkeep {
 namespace {
 
-// Pages of its own go back to the system at once and can be pinned, but are not worth it for
-// little.
+// Pages of its own can be given back to the system and pinned, but are not worth it for little.
 bool HasOwnPages(size_t size, MemoryKind kind) {
   return size >= PageSize() || (size > 0 && kind == MemoryKind::kPinnedHost);
 }
@@ -50,7 +49,8 @@ std::shared_ptr<Memory> AllocateHostMemory(Device& device, size_t size, MemoryKi
   if (pages->bytes().empty()) {
     throw Error(Code::kLimit, Concat("the system has no ", size, " bytes for ", device.name()));
   }
-  // The system lays shards side by side, so those below a huge page's size can share one.
+  // The system lays shards side by side, so those below a huge page's size can share one. It takes
+  // the freed part of such a page back when it needs memory, or when the rest is freed.
   AdviseHugePages(pages->bytes());
   if (kind == MemoryKind::kPinnedHost && !pin(pages->bytes())) kind = MemoryKind::kUnpinnedHost;
   return std::make_shared<HostMemory>(&device, pages->bytes(), pages, kind);

@@ -74,8 +74,8 @@ inline MutableBytes HugePagesIn(MutableBytes range) { return PagesIn(range, kHug
 // Does nothing before Linux 6.1, or where huge pages are turned off.
 void MakeHugePage(uint8_t* start);
 
-// Says that whole pages are about to be written, so that they may be faulted in by huge pages. A
-// huge page may span neighbouring ranges that are all advised.
+// Says that a range, which starts at a page, is about to be written, so that it may be faulted in
+// by huge pages. A huge page may span neighbouring ranges that are all advised.
 void AdviseHugePages(MutableBytes pages);
 
 }  // namespace tensorkeep

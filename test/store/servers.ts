@@ -17,7 +17,7 @@ export const isSeaweedFs = process.env.TEST_STORE === 'seaweedfs';
  */
 export async function freePort() {
   for (;;) {
-    const port = randomInt(10_000, 32_768);
+    const port = randomInt(10_081, 32_768); // `fetch` refuses 10080, and many below it.
     const claim = createSocket('udp4').unref();
     try {
       await once(claim.bind(port, '127.0.0.1'), 'listening');

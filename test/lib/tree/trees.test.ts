@@ -197,6 +197,7 @@ describe('what cannot be saved is refused with its path, before anything is writ
     [{ list: new (class Stack extends Array {})() }, /instance of Stack/],
     [{ later: Promise.resolve() }, /at later: .*await it first/],
     [{ list: Object.assign([1], { note: 2 }) }, /at list: .*"note"/],
+    [{ list: Object.assign(Array(2000).fill(1), { note: 2 }) }, /at list: .*"note"/],
     [{ w: detached }, /at w: its buffer was transferred/],
     [{ w: detachedTensor }, /at w: its buffer was transferred/],
     [

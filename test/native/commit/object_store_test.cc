@@ -493,27 +493,47 @@ TEST_CASE("a checkpoint without a marker that is uploaded again outlasts a remov
   });
 }
 
-TEST_CASE("a file that is uploaded after a removal has died outlasts the sweep and the next save") {
+TEST_CASE("what is written after a removal has died outlasts the sweep and the next save") {
   Process process;
-  const std::string model = JoinPath(kStorePath, "model.safetensors");
   ForEachRequest([&](size_t request) -> size_t {
     SimulatedBucket bucket = process.NewBucket(kOld);
     SimulatedStore dying(bucket);
     dying.fate = DieAt(request);
     FirstFailure().Catch([&] { RemovePrefixes(dying, std::array{kStorePath}); });
-    const bool is_removed = !bucket.objects.contains(JoinPath(kStorePath, kSealFile));
+    if (bucket.objects.contains(JoinPath(kStorePath, kSealFile))) return dying.requests;
     bucket.PassTime();
-    bucket.objects[model] = {"weights", "", bucket.now};
+
+    const auto remains = bucket.objects;
+    SimulatedStore store(bucket);
+    const State state(kNew, 2 * kKiB);
+    REQUIRE(!process.Finish(
+        *process.Start(*store.repository, state.Request(kStorePath + "/nested", false))));
+    bucket.objects[kStorePath + "/notes.txt"] = {"mine", "", bucket.now};
+    bucket.objects[kStorePath + "/export.safetensors"] = {"weights", RandomId(), bucket.now};
+    bucket.objects[kStorePath + "/other/d/0123456789abcdef"] = {"Orbax's", "", bucket.now};
+    std::vector<std::string> later;
+    for (const auto& [url, object] : bucket.objects) {
+      if (url.starts_with(kStorePath) && !remains.contains(url)) later.push_back(url);
+    }
 
     SimulatedBucket unswept = bucket;
     SimulatedStore saver(unswept);
-    process.SaveTo(saver, kNew);
-    CHECK(unswept.objects.contains(model));
+    const auto step =
+        saver.repository->NewTransaction(kStorePath, {.sole_writer = true, .fence = [] {}});
+    const std::optional<Code> code = CodeOf([&] {
+      step->Begin();
+      step->MarkComplete();
+      step->Commit();
+    });
+    step->End();
+    // Once the removal's flag is gone, the files are in the step's way.
+    const auto is_flag = [](const auto& file) { return file.first.ends_with(".gone"); };
+    CHECK(code.has_value() != std::ranges::any_of(remains, is_flag));
+    for (const std::string& url : later) CHECK(unswept.objects.contains(url));
 
-    SimulatedStore store(bucket);
     SweepPrefixes(store, kStoreRun, store.lease(), false);
-    CHECK(bucket.objects.contains(model));
-    CHECK((bucket.objects.size() == 1) == is_removed);
+    for (const std::string& url : later) CHECK(bucket.objects.contains(url));
+    CHECK(bucket.objects.size() == later.size());
     return dying.requests;
   });
 }
