@@ -89,8 +89,12 @@ std::vector<std::string> RetentionJob::BeginCopy() {
   result_.skipped = std::ranges::find(removable, step_, &StepOutline::path) != removable.end();
   if (result_.skipped) return {};
   const StepFiles step = run_->repository().ReadStep(step_);
-  if (step.kind == StepFiles::Kind::kAbsent)
-    throw Error(Code::kNotFound, Concat(step_, " is gone"));
+  if (step.kind == StepFiles::Kind::kAbsent) {
+    if (run_->KnowsStep(step_)) throw Error(Code::kNotFound, Concat(step_, " is gone"));
+    // An earlier job has pruned it, by a pruning that is no longer the newest.
+    result_.skipped = true;
+    return {};
+  }
   Repository& mirror = mirror_->repository();
   // A step's metadata has the times of its save to the nanosecond, so equal texts mean the same
   // save.

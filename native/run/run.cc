@@ -138,6 +138,11 @@ BankedStep Run::SourceOfNextStep(const std::string& staying) {
   return {source == steps_.rend() ? "" : source->second.path, bank};
 }
 
+bool Run::KnowsStep(const std::string& step) {
+  const MutexLock lock(mutex_);
+  return steps_.contains(StepNumberOf(step));
+}
+
 size_t Run::BankOf(const std::string& step) {
   const MutexLock lock(mutex_);
   const auto found = steps_.find(StepNumberOf(step));

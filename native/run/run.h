@@ -85,6 +85,9 @@ class Run {
   // newest step that is to outlast the next step's pruning, or "" if there is none.
   BankedStep SourceOfNextStep(const std::string& staying);
 
+  // Whether a step has been set or added, and not taken away by this object since.
+  bool KnowsStep(const std::string& step);
+
   size_t BankOf(const std::string& step);
   // The newest step of a bank that is before `step`, or "".
   std::string NewestInBank(size_t bank, const std::string& step);

@@ -223,6 +223,18 @@ TEST_CASE("a mirror keeps its best step until it has the better one") {
   CHECK((mirror->HoldsStep("/mirror/1") && mirror->HoldsStep("/mirror/2")));
 }
 
+TEST_CASE("a step that was pruned before its copy is skipped, and one that was lost is missed") {
+  RunRig rig({2});
+  const auto mirror = std::make_shared<Run>(rig.disk, "/mirror");
+  for (const size_t step : {1, 2, 3}) rig.SaveStep(step);
+  rig.run->Remove(std::array{RunRig::OutlineOf(1)});
+  RemoveTree(rig.disk, RunRig::PathOf(2));
+  const auto pruned = rig.StartRetention({rig.run, mirror, RunRig::PathOf(1)});
+  CHECK((!rig.Finish(*pruned) && pruned->result().skipped));
+  const auto error = rig.Finish(*rig.StartRetention({rig.run, mirror, RunRig::PathOf(2)}));
+  CHECK((error && error->code() == Code::kNotFound));
+}
+
 TEST_CASE("with a mirror, a step is pruned from both runs, and only once the next is in both") {
   RunRig rig({2});
   SimulatedBucket bucket;
