@@ -18,8 +18,6 @@ export interface Sample {
   /** The same, into tensors that exist. */
   readonly restoreIntoMs?: number;
   readonly storedBytes?: number;
-  /** The bytes that the busiest device copied, over its fair share. */
-  readonly busiestShare?: number;
   /** How far resident memory rose during the save. */
   readonly extraMemoryBytes?: number;
   /** For a peer that was asked to use a GPU: 1 if it found one. */

@@ -49,22 +49,13 @@ async function timeSave(
   const peakMemory = watchPeakMemory();
   const start = performance.now();
   let blockedMs = 0;
-  const [processorMs, { storedBytes, bytes, bytesByDevice }] = await processorTimed(() => {
+  const [processorMs, { storedBytes }] = await processorTimed(() => {
     const commit = save(path, tree, { snapshot });
     blockedMs = performance.now() - start;
     return commit;
   });
   const durableMs = performance.now() - start;
-  const shares = Object.values(bytesByDevice);
-  const busiestShare = Math.max(...shares) / (bytes / shares.length);
-  return {
-    blockedMs,
-    durableMs,
-    storedBytes,
-    busiestShare,
-    processorMs,
-    extraMemoryBytes: peakMemory(),
-  };
+  return { blockedMs, durableMs, storedBytes, processorMs, extraMemoryBytes: peakMemory() };
 }
 
 /** Saves columns cut in two and replicated twice, and restores rows cut in four. */
