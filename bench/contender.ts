@@ -9,8 +9,8 @@ export interface Sample {
   readonly processorMs?: number;
   /** What a loop on a GPU loses to a save, background work included. */
   readonly lostMs?: number;
-  /** The blocked time of a first save after `configure({ reserveBytes })`. */
-  readonly announcedMs?: number;
+  /** The blocked time of a save into memory that `configure({ reserveBytes })` has just allocated. */
+  readonly reservedMs?: number;
   /** Until the checkpoint is synced to the disk. */
   readonly durableMs?: number;
   /** Until all tensors are in new memory, from a cold page cache. */

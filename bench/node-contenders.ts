@@ -1,16 +1,7 @@
 import { mkdir } from 'node:fs/promises';
 import { sameBytes } from '../lib/base/dtype.js';
 import { engine } from '../lib/engine/engine.js';
-import {
-  configure,
-  cpuDevices,
-  deviceGet,
-  devicePut,
-  dispose,
-  Mesh,
-  restore,
-  save,
-} from '../lib/index.js';
+import { cpuDevices, deviceGet, devicePut, dispose, Mesh, restore, save } from '../lib/index.js';
 import type { Contender, Sample } from './contender.js';
 import { copyAll, dropFromPageCache, timeColdRead, timeDurableWrite } from './machine.js';
 import { settleMemory, watchPeakMemory } from './memory.js';
@@ -39,7 +30,7 @@ export async function timeColdRestore<T>(
   return timed(work);
 }
 
-async function timeSave(
+export async function timeSave(
   path: string,
   tree: unknown,
   snapshot: 'copy' | 'borrow',
@@ -86,14 +77,6 @@ export function shardedContender(state: State): Contender {
   };
 }
 
-/** Times a first save after `reserveBytes`. No pooled memory is left, so another first save has to follow. */
-async function timeAnnounced(path: string, state: State): Promise<number> {
-  configure({ reserveBytes: bytesOf(state) });
-  const { blockedMs } = await save(path, state, { overwrite: true });
-  configure({ reserveBytes: 0 });
-  return blockedMs;
-}
-
 export function tensorkeepContender(state: State, snapshot: 'copy' | 'borrow'): Contender {
   const name = `tensorkeep, ${snapshot}`;
   return {
@@ -107,12 +90,7 @@ export function tensorkeepContender(state: State, snapshot: 'copy' | 'borrow'): 
       const [restoreIntoMs] = await timeColdRestore(path, state, () =>
         restore(path, { into: back }),
       );
-      return {
-        ...saved,
-        restoreMs,
-        restoreIntoMs,
-        ...(isFirst && { announcedMs: await timeAnnounced(path, state) }),
-      };
+      return { ...saved, restoreMs, restoreIntoMs };
     },
   };
 }

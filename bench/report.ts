@@ -40,8 +40,8 @@ export const columns: Record<string, Column> = {
     cell: ({ first }) => milliseconds(first.blockedMs),
   },
   reserved: {
-    description: 'blocked time of a first save after configure({ reserveBytes })',
-    cell: ({ first }) => milliseconds(first.announcedMs),
+    description: 'blocked time right after configure({ reserveBytes }), with warm code',
+    cell: ({ median }) => milliseconds(median.reservedMs),
   },
   durable: {
     description: 'time from the call until the checkpoint is synced to the disk',

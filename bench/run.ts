@@ -1,12 +1,13 @@
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
+import { configure } from '../lib/index.js';
 import { baselineContenders } from './baselines.js';
 import type { Contender, PeerName, Sample } from './contender.js';
 import { settleMemory } from './memory.js';
-import { limitsContender, tensorkeepContender } from './node-contenders.js';
+import { limitsContender, tensorkeepContender, timeSave } from './node-contenders.js';
 import { hostPeers, peerContenders } from './peer-contenders.js';
 import { type Measured, measureInTurns } from './rounds.js';
-import type { Workload } from './workloads.js';
+import { bytesOf, type State, type Workload } from './workloads.js';
 
 export interface RunOptions {
   /** An empty directory on the disk to measure. */
@@ -17,10 +18,12 @@ export interface RunOptions {
   readonly baselines: boolean;
 }
 
+type TurnOptions = Pick<RunOptions, 'directory' | 'runs'> & { beforeEach(): Promise<void> };
+
 export type ContenderResult = Measured<Sample>;
 
 /** The first three results are those of `copy`, `borrow` and the machine's limits. */
-export function runWorkload(
+export async function runWorkload(
   { state, change, contenders }: Workload,
   options: RunOptions,
 ): Promise<ContenderResult[]> {
@@ -35,7 +38,7 @@ export function runWorkload(
     change?.(state);
     return settleMemory(state);
   };
-  return runInTurns(
+  const [copy, ...others] = await runInTurns(
     [
       { ...ours, round },
       tensorkeepContender(state, 'borrow'),
@@ -46,12 +49,26 @@ export function runWorkload(
     ],
     { ...options, beforeEach },
   );
+  const reservedMs = await timeReserved(state, { ...options, beforeEach });
+  return [{ ...copy, median: { ...copy.median, reservedMs } }, ...others];
+}
+
+/** Times saves after `reserveBytes`. Their rounds come apart, since each empties the engine's pool. */
+async function timeReserved(state: State, options: TurnOptions): Promise<number | undefined> {
+  const beforeEach = (): Promise<void> => {
+    configure({ reserveBytes: bytesOf(state) });
+    return options.beforeEach();
+  };
+  const round = (path: string): Promise<Sample> =>
+    timeSave(path, state, 'copy', false).finally(() => configure({ reserveBytes: 0 }));
+  const [{ median }] = await runInTurns([{ name: 'reserved', round }], { ...options, beforeEach });
+  return median.blockedMs;
 }
 
 /** Gives each contender the same path in its turn, and closes all of them at the end. */
 export async function runInTurns(
   contenders: readonly Contender[],
-  options: Pick<RunOptions, 'directory' | 'runs'> & { beforeEach(): Promise<void> },
+  options: TurnOptions,
 ): Promise<ContenderResult[]> {
   const path = join(options.directory, 'checkpoint');
   const measurements = contenders.map(({ name, round }) => ({

@@ -41,6 +41,8 @@ test('every contender is measured on every workload and drawn, and nothing is le
   ]);
   for (const { median } of workloads.flatMap(({ contenders }) => contenders))
     expect(Math.min(median.blockedMs, median.durableMs)).toBeGreaterThan(0);
+  for (const { contenders } of workloads)
+    expect(contenders[0].median.reservedMs).toBeGreaterThan(0);
   const labels = readFileSync(chart, 'utf8').match(/(?<=text-anchor="end">)[^<]+/g);
   expect(labels).toEqual(
     Array(4)
