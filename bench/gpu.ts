@@ -83,6 +83,8 @@ type Loop = ReturnType<typeof openLoop>;
 function snapshotContender(snapshot: (typeof modes)[number], loop: Loop, state: State): Contender {
   const name = `tensorkeep, ${snapshot}`;
   const { tree } = loop;
+  const check = async (found: unknown): Promise<void> =>
+    checkEqual(name, arraysOf(state), arraysOf((await deviceGet(found)) as State));
   const saveAnew = async <T>(
     path: string,
     beside: (start: () => CommitFuture) => T,
@@ -114,11 +116,12 @@ function snapshotContender(snapshot: (typeof modes)[number], loop: Loop, state: 
       const [restoreMs, fresh] = await timeColdRestore(path, state, () =>
         restore(path, { like: tree }),
       );
+      await check(fresh);
       dispose(fresh);
       const [restoreIntoMs] = await timeColdRestore(path, state, () =>
         restore(path, { into: tree }),
       );
-      checkEqual(name, arraysOf(state), arraysOf((await deviceGet(tree)) as State));
+      await check(tree);
       return { blockedMs, durableMs: totalMs, lostMs, restoreMs, restoreIntoMs };
     },
   };
@@ -145,7 +148,7 @@ function formatResults(results: readonly ContenderResult[]): string {
       ]),
     ]),
     '"lost" is the time that a loop on the GPU loses to one save, background work included.',
-    `Every restore was exact. Against the plain copy, a loop loses ${modes
+    `Every restore by tensorkeep was exact. Against the plain copy, a loop loses ${modes
       .map((mode, i) => `${ratio(results[i].median.lostMs, plain.lostMs)} with ${mode}`)
       .join(', ')}.`,
   ].join('\n');

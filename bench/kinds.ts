@@ -12,11 +12,11 @@ import {
 } from '../lib/index.js';
 import type { Scenario } from './contender.js';
 import { copyAll, dropFromPageCache } from './machine.js';
-import { checkEqual } from './node-contenders.js';
+import { checkRestoreInto } from './node-contenders.js';
 import { showStep } from './progress.js';
 import { percent } from './report.js';
 import { medianFigures, processorTimed } from './rounds.js';
-import { generate, totalBytes } from './workloads.js';
+import { generate, type State, totalBytes } from './workloads.js';
 
 const LEAF_COUNT = 8;
 
@@ -62,8 +62,7 @@ export function makeLeaves(name: string, bytes: number): Tensor[] {
   return Array.from({ length: LEAF_COUNT }, () => makeLeaf(dataKinds[name], bytes / LEAF_COUNT));
 }
 
-const viewsOf = (leaves: readonly Tensor[]): Record<string, ArrayBufferView> =>
-  Object.fromEntries(leaves.map(({ data }, i) => [i, data]));
+const stateOf = (leaves: readonly Tensor[]): State => Object.fromEntries(leaves.entries());
 
 /** The medians for one kind of data. Only `blockedMs` is wall time; the others are processor time. */
 export async function timeKind(
@@ -75,18 +74,22 @@ export async function timeKind(
   const path = join(directory, 'kind');
   const copies = new ArrayBuffer(totalBytes(leaves));
   let into: Tensor[] | undefined;
-  const figures = await medianFigures(name, runs, async () => {
-    const [copyMs] = await processorTimed(() => copyAll(Object.values(viewsOf(leaves)), copies));
+  let expected: readonly Tensor[] | undefined;
+  const views = leaves.map(({ data }) => data);
+  return medianFigures(name, runs, async () => {
+    const [copyMs] = await processorTimed(() => copyAll(views, copies));
     const [saveMs, report] = await processorTimed(() => save(path, leaves, options));
     into ??= await restore<Tensor[]>(path);
-    await dropFromPageCache(path);
-    const [restoreMs] = await processorTimed(() => restore(path, { into }));
+    // A cast changes the bytes, so its original is a restore to new tensors.
+    expected ??= options ? await restore<Tensor[]>(path) : leaves;
+    const [restoreMs] = await checkRestoreInto(name, stateOf(expected), stateOf(into), async () => {
+      await dropFromPageCache(path);
+      return processorTimed(() => restore(path, { into }));
+    });
     await rm(path, { recursive: true });
     const { blockedMs, storedBytes, bytes } = report;
     return { copyMs, saveMs, blockedMs, restoreMs, stored: storedBytes / bytes };
   });
-  if (!options) checkEqual(name, viewsOf(leaves), viewsOf(into as Tensor[]));
-  return figures;
 }
 
 /** The processor time of saves and restores for each kind of data, in copies of it on one thread. */

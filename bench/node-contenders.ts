@@ -1,5 +1,5 @@
 import { mkdir } from 'node:fs/promises';
-import { sameBytes } from '../lib/base/dtype.js';
+import { sameBytes, slicesOf } from '../lib/base/dtype.js';
 import { engine } from '../lib/engine/engine.js';
 import { cpuDevices, deviceGet, devicePut, dispose, Mesh, restore, save } from '../lib/index.js';
 import type { Contender, Sample } from './contender.js';
@@ -18,6 +18,28 @@ export function arraysOf(state: State): Arrays {
 export function checkEqual(name: string, expected: Arrays, found: Arrays): void {
   for (const [key, view] of Object.entries(expected))
     if (!sameBytes(view, found[key])) throw new Error(`${name} restored ${key} wrongly`);
+}
+
+/**
+ * Damages the target of a restore throughout, so that a restore that does nothing fails its check.
+ * Zeros stay as they are, since a write could make their pages resident.
+ */
+function spoil(leaves: readonly { data: ArrayBufferView }[]): void {
+  for (const bytes of leaves.flatMap(({ data }) => slicesOf(data)))
+    for (let at = 0; at < bytes.length; at += 255) if (bytes[at] !== 0) bytes[at] = 0;
+}
+
+/** Runs `work`, which restores into `target`, and checks that it brings back all of `expected`. */
+export async function checkRestoreInto<T>(
+  name: string,
+  expected: State,
+  target: State,
+  work: () => Promise<T>,
+): Promise<T> {
+  spoil(Object.values(target));
+  const result = await work();
+  checkEqual(name, arraysOf(expected), arraysOf(target));
+  return result;
 }
 
 export async function timeColdRestore<T>(
@@ -67,10 +89,14 @@ export function shardedContender(state: State): Contender {
       const saved = await timeSave(path, placed, 'copy', isFirst);
       dispose(placed);
       const [restoreMs, back] = await timeColdRestore(path, state, () => restore(path, { like }));
+      const check = async (): Promise<void> =>
+        checkEqual(name, arraysOf(state), arraysOf(await deviceGet(back)));
+      await check();
+      spoil(Object.values(back).flatMap(({ shards }) => shards));
       const [restoreIntoMs] = await timeColdRestore(path, state, () =>
         restore(path, { into: back }),
       );
-      checkEqual(name, arraysOf(state), arraysOf(await deviceGet(back)));
+      await check();
       dispose(back);
       return { ...saved, restoreMs, restoreIntoMs };
     },
@@ -83,12 +109,15 @@ export function tensorkeepContender(state: State, snapshot: 'copy' | 'borrow'): 
     name,
     async round(path, isFirst) {
       const saved = await timeSave(path, state, snapshot, isFirst);
-      if (snapshot === 'borrow') return saved;
+      if (snapshot === 'borrow') {
+        checkEqual(name, arraysOf(state), arraysOf(await restore<State>(path)));
+        return saved;
+      }
 
       const [restoreMs, back] = await timeColdRestore(path, state, () => restore<State>(path));
       checkEqual(name, arraysOf(state), arraysOf(back));
-      const [restoreIntoMs] = await timeColdRestore(path, state, () =>
-        restore(path, { into: back }),
+      const [restoreIntoMs] = await checkRestoreInto(name, state, back, () =>
+        timeColdRestore(path, state, () => restore(path, { into: back })),
       );
       return { ...saved, restoreMs, restoreIntoMs };
     },

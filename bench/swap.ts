@@ -3,10 +3,11 @@ import { join } from 'node:path';
 import { CheckpointManager, latestN, release, type Weights } from '../lib/index.js';
 import type { Scenario } from './contender.js';
 import { settleMemory } from './memory.js';
+import { arraysOf, checkEqual } from './node-contenders.js';
 import { showStep } from './progress.js';
 import { milliseconds, ratio } from './report.js';
 import { median, timed } from './rounds.js';
-import { bytesOf, generate, leafSpecs, perturb, trainedPart } from './workloads.js';
+import { bytesOf, generate, leafSpecs, perturb, type State, trainedPart } from './workloads.js';
 
 const SWAPS = 50;
 
@@ -48,6 +49,7 @@ export const swap: Scenario = async ({ directory, size }) => {
     current = value as Weights;
   }
   const copies = (process.memoryUsage.rss() - residentBefore) / bytes;
+  checkEqual('the last swap', arraysOf(model), arraysOf(current?.state as State));
   const restores: number[] = [];
   for (let i = 0; i < 3; i++) {
     await settleMemory(model);

@@ -4,9 +4,10 @@ import { engine } from '../lib/engine/engine.js';
 import { configure, type EngineOptions, restore, save } from '../lib/index.js';
 import type { Scenario } from './contender.js';
 import { warmFreeMemory } from './machine.js';
+import { checkRestoreInto } from './node-contenders.js';
 import { ratio } from './report.js';
 import { measureInTurns, timed } from './rounds.js';
-import { generate, leafSpecs, totalBytes } from './workloads.js';
+import { copyOf, generate, leafSpecs, totalBytes } from './workloads.js';
 
 /** Saves and restores with one thread on one core, and with all. Meant for a tmpfs. */
 export const threads: Scenario = async ({ directory, runs, size }) => {
@@ -19,13 +20,16 @@ export const threads: Scenario = async ({ directory, runs, size }) => {
   for (const name of ['adam', 'bf16', 'one'] as const) {
     const specs = leafSpecs(name, size);
     const state = generate(specs);
+    const into = copyOf(state);
     const measurement = (label: string, settings: EngineOptions) => ({
       name: `${name} on ${label}`,
       async round() {
         configure({ ...settings, reserveBytes: totalBytes(specs) });
         warmFreeMemory(totalBytes(specs));
         const { totalMs: saveMs } = await save(path, state);
-        const [restoreMs] = await timed(() => restore(path, { into: state }));
+        const [restoreMs] = await checkRestoreInto(name, state, into, () =>
+          timed(() => restore(path, { into })),
+        );
         await rm(path, { recursive: true });
         return { saveMs, restoreMs };
       },

@@ -129,6 +129,14 @@ export function generate(specs: readonly LeafSpec[]): State {
   return Object.fromEntries(specs.map((spec) => [spec.name, generateLeaf(spec)]));
 }
 
+export const copyOf = (state: State): State =>
+  Object.fromEntries(
+    Object.entries(state).map(([name, { data, shape, dtype }]) => [
+      name,
+      tensor(data.slice(), { shape, dtype }),
+    ]),
+  );
+
 /** The last leaves that make up at most 5% of a state. Cases that freeze the rest change only these. */
 export function trainedPart(state: State): State {
   const part: State = {};
