@@ -17,10 +17,12 @@ import { Upload } from '@aws-sdk/lib-storage';
 import { formatBytes } from '../lib/base/text.js';
 import { CheckpointManager, configureS3, restore, save } from '../lib/index.js';
 import { resolveLocation } from '../lib/storage/location.js';
+import { checkRestoreInto } from './node-contenders.js';
+import { showingProgress } from './progress.js';
 import { milliseconds, ratio } from './report.js';
-import { median, processorTimed, timed } from './rounds.js';
+import { measureInTurns, median, processorTimed, timed } from './rounds.js';
 import type { SlowLink } from './slow-link.js';
-import { generate, leafSpecs, perturb, type State } from './workloads.js';
+import { copyOf, generate, leafSpecs, perturb, type State } from './workloads.js';
 
 const [location, size, runs = '5'] = process.argv.slice(2);
 if (!location?.startsWith('s3://')) {
@@ -78,35 +80,38 @@ async function download(): Promise<void> {
   await Promise.all(Array.from({ length: AT_ONCE }, fetchRanges));
 }
 
-const contenders: Record<string, () => Promise<unknown>> = {
-  'SDK upload': () =>
-    new Upload({ client, params: { ...object, Body }, queueSize: AT_ONCE }).done(),
-  'SDK download': download,
-  save: () => save(`${url}/checkpoint`, state, { warnAfterMs: false }),
-  restore: () => restore(`${url}/checkpoint`, { into: state }),
-};
-const times = Object.keys(contenders).map(() => ({ wall: [] as number[], cpu: [] as number[] }));
-for (let round = 0; round <= Number(runs); round++) {
-  perturb(state);
-  try {
-    for (const [i, run] of Object.values(contenders).entries()) {
-      const [cpuMs, [wallMs]] = await processorTimed(() => timed(run));
-      times[i].wall.push(wallMs);
-      times[i].cpu.push(cpuMs);
-    }
-  } finally {
-    await removeAll();
-  }
+async function costOf(work: () => Promise<unknown>): Promise<{ wallMs: number; cpuMs: number }> {
+  const [cpuMs, [wallMs]] = await processorTimed(() => timed(work));
+  return { wallMs, cpuMs };
 }
 
+const into = copyOf(state);
+const contenders = {
+  'SDK upload': () =>
+    costOf(() => new Upload({ client, params: { ...object, Body }, queueSize: AT_ONCE }).done()),
+  'SDK download': () => costOf(download),
+  save() {
+    perturb(state);
+    return costOf(() => save(`${url}/checkpoint`, state, { warnAfterMs: false }));
+  },
+  // The restore ends a round, and leaves the prefix empty for the next.
+  restore: () =>
+    checkRestoreInto('tensorkeep', state, into, () =>
+      costOf(() => restore(`${url}/checkpoint`, { into })),
+    ).finally(removeAll),
+};
+const measurements = Object.entries(contenders).map(([name, round]) => ({ name, round }));
+const results = await showingProgress('adam', () =>
+  measureInTurns(measurements, Number(runs)),
+).finally(removeAll);
+const speed = (ms: number): string => `${formatBytes((1000 * Body.length) / ms)}/s`;
+
 console.log(`adam, ${formatBytes(Body.length)} stored; medians of ${runs} runs after the first`);
-const cpuMs = times.map(({ cpu }) => median(cpu.slice(1)));
-for (const [i, name] of Object.keys(contenders).entries()) {
-  const speed = (ms: number): string => `${formatBytes((1000 * Body.length) / ms)}/s`;
-  const [first, ...later] = times[i].wall;
-  const cost = `${((1e6 * cpuMs[i]) / Body.length).toFixed(2)} processor seconds for each GB`;
-  const gain = i < 2 ? '' : `, ${ratio(cpuMs[i - 2], cpuMs[i])} as fast as the SDK in those`;
-  console.log(`${name}: ${speed(median(later))} (first ${speed(first)}); ${cost}${gain}`);
+for (const [i, { name, first, median: later }] of results.entries()) {
+  const cost = `${((1e6 * later.cpuMs) / Body.length).toFixed(2)} processor seconds for each GB`;
+  const gain =
+    i < 2 ? '' : `, ${ratio(results[i - 2].median.cpuMs, later.cpuMs)} as fast as the SDK in those`;
+  console.log(`${name}: ${speed(later.wallMs)} (first ${speed(first.wallMs)}); ${cost}${gain}`);
 }
 
 async function measureFromAfar({ hostname: host, port }: URL): Promise<void> {
@@ -120,12 +125,9 @@ async function measureFromAfar({ hostname: host, port }: URL): Promise<void> {
     for (const maxConnections of [4, 8, 16, 32, 64]) {
       configureS3({ endpoint, maxConnections });
       const rates: string[] = [];
-      for (const name of ['save', 'restore']) {
-        const [ms] = await timed(contenders[name]);
-        rates.push(`${name} ${formatBytes((1000 * Body.length) / ms)}/s`);
-      }
+      for (const name of ['save', 'restore'] as const)
+        rates.push(`${name} ${speed((await contenders[name]()).wallMs)}`);
       console.log(`${maxConnections} connections: ${rates.join(', ')}`);
-      await removeAll();
     }
     configureS3({ endpoint });
     await using manager = await CheckpointManager.open(`${url}/run`);
