@@ -1,11 +1,4 @@
-import { rivalsOf, titleOf, type WorkloadResult } from './report.js';
-
-const columns = [
-  ['processorMs', 'Processor time of a save'],
-  ['blockedMs', 'Blocked'],
-  ['durableMs', 'Durable'],
-  ['restoreMs', 'Cold restore'],
-] as const;
+import { comparedColumns, rivalsOf, titleOf, type WorkloadResult } from './report.js';
 
 const LABELS = 130;
 const COLUMN = 240;
@@ -24,7 +17,7 @@ const duration = (ms: number): string =>
 /** An SVG with a panel for each workload and timing. Each panel has a linear scale of its own. */
 export function drawChart(workloads: readonly WorkloadResult[], caption: string): string {
   const bold = ' font-weight="bold"';
-  const parts = columns.map(([, title], i) =>
+  const parts = comparedColumns.map(({ title }, i) =>
     text(LABELS + i * COLUMN, 24, title, `${bold} font-size="14"`),
   );
   let y = 30;
@@ -34,7 +27,7 @@ export function drawChart(workloads: readonly WorkloadResult[], caption: string)
     parts.push(text(12, y - 4, titleOf(workload), bold));
     for (const [row, { name, median }] of shown.entries()) {
       parts.push(text(LABELS - 8, y + 14, name, ' text-anchor="end"'));
-      for (const [i, [key]] of columns.entries()) {
+      for (const [i, { key }] of comparedColumns.entries()) {
         const ms = median[key];
         if (ms === undefined) continue;
         const x = LABELS + i * COLUMN;
@@ -51,7 +44,7 @@ export function drawChart(workloads: readonly WorkloadResult[], caption: string)
     }
   }
   return [
-    `<svg xmlns="http://www.w3.org/2000/svg" width="${LABELS + columns.length * COLUMN}" height="${y + 36}" font-family="sans-serif" font-size="12" fill="#1f2328">`,
+    `<svg xmlns="http://www.w3.org/2000/svg" width="${LABELS + comparedColumns.length * COLUMN}" height="${y + 36}" font-family="sans-serif" font-size="12" fill="#1f2328">`,
     '<title>How long saves and restores take</title>',
     '<rect width="100%" height="100%" fill="#fff"/>',
     ...parts,

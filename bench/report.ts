@@ -67,6 +67,14 @@ export const columns: Record<string, Column> = {
   },
 };
 
+/** The compared columns are those that every rival has. Each is a panel of the chart. */
+export const comparedColumns = [
+  { column: 'processor', key: 'processorMs', title: 'Processor time of a save' },
+  { column: 'blocked', key: 'blockedMs', title: 'Blocked' },
+  { column: 'durable', key: 'durableMs', title: 'Durable' },
+  { column: 'restore', key: 'restoreMs', title: 'Cold restore' },
+] as const;
+
 export const titleOf = ({ workload, bytes, leaves }: WorkloadResult): string =>
   `${printable(workload)}: ${formatBytes(bytes)} in ${plural(leaves, 'tensor')}`;
 
@@ -86,16 +94,8 @@ const rowsOf = ({ contenders, bytes }: WorkloadResult): string[][] =>
 function comparisonsOf(result: WorkloadResult): string[] {
   const [ours, , limit] = result.contenders.map(({ median }) => median);
   const rivals = rivalsOf(result);
-  const compared = {
-    processor: 'processorMs',
-    blocked: 'blockedMs',
-    durable: 'durableMs',
-    restore: 'restoreMs',
-  } as const;
   const list = (compare: (key: keyof Sample) => string): string =>
-    Object.entries(compared)
-      .map(([column, key]) => `${column} ${compare(key)}`)
-      .join(', ');
+    comparedColumns.map(({ column, key }) => `${column} ${compare(key)}`).join(', ');
   const againstBest = (key: keyof Sample): string => {
     const [best] = rivals.toSorted((a, b) => Number(a.median[key]) - Number(b.median[key]));
     return `${ratio(best.median[key], ours[key])} (${best.name})`;
