@@ -1,28 +1,32 @@
-import { spawn } from 'node:child_process';
+import { fork } from 'node:child_process';
 import { once } from 'node:events';
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { fileURLToPath } from 'node:url';
 import { exitCodes } from '../lib/cli/program.js';
 import { CheckpointManager, latestN, save } from '../lib/index.js';
 import type { Scenario } from './contender.js';
 import { readIntoPageCache } from './machine.js';
 import { milliseconds } from './report.js';
-import { medianFigures, timed } from './rounds.js';
+import { medianFigures } from './rounds.js';
 import { generate, leafSpecs, perturb, trainedPart } from './workloads.js';
 
-/** The time of the whole command, for two checkpoints that differ. */
-async function timeDiff(...paths: string[]): Promise<number> {
-  const program = fileURLToPath(new URL('../lib/cli/main.js', import.meta.url));
-  const [ms, [code]] = await timed(() =>
-    once(spawn(process.execPath, [program, 'diff', ...paths], { stdio: 'ignore' }), 'exit'),
-  );
-  if (code !== exitCodes.found) throw new Error(`tensorkeep diff ended with ${code}`);
-  return ms;
+function startLauncher() {
+  const child = fork(new URL('./diff-process.js', import.meta.url));
+  return {
+    /** Gives the time of the whole command, for two checkpoints that differ. */
+    async timeDiff(...paths: string[]): Promise<number> {
+      child.send(paths);
+      const [[ms, code]] = await once(child, 'message');
+      if (code !== exitCodes.found) throw new Error(`tensorkeep diff ended with ${code}`);
+      return ms;
+    },
+    [Symbol.dispose]: () => void child.kill(),
+  };
 }
 
 /** `tensorkeep diff` of steps of `adam` that are 95% frozen, and of states that differ throughout. */
 export const diff: Scenario = async ({ directory, runs, size }) => {
+  using launcher = startLauncher();
   const state = generate(leafSpecs('adam', size));
   const place = join(directory, 'diff');
   const [run, other] = [join(place, 'run'), join(place, 'other')];
@@ -37,9 +41,9 @@ export const diff: Scenario = async ({ directory, runs, size }) => {
   await save(other, state);
   await readIntoPageCache(place);
   const figures = await medianFigures('three pairs', runs, async () => ({
-    sameBankMs: await timeDiff(join(run, '0'), join(run, '2')),
-    neighboursMs: await timeDiff(join(run, '1'), join(run, '2')),
-    allChangedMs: await timeDiff(other, join(run, '2')),
+    sameBankMs: await launcher.timeDiff(join(run, '0'), join(run, '2')),
+    neighboursMs: await launcher.timeDiff(join(run, '1'), join(run, '2')),
+    allChangedMs: await launcher.timeDiff(other, join(run, '2')),
   }));
   await rm(place, { recursive: true });
   return {
