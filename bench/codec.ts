@@ -6,7 +6,7 @@ import { dataKinds, makeLeaves, timeKind } from './kinds.js';
 import { startIfInstalled } from './python.js';
 import { percent } from './report.js';
 import { medianFigures } from './rounds.js';
-import { totalBytes } from './workloads.js';
+import { defaultSize, totalBytes } from './workloads.js';
 
 interface Coding {
   readonly encodeMs: number;
@@ -22,7 +22,7 @@ const bloscSettings = { 'Blosc2, zstd 1': ['ZSTD', 1], 'Blosc2, LZ4 5': ['LZ4', 
  * Compression on one thread, for each kind of data. Our figures are those of a whole save and
  * restore, with checksums and I/O. Blosc2's are from memory to memory.
  */
-export const codec: Scenario = async ({ directory, runs, size = 2 ** 26 }) => {
+export const codec: Scenario = async ({ directory, runs, size = defaultSize(2 ** 26) }) => {
   using python = startIfInstalled('Blosc2', 'blosc2', 'code_blosc2.py');
   const before = engine().status().settings;
   configure({ threads: 1 });

@@ -16,7 +16,7 @@ import { checkRestoreInto } from './node-contenders.js';
 import { showStep } from './progress.js';
 import { percent } from './report.js';
 import { medianFigures, processorTimed } from './rounds.js';
-import { generate, type State, totalBytes } from './workloads.js';
+import { defaultSize, generate, type State, totalBytes } from './workloads.js';
 
 const LEAF_COUNT = 8;
 
@@ -93,7 +93,7 @@ export async function timeKind(
 }
 
 /** The processor time of saves and restores for each kind of data, in copies of it on one thread. */
-export const kinds: Scenario = async ({ size = 2 ** 28, ...options }) => {
+export const kinds: Scenario = async ({ size = defaultSize(2 ** 28), ...options }) => {
   const figures: Record<string, number> = {};
   const rows = [['', 'save', 'blocked', 'restore into', 'stored']];
   for (const name of Object.keys(dataKinds)) {

@@ -16,7 +16,6 @@ import { runProgram } from '../lib/cli/program.js';
 import { plural } from '../lib/cli/terminal.js';
 import { configure } from '../lib/engine/configure.js';
 import { engine } from '../lib/engine/engine.js';
-import { machineLimits } from '../lib/engine/machine.js';
 import { type CheckpointInfo, inspect } from '../lib/index.js';
 import { resolveLocalPath } from '../lib/storage/local-path.js';
 import { drawChart } from './chart.js';
@@ -35,9 +34,9 @@ import {
   bytesOf,
   generate,
   isWorkloadName,
+  largestSize,
   leafSpecs,
   perturb,
-  totalBytes,
   type Workload,
   workloadNames,
 } from './workloads.js';
@@ -87,9 +86,6 @@ function benchCommand(): Command {
 const invalid = (message: string): CheckpointError =>
   new CheckpointError('INVALID_ARGUMENT', message);
 
-/** Memory has to hold the state, its snapshot, restored and sharded copies, and the target of the memcpy. */
-const largestSize = (): number => Math.floor(machineLimits().memory / 8);
-
 const peersOf = ({ peers = [] }: BenchFlags): readonly PeerName[] =>
   peers === true ? peerNames : peers;
 
@@ -129,9 +125,7 @@ function scratchDirectory(parent: string): string {
 
 async function workloadOf(name: string, size: number | undefined): Promise<Workload> {
   if (!isWorkloadName(name)) return loadCheckpoint(name, size ?? largestSize());
-  const state = generate(
-    leafSpecs(name, size ?? Math.min(totalBytes(leafSpecs(name)), largestSize())),
-  );
+  const state = generate(leafSpecs(name, size));
   return { state, change: perturb, contenders: name === 'adam' ? [shardedContender(state)] : [] };
 }
 

@@ -8,13 +8,17 @@ import { readIntoPageCache } from './machine.js';
 import { startIfInstalled } from './python.js';
 import { milliseconds, ratio } from './report.js';
 import { medianMs, timed } from './rounds.js';
-import { generate } from './workloads.js';
+import { defaultSize, generate } from './workloads.js';
 
 const COUNT = 1000;
 const WIDTH = 768;
 
 /** Rows of an embedding from the page cache: adjacent ones as slices, and random ones in one call. */
-export const rows: Scenario = async ({ directory, runs, size = 100_000 * WIDTH * 4 }) => {
+export const rows: Scenario = async ({
+  directory,
+  runs,
+  size = defaultSize(100_000 * WIDTH * 4),
+}) => {
   const height = Math.max(Math.round(size / WIDTH / 4), COUNT);
   const state = generate([
     { name: 'table', shape: [height, WIDTH], dtype: 'float32', deviation: 0.02 },

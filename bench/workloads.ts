@@ -1,4 +1,5 @@
 import { byteSize, elementCount, type Shape, type TensorSpec } from '../lib/base/shape.js';
+import { machineLimits } from '../lib/engine/machine.js';
 import { type Tensor, tensor } from '../lib/index.js';
 import type { Contender } from './contender.js';
 
@@ -79,12 +80,18 @@ export function totalBytes(specs: readonly TensorSpec[]): number {
   return specs.reduce((sum, spec) => sum + byteSize(spec), 0);
 }
 
+/** Memory has to hold the state, its snapshot, restored and sharded copies, and the target of the memcpy. */
+export const largestSize = (): number => Math.floor(machineLimits().memory / 8);
+
+/** A case's size without `--size`: its `usual` one, as far as memory allows. */
+export const defaultSize = (usual: number): number => Math.min(usual, largestSize());
+
 /** A workload's leaves. With `bytes`, `many` gets another count and the others other first axes. */
 export function leafSpecs(name: WorkloadName, bytes?: number): LeafSpec[] {
   const specs = workloads[name].specs();
-  if (bytes === undefined) return specs;
+  const usual = totalBytes(specs);
   const scaled = (length: number): number => Math.max(1, Math.round(length * factor));
-  const factor = bytes / totalBytes(specs);
+  const factor = (bytes ?? defaultSize(usual)) / usual;
   if (name === 'many') return numbered('w', Array(scaled(specs.length)).fill(specs[0].shape));
   return specs.map((spec) => ({ ...spec, shape: [scaled(spec.shape[0]), ...spec.shape.slice(1)] }));
 }
