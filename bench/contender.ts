@@ -34,6 +34,7 @@ export interface Contender {
 
 /** A measurement with a report of its own. `size` scales its data. */
 export type Scenario = (options: {
+  /** An empty directory, which is removed after the case. */
   directory: string;
   runs: number;
   size?: number;

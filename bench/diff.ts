@@ -1,6 +1,5 @@
 import { fork } from 'node:child_process';
 import { once } from 'node:events';
-import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { exitCodes } from '../lib/cli/program.js';
 import { CheckpointManager, latestN, save } from '../lib/index.js';
@@ -28,8 +27,7 @@ function startLauncher() {
 export const diff: Scenario = async ({ directory, runs, size }) => {
   using launcher = startLauncher();
   const state = generate(leafSpecs('adam', size));
-  const place = join(directory, 'diff');
-  const [run, other] = [join(place, 'run'), join(place, 'other')];
+  const [run, other] = [join(directory, 'run'), join(directory, 'other')];
   {
     await using manager = await CheckpointManager.open(run, { keep: [latestN(3)] });
     for (const step of [0, 1, 2]) {
@@ -39,13 +37,12 @@ export const diff: Scenario = async ({ directory, runs, size }) => {
   }
   perturb(state);
   await save(other, state);
-  await readIntoPageCache(place);
+  await readIntoPageCache(directory);
   const figures = await medianFigures('three pairs', runs, async () => ({
     sameBankMs: await launcher.timeDiff(join(run, '0'), join(run, '2')),
     neighboursMs: await launcher.timeDiff(join(run, '1'), join(run, '2')),
     allChangedMs: await launcher.timeDiff(other, join(run, '2')),
   }));
-  await rm(place, { recursive: true });
   return {
     figures,
     summary:

@@ -180,7 +180,12 @@ async function bench(chosen: string[], flags: BenchFlags): Promise<void> {
 
   const others: Record<string, object> = {};
   for (const name of scenarioNames) {
-    const { figures, summary } = await runCase(name, () => scenarios[name].run(options));
+    const directory = join(options.directory, name);
+    mkdirSync(directory);
+    const { figures, summary } = await runCase(name, () =>
+      scenarios[name].run({ ...options, directory }),
+    );
+    rmSync(directory, { recursive: true });
     others[name] = figures;
     print(flags.markdown ? `\n\`\`\`\n${name}: ${summary}\n\`\`\`` : `\n${name}: ${summary}`);
   }

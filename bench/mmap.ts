@@ -1,7 +1,6 @@
 import { fork } from 'node:child_process';
 import { once } from 'node:events';
 import { readFileSync, statSync } from 'node:fs';
-import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { formatBytes } from '../lib/base/text.js';
 import { dispose, exportSafetensors, restore } from '../lib/index.js';
@@ -40,41 +39,37 @@ export const mmap: Scenario = async ({ directory, runs, size }) => {
   using python = startIfInstalled('Python', 'models', 'load_mapped.py');
   const figures: Record<string, number> = {};
   const lines: string[] = [];
-  try {
-    for (const workload of ['adam', 'many'] as const) {
-      const specs = leafSpecs(workload, size && (workload === 'many' ? size / 32 : size));
-      await exportSafetensors(file, generate(specs), { overwrite: true });
-      const { size: bytes } = statSync(file);
-      const measure = (way: string, time: () => Promise<number>): Promise<number> =>
-        medianMs(`${workload} by ${way}`, runs, time);
-      const readMs = await measure(
-        'readFileSync',
-        async () => (await timed(() => readFileSync(file)))[0],
-      );
-      const mapMs = await measure('a mapping', () => timeMapping(file));
-      Object.assign(figures, { [`${workload}Ms`]: mapMs, [`${workload}ReadMs`]: readMs });
+  for (const workload of ['adam', 'many'] as const) {
+    const specs = leafSpecs(workload, size && (workload === 'many' ? size / 32 : size));
+    await exportSafetensors(file, generate(specs), { overwrite: true });
+    const { size: bytes } = statSync(file);
+    const measure = (way: string, time: () => Promise<number>): Promise<number> =>
+      medianMs(`${workload} by ${way}`, runs, time);
+    const readMs = await measure(
+      'readFileSync',
+      async () => (await timed(() => readFileSync(file)))[0],
+    );
+    const mapMs = await measure('a mapping', () => timeMapping(file));
+    Object.assign(figures, { [`${workload}Ms`]: mapMs, [`${workload}ReadMs`]: readMs });
+    lines.push(
+      `${workload}, ${formatBytes(bytes)} in ${specs.length} tensors, maps in ${milliseconds(mapMs)}: ${ratio(mapMs, readMs, 3)} readFileSync.`,
+    );
+    if (python) {
+      await python.ask({ file: pickle, source: file });
+      const times = {
+        PythonMs: await measure('safetensors', () => python.ask({ file })),
+        PickleMs: await measure('a mapping of .pt', () => timeMapping(pickle)),
+        TorchMs: await measure('torch.load', () => python.ask({ file: pickle })),
+      };
+      for (const [name, ms] of Object.entries(times)) figures[workload + name] = ms;
       lines.push(
-        `${workload}, ${formatBytes(bytes)} in ${specs.length} tensors, maps in ${milliseconds(mapMs)}: ${ratio(mapMs, readMs, 3)} readFileSync.`,
+        `Python's safetensors takes ${milliseconds(times.PythonMs)}. As a .pt file it maps in ${milliseconds(times.PickleMs)}, and with torch.load in ${milliseconds(times.TorchMs)}.`,
       );
-      if (python) {
-        await python.ask({ file: pickle, source: file });
-        const times = {
-          PythonMs: await measure('safetensors', () => python.ask({ file })),
-          PickleMs: await measure('a mapping of .pt', () => timeMapping(pickle)),
-          TorchMs: await measure('torch.load', () => python.ask({ file: pickle })),
-        };
-        for (const [name, ms] of Object.entries(times)) figures[workload + name] = ms;
-        lines.push(
-          `Python's safetensors takes ${milliseconds(times.PythonMs)}. As a .pt file it maps in ${milliseconds(times.PickleMs)}, and with torch.load in ${milliseconds(times.TorchMs)}.`,
-        );
-      }
-      if (workload === 'adam' && process.platform === 'linux') {
-        figures.copies = ((await memoryOfProcesses(file)) - (await memoryOfProcesses())) / bytes;
-        lines.push(`${PROCESSES} processes hold ${figures.copies.toFixed(2)} copies between them.`);
-      }
     }
-  } finally {
-    await Promise.all([file, pickle].map((path) => rm(path, { force: true })));
+    if (workload === 'adam' && process.platform === 'linux') {
+      figures.copies = ((await memoryOfProcesses(file)) - (await memoryOfProcesses())) / bytes;
+      lines.push(`${PROCESSES} processes hold ${figures.copies.toFixed(2)} copies between them.`);
+    }
   }
   return { figures, summary: lines.join('\n') };
 };

@@ -1,5 +1,4 @@
 import { closeSync, openSync, readSync } from 'node:fs';
-import { mkdir, rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { formatTable } from '../lib/base/text.js';
 import { exportSafetensors, openCheckpoint, type StoredTensor, save } from '../lib/index.js';
@@ -23,12 +22,13 @@ export const rows: Scenario = async ({
   const state = generate([
     { name: 'table', shape: [height, WIDTH], dtype: 'float32', deviation: 0.02 },
   ]);
-  const place = join(directory, 'rows');
-  const paths = { safetensors: join(place, 'model.safetensors'), tensorkeep: join(place, 'own') };
-  await mkdir(place);
+  const paths = {
+    safetensors: join(directory, 'model.safetensors'),
+    tensorkeep: join(directory, 'own'),
+  };
   await exportSafetensors(paths.safetensors, state);
   await save(paths.tensorkeep, state);
-  await readIntoPageCache(place);
+  await readIntoPageCache(directory);
 
   const draw = (): number[] =>
     Array.from({ length: COUNT }, () => Math.floor(Math.random() * height));
@@ -86,7 +86,6 @@ export const rows: Scenario = async ({
     await measure('python', "get_slice of Python's safetensors", (indices) =>
       python.ask([paths.safetensors, 'table', indices]),
     );
-  await rm(place, { recursive: true });
   return {
     figures,
     summary: `${COUNT} rows from the page cache, at random unless they are adjacent\n${formatTable(table)}`,

@@ -1,4 +1,4 @@
-import { readFile, rm } from 'node:fs/promises';
+import { readFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { CheckpointManager, latestN, release, type Weights } from '../lib/index.js';
 import type { Scenario } from './contender.js';
@@ -56,7 +56,6 @@ export const swap: Scenario = async ({ directory, size }) => {
     restores.push((await timed(() => server.restore('latest', { shared: true })))[0]);
   }
   await Promise.all([swaps.return(), trainer.close(), server.close()]);
-  await rm(path, { recursive: true });
 
   const [swapMs, restoreMs, readBytes] = [times, restores, reads].map(median);
   return {
