@@ -106,9 +106,16 @@ function plainContender({ name, snapshot, read }: PlainFormat, state: State): Co
   };
 }
 
+/** Tells whether `readFileSync` can read tensors of so many bytes. If not, it notes that `user` is left out. */
+export function fitsOneRead(bytes: number, user: string): boolean {
+  const fits = bytes <= 2 ** 31 - 2 ** 26;
+  if (!fits) note(`${user} is left out: Node reads no file over 2 GiB in one piece`);
+  return fits;
+}
+
 export function baselineContenders(state: State): Contender[] {
-  const fitsOneRead = bytesOf(state) <= 2 ** 31 - 2 ** 26;
-  if (!fitsOneRead) note('v8.serialize is left out: Node reads no file over 2 GiB in one piece');
-  const formats = fitsOneRead ? [v8Format, safetensorsFormat] : [safetensorsFormat];
+  const formats = fitsOneRead(bytesOf(state), v8Format.name)
+    ? [v8Format, safetensorsFormat]
+    : [safetensorsFormat];
   return formats.map((format) => plainContender(format, state));
 }

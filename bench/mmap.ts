@@ -4,7 +4,9 @@ import { readFileSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 import { formatBytes } from '../lib/base/text.js';
 import { dispose, exportSafetensors, restore } from '../lib/index.js';
+import { fitsOneRead } from './baselines.js';
 import type { Scenario } from './contender.js';
+import { readIntoPageCache } from './machine.js';
 import { startIfInstalled } from './python.js';
 import { milliseconds, ratio } from './report.js';
 import { medianMs, timed } from './rounds.js';
@@ -42,17 +44,23 @@ export const mmap: Scenario = async ({ directory, runs, size }) => {
   for (const workload of ['adam', 'many'] as const) {
     const specs = leafSpecs(workload, size && (workload === 'many' ? size / 32 : size));
     await exportSafetensors(file, generate(specs), { overwrite: true });
+    await readIntoPageCache(file);
     const { size: bytes } = statSync(file);
     const measure = (way: string, time: () => Promise<number>): Promise<number> =>
       medianMs(`${workload} by ${way}`, runs, time);
-    const readMs = await measure(
-      'readFileSync',
-      async () => (await timed(() => readFileSync(file)))[0],
-    );
     const mapMs = await measure('a mapping', () => timeMapping(file));
-    Object.assign(figures, { [`${workload}Ms`]: mapMs, [`${workload}ReadMs`]: readMs });
+    figures[`${workload}Ms`] = mapMs;
+    let comparison = '';
+    if (fitsOneRead(bytes, 'readFileSync')) {
+      const readMs = await measure(
+        'readFileSync',
+        async () => (await timed(() => readFileSync(file)))[0],
+      );
+      figures[`${workload}ReadMs`] = readMs;
+      comparison = `: ${ratio(mapMs, readMs, 3)} readFileSync`;
+    }
     lines.push(
-      `${workload}, ${formatBytes(bytes)} in ${specs.length} tensors, maps in ${milliseconds(mapMs)}: ${ratio(mapMs, readMs, 3)} readFileSync.`,
+      `${workload}, ${formatBytes(bytes)} in ${specs.length} tensors, maps in ${milliseconds(mapMs)}${comparison}.`,
     );
     if (python) {
       await python.ask({ file: pickle, source: file });
