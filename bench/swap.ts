@@ -6,10 +6,11 @@ import { settleMemory } from './memory.js';
 import { arraysOf, checkEqual } from './node-contenders.js';
 import { showStep } from './progress.js';
 import { milliseconds, ratio } from './report.js';
-import { median, timed } from './rounds.js';
+import { median, medianMs, timed } from './rounds.js';
 import { bytesOf, generate, leafSpecs, perturb, type State, trainedPart } from './workloads.js';
 
-const SWAPS = 50;
+/** Memory that leaks shows only after many swaps. */
+const SWAPS_PER_RUN = 10;
 
 /** The bytes that this process has read, or NaN on a system that does not tell. */
 async function bytesRead(): Promise<number> {
@@ -18,7 +19,8 @@ async function bytesRead(): Promise<number> {
 }
 
 /** Hot swaps of a model of which 95% is frozen, against restoring each step anew. */
-export const swap: Scenario = async ({ directory, size }) => {
+export const swap: Scenario = async ({ directory, runs, size }) => {
+  const count = SWAPS_PER_RUN * runs;
   const model = generate(leafSpecs('adam', size));
   const bytes = bytesOf(model);
   const trained = trainedPart(model);
@@ -38,8 +40,8 @@ export const swap: Scenario = async ({ directory, size }) => {
   const swaps = server.follow();
   const [times, reads]: number[][] = [[], []];
   let current: Weights | undefined;
-  for (let step = 2; step < 2 + SWAPS; step++) {
-    showStep(`swap ${step - 1} of ${SWAPS}`);
+  for (let step = 2; step < 2 + count; step++) {
+    showStep(`swap ${step - 1} of ${count}`);
     await train(step);
     const before = await bytesRead();
     const [ms, { value }] = await timed(() => swaps.next());
@@ -50,18 +52,17 @@ export const swap: Scenario = async ({ directory, size }) => {
   }
   const copies = (process.memoryUsage.rss() - residentBefore) / bytes;
   checkEqual('the last swap', arraysOf(model), arraysOf(current?.state as State));
-  const restores: number[] = [];
-  for (let i = 0; i < 3; i++) {
+  const restoreMs = await medianMs('a restore', runs, async () => {
     await settleMemory(model);
-    restores.push((await timed(() => server.restore('latest', { shared: true })))[0]);
-  }
+    return (await timed(() => server.restore('latest', { shared: true })))[0];
+  });
   await Promise.all([swaps.return(), trainer.close(), server.close()]);
 
-  const [swapMs, restoreMs, readBytes] = [times, restores, reads].map(median);
+  const [swapMs, readBytes] = [times, reads].map(median);
   return {
     figures: { swapMs, restoreMs, readBytes, bytes, copies },
     summary:
       `with 95% of adam frozen, a swap reads ${ratio(readBytes, bytes, 3)} the model, and takes ${milliseconds(swapMs)} where a restore takes ${milliseconds(restoreMs)}. ` +
-      `After ${SWAPS} swaps, memory has grown by ${copies.toFixed(2)} copies.`,
+      `After ${count} swaps, memory has grown by ${copies.toFixed(2)} copies.`,
   };
 };
