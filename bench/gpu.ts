@@ -148,6 +148,7 @@ function formatResults(results: readonly ContenderResult[]): string {
       ]),
     ]),
     '"lost" is the time that a loop on the GPU loses to one save, background work included.',
+    '"1st blocked" is not like for like: tensorkeep has saved before and has reserveBytes, while peers start cold.',
     `Every restore by tensorkeep was exact. Against the plain copy, a loop loses ${modes
       .map((mode, i) => `${ratio(results[i].median.lostMs, plain.lostMs)} with ${mode}`)
       .join(', ')}.`,

@@ -4,7 +4,7 @@ import { scenarios } from './scenarios.js';
 import { workloads } from './workloads.js';
 
 const contenders = {
-  'tensorkeep, copy': 'save() and restore() with their defaults',
+  'tensorkeep, copy': 'the defaults, but idleTimeoutMs is an hour',
   'tensorkeep, borrow': "save() with snapshot: 'borrow'",
   'memcpy, raw I/O': 'a copy on one thread; direct I/O of the stored size',
   'tensorkeep, 4 devices': 'adam on a mesh of CPU devices; restores reshard it',

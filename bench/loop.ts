@@ -52,7 +52,7 @@ export const loop: Scenario = async ({ directory, runs, size }) => {
     .slice(1)
     .map(
       (mode, i) =>
-        `${percent(medians[i + 1] / medians[0] - 1)} ${mode === 'awaited' ? 'if each is awaited' : `with ${mode}`}`,
+        `${percent(medians[i + 1] / medians[0] - 1)} ${mode === 'awaited' ? 'with borrow if each is awaited' : `with ${mode}`}`,
     );
   return {
     figures: Object.fromEntries(modes.map((mode, i) => [`${mode}Ms`, medians[i]])),

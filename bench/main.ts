@@ -146,6 +146,7 @@ async function bench(chosen: string[], flags: BenchFlags): Promise<void> {
   const cases = [...new Set(chosen.length > 0 ? chosen : workloadNames)];
   const scenarioNames = cases.filter((name) => Object.hasOwn(scenarios, name));
   const workloadCases = cases.filter((name) => !scenarioNames.includes(name));
+  // The engine keeps its memory through the peers' turns, as they keep theirs.
   configure({ threads: flags.threads, memoryBudget: flags.budget, idleTimeoutMs: 3_600_000 });
   await checkRequest(workloadCases, flags);
   const dir = resolveLocalPath(flags.dir);

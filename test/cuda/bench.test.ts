@@ -14,6 +14,7 @@ test('it times each snapshot mode beside the plain copy, and names the double', 
   for (const mode of ['copy', 'borrow', 'device'])
     expect(stdout).toMatch(new RegExp(`tensorkeep, ${mode}( +-?[\\d.]+ ms){6}`));
   expect(stdout).toMatch(/plain pinned copy +[\d.]+ ms/);
+  expect(stdout).toContain('peers start cold');
   expect(readdirSync(directory)).toEqual([]);
 });
 
