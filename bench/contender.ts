@@ -3,7 +3,7 @@ export type PeerName = (typeof peerNames)[number];
 
 /** What one round measured. Times are in milliseconds. */
 export interface Sample {
-  /** Until the caller may go on. */
+  /** The time until the caller may go on. */
   readonly blockedMs?: number;
   /** The processor time of a save, on all threads of the process. */
   readonly processorMs?: number;
@@ -11,16 +11,16 @@ export interface Sample {
   readonly lostMs?: number;
   /** The blocked time of a save into memory that `configure({ reserveBytes })` has just allocated. */
   readonly reservedMs?: number;
-  /** Until the checkpoint is synced to the disk. */
+  /** The time until the checkpoint is synced to the disk. */
   readonly durableMs?: number;
-  /** Until all tensors are in new memory, from a cold page cache. */
+  /** The time until all tensors are in new memory, from a cold page cache. */
   readonly restoreMs?: number;
-  /** The same, into tensors that exist. */
+  /** The time of a cold restore into tensors that exist. */
   readonly restoreIntoMs?: number;
   readonly storedBytes?: number;
   /** How far resident memory rose during the save. */
   readonly extraMemoryBytes?: number;
-  /** For a peer that was asked to use a GPU: 1 if it found one. */
+  /** The flag is 1 if a peer found a GPU, and 0 if not. Only peers that look for one set it. */
   readonly onGpu?: number;
 }
 

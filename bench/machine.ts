@@ -12,7 +12,7 @@ import { cpuDevices, Mesh } from '../lib/index.js';
 import { timed } from './rounds.js';
 
 const TRANSFER_BYTES = 4 * 2 ** 20;
-/** Node's own pool has as many threads. */
+/** The files are as many as the threads of Node's own pool. */
 const FILE_COUNT = 4;
 
 /** Copies on this thread. */

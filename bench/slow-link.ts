@@ -6,7 +6,7 @@ import { parentPort, workerData } from 'node:worker_threads';
 export interface SlowLink {
   readonly host: string;
   readonly port: number;
-  /** There and back. */
+  /** The delay of a round trip. */
   readonly delayMs: number;
   readonly bytesPerSecond: number;
 }

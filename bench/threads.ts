@@ -12,7 +12,7 @@ import { copyOf, generate, leafSpecs, totalBytes } from './workloads.js';
 /** Saves and restores with one thread on one core, and with all. Meant for a tmpfs. */
 export const threads: Scenario = async ({ directory, runs, size }) => {
   const before = engine().status().settings;
-  // With all cores, the I/O threads, which on a tmpfs copy, would use the others.
+  // The single thread gets one core. The I/O threads, which on a tmpfs copy, would otherwise use the rest.
   const cores = engine().status().allowedCores.slice(0, 1);
   const path = join(directory, 'threads');
   const figures: Record<string, number> = {};
