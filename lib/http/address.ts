@@ -83,7 +83,7 @@ function absolute(path: string): string {
 const hubHome = (): string =>
   absolute(env.HF_HOME || join(env.XDG_CACHE_HOME || '~/.cache', 'huggingface'));
 
-function readIfThere(path: string): string | undefined {
+function readTextIfThere(path: string): string | undefined {
   try {
     return readFileSync(path, 'utf8').trim();
   } catch (cause) {
@@ -97,7 +97,7 @@ function authorization(): { authorization?: string } {
   if (isOffline() || isOn(env.HF_HUB_DISABLE_IMPLICIT_TOKEN)) return {};
   const token =
     (env.HF_TOKEN || env.HUGGING_FACE_HUB_TOKEN)?.trim() ||
-    readIfThere(absolute(env.HF_TOKEN_PATH || join(hubHome(), 'token')));
+    readTextIfThere(absolute(env.HF_TOKEN_PATH || join(hubHome(), 'token')));
   return token ? { authorization: `Bearer ${token}` } : {};
 }
 
@@ -144,6 +144,6 @@ export function parseHubUrl(text: string, headers: Record<string, string>): HubA
 
 /** The commit that a revision named when the cache last saw it. */
 export function lastCommitOf({ cache, revision }: HubAddress): string | undefined {
-  const commit = isCommit(revision) ? revision : readIfThere(join(cache, 'refs', revision));
+  const commit = isCommit(revision) ? revision : readTextIfThere(join(cache, 'refs', revision));
   return isCommit(commit) ? commit : undefined;
 }

@@ -1,7 +1,8 @@
 import { closeSync, openSync } from 'node:fs';
 import { SNIFFED_BYTES } from '../format/sniff.js';
 import type { HubCache } from './hub-cache.js';
-import { type Blob, PartialBlob, readAt } from './partial-blob.js';
+import { readAt } from './local-files.js';
+import { type Blob, PartialBlob } from './partial-blob.js';
 import { type Deliver, type RemoteFile, severalAtOnce } from './remote.js';
 import { HEAD_BYTES, type WebFile } from './web-file.js';
 
@@ -23,7 +24,7 @@ export interface Origin {
   forget(): void;
 }
 
-function readIfThere(path: string, start: number, end: number): Buffer | undefined {
+function readCachedRange(path: string, start: number, end: number): Buffer | undefined {
   let descriptor: number | undefined;
   try {
     descriptor = openSync(path, 'r');
@@ -67,7 +68,7 @@ export class HubFile implements RemoteFile {
   async read(start: number, end: number, deliver: Deliver): Promise<void> {
     await this.#sealing;
     const held = this.localPath
-      ? readIfThere(this.localPath, start, end)
+      ? readCachedRange(this.localPath, start, end)
       : this.#partial?.read(start, end);
     if (held) return deliver(start, held);
     if (this.#filling.isOn && !this.#sealing && this.#begin())
@@ -80,7 +81,7 @@ export class HubFile implements RemoteFile {
       this.#early.push([offset, Buffer.from(bytes)]);
     };
     const startPath = !this.isNamed && end <= SNIFFED_BYTES && this.#cache.startPathOf(this.#blob);
-    const known = startPath && readIfThere(startPath, start, end);
+    const known = startPath && readCachedRange(startPath, start, end);
     if (known) return keep(start, known);
     await (await this.#origin.open()).read(start, end, keep);
     this.#bytesRead += end - start;

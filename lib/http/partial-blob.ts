@@ -4,7 +4,7 @@ import { tmpdir } from 'node:os';
 import { basename, dirname, join } from 'node:path';
 import { promisify } from 'node:util';
 import { CheckpointError } from '../base/error.js';
-import { writeAllSync } from './client.js';
+import { readAt, writeAt } from './local-files.js';
 
 /** A Blob is a file of a repository. */
 export interface Blob {
@@ -21,12 +21,6 @@ type Range = [start: number, end: number];
 const HASHED_AT_ONCE = 2 ** 20;
 
 export const temporaryFor = (path: string): string => `${path}.${randomUUID()}.tensorkeep`;
-
-export function readAt(descriptor: number, start: number, end: number): Buffer {
-  const bytes = Buffer.allocUnsafe(end - start);
-  if (fs.readSync(descriptor, bytes, 0, bytes.length, start) === bytes.length) return bytes;
-  throw new Error('a file in the cache was cut short');
-}
 
 /**
  * A PartialBlob puts a blob together from the ranges that a restore fetches anyway, and hashes it
@@ -94,7 +88,7 @@ export class PartialBlob {
         if (!readAt(descriptor, from, to).equals(bytes.subarray(from - start, to - start)))
           this.#noteDamage('two copies of the same bytes differ');
       }
-      writeAllSync(descriptor, bytes, start);
+      writeAt(descriptor, bytes, start);
       const index = this.#ranges.findLastIndex(([, to]) => to < start) + 1;
       const edges = [start, end, ...touched.flat()];
       this.#ranges.splice(index, touched.length, [Math.min(...edges), Math.max(...edges)]);

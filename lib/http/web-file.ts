@@ -6,12 +6,12 @@ import { TransientError } from '../transport/failures.js';
 import { discard, extentOf, readStart } from '../transport/reply.js';
 import {
   changedError,
-  Download,
   describeStatus,
   type HttpClient,
   type Reply,
   type Target,
 } from './client.js';
+import { Download } from './download.js';
 import { compressionsOf, decoded, isMislabelled } from './encoding.js';
 import { Recheck } from './recheck.js';
 import { type Deliver, type RemoteFile, severalAtOnce } from './remote.js';
