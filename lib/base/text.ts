@@ -89,6 +89,13 @@ export function redact(text: string): string {
     });
 }
 
+/** A server's words without the secrets of the request, which it may repeat. */
+export const withoutSecrets = (text: string, secrets: Iterable<string | undefined>): string =>
+  [...secrets].reduce<string>(
+    (rest, secret) => (secret ? rest.replaceAll(secret, '[secret]') : rest),
+    text,
+  );
+
 /** The widest that a column gets. A longer cell sticks out, and does not widen the column. */
 const WIDEST_COLUMN = 72;
 

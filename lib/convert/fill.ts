@@ -1,6 +1,6 @@
 // Puts the tensors of a tree into the places that a writer has made for them.
 
-import { addAbortListener } from 'node:events';
+import { unlessAborted } from '../base/abort.js';
 import { copyBytes } from '../base/dtype.js';
 import { CheckpointError, callerError, within } from '../base/error.js';
 import { groupBy } from '../base/group.js';
@@ -90,21 +90,6 @@ async function prepare({ leaf, to }: Part, from: TensorData, context: string): P
   return cast;
 }
 
-/** Rejects as soon as the signal is aborted, however long the caller's own code takes. */
-async function unlessAborted<T>(
-  work: () => Promise<T>,
-  signal: AbortSignal | undefined,
-  context: string,
-): Promise<T> {
-  if (signal === undefined) return work();
-  if (signal.aborted) throw abortedError(context, signal);
-  let listening: Disposable | undefined;
-  return new Promise<T>((resolve, reject) => {
-    listening = addAbortListener(signal, () => reject(abortedError(context, signal)));
-    work().then(resolve, reject);
-  }).finally(() => listening?.[Symbol.dispose]());
-}
-
 async function writeLeaves(
   flat: FlatTree,
   parts: readonly Part[],
@@ -179,7 +164,8 @@ async function writeLeaves(
       await lazy.readInto(to);
       return to;
     };
-    const data = await unlessAborted(read, signal, context).catch((error) => {
+    const aborted = (): Error => abortedError(context, signal);
+    const data = await unlessAborted(read, signal, aborted).catch((error) => {
       throw failureAt(group[0], error);
     });
     // Its function may use the same buffer for the next tensor.
@@ -240,7 +226,8 @@ export function fillFromTree(flat: FlatTree, wanted: Tree, snapshot?: Snapshot):
   const arrays = wanted.arrays.map((row) => wanted.indices[row]);
   const compared = compareReplicas(flat, arrays, 'Cannot export the tree')?.ended();
   return async (parts, watch, context) => {
-    if (compared) resultOf(await unlessAborted(() => compared, watch.signal, context));
+    const aborted = (): Error => abortedError(context, watch.signal);
+    if (compared) resultOf(await unlessAborted(() => compared, watch.signal, aborted));
     await writeLeaves(flat, parts, watch, context, snapshot);
   };
 }

@@ -40,6 +40,7 @@ export interface HubAddress extends Access {
 
 export type Address = WebAddress | HubAddress;
 
+/** Encodes a path as a browser does. A store's signature needs `!'()*` encoded too, which is another URL. */
 export const encodePath = (name: string): string =>
   name.split('/').map(encodeURIComponent).join('/');
 

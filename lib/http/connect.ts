@@ -6,7 +6,7 @@ import { redactLocation } from '../base/text.js';
 import { runOperation } from '../engine/operation.js';
 import { ServiceWorker } from '../engine/service.js';
 import { type Connection, isRequest, type Location, resolveLocation } from '../storage/location.js';
-import { proxiesFromEnvironment } from '../transport/proxies.js';
+import { basicLoginOf, proxiesFromEnvironment } from '../transport/proxies.js';
 import {
   type Address,
   type HubAddress,
@@ -61,17 +61,14 @@ function parseWebUrl(text: string, headers: Record<string, string>): WebAddress 
   if (!/^https?:/i.test(text) || !URL.canParse(text))
     throw new CheckpointError('INVALID_ARGUMENT', 'The URL is no valid http:// or https:// URL');
   const url = new URL(text);
-  const login = `${percentDecode(url.username)}:${percentDecode(url.password)}`;
-  const basic = login !== ':' && {
-    authorization: `Basic ${Buffer.from(login).toString('base64')}`,
-  };
+  const authorization = basicLoginOf(url);
   Object.assign(url, { username: '', password: '', hash: '' });
   const last = url.pathname.split('/').findLast((part) => part !== '') ?? url.hostname;
   return {
     kind: 'web',
     url: url.href,
     root: percentDecode(splitAtFolder(last)[1]).replace(/[/\0]|^\.{0,2}$/g, '_'),
-    headers: { ...basic, ...headers },
+    headers: { ...(authorization && { authorization }), ...headers },
     proxies: proxiesFromEnvironment(),
   };
 }

@@ -1,6 +1,6 @@
 // What a server says of why it refuses a request.
 
-import { printable, redact } from '../base/text.js';
+import { printable, redact, withoutSecrets } from '../base/text.js';
 import { fieldsOf } from '../format/files.js';
 import { type Reply, readStart } from '../transport/reply.js';
 
@@ -23,8 +23,11 @@ async function messagesInBody(reply: Reply): Promise<unknown[]> {
  */
 export async function reasonFor(reply: Reply, secrets: readonly string[]): Promise<string> {
   const messages = [reply.header('x-error-message'), ...(await messagesInBody(reply))];
-  let reason = [...new Set(messages.filter((one) => one && typeof one === 'string'))].join(' ');
+  const said = [...new Set(messages.filter((one) => one && typeof one === 'string'))].join(' ');
   const words = secrets.flatMap((secret) => secret.replace(/^(Bearer|Basic) /i, '').split(/[\s;]/));
-  for (const word of words) if (word.length > 4) reason = reason.replaceAll(word, '...');
+  const reason = withoutSecrets(
+    said,
+    words.filter((word) => word.length > 4),
+  );
   return printable(redact(reason).slice(0, MAX_REASON_LENGTH)).replace(/(?<!\.)\.$/, '');
 }

@@ -1,5 +1,6 @@
 // The requests of native/storage/remote_source.cc and of connect.ts, on a worker thread.
 
+import { unlessAborted } from '../base/abort.js';
 import { CheckpointError } from '../base/error.js';
 import type { Serve, ServiceReply, ServiceRequest } from '../engine/service.js';
 import { enginePath } from '../storage/local-path.js';
@@ -46,15 +47,7 @@ async function serve(remote: Remote, name: string, request: ServiceRequest): Pro
   }
 }
 
-/** An abort does not wait for the server. The work goes on, since other reads may share it. */
-function unlessAborted<T>(work: Promise<T>, signal: AbortSignal): Promise<T> {
-  return new Promise((resolve, reject) => {
-    const abort = (): void => reject(new CheckpointError('ABORTED', 'it was aborted'));
-    if (signal.aborted) abort();
-    signal.addEventListener('abort', abort);
-    work.then(resolve, reject);
-  });
-}
+const aborted = (): Error => new CheckpointError('ABORTED', 'it was aborted');
 
 export default function start(): Serve {
   const remotes = new Map<string, Remote>();
@@ -74,7 +67,8 @@ export default function start(): Serve {
       throw new CheckpointError('IO', 'the connection has ended');
     } else {
       const name = parts.filter((part) => part !== '' && part !== '.').join('/');
-      return unlessAborted(serve(remote, name, request), request.signal);
+      // An abort does not wait for the server. The work goes on, since other reads may share it.
+      return unlessAborted(() => serve(remote, name, request), request.signal, aborted);
     }
     return {};
   };

@@ -1,4 +1,5 @@
 import { CheckpointError, type ErrorCode } from '../base/error.js';
+import { withoutSecrets } from '../base/text.js';
 import { isTimeout, type Remedy, remedyFor, StatusError } from '../transport/failures.js';
 import type { Reply } from '../transport/reply.js';
 
@@ -82,12 +83,6 @@ function diagnose(error: Error, configurer: string): [ErrorCode, advice?: string
     return ['UNSUPPORTED', 'the store must support conditional and multipart writes'];
   return ['IO'];
 }
-
-export const withoutSecrets = (text: string, secrets: Iterable<string | undefined>): string =>
-  [...secrets].reduce<string>(
-    (rest, secret) => (secret ? rest.replaceAll(secret, '[secret]') : rest),
-    text,
-  );
 
 export interface Circumstances {
   /** The words that continue "cannot ...". */

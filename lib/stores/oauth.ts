@@ -1,8 +1,9 @@
 // Access tokens, as Google and Microsoft issue them.
 
+import { withoutSecrets } from '../base/text.js';
 import { remedyFor, StatusError, TransientError } from '../transport/failures.js';
 import type { Attempt } from '../transport/transport.js';
-import { invalid, SettingsError, withoutSecrets } from './errors.js';
+import { invalid, SettingsError } from './errors.js';
 import { parseJson, textOf } from './replies.js';
 import { isEndpoint, isText } from './settings.js';
 

@@ -1,8 +1,7 @@
 import { connect, isIP, type Socket } from 'node:net';
-import { unescape as percentDecode } from 'node:querystring';
 import { connect as connectTls, createSecureContext, type SecureContext } from 'node:tls';
 import { remedyFor, TransientError } from './failures.js';
-import { hostOf, portOf } from './proxies.js';
+import { basicLoginOf, hostOf, portOf } from './proxies.js';
 import { type ReplyHead, ReplyParser } from './reply-parser.js';
 
 /** A Route is the way to one origin. */
@@ -36,10 +35,9 @@ let secureContext: SecureContext | undefined;
 const sessions = new Map<string, Buffer>();
 
 /** The header line that gives a proxy the credentials in its URL, or ''. */
-export function loginFor({ username, password }: URL): string {
-  if (username + password === '') return '';
-  const login = Buffer.from(`${percentDecode(username)}:${percentDecode(password)}`);
-  return `proxy-authorization: Basic ${login.toString('base64')}\r\n`;
+export function loginFor(proxy: URL): string {
+  const login = basicLoginOf(proxy);
+  return login ? `proxy-authorization: ${login}\r\n` : '';
 }
 
 /** Plain requests go to a proxy whole, since many proxies open tunnels only for https. */

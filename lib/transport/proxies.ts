@@ -1,4 +1,5 @@
 import { BlockList, isIP } from 'node:net';
+import { unescape as percentDecode } from 'node:querystring';
 import { CheckpointError } from '../base/error.js';
 
 export interface Proxies {
@@ -39,6 +40,13 @@ export const hostOf = ({ hostname }: URL): string => hostname.replace(/^\[|\]$/g
 
 export const portOf = ({ port, protocol }: URL): number =>
   Number(port) || (protocol === 'https:' ? 443 : 80);
+
+/** The value of an authorization header for the user and the password in a URL, if it has any. */
+export function basicLoginOf({ username, password }: URL): string | undefined {
+  if (username + password === '') return undefined;
+  const login = Buffer.from(`${percentDecode(username)}:${percentDecode(password)}`);
+  return `Basic ${login.toString('base64')}`;
+}
 
 /** An entry of NO_PROXY is `*`, a network, or a domain or an address with or without a port. */
 function matches(entry: string, origin: URL): boolean {

@@ -138,7 +138,12 @@ describe('a read that fails', () => {
   test.each([
     [401, { 'x-error-message': 'Invalid credentials in Authorization header' }, '', /Invalid cred/],
     [403, { 'x-error-code': 'GatedRepo', 'x-error-message': 'Awaiting review' }, '', /Awaiting/],
-    [400, { 'content-type': 'application/json' }, `{"error": "Bad ${HUB_TOKEN}"}`, /Bad \.\.\.$/],
+    [
+      400,
+      { 'content-type': 'application/json' },
+      `{"error": "Bad ${HUB_TOKEN}"}`,
+      /Bad \[secret]$/,
+    ],
     [503, { 'retry-after': '0', 'x-error-message': 'Maintenance' }, '', /Maintenance/],
   ])("gives the Hub's own reason for a %i", async (status, headers, body, reason) => {
     const hub = await startHub();
