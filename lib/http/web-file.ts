@@ -3,7 +3,7 @@
 import { CheckpointError } from '../base/error.js';
 import { redactLocation } from '../base/text.js';
 import { TransientError } from '../transport/failures.js';
-import { discard, extentOf, readStart } from '../transport/reply.js';
+import { dateOf, discard, extentOf, readStart } from '../transport/reply.js';
 import {
   changedError,
   describeStatus,
@@ -58,10 +58,9 @@ function isSameVersion(a: Reply, b: Reply): boolean {
 }
 
 /** Whether a later version is sure to have other headers. A file can change twice within a second. */
-function namesVersion({ header }: Reply): boolean {
-  if (header('etag')) return true;
-  const [modified, now] = ['last-modified', 'date'].map((name) => Date.parse(header(name) ?? ''));
-  return (Number.isNaN(now) ? Date.now() : now) - modified > 1000;
+function namesVersion(reply: Reply): boolean {
+  if (reply.header('etag')) return true;
+  return dateOf(reply) - Date.parse(reply.header('last-modified') ?? '') > 1000;
 }
 
 interface WebFileOptions {

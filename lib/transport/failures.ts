@@ -1,6 +1,6 @@
 // The ways in which a request fails, and what each means for another try.
 
-import type { Reply } from './reply.js';
+import { dateOf, type Reply } from './reply.js';
 
 /** A TransientError is a failure that may not happen again, such as an answer that is cut short. */
 export class TransientError extends Error {}
@@ -59,12 +59,12 @@ export function mayHaveHappened(error: unknown): boolean {
  */
 export function pauseAskedBy(reply: Reply): number | undefined {
   const after = reply.header('retry-after') ?? '';
-  const ms = /^\d+$/.test(after) ? 1000 * Number(after) : Date.parse(after) - Date.now();
+  const ms = /^\d*\.?\d+$/.test(after) ? 1000 * Number(after) : Date.parse(after) - dateOf(reply);
   if (!Number.isNaN(ms)) return Math.max(ms, 0);
   if (reply.status !== 429) return undefined;
   const resets = `${reply.header('ratelimit')},reset=${reply.header('ratelimit-reset')}`
     .split(',')
     .filter((quota) => !/;\s*r=0*[1-9]/.test(quota))
-    .flatMap((quota) => /(?:;\s*t|^\s*reset)=(\d+)/.exec(quota)?.[1] ?? []);
+    .flatMap((quota) => /(?:;\s*t|^\s*reset)=(\d*\.?\d+)/.exec(quota)?.[1] ?? []);
   return resets.length === 0 ? undefined : 1000 * Math.max(...resets.map(Number));
 }

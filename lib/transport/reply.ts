@@ -37,3 +37,7 @@ export async function readStart({ body }: Reply, most: number): Promise<Buffer> 
 
 /** A short body is read, since that keeps the connection for the next request. */
 export const discard = (reply: Reply): void => void readStart(reply, 128 * 2 ** 10).catch(() => {});
+
+/** The time of a reply by its server's clock, or by ours if it has no date. */
+export const dateOf = (reply: Reply): number =>
+  Date.parse(reply.header('date') ?? '') || Date.now();

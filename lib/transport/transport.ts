@@ -183,11 +183,13 @@ function within<T>(ms: number, work: Promise<T>): Promise<T> {
 /** Doubles up to about 5 s. */
 const backoff = (tries: number): number => 25 * 2 ** Math.min(tries, 7) * (1 + Math.random());
 
-/** The pause before the next try. `leftMs` is how much longer throttling may be waited for. */
-function pauseAfter(error: Error, tries: number, leftMs: number): number {
+/**
+ * The pause before the next try. A server can lengthen the backoff, but not shorten it. `leftMs` is
+ * how much longer throttling may be waited for.
+ */
+export function pauseAfter(error: Error, tries: number, leftMs: number): number {
   if (!(error instanceof StatusError)) return backoff(tries);
-  const asked = pauseAskedBy(error.reply);
-  if (error.remedy !== 'wait') return Math.min(asked ?? backoff(tries), MAX_PAUSE_MS);
-  // Beyond the deadline by a second, since a quota's window may be just as long as the wait.
-  return Math.max(Math.min(asked ?? 0, Math.max(leftMs + 1000, 20_000)), backoff(tries));
+  // A throttled pause may pass the deadline by a second, since a quota's window may be just as long as the wait.
+  const most = error.remedy === 'wait' ? Math.max(leftMs + 1000, 20_000) : MAX_PAUSE_MS;
+  return Math.max(Math.min(pauseAskedBy(error.reply) ?? 0, most), backoff(tries));
 }

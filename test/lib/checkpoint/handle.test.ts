@@ -166,7 +166,7 @@ test('a handle to a URL parses once, and outlives a failure of its server', asyn
   const bytes = readFileSync(await saved({ big }, exportSafetensors));
   let isDown = false;
   const site = await listen((request, response) => {
-    if (isDown) response.writeHead(503, { 'retry-after': '0' }).end();
+    if (isDown) response.writeHead(503).end();
     else sendBytes(request, response, bytes, { headers: { etag: '"1"' } });
   });
   await using checkpoint = await openCheckpoint(`${site.url}/m`);

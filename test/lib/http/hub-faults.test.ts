@@ -25,7 +25,6 @@ async function hubWith(files = {}, options = {}) {
 
 const requestsTo = (site, part) => site.requests.filter(({ url }) => url.includes(part));
 const isPastHead = ({ headers }) => !headers.range.startsWith('bytes=0-');
-const goDown = (_, response) => response.writeHead(503, { 'retry-after': '0' }).end();
 
 describe('the quota', () => {
   test.each([
@@ -130,7 +129,7 @@ describe('a read that fails', () => {
     const { hub } = await hubWith({}, { usesXet: true });
     await using handle = await openCheckpoint(TINY);
     hub.requests.length = 0;
-    hub.cdn.intercept = (...exchange) => hub.requests.length === 0 && goDown(...exchange);
+    hub.cdn.intercept = (_, response) => hub.requests.length === 0 && response.writeHead(503).end();
     await expectFailure(handle.read('a'), 'IO', /503/);
     expectSame(await handle.read('a'), model.a);
   });
@@ -144,7 +143,6 @@ describe('a read that fails', () => {
       `{"error": "Bad ${HUB_TOKEN}"}`,
       /Bad \[secret]$/,
     ],
-    [503, { 'retry-after': '0', 'x-error-message': 'Maintenance' }, '', /Maintenance/],
   ])("gives the Hub's own reason for a %i", async (status, headers, body, reason) => {
     const hub = await startHub();
     hub.intercept = (_, response) => response.writeHead(status, headers).end(body);
@@ -216,9 +214,9 @@ describe('the cache', () => {
     expectSame(await restore(`${TINY}@${commit}/model.safetensors.index.json`), model);
     expect(hub.requests).toEqual([]);
 
-    hub.intercept = goDown;
+    hub.intercept = (_, response) => response.writeHead(501).end(); // A 501 is not retried.
     expectSame(await restore(`${TINY}@${commit}`), model);
-    await expectFailure(restore(TINY), 'IO', /503/);
+    await expectFailure(restore(TINY), 'IO', /501/);
   });
 
   test('keeps what each read has learnt from a mirror that lists only names', async () => {

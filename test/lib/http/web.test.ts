@@ -134,12 +134,12 @@ describe('a server that misbehaves', () => {
     const { bytes } = await exported();
     let isBusy = () => site.requests.length % 5 === 1;
     const site = await listen((request, response) => {
-      if (isBusy()) response.writeHead(503, { 'retry-after': '0' }).end();
+      if (isBusy()) response.writeHead(503, { 'x-error-message': 'Maintenance' }).end();
       else sendBytes(request, response, bytes);
     });
     expectSame(await restore(`${site.url}/m`), model);
     isBusy = () => true;
-    await expectFailure(restore(`${site.url}/m`), 'IO', /503 Service Unavailable/);
+    await expectFailure(restore(`${site.url}/m`), 'IO', /503 Service Unavailable: Maintenance/);
   });
 
   test.each([

@@ -1,9 +1,9 @@
 import { finished } from 'node:stream';
 import { buffer } from 'node:stream/consumers';
 import { expect, onTestFinished, test, vi } from 'vitest';
-import { pauseAskedBy } from '../../../dist/lib/transport/failures.js';
+import { pauseAskedBy, StatusError } from '../../../dist/lib/transport/failures.js';
 import { proxyFor } from '../../../dist/lib/transport/proxies.js';
-import { Transport } from '../../../dist/lib/transport/transport.js';
+import { pauseAfter, Transport } from '../../../dist/lib/transport/transport.js';
 import { MiB, noise } from '../../support/data.js';
 import { listen } from '../../support/web.js';
 
@@ -117,10 +117,21 @@ test.each([
   [429, { ratelimit: 'limit=10, remaining=0, reset=5' }, 5000],
   [429, { 'ratelimit-reset': '3' }, 3000],
   [503, { ratelimit: '"api";r=0;t=9' }, undefined],
+  [503, { 'retry-after': '1.5' }, 1500],
+  [429, { 'ratelimit-reset': '2.5' }, 2500],
+  [503, { 'retry-after': new Date(9000).toUTCString(), date: new Date(2000).toUTCString() }, 7000],
   [429, { 'retry-after': 'soon' }, undefined],
 ])('%i with %j asks for a pause of %s ms', (status, headers, ms) => {
   expect(pauseAskedBy({ status, header: (name) => headers[name] })).toBe(ms);
 });
+
+test.each(['0', '0.001', '-1', new Date(0).toUTCString()])(
+  'Retry-After: %s does not shorten the backoff',
+  (after) => {
+    const reply = { status: 503, header: (name) => ({ 'retry-after': after })[name] };
+    expect(pauseAfter(new StatusError('', reply), 4, 0)).toBeGreaterThanOrEqual(400);
+  },
+);
 
 test.each([
   ['*', 'https://a.test', true],
