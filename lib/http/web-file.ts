@@ -213,7 +213,8 @@ export class WebFile implements RemoteFile {
   async #readRange(start: number, end: number, take: (bytes: Uint8Array) => void): Promise<void> {
     let at = start;
     const fetching = this.#client.retry(this.#url, async (progressed) => {
-      if (this.#download) return;
+      // A reply can break off after its last byte, before the end of its chunks.
+      if (this.#download || at >= end) return;
       const reply = await this.#get([at, end]);
       const isPlain = reply.status === 206 && !this.#isCompressed(reply);
       if (!isPlain || this.#extentFrom(reply, at).size === undefined) {

@@ -105,3 +105,18 @@ describe('Content-Encoding', () => {
     expectSame(await restore(`${site.url}/m`), modelOf(1));
   });
 });
+
+test('a reply that loses only the end of its chunks is no sign of a change', async () => {
+  const bytes = await bytesOf(1);
+  let isCut = false;
+  const site = await listen((request, response) => {
+    const [first, last] = request.headers.range.match(/\d+/g).map(Number);
+    if (first > last) return response.writeHead(416).end();
+    if (first === 0 || isCut)
+      return sendBytes(request, response, bytes, { headers: { etag: '"1"' } });
+    isCut = true;
+    response.writeHead(206, { 'content-range': `bytes ${first}-${last}/${bytes.length}` });
+    response.write(bytes.subarray(first, last + 1), () => response.socket.end());
+  });
+  expectSame(await restore(`${site.url}/m`, { select: 'c' }), { c: modelOf(1).c });
+});
