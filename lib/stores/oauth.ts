@@ -64,7 +64,7 @@ export async function requestToken(
   const { origin, pathname: path } = new URL(url);
   const headers = { 'content-type': 'application/x-www-form-urlencoded' };
   const body = [Buffer.from(new URLSearchParams(grant).toString())];
-  const reply = await attempt.send({ method: 'POST', origin, path, headers, body });
+  const reply = await attempt.send({ method: 'POST', origin, path, headers, body, isLogin: true });
   const answer = parseJson<Record<string, unknown>>(await textOf(reply)) ?? {};
   if (reply.status === 200) {
     if (!isText(answer.access_token)) throw new TransientError(`${origin} gave no access token`);

@@ -16,6 +16,8 @@ export interface HttpRequest {
   readonly body?: readonly Uint8Array[];
   /** Set if the reply may be left half read. It then counts against no limit on connections. */
   readonly isOpenEnded?: boolean;
+  /** Set if the request only fetches credentials, so that it is no try at the work itself. */
+  readonly isLogin?: boolean;
 }
 
 /** Fewer bytes than this are a trickle, and no progress. */
@@ -58,6 +60,8 @@ export class Exchange implements Receiver, ReplyListener {
   readonly reply: Promise<Reply>;
   /** Resolves once the exchange is over, and no socket holds any of its memory. */
   readonly ended: Promise<void>;
+  /** Whether a request that changes something has been handed to a socket. */
+  mayHaveEffect = false;
   readonly #request: HttpRequest;
   readonly #head: Buffer;
   readonly #limitMs: number;
@@ -215,7 +219,8 @@ export class Exchange implements Receiver, ReplyListener {
 
   async #send(connection: Connection): Promise<void> {
     if (connection.opening) await connection.opening;
-    const { body = [] } = this.#request;
+    const { method, body = [], isLogin } = this.#request;
+    this.mayHaveEffect = method !== 'GET' && method !== 'HEAD' && !isLogin;
     const { sliceBytes } = connection;
     const isSmall = sizeOf(this.#request) <= SMALL_BYTES;
     connection.write(isSmall ? Buffer.concat([this.#head, ...body]) : this.#head);

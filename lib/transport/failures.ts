@@ -48,8 +48,10 @@ export function remedyOf(error: unknown, isAddressRight: boolean): Remedy {
 export const isTimeout = (error: unknown): boolean =>
   error instanceof Stalled || /TIMED?OUT/.test(codeOf(error));
 
+/** Whether a request that was handed to a socket may have taken effect, although it ended in `error`. */
 export function mayHaveHappened(error: unknown): boolean {
   if (error instanceof StatusError) return error.reply.status < 400 || error.reply.status >= 500;
+  if ((error as NodeJS.ErrnoException).syscall === 'connect') return false;
   return !/^(ECONNREFUSED|ENOTFOUND|EAI_AGAIN)$/.test(codeOf(error));
 }
 

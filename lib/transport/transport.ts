@@ -95,9 +95,13 @@ export class Transport {
       if (waitsForThrottling) deadline = performance.now() + this.#throttleMs;
     };
     for (;;) {
+      const sent: Exchange[] = [];
       try {
         tries++;
-        const result = await this.#try(work, patience * this.#timeoutMs, repeated, progressed);
+        const result = await this.#try(work, patience * this.#timeoutMs, sent, {
+          repeated,
+          progressed,
+        });
         this.#downUntil = 0;
         return result;
       } catch (thrown) {
@@ -121,7 +125,7 @@ export class Transport {
           if (!isDown || isTimeout(error)) this.#downUntil = until;
           throw explain(error, tries);
         }
-        repeated ||= mayHaveHappened(error);
+        repeated ||= sent.some(({ mayHaveEffect }) => mayHaveEffect) && mayHaveHappened(error);
         const pause = pauseAfter(error, tries, deadline - now);
         await sleep(pause, 0, { signal }).catch(() => sleep(backoff(1)));
       }
@@ -134,28 +138,29 @@ export class Transport {
     for (const exchange of this.#exchanges) exchange.cancel();
   }
 
+  /** Makes one attempt, and adds its exchanges to `sent`. */
   async #try<T>(
     work: (attempt: Attempt) => Promise<T>,
     limitMs: number,
-    repeated: boolean,
-    progressed: () => void,
+    sent: Exchange[],
+    history: Pick<Attempt, 'repeated' | 'progressed'>,
   ): Promise<T> {
-    let own: Exchange[] | undefined = [];
+    let hasEnded = false;
     const send = async (request: HttpRequest): Promise<Reply> => {
-      if (!own) throw new Error('the attempt has ended');
+      if (hasEnded) throw new Error('the attempt has ended');
       const exchange = this.#start(request, limitMs);
-      own.push(exchange);
+      sent.push(exchange);
       return exchange.reply;
     };
     try {
-      return await work({ repeated, send, progressed, limit: (other) => within(limitMs, other) });
+      return await work({ ...history, send, limit: (other) => within(limitMs, other) });
     } finally {
       // A server can answer before it has read the body, which must then stop.
-      const ends = own.map((exchange) => {
+      const ends = sent.map((exchange) => {
         exchange.cancel();
         return exchange.ended;
       });
-      own = undefined;
+      hasEnded = true;
       await Promise.all(ends);
     }
   }

@@ -1,6 +1,7 @@
 import { finished } from 'node:stream';
 import { buffer } from 'node:stream/consumers';
 import { expect, onTestFinished, test, vi } from 'vitest';
+import { peerFailure, requestToken } from '../../../dist/lib/stores/oauth.js';
 import { pauseAskedBy, StatusError } from '../../../dist/lib/transport/failures.js';
 import { proxyFor } from '../../../dist/lib/transport/proxies.js';
 import { pauseAfter, Transport } from '../../../dist/lib/transport/transport.js';
@@ -108,6 +109,27 @@ test('a line break in a header or a path is refused, and the value is not shown'
   await expect(ask({ headers: { a: 'secret\r\nb: c' } })).rejects.toThrow(/^the header a has a/);
   await expect(ask({ path: '/a\r\nb' })).rejects.toThrow(/the path/);
   expect(site.requests).toEqual([]);
+});
+
+const put = ({ send }, origin) => send({ method: 'PUT', origin, path: '/' });
+
+test.each([
+  ['a write', true, put],
+  ['no request', false, () => {}],
+  ['a read', false, ({ send }, origin) => send({ method: 'GET', origin, path: '/' })],
+  ['a request for a token', false, (attempt, url) => requestToken(attempt, 'a key', url, {})],
+  ['a refused tunnel', false, (attempt, url) => put(attempt, url.replace('http', 'https'))],
+])('after a try that failed with %s, the next is a repetition: %s', async (_, expected, begin) => {
+  const site = await listen((_, response) => response.writeHead(503).end());
+  site.server.on('connect', (_, socket) => socket.end('HTTP/1.1 503 No\r\n\r\n'));
+  const transport = new Transport({ proxies: { ...direct, httpsProxy: site.url } });
+  let tries = 0;
+  const work = async (attempt) => {
+    if (++tries > 1) return attempt.repeated;
+    await begin(attempt, site.url);
+    throw peerFailure('a package', '', true);
+  };
+  expect(await transport.retry(work, { explain: (error) => error })).toBe(expected);
 });
 
 test.each([
