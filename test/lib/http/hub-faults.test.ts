@@ -1,6 +1,6 @@
 // The Hub's quota, its large listings, its failures, and a cache that holds a part of a repository.
 // All on the loopback imitation of support/web.ts.
-import { existsSync, readdirSync, rmSync, writeFileSync } from 'node:fs';
+import { existsSync, mkdirSync, readdirSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { convert, exportSafetensors, inspect, openCheckpoint, restore, save } from 'tensorkeep';
 import { describe, expect, test } from 'vitest';
@@ -252,6 +252,22 @@ describe('the cache', () => {
     rmSync(join(hub.cache, 'trees'), { recursive: true });
     setEnv({ HF_HUB_OFFLINE: '1' });
     if (stands) expectSame(await restore(TINY), model);
+    else await expectFailure(inspect(TINY), 'NOT_FOUND', /Give the path/);
+  });
+
+  test.each([
+    ['folder', 'model.fp16.safetensors'],
+    ['file', 'model.safetensors'],
+  ])('offline and with no listing, goes by a note that a %s was read', async (as, name) => {
+    const [hub, folder] = [await startHub(), scratch()];
+    await exportSafetensors(join(folder, name), model);
+    const commit = hub.push(folder);
+    await restore(TINY);
+    rmSync(join(hub.cache, 'trees'), { recursive: true });
+    mkdirSync(join(hub.cache, '.tensorkeep', commit), { recursive: true });
+    writeFileSync(join(hub.cache, '.tensorkeep', commit, `.read-as-${as}`), '');
+    setEnv({ HF_HUB_OFFLINE: '1' });
+    if (as === 'folder') expectSame(await restore(TINY), model);
     else await expectFailure(inspect(TINY), 'NOT_FOUND', /Give the path/);
   });
 
