@@ -75,7 +75,7 @@ function parseWebUrl(text: string, headers: Record<string, string>): WebAddress 
 
 async function connectService(name: string, address: Address): Promise<Connection> {
   if (!worker?.alive) worker = new ServiceWorker(service, new URL('service.js', import.meta.url));
-  // The engine shares its permits and its memory out by what comes first: the host.
+  // The host comes first in the path, since the engine divides its permits and its memory by that part.
   const top = `remote://${new URL(address.url).host}/${service}/${++lastConnection}`;
   const ask = (verb: string, ...texts: string[]): Promise<string[]> =>
     runOperation({ context: `Cannot read ${name}` }, (addon) =>

@@ -43,7 +43,10 @@ function readCachedRange(path: string, start: number, end: number): Buffer | und
 export class HubFile implements RemoteFile {
   readonly size: number;
   localPath: string | undefined;
-  /** Whether the URL names this file. A cached start, which no hash covers, then does not stand for it. */
+  /**
+   * Whether the URL names this file. Its first bytes are then fetched, since the copy of them that the
+   * cache keeps for telling formats apart is covered by no hash.
+   */
   isNamed = false;
   readonly #blob: Blob;
   readonly #origin: Origin;
@@ -116,7 +119,7 @@ export class HubFile implements RemoteFile {
     throw partial.damage;
   }
 
-  /** Adds it to the snapshot. Of a file that was only looked at, the start shows what it is. */
+  /** Adds the file to the snapshot. If it is not cached, keeps its first bytes, which show its format. */
   publish(): void {
     const [, start] = this.#early.find(([offset]) => offset === 0) ?? [];
     if (this.localPath) this.#cache.link(this.#blob);

@@ -5,7 +5,7 @@ import type { HubApi } from './hub-api.js';
 import { type HubCache, isHash, type ListedFile, type ListedFiles } from './hub-cache.js';
 import { once } from './remote.js';
 
-/** The key of the listing of a mirror that has no /tree. The others' keys begin with a slash. */
+/** The cache's key for the file list of a mirror that has no /tree. Keys of folders begin with a slash. */
 const SIBLINGS = 'siblings';
 
 interface Listing {
@@ -41,7 +41,7 @@ export class HubTree {
   readonly #cache: HubCache;
   readonly #wholes = new Map<'cached' | 'fetched', Promise<Listing | undefined>>();
   readonly #parts = new Map<string, Promise<Listing>>();
-  /** The listings that the cache lacks, by their keys. The whole one has none. */
+  /** The listings that the cache lacks, by key. The listing of the whole repository has the key undefined. */
   readonly #fetched = new Map<string | undefined, ListedFiles>();
 
   constructor(address: HubAddress, api: HubApi, cache: HubCache) {

@@ -24,7 +24,7 @@ export const temporaryFor = (path: string): string => `${path}.${randomUUID()}.t
 
 /**
  * A PartialBlob puts a blob together from the ranges that a restore fetches anyway, and hashes it
- * meanwhile. A byte is written once, so the hash vouches for every copy of it that has arrived.
+ * meanwhile. Ranges that overlap are compared, so the hash vouches for every copy of a byte.
  */
 export class PartialBlob {
   /** Set once bytes are known to have arrived damaged. */

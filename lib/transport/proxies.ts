@@ -8,7 +8,7 @@ export interface Proxies {
   readonly noProxy: string;
 }
 
-/** The proxies in the environment's variables, as curl and Node read them. */
+/** The proxies in the environment's variables. A name in lower case overrides that in upper case. */
 export function proxiesFromEnvironment(): Proxies {
   const read = (name: string): string => process.env[name] ?? process.env[name.toUpperCase()] ?? '';
   return {
@@ -18,7 +18,7 @@ export function proxiesFromEnvironment(): Proxies {
   };
 }
 
-/** The proxy that leads to an origin, if any. */
+/** The proxy that leads to an origin, if any. HTTP_PROXY also serves https, unless HTTPS_PROXY is set. */
 export function proxyFor(
   origin: URL,
   { httpProxy, httpsProxy, noProxy }: Proxies,

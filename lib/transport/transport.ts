@@ -112,16 +112,17 @@ export class Transport {
         if (remedy === 'sign' || remedy === 'none') throw explain(error, tries);
 
         const isDown = (wasDown && this.#downUntil > 0) || now < this.#downUntil;
-        const isHurried = isDown || signal?.aborted;
+        const givesUpEarly = isDown || signal?.aborted;
         if (remedy === 'retry') failures++;
         else if (now >= deadline || signal?.aborted) failures = tries;
-        if (isTimeout(error)) stalls += isHurried ? MAX_STALLS : 1;
-        const most = Math.min(this.#maxAttempts, isHurried ? FEW_ATTEMPTS : this.#maxAttempts);
+        if (isTimeout(error)) stalls += givesUpEarly ? MAX_STALLS : 1;
+        const most = Math.min(this.#maxAttempts, givesUpEarly ? FEW_ATTEMPTS : this.#maxAttempts);
         if (failures >= most || stalls >= MAX_STALLS) {
-          // Only a full wait renews an outage, so that now and then a request gets all its tries.
           const until = now + this.#timeoutMs;
           if (signal?.aborted) throw explain(error, tries);
           if (remedy === 'wait' && waitsForThrottling) this.#throttledOutUntil = until;
+          // A request that gave up early prolongs the outage only if it timed out. The outage
+          // therefore expires, and a later request gets all its tries.
           if (!isDown || isTimeout(error)) this.#downUntil = until;
           throw explain(error, tries);
         }
