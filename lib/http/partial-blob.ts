@@ -1,10 +1,9 @@
 import { createHash, type Hash, randomUUID } from 'node:crypto';
 import * as fs from 'node:fs';
-import { tmpdir } from 'node:os';
-import { basename, dirname, join } from 'node:path';
+import { dirname } from 'node:path';
 import { promisify } from 'node:util';
 import { CheckpointError } from '../base/error.js';
-import { readAt, writeAt } from './local-files.js';
+import { openNameless, readAt, writeAt } from './local-files.js';
 
 /** A Blob is a file of a repository. */
 export interface Blob {
@@ -34,7 +33,8 @@ export class PartialBlob {
   readonly #blob: Blob;
   readonly #path: string;
   readonly #digest: Hash;
-  #temporary: string;
+  /** The copy's path in the cache. Unset if the copy is a nameless file elsewhere. */
+  readonly #temporary: string | undefined;
   #descriptor: number | undefined;
   /** The ranges that are written, in order. None touches another. */
   readonly #ranges: Range[] = [];
@@ -46,19 +46,19 @@ export class PartialBlob {
   constructor(blob: Blob, path: string) {
     this.#blob = blob;
     this.#path = path;
-    this.#temporary = temporaryFor(path);
     this.#digest =
       blob.hash.length === 64
         ? createHash('sha256')
         : createHash('sha1').update(`blob ${blob.size}\0`);
     try {
       fs.mkdirSync(dirname(path), { recursive: true });
-      this.#descriptor = fs.openSync(this.#temporary, 'wx+');
+      const temporary = temporaryFor(path);
+      this.#descriptor = fs.openSync(temporary, 'wx+');
+      this.#temporary = temporary;
     } catch (error) {
       // A cache that is read-only is no reason to go without the hash.
       this.writeError = error as Error;
-      this.#temporary = join(tmpdir(), basename(this.#temporary));
-      this.#guard(() => (this.#descriptor = fs.openSync(this.#temporary, 'wx+', 0o600)));
+      this.#guard(() => (this.#descriptor = openNameless()));
     }
   }
 
@@ -102,7 +102,7 @@ export class PartialBlob {
       await this.#hashOn();
       if (this.#blob.isHashSure && this.#digest.digest('hex') !== this.#blob.hash)
         this.#noteDamage("its hash is not the Hub's");
-      if (this.damage || this.writeError) return;
+      if (this.damage || this.#temporary === undefined) return;
       await promisify(fs.fsync)(this.#descriptor as number);
       fs.renameSync(this.#temporary, this.#path);
     });
@@ -118,7 +118,7 @@ export class PartialBlob {
         this.#descriptor = undefined;
         if (descriptor === undefined) return;
         fs.closeSync(descriptor);
-        fs.rmSync(this.#temporary, { force: true });
+        if (this.#temporary) fs.rmSync(this.#temporary, { force: true });
       })
       .catch(() => {});
     return this.#turn;
@@ -137,7 +137,7 @@ export class PartialBlob {
       const length = Math.min(buffer.length, end - this.#hashed);
       const descriptor = this.#descriptor as number;
       const { bytesRead } = await promisify(fs.read)(descriptor, buffer, 0, length, this.#hashed);
-      if (bytesRead === 0) throw new Error(`${this.#temporary} was cut short`);
+      if (bytesRead === 0) throw new Error('the local copy was cut short');
       this.#digest.update(buffer.subarray(0, bytesRead));
       this.#hashed += bytesRead;
     }

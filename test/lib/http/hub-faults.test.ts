@@ -23,6 +23,22 @@ async function hubWith(files = {}, options = {}) {
   return { hub, commit, shards };
 }
 
+/** A Hub with one file, of which an iteration reads `first`, `large` and `last` one at a time. */
+async function hubWithOneFile() {
+  const [hub, folder] = [await startHub(), scratch()];
+  const tree = { first: noise(MiB), large: new Uint8Array(33 * MiB), last: noise(16) };
+  await exportSafetensors(join(folder, 'model.safetensors'), tree);
+  hub.push(folder);
+  return { hub, tree };
+}
+
+/** Makes the cache a path that cannot be written. */
+function blockCache() {
+  const file = freshPath();
+  writeFileSync(file, '');
+  setEnv({ HF_HUB_CACHE: file });
+}
+
 const requestsTo = (site, part) => site.requests.filter(({ url }) => url.includes(part));
 const isPastHead = ({ headers }) => !headers.range.startsWith('bytes=0-');
 
@@ -196,9 +212,7 @@ describe('damage on the way', () => {
 
   test('is noticed where the cache cannot be written', async () => {
     const { shards } = await hubWith();
-    const file = freshPath();
-    writeFileSync(file, '');
-    setEnv({ HF_HUB_CACHE: file });
+    blockCache();
     shards[0][1][MiB] ^= 1;
     await expectFailure(restore(TINY), 'CORRUPT', /arrived damaged/);
   });
@@ -276,5 +290,16 @@ describe('the cache', () => {
     setEnv({ PLACE: scratch(), HF_HOME });
     await restore(TINY);
     expect(readdirSync(join(process.env.PLACE, 'hf/hub'))).toEqual(['models--acme--tiny']);
+  });
+});
+
+describe('a cache that cannot hold the model', () => {
+  test('leaves no name in the temporary directory, which a kill would leave for good', async () => {
+    await hubWithOneFile();
+    blockCache();
+    const TMPDIR = scratch();
+    setEnv({ TMPDIR, TEMP: TMPDIR });
+    await using handle = await openCheckpoint(TINY);
+    for await (const _ of handle) expect(readdirSync(TMPDIR)).toEqual([]);
   });
 });
