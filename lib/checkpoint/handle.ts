@@ -62,9 +62,10 @@ export function openCheckpoint(
     checkOptions('openCheckpoint()', options, { mmap: aBoolean, signal: aSignal });
     const checkpoint = await Checkpoint.open(source, 'read', options);
     try {
-      checkpoint.cache = new SliceCache();
       checkpoint.mapsByDefault = wantsMapping(checkpoint, options);
-      await checkpoint.connection.confirm?.();
+      const opened = await checkpoint.connection.endOpening?.();
+      // A slice could otherwise join cached bytes of one version to new bytes of another.
+      if (!opened?.isUnversioned) checkpoint.cache = new SliceCache();
       const handle = handleOf(checkpoint);
       dropped.register(handle, checkpoint, handle);
       return handle;
@@ -217,12 +218,7 @@ export class Handle {
   restore<T = unknown>(options?: RestoreOptions): Promise<T>;
   restore(options: RestoreOptions = {}): Promise<unknown> {
     return restoreWith(options, (work) =>
-      this.use(async (checkpoint) => {
-        const tree = await work(checkpoint);
-        if (options.select === undefined && !options.partial)
-          await checkpoint.connection.finish?.();
-        return tree;
-      }),
+      this.use(work, options.select === undefined && !options.partial),
     );
   }
 
@@ -233,12 +229,17 @@ export class Handle {
     checkOptions('entries()', options, rules);
     const { connection } = this.#checkpoint;
     const batches = this.#planBatches(options);
-    if (options.select === undefined) await this.use(async () => connection.expectWholeRead?.());
-    for (const batch of batches) {
-      const tensors = await this.use((checkpoint) => readTensors(checkpoint, batch, options));
-      for (const { keys } of batch) yield [this.#index.nameOf(keys), tensors.shift() as Tensor];
+    const whole = options.select === undefined ? connection.beginRead?.(true) : undefined;
+    try {
+      if (options.select === undefined) await this.use(async () => connection.expectWholeRead?.());
+      for (const batch of batches) {
+        const tensors = await this.use((checkpoint) => readTensors(checkpoint, batch, options));
+        for (const { keys } of batch) yield [this.#index.nameOf(keys), tensors.shift() as Tensor];
+      }
+      if (options.select === undefined) await this.use(async () => whole?.confirm());
+    } finally {
+      await whole?.end();
     }
-    if (options.select === undefined) await this.use(async () => connection.finish?.());
   }
 
   /** Lets `for await` go through the handle's `entries()`. */
@@ -284,15 +285,20 @@ export class Handle {
     return this.close();
   }
 
-  /** @internal Runs a read that `close` waits for. */
-  use<T>(read: (checkpoint: Checkpoint) => Promise<T>): Promise<T> {
+  /** @internal Runs a read that `close` waits for. `isWhole` says that it is of all tensors. */
+  use<T>(read: (checkpoint: Checkpoint) => Promise<T>, isWhole = false): Promise<T> {
     return traced(async () => {
       const checkpoint = this.#checkpoint;
       if (this.#closing || checkpoint.isClosed)
         throw new CheckpointError('INVALID_ARGUMENT', `${checkpoint.context}: it has been closed`);
-      const { confirm } = checkpoint.connection;
-      const confirmed = (result: T) => confirm?.().then(() => result) ?? result;
-      const reading = read(checkpoint).then(confirmed);
+      const result = read(checkpoint);
+      const remote = checkpoint.connection.beginRead?.(isWhole);
+      const reading = remote
+        ? result
+            .then(remote.confirm)
+            .finally(remote.end)
+            .then(() => result)
+        : result;
       this.#reads.add(reading);
       try {
         return await reading;

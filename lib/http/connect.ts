@@ -5,7 +5,13 @@ import { CheckpointError } from '../base/error.js';
 import { redactLocation } from '../base/text.js';
 import { runOperation } from '../engine/operation.js';
 import { ServiceWorker } from '../engine/service.js';
-import { type Connection, isRequest, type Location, resolveLocation } from '../storage/location.js';
+import {
+  type Connection,
+  type HandleRead,
+  isRequest,
+  type Location,
+  resolveLocation,
+} from '../storage/location.js';
 import { basicLoginOf, proxiesFromEnvironment } from '../transport/proxies.js';
 import {
   type Address,
@@ -83,17 +89,58 @@ async function connectService(name: string, address: Address): Promise<Connectio
     );
   await ask('connect', JSON.stringify(address));
   let closing: Promise<unknown> | undefined;
+  /** The latest time that the worker has told. Whatever a new read fetches comes after it. */
+  let workerTime = 0;
+  /** The requests that end reads. A whole read waits for them, or one could overtake and end it. */
+  let ending = Promise.resolve();
+  /** The reads under way, oldest first. The first is the opening, or the whole of a call with no handle. */
+  const opening = { since: 0 };
+  const reads = new Set([opening]);
+
+  async function finish(since: number): Promise<void> {
+    for (const warning of await ask('finish', String(since))) warn('IO', `${name}: ${warning}`);
+  }
+
+  function beginRead(isWhole: boolean): HandleRead | undefined {
+    // A commit of the Hub cannot change, and only whole reads are checked and cached.
+    if (address.kind === 'hub' && !isWhole) return undefined;
+    const read = { since: workerTime };
+    reads.add(read);
+    return {
+      confirm: async () =>
+        void (await (isWhole ? finish(read.since) : ask('confirm', String(read.since)))),
+      end() {
+        reads.delete(read);
+        const [oldest] = reads;
+        const ended = ask('endRead', String(oldest?.since ?? workerTime), String(!oldest)).then(
+          ([time]) => {
+            workerTime = Math.max(workerTime, Number(time));
+          },
+          () => {}, // The connection has ended.
+        );
+        ending = ending.then(() => ended);
+        return ended;
+      },
+    };
+  }
+
   return {
     name,
     path: address.root === '' ? top : `${top}/${address.root}`,
     ...(address.kind === 'web' && {
       nameUrls: async (urls) => void (await ask('nameUrls', JSON.stringify([...urls]))),
     }),
-    confirm: async () => void (await ask('confirm')),
-    expectWholeRead: async (isSure = true) => void (await ask('expectWholeRead', String(isSure))),
-    async finish() {
-      for (const warning of await ask('finish')) warn('IO', `${name}: ${warning}`);
+    async endOpening() {
+      const [isUnversioned] = await ask('endOpening');
+      reads.delete(opening);
+      return { isUnversioned: isUnversioned === 'true' };
     },
+    beginRead,
+    async expectWholeRead(isSure = true) {
+      await ending;
+      await ask('expectWholeRead', String(isSure));
+    },
+    finish: () => finish(0),
     async close() {
       // If the worker has died, its connections have ended with it.
       closing ??= ask('close').catch(() => {});

@@ -64,14 +64,23 @@ export class HubRepository implements Remote {
   async expectWholeRead(isSure: boolean): Promise<void> {
     if (this.#address.isOffline) return;
     (await this.#pin()).cache.sweep();
-    for (const file of this.#files) file.reset();
+    // A whole read that is still under way has to hear of the damage that it has met.
+    if (!this.#filling.isOn) for (const file of this.#files) file.reset();
     this.#filling.isOn = true;
     this.#wholeRead = { isSure };
   }
 
-  /** The opening is over. Damage in a later slice is no reason to doubt the handle. */
-  async confirm(): Promise<void> {
+  /** Later slices are not kept for the hash: damage in one is no reason to doubt the handle. */
+  async endOpening(): Promise<boolean> {
     this.#filling.spareBytes = 0;
+    return false;
+  }
+
+  endRead(_oldest: number, isLast: boolean): void {
+    if (!isLast) return;
+    this.#filling.isOn = false;
+    this.#wholeRead = undefined;
+    for (const file of this.#files) file.reset();
   }
 
   /** The links and the ref come last, so that no program finds only part of a model. */
@@ -79,7 +88,6 @@ export class HubRepository implements Remote {
     if (this.#wholeRead === undefined) return [];
     const { isSure } = this.#wholeRead;
     const { cache, tree } = await this.#pin();
-    this.#filling.isOn = false;
     let writeError: Error | undefined;
     for (const file of this.#files) writeError = (await file.complete(isSure)) ?? writeError;
     this.#wholeRead = undefined;

@@ -1,73 +1,103 @@
 import { createHash } from 'node:crypto';
+import { changedError } from './client.js';
 import { severalAtOnce } from './remote.js';
 
+/** An UnversionedFile is a file whose server does not tell one version from another. */
+export interface UnversionedFile {
+  readonly url: URL;
+  /** The file's first bytes, as they were on opening. */
+  readonly head: Buffer;
+  /** Fetches a range, and gives its pieces in order. */
+  fetch(start: number, end: number, take: (bytes: Uint8Array) => void): Promise<void>;
+}
+
+/** A Fetched is a range that has arrived. Its times are those of `performance.now()`. */
 interface Fetched {
+  readonly file: UnversionedFile;
   readonly start: number;
   readonly end: number;
   readonly digest: string;
-  /** The last round of checks that found it unchanged. */
-  round?: number;
+  readonly askedAt: number;
+  readonly arrivedAt: number;
+  /** The start of the last check that found the range unchanged. */
+  checkedAt: number;
 }
 
-/** Fetches a range, and gives its pieces in order. */
-type Fetch = (start: number, end: number, take: (bytes: Uint8Array) => void) => Promise<void>;
-
-async function digestOf(fetch: Fetch, start: number, end: number): Promise<string> {
+async function digestOf(
+  { file, start, end }: Pick<Fetched, 'file' | 'start' | 'end'>,
+  take?: (bytes: Uint8Array) => void,
+): Promise<string> {
   const hash = createHash('sha1');
-  await fetch(start, end, (bytes) => hash.update(bytes));
+  await file.fetch(start, end, (bytes) => {
+    hash.update(bytes);
+    take?.(bytes);
+  });
   return hash.digest('base64');
 }
 
+/** Throws if the file begins with other bytes by now. */
+export async function checkHead(file: UnversionedFile): Promise<void> {
+  const digest = createHash('sha1').update(file.head).digest('base64');
+  if ((await digestOf({ file, start: 0, end: file.head.length })) !== digest)
+    throw changedError(file.url);
+}
+
 /**
- * A Recheck tells whether ranges are of one version of a file whose server names no versions. They
+ * A Recheck tells whether ranges are of one version of files whose server names no versions. They
  * are, if a second fetch that begins after the last of them has arrived finds them all unchanged.
+ * The engine does not say which read a range is for, so a read answers for all since its start.
  */
 export class Recheck {
-  readonly #fetch: Fetch;
-  readonly #head: Fetched;
-  readonly #fetched = new Map<string, Fetched>();
-
-  constructor(head: Buffer, fetch: Fetch) {
-    const digest = createHash('sha1').update(head).digest('base64');
-    this.#head = { start: 0, end: head.length, digest };
-    this.#fetch = fetch;
-  }
+  /** The ranges that the files' layout was read from. */
+  #opening: Fetched[] = [];
+  /** The ranges that a read under way may have used, in the order of their arrival. */
+  #recent: Fetched[] = [];
+  /** The queue of checks. They take turns, so that one serves all the reads that have waited for it. */
+  #turn: Promise<unknown> = Promise.resolve();
 
   /** Fetches a range, and remembers it. */
-  async read(start: number, end: number, take: (bytes: Uint8Array) => void): Promise<void> {
-    const digest = await digestOf(
-      (from, to, hash) =>
-        this.#fetch(from, to, (bytes) => {
-          hash(bytes);
-          take(bytes);
+  async read(
+    file: UnversionedFile,
+    start: number,
+    end: number,
+    take: (bytes: Uint8Array) => void,
+  ): Promise<void> {
+    const range = { file, start, end, askedAt: performance.now(), checkedAt: 0 };
+    const digest = await digestOf(range, take);
+    this.#recent.push({ ...range, digest, arrivedAt: performance.now() });
+  }
+
+  /** Throws unless the ranges asked for `since` then, and with `isWhole` those of the opening, agree. */
+  async confirm(since: number, isWhole: boolean): Promise<void> {
+    const first = this.#recent.findLastIndex(({ arrivedAt }) => arrivedAt < since) + 1;
+    const own = this.#recent.slice(first).filter(({ askedAt }) => askedAt >= since);
+    const lastArrival = own.at(-1)?.arrivedAt;
+    if (lastArrival === undefined) return;
+    const ranges = isWhole ? [...this.#opening, ...own] : own;
+    const checking = this.#turn.then(async () => {
+      const due = ranges.filter(({ checkedAt }) => checkedAt <= lastArrival);
+      const startedAt = performance.now();
+      const checks = [
+        ...[...new Set(due.map(({ file }) => file))].map((file) => () => checkHead(file)),
+        ...due.map((range) => async () => {
+          if ((await digestOf(range)) !== range.digest) throw changedError(range.file.url);
         }),
-      start,
-      end,
-    );
-    this.#fetched.set(`${start} ${end} ${digest}`, { start, end, digest });
-  }
-
-  /** Whether a range has not been checked yet. */
-  get hasNews(): boolean {
-    for (const { round } of this.#fetched.values()) if (round === undefined) return true;
-    return false;
-  }
-
-  async isHeadUnchanged(): Promise<boolean> {
-    return (await digestOf(this.#fetch, 0, this.#head.end)) === this.#head.digest;
-  }
-
-  /** Checks the new ranges, and with `isAll` also those that rounds before this one have checked. */
-  async isUnchanged(round: number, isAll: boolean): Promise<boolean> {
-    const due = [...this.#fetched.values()].filter(
-      (one) => one.round === undefined || (isAll && one.round < round),
-    );
-    let isSame = true;
-    await severalAtOnce(due.length > 0 ? [this.#head, ...due] : [], async (one) => {
-      if (isSame && (await digestOf(this.#fetch, one.start, one.end)) !== one.digest)
-        isSame = false;
+      ];
+      await severalAtOnce(checks, (check) => check());
+      for (const range of due) range.checkedAt = startedAt;
     });
-    if (isSame) for (const one of due) one.round = round;
-    return isSame;
+    this.#turn = checking.catch(() => {});
+    await checking;
+  }
+
+  /** Keeps the ranges so far for good, as those of the opening. */
+  endOpening(): void {
+    this.#opening = this.#recent.splice(0);
+  }
+
+  /** Forgets the ranges that arrived before a time. */
+  forget(before: number): void {
+    if (this.#recent[0]?.arrivedAt < before)
+      this.#recent = this.#recent.filter(({ arrivedAt }) => arrivedAt >= before);
   }
 }

@@ -22,11 +22,18 @@ export interface Remote {
   /** Like `find`, for what is being opened. Throws if that is absent, or has been replaced. */
   locate(name: string): Promise<Entry>;
   list(directory: string): Promise<string[]>;
-  /** These are as in `Connection`, but `finish` gives warnings. */
+  /** Takes the relative URLs that a manifest gives for its files, by name. */
   nameUrls?(urls: Iterable<[string, string]>): void;
+  /** A handle has been opened. Gives true if its files can change without their server saying so. */
+  endOpening(): Promise<boolean>;
+  /** All tensors are about to be read, or unless that `isSure`, perhaps only some. */
   expectWholeRead?(isSure: boolean): Promise<void>;
-  confirm?(): Promise<void>;
-  finish?(): Promise<string[]>;
+  /** Throws if what was fetched `since` that `performance.now()` may be of two versions. */
+  confirm?(since: number): Promise<void>;
+  /** Makes the last checks of a call or a whole read that began at `since`, and gives warnings. */
+  finish(since: number): Promise<string[]>;
+  /** A handle's read has ended. No other began before `oldest`, and with `isLast` none is under way. */
+  endRead(oldest: number, isLast: boolean): void;
   close(): Promise<void>;
 }
 

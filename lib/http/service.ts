@@ -37,11 +37,16 @@ async function serve(remote: Remote, name: string, request: ServiceRequest): Pro
     case 'expectWholeRead':
       await remote.expectWholeRead?.(request.texts[1] === 'true');
       return {};
+    case 'endOpening':
+      return { texts: [String(await remote.endOpening())] };
     case 'confirm':
-      await remote.confirm?.();
+      await remote.confirm?.(Number(request.texts[1]));
       return {};
     case 'finish':
-      return { texts: await remote.finish?.() };
+      return { texts: await remote.finish(Number(request.texts[1])) };
+    case 'endRead':
+      remote.endRead(Number(request.texts[1]), request.texts[2] === 'true');
+      return { texts: [String(performance.now())] };
     default:
       throw new Error(`No request is called ${request.verb}`);
   }

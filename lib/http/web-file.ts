@@ -13,7 +13,7 @@ import {
 } from './client.js';
 import { Download } from './download.js';
 import { compressionsOf, decoded, isMislabelled } from './encoding.js';
-import { Recheck } from './recheck.js';
+import { checkHead, type Recheck, type UnversionedFile } from './recheck.js';
 import { type Deliver, type RemoteFile, severalAtOnce } from './remote.js';
 
 /** How much of a file comes with the first request. It holds most headers, and most small files. */
@@ -69,6 +69,8 @@ interface WebFileOptions {
   readonly redirects?: number;
   /** Whether the URL names one version. */
   readonly isImmutable?: boolean;
+  /** Takes the ranges of a file whose server names no versions. */
+  readonly recheck?: Recheck;
   readonly explain?: (refusal: Refusal) => Error;
 }
 
@@ -94,7 +96,7 @@ export class WebFile implements RemoteFile {
   /** Whether the file is plain, although its server says that it is compressed. */
   #isMislabelled = false;
   /** Set if the server does not tell one version from another. */
-  #recheck: Recheck | undefined;
+  #unversioned: UnversionedFile | undefined;
 
   static open(client: HttpClient, url: URL, options: WebFileOptions): Promise<WebFile | Refusal> {
     const { headBytes = HEAD_BYTES, redirects } = options;
@@ -149,25 +151,20 @@ export class WebFile implements RemoteFile {
         at += bytes.length;
       };
       const range = [at, edge(part + 1), take] as const;
-      return this.#recheck ? this.#recheck.read(...range) : this.#readRange(...range);
+      const [file, recheck] = [this.#unversioned, this.#options.recheck];
+      return file && recheck ? recheck.read(file, ...range) : this.#readRange(...range);
     });
   }
 
-  /** Whether bytes have been read that only `confirm` can show to be of one version. */
-  get isUnconfirmed(): boolean {
-    return this.#recheck?.hasNews ?? false;
-  }
-
-  /** Throws if what has been read is not of one version. The arguments are those of `Recheck`. */
-  async confirm(round: number, isAll: boolean): Promise<void> {
-    if ((await this.#recheck?.isUnchanged(round, isAll)) === false) throw changedError(this.#url);
+  /** Whether only a second fetch can show that ranges are of one version. */
+  get isUnversioned(): boolean {
+    return this.#unversioned !== undefined;
   }
 
   /** Throws if the server has another version by now. */
   async checkUnchanged(): Promise<void> {
-    if (this.#recheck === undefined)
-      await this.#client.retry(this.#url, async () => discard(await this.#get([0, 1])));
-    else if (!(await this.#recheck.isHeadUnchanged())) throw changedError(this.#url);
+    if (this.#unversioned) await checkHead(this.#unversioned);
+    else await this.#client.retry(this.#url, async () => discard(await this.#get([0, 1])));
   }
 
   async #begin(headBytes: number): Promise<void> {
@@ -184,8 +181,8 @@ export class WebFile implements RemoteFile {
     this.size = size;
     this.head = head;
     if (first.status === 200) this.#startDownload();
-    else if (!this.#options.isImmutable && !namesVersion(first))
-      this.#recheck = new Recheck(head, (...range) => this.#readRange(...range));
+    else if (!namesVersion(first))
+      this.#unversioned = { url: this.#url, head, fetch: (...range) => this.#readRange(...range) };
   }
 
   #isCompressed(reply: Reply): boolean {

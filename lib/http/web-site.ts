@@ -6,6 +6,7 @@ import { redactLocation } from '../base/text.js';
 import { fileNames } from '../engine/engine.js';
 import { encodePath, splitAtFolder, type WebAddress } from './address.js';
 import { HttpClient } from './client.js';
+import { Recheck } from './recheck.js';
 import { type Entry, once, type Remote, severalAtOnce } from './remote.js';
 import { HEAD_BYTES, type Refusal, WebFile } from './web-file.js';
 
@@ -30,8 +31,7 @@ export class WebSite implements Remote {
   readonly #located = new Set<string>();
   readonly #relativeUrls = new Map<string, string>();
   readonly #opened: WebFile[] = [];
-  /** The number of times that new bytes have been confirmed. */
-  #round = 0;
+  readonly #recheck = new Recheck();
   /** When the last file was opened. */
   #openedAt = 0;
 
@@ -74,23 +74,31 @@ export class WebSite implements Remote {
     for (const [name, url] of urls) this.#relativeUrls.set(name, url);
   }
 
-  confirm(): Promise<void> {
-    return this.#confirm(false);
+  async endOpening(): Promise<boolean> {
+    await this.confirm(0);
+    this.#recheck.endOpening();
+    return this.#opened.some((file) => file.isUnversioned);
   }
 
-  async finish(): Promise<string[]> {
-    await this.#confirm(true);
+  confirm(since: number): Promise<void> {
+    return this.#confirm(since, false);
+  }
+
+  async finish(since: number): Promise<string[]> {
+    await this.#confirm(since, true);
     return [];
+  }
+
+  endRead(oldest: number): void {
+    this.#recheck.forget(oldest);
   }
 
   close(): Promise<void> {
     return this.#client.close();
   }
 
-  async #confirm(isAll: boolean): Promise<void> {
-    if (this.#opened.some((file) => file.isUnconfirmed)) this.#round++;
-    const round = this.#round;
-    await severalAtOnce(this.#opened, (file) => file.confirm(round, isAll));
+  async #confirm(since: number, isWhole: boolean): Promise<void> {
+    await this.#recheck.confirm(since, isWhole);
     if (this.#opened.length < 2) return;
     const earlier = this.#opened.slice(0, MAX_REVISITED);
     await severalAtOnce(
@@ -130,7 +138,8 @@ export class WebSite implements Remote {
   #open(name: string): Promise<WebFile | Refusal> {
     const headBytes = this.#files.size < MAX_WHOLE_HEADS ? HEAD_BYTES : 1024;
     return once(this.#files, name, async () => {
-      const found = await WebFile.open(this.#client, this.#urlOf(name), { headBytes });
+      const options = { headBytes, recheck: this.#recheck };
+      const found = await WebFile.open(this.#client, this.#urlOf(name), options);
       if (found instanceof WebFile && !found.isPage && found.size > 0) {
         this.#opened.push(found);
         this.#openedAt = performance.now();

@@ -13,6 +13,14 @@ import { enginePath, resolveLocalPath } from './local-path.js';
 /** Where a checkpoint is: the path of its directory, a `file:` URL, or an `s3://`, `gs://` or `az://` URL. */
 export type Location = string | URL;
 
+/** A HandleRead is one read or iteration through a handle, which its source checks as a unit. */
+export interface HandleRead {
+  /** Call if the read has succeeded. Throws if it may have mixed two versions of a file, or fails a hash. */
+  confirm(): Promise<void>;
+  /** Call once, however the read has ended. It never rejects. */
+  end(): Promise<void>;
+}
+
 /** A Connection is a source that the engine can read, until `close`. */
 export interface Connection {
   /** The name for messages and reports. It holds no credentials. */
@@ -28,8 +36,13 @@ export interface Connection {
    * `isSure`, only the files that turn out to be read whole are checked and kept.
    */
   expectWholeRead?(isSure?: boolean): Promise<void>;
-  /** A handle calls it after opening and after each read. Throws if that may have mixed two versions of a file. */
-  confirm?(): Promise<void>;
+  /**
+   * Says that a handle is open, and throws if the opening may have mixed two versions of a file. An
+   * unversioned source can change between two reads without a sign.
+   */
+  endOpening?(): Promise<{ isUnversioned: boolean }>;
+  /** Announces a read through a handle. `isWhole` says that it is of all tensors. */
+  beginRead?(isWhole: boolean): HandleRead | undefined;
   /** Call if the work has succeeded. Throws if what was fetched fails a last check. */
   finish?(): Promise<void>;
   /** Fails the reads that are under way. It may be called twice, and never rejects. */

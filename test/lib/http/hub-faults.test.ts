@@ -1,6 +1,6 @@
 // The Hub's quota, its large listings, its failures, and a cache that holds a part of a repository.
 // All on the loopback imitation of support/web.ts.
-import { existsSync, mkdirSync, readdirSync, rmSync, writeFileSync } from 'node:fs';
+import { existsSync, mkdirSync, readdirSync, rmSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { convert, exportSafetensors, inspect, openCheckpoint, restore, save } from 'tensorkeep';
 import { describe, expect, test } from 'vitest';
@@ -210,6 +210,20 @@ describe('damage on the way', () => {
     await expectFailure(handle.restore(), 'CORRUPT', /arrived damaged/);
   });
 
+  test('is noticed by an iteration, though another has stopped meanwhile', async () => {
+    const { hub } = await hubWithOneFile();
+    const [bytes] = hub.blobs.values();
+    await using handle = await openCheckpoint(TINY);
+    const entries = handle.entries();
+    await entries.next();
+    for await (const _ of handle) break;
+    bytes[20 * MiB] ^= 1;
+    await entries.next();
+    bytes[20 * MiB] ^= 1;
+    await entries.next();
+    await expectFailure(entries.next(), 'CORRUPT', /arrived damaged/);
+  });
+
   test('is noticed where the cache cannot be written', async () => {
     const { shards } = await hubWith();
     blockCache();
@@ -219,6 +233,30 @@ describe('damage on the way', () => {
 });
 
 describe('the cache', () => {
+  test.each([
+    [
+      'a break',
+      async (handle) => {
+        for await (const _ of handle) break;
+      },
+    ],
+    [
+      'an abort',
+      (handle) =>
+        expectFailure(handle.restore({ signal: AbortSignal.abort() }), 'ABORTED', /abort/),
+    ],
+  ])('gets nothing from a read that comes after %s', async (_, stopEarly) => {
+    const { hub } = await hubWithOneFile();
+    await using handle = await openCheckpoint(TINY);
+    await stopEarly(handle);
+    for (const name of handle.keys()) await handle.read(name);
+    const blobs = join(hub.cache, 'blobs');
+    const sizes = existsSync(blobs)
+      ? readdirSync(blobs).map((name) => statSync(join(blobs, name)).size)
+      : [];
+    expect(sizes.filter((size) => size > 2 * MiB)).toEqual([]);
+  });
+
   test('serves a commit without a request', async () => {
     const { hub, commit } = await hubWith({ 'tokenizer.json': ' '.repeat(200_000) });
     await restore(TINY);

@@ -3,7 +3,7 @@ import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { brotliCompressSync, gzipSync } from 'node:zlib';
 import { convert, exportSafetensors, openCheckpoint, restore } from 'tensorkeep';
-import { describe, expect, test } from 'vitest';
+import { describe, expect, test, vi } from 'vitest';
 import { expectFailure, expectSame, MiB, randomTensor } from '../../support/data.js';
 import { freshPath } from '../../support/files.js';
 import { listen, pathOf, sendBytes } from '../../support/web.js';
@@ -53,6 +53,51 @@ describe.each([
       expect(existsSync(to)).toBe(false);
     },
   );
+});
+
+describe('a handle to a server with no validator', () => {
+  /** Serves `site.bytes`, once the promise that `site.hold` may give for the request has resolved. */
+  async function serveVersions() {
+    const site = await listen(async (request, response) => {
+      await site.hold?.(Number(/\d+/.exec(request.headers.range)));
+      sendBytes(request, response, site.bytes);
+    });
+    return Object.assign(site, { bytes: await bytesOf(1), next: await bytesOf(2) });
+  }
+
+  test('mixes no versions in a read that overlaps another', async () => {
+    const site = await serveVersions();
+    await using handle = await openCheckpoint(`${site.url}/m`);
+    let release = () => {};
+    const released = new Promise((resolve) => (release = resolve));
+    site.hold = (start) => start > MiB && released;
+    site.requests.length = 0;
+    const reading = handle.rows('b', [0, 511]);
+    await vi.waitUntil(() => site.requests.length === 2, 60_000);
+    for (const row of [250, 251]) await handle.rows('b', [row]);
+    site.bytes = site.next;
+    release();
+    await expectFailure(reading, 'IO', CHANGED);
+    expectSame(await handle.read('b'), modelOf(2).b);
+  });
+
+  test('joins no cached bytes to those of another version', async () => {
+    const site = await serveVersions();
+    await using handle = await openCheckpoint(`${site.url}/m`);
+    for (const row of [100, 101]) await handle.slice('b', [[row, row + 1]]);
+    site.bytes = site.next;
+    const { data } = await handle.slice('b', [[101, 102]]);
+    expectSame(data, modelOf(2).b.data.slice(101 * 512, 102 * 512));
+  });
+
+  test('does not fetch the ranges of earlier reads again', async () => {
+    const site = await serveVersions();
+    await using handle = await openCheckpoint(`${site.url}/m`);
+    for (let row = 0; row < 20; row++) await handle.rows('b', [20 * row]);
+    site.requests.length = 0;
+    expectSame(await handle.restore(), modelOf(1));
+    expect(site.requests.length).toBeLessThan(20);
+  });
 });
 
 test('a stream that begins again has to be of the same version', async () => {
