@@ -13,6 +13,8 @@ const PADDING_BYTES = 4096;
 export interface Filling {
   /** Whether a read of all tensors is under way, whose files go to the cache. */
   isOn: boolean;
+  /** Whether that read is sure to need all of each file, as a conversion of a part is not. */
+  isSure: boolean;
   /** How much more may be kept of what is read before that. */
   spareBytes: number;
 }
@@ -74,8 +76,9 @@ export class HubFile implements RemoteFile {
       ? readCachedRange(this.localPath, start, end)
       : this.#partial?.read(start, end);
     if (held) return deliver(start, held);
-    if (this.#filling.isOn && !this.#sealing && this.#begin())
-      return this.#fetchPadded(start, end, deliver);
+    const { isOn, isSure } = this.#filling;
+    if (isOn && isSure && this.#partial?.checkError) throw this.#partial.checkError;
+    if (isOn && !this.#sealing && this.#begin()) return this.#fetchPadded(start, end, deliver);
 
     const keep: Deliver = (offset, bytes) => {
       deliver(offset, bytes);
@@ -90,18 +93,19 @@ export class HubFile implements RemoteFile {
     this.#bytesRead += end - start;
   }
 
-  /** Lets a new read of all tensors try again, if the last could not check or store the file. */
+  /** Drops a copy that is damaged or cannot enter the cache, so that a new whole read tries again. */
   reset(): void {
     const { damage, writeError } = this.#partial ?? {};
-    if (!damage && !(writeError && this.#sealing)) return;
+    if (!damage && !writeError) return;
     void this.#partial?.discard();
     this.#partial = this.#sealing = undefined;
     if (damage) this.#origin.forget();
   }
 
   /**
-   * Fetches the rest of a file that is part of the model, or small. Throws if it arrived damaged, and
-   * gives the error if it cannot be stored. Without `isNeeded`, a file that lacks much is left.
+   * Fetches the rest of a file that is part of the model, or small. Throws if it arrived damaged or
+   * cannot be checked, and gives the error if it cannot be stored. Without `isNeeded`, a file that
+   * lacks much is left.
    */
   async complete(isNeeded: boolean): Promise<Error | undefined> {
     const isWanted = this.#bytesRead > 0 && this.size <= Math.max(HEAD_BYTES, 2 * this.#bytesRead);
@@ -110,13 +114,14 @@ export class HubFile implements RemoteFile {
     const gaps = partial.gaps();
     const missing = gaps.reduce((sum, [start, end]) => sum + end - start, 0);
     if (!isNeeded && !partial.damage && missing > this.size / 16) return undefined;
-    await severalAtOnce(partial.damage ? [] : gaps, (gap) => this.#fetch(...gap, () => {}));
+    await severalAtOnce(partial.isOpen ? gaps : [], (gap) => this.#fetch(...gap, () => {}));
     await Promise.allSettled(this.#fetches);
     this.#sealIfWhole();
     await this.#sealing;
-    if (!partial.damage) return partial.writeError;
-    this.#cache.forgetStart(this.#blob);
-    throw partial.damage;
+    if (partial.damage) this.#cache.forgetStart(this.#blob);
+    const failure = partial.damage ?? partial.checkError;
+    if (failure) throw failure;
+    return partial.writeError;
   }
 
   /** Adds the file to the snapshot. If it is not cached, keeps its first bytes, which show its format. */

@@ -30,9 +30,9 @@ export class HubRepository implements Remote {
   readonly #entries = new Map<string, Promise<Entry>>();
   readonly #opened = new Map<string, Promise<WebFile>>();
   readonly #files: HubFile[] = [];
-  readonly #filling: Filling = { isOn: false, spareBytes: MAX_EARLY_BYTES };
-  /** The read of all tensors that has begun, and has not passed its checks yet. */
-  #wholeRead: { readonly isSure: boolean } | undefined;
+  readonly #filling: Filling = { isOn: false, isSure: false, spareBytes: MAX_EARLY_BYTES };
+  /** Whether a read of all tensors has begun, and has not passed its checks yet. */
+  #isCheckDue = false;
 
   constructor(address: HubAddress) {
     this.#address = address;
@@ -66,8 +66,8 @@ export class HubRepository implements Remote {
     (await this.#pin()).cache.sweep();
     // A whole read that is still under way has to hear of the damage that it has met.
     if (!this.#filling.isOn) for (const file of this.#files) file.reset();
-    this.#filling.isOn = true;
-    this.#wholeRead = { isSure };
+    this.#filling.isOn = this.#isCheckDue = true;
+    this.#filling.isSure = isSure;
   }
 
   /** Later slices are not kept for the hash: damage in one is no reason to doubt the handle. */
@@ -78,22 +78,21 @@ export class HubRepository implements Remote {
 
   endRead(_oldest: number, isLast: boolean): void {
     if (!isLast) return;
-    this.#filling.isOn = false;
-    this.#wholeRead = undefined;
+    this.#filling.isOn = this.#isCheckDue = false;
     for (const file of this.#files) file.reset();
   }
 
   /** The links and the ref come last, so that no program finds only part of a model. */
   async finish(): Promise<string[]> {
-    if (this.#wholeRead === undefined) return [];
-    const { isSure } = this.#wholeRead;
+    if (!this.#isCheckDue) return [];
+    const { isSure } = this.#filling;
     const { cache, tree } = await this.#pin();
     let writeError: Error | undefined;
     for (const file of this.#files) writeError = (await file.complete(isSure)) ?? writeError;
-    this.#wholeRead = undefined;
-    if (!isSure) return [];
+    this.#isCheckDue = false;
     try {
       if (writeError) throw writeError;
+      if (!isSure) return [];
       tree.publish();
       for (const file of this.#files) file.publish();
       cache.keepRef(this.#address.revision);

@@ -1,5 +1,6 @@
 import { createHash, type Hash, randomUUID } from 'node:crypto';
 import * as fs from 'node:fs';
+import { tmpdir } from 'node:os';
 import { dirname } from 'node:path';
 import { promisify } from 'node:util';
 import { CheckpointError } from '../base/error.js';
@@ -28,15 +29,17 @@ export const temporaryFor = (path: string): string => `${path}.${randomUUID()}.t
 export class PartialBlob {
   /** Set once bytes are known to have arrived damaged. */
   damage: CheckpointError | undefined;
-  /** Set if the blob cannot be stored. That must not fail the read. */
+  /** Set if the blob cannot enter the cache. That alone must not fail the read. */
   writeError: Error | undefined;
+  /** Set if the copy was lost, so that the Hub's hash cannot be checked. */
+  checkError: CheckpointError | undefined;
   readonly #blob: Blob;
   readonly #path: string;
   readonly #digest: Hash;
   /** The copy's path in the cache. Unset if the copy is a nameless file elsewhere. */
   readonly #temporary: string | undefined;
   #descriptor: number | undefined;
-  /** The ranges that are written, in order. None touches another. */
+  /** The ranges that have arrived, in order. None touches another. */
   readonly #ranges: Range[] = [];
   #hashed = 0;
   /** The queue of work that uses the descriptor across turns of the event loop. */
@@ -62,9 +65,13 @@ export class PartialBlob {
     }
   }
 
-  /** The ranges that are still wanted. */
+  /** Whether more bytes are of any use. */
+  get isOpen(): boolean {
+    return !this.#hasEnded && !this.damage;
+  }
+
+  /** The ranges that have not arrived. */
   gaps(): Range[] {
-    if (this.#hasEnded) return [];
     const edges = [0, ...this.#ranges.flat(), this.#blob.size];
     return Array.from(
       { length: edges.length / 2 },
@@ -79,9 +86,10 @@ export class PartialBlob {
   }
 
   write(start: number, bytes: Uint8Array): void {
+    const end = start + bytes.length;
+    const touched = this.#ranges.filter(([from, to]) => from <= end && start <= to);
     this.#guard(() => {
-      const [descriptor, end] = [this.#descriptor as number, start + bytes.length];
-      const touched = this.#ranges.filter(([from, to]) => from <= end && start <= to);
+      const descriptor = this.#descriptor as number;
       for (const range of touched) {
         const [from, to] = [Math.max(range[0], start), Math.min(range[1], end)];
         if (from === to) continue;
@@ -89,24 +97,32 @@ export class PartialBlob {
           this.#noteDamage('two copies of the same bytes differ');
       }
       writeAt(descriptor, bytes, start);
-      const index = this.#ranges.findLastIndex(([, to]) => to < start) + 1;
-      const edges = [start, end, ...touched.flat()];
-      this.#ranges.splice(index, touched.length, [Math.min(...edges), Math.max(...edges)]);
-      if (this.#ranges[0][1] - this.#hashed >= HASHED_AT_ONCE) this.#enqueue(() => this.#hashOn());
     });
+    const index = this.#ranges.findLastIndex(([, to]) => to < start) + 1;
+    const edges = [start, end, ...touched.flat()];
+    this.#ranges.splice(index, touched.length, [Math.min(...edges), Math.max(...edges)]);
+    if (this.#ranges[0][1] - this.#hashed >= HASHED_AT_ONCE) this.#enqueue(() => this.#hashOn());
   }
 
-  /** Checks the blob, and moves it into the cache if it is sound. Call it when it has no gaps. */
+  /**
+   * Checks the blob, and moves it into the cache if it is sound. Call it when it has no gaps. A sound
+   * copy that cannot be moved stays until `discard`, since bytes that are fetched again go unchecked.
+   */
   seal(): Promise<void> {
-    this.#enqueue(async () => {
+    return this.#enqueue(async () => {
       await this.#hashOn();
       if (this.#blob.isHashSure && this.#digest.digest('hex') !== this.#blob.hash)
         this.#noteDamage("its hash is not the Hub's");
-      if (this.damage || this.#temporary === undefined) return;
+      if (this.damage) return void this.discard();
+      if (this.#temporary === undefined) return;
       await promisify(fs.fsync)(this.#descriptor as number);
-      fs.renameSync(this.#temporary, this.#path);
+      try {
+        fs.renameSync(this.#temporary, this.#path);
+        void this.discard();
+      } catch (error) {
+        this.writeError = error as Error;
+      }
     });
-    return this.#enqueue(async () => void this.discard());
   }
 
   /** Removes the temporary file. It never rejects. */
@@ -160,8 +176,11 @@ export class PartialBlob {
     }
   }
 
-  #giveUp(error: Error): void {
-    this.writeError ??= error;
+  #giveUp(cause: Error): void {
+    this.writeError ??= cause;
+    const place = this.#temporary ? 'the cache' : `the cache or in ${tmpdir()}`;
+    const message = `${this.#blob.name} cannot be checked against the Hub's hash, for lack of a copy in ${place}: ${cause.message}. Make room, or set HF_HUB_CACHE to another directory`;
+    if (this.#blob.isHashSure) this.checkError ??= new CheckpointError('IO', message, { cause });
     void this.discard();
   }
 }

@@ -1,9 +1,13 @@
 // The Hub's quota, its large listings, its failures, and a cache that holds a part of a repository.
 // All on the loopback imitation of support/web.ts.
+import { execFile } from 'node:child_process';
+import { once } from 'node:events';
 import { existsSync, mkdirSync, readdirSync, rmSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { promisify } from 'node:util';
 import { convert, exportSafetensors, inspect, openCheckpoint, restore, save } from 'tensorkeep';
 import { describe, expect, test } from 'vitest';
+import { root } from '../../support/child.js';
 import { expectFailure, expectSame, MiB, noise, randomTensor } from '../../support/data.js';
 import { freshPath, scratch } from '../../support/files.js';
 import { HUB_TOKEN, pathOf, setEnv, startHub } from '../../support/web.js';
@@ -332,6 +336,52 @@ describe('the cache', () => {
 });
 
 describe('a cache that cannot hold the model', () => {
+  test.skipIf(process.platform === 'win32')(
+    'fails a whole read if it fills up on the way',
+    async () => {
+      await hubWith();
+      const limited = ['-c', 'ulimit -f 1024; exec "$@"', 'sh', process.execPath];
+      const verifying = promisify(execFile)(
+        'sh',
+        [...limited, 'dist/lib/cli/main.js', 'verify', TINY],
+        { cwd: root },
+      );
+      const { code, stdout, stderr } = await verifying.catch((error) => error);
+      expect(stdout + stderr).toMatch(/cannot be checked.*EFBIG/);
+      expect(code).toBeGreaterThan(0);
+    },
+  );
+
+  test('fails what is to be checked, if the temporary directory cannot either', async () => {
+    await hubWithOneFile();
+    const [part, most, TMPDIR] = [freshPath(), freshPath(), freshPath()];
+    blockCache();
+    setEnv({ TMPDIR, TEMP: TMPDIR });
+    await expectFailure(restore(TINY), 'IO', /cannot be checked.*ENOENT/);
+    await expectFailure(convert(TINY, most, { select: 'large' }), 'IO', /cannot be checked/);
+    expect(existsSync(most)).toBe(false);
+    await convert(TINY, part, { select: 'first' });
+  });
+
+  test('is a warning to a conversion of most of it', async () => {
+    await hubWithOneFile();
+    blockCache();
+    const warning = once(process, 'warning');
+    await convert(TINY, freshPath(), { select: 'large' });
+    expect((await warning)[0].message).toMatch(/cannot be cached/);
+  });
+
+  test('is no reason to fetch bytes again after their check', async () => {
+    const { hub, tree } = await hubWithOneFile();
+    const [bytes] = hub.blobs.values();
+    blockCache();
+    await using handle = await openCheckpoint(TINY);
+    for await (const [name, { data }] of handle) {
+      if (name === 'large') bytes[bytes.length - 1] ^= 1;
+      if (name === 'last') expect([...data]).toEqual([...tree.last]);
+    }
+  });
+
   test('leaves no name in the temporary directory, which a kill would leave for good', async () => {
     await hubWithOneFile();
     blockCache();
