@@ -146,11 +146,13 @@ class Follower {
         const { code } = error as CheckpointError;
         if (code === 'IO' || code === 'TIMEOUT' || code === 'ABORTED') throw error;
         // A step that is gone was pruned for a newer one, or its run is away for a while. One that
-        // is there may have come back just now, and so gets a second try.
-        if (code === 'NOT_FOUND' && !(await stepExists(info))) return undefined;
-        if (code === 'NOT_FOUND' && !isSame(info, triedOnce)) {
-          triedOnce = info;
-          continue;
+        // is there may have come back in mid-read, which looks like damage, and so gets a second try.
+        if (code === 'NOT_FOUND' || code === 'CORRUPT') {
+          if (!(await stepExists(info))) return undefined;
+          if (!isSame(info, triedOnce)) {
+            triedOnce = info;
+            continue;
+          }
         }
         if (!this.#given && code !== 'CORRUPT') throw error;
         this.#warnOf(error, `Step ${info.step} is not swapped in. `);

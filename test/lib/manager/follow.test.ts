@@ -13,7 +13,8 @@ import {
   tensor,
   type Weights,
 } from 'tensorkeep';
-import { describe, expect, onTestFinished, test } from 'vitest';
+import { describe, expect, onTestFinished, test, vi } from 'vitest';
+import { engine } from '../../../dist/lib/engine/engine.js';
 import { root } from '../../support/child.js';
 import { expectFailure, expectSame, MiB, noise } from '../../support/data.js';
 import { dataFilesIn, filesIn, flipBit, freshPath } from '../../support/files.js';
@@ -281,6 +282,22 @@ test('a step that vanishes under a swap gives no warning, and is taken if it com
   expect(await isPending(waiting)).toBe(true);
   renameSync(`${step}-away`, step);
   expect([(await waiting).value.step, warnings]).toEqual([1, []]);
+});
+
+test('a step that comes back just after its item was missed is not taken for damaged', async () => {
+  const warnings = catchWarnings();
+  const trainer = await open();
+  await trainer.save(1, stateAt(1));
+  const step = join(trainer.path, '1');
+  renameSync(step, `${step}-away`);
+  const { stepExists } = engine().run;
+  const spy = vi.spyOn(engine().run, 'stepExists').mockImplementationOnce((path) => {
+    renameSync(`${step}-away`, step);
+    return stepExists(path);
+  });
+  onTestFinished(() => spy.mockRestore());
+  const { value } = await trainer.follow({ pollMs: 2, signal: AbortSignal.timeout(30_000) }).next();
+  expect([value?.step, warnings]).toEqual([1, []]);
 });
 
 test('follows a rewind, and a step that is saved again', async () => {
