@@ -1,3 +1,4 @@
+import { mapValues } from '../lib/base/group.js';
 import { byteSize, elementCount, type Shape, type TensorSpec } from '../lib/base/shape.js';
 import { machineLimits } from '../lib/engine/machine.js';
 import { type Tensor, tensor } from '../lib/index.js';
@@ -137,12 +138,7 @@ export function generate(specs: readonly LeafSpec[]): State {
 }
 
 export const copyOf = (state: State): State =>
-  Object.fromEntries(
-    Object.entries(state).map(([name, { data, shape, dtype }]) => [
-      name,
-      tensor(data.slice(), { shape, dtype }),
-    ]),
-  );
+  mapValues(state, ({ data, shape, dtype }) => tensor(data.slice(), { shape, dtype }));
 
 /** The last leaves that make up at most 5% of a state. Cases that freeze the rest change only these. */
 export function trainedPart(state: State): State {

@@ -35,7 +35,7 @@ const MOST_BATCH_LEAVES = 16_384;
 
 type Bounce = readonly [row: number, buffer: Tensor];
 
-/** A type on the host has its size worked out already, which counts among a million leaves. */
+/** The memory that a new leaf takes. On the host, the type's own count saves work for each leaf. */
 const memoryOf = (type: LeafType): number =>
   type.sharding ? residentBytes(type, type.sharding) : type.bytes;
 

@@ -168,8 +168,9 @@ export interface TensorRead extends TensorSpec {
 function allocateAll(wanted: readonly TensorSpec[], context: string, shared?: boolean): Tensor[] {
   const problem = wanted.map(shapeProblem).find(Boolean);
   if (problem) throw new CheckpointError('INVALID_ARGUMENT', `${context}: ${problem}`);
-  checkFitsInMemory(totalSizeOf(wanted), context);
-  const forecast = new Forecast(shared ? 0 : totalSizeOf(wanted));
+  const totalBytes = totalSizeOf(wanted);
+  checkFitsInMemory(totalBytes, context);
+  const forecast = new Forecast(shared ? 0 : totalBytes);
   try {
     return wanted.map((spec) => {
       forecast.beforeAllocating(byteSize(spec));

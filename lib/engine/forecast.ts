@@ -3,7 +3,7 @@ import { engine } from './engine.js';
 /** V8 starts a full collection whenever its count of bytes outside its heap has grown by this much. */
 const COLLECTION_BYTES = 64 * 2 ** 20;
 
-/** V8 collects in one long pause if its count grows by half of the heap's limit, so this stays below that. */
+/** The most bytes to announce at once. V8 makes one long pause if its count grows by half of the heap's limit. */
 const mostAtOnce = (): number =>
   process.getBuiltinModule('node:v8').getHeapStatistics().heap_size_limit / 4;
 
